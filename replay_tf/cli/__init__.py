@@ -1,0 +1,1 @@
+"""The `replay-tf` command: argument parsing and printing only."""

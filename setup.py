@@ -1,0 +1,71 @@
+"""Packaging for replay_tf. Tool settings are in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+README = Path(__file__).with_name("README.md")
+
+# TF-Agents 0.19 installs only on Python 3.10 and 3.11, and only TensorFlow 2.15 suits it as it is.
+WITH_TF_AGENTS = 'python_version < "3.12"'
+WITHOUT_TF_AGENTS = 'python_version >= "3.12"'
+
+TEST_REQUIREMENTS = [
+    "cramjam",
+    "matplotlib",
+    "psutil",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    # The settings that keep Ray on loopback in the tests rest on this version's internals.
+    "ray==2.61.0",
+    "tensorboard",
+]
+
+setup(
+    name="replay_tf",
+    version="0.1.0",
+    description="A deduplicated, compressed experience replay buffer for TensorFlow and TF-Agents",
+    long_description=README.read_text(encoding="utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["replay_tf", "replay_tf.*"]), "replay_tf.configs"],
+    package_dir={"replay_tf.configs": "configs"},
+    package_data={"replay_tf": ["py.typed"], "replay_tf.configs": ["*.gin"]},
+    entry_points={"console_scripts": ["replay-tf = replay_tf.cli.main:run"]},
+    install_requires=[
+        "absl-py",
+        "ale-py>=0.10",
+        "gin-config",
+        "gymnasium>=1.0",
+        "numba>=0.59",
+        "numpy>=1.23",
+        "opencv-python-headless",
+        "pillow",
+        "tqdm",
+        "xxhash>=3",
+        "zstandard",
+        f"tensorflow>=2.15,<2.16; {WITH_TF_AGENTS}",
+        f"tf-agents>=0.19,<0.20; {WITH_TF_AGENTS}",
+        f"tensorflow>=2.16; {WITHOUT_TF_AGENTS}",
+    ],
+    extras_require={
+        "snappy": ["cramjam"],
+        "ray": ["ray"],
+        "bench": [
+            "cpprb",
+            "matplotlib",
+            "psutil",
+            f'dm-reverb==0.14.0; {WITH_TF_AGENTS} and sys_platform == "linux"'
+            ' and platform_machine == "x86_64"',
+        ],
+        "test": TEST_REQUIREMENTS,
+        "dev": [*TEST_REQUIREMENTS, "mypy", "ruff"],
+    },
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
