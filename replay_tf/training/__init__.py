@@ -1,0 +1,1 @@
+"""Environments and the reference training loops that the gin configs drive."""

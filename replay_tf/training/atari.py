@@ -1,0 +1,107 @@
+"""Atari through ale-py with the standard DQN preprocessing. Imports no TensorFlow."""
+
+import difflib
+from typing import Any
+
+import ale_py
+import cv2
+import gymnasium
+import numpy as np
+from ale_py import roms
+
+import replay_tf
+
+_MAX_FRAMES_PER_GAME = 108_000  # Half an hour of play.
+
+
+class Atari(gymnasium.Env):
+    """One ALE game as a Gymnasium environment whose observations are stacks of grey frames.
+
+    A step repeats its action `frame_skip` times, takes the pixelwise maximum of the last two
+    screens and shrinks it to `size` x `size`. Observations are fresh `(size, size, stack)` uint8
+    arrays, newest frame last; a game opens with its first frame repeated. Rewards are the game's
+    own, unclipped, and an episode is a whole game.
+    """
+
+    def __init__(
+        self,
+        game: str = "pong",
+        *,
+        seed: int = 0,
+        size: int = 84,
+        stack: int = 4,
+        frame_skip: int = 4,
+        max_noops: int = 30,
+        sticky_action_probability: float = 0.0,
+    ) -> None:
+        if min(size, stack, frame_skip) < 1 or max_noops < 0:
+            raise replay_tf.InvalidArgumentError(
+                "size, stack and frame_skip must be at least 1 and max_noops at least 0; "
+                f"got {size}, {stack}, {frame_skip} and {max_noops}"
+            )
+        self.game = rom_name(game)
+        self._frame_skip = frame_skip
+        self._max_noops = max_noops
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        self._ale = ale_py.ALEInterface()
+        self._ale.setFloat("repeat_action_probability", sticky_action_probability)
+        self._ale.setInt("max_num_frames_per_episode", _MAX_FRAMES_PER_GAME)
+        self._load(seed)
+        self._actions = self._ale.getMinimalActionSet()
+        self._screens = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
+        self._frames = [np.zeros((size, size), np.uint8)] * stack
+        self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, stack), np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(len(self._actions), seed=seed)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        if seed is not None:
+            self._load(seed)
+        self._ale.reset_game()
+        for _ in range(self._random.integers(self._max_noops + 1)):
+            self._ale.act(ale_py.Action.NOOP)
+            if self._ale.game_over():
+                self._ale.reset_game()
+        self._ale.getScreenGrayscale(self._screens[0])
+        self._frames = [self._shrink(self._screens[0])] * len(self._frames)
+        return self._observation(), {"lives": self._ale.lives()}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        reward = 0.0
+        for frames_left in reversed(range(self._frame_skip)):
+            reward += self._ale.act(self._actions[action])
+            if frames_left < 2:
+                self._ale.getScreenGrayscale(self._screens[frames_left])
+        # Many games draw a sprite only on every other frame.
+        screen = np.maximum(*self._screens) if self._frame_skip > 1 else self._screens[0]
+        self._frames = [*self._frames[1:], self._shrink(screen)]
+        terminated = self._ale.game_over(with_truncation=False)
+        truncated = self._ale.game_truncated()
+        return self._observation(), reward, terminated, truncated, {"lives": self._ale.lives()}
+
+    def _load(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+        self._ale.setInt("random_seed", seed % 2**31)
+        self._ale.loadROM(str(roms.get_rom_path(self.game)))
+
+    def _shrink(self, screen: np.ndarray) -> np.ndarray:
+        return cv2.resize(screen, self._frames[0].shape, interpolation=cv2.INTER_AREA)
+
+    def _observation(self) -> np.ndarray:
+        return cv2.merge(self._frames).reshape(*self._frames[0].shape, -1)
+
+
+def rom_name(game: str) -> str:
+    """ale-py's name for a game written as `space_invaders` or `ALE/SpaceInvaders-v5`."""
+    known = {name.replace("_", ""): name for name in roms.get_all_rom_ids()}
+    bare = str(game).lower().removeprefix("ale/")
+    for suffix in ("-v0", "-v4", "-v5", "noframeskip", "deterministic"):
+        bare = bare.removesuffix(suffix)
+    bare = "".join(filter(str.isalnum, bare))
+    if bare not in known:
+        (nearest,) = difflib.get_close_matches(bare, known, n=1, cutoff=0)
+        raise replay_tf.InvalidArgumentError(
+            f"unknown Atari game {game!r}; did you mean {known[nearest]!r}?"
+        )
+    return known[bare]
