@@ -1,0 +1,1 @@
+"""The buffer itself: NumPy and compiled kernels, with no TensorFlow import."""

@@ -1,0 +1,29 @@
+"""The errors that replay_tf raises."""
+
+
+class ReplayError(Exception):
+    """The base of every error that replay_tf raises."""
+
+
+class InvalidArgumentError(ReplayError, ValueError):
+    """An argument is out of range, or does not suit the buffer."""
+
+
+class InvalidStepError(ReplayError, ValueError):
+    """A step does not match the data spec. Nothing was stored."""
+
+
+class SnapshotError(ReplayError, ValueError):
+    """A snapshot is damaged or does not suit the buffer, which stays as it was."""
+
+
+class NotEnoughDataError(ReplayError):
+    """The buffer holds nothing that the view could be built from."""
+
+
+class ReplayTimeoutError(ReplayError, TimeoutError):
+    """A wait ran out of time."""
+
+
+class ClosedError(ReplayError):
+    """The buffer, or the other end of a connection to it, has been closed."""

@@ -1,0 +1,221 @@
+"""Unaligned word and vector access to byte arrays, in LLVM's portable vector types.
+
+Every access honours NUMBA_BOUNDSCHECK over its whole width, which is what the fuzz tests rely on.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_BYTES = types.Array(types.uint8, 1, "C")
+
+LANES = 32
+
+
+def _bytes_type(count: int) -> Any:
+    return ir.VectorType(_I8, count)
+
+
+def _lanes(order: Any) -> Any:
+    order = list(order)
+    return ir.Constant(ir.VectorType(_I32, len(order)), order)
+
+
+class _Access:
+    """Emits the loads and stores of one intrinsic, whose arguments come as (array, offset)."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        self._context, self._builder = context, builder
+        self._types, self._values = signature.args, arguments
+
+    def pointer(self, argument: int, kind: Any, width: int, skip: Any = None) -> Any:
+        context, builder = self._context, self._builder
+        array = context.make_array(self._types[argument])(context, builder, self._values[argument])
+        offset = self._values[argument + 1]
+        if skip is not None:
+            offset = builder.add(offset, skip)
+        if getattr(config, "BOUNDSCHECK", False):
+            for index in (offset, builder.add(offset, _I64(width - 1))):
+                cgutils.do_boundscheck(context, builder, index, array.nitems)
+        return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())
+
+    def load(self, argument: int, width: int, kind: Any = None, skip: Any = None) -> Any:
+        kind = kind or _bytes_type(width)
+        return self._builder.load(self.pointer(argument, kind, width, skip), align=1, typ=kind)
+
+    def store(self, argument: int, width: int, value: Any, skip: Any = None) -> None:
+        self._builder.store(value, self.pointer(argument, value.type, width, skip), align=1)
+
+
+def _loader(width: int) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            access = _Access(context, builder, signature, arguments)
+            return builder.zext(access.load(0, width, ir.IntType(8 * width)), _I64)
+
+        return types.int64(array, types.int64), emit
+
+    return load
+
+
+def _storer(width: int) -> Any:
+    @intrinsic
+    def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            word = builder.trunc(arguments[2], ir.IntType(8 * width))
+            _Access(context, builder, signature, arguments).store(0, width, word)
+
+        return types.void(array, types.int64, types.int64), emit
+
+    return store
+
+
+def _copier(width: int) -> Any:
+    @intrinsic
+    def copy(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            access = _Access(context, builder, signature, arguments)
+            access.store(0, width, access.load(2, width))
+
+        return types.void(target, types.int64, source, types.int64), emit
+
+    return copy
+
+
+load1, load4, load8 = _loader(1), _loader(4), _loader(8)
+store1, store4 = _storer(1), _storer(4)
+copy1, copy2, copy4, copy8, copy16, copy128 = (_copier(n) for n in (1, 2, 4, 8, 16, 128))
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> Any:
+    """memcpy."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        access = _Access(context, builder, signature, arguments)
+        with builder.if_then(builder.icmp_signed(">", arguments[4], _I64(0))):
+            for argument in (0, 2):  # Emitted for the bounds check on the last byte alone.
+                access.pointer(argument, _I8, 1, builder.sub(arguments[4], _I64(1)))
+            cgutils.raw_memcpy(
+                builder, access.pointer(0, _I8, 1), access.pointer(2, _I8, 1), arguments[4], 1
+            )
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def equal_lanes(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
+    """A mask with bit i set where byte i of the next LANES is the same on both sides."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _Access(context, builder, signature, arguments)
+        same = builder.icmp_unsigned("==", access.load(0, LANES), access.load(2, LANES))
+        return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
+
+    return types.int64(left, types.int64, right, types.int64), emit
+
+
+@intrinsic
+def lanes_holding(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """A mask with bit i set where byte i of the next LANES equals `value`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = _Access(context, builder, signature, arguments).load(0, LANES)
+        one = builder.insert_element(vector, builder.trunc(arguments[2], _I8), _I32(0))
+        same = builder.icmp_unsigned(
+            "==", vector, builder.shuffle_vector(one, one, _lanes([0] * LANES))
+        )
+        return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
+
+    return types.int64(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def trailing_zeros(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+def _weaver(count: int) -> Any:
+    @intrinsic
+    def weave(_: Any, target: Any, to: Any, source: Any, at: Any, planes: Any) -> Any:
+        """Interleaves LANES bytes from each plane, whose offsets in `source` are `planes`."""
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            access = _Access(context, builder, signature, arguments)
+            starts = cgutils.unpack_tuple(builder, arguments[4])
+            a, b, c, d = (access.load(2, LANES, skip=start) for start in starts)
+            low = builder.shuffle_vector(a, b, _lanes(range(2 * LANES)))
+            high = builder.shuffle_vector(c, d, _lanes(range(2 * LANES)))
+            order = (plane * LANES + lane for lane in range(LANES) for plane in range(count))
+            access.store(0, count * LANES, builder.shuffle_vector(low, high, _lanes(order)))
+
+        four = types.UniTuple(types.int64, 4)
+        return types.void(target, types.int64, source, types.int64, four), emit
+
+    return weave
+
+
+weave2, weave3, weave4 = _weaver(2), _weaver(3), _weaver(4)
+
+
+@intrinsic
+def unweave4(_: Any, target: Any, to: Any, source: Any, at: Any, stride: Any) -> Any:
+    """Deals 4 * LANES bytes out to four planes that lie `stride` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        access = _Access(context, builder, signature, arguments)
+        woven = access.load(2, 4 * LANES)
+        for plane in range(4):
+            dealt = builder.shuffle_vector(woven, woven, _lanes(range(plane, 4 * LANES, 4)))
+            access.store(0, LANES, dealt, skip=builder.mul(arguments[4], _I64(plane)))
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def bytes_at(_: Any, address: Any, count: Any) -> Any:
+    """The memory at `address` as a byte array. The caller keeps its owner alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(_BYTES)(context, builder)
+        context.populate_array(
+            array,
+            data=builder.inttoptr(arguments[0], _I8.as_pointer()),
+            shape=[arguments[1]],
+            strides=[_I64(1)],
+            itemsize=_I64(1),
+            meminfo=None,
+        )
+        return array._getvalue()
+
+    return _BYTES(types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], _I8.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
+    """Atomically adds to counter[0], an int64, and returns what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        return builder.atomic_rmw("add", array.data, arguments[1], "monotonic")
+
+    return types.int64(counter, types.int64), emit
