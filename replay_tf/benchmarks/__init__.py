@@ -1,0 +1,1 @@
+"""What `replay-tf bench` runs: workloads, peers, measurements and the report."""

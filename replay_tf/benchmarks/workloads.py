@@ -1,0 +1,99 @@
+"""The streams of steps that buffers are measured on. Imports no TensorFlow."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
+from replay_tf.benchmarks.scene import SCENES
+
+GAMES = (
+    "pong",
+    "breakout",
+    "seaquest",
+    "space_invaders",
+    "ms_pacman",
+    "qbert",
+    "enduro",
+    "beam_rider",
+    "riverraid",
+    "zaxxon",
+)
+NOISE, VECTORS = "noise", "vectors"
+_SYNTHETIC_EPISODE_STEPS = 1_000
+_VECTOR_SIZE = 17  # As in HalfCheetah.
+
+
+class Trajectory(NamedTuple):
+    """TF-Agents' step, field for field, so that the benchmarks also run without TF-Agents."""
+
+    step_type: Any
+    observation: Any
+    action: Any
+    policy_info: Any
+    next_step_type: Any
+    reward: Any
+    discount: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """An ALE game (84x84x4), a rendered scene (84x84x9), `NOISE` (84x84x4) or `VECTORS` (17)."""
+
+    name: str
+    folder: Path = dataclasses.field(default_factory=default_folder)
+    channel_first: bool = False
+
+    @property
+    def recording(self) -> Recording | None:
+        """Where the frames come from, unless they are generated."""
+        return None if self.name in (NOISE, VECTORS) else Recording(self.name, self.folder)
+
+    def frames(self, count: int) -> Iterator[np.ndarray]:
+        """The newest frame of each of the first `count` steps."""
+        return (frame for frame, _ in itertools.islice(self._rows(), count))
+
+    def steps(self, count: int) -> Iterator[Trajectory]:
+        """The first `count` steps, unbatched. An episode opens with its first frame repeated."""
+        stack: collections.deque = collections.deque(maxlen=3 if self.name in SCENES else 4)
+        for frame, columns in itertools.islice(self._rows(), count):
+            stack.extend([frame] * (stack.maxlen if columns["step_type"] == FIRST else 1))
+            yield Trajectory(observation=self._observation(stack), policy_info=(), **columns)
+
+    def example(self) -> Trajectory:
+        """One step, to take shapes and dtypes from."""
+        return next(self.steps(1))
+
+    def _observation(self, stack: collections.deque) -> np.ndarray:
+        if self.name == VECTORS:
+            return stack[-1]
+        if self.channel_first:
+            return np.array(stack)
+        return cv2.merge(list(stack))  # Several times faster than np.stack.
+
+    def _rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
+        return self.recording.rows() if self.recording else self._generated_rows()
+
+    def _generated_rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
+        random = np.random.default_rng(0)
+        step_types = [FIRST, *[MID] * (_SYNTHETIC_EPISODE_STEPS - 2), LAST]
+        while True:
+            values = (
+                step_types,
+                random.integers(6, size=len(step_types)),
+                np.roll(step_types, -1),
+                random.normal(size=len(step_types)),
+                np.ones(len(step_types)),
+            )
+            for row in zip(*map(np.array, values, COLUMNS.values())):
+                if self.name == NOISE:
+                    frame = np.frombuffer(random.bytes(84 * 84), np.uint8).reshape(84, 84)
+                else:
+                    frame = random.standard_normal(_VECTOR_SIZE, np.float32)
+                yield frame, dict(zip(COLUMNS, row))
