@@ -5,13 +5,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
 from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
 from replay_tf.benchmarks.scene import SCENES
+from replay_tf.core.views import Trajectory
 
 GAMES = (
     "pong",
@@ -28,18 +28,6 @@ GAMES = (
 NOISE, VECTORS = "noise", "vectors"
 _SYNTHETIC_EPISODE_STEPS = 1_000
 _VECTOR_SIZE = 17  # As in HalfCheetah.
-
-
-class Trajectory(NamedTuple):
-    """TF-Agents' step, field for field, so that the benchmarks also run without TF-Agents."""
-
-    step_type: Any
-    observation: Any
-    action: Any
-    policy_info: Any
-    next_step_type: Any
-    reward: Any
-    discount: Any
 
 
 @dataclasses.dataclass(frozen=True)

@@ -41,3 +41,8 @@ def nogil_kernel(function: Kernel) -> Kernel:
 def subroutine(function: Kernel) -> Kernel:
     """For code that only kernels call."""
     return numba.jit(nopython=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def inlined(function: Kernel) -> Kernel:
+    """For a subroutine that returns an array, which Numba otherwise counts references to."""
+    return numba.jit(nopython=True, inline="always", **_OPTIONS)(function)

@@ -28,9 +28,9 @@ def _lanes(order: Any) -> Any:
 class _Access:
     """Emits the loads and stores of one intrinsic, whose arguments come as (array, offset)."""
 
-    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def __init__(self, context: Any, builder: Any, kinds: Any, arguments: Any) -> None:
         self._context, self._builder = context, builder
-        self._types, self._values = signature.args, arguments
+        self._types, self._values = kinds, arguments
 
     def pointer(self, argument: int, kind: Any, width: int, skip: Any = None) -> Any:
         context, builder = self._context, self._builder
@@ -55,7 +55,7 @@ def _loader(width: int) -> Any:
     @intrinsic
     def load(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            access = _Access(context, builder, signature, arguments)
+            access = _Access(context, builder, signature.args, arguments)
             return builder.zext(access.load(0, width, ir.IntType(8 * width)), _I64)
 
         return types.int64(array, types.int64), emit
@@ -63,12 +63,32 @@ def _loader(width: int) -> Any:
     return load
 
 
+def _float_loader(width: int, kind: Any) -> Any:
+    @intrinsic
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = _Access(context, builder, signature.args, arguments).load(0, width, kind)
+            return builder.fpext(value, ir.DoubleType())
+
+        return types.float64(array, types.int64), emit
+
+    return load
+
+
+@intrinsic
+def store_float64(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _Access(context, builder, signature.args, arguments).store(0, 8, arguments[2])
+
+    return types.void(array, types.int64, types.float64), emit
+
+
 def _storer(width: int) -> Any:
     @intrinsic
     def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             word = builder.trunc(arguments[2], ir.IntType(8 * width))
-            _Access(context, builder, signature, arguments).store(0, width, word)
+            _Access(context, builder, signature.args, arguments).store(0, width, word)
 
         return types.void(array, types.int64, types.int64), emit
 
@@ -79,7 +99,7 @@ def _copier(width: int) -> Any:
     @intrinsic
     def copy(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            access = _Access(context, builder, signature, arguments)
+            access = _Access(context, builder, signature.args, arguments)
             access.store(0, width, access.load(2, width))
 
         return types.void(target, types.int64, source, types.int64), emit
@@ -88,6 +108,7 @@ def _copier(width: int) -> Any:
 
 
 load1, load4, load8 = _loader(1), _loader(4), _loader(8)
+load_float32, load_float64 = _float_loader(4, ir.FloatType()), _float_loader(8, ir.DoubleType())
 store1, store4 = _storer(1), _storer(4)
 copy1, copy2, copy4, copy8, copy16, copy128 = (_copier(n) for n in (1, 2, 4, 8, 16, 128))
 
@@ -97,7 +118,7 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -
     """memcpy."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = _Access(context, builder, signature, arguments)
+        access = _Access(context, builder, signature.args, arguments)
         with builder.if_then(builder.icmp_signed(">", arguments[4], _I64(0))):
             for argument in (0, 2):  # Emitted for the bounds check on the last byte alone.
                 access.pointer(argument, _I8, 1, builder.sub(arguments[4], _I64(1)))
@@ -113,7 +134,7 @@ def equal_lanes(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> A
     """A mask with bit i set where byte i of the next LANES is the same on both sides."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, signature, arguments)
+        access = _Access(context, builder, signature.args, arguments)
         same = builder.icmp_unsigned("==", access.load(0, LANES), access.load(2, LANES))
         return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
 
@@ -125,7 +146,7 @@ def lanes_holding(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """A mask with bit i set where byte i of the next LANES equals `value`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = _Access(context, builder, signature, arguments).load(0, LANES)
+        vector = _Access(context, builder, signature.args, arguments).load(0, LANES)
         one = builder.insert_element(vector, builder.trunc(arguments[2], _I8), _I32(0))
         same = builder.icmp_unsigned(
             "==", vector, builder.shuffle_vector(one, one, _lanes([0] * LANES))
@@ -145,39 +166,54 @@ def trailing_zeros(_: Any, word: Any) -> Any:
 
 def _weaver(count: int) -> Any:
     @intrinsic
-    def weave(_: Any, target: Any, to: Any, source: Any, at: Any, planes: Any) -> Any:
-        """Interleaves LANES bytes from each plane, whose offsets in `source` are `planes`."""
+    def weave(_: Any, target: Any, to: Any, planes: Any, at: Any) -> Any:
+        """Interleaves LANES bytes from each of the first `count` of four planes."""
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            access = _Access(context, builder, signature, arguments)
-            starts = cgutils.unpack_tuple(builder, arguments[4])
-            a, b, c, d = (access.load(2, LANES, skip=start) for start in starts)
+            a, b, c, d = (
+                _Access(context, builder, [_BYTES], [plane, arguments[3]]).load(0, LANES)
+                for plane in cgutils.unpack_tuple(builder, arguments[2])
+            )
             low = builder.shuffle_vector(a, b, _lanes(range(2 * LANES)))
             high = builder.shuffle_vector(c, d, _lanes(range(2 * LANES)))
             order = (plane * LANES + lane for lane in range(LANES) for plane in range(count))
-            access.store(0, count * LANES, builder.shuffle_vector(low, high, _lanes(order)))
+            woven = builder.shuffle_vector(low, high, _lanes(order))
+            _Access(context, builder, signature.args, arguments).store(0, count * LANES, woven)
 
-        four = types.UniTuple(types.int64, 4)
-        return types.void(target, types.int64, source, types.int64, four), emit
+        return types.void(target, types.int64, planes, types.int64), emit
 
     return weave
 
 
+def _unweaver(count: int) -> Any:
+    @intrinsic
+    def unweave(_: Any, target: Any, to: Any, source: Any, at: Any, stride: Any) -> Any:
+        """Deals `count` * LANES bytes out to `count` planes that lie `stride` apart."""
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            access = _Access(context, builder, signature.args, arguments)
+            woven = access.load(2, count * LANES)
+            for plane in range(count):
+                order = _lanes(range(plane, count * LANES, count))
+                skip = builder.mul(arguments[4], _I64(plane))
+                access.store(0, LANES, builder.shuffle_vector(woven, woven, order), skip)
+
+        return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+    return unweave
+
+
 weave2, weave3, weave4 = _weaver(2), _weaver(3), _weaver(4)
+unweave2, unweave3, unweave4 = _unweaver(2), _unweaver(3), _unweaver(4)
 
 
 @intrinsic
-def unweave4(_: Any, target: Any, to: Any, source: Any, at: Any, stride: Any) -> Any:
-    """Deals 4 * LANES bytes out to four planes that lie `stride` apart."""
+def address_of(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, _I64)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = _Access(context, builder, signature, arguments)
-        woven = access.load(2, 4 * LANES)
-        for plane in range(4):
-            dealt = builder.shuffle_vector(woven, woven, _lanes(range(plane, 4 * LANES, 4)))
-            access.store(0, LANES, dealt, skip=builder.mul(arguments[4], _I64(plane)))
-
-    return types.void(target, types.int64, source, types.int64, types.int64), emit
+    return types.int64(array), emit
 
 
 @intrinsic

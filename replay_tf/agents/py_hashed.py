@@ -1,0 +1,154 @@
+"""The drop-in for TF-Agents' `PyHashedReplayBuffer` and `PyUniformReplayBuffer`."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from replay_tf.agents.drop_in import DropIn, Request, preprocessed
+from replay_tf.agents.single_pass import SinglePass
+from replay_tf.core import limits
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import NotEnoughDataError
+from replay_tf.core.kernels.rows import LAST
+from replay_tf.core.slabs import SlabPool, fresh_slab
+from replay_tf.tf.datasets import endless
+from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
+
+_logger = logging.getLogger("replay_tf")
+
+
+class _Sampler:
+    """Samples, or gives zeros while the buffer is empty, as the original's callers expect."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def __call__(
+        self, core: Buffer, request: Request, allocate: Callable[[int], np.ndarray] = fresh_slab
+    ) -> list[np.ndarray]:
+        try:
+            arrays = core.sample(request.recipe, request.count, allocate)
+        except NotEnoughDataError:
+            if not core.size():
+                return self._zeros(core, request)
+            # Either steps have just arrived, or there are too few, and this raises again.
+            arrays = core.sample(request.recipe, request.count, allocate)
+        return request.shaped(arrays[: len(request.specs)])
+
+    def _zeros(self, core: Buffer, request: Request) -> list[np.ndarray]:
+        if not self._has_warned:
+            self._has_warned = True
+            _logger.warning("The replay buffer is empty: giving zeros, marked as LAST steps.")
+        return [
+            np.full(shape, LAST if leaf.path.endswith("step_type") else 0, dtype)
+            for leaf, (shape, dtype) in zip(core.layout.leaves, request.outputs())
+        ]
+
+
+@gin.configurable(module="replay_tf")
+class PyHashedReplayBuffer(DropIn):
+    """One stream of steps of any spec, with NumPy in and out. Samples are bare items.
+
+    Every `log_interval` steps it logs how many distinct frames it holds. The keyword arguments are
+    those of `ReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        data_spec: Any,
+        capacity: int,
+        log_interval: int | None = None,
+        *,
+        codec: Any = "auto",
+        frames: Any = None,
+        max_bytes: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            Buffer(data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed)
+        )
+        self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
+        self._sample = _Sampler()
+
+    @unconverted
+    def as_dataset(
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        num_parallel_calls: int | None = None,
+        sequence_preprocess_fn: Callable[[Any], Any] | None = None,
+        single_deterministic_pass: bool = False,
+    ) -> tf.data.Dataset:
+        """Items of shape `[sample_batch_size, num_steps, ...]`, less the axes that are None."""
+        request = Request(self._core, sample_batch_size, num_steps)
+        if single_deterministic_pass:
+            dataset = self._single_pass(request, num_steps, num_parallel_calls)
+        else:
+            sample, slabs = self._sample, SlabPool()
+
+            def tensors(core: Buffer) -> Any:
+                draw = lambda owner: sample(owner, request, slabs)  # noqa: E731
+                return request.nest.pack(call_op(core, draw, [], request.outputs(), "sample"))
+
+            dataset = endless(self._core, tensors, num_parallel_calls)
+        if sequence_preprocess_fn is None:
+            return dataset
+        # Wrapped, since tf.data spreads a plain tuple over a function's arguments.
+        wrapped = tf.data.Dataset.zip((dataset,))
+        dataset = preprocessed(wrapped, request, lambda item: (sequence_preprocess_fn(item),))
+        return dataset.map(unconverted(lambda item: item))
+
+    def _single_pass(self, request: Request, num_steps: Any, calls: Any) -> tf.data.Dataset:
+        """Consecutive windows, oldest first. With one stream, a batch is of successive windows."""
+        windows = SinglePass(
+            self._core,
+            Request(self._core, None, num_steps),
+            drop_remainder=bool(request.batch and request.steps),
+        )
+        items = windows.dataset(self._core, calls).map(unconverted(lambda item, _: item))
+        return items.batch(request.batch) if request.batch else items
+
+    @unconverted
+    def _add_batch(self, items: Any) -> Any:
+        core = self._core
+        leaves = core.layout.nest.flatten(items)
+        if needs_op(leaves):
+            return add_op(core, leaves)
+        keys = core.add(leaves)
+        if self._log_interval and keys[0] % self._log_interval == 0:
+            _logger.info("Effective Replay buffer frame count: %d", self.stats().unique_frames)
+        return None
+
+    @unconverted
+    def _get_next(
+        self, sample_batch_size: Any = None, num_steps: Any = None, time_stacked: bool = True
+    ) -> Any:
+        request, sample = Request(self._core, sample_batch_size, num_steps), self._sample
+        if needs_op():
+            draw = lambda owner: sample(owner, request)  # noqa: E731
+            leaves = call_op(self._core, draw, [], request.outputs(), "sample")
+        else:
+            leaves = sample(self._core, request)
+        if time_stacked or num_steps is None:
+            return request.nest.pack(leaves)
+        return [request.nest.pack(step) for step in request.unstacked(leaves)]
+
+    @unconverted
+    def _gather_all(self) -> Any:
+        if needs_op():
+            return self._gather_all_op()
+        return self._core.layout.nest.pack(self._core.gather_all())
+
+    @unconverted
+    def _num_frames(self) -> Any:
+        return self._num_frames_op() if needs_op() else self.size
+
+    @unconverted
+    def _clear(self) -> Any:
+        return (
+            effect_op(self._core, Buffer.clear, [], "clear") if needs_op() else self._core.clear()
+        )

@@ -1,0 +1,81 @@
+"""One pass over everything stored, in the order that `TFUniformReplayBuffer` gives it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from replay_tf.agents.drop_in import Request
+from replay_tf.core import limits
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.views import Window
+from replay_tf.tf.datasets import mapped, without_read_ahead
+from replay_tf.tf.ops import call_op, unconverted
+
+
+class SinglePass:
+    """Goes through groups of streams in turn, and through each group's windows oldest first."""
+
+    def __init__(
+        self,
+        core: Buffer,
+        request: Request,
+        drop_remainder: bool = False,
+        window_shift: int | None = None,
+        on_empty: Callable[[], None] | None = None,
+    ) -> None:
+        self._request, self._drop_remainder, self._on_empty = request, drop_remainder, on_empty
+        self._shift = request.steps or 1
+        if request.steps and window_shift is not None:
+            self._shift = limits.whole_number("dataset_window_shift", window_shift, 1, 1 << 62)
+        for name, asked, held in (
+            ("sample_batch_size", request.batch, core.shape.streams),
+            ("num_steps", request.steps, core.shape.stream_capacity),
+        ):
+            if drop_remainder and (asked or 0) > held:
+                raise InvalidArgumentError(
+                    f"{name} is {asked}, but the buffer has only {held} along that axis, so with "
+                    "dataset_drop_remainder ALL data will be dropped"
+                )
+        self._whole_windows = drop_remainder or request.batch is not None
+
+    def dataset(self, core: Buffer, num_parallel_calls: Any) -> tf.data.Dataset:
+        """Of (items, ids). What is stored is looked up anew by each iterator."""
+        request = self._request
+        outer = [request.batch if self._drop_remainder else None] * (request.batch is not None)
+        outer += [request.steps if self._whole_windows else None] * (request.steps is not None)
+        outputs = [*request.outputs(tuple(outer)), (outer, tf.int64)]
+
+        def list_parts(owner: Buffer, _: Any) -> tf.Tensor:
+            return call_op(owner, self._parts, [], [((None, 4), tf.int64)], "list_parts")[0]
+
+        def read(owner: Buffer, part: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            *leaves, ids = call_op(owner, self._read, [part], outputs, "read_part")
+            return request.nest.pack(leaves), ids
+
+        lists = mapped(tf.data.Dataset.range(1), core, list_parts)
+        parts = lists.flat_map(unconverted(lambda rows: tf.data.Dataset.from_tensor_slices(rows)))
+        return without_read_ahead(mapped(parts, core, read, num_parallel_calls))
+
+    def _parts(self, core: Buffer) -> list[np.ndarray]:
+        """Each element's first stream, stream count, first position and length."""
+        oldest, end = core.bounds()[0]
+        if oldest == end and self._on_empty:
+            self._on_empty()
+        group, steps = self._request.batch or 1, self._request.steps or 1
+        streams = core.shape.streams
+        firsts = np.arange(0, streams - (group - 1) * self._drop_remainder, group)
+        starts = np.arange(oldest, end - (steps - 1) * self._whole_windows, self._shift)
+        first, start = (grid.reshape(-1) for grid in np.meshgrid(firsts, starts, indexing="ij"))
+        columns = [first, np.minimum(group, streams - first), start, np.minimum(steps, end - start)]
+        return [np.stack(columns, axis=1).astype(np.int64)]
+
+    def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
+        first, count, start, length = part.tolist()
+        streams = np.arange(first, first + count)
+        arrays = core.get(core.recipe(Window(length)), start * core.shape.streams + streams)
+        ids = streams[:, None] * core.shape.stream_capacity + start + np.arange(length)
+        arrays = [*arrays[: len(self._request.specs)], ids]
+        return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])

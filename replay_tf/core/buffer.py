@@ -1,0 +1,312 @@
+"""The replay buffer without TensorFlow: its contents, behind locks and a rate limiter."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core import limits, samplers
+from replay_tf.core.codecs import AUTO, CodecSet
+from replay_tf.core.contents import Contents, Stats
+from replay_tf.core.encoders import Scheme
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
+from replay_tf.core.kernels.index import PAYLOAD_SCHEME
+from replay_tf.core.kernels.rows import NEXT, OLDEST, TOP_PRIORITY
+from replay_tf.core.layout import Layout
+from replay_tf.core.limiter import Pace, RateLimiter, Throttle
+from replay_tf.core.recipes import Recipe, Recipes, Selection
+from replay_tf.core.samplers import Prioritized, Sampler, Uniform
+from replay_tf.core.slabs import fresh_slab
+from replay_tf.core.staging import Stage
+from replay_tf.core.storage import Shape, Storage
+from replay_tf.core.views import Window
+
+_logger = logging.getLogger("replay_tf")
+_STEPS_BEFORE_SHARING_HINT = 4000
+
+
+class Buffer:
+    """Thread-safe. Steps come as flat lists of leaves, and batches leave as flat lists of arrays."""
+
+    def __init__(
+        self,
+        data_spec: Any,
+        capacity: int,
+        *,
+        num_streams: int = 1,
+        sampler: Sampler = Uniform(),  # noqa: B008
+        codec: Any = AUTO,
+        frames: Any = None,
+        history: int | None = None,
+        max_bytes: int | None = None,
+        rate_limiter: RateLimiter | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.layout = Layout(data_spec, frames, history)
+        self.shape = Shape.checked(self.layout, capacity, num_streams, max_bytes)
+        self.sampler = samplers.checked_sampler(sampler)
+        self.codecs = CodecSet(codec)
+        self.throttle: Throttle | None = None
+        if rate_limiter is not None:
+            self.throttle = Throttle(rate_limiter, self.shape.capacity, self.shape.streams)
+        self.contents = Contents(self.new_storage(), sampler, samplers.seeded_random(seed))
+        self.recipe = Recipes(self.layout, self.contents.storage.steps.rows.row_bytes)
+        # Writers take the first and hold it while they encode. The second guards the contents, and
+        # is held briefly. Both are re-entrant, so that a signal handler can save the buffer.
+        self._write_lock, self.lock = threading.RLock(), threading.RLock()
+        self._stages: dict[int, Stage] = {}
+        self._is_closed = False
+        self._failure: BaseException | None = None
+        has_images = self.layout.frame_leaves and not self.layout.history
+        self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if has_images else 0
+
+    @property
+    def is_prioritized(self) -> bool:
+        return isinstance(self.sampler, Prioritized)
+
+    def size(self) -> int:
+        with self.lock:
+            return len(self.contents.storage.steps)
+
+    def new_storage(self) -> Storage:
+        return Storage(self.shape, self.codecs, self.is_prioritized)
+
+    def checked_stream(self, stream: Any) -> int:
+        return limits.whole_number("stream", stream, 0, self.shape.streams - 1)
+
+    def check_open(self) -> None:
+        if self._failure is not None:
+            kind = type(self._failure).__name__
+            raise ReplayError(f"collection failed: {kind}: {self._failure}") from self._failure
+        if self._is_closed:
+            raise ClosedError("the buffer is closed")
+
+    def add(self, leaves: list, stream: Any = None, priorities: Any = None) -> np.ndarray:
+        """Adds one step to `stream`, or one to every stream."""
+        first, count = (
+            (0, self.shape.streams) if stream is None else (self.checked_stream(stream), 1)
+        )
+        if priorities is not None:
+            self.require_priorities("priorities=")
+            priorities = samplers.checked_priorities(priorities, count)
+        if self.throttle is None:
+            return self._add(leaves, first, count, priorities)
+        self.check_open()
+        _, counted = self.throttle.admit_inserts(count, count, self.size)
+        try:
+            keys, counted = self._add(leaves, first, count, priorities), 0
+        finally:
+            self.throttle.settle(unused_inserts=counted)
+        return keys
+
+    def add_encoded(
+        self,
+        stream: int,
+        rows: np.ndarray,
+        digests: np.ndarray,
+        payloads: np.ndarray,
+        schemes: Sequence[Scheme],
+        timeout: float | None = None,
+    ) -> int:
+        """Adds as many of rows[time] as the limiter allows, at least one, and returns how many.
+
+        Every frame has a payload, whose scheme is a number into `schemes`.
+        """
+        self.check_open()
+        count, counted = len(rows), 0
+        if self.throttle:
+            count, counted = self.throttle.admit_inserts(1, count, self.size, timeout)
+        try:
+            with self._write_lock:
+                numbers = np.array(
+                    [*map(self.contents.storage.frames.number_of, schemes)], np.int64
+                )
+                payloads = payloads.copy()
+                payloads[:, PAYLOAD_SCHEME] = numbers[payloads[:, PAYLOAD_SCHEME]]
+                self._commit(stream, rows[None, :count], digests, payloads)
+                counted = 0
+        finally:
+            if self.throttle:
+                self.throttle.settle(unused_inserts=counted)
+        return count
+
+    def cut(self, stream: Any = None) -> None:
+        first = 0 if stream is None else self.checked_stream(stream)
+        with self._write_lock, self.lock:
+            self.contents.storage.steps.cut(slice(first, None if stream is None else first + 1))
+        self._wake()
+
+    def sample(
+        self, recipe: Recipe, count: int, allocate: Callable[[int], np.ndarray] = fresh_slab
+    ) -> list[np.ndarray]:
+        """For a `count` that the recipe has checked."""
+        self.check_open()
+        if self.throttle is None:
+            return recipe.build(self._draw(recipe, count), self.sampler, allocate)
+        self.await_batch(recipe, count, take=True)
+        try:
+            return recipe.build(self._draw(recipe, count), self.sampler, allocate)
+        except BaseException:
+            self.throttle.settle(unused_samples=count)
+            raise
+
+    def await_batch(
+        self, recipe: Recipe, count: int, timeout: float | None = None, *, take: bool = False
+    ) -> None:
+        """Waits until the rate limiter would let such a batch be sampled."""
+
+        def shortage() -> str | None:
+            with self.lock:
+                return self.contents.shortage(recipe)
+
+        assert self.throttle is not None
+        try:
+            self.throttle.admit_samples(count, self.size, shortage, timeout, take=take)
+        except ClosedError:
+            self.check_open()  # A failure says more than that the buffer was closed for it.
+            raise
+
+    def select(self, recipe: Recipe, keys: Any) -> Selection:
+        keys = samplers.checked_keys(keys)
+        recipe.checked_size(len(keys), least=0)
+        with self.lock:
+            if reason := self.contents.why_no_start(recipe, keys):
+                raise InvalidArgumentError(reason)
+            chances = self.contents.distribution.probabilities(recipe.kind, recipe.width, keys)
+            return self.contents.select(recipe, keys, chances)
+
+    def get(self, recipe: Recipe, keys: Any) -> list[np.ndarray]:
+        return recipe.build(self.select(recipe, keys), self.sampler, fresh_slab)
+
+    def starts(self, recipe: Recipe) -> np.ndarray:
+        with self.lock:
+            return self.contents.starts(recipe)
+
+    def bounds(self) -> np.ndarray:
+        """For each stream, the position of its oldest step and of its next one."""
+        with self.lock:
+            return self.contents.storage.steps.rows.cursors[:, [OLDEST, NEXT]]
+
+    def gather_all(self) -> list[np.ndarray]:
+        """Every leaf as [stream, time], oldest first, from streams that are equally long."""
+        with self.lock:
+            oldest, end = self.bounds().T
+            length = int((end - oldest).min())
+            if length == 0:
+                specs = (leaf.sampled_spec for leaf in self.layout.leaves)
+                return [np.zeros((len(end), 0, *spec.shape), spec.dtype) for spec in specs]
+            recipe = self.recipe(Window(length))
+            selection = self.select(recipe, (end - length) * len(end) + np.arange(len(end)))
+        return recipe.build(selection, self.sampler, fresh_slab)[: len(self.layout.leaves)]
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        self.require_priorities("update_priorities")
+        keys = samplers.checked_keys(keys)
+        priorities = samplers.checked_priorities(priorities, len(keys))
+        with self.lock:
+            self.contents.ignored_updates += self.contents.distribution.update(keys, priorities)
+        self._wake()
+
+    def require_priorities(self, user: str) -> None:
+        if not self.is_prioritized:
+            raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
+
+    def prefill(self) -> contextlib.AbstractContextManager:
+        return self.throttle.prefill() if self.throttle else contextlib.nullcontext()
+
+    def pace(self) -> Pace:
+        return dataclasses.replace(self.throttle.pace) if self.throttle else Pace()
+
+    def stats(self) -> Stats:
+        with self.lock:
+            return self.contents.stats(self.pace())
+
+    def clear(self, *, reuse_keys: bool = False) -> None:
+        with self._write_lock, self.lock:
+            old, storage = self.contents, self.new_storage()
+            for stream, end in enumerate([] if reuse_keys else self.bounds()[:, 1].tolist()):
+                storage.steps.lay_out(stream, end, end, end)
+            new = Contents(storage, self.sampler, old.random)
+            new.steps_sampled, new.ignored_updates = old.steps_sampled, old.ignored_updates
+            self.replace(new, dataclasses.replace(self.pace(), inserts=0, samples=0))
+        self._wake()
+
+    def replace(self, contents: Contents, pace: Pace) -> None:
+        with self._write_lock, self.lock:
+            self.contents = contents
+            if self.throttle:
+                self.throttle.pace = pace
+
+    def close(self, failure: BaseException | None = None) -> None:
+        """Ends adding and sampling. With a `failure`, those raise it from now on."""
+        self._failure = self._failure or failure
+        self._is_closed = True
+        if self.throttle:
+            self.throttle.close()
+
+    def check_invariants(self) -> None:
+        with self._write_lock, self.lock:
+            self.contents.storage.check_invariants()
+            self.contents.distribution.check_invariants()
+
+    def _add(self, leaves: list, first: int, count: int, priorities: Any) -> np.ndarray:
+        with self._write_lock:
+            if self._is_closed:
+                self.check_open()
+            stage = self._stages.get(count) or self._stages.setdefault(
+                count, Stage(self.layout, count)
+            )
+            stage.fill(leaves)
+            stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
+            if stage.frames:
+                store = self.contents.storage.frames
+                new = store.encode_missing(stage.frames, stage.digests, stage.payloads)
+                if self._steps_until_hint:
+                    self._watch_sharing(count, is_shared=new < len(stage.frames))
+            return self._commit(first, stage.rows, stage.digests, stage.payloads)
+
+    def _commit(self, stream: int, *parcel: np.ndarray) -> np.ndarray:
+        with self.lock:
+            keys, is_untidy = self.contents.storage.commit(stream, *parcel)
+            if is_untidy:
+                self.contents.tidy()
+        return keys
+
+    def _draw(self, recipe: Recipe, count: int) -> Selection:
+        with self.lock:
+            contents = self.contents
+            fractions = samplers.draw_fractions(self.sampler, contents.random, count)
+            selection = contents.draw(recipe, fractions)
+            if selection is None:
+                # A failed call leaves the random sequence alone, however often it is retried.
+                contents.random.bit_generator.advance(-count)  # type: ignore[attr-defined]
+                raise NotEnoughDataError(
+                    f"cannot sample {recipe.view}: {contents.shortage(recipe)}"
+                )
+            return selection
+
+    def _wake(self) -> None:
+        if self.throttle:
+            self.throttle.settle()
+
+    def _watch_sharing(self, steps: int, is_shared: bool) -> None:
+        self._steps_until_hint = 0 if is_shared else max(self._steps_until_hint - steps, 0)
+        if not is_shared and not self._steps_until_hint:
+            _logger.warning(
+                "No frame has repeated in %d steps, with frames=%r. If these leaves are stacks of "
+                "frames, name their stack axis with frames=.",
+                _STEPS_BEFORE_SHARING_HINT,
+                {leaf.path: leaf.storage for leaf in self.layout.frame_leaves},
+            )
+
+
+def core_of(buffer: Any) -> Buffer:
+    """The core of a `ReplayBuffer` or of a drop-in."""
+    core = getattr(buffer, "_core", buffer)
+    if not isinstance(core, Buffer):
+        raise InvalidArgumentError(f"expected a replay_tf buffer in this process; got {buffer!r}")
+    return core

@@ -1,0 +1,133 @@
+"""General-purpose compressors, which Python runs on one frame at a time."""
+
+import difflib
+from typing import Any, Protocol
+
+import zstandard
+
+from replay_tf.core.errors import InvalidArgumentError, ReplayError
+
+AUTO, NONE, ZSTD, SNAPPY = "auto", "none", "zstd", "snappy"
+BUILT_IN = (AUTO, NONE, ZSTD, SNAPPY)
+_USER_PREFIX = "user:"
+
+
+class Codec(Protocol):
+    name: str
+
+    def compress(self, frame: memoryview) -> Any: ...
+
+    def decompress(self, payload: Any, size: int) -> Any:
+        """Returns exactly `size` bytes, or raises."""
+
+
+class Zstd:
+    name = ZSTD
+
+    def __init__(self) -> None:
+        # A context serves one thread at a time. Writers take turns; readers do not.
+        self._compressor = zstandard.ZstdCompressor(level=3)
+        self._idle_decompressors: list[zstandard.ZstdDecompressor] = []
+
+    def compress(self, frame: memoryview) -> bytes:
+        return self._compressor.compress(frame)
+
+    def decompress(self, payload: Any, size: int) -> bytes:
+        _check_size(self, zstandard.frame_content_size(payload), size)
+        try:
+            decompressor = self._idle_decompressors.pop()
+        except IndexError:
+            decompressor = zstandard.ZstdDecompressor()
+        frame = decompressor.decompress(payload)
+        self._idle_decompressors.append(decompressor)
+        return frame
+
+
+class Snappy:
+    name = SNAPPY
+
+    def __init__(self) -> None:
+        try:
+            import cramjam
+        except ImportError:
+            raise InvalidArgumentError(
+                "the snappy codec needs the package cramjam: pip install cramjam"
+            ) from None
+        self._snappy: Any = cramjam.snappy
+
+    def compress(self, frame: memoryview) -> bytes:
+        return bytes(self._snappy.compress_raw(bytes(frame)))
+
+    def decompress(self, payload: Any, size: int) -> bytes:
+        payload = bytes(payload)
+        _check_size(self, self._snappy.decompress_raw_len(payload), size)
+        return bytes(self._snappy.decompress_raw(payload))
+
+
+class UserCodec:
+    """Any object with `compress` and `decompress` from bytes to bytes, such as the zlib module."""
+
+    def __init__(self, codec: Any) -> None:
+        self._codec = codec
+        name = getattr(codec, "name", getattr(codec, "__name__", type(codec).__name__))
+        self.name = f"{_USER_PREFIX}{name}"
+
+    def compress(self, frame: memoryview) -> bytes:
+        original = bytes(frame)
+        payload = bytes(self._codec.compress(original))
+        if bytes(self._codec.decompress(payload)) != original:
+            raise InvalidArgumentError(
+                f"the codec {self.name!r} did not give a frame back exactly; it must be lossless"
+            )
+        return payload
+
+    def decompress(self, payload: Any, size: int) -> bytes:
+        frame = bytes(self._codec.decompress(bytes(payload)))
+        _check_size(self, len(frame), size)
+        return frame
+
+
+class CodecSet:
+    """The codec that new frames get, and the built-in ones, which can always be read."""
+
+    def __init__(self, choice: Any) -> None:
+        self.choice = choice
+        self._made: dict[str, Codec] = {}
+        if isinstance(choice, str):
+            if choice not in BUILT_IN:
+                (nearest,) = difflib.get_close_matches(choice, BUILT_IN, n=1, cutoff=0)
+                raise InvalidArgumentError(
+                    f"codec must be one of {BUILT_IN} or an object; got {choice!r}. "
+                    f"Did you mean {nearest!r}?"
+                )
+            self.name = choice
+        elif all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress")):
+            codec = UserCodec(choice)
+            self.name, self._made = codec.name, {codec.name: codec}
+        else:
+            raise InvalidArgumentError(
+                f"codec must be one of {BUILT_IN}, or have compress(bytes) and "
+                f"decompress(bytes); got {choice!r}"
+            )
+        self.general = (
+            None if self.name == NONE else self.named(ZSTD if choice == AUTO else self.name)
+        )
+
+    def named(self, name: str) -> Codec:
+        if name not in self._made:
+            if name not in (ZSTD, SNAPPY):
+                raise missing_codec(name)
+            self._made[name] = Zstd() if name == ZSTD else Snappy()
+        return self._made[name]
+
+
+def missing_codec(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the frames were compressed by the codec {name.removeprefix(_USER_PREFIX)!r}; "
+        "pass it again as codec="
+    )
+
+
+def _check_size(codec: Codec, got: int, size: int) -> None:
+    if got != size:
+        raise ReplayError(f"the codec {codec.name!r} gave {got:,} bytes for a frame of {size:,}")

@@ -1,0 +1,143 @@
+"""A sum tree over the starts of one view, whose leaves follow the rows lazily."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replay_tf.core.kernels.jit import kernel, subroutine
+from replay_tf.core.kernels.rows import IS_BOUNDARY, NEXT, OLDEST, Rows, row_at
+from replay_tf.core.kernels.starts import is_start, settled_end
+from replay_tf.core.kernels.vectors import (
+    address_of,
+    load1,
+    load_float64,
+    prefetch,
+    store_float64,
+)
+
+FAN_OUT = 8  # The children of a node fill one cache line.
+
+
+class Tree(NamedTuple):
+    nodes: np.ndarray  # float64: the leaves, then each level above them; the root is last.
+    levels: np.ndarray  # int64: where each level starts in `nodes`.
+    covered: np.ndarray  # int64 [stream, 2]: the range of positions that have their leaves set.
+    span: int  # A step's leaf is number stream * span + position % span.
+    kind: int
+    width: int
+    alpha: float
+
+
+@subroutine
+def _mass(rows: Rows, tree: Tree, stream: int, position: int) -> float:
+    if not is_start(rows, stream, position, tree.kind):
+        return 0.0
+    if not rows.priority:
+        return 1.0
+    priority = load_float64(row_at(rows, stream, position), rows.priority)
+    return priority**tree.alpha if priority else 0.0
+
+
+@subroutine
+def _sum_children(tree: Tree, level: int, node: int) -> None:
+    first = tree.levels[level - 1] + node * FAN_OUT
+    total = 0.0
+    for child in range(FAN_OUT):
+        total += tree.nodes[np.uint64(first + child)]
+    tree.nodes[tree.levels[level] + node] = total
+
+
+@subroutine
+def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, stored: bool) -> None:
+    while start < stop:
+        count = min(stop - start, tree.span - start % tree.span)
+        first = stream * tree.span + start % tree.span
+        for step in range(count):
+            tree.nodes[first + step] = _mass(rows, tree, stream, start + step) if stored else 0.0
+        last = first + count - 1
+        for level in range(1, len(tree.levels)):
+            first, last = first // FAN_OUT, last // FAN_OUT
+            for node in range(first, last + 1):
+                _sum_children(tree, level, node)
+        start += count
+
+
+@kernel
+def catch_up(rows: Rows, tree: Tree) -> float:
+    """Follows the adds and evictions since the last call. Returns the total mass.
+
+    Returns -1 instead, and does nothing, if a stream has outgrown the tree's span.
+    """
+    for cursor in rows.cursors:
+        if cursor[NEXT] - cursor[OLDEST] > tree.span:
+            return -1.0
+    for stream in range(len(rows.cursors)):
+        start, stop = tree.covered[stream, 0], tree.covered[stream, 1]
+        oldest, end = rows.cursors[stream, OLDEST], settled_end(rows, stream, tree.kind, tree.width)
+        _set_range(rows, tree, stream, start, min(stop, oldest), False)
+        _set_range(rows, tree, stream, max(stop, oldest), end, True)
+        tree.covered[stream, 0], tree.covered[stream, 1] = oldest, end
+    return tree.nodes[len(tree.nodes) - 1]
+
+
+@kernel
+def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
+    """Finds the starts at `targets` along the total mass, and leaves their masses in `targets`."""
+    for sample in range(len(keys)):
+        keys[sample] = 0
+    # Level by level, so that the cache misses of a batch overlap.
+    for level in range(len(tree.levels) - 2, -1, -1):
+        for sample in range(len(keys)):
+            first = tree.levels[level] + keys[sample] * FAN_OUT
+            target = targets[sample]
+            chosen, before, total = 0, 0.0, 0.0
+            for child in range(FAN_OUT):
+                mass = tree.nodes[np.uint64(first + child)]
+                # The last child with mass that starts by the target: safe from rounding.
+                if (mass > 0) & (total <= target):
+                    chosen, before = child, total
+                total += mass
+            targets[sample] = target - before
+            keys[sample] = keys[sample] * FAN_OUT + chosen
+            if level:
+                below = tree.levels[level - 1] + keys[sample] * FAN_OUT
+                prefetch(address_of(tree.nodes) + 8 * below)
+    for sample in range(len(keys)):
+        targets[sample] = tree.nodes[keys[sample]]
+        stream, leaf = divmod(keys[sample], tree.span)
+        oldest = tree.covered[stream, 0]
+        keys[sample] = (oldest + (leaf - oldest) % tree.span) * len(tree.covered) + stream
+
+
+@kernel
+def refresh(rows: Rows, tree: Tree, keys: np.ndarray, changed: np.ndarray) -> None:
+    """Follows new priorities for `keys`. `changed` is scratch space of the same length."""
+    count = 0
+    for key in keys:
+        position, stream = divmod(key, len(rows.cursors))
+        start = max(tree.covered[stream, 0], rows.cursors[stream, OLDEST])
+        if start <= position < tree.covered[stream, 1]:
+            changed[count] = stream * tree.span + position % tree.span
+            tree.nodes[changed[count]] = _mass(rows, tree, stream, position)
+            count += 1
+    for level in range(1, len(tree.levels)):
+        for number in range(count):
+            changed[number] //= FAN_OUT
+            if number == 0 or changed[number] != changed[number - 1]:
+                _sum_children(tree, level, changed[number])
+
+
+@kernel
+def set_priorities(rows: Rows, keys: np.ndarray, priorities: np.ndarray) -> int:
+    """Writes priorities into the rows, in order. Returns how many keys were not stored."""
+    ignored = 0
+    for number in range(len(keys)):
+        position, stream = divmod(keys[number], len(rows.cursors))
+        if not rows.cursors[stream, OLDEST] <= position < rows.cursors[stream, NEXT]:
+            ignored += 1
+            continue
+        row = row_at(rows, stream, position)
+        if not load1(row, 0) & IS_BOUNDARY:
+            store_float64(row, rows.priority, priorities[number])
+            rows.top_priority[0] = max(rows.top_priority[0], priorities[number])
+    return ignored

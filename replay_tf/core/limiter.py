@@ -1,0 +1,184 @@
+"""Keeps sampling and adding in step with each other."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from replay_tf.core import limits
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
+
+_LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
+
+
+@dataclasses.dataclass(frozen=True)
+class RateLimiter:
+    """Makes sampling wait for `min_size` steps, and either side wait when it is ahead.
+
+    From `min_size` on, every step added earns `samples_per_insert` sampled items, and the two
+    counts may drift `tolerance` items apart either way. By default that is one sample batch plus
+    what one add earns. A wait gives up after `timeout` seconds.
+    """
+
+    min_size: int = 1
+    samples_per_insert: float | None = None
+    tolerance: float | None = None
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        min_size = limits.whole_number("min_size", self.min_size, 1, limits.MAX_CAPACITY)
+        object.__setattr__(self, "min_size", min_size)
+        for name in ("samples_per_insert", "tolerance", "timeout"):
+            if name == "timeout" or getattr(self, name) is not None:
+                object.__setattr__(self, name, limits.real_number(name, getattr(self, name), 0))
+        if self.samples_per_insert == 0:
+            raise InvalidArgumentError("samples_per_insert must be above 0, or None for no ratio")
+        if self.tolerance is not None and self.samples_per_insert is None:
+            raise InvalidArgumentError("tolerance means nothing without samples_per_insert")
+
+
+@dataclasses.dataclass
+class Pace:
+    """What a throttle has counted."""
+
+    inserts: int = 0  # From min_size on, and not while prefilling.
+    samples: int = 0
+    add_wait_seconds: float = 0.0
+    sample_wait_seconds: float = 0.0
+
+
+class Throttle:
+    """A `RateLimiter` at work. It knows only counts. Thread-safe."""
+
+    def __init__(self, limiter: RateLimiter, capacity: int, insert_batch: int) -> None:
+        if not isinstance(limiter, RateLimiter):
+            raise InvalidArgumentError(f"rate_limiter must be a RateLimiter; got {limiter!r}")
+        if limiter.min_size > capacity:
+            raise InvalidArgumentError(
+                f"min_size is {limiter.min_size:,}, which a capacity of {capacity:,} never reaches"
+            )
+        self.limiter = limiter
+        self.pace = Pace()
+        self._insert_batch, self._sample_batch = insert_batch, 1
+        self._changed = threading.Condition()
+        self._prefills = 0
+        self._is_starved = False  # A sampler found nothing to draw, so adds must not wait for it.
+        self._is_closed = False
+        self.check_batch(1)
+
+    def check_batch(self, sample_batch: int) -> None:
+        """Refuses a batch size with which both sides could end up waiting."""
+        ratio, tolerance = self.limiter.samples_per_insert, self.limiter.tolerance
+        if ratio and tolerance is not None:
+            needed = (sample_batch + self._insert_batch * ratio) / 2
+            if tolerance < needed:
+                raise InvalidArgumentError(
+                    f"with a tolerance of {tolerance:g} both sides could block: batches of "
+                    f"{sample_batch} and adds of {self._insert_batch} step(s) at {ratio:g} "
+                    f"samples each need a tolerance of at least {needed:g}"
+                )
+
+    def admit_inserts(
+        self, least: int, most: int, size: Callable[[], int], timeout: float | None = None
+    ) -> tuple[int, int]:
+        """Waits until `least` steps may be added. Returns how many may, and how many count."""
+        ratio = self.limiter.samples_per_insert
+        admitted = counted = 0
+
+        def obstacle() -> str | None:
+            nonlocal admitted, counted
+            free = most if self._prefills or not ratio else max(self.limiter.min_size - size(), 0)
+            earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
+            admitted = min(most, max(free + max(int(earned + 1e-9), 0), least * self._is_starved))
+            counted = max(admitted - free, 0)
+            if admitted >= least:
+                return None
+            needed = self.pace.samples + (least - free - earned) * (ratio or 0)
+            return f"have {self.pace.samples:,} items sampled, need {needed:,.0f}"
+
+        with self._changed:
+            self._wait("add", obstacle, timeout)
+            self.pace.inserts += counted
+        return admitted, counted
+
+    def admit_samples(
+        self,
+        count: int,
+        size: Callable[[], int],
+        shortage: Callable[[], str | None],
+        timeout: float | None = None,
+        *,
+        take: bool = True,
+    ) -> None:
+        """Waits until `count` items may be sampled, and counts them if `take`."""
+        self.check_batch(count)
+        ratio = self.limiter.samples_per_insert
+
+        def obstacle() -> str | None:
+            if (have := size()) < self.limiter.min_size:
+                return f"have {have:,} steps, need min_size={self.limiter.min_size:,}"
+            lack = shortage()
+            if self._is_starved != bool(lack):
+                self._is_starved = bool(lack)
+                self._changed.notify_all()
+            if lack or not ratio or self._balance() - count >= -self._tolerance() - 1e-9:
+                return lack
+            needed = (self.pace.samples + count - self._tolerance()) / ratio
+            return f"have {self.pace.inserts:,} steps added past min_size, need {needed:,.0f}"
+
+        with self._changed:
+            if count > self._sample_batch:
+                self._sample_batch = count
+                self._changed.notify_all()
+            self._wait("sample", obstacle, timeout)
+            if take:
+                self.pace.samples += count
+                self._changed.notify_all()
+
+    def settle(self, *, unused_inserts: int = 0, unused_samples: int = 0) -> None:
+        """Takes back what was admitted but failed, and has every waiter look again."""
+        with self._changed:
+            self.pace.inserts = max(self.pace.inserts - unused_inserts, 0)
+            self.pace.samples = max(self.pace.samples - unused_samples, 0)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def prefill(self) -> Iterator[None]:
+        with self._changed:
+            self._prefills += 1
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._prefills -= 1
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.settle()
+
+    def _balance(self) -> float:
+        return self.pace.inserts * (self.limiter.samples_per_insert or 0) - self.pace.samples
+
+    def _tolerance(self) -> float:
+        if self.limiter.tolerance is not None:
+            return self.limiter.tolerance
+        return self._sample_batch + self._insert_batch * (self.limiter.samples_per_insert or 0)
+
+    def _wait(self, verb: str, obstacle: Callable[[], str | None], timeout: float | None) -> None:
+        deadline = time.monotonic() + (self.limiter.timeout if timeout is None else timeout)
+        while not self._is_closed:
+            reason = obstacle()
+            if reason is None:
+                return
+            started = time.monotonic()
+            if started >= deadline:
+                raise ReplayTimeoutError(
+                    f"could not {verb} within the rate limiter's timeout of "
+                    f"{self.limiter.timeout:g} s: {reason}"
+                )
+            self._changed.wait(min(deadline - started, _LONGEST_NAP))
+            field = f"{verb}_wait_seconds"
+            setattr(self.pace, field, getattr(self.pace, field) + time.monotonic() - started)
+        raise ClosedError("the buffer is closed")

@@ -1,0 +1,58 @@
+"""The stated limits, and checks for the numbers that users pass."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError
+
+MAX_FRAME_BYTES = 1 << 28
+MAX_STACK = 256
+MAX_LEAVES = 4096
+MAX_NESTING = 32
+MAX_RANK = 16
+MAX_STREAMS = 1 << 16
+MAX_CAPACITY = 1 << 40
+MAX_ADD_BYTES = 1 << 30  # One step of every stream.
+MAX_BATCH_BYTES = 1 << 33
+MAX_VIEW_STEPS = 1 << 24
+# Together these two keep the sum of priority ** alpha finite.
+MAX_PRIORITY = float(np.finfo(np.float32).max)
+MAX_ALPHA = 5.0
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """`value` as an int. A float such as 1e6 will do if it is whole."""
+    try:
+        is_whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
+        number = int(value) if is_whole_float else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise InvalidArgumentError(f"{name} must be a whole number; got {value!r}")
+    if not least <= number <= most:
+        bound = f"at least {least:,}" if number < least else f"at most {most:,} (the limit)"
+        raise InvalidArgumentError(f"{name} must be {bound}; got {number:,}")
+    return number
+
+
+def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
+    """`value`, which may be a scalar array, tensor or variable, as a finite float."""
+    plain = value.numpy() if hasattr(value, "numpy") else value
+    if isinstance(plain, np.ndarray) and plain.ndim == 0:
+        plain = plain.item()
+    if not isinstance(plain, numbers.Real) or not least <= plain <= most or math.isinf(plain):
+        bounds = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
+        raise InvalidArgumentError(f"{name} must be a finite number {bounds}; got {value!r}")
+    return float(plain)
+
+
+def readable_bytes(count: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -1,0 +1,105 @@
+"""How start steps are drawn, and the checks on priorities."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core import limits
+from replay_tf.core.errors import InvalidArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    """Every eligible start is equally likely. Draws are independent."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prioritized:
+    """Draws a start in proportion to `priority ** alpha`, one from each equal share of the total.
+
+    Weights are `(N * P) ** -beta` over their maximum in the batch. `beta` is a number, or a
+    function without arguments that is called once for each batch.
+    """
+
+    alpha: float = 0.6
+    beta: float | Callable[[], float] = 0.4
+
+    def __post_init__(self) -> None:
+        alpha = limits.real_number("alpha", self.alpha, 0, limits.MAX_ALPHA)
+        object.__setattr__(self, "alpha", alpha)
+        if not callable(self.beta):
+            object.__setattr__(self, "beta", limits.real_number("beta", self.beta, 0))
+
+
+Sampler = Uniform | Prioritized
+
+
+def checked_sampler(sampler: Any) -> Sampler:
+    if not isinstance(sampler, Uniform | Prioritized):
+        raise InvalidArgumentError(
+            f"sampler must be Uniform() or Prioritized(alpha, beta); got {sampler!r}"
+        )
+    return sampler
+
+
+def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
+    """Where along the total mass to draw, as fractions of it."""
+    fractions = random.random(count)
+    if isinstance(sampler, Prioritized):
+        fractions += np.arange(count)
+        fractions /= count
+    return fractions
+
+
+def seeded_random(seed: Any) -> np.random.Generator:
+    return np.random.Generator(
+        np.random.PCG64(None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128))
+    )
+
+
+def importance_weights(sampler: Sampler, probabilities: np.ndarray) -> np.ndarray:
+    """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
+    if isinstance(sampler, Uniform) or not len(probabilities):
+        return np.ones(len(probabilities), np.float32)
+    beta = sampler.beta
+    if callable(beta):
+        beta = limits.real_number("the value that beta returned", beta(), 0)
+    least = probabilities.min()
+    if least > 0:
+        return ((least / probabilities) ** beta).astype(np.float32)
+    weights = np.zeros(len(probabilities), np.float32)
+    drawable = probabilities > 0
+    weights[drawable] = importance_weights(Prioritized(beta=beta), probabilities[drawable])
+    return weights
+
+
+def checked_keys(keys: Any) -> np.ndarray:
+    array = np.asarray(keys)
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"keys must be integers; got {array.dtype}")
+    array = array.astype(np.int64).reshape(-1)
+    if array.size and array.min() < 0:
+        raise InvalidArgumentError(f"keys are never negative; got {array.min()}")
+    return array
+
+
+def checked_priorities(priorities: Any, count: int) -> np.ndarray:
+    """`count` float64 priorities, from as many or from one."""
+    try:
+        array = np.array(priorities, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"priorities must be numbers: {error}") from None
+    if array.ndim == 0:
+        array = np.full(count, array)
+    if array.size != count:
+        raise InvalidArgumentError(f"expected {count} priorities; got the shape {array.shape}")
+    array = array.reshape(-1)
+    if count and not (0 <= array.min() and array.max() <= limits.MAX_PRIORITY):
+        bad = np.argmin((0 <= array) & (array <= limits.MAX_PRIORITY))
+        raise InvalidArgumentError(
+            f"priorities must be finite, not negative and at most {limits.MAX_PRIORITY:.1e}; "
+            f"number {bad} is {array[bad]}"
+        )
+    return array

@@ -1,0 +1,1 @@
+"""The snapshot format, which docs/checkpoints.md describes."""

@@ -1,0 +1,261 @@
+"""A whole buffer as a snapshot: its settings, cursors, rows, priorities and frames."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core import codecs, limits, nests
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.contents import Contents
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.kernels.rows import IS_BOUNDARY, NEXT, OLDEST, OPEN_START
+from replay_tf.core.layout import Layout
+from replay_tf.core.limiter import Pace, RateLimiter
+from replay_tf.core.nests import named
+from replay_tf.core.samplers import Prioritized, Sampler, Uniform, checked_priorities, seeded_random
+from replay_tf.core.snapshots import frames
+from replay_tf.core.snapshots.stream import (
+    Body,
+    Loader,
+    Part,
+    Reading,
+    Snapshot,
+    count_in,
+    damaged,
+    require_kind,
+)
+from replay_tf.core.specs import ArraySpec
+from replay_tf.core.staging import priorities_in
+from replay_tf.core.storage import Storage
+
+KIND = "replay buffer"
+
+_logger = logging.getLogger("replay_tf")
+_SCHEDULE = "schedule"
+
+
+def capture(buffer: Buffer) -> Snapshot:
+    """The buffer as it is now. Writers are held up only while references are taken."""
+    shape, width = buffer.shape, buffer.layout.row_bytes
+    with buffer.lock:
+        contents = buffer.contents
+        steps = contents.storage.steps
+        cursors = steps.rows.cursors[:, [OLDEST, NEXT, OPEN_START]]
+        stretches = [rows for stream in range(shape.streams) for rows in steps.stretches(stream)]
+        priorities = contents.priorities()
+        frame_manifest, frame_parts = frames.capture(contents.storage.frames)
+        state = {
+            "top_priority": float(steps.rows.top_priority[0]),
+            "span": contents.distribution.span,
+            "random": contents.random.bit_generator.state["state"],
+            "steps_sampled": contents.steps_sampled,
+            "ignored_updates": contents.ignored_updates,
+            "pace": dataclasses.asdict(buffer.pace()),
+        }
+    manifest = {
+        "kind": KIND,
+        "layout": buffer.layout.describe(),
+        "num_streams": shape.streams,
+        "capacity": shape.capacity,
+        "max_bytes": shape.max_bytes,
+        "codec": buffer.codecs.name,
+        "sampler": _described(buffer.sampler),
+        "rate_limiter": buffer.throttle and dataclasses.asdict(buffer.throttle.limiter),
+        "store": frame_manifest,
+        **state,
+    }
+    rows = Part(width * sum(map(len, stretches)), (rows[:, :width] for rows in stretches))
+    return Snapshot(manifest, [Part.of(cursors), rows, Part.of(priorities), *frame_parts])
+
+
+def restorer(buffer: Buffer, size: int) -> Loader:
+    """A loader whose result is a function that puts the snapshot in `buffer`."""
+    return Loader(size, functools.partial(_read_into, buffer))
+
+
+def loader(
+    size: int,
+    data_spec: Any = None,
+    codec: Any = None,
+    sampler: Sampler | None = None,
+    *,
+    read_only: bool = False,
+) -> Loader:
+    """A loader whose result is a new buffer. A `read_only` one needs no schedule for beta."""
+
+    def read(manifest: dict[str, Any], body: Body) -> Reading:
+        require_kind(manifest, KIND)
+        stored = _stored_layout(manifest)
+        if data_spec is not None:
+            _check_specs(Layout(data_spec), stored)
+        if codec is None and manifest["codec"] not in codecs.BUILT_IN:
+            raise codecs.missing_codec(manifest["codec"])
+        limiter = None if read_only else manifest["rate_limiter"]
+        buffer = Buffer(
+            stored.data_spec if data_spec is None else data_spec,
+            manifest["capacity"],
+            num_streams=manifest["num_streams"],
+            sampler=_stored_sampler(manifest["sampler"], read_only) if sampler is None else sampler,
+            codec=manifest["codec"] if codec is None else codec,
+            frames=stored.frames_argument(),
+            history=stored.history,
+            max_bytes=manifest["max_bytes"],
+            rate_limiter=None if limiter is None else RateLimiter(**limiter),
+        )
+        finish = yield from _read_into(buffer, manifest, body)
+
+        def result() -> Buffer:
+            finish()()
+            return buffer
+
+        return result
+
+    return Loader(size, read)
+
+
+def _read_into(buffer: Buffer, manifest: dict[str, Any], body: Body) -> Reading:
+    require_kind(manifest, KIND)
+    _check_fit(buffer, manifest)
+    storage = buffer.new_storage()
+    frame_reader = frames.FrameReader(storage.frames, manifest["store"], buffer.codecs)
+    yield from _read_rows(storage, body)
+    had_priorities = manifest["sampler"] is not None
+    priorities = body.array((len(storage.steps) * had_priorities,), np.float64, "priorities")
+    yield priorities
+    yield from frame_reader.read(body)
+
+    def finish() -> Callable[[], None]:
+        counted = storage.count_references(frame_reader.ids)
+        if counted is None:
+            raise damaged("a step is malformed")
+        frame_reader.finish(*counted)
+        if buffer.is_prioritized:
+            _put_priorities(storage, priorities if had_priorities else None, manifest)
+        elif had_priorities:
+            _logger.warning("The snapshot's priorities are dropped: the buffer samples uniformly.")
+        contents = _contents(buffer, storage, manifest)
+        pace = manifest["pace"]
+        waits = (limits.real_number(name, pace[name], 0) for name in pace if "wait" in name)
+        pace = Pace(count_in(pace, "inserts"), count_in(pace, "samples"), *waits)
+        return functools.partial(buffer.replace, contents, pace)
+
+    return finish
+
+
+def _read_rows(storage: Storage, body: Body) -> Generator[np.ndarray, None, None]:
+    streams, width = storage.shape.streams, storage.shape.layout.row_bytes
+    cursors = body.array((streams, 3), np.int64, "cursors")
+    yield cursors
+    for oldest, end, open_start in cursors.tolist():
+        is_open_but_empty = oldest == end != open_start
+        if (
+            not (0 <= oldest <= end < (1 << 62) // streams and 0 <= open_start <= end)
+            or is_open_but_empty
+        ):
+            raise damaged("a stream's positions are out of range")
+        body.claim((end - oldest) * width, "steps")
+    for stream, positions in enumerate(cursors.tolist()):
+        storage.steps.lay_out(stream, *positions)
+        for stretch in storage.steps.stretches(stream):
+            rows = np.empty((len(stretch), width), np.uint8)
+            yield rows
+            stretch[:, :width] = rows
+
+
+def _all_stretches(storage: Storage) -> Iterator[np.ndarray]:
+    for stream in range(storage.shape.streams):
+        yield from storage.steps.stretches(stream)
+
+
+def _put_priorities(storage: Storage, priorities: np.ndarray | None, manifest: Any) -> None:
+    top = limits.real_number("top_priority", manifest["top_priority"], 0, limits.MAX_PRIORITY)
+    storage.steps.rows.top_priority[0] = top
+    start = 0
+    for stretch in _all_stretches(storage):
+        given = top if priorities is None else priorities[start : start + len(stretch)]
+        is_step = stretch[:, 0] & IS_BOUNDARY == 0
+        priorities_in(stretch)[:] = checked_priorities(given, len(stretch)) * is_step
+        start += len(stretch)
+
+
+def _contents(buffer: Buffer, storage: Storage, manifest: dict[str, Any]) -> Contents:
+    saved_steps, room = len(storage.steps), buffer.shape.stream_capacity
+    if storage.steps.lengths().max() > room:
+        storage.keep_newest(room)
+    # The bound keeps a snapshot from asking for tables out of all proportion to its steps.
+    span = min(count_in(manifest, "span"), room, 64 * int(storage.steps.lengths().max()) + 4096)
+    random = seeded_random(0)
+    state = {name: count_in(manifest["random"], name, (1 << 128) - 1) for name in ("state", "inc")}
+    random.bit_generator.state = {**random.bit_generator.state, "state": state}
+    contents = Contents(storage, buffer.sampler, random, max(span, 1))
+    contents.steps_sampled = count_in(manifest, "steps_sampled")
+    contents.ignored_updates = count_in(manifest, "ignored_updates")
+    contents.tidy()
+    if len(storage.steps) < saved_steps:
+        _logger.warning(
+            "The snapshot holds %d steps, more than the buffer has room for; kept the newest %d.",
+            saved_steps,
+            len(storage.steps),
+        )
+    return contents
+
+
+def _stored_layout(manifest: dict[str, Any]) -> Layout:
+    described = manifest["layout"]
+    spec = nests.rebuilt(described["spec"], ArraySpec.described)
+    return Layout(spec, dict(described["frames"]), described["history"])
+
+
+def _check_fit(buffer: Buffer, manifest: dict[str, Any]) -> None:
+    ours, stored = buffer.layout, _stored_layout(manifest)
+    _check_specs(ours, stored)
+    differences = [
+        ("num_streams", buffer.shape.streams, manifest["num_streams"]),
+        ("history", ours.history, stored.history),
+        *(
+            (f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
+            for mine, theirs in zip(ours.leaves, stored.leaves)
+        ),
+    ]
+    for what, mine, theirs in differences:
+        if mine != theirs:
+            raise _misfit(f"{what} is {theirs!r} in the snapshot, but {mine!r} in the buffer")
+
+
+def _check_specs(ours: Layout, stored: Layout) -> None:
+    mine, theirs = ({leaf.path: leaf.spec for leaf in side.leaves} for side in (ours, stored))
+    for path in {**theirs, **mine}:
+        if mine.get(path) != theirs.get(path):
+            raise _misfit(
+                f"{named(path)} is {theirs.get(path, 'missing')} in the snapshot, "
+                f"but {mine.get(path, 'missing')} in the buffer"
+            )
+    if list(mine) != list(theirs):
+        raise _misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
+
+
+def _misfit(detail: str) -> SnapshotError:
+    return SnapshotError(f"the snapshot does not fit the buffer: {detail}")
+
+
+def _described(sampler: Sampler) -> dict[str, Any] | None:
+    if isinstance(sampler, Uniform):
+        return None
+    return {"alpha": sampler.alpha, "beta": _SCHEDULE if callable(sampler.beta) else sampler.beta}
+
+
+def _stored_sampler(described: Any, read_only: bool) -> Sampler:
+    if described is None:
+        return Uniform()
+    if described["beta"] != _SCHEDULE:
+        return Prioritized(described["alpha"], described["beta"])
+    if read_only:
+        return Prioritized(described["alpha"], 0)
+    raise InvalidArgumentError(
+        "its beta was a schedule, which is not saved; pass it again as "
+        f"sampler=Prioritized(alpha={described['alpha']!r}, beta=...)"
+    )

@@ -1,0 +1,194 @@
+"""A snapshot as a stream of bytes: header, JSON manifest, body and checksum."""
+
+import dataclasses
+import json
+import math
+import struct
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from replay_tf.core import memory
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+
+MAGIC = b"REPLAYTF"
+VERSION = 1
+_HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
+_CHECKSUM_BYTES = 16
+_MAX_MANIFEST_BYTES = 1 << 24
+
+# Yields arrays to be filled from the body, in order. It returns a function that runs only once the
+# checksum has held, and that returns the result.
+Reading = Generator[np.ndarray, None, Callable[[], Any]]
+
+
+@dataclasses.dataclass
+class Part:
+    """Some of a body. `chunks` is lazy, and reads only what can no longer change."""
+
+    size: int
+    chunks: Iterable[Any]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Part":
+        return cls(array.nbytes, [array])
+
+
+class Snapshot:
+    """The bytes of a snapshot, produced as they are read. It can be read once."""
+
+    def __init__(self, manifest: dict[str, Any], parts: list[Part]) -> None:
+        text = json.dumps(manifest, allow_nan=False).encode()
+        self.size = _HEADER.size + len(text) + sum(part.size for part in parts) + _CHECKSUM_BYTES
+        header = _HEADER.pack(MAGIC, VERSION, len(text), self.size, xxhash.xxh3_64_intdigest(text))
+        self._chunks = _checksummed([Part(0, [header, text]), *parts])
+        self._rest = memoryview(b"")
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return self._chunks
+
+    def read(self, size: int) -> list[memoryview]:
+        """The next `size` bytes, or all that are left, in several pieces."""
+        pieces = []
+        while size:
+            if not self._rest and not (rest := next(self._chunks, None)):
+                break
+            self._rest = self._rest or rest  # type: ignore[assignment]
+            pieces.append(self._rest[:size])
+            self._rest = self._rest[size:]
+            size -= len(pieces[-1])
+        return pieces
+
+
+class Body:
+    """Hands out room for the body's arrays, but never more than the snapshot holds."""
+
+    def __init__(self, size: int) -> None:
+        self.left = size
+
+    def claim(self, size: int, what: str) -> None:
+        if not 0 <= size <= self.left:
+            raise damaged(f"it claims {size:,} bytes of {what}, but only {self.left:,} are left")
+        self.left -= size
+
+    def array(self, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
+        self.claim(math.prod(shape) * np.dtype(dtype).itemsize, what)
+        return memory.lazy_zeros(shape, dtype)
+
+
+class Loader:
+    """Reads a snapshot of `size` bytes as they arrive, straight into their final places."""
+
+    def __init__(self, size: int, read: Callable[[dict[str, Any], Body], Reading]) -> None:
+        self._checksum = xxhash.xxh3_128()
+        self._steps = _parse(size, read, self._checksum)
+        self._finish: Callable[[], Any] | None = None
+        self._wanted = memoryview(b"")
+        self._advance()
+
+    def feed(self, data: Any) -> None:
+        data = _as_bytes(data)
+        while data:
+            if not self._wanted:
+                raise damaged("it is longer than it says")
+            count = min(len(data), len(self._wanted))
+            self._wanted[:count] = data[:count]
+            self._checksum.update(data[:count])
+            self._wanted, data = self._wanted[count:], data[count:]
+            self._advance()
+
+    def result(self) -> Any:
+        if self._finish is None:
+            raise SnapshotError("the snapshot is truncated")
+        return _as_snapshot_errors(self._finish)
+
+    def _advance(self) -> None:
+        try:
+            while not self._wanted and self._finish is None:
+                self._wanted = _as_bytes(_as_snapshot_errors(self._steps.__next__))
+        except StopIteration as stop:
+            self._finish = stop.value
+
+
+def damaged(detail: str) -> SnapshotError:
+    return SnapshotError(f"the snapshot is damaged: {detail}")
+
+
+def count_in(manifest: Any, field: str, most: int = 1 << 62) -> int:
+    value = manifest[field]
+    if type(value) is not int or not 0 <= value <= most:
+        raise damaged(f"its {field} is {value!r:.40}")
+    return value
+
+
+def require_kind(manifest: dict[str, Any], kind: str) -> None:
+    if manifest["kind"] != kind:
+        raise SnapshotError(f"the snapshot is of a {manifest['kind']!s:.40}, not of a {kind}")
+
+
+def _checksummed(parts: list[Part]) -> Iterator[memoryview]:
+    checksum = xxhash.xxh3_128()
+    for part in parts:
+        for chunk in filter(None, map(_as_bytes, part.chunks)):
+            checksum.update(chunk)
+            yield chunk
+    yield memoryview(checksum.digest())
+
+
+def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum: Any) -> Reading:
+    if size < _HEADER.size + _CHECKSUM_BYTES:
+        raise SnapshotError(f"the snapshot is truncated: it has only {size} bytes")
+    header = np.empty(_HEADER.size, np.uint8)
+    yield header
+    magic, version, manifest_bytes, stated_size, manifest_hash = _HEADER.unpack(header.data)
+    if magic != MAGIC:
+        raise SnapshotError("this is not a replay_tf snapshot, or its start is damaged")
+    if version > VERSION:
+        raise SnapshotError(
+            f"the snapshot has format version {version}, which is newer than this replay_tf's "
+            f"{VERSION}; upgrade replay_tf"
+        )
+    if size < stated_size:
+        raise SnapshotError(f"the snapshot is truncated: it has {size:,} of {stated_size:,} bytes")
+    if size > stated_size or version < 1 or manifest_bytes > _MAX_MANIFEST_BYTES:
+        raise damaged("its header does not fit it")
+    body = Body(size - _HEADER.size - _CHECKSUM_BYTES)
+    text = body.array((manifest_bytes,), np.uint8, "manifest")
+    yield text
+    if xxhash.xxh3_64_intdigest(text.data) != manifest_hash:
+        raise damaged("its manifest fails its checksum")
+    finish = yield from read(json.loads(text.tobytes()), body)
+    if body.left:
+        raise damaged(f"{body.left:,} of its bytes are unaccounted for")
+    expected, found = checksum.digest(), np.empty(_CHECKSUM_BYTES, np.uint8)
+    yield found
+    if found.tobytes() != expected:
+        raise damaged("it fails its checksum")
+    return finish
+
+
+def _as_snapshot_errors(step: Callable[[], Any]) -> Any:
+    """A manifest can hold anything, and what it makes the reading code raise is damage."""
+    try:
+        return step()
+    except SnapshotError:
+        raise
+    except InvalidArgumentError as error:
+        raise SnapshotError(f"the snapshot cannot be loaded: {error}") from None
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise damaged(f"{type(error).__name__}: {error!s:.200}") from error
+
+
+def _as_bytes(data: Any) -> memoryview:
+    if isinstance(data, np.ndarray):
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    return memoryview(data)

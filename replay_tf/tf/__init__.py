@@ -1,0 +1,1 @@
+"""The TensorFlow side: the buffer as a trackable, its ops and its dataset."""

@@ -1,0 +1,115 @@
+"""Reads the objects in a TensorFlow checkpoint without rebuilding them."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import trackable_object_graph_pb2
+
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.snapshots.files import PathLike, as_path
+from replay_tf.core.snapshots.stream import Loader
+from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
+
+_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+class Node:
+    """One saved object."""
+
+    def __init__(self, checkpoint: "CheckpointFile", number: int) -> None:
+        self._checkpoint, self.number = checkpoint, number
+        self._proto = checkpoint.graph.nodes[number]
+
+    @functools.cached_property
+    def children(self) -> dict[str, "Node"]:
+        return {
+            child.local_name: Node(self._checkpoint, child.node_id)
+            for child in self._proto.children
+        }
+
+    @property
+    def has_value(self) -> bool:
+        return bool(self._proto.attributes)
+
+    def at(self, *names: str) -> "Node | None":
+        node: Node | None = self
+        for name in names:
+            node = node and node.children.get(name)
+        return node
+
+    def value(self, *names: str) -> Any:
+        node = self.at(*names)
+        if node is None or not node.has_value:
+            raise SnapshotError(f"the checkpoint has no value for {'/'.join(names)}")
+        return self._checkpoint.read(node._proto.attributes[0].checkpoint_key)
+
+    def walk(self) -> Iterator[tuple[str, "Node"]]:
+        """Each object below this one once, by its shortest path."""
+        queue, seen = collections.deque([("", self)]), {self.number}
+        while queue:
+            path, node = queue.popleft()
+            yield path, node
+            for name, child in node.children.items():
+                if child.number not in seen:
+                    seen.add(child.number)
+                    queue.append((f"{path}/{name}".lstrip("/"), child))
+
+
+class CheckpointFile:
+    """Takes a checkpoint's prefix, one of its files, or a folder, whose latest it then reads."""
+
+    def __init__(self, path: PathLike) -> None:
+        prefix = checkpoint_prefix(path)
+        if prefix is None:
+            raise FileNotFoundError(f"there is no checkpoint at {as_path(path)}")
+        self.prefix = prefix
+        self.graph = trackable_object_graph_pb2.TrackableObjectGraph()
+        try:
+            self._reader = tf.train.load_checkpoint(prefix)
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise SnapshotError(f"the checkpoint {prefix} is damaged: {error}") from None
+        self.graph.ParseFromString(self.read(_GRAPH_KEY))
+
+    def read(self, key: str) -> Any:
+        try:
+            return self._reader.get_tensor(key)
+        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+            raise SnapshotError(
+                f"the checkpoint {self.prefix} is damaged or incomplete at {key}: {error}"
+            ) from None
+
+    def find(self, is_wanted: Callable[[Node], bool], what: str, name: str | None) -> Node:
+        """The one wanted object, or the one whose path is `name`."""
+        found = {path: node for path, node in Node(self, 0).walk() if is_wanted(node)}
+        if not found:
+            raise SnapshotError(f"the checkpoint {self.prefix} holds no {what}")
+        if name is None and len(found) == 1:
+            return next(iter(found.values()))
+        if name not in found:
+            raise InvalidArgumentError(
+                f"the checkpoint {self.prefix} holds a {what} under each of {list(found)}; "
+                "choose one by its name" + ("" if name is None else f", not {name!r}")
+            )
+        return found[name]
+
+    def load_snapshot(self, new_loader: Callable[[int], Loader], name: str | None = None) -> Any:
+        node = self.find(lambda node: ATTRIBUTE in node.children, "replay_tf buffer", name)
+        pieces = Reassembly(new_loader)
+        for number in range(PIECES):
+            pieces.take(number, node.value(ATTRIBUTE, str(number)))
+        return pieces.result()
+
+
+def checkpoint_prefix(path: PathLike) -> str | None:
+    given = as_path(path)
+    if given.is_dir():
+        latest = tf.train.latest_checkpoint(str(given))
+        indexes = sorted(given.glob("*.index"), key=lambda index: index.stat().st_mtime)
+        return latest or (str(indexes[-1].with_suffix("")) if indexes else None)
+    for prefix in (given, given.with_suffix("")):
+        if prefix.with_name(f"{prefix.name}.index").is_file():
+            return str(prefix)
+    return None

@@ -1,0 +1,178 @@
+"""A snapshot as a fixed number of `PythonState` children of a `tf.Module`.
+
+One large string would cost several times its size to save, and stall every other thread. TensorFlow
+does not promise to visit children in order, so each piece is stamped and any order works.
+"""
+
+import secrets
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from replay_tf.core.errors import ReplayError, SnapshotError
+from replay_tf.core.snapshots.stream import Loader, Snapshot, damaged
+
+PIECES = 128
+ATTRIBUTE = "_replay_tf_snapshot"
+_STAMP = struct.Struct("<16sIQ")  # The save's random id, the piece's number, the snapshot's bytes.
+
+# Children that only the buffers of TF-Agents have.
+_FOREIGN_CHILDREN = ("_np_state", "_last_id")
+
+
+class Checkpointed(tf.Module):
+    """A module that `tf.train.Checkpoint` saves and restores as one snapshot."""
+
+    def _track_snapshot(self) -> None:
+        saver = _Saver(weakref.proxy(self))
+        setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
+
+    def _capture(self) -> Snapshot:
+        raise NotImplementedError
+
+    def _restorer(self, size: int) -> Loader:
+        """A loader whose result is a function that completes the restore."""
+        raise NotImplementedError
+
+    def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        # TensorFlow would skip a checkpoint's unknown children, and leave the buffer empty.
+        if name in _FOREIGN_CHILDREN:
+            raise foreign_checkpoint()
+        return super()._lookup_dependency(name, *arguments, **keywords)
+
+    def __bool__(self) -> bool:
+        """True even when empty: `tf.train.Checkpoint` ignores a root that is false."""
+        return True
+
+
+class Reassembly:
+    """Takes the pieces of one save in any order, and feeds them to a loader in order."""
+
+    def __init__(self, new_loader: Callable[[int], Loader]) -> None:
+        self._new_loader = new_loader
+        self._early: dict[int, memoryview] = {}
+        self._fed = 0
+        self._save: tuple[bytes, int] | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._fed == PIECES
+
+    def has(self, number: int) -> bool:
+        return number < self._fed or number in self._early
+
+    def take(self, number: int, piece: bytes) -> None:
+        if len(piece) < _STAMP.size:
+            raise damaged(f"piece {number} is truncated")
+        save_id, stamped_number, size = _STAMP.unpack_from(piece)
+        if stamped_number != number or self._save not in (None, (save_id, size)):
+            raise SnapshotError(f"the snapshot is mixed up: piece {number} is not from its place")
+        if len(piece) - _STAMP.size != _piece_bytes(size, number):
+            raise damaged(f"piece {number} is truncated, or has the wrong length")
+        if self._save is None:
+            self._save, self._loader = (save_id, size), self._new_loader(size)
+        self._early[number] = memoryview(piece)[_STAMP.size :]
+        while self._fed in self._early:
+            self._loader.feed(self._early.pop(self._fed))
+            self._fed += 1
+
+    def result(self) -> Any:
+        return self._loader.result()
+
+
+class _Division:
+    """Hands out the pieces of one snapshot in any order."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._id = snapshot, secrets.token_bytes(16)
+        self._early: dict[int, bytes] = {}
+        self._made = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self._made == PIECES and not self._early
+
+    def has_given(self, number: int) -> bool:
+        return number < self._made and number not in self._early
+
+    def give(self, number: int) -> bytes:
+        size = self._snapshot.size
+        while self._made <= number:
+            chunks = self._snapshot.read(_piece_bytes(size, self._made))
+            self._early[self._made] = b"".join([_STAMP.pack(self._id, self._made, size), *chunks])
+            self._made += 1
+        return self._early.pop(number)
+
+
+class _Saver:
+    """The saves and restores in progress, one of each for a thread.
+
+    Each is out of its table while it works, so one that fails is forgotten. A piece that comes up a
+    second time means that the last attempt was abandoned.
+    """
+
+    def __init__(self, owner: Checkpointed) -> None:
+        self._owner = owner
+        self._saves: dict[int, _Division] = {}
+        self._restores: dict[int, Reassembly] = {}
+
+    def serialize(self, number: int) -> bytes:
+        save = self._saves.pop(threading.get_ident(), None)
+        if save is None or save.has_given(number):
+            save = _Division(self._owner._capture())
+        piece = save.give(number)
+        if not save.is_complete:
+            self._saves[threading.get_ident()] = save
+        return piece
+
+    def deserialize(self, number: int, piece: bytes) -> None:
+        restore = self._restores.pop(threading.get_ident(), None)
+        if restore is None or restore.has(number):
+            restore = Reassembly(self._owner._restorer)
+        restore.take(number, piece)
+        if restore.is_complete:
+            restore.result()()
+        else:
+            self._restores[threading.get_ident()] = restore
+
+
+class EagerState(tf.train.experimental.PythonState):
+    """Python state that refuses to be saved by a traced function."""
+
+    def _serialize_to_tensors(self) -> Any:
+        refuse_tracing()
+        return super()._serialize_to_tensors()
+
+
+class _Piece(EagerState):
+    def __init__(self, saver: _Saver, number: int) -> None:
+        self._saver, self._number = saver, number
+
+    def serialize(self) -> bytes:
+        return self._saver.serialize(self._number)
+
+    def deserialize(self, string_value: bytes) -> None:
+        self._saver.deserialize(self._number, string_value)
+
+
+def refuse_tracing() -> None:
+    if tf.inside_function():
+        raise ReplayError(
+            "a replay buffer cannot be saved inside tf.function, where every call would write the "
+            "steps that it held when it was traced; save outside the function"
+        )
+
+
+def foreign_checkpoint() -> SnapshotError:
+    return SnapshotError(
+        "this checkpoint was written by a TF-Agents buffer. Leave the buffer out of this restore, "
+        "and load its steps with replay_tf.import_checkpoint(path, buffer)."
+    )
+
+
+def _piece_bytes(size: int, number: int) -> int:
+    return size * (number + 1) // PIECES - size * number // PIECES

@@ -1,0 +1,61 @@
+"""The frame store alone, with the interface of TF-Agents' `FrameBuffer`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.handles import HandleStore
+from replay_tf.core.limits import whole_number
+from replay_tf.core.snapshots import handles
+from replay_tf.tf.checkpoints import EagerState, foreign_checkpoint
+
+_PICKLE_START = b"\x80"
+
+
+class FrameBuffer(EagerState):
+    """Keeps each distinct frame once, compressed, behind int64 handles. Thread-safe."""
+
+    def __init__(self, *, codec: Any = "auto") -> None:
+        self._store = HandleStore(codec)
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __bool__(self) -> bool:
+        """True even when empty: `tf.train.Checkpoint` ignores a root that is false."""
+        return True
+
+    def __repr__(self) -> str:
+        return f"<FrameBuffer: {len(self):,} unique frames>"
+
+    def add_frame(self, frame: Any) -> int:
+        """Takes one reference to the frame, and returns its handle."""
+        return int(self._store.add([np.asarray(frame)])[0])
+
+    def compress(self, observation: Any, split_axis: int = -1) -> np.ndarray:
+        """Adds every slice along `split_axis`, and returns their handles."""
+        stack = np.asarray(observation)
+        axis = whole_number("split_axis", split_axis, -stack.ndim, stack.ndim - 1)
+        return self._store.add([np.expand_dims(part, axis) for part in np.moveaxis(stack, axis, 0)])
+
+    def decompress(self, observation: Iterable[int], split_axis: int = -1) -> np.ndarray:
+        """Joins the frames with these handles along `split_axis`."""
+        return np.concatenate(self._store.read(observation), split_axis)
+
+    def on_delete(self, observation: Iterable[int], split_axis: int = -1) -> None:
+        """Gives up one reference for each handle."""
+        self._store.release(observation)
+
+    def clear(self) -> None:
+        self._store.clear()
+
+    def serialize(self) -> bytes:
+        return b"".join(handles.capture(self._store))
+
+    def deserialize(self, string_value: bytes) -> None:
+        if string_value.startswith(_PICKLE_START):
+            raise foreign_checkpoint()
+        loader = handles.restorer(self._store, len(string_value))
+        loader.feed(string_value)
+        loader.result()()

@@ -1,0 +1,59 @@
+"""Lets Ctrl-C reach a main thread that is waiting inside TensorFlow for a batch.
+
+Python runs a signal's handler only once the main thread is back in Python. It does at once write
+the signal's number to a "wakeup" socket, where the callback that is doing the waiting can see it.
+"""
+
+import contextlib
+import signal
+import socket
+import sys
+import threading
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._sockets: tuple[socket.socket, socket.socket] | None = None
+        self._main_position: tuple[int, int] | None = None
+
+    def start(self) -> None:
+        """Does nothing off the main thread, or if the program has its own wakeup socket."""
+        if self._sockets or threading.current_thread() is not threading.main_thread():
+            return
+        sockets = socket.socketpair()
+        for end in sockets:
+            end.setblocking(False)
+        theirs = signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
+        if theirs == -1:
+            self._sockets = sockets
+        else:
+            signal.set_wakeup_fd(theirs)
+            for end in sockets:
+                end.close()
+
+    def forget_signals(self) -> None:
+        self._has_signal()
+        self._main_position = None
+
+    def is_signal_held_up(self) -> bool:
+        """Whether the main thread has stood still in TensorFlow since a signal. Poll it."""
+        before, self._main_position = self._main_position, None
+        if before is None and not self._has_signal():
+            return False
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is None or not frame.f_globals.get("__name__", "").startswith("tensorflow."):
+            return False
+        if before is None:
+            self._main_position = (id(frame), frame.f_lasti)
+        return before == (id(frame), frame.f_lasti)
+
+    def _has_signal(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            if self._sockets:
+                return not _STOP_SIGNALS.isdisjoint(self._sockets[0].recv(4096))
+        return False
+
+
+watch = _Watch()

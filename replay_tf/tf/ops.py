@@ -1,0 +1,117 @@
+"""Calls from a TensorFlow graph back into a buffer."""
+
+import atexit
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import ClosedError
+from replay_tf.core.specs import check_shape, conformed
+
+_Function = TypeVar("_Function", bound=Callable)
+
+_EXIT_QUIET_SECONDS, _EXIT_WAIT_SECONDS = 0.05, 10.0
+
+
+class _Calls:
+    """Lets callbacks finish before the interpreter goes: one still in flight can hang the exit."""
+
+    def __init__(self) -> None:
+        self.cores: weakref.WeakSet = weakref.WeakSet()
+        self.running: list[None] = []  # A list, because append and pop are atomic.
+        self.has_run = False
+
+    def drain(self) -> None:
+        for core in list(self.cores):
+            core.close()
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+        # Calls now fail at once, and a dataset stops reading ahead when its queue is full of them.
+        while (self.has_run or self.running) and time.monotonic() < deadline:
+            self.has_run = False
+            time.sleep(_EXIT_QUIET_SECONDS)
+
+
+_calls = _Calls()
+atexit.register(_calls.drain)
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keeps AutoGraph out, as `do_not_convert` does, but at no cost to an eager call."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def needs_op(values: Sequence = ()) -> bool:
+    """Whether a call must become an op. In a v1 graph, a call on NumPy takes effect at once."""
+    if tf.executing_eagerly():
+        return False
+    return tf.inside_function() or any(map(tf.is_tensor, values))
+
+
+def call_op(
+    core: Any,
+    function: Callable[..., Sequence],
+    inputs: Sequence,
+    outputs: Sequence[tuple[Sequence[int | None], Any]],
+    name: str,
+) -> list[tf.Tensor]:
+    """An op that runs `function(core, *inputs)`, with outputs of these shapes and dtypes.
+
+    The graph holds the core weakly, so `function` must not refer to it.
+    """
+    reference, calls = weakref.ref(core), _calls
+    calls.cores.add(core)
+
+    @unconverted
+    def callback(*arrays: np.ndarray) -> Sequence:
+        calls.running.append(None)
+        try:
+            owner = reference()
+            if owner is None:
+                raise ClosedError("the buffer has been deleted; keep a reference to it")
+            return function(owner, *arrays)
+        finally:
+            calls.has_run = True
+            calls.running.pop()
+
+    dtypes = [tf.as_dtype(dtype) for _, dtype in outputs]
+    tensors = tf.nest.flatten(tf.numpy_function(callback, list(inputs), dtypes, name=name))
+    for tensor, (shape, _) in zip(tensors, outputs):
+        tensor.set_shape(shape)
+    return tensors
+
+
+def effect_op(core: Any, function: Callable[..., Any], inputs: Sequence, name: str) -> tf.Tensor:
+    """An op that runs `function(core, *inputs)` for its effect."""
+
+    def run(owner: Any, *arrays: np.ndarray) -> list:
+        function(owner, *arrays)
+        return [np.True_]
+
+    return call_op(core, run, inputs, [((), tf.bool)], name)[0]
+
+
+def add_op(core: Buffer, leaves: list, stream: Any = None, priorities: Any = None) -> tf.Tensor:
+    """An op that adds a step and gives its keys. What can be checked while tracing is."""
+    count = core.shape.streams if stream is None else 1
+    inputs = []
+    for leaf, value in zip(core.layout.leaves, leaves):
+        if not any(map(tf.is_tensor, value if isinstance(value, list | tuple) else [value])):
+            value = conformed(leaf.path, leaf.spec, value, count, leaf.is_image).copy()
+        inputs.append(tf.convert_to_tensor(value))
+        if inputs[-1].shape.is_fully_defined():
+            check_shape(leaf.path, leaf.spec, tuple(inputs[-1].shape), count)
+    options = {"stream": stream, "priorities": priorities}
+    names = [name for name, value in options.items() if value is not None]
+    leaf_count = len(leaves)
+
+    def add(owner: Buffer, *arrays: Any) -> list:
+        return [owner.add(list(arrays[:leaf_count]), **dict(zip(names, arrays[leaf_count:])))]
+
+    inputs += [options[name] for name in names]
+    return call_op(core, add, inputs, [((count,), tf.int64)], "add_batch")[0]

@@ -1,0 +1,155 @@
+"""The full interface."""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core import history as acting
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.samplers import Sampler, Uniform
+from replay_tf.core.snapshots import buffers, files
+from replay_tf.core.snapshots.stream import Loader, Snapshot
+from replay_tf.core.views import View
+from replay_tf.tf.checkpoints import refuse_tracing
+from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
+from replay_tf.tf.sampling import Sampled
+
+
+class ReplayBuffer(Sampled):
+    """A replay buffer that keeps each distinct frame once, compressed. Thread-safe.
+
+    Args:
+        data_spec: any nest of `ArraySpec` or `TensorSpec`, describing one step.
+        capacity: the most steps to keep, split evenly over the streams.
+        num_streams: how many environments add steps. No sample mixes two of them.
+        sampler: `Uniform()` or `Prioritized(alpha, beta)`.
+        codec: "auto", "none", "zstd", "snappy", or an object with `compress` and `decompress`.
+        frames: how leaves are split into frames, where inference is not wanted: a stack axis,
+            "whole" or "column", for every image leaf or in a dict by path ("observation/pixels").
+        history: with k, steps hold single frames and samples hold stacks of the last k.
+        max_bytes: a memory budget, met by evicting the oldest steps.
+        rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.
+        seed: for the draws.
+    """
+
+    _core: Buffer
+
+    def __init__(
+        self,
+        data_spec: Any,
+        capacity: int,
+        *,
+        num_streams: int = 1,
+        sampler: Sampler = Uniform(),  # noqa: B008
+        codec: Any = "auto",
+        frames: Any = None,
+        history: int | None = None,
+        max_bytes: int | None = None,
+        rate_limiter: RateLimiter | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            Buffer(
+                data_spec,
+                capacity,
+                num_streams=num_streams,
+                sampler=sampler,
+                codec=codec,
+                frames=frames,
+                history=history,
+                max_bytes=max_bytes,
+                rate_limiter=rate_limiter,
+                seed=seed,
+            )
+        )
+
+    @unconverted
+    def add_batch(self, step: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
+        """Adds one step to every stream, or to `stream` alone, and returns their int64 keys.
+
+        Leaves are `[num_streams, ...]`; for one stream that axis is optional. Without `priorities`
+        the steps get the largest so far. A refused step changes nothing.
+        """
+        core = self._core
+        leaves = core.layout.nest.flatten(step)
+        if needs_op(leaves):
+            return add_op(core, leaves, stream, priorities)
+        return core.add(leaves, stream, priorities)
+
+    @unconverted
+    def cut(self, stream: int | None = None) -> Any:
+        """Ends the current episode of `stream`, or of every stream, where it stands."""
+        if needs_op():
+            return effect_op(self._core, Buffer.cut, [] if stream is None else [stream], "cut")
+        return self._core.cut(stream)
+
+    @unconverted
+    def stack_observation(
+        self, observation: Any, step_type: Any = None, *, stream: int | None = None
+    ) -> Any:
+        """With `history`: the stack that this frame would be sampled as, were it added next.
+
+        Pass its `step_type` unless every episode is added through to its LAST step.
+        """
+        core, layout = self._core, self._core.layout
+        acting.require_history(layout)
+        nest = layout.nest.children["observation"]
+        leaves = nest.flatten(observation)
+        if not needs_op(leaves):
+            return nest.pack(acting.stack_observation(core, leaves, step_type, stream))
+
+        def stack(owner: Buffer, kind: Any, *frames: np.ndarray) -> list[np.ndarray]:
+            return acting.stack_observation(owner, list(frames), kind if has_type else None, stream)
+
+        has_type = step_type is not None
+        outputs = [
+            ((*np.shape(value), layout.history), leaf.spec.dtype)
+            for leaf, value in zip(layout.under("observation"), leaves)
+        ]
+        inputs = [step_type if has_type else 0, *leaves]
+        return nest.pack(call_op(core, stack, inputs, outputs, "stack_observation"))
+
+    def starts(self, view: View | None = None) -> np.ndarray:
+        """Every key that the view can start from: stream by stream, oldest first."""
+        return self._core.starts(self._core.recipe(view))
+
+    def prefill(self) -> contextlib.AbstractContextManager:
+        """A context in which adds neither wait for the rate limiter nor count towards its ratio."""
+        return self._core.prefill()
+
+    @unconverted
+    def save(self, path: files.PathLike, *, progress: bool = False) -> None:
+        """Writes a snapshot to one file, atomically, while other threads go on."""
+        refuse_tracing()
+        files.write(self._capture(), path, progress)
+
+    @classmethod
+    def load(
+        cls,
+        path: files.PathLike,
+        *,
+        data_spec: Any = None,
+        codec: Any = None,
+        sampler: Sampler | None = None,
+        progress: bool = False,
+    ) -> "ReplayBuffer":
+        """Reads what `save` wrote.
+
+        Pass `data_spec` to get your own classes back. Your own codec, or a sampler whose beta is a
+        schedule, must be passed again.
+        """
+        loader = functools.partial(
+            buffers.loader, data_spec=data_spec, codec=codec, sampler=sampler
+        )
+        buffer = cls.__new__(cls)
+        Sampled.__init__(buffer, files.read(path, loader, progress))
+        return buffer
+
+    def _capture(self) -> Snapshot:
+        return buffers.capture(self._core)
+
+    def _restorer(self, size: int) -> Loader:
+        return buffers.restorer(self._core, size)

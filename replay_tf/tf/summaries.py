@@ -1,0 +1,34 @@
+"""A buffer's statistics for TensorBoard."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from replay_tf.core.contents import Stats
+from replay_tf.tf.ops import call_op, needs_op, unconverted
+
+_NAMES = [
+    *(field.name for field in dataclasses.fields(Stats)),
+    "references_per_frame",
+    "compression",
+]
+
+
+@unconverted
+def write_summaries(buffer: Any, step: Any = None, *, name: str = "replay") -> None:
+    """Writes every field of `buffer.stats()`, and two ratios, to the default summary writer."""
+    if needs_op():
+        outputs = [((), tf.float64)] * len(_NAMES)
+        values = call_op(buffer._core, _values, [], outputs, "stats")
+    else:
+        values = _values(buffer._core)
+    for field, value in zip(_NAMES, values):
+        tf.summary.scalar(f"{name}/{field}", value, step)
+
+
+def _values(core: Any) -> list[float]:
+    stats = core.stats()
+    sharing = stats.frame_references / max(stats.unique_frames, 1)
+    compression = stats.bytes_uncompressed / stats.bytes_used
+    return [float(value) for value in (*dataclasses.astuple(stats), sharing, compression)]
