@@ -1,5 +1,6 @@
 """The drop-in for TF-Agents' `PyHashedReplayBuffer` and `PyUniformReplayBuffer`."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -88,13 +89,9 @@ class PyHashedReplayBuffer(DropIn):
         if single_deterministic_pass:
             dataset = self._single_pass(request, num_steps, num_parallel_calls)
         else:
-            sample, slabs = self._sample, SlabPool()
-
-            def tensors(core: Buffer) -> Any:
-                draw = lambda owner: sample(owner, request, slabs)  # noqa: E731
-                return request.nest.pack(call_op(core, draw, [], request.outputs(), "sample"))
-
-            dataset = endless(self._core, tensors, num_parallel_calls)
+            sample = functools.partial(self._sample, request=request, allocate=SlabPool())
+            outputs, pack = request.outputs(), request.nest.pack
+            dataset = endless(self._core, sample, outputs, pack, num_parallel_calls)
         if sequence_preprocess_fn is None:
             return dataset
         # Wrapped, since tf.data spreads a plain tuple over a function's arguments.
@@ -129,7 +126,7 @@ class PyHashedReplayBuffer(DropIn):
     ) -> Any:
         request, sample = Request(self._core, sample_batch_size, num_steps), self._sample
         if needs_op():
-            draw = lambda owner: sample(owner, request)  # noqa: E731
+            draw = functools.partial(sample, request=request)
             leaves = call_op(self._core, draw, [], request.outputs(), "sample")
         else:
             leaves = sample(self._core, request)

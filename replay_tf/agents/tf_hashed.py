@@ -99,8 +99,8 @@ class TFHashedReplayBuffer(DropIn):
             )
             dataset = parts.map(unconverted(lambda items, ids: (items, BufferInfo(ids, ()))))
         else:
-            tensors = functools.partial(_sample_op, request=request, allocate=SlabPool())
-            dataset = endless(self._core, tensors, num_parallel_calls)
+            sample = _Sampler(request, SlabPool())
+            dataset = endless(self._core, sample, sample.outputs, sample.pack, num_parallel_calls)
         if sequence_preprocess_fn is None:
             return dataset
         return preprocessed(
@@ -120,7 +120,8 @@ class TFHashedReplayBuffer(DropIn):
         self, sample_batch_size: Any = None, num_steps: Any = None, time_stacked: bool = True
     ) -> tuple[Any, BufferInfo]:
         request = Request(self._core, sample_batch_size, num_steps)
-        items, info = _sample_op(self._core, request, fresh_slab)
+        sample = _Sampler(request, fresh_slab)
+        items, info = sample.pack(call_op(self._core, sample, [], sample.outputs, "sample"))
         if time_stacked or num_steps is None:
             return items, info
         steps = request.unstacked([*request.nest.flatten(items), info.ids])
@@ -142,26 +143,28 @@ class TFHashedReplayBuffer(DropIn):
         return tf.group(effect_op(self._core, clear, [], "clear"))
 
 
-def _sample_op(
-    core: Buffer, request: Request, allocate: Callable[[int], np.ndarray]
-) -> tuple[Any, BufferInfo]:
-    offsets = None if request.steps is None else np.arange(request.steps)
+class _Sampler:
+    """The callback of a sampling op, and the structure of its outputs."""
 
-    def sample(owner: Buffer) -> list[np.ndarray]:
+    def __init__(self, request: Request, allocate: Callable[[int], np.ndarray]) -> None:
+        self._request, self._allocate = request, allocate
+        ids = (request.outer_shape, tf.int64)
+        probabilities = (() if request.batch is None else (request.batch,), tf.float32)
+        self.outputs = [*request.outputs(), ids, probabilities]
+
+    def __call__(self, core: Buffer) -> list[np.ndarray]:
+        request = self._request
         try:
-            *leaves, keys, probabilities, _ = owner.sample(request.recipe, request.count, allocate)
+            *leaves, keys, chances, _ = core.sample(request.recipe, request.count, self._allocate)
         except NotEnoughDataError as error:
-            raise InvalidArgumentError(
-                f"{_EMPTY.format('sampling the buffer')} ({error})"
-            ) from None
-        ids = keys // owner.shape.streams
-        ids = ids if offsets is None else ids[:, None] + offsets
-        return request.shaped([*leaves, ids, probabilities])
+            message = _EMPTY.format("sampling the buffer")
+            raise InvalidArgumentError(f"{message} ({error})") from None
+        ids = keys // core.shape.streams
+        ids = ids if request.steps is None else ids[:, None] + np.arange(request.steps)
+        return request.shaped([*leaves, ids, chances])
 
-    batch_shape = () if request.batch is None else (request.batch,)
-    outputs = [*request.outputs(), (request.outer_shape, tf.int64), (batch_shape, tf.float32)]
-    *leaves, ids, probabilities = call_op(core, sample, [], outputs, "sample")
-    return request.nest.pack(leaves), BufferInfo(ids, probabilities)
+    def pack(self, tensors: list) -> tuple[Any, BufferInfo]:
+        return self._request.nest.pack(tensors[:-2]), BufferInfo(*tensors[-2:])
 
 
 def _refuse_empty_pass() -> None:

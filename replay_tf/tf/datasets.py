@@ -10,7 +10,7 @@ import tensorflow as tf
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.recipes import Recipe
 from replay_tf.core.slabs import SlabPool
-from replay_tf.tf import interrupts
+from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
 
 _WAIT_SLICE_SECONDS = 0.1
@@ -29,28 +29,31 @@ def sample_dataset(
     def sample(owner: Any) -> list[np.ndarray]:
         return owner.sample(recipe, count, slabs)
 
-    def tensors(owner: Any) -> Any:
-        return recipe.nest.pack(call_op(owner, sample, [], batch_outputs(recipe, count), "sample"))
-
     ticks = None
     if core.throttle:
         core.throttle.check_batch(count)
         ticks = _ticks_when_ready(core, recipe, count)
-    return endless(core, tensors, num_parallel_calls, ticks)
+    outputs = batch_outputs(recipe, count)
+    return endless(core, sample, outputs, recipe.nest.pack, num_parallel_calls, ticks)
 
 
 def endless(
     core: Any,
-    tensors: Callable[[Any], Any],
+    sample: Callable[[Any], list[np.ndarray]],
+    outputs: list[tuple[tuple, Any]],
+    pack: Callable[[list], Any],
     num_parallel_calls: Any,
     ticks: tf.data.Dataset | None = None,
 ) -> tf.data.Dataset:
-    """What `tensors(core)` gives, again and again."""
+    """What `sample(core)` gives, again and again."""
+
+    def tensors(owner: Any, _: Any) -> Any:
+        return pack(call_op(owner, interrupts.passing_ctrl_c(sample), [], outputs, "sample"))
+
     if ticks is None:
         ticks = tf.data.Dataset.from_tensors(True).repeat()
-    return without_read_ahead(
-        mapped(ticks, core, lambda owner, _: tensors(owner), num_parallel_calls)
-    )
+    batches = mapped(ticks, core, tensors, num_parallel_calls, inline=True)
+    return shortcuts.quickly_packed(without_read_ahead(batches), pack)
 
 
 def mapped(
@@ -58,11 +61,15 @@ def mapped(
     core: Any,
     function: Callable[..., Any],
     num_parallel_calls: Any = None,
+    *,
+    inline: bool = False,
 ) -> tf.data.Dataset:
     """Maps `function(core, element)`. The dataset keeps the function, so the core is only lent."""
     lent = [core]
+    call = unconverted(lambda element: function(lent[0], element))
     try:
-        call = unconverted(lambda element: function(lent[0], element))
+        if inline and num_parallel_calls is None:
+            return shortcuts.inline_map(dataset, call)
         return dataset.map(call, num_parallel_calls=num_parallel_calls)
     finally:
         lent.clear()

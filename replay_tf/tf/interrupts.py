@@ -1,19 +1,39 @@
-"""Lets Ctrl-C reach a main thread that is waiting inside TensorFlow for a batch.
+"""Lets Ctrl-C reach a main thread that is inside TensorFlow, getting a batch."""
 
-Python runs a signal's handler only once the main thread is back in Python. It does at once write
-the signal's number to a "wakeup" socket, where the callback that is doing the waiting can see it.
-"""
-
+import _thread
 import contextlib
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
+def passing_ctrl_c(sample: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a callback that may run on the main thread, where TensorFlow would make Ctrl-C an error."""
+
+    def call(core: Any) -> Any:
+        try:
+            return sample(core)
+        except KeyboardInterrupt:
+            batch = sample(core)
+            # The new thread gets the GIL, and interrupts again, once this callback has returned.
+            _thread.start_new_thread(_thread.interrupt_main, ())
+            return batch
+
+    return call
+
+
 class _Watch:
+    """For a callback that waits on another thread.
+
+    Python runs a signal's handler only once the main thread is back in Python. It does at once
+    write the signal's number to a "wakeup" socket, where the callback can see it.
+    """
+
     def __init__(self) -> None:
         self._sockets: tuple[socket.socket, socket.socket] | None = None
         self._main_position: tuple[int, int] | None = None

@@ -1,0 +1,61 @@
+"""Two savings in tf.data's cost for each element, which only its private names allow.
+
+Together they save more than a small batch takes to build. Neither changes any result, and each is
+left out if a TensorFlow lacks the names it needs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+try:
+    from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset as _Dataset
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator as _Iterator
+    from tensorflow.python.data.ops.map_op import _MapDataset
+except ImportError:
+    _Dataset = _Iterator = object
+    _MapDataset = None
+
+
+def inline_map(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.data.Dataset:
+    """A map that runs on the thread that asks for the element, saving two thread switches."""
+    if _MapDataset is None or not tf.compat.v1.executing_eagerly_outside_functions():
+        return dataset.map(function)
+    return _MapDataset(dataset, function, use_inter_op_parallelism=False)
+
+
+def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.data.Dataset:
+    """The same endless dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
+    if _MapDataset is None or not tf.executing_eagerly():
+        return dataset
+    return _QuickDataset(dataset, pack)
+
+
+class _QuickDataset(_Dataset):
+    def __init__(self, dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> None:
+        self._pack = pack
+        super().__init__(dataset, dataset._variant_tensor)
+
+    def __iter__(self) -> Any:
+        return _QuickIterator(self, self._pack) if tf.executing_eagerly() else super().__iter__()
+
+    def prefetch(self, buffer_size: Any, name: str | None = None) -> tf.data.Dataset:
+        return quickly_packed(super().prefetch(buffer_size, name=name), self._pack)
+
+
+class _QuickIterator(_Iterator):
+    def __init__(self, dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> None:
+        super().__init__(dataset)
+        specs = tf.nest.flatten(dataset.element_spec)
+        self._pack = pack
+        self._outputs = {
+            "output_types": [spec.dtype.as_datatype_enum for spec in specs],
+            "output_shapes": [spec.shape.as_list() for spec in specs],
+        }
+
+    def __next__(self) -> Any:
+        if not tf.executing_eagerly():
+            return super().__next__()
+        resource = self._iterator_resource
+        return self._pack(tf.raw_ops.IteratorGetNext(iterator=resource, **self._outputs))
