@@ -24,13 +24,13 @@ def learner_arguments(buffer: Any, batch_size: int, view: View, *, prefetch: int
         return batches.prefetch(prefetch) if prefetch else batches
 
     @unconverted
-    def write_back(element: tuple[Any, SampleInfo], loss_info: Any) -> None:
+    def write_back(experience: tuple[Any, SampleInfo], loss_info: Any) -> None:
         errors = getattr(loss_info.extra, "td_error", ())
         if not tf.is_tensor(errors) and not isinstance(errors, tf.distribute.DistributedValues):
             raise InvalidArgumentError(
                 "the agent reports no td_error in its LossInfo, so it cannot set priorities"
             )
-        keys = element[1].keys
+        keys = experience[1].keys
         buffer.update_priorities(
             keys, tf.reduce_max(tf.reshape(abs(errors), [tf.size(keys), -1]), 1)
         )

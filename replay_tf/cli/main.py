@@ -7,7 +7,7 @@ import sys
 from absl import flags
 
 import replay_tf
-from replay_tf.cli.noise import quiet_libraries
+from replay_tf.training.noise import quiet_libraries
 
 COMMANDS = {
     "train": "train a DQN agent from a gin config, or resume a run",
@@ -33,6 +33,9 @@ def main(argv: list[str]) -> int:
         return _fail(f"{error} (see replay-tf {command} --help)", _MISUSED)
     except (replay_tf.ReplayError, OSError) as error:
         return _fail(str(error), _FAILED)
+    except ImportError as error:
+        print("replay-tf:", error, file=sys.stderr)  # As it is: it may be a recipe of commands.
+        return _FAILED
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)
 

@@ -9,6 +9,9 @@ from replay_tf.core.staging import StagedFrame
 
 _BOOK_BYTES = 1 << 20
 _FEWEST_REFERENCES = 16  # Large frames get a larger book, up to the format's limit.
+# A reference is bought once payloads have cost as much as it will, and this much more of that
+# for each reference that is already there.
+_RENT_GROWTH = 0.06
 
 
 class Book:
@@ -37,10 +40,6 @@ def book_capacity(frame_bytes: int, budget: int) -> int:
 
 class BookWriter:
     """Encodes frames against one book, and adds those that look worth their own size."""
-
-    # A reference is bought once payloads have cost this many times its size since the last one.
-    RENT = 1.0
-    RENT_GROWTH = 0.12
 
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.book = Book(frame_bytes, capacity)
@@ -80,5 +79,5 @@ class BookWriter:
         book = self.book
         self._rent_paid += length
         self._usual_length += (length - self._usual_length) / 32
-        rent = book.frame_bytes * (self.RENT + self.RENT_GROWTH * book.count)
+        rent = book.frame_bytes * (1 + _RENT_GROWTH * book.count)
         return self._rent_paid > rent and length >= self._usual_length and not self.is_full

@@ -32,6 +32,8 @@ _STEPS_BEFORE_SHARING_HINT = 4000
 class Buffer:
     """Thread-safe. Steps come as flat lists of leaves, and batches leave as flat lists of arrays."""
 
+    first_stream = 0
+
     def __init__(
         self,
         data_spec: Any,

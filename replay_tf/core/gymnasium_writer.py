@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core import history
-from replay_tf.core.buffer import core_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.nests import Nest
@@ -33,7 +31,7 @@ def gymnasium_spec(
 
 
 class GymnasiumWriter:
-    """Writes one environment's episodes to one stream of a buffer.
+    """Writes one environment's episodes to one stream of a buffer, or to an actor's writer.
 
     `reset` and `step` return the observation to act on: preprocessed, and stacked if the buffer has
     `history`.
@@ -42,13 +40,12 @@ class GymnasiumWriter:
     def __init__(
         self,
         buffer: Any,
-        stream: int = 0,
+        stream: int | None = None,
         *,
         preprocess_observation: _Function | None = None,
         preprocess_reward: _Function | None = None,
     ) -> None:
-        self._core = core_of(buffer)
-        self._stream = self._core.checked_stream(stream)
+        self._core, self._stream = one_stream_of(buffer, stream)
         layout = self._core.layout
         layout.require(
             "GymnasiumWriter", *(field for field in Trajectory._fields if field != "policy_info")
@@ -65,6 +62,7 @@ class GymnasiumWriter:
         # A step is stored once its outcome is known, so the latest observation waits here.
         self._waiting: list[np.ndarray] | None = None
         self._step_type = FIRST
+        self._stacks: list[np.ndarray] = []
 
     def reset(self, observation: Any) -> Any:
         """Starts an episode. One that is under way ends here, as truncated."""
@@ -101,10 +99,15 @@ class GymnasiumWriter:
         ]
 
     def _for_acting(self, leaves: list[np.ndarray]) -> Any:
-        if not self._core.layout.history:
-            return self._observed.pack(leaf.copy() for leaf in leaves)
-        stacks = history.stack_observation(self._core, leaves, self._step_type, self._stream)
-        return self._observed.pack(stacks)
+        depth = self._core.layout.history
+        if depth:
+            if self._step_type == FIRST:
+                self._stacks = [np.zeros((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
+            leaves = self._stacks = [
+                np.concatenate([stack[..., 1:], leaf[..., None]], axis=-1)
+                for stack, leaf in zip(self._stacks, leaves)
+            ]
+        return self._observed.pack(leaf.copy() for leaf in leaves)
 
     def _add_boundary(self) -> None:
         self._step_type = LAST
@@ -120,6 +123,14 @@ class GymnasiumWriter:
             **fields,
         }
         self._core.add(self._core.layout.nest.flatten(step), self._stream)
+
+
+def one_stream_of(target: Any, stream: int | None) -> tuple[Any, int]:
+    """What takes `add(leaves, stream)` for a buffer or an actor's writer, and that stream."""
+    core = getattr(target, "_core", None)
+    if core is None or not hasattr(core, "add"):
+        raise InvalidArgumentError(f"expected a replay_tf buffer or writer; got {target!r}")
+    return core, core.checked_stream(core.first_stream if stream is None else stream)
 
 
 def _unchanged(value: Any) -> Any:

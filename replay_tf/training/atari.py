@@ -20,7 +20,7 @@ class Atari(gymnasium.Env):
     A step repeats its action `frame_skip` times, takes the pixelwise maximum of the last two
     screens and shrinks it to `size` x `size`. Observations are fresh `(size, size, stack)` uint8
     arrays, newest frame last; a game opens with its first frame repeated. Rewards are the game's
-    own, unclipped, and an episode is a whole game.
+    own, unclipped. An episode is a whole game or, with `episodic_life`, one life.
     """
 
     def __init__(
@@ -33,6 +33,7 @@ class Atari(gymnasium.Env):
         frame_skip: int = 4,
         max_noops: int = 30,
         sticky_action_probability: float = 0.0,
+        episodic_life: bool = False,
     ) -> None:
         if min(size, stack, frame_skip) < 1 or max_noops < 0:
             raise replay_tf.InvalidArgumentError(
@@ -42,6 +43,8 @@ class Atari(gymnasium.Env):
         self.game = rom_name(game)
         self._frame_skip = frame_skip
         self._max_noops = max_noops
+        self._episodic_life = episodic_life
+        self._is_between_lives = False
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self._ale = ale_py.ALEInterface()
         self._ale.setFloat("repeat_action_probability", sticky_action_probability)
@@ -58,6 +61,11 @@ class Atari(gymnasium.Env):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         if seed is not None:
             self._load(seed)
+        elif self._is_between_lives:
+            self._is_between_lives = False
+            self._frames = [self._frames[-1]] * len(self._frames)
+            return self._observation(), self._info()
+        self._is_between_lives = False
         self._ale.reset_game()
         for _ in range(self._random.integers(self._max_noops + 1)):
             self._ale.act(ale_py.Action.NOOP)
@@ -65,10 +73,10 @@ class Atari(gymnasium.Env):
                 self._ale.reset_game()
         self._ale.getScreenGrayscale(self._screens[0])
         self._frames = [self._shrink(self._screens[0])] * len(self._frames)
-        return self._observation(), {"lives": self._ale.lives()}
+        return self._observation(), self._info()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        reward = 0.0
+        reward, lives = 0.0, self._ale.lives()
         for frames_left in reversed(range(self._frame_skip)):
             reward += self._ale.act(self._actions[action])
             if frames_left < 2:
@@ -78,7 +86,12 @@ class Atari(gymnasium.Env):
         self._frames = [*self._frames[1:], self._shrink(screen)]
         terminated = self._ale.game_over(with_truncation=False)
         truncated = self._ale.game_truncated()
-        return self._observation(), reward, terminated, truncated, {"lives": self._ale.lives()}
+        if self._episodic_life and self._ale.lives() < lives and not (terminated or truncated):
+            terminated = self._is_between_lives = True
+        return self._observation(), reward, terminated, truncated, self._info()
+
+    def _info(self) -> dict[str, Any]:
+        return {"lives": self._ale.lives(), "game_over": self._ale.game_over()}
 
     def _load(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)

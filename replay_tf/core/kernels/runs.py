@@ -42,6 +42,7 @@ SLACK = 128
 
 CELL = 8  # The encoder keeps a one-byte hash of every CELL bytes of every reference.
 WAYS = 2  # Offsets kept for each hash of a few bytes.
+_LEAST_GAIN = 7  # Shorter runs save next to nothing, and each costs a token's time to decode.
 _MULTIPLIER = -0x61C8864680B583EB  # 2**64 over the golden ratio.
 _ALL_LANES = (1 << LANES) - 1
 
@@ -223,7 +224,7 @@ def encode(
                 other = _run_length(frame, size, at, book, offset - at)
                 if other - 3 > gain:
                     run, mode, chosen, gain = other, _ANYWHERE, offset - at, other - 3
-        if gain < 4:
+        if gain < _LEAST_GAIN:
             at += 1
             continue
         if mode != _SAME_SHIFT and at + shift + LANES <= book_bytes:

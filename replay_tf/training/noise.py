@@ -1,6 +1,7 @@
 """Keeps the start-up chatter of TensorFlow and gym off the terminal."""
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
@@ -23,7 +24,7 @@ def quiet_libraries() -> None:
 def held_stderr() -> Iterator[None]:
     """Drops what the block writes to stderr, from C++ too, unless the block fails.
 
-    Wrap imports in it: TensorFlow and gym print some notices whatever the log level.
+    An ImportError explains itself, so it does not count as failing. Wrap imports in this: TensorFlow and gym print some notices whatever the log level.
     """
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held:
@@ -32,8 +33,8 @@ def held_stderr() -> Iterator[None]:
         failed = False
         try:
             yield
-        except Exception:
-            failed = True
+        except Exception as error:
+            failed = not isinstance(error, ImportError)
             raise
         finally:
             sys.stderr.flush()
@@ -42,3 +43,9 @@ def held_stderr() -> Iterator[None]:
             if failed:
                 held.seek(0)
                 sys.stderr.write(held.read().decode(errors="replace"))
+
+
+def quiet_loggers() -> None:
+    """Lowers the Python loggers of TensorFlow and TF-Agents. Call it after they load."""
+    for name in ("absl", "tensorflow"):
+        logging.getLogger(name).setLevel(logging.ERROR)

@@ -1,0 +1,44 @@
+# Every target builds the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= --numprocesses=2
+DEMO_DIR ?= runs/demo
+
+BIN = $(VENV)/bin
+# uv installs TensorFlow several times faster. For pip: make INSTALL='.venv/bin/pip install'
+INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
+HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
+
+.PHONY: test test-without-tf-agents demo lint venv venv-without-tf-agents
+
+test: venv
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Differs from `test` only on Python 3.12 and later, where TF-Agents is not a dependency.
+test-without-tf-agents: venv-without-tf-agents
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+demo: venv
+	$(BIN)/replay-tf train --config=dqn_pong --root_dir="$(DEMO_DIR)" --steps=5000
+	$(BIN)/replay-tf inspect "$(DEMO_DIR)"
+
+lint: venv-without-tf-agents
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+venv: $(VENV)/.tf-agents
+venv-without-tf-agents: $(VENV)/.installed
+
+$(VENV)/.installed: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# TF-Agents' own pins can't be met on Python 3.12 and later, but it runs there with these.
+$(VENV)/.tf-agents: $(VENV)/.installed
+	$(HAS_TF_AGENTS) || { \
+	  $(INSTALL) tf-keras tensorboard tensorflow-probability==0.23.0 gym==0.23.0 && \
+	  $(INSTALL) --no-deps tf-agents==0.19.0; }
+	touch $@

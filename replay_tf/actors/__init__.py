@@ -1,0 +1,1 @@
+"""Collection that overlaps training: on a thread, in other processes, or on Ray."""

@@ -1,0 +1,27 @@
+"""Parses one command's flags, apart from those that libraries define globally."""
+
+import difflib
+
+from absl import flags
+
+
+def parse(
+    values: flags.FlagValues, arguments: list[str], usage: str, positional: int = 0
+) -> list[str] | None:
+    """Returns the positional arguments, or None after printing the help that was asked for."""
+    if {"-h", "--help"}.intersection(arguments):
+        print(usage.strip(), end="\n\n")
+        for name in values:
+            default = (
+                "" if values[name].default in (None, [], False) else f" ({values[name].default})"
+            )
+            print(f"  --{name:14}{values[name].help}{default}")
+        return None
+    try:
+        rest = values(["replay-tf", *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        (nearest,) = difflib.get_close_matches(error.flagname, list(values), n=1, cutoff=0)
+        raise flags.Error(f"unknown flag --{error.flagname}; did you mean --{nearest}?") from None
+    if len(rest) != positional:
+        raise flags.Error(f"expected {positional} argument(s) besides flags; got {rest}")
+    return rest

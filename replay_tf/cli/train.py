@@ -1,0 +1,96 @@
+"""usage: replay-tf train --config=NAME_OR_PATH --root_dir=DIR [--steps=N] [--gin_param=...]
+
+Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it first.
+"""
+
+import contextlib
+import importlib
+import signal
+import statistics
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from replay_tf.cli.arguments import parse
+from replay_tf.core.limits import readable_bytes
+from replay_tf.training import run_folder
+from replay_tf.training.cluster import connected
+from replay_tf.training.config_files import load_settings, shipped_configs
+from replay_tf.training.environments import canonical_name
+from replay_tf.training.noise import held_stderr, quiet_loggers
+
+if TYPE_CHECKING:
+    from replay_tf.training.run import Outcome
+
+
+def main(arguments: list[str]) -> int:
+    values = flags.FlagValues()
+    names = ", ".join(shipped_configs())
+    flags.DEFINE_string("config", None, f"a gin file, or one of {names}", values, required=True)
+    flags.DEFINE_string("root_dir", None, "the run's folder", values, required=True)
+    flags.DEFINE_string("steps", None, "the run's total of environment steps", values)
+    flags.DEFINE_multi_string(
+        "gin_param", [], "a binding such as environment.game=breakout", values
+    )
+    if parse(values, arguments, __doc__) is None:
+        return 0
+    total = [] if values.steps is None else [f"train.steps = {values.steps.replace(',', '')}"]
+    settings = load_settings(values.config, [*values.gin_param, *total])
+    root = Path(values.root_dir).expanduser().resolve()
+    run_folder.claim(root, canonical_name(settings.environment.game))
+    with held_stderr():
+        importlib.import_module("replay_tf.agents")
+        from replay_tf.training.run import Run
+    quiet_loggers()
+    with connected(settings.actors):
+        run = Run(settings, root)
+        with _stopping_on_signals() as stop:
+            outcome = run.train(stop)
+    print(_report(outcome, root, stop.is_set()))
+    return 0
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[threading.Event]:
+    """The first signal asks the run to save and stop. A second acts as usual."""
+    stop = threading.Event()
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def handle(*_: object) -> None:
+        restore()
+        stop.set()
+
+    usual = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        restore()
+
+
+def _report(outcome: "Outcome", root: Path, was_stopped: bool) -> str:
+    stats = outcome.stats
+    resumed = f", resumed at {outcome.resumed_at:,}" if outcome.resumed_at else ""
+    lines = {
+        "steps": f"{outcome.steps:,}{resumed}, with {outcome.updates:,} updates",
+        "stored steps": f"{stats.steps:,}",
+        "unique frames": f"{stats.unique_frames:,}",
+        "memory": f"{readable_bytes(stats.bytes_used)}, against "
+        f"{readable_bytes(stats.bytes_uncompressed)} uncompressed",
+        "rates": f"{outcome.steps_per_second:,.0f} steps/s, {outcome.updates_per_second:,.0f} "
+        f"updates/s; the learner waited for batches {outcome.wait_share:.1%} of the time",
+    }
+    for name, scores in (
+        ("score", outcome.recent_scores),
+        ("evaluation", outcome.evaluation_scores),
+    ):
+        if scores:
+            mean = statistics.fmean(scores)
+            lines[name] = f"mean {mean:.1f}, max {max(scores):g} over {len(scores)} episode(s)"
+    lines["saved in"] = f"{root}{'; stopped early, run again to resume' * was_stopped}"
+    return "\n".join(f"{name:15}{text}" for name, text in lines.items())

@@ -1,0 +1,138 @@
+"""Reads gin configs as people save and type them, and says in one line what is wrong with one."""
+
+import ast
+import codecs
+import dataclasses
+import difflib
+import importlib.resources
+import re
+import tokenize
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.training.settings import Settings
+
+_MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
+_INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
+_BINDING = re.compile(r"\s*([\w./]+\.\w+)\s*=(?!=)\s*(.*)")
+_TYPOGRAPHY = str.maketrans(
+    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "}
+)
+
+_GROUPS: dict[str, Any] = {
+    field.name: gin.external_configurable(field.type, field.name, module="replay_tf.training")
+    for field in dataclasses.fields(Settings)
+}
+_BINDINGS = [
+    f"{group.name}.{field.name}"
+    for group in dataclasses.fields(Settings)
+    for field in dataclasses.fields(group.type)  # type: ignore[arg-type]
+]
+
+
+def shipped_configs() -> dict[str, Path]:
+    try:
+        folder = Path(
+            str(importlib.resources.files("replay_tf.configs").joinpath("dqn_pong.gin"))
+        ).parent
+    except ModuleNotFoundError:  # A checkout that is on the path without being installed.
+        folder = Path(__file__).parents[2] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.gin"))}
+
+
+def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
+    """From a shipped config's name or a file's path, and then `bindings`."""
+    gin.clear_config()
+    _parse_file(_found(config, Path()), depth=0)
+    for binding in bindings:
+        _parse([_quoted(binding.translate(_TYPOGRAPHY))], f"--gin_param={binding}")
+    try:
+        groups = {name: make() for name, make in _GROUPS.items()}
+    except (ValueError, TypeError) as error:
+        raise InvalidArgumentError(_first_line(error)) from None
+    # gin makes subclasses, which could not be sent to an actor process.
+    kinds = {field.name: field.type for field in dataclasses.fields(Settings)}
+    return Settings(**{name: kinds[name](**vars(group)) for name, group in groups.items()})  # type: ignore[operator]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def _found(name: str, folder: Path) -> Path:
+    path, shipped = folder / Path(name).expanduser(), shipped_configs()
+    for candidate in (path, Path(f"{path}.gin"), shipped.get(name.removesuffix(".gin"))):
+        if candidate and candidate.is_file():
+            return candidate
+    neighbours = (
+        [str(other) for other in path.parent.glob("*.gin")] if Path(name).parent.name else []
+    )
+    raise InvalidArgumentError(
+        f"there is no config {name!r}; did you mean {nearest(name, [*shipped, *neighbours])!r}?"
+    )
+
+
+def _parse_file(path: Path, depth: int) -> None:
+    if depth > _MAX_INCLUDES or path.stat().st_size > _MAX_BYTES:
+        raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
+    lines = _decoded(path.read_bytes()).translate(_TYPOGRAPHY).splitlines()
+    pending: list[str] = []
+    for number, line in enumerate(lines):
+        if included := _INCLUDE.fullmatch(line):
+            _parse(pending, str(path))
+            _parse_file(_found(included[2], path.parent), depth + 1)
+            pending = [""] * (number + 1)  # Keeps the line numbers of later errors.
+        else:
+            pending.append(line)
+    _parse(pending, str(path))
+
+
+def _decoded(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _parse(lines: list[str], where: str) -> None:
+    for number, line in enumerate(lines):
+        if binding := _BINDING.match(line):
+            lines[number] = line.lstrip()
+            if binding[1] not in _BINDINGS:
+                raise InvalidArgumentError(
+                    f"{where}: there is no setting {binding[1]!r}; "
+                    f"did you mean {nearest(binding[1], _BINDINGS)!r}?"
+                )
+    try:
+        gin.parse_config("\n".join(lines).rstrip("\x1a") + "\n")
+    except SyntaxError as error:
+        text = (error.text or "").strip()
+        raise InvalidArgumentError(
+            f"{where}, line {error.lineno}: cannot read {text!r}; write group.setting = value, "
+            "with quotes around text"
+        ) from None
+    except (ValueError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
+        raise InvalidArgumentError(f"{where}: {_first_line(error)}") from None
+
+
+def _quoted(binding: str) -> str:
+    """Puts back the quotes that a shell takes off `environment.game='pong'`."""
+    parts = _BINDING.fullmatch(binding)
+    if parts and re.fullmatch(r"[\w/:.-]+", value := parts[2].strip()):
+        if value.lower() in ("true", "false", "none"):
+            return f"{parts[1]} = {value.title()}"
+        try:
+            ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            return f"{parts[1]} = {value!r}"
+    return binding
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

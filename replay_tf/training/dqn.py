@@ -1,0 +1,77 @@
+"""TF-Agents' DQN agent and its stock `Learner`, fed from a buffer."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tf_agents.agents.dqn import dqn_agent
+from tf_agents.specs import BoundedTensorSpec
+from tf_agents.train import learner
+from tf_agents.trajectories import time_step
+
+import replay_tf
+from replay_tf.training.networks import make_network
+from replay_tf.training.settings import Settings
+
+
+class Dqn:
+    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: Path) -> None:
+        options = settings.agent
+        self.network = make_network(environment, settings.network)
+        self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
+        rate: Any = options.learning_rate
+        if options.final_learning_rate is not None:
+            rate = tf.keras.optimizers.schedules.PolynomialDecay(
+                rate, options.learning_rate_updates, options.final_learning_rate
+            )
+        optimizer = tf.keras.optimizers.Adam(rate, epsilon=options.adam_epsilon, jit_compile=False)
+        optimizer.build(self.network.trainable_weights)  # So that a restore can be checked at once.
+        self.agent = (dqn_agent.DdqnAgent if options.double else dqn_agent.DqnAgent)(
+            time_step.time_step_spec(self.network.input_tensor_spec),
+            BoundedTensorSpec((), tf.int64, 0, int(environment.action_space.n) - 1),
+            self.network,
+            optimizer,
+            target_q_network=make_network(environment, settings.network),
+            n_step_update=options.n_step,
+            gamma=options.gamma,
+            target_update_period=options.target_update_period,
+            train_step_counter=self.updates,
+        )
+        self.view = replay_tf.NStep(options.n_step, options.gamma)
+        # No read-ahead: a batch takes far less than an update, and is then as fresh as can be.
+        arguments = replay_tf.learner_arguments(
+            buffer, settings.train.batch_size, self.view, prefetch=0
+        )
+        self._batches = _TimedIterator(arguments.pop("experience_dataset_fn")())
+        arguments["run_optimizer_variable_init"] = False
+        self._learner = learner.Learner(
+            str(root),
+            self.updates,
+            self.agent,
+            checkpoint_interval=0,
+            summary_interval=0,
+            **arguments,
+        )
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long the learner has waited for batches."""
+        return float(self._batches.seconds)
+
+    def learn(self, updates: int) -> float:
+        """Returns the last update's loss."""
+        return float(self._learner.run(updates, self._batches, parallel_iterations=1).loss)
+
+
+class _TimedIterator:
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._iterator = iter(dataset)
+        self.seconds = tf.Variable(0, dtype=tf.float64, trainable=False)
+
+    def __next__(self) -> Any:
+        # Stateful ops in a function run in program order.
+        started = tf.timestamp()
+        element = next(self._iterator)
+        with tf.control_dependencies(tf.nest.flatten(element)):
+            self.seconds.assign_add(tf.timestamp() - started)
+        return element

@@ -1,0 +1,74 @@
+"""The Q-network, and the epsilon-greedy policy that acts on it."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.networks import network
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.training.settings import Network
+
+
+class QNetwork(network.Network):
+    """Images are standardised and convolved; anything else goes straight to the dense layers."""
+
+    def __init__(self, spec: Any, actions: int, settings: Network, name: str = "QNetwork") -> None:
+        super().__init__(input_tensor_spec=spec, state_spec=(), name=name)
+        layers = tf.keras.layers
+        self._is_image = len(spec.shape) == 3
+        self._is_dueling = settings.dueling
+        convolutions = settings.convolutions if self._is_image else ()
+        side = min(spec.shape[:2]) if self._is_image else 0
+        for _, size, stride in convolutions:
+            if size > side:
+                raise InvalidArgumentError(f"network.convolutions are too large for {spec.shape}")
+            side = (side - size) // stride + 1
+        self._stack = [
+            *(layers.Conv2D(*layer, activation="relu") for layer in convolutions),
+            layers.Flatten(),
+            *(layers.Dense(units, activation="relu") for units in settings.dense),
+            layers.Dense(actions + settings.dueling),
+        ]
+
+    def call(
+        self,
+        observation: Any,
+        step_type: Any = None,
+        network_state: Any = (),
+        training: bool = False,
+    ) -> tuple[tf.Tensor, Any]:
+        values = tf.cast(observation, tf.float32)
+        if self._is_image:
+            # A sample of the pixels gives the mean and the spread at a fraction of the cost.
+            mean, variance = tf.nn.moments(values[:, ::4, ::4], [1, 2, 3], keepdims=True)
+            values = (values - mean) * tf.math.rsqrt(variance + 100.0)
+        for layer in self._stack:
+            values = layer(values)
+        if self._is_dueling:
+            advantages = values[:, 1:]
+            values = values[:, :1] + advantages - tf.reduce_mean(advantages, 1, keepdims=True)
+        return values, network_state
+
+
+def make_network(environment: Any, settings: Network) -> QNetwork:
+    space = environment.observation_space
+    made = QNetwork(
+        tf.TensorSpec(space.shape, space.dtype), int(environment.action_space.n), settings
+    )
+    made.create_variables()
+    return made
+
+
+class EpsilonGreedy:
+    def __init__(self, q_network: QNetwork, actions: int, seed: int, epsilon: float = 1.0) -> None:
+        self.epsilon = epsilon
+        self._actions, self._random = actions, np.random.default_rng(seed)
+        self._best = tf.function(
+            lambda observation: tf.argmax(q_network(observation[None])[0][0]), autograph=False
+        ).get_concrete_function(q_network.input_tensor_spec)
+
+    def __call__(self, observation: np.ndarray) -> int:
+        if self._random.random() < self.epsilon:
+            return int(self._random.integers(self._actions))
+        return int(self._best(tf.constant(observation)))

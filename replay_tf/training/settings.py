@@ -1,0 +1,114 @@
+"""Everything that a gin config can set. `docs/training.md` lists the bindings."""
+
+import dataclasses
+import types
+import typing
+from typing import Any
+
+from replay_tf.core import limits
+from replay_tf.core.errors import InvalidArgumentError
+
+
+def _setting(default: Any, least: float = 0, most: float = 2**62) -> Any:
+    return dataclasses.field(default=default, metadata={"range": (least, most)})
+
+
+@dataclasses.dataclass
+class _Group:
+    """Checks each field against its annotation and its range."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"{type(self).__name__.lower()}.{field.name}", getattr(self, field.name)
+            is_optional = isinstance(field.type, types.UnionType)
+            kind = typing.get_args(field.type)[0] if is_optional else field.type
+            least, most = field.metadata.get("range", (0, 2**62))
+            if value is None and is_optional:
+                continue
+            if kind is int:
+                value = limits.whole_number(name, value, least, most)
+            elif kind is float:
+                value = limits.real_number(name, value, least, most)
+            elif not isinstance(value, list | tuple if kind is tuple else kind):
+                raise InvalidArgumentError(f"{name} must be a {kind.__name__}; got {value!r}")
+            setattr(self, field.name, value)
+
+
+@dataclasses.dataclass
+class Environment(_Group):
+    game: str = "pong"  # An ALE game, or the id of a Gymnasium environment with discrete actions.
+    sticky_action_probability: float = _setting(0.0, 0, 1)
+    episodic_life: bool = False
+    clip_rewards: bool = True
+
+
+@dataclasses.dataclass
+class Network(_Group):
+    convolutions: tuple = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Filters, size and stride.
+    dense: tuple = (512,)
+    dueling: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(
+            isinstance(layer, list | tuple) and len(layer) == 3 for layer in self.convolutions
+        ):
+            raise InvalidArgumentError("network.convolutions must list (filters, size, stride)")
+        for size in (*self.dense, *(size for layer in self.convolutions for size in layer)):
+            limits.whole_number("each size in a network", size, 1, 1 << 16)
+
+
+@dataclasses.dataclass
+class Agent(_Group):
+    double: bool = False
+    gamma: float = _setting(0.99, 0, 1)
+    n_step: int = _setting(1, 1, 1000)
+    learning_rate: float = 1e-4
+    final_learning_rate: float | None = None
+    learning_rate_updates: int = _setting(100_000, 1)
+    adam_epsilon: float = 1.5e-4
+    target_update_period: int = _setting(1000, 1)  # In updates.
+    final_epsilon: float = _setting(0.01, 0, 1)
+    exploration_steps: int = _setting(100_000, 1)
+
+
+@dataclasses.dataclass
+class Replay(_Group):
+    capacity: int = _setting(1_000_000, 1)
+    max_bytes: int | None = None
+    codec: str = "auto"
+    prioritized: bool = False
+    alpha: float = _setting(0.6, 0, limits.MAX_ALPHA)
+    beta: float = _setting(0.4, 0, 1)
+    beta_steps: int = _setting(1_000_000, 1)  # Beta reaches 1 after this many environment steps.
+
+
+@dataclasses.dataclass
+class Actors(_Group):
+    count: int = _setting(0, 0, limits.MAX_STREAMS)  # With 0 the learner's process plays.
+    ray_shards: int = _setting(0, 0, limits.MAX_STREAMS)  # With 0 actors are local processes.
+    ray_address: str | None = None
+    steps_per_refresh: int = _setting(200, 1)
+
+
+@dataclasses.dataclass
+class Train(_Group):
+    steps: int = 1_000_000
+    warmup_steps: int = 1000
+    batch_size: int = _setting(32, 1)
+    steps_per_update: float = _setting(4.0, 1e-3)
+    steps_per_round: int = _setting(64, 1)  # Playing and learning alternate this often.
+    checkpoint_every: int = _setting(50_000, 1)
+    summary_every: int = _setting(1000, 1)
+    evaluation_episodes: int = 0
+    seed: int = _setting(0, 0, 2**31 - 1)
+
+
+@dataclasses.dataclass
+class Settings:
+    environment: Environment
+    network: Network
+    agent: Agent
+    replay: Replay
+    actors: Actors
+    train: Train
