@@ -113,7 +113,7 @@ def _stack_reader(
         if key not in frames or frames[key].shape[-1:] != (1,):
             raise SnapshotError(
                 "the checkpoint is torn: a step refers to a frame that was not saved. That happens "
-                "when PyHashedReplayBuffer is saved while it is written to; try an older checkpoint."
+                "when PyHashedReplayBuffer is saved while it is written to; try an older one."
             )
         _check_leaf(
             leaf, (*frames[key].shape[:-1], hashes.shape[1]), frames[key].dtype, exact=False

@@ -14,8 +14,8 @@ and set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported."""
 def import_tf_agents() -> None:
     if importlib.util.find_spec("tf_agents") is None:
         raise ImportError(
-            "This needs TF-Agents, which is not installed; replay_tf.ReplayBuffer works without it. "
-            f"With TensorFlow 2.15, pip install tf-agents==0.19.0. With a newer one, run\n{_RECIPE}",
+            "This needs TF-Agents, which is not installed; ReplayBuffer works without it. "
+            f"With TensorFlow 2.15, pip install tf-agents==0.19.0. With a newer one:\n{_RECIPE}",
             name="tf_agents",
         )
     if "tensorflow" not in sys.modules and importlib.util.find_spec("tf_keras"):

@@ -20,7 +20,7 @@ from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter, Throttle
 from replay_tf.core.recipes import Recipe, Recipes, Selection
 from replay_tf.core.samplers import Prioritized, Sampler, Uniform
-from replay_tf.core.slabs import fresh_slab
+from replay_tf.core.slabs import SlabPool, fresh_slab
 from replay_tf.core.staging import Stage
 from replay_tf.core.storage import Shape, Storage
 from replay_tf.core.views import Window
@@ -30,7 +30,7 @@ _STEPS_BEFORE_SHARING_HINT = 4000
 
 
 class Buffer:
-    """Thread-safe. Steps come as flat lists of leaves, and batches leave as flat lists of arrays."""
+    """Thread-safe. Steps come as flat lists of leaves; batches leave as flat lists of arrays."""
 
     first_stream = 0
 
@@ -93,7 +93,7 @@ class Buffer:
             (0, self.shape.streams) if stream is None else (self.checked_stream(stream), 1)
         )
         if priorities is not None:
-            self.require_priorities("priorities=")
+            samplers.require_prioritized(self.is_prioritized, "priorities=")
             priorities = samplers.checked_priorities(priorities, count)
         if self.throttle is None:
             return self._add(leaves, first, count, priorities)
@@ -112,7 +112,6 @@ class Buffer:
         digests: np.ndarray,
         payloads: np.ndarray,
         schemes: Sequence[Scheme],
-        timeout: float | None = None,
     ) -> int:
         """Adds as many of rows[time] as the limiter allows, at least one, and returns how many.
 
@@ -121,7 +120,7 @@ class Buffer:
         self.check_open()
         count, counted = len(rows), 0
         if self.throttle:
-            count, counted = self.throttle.admit_inserts(1, count, self.size, timeout)
+            count, counted = self.throttle.admit_inserts(1, count, self.size)
         try:
             with self._write_lock:
                 numbers = np.array(
@@ -140,7 +139,7 @@ class Buffer:
         first = 0 if stream is None else self.checked_stream(stream)
         with self._write_lock, self.lock:
             self.contents.storage.steps.cut(slice(first, None if stream is None else first + 1))
-        self._wake()
+        self.wake()
 
     def sample(
         self, recipe: Recipe, count: int, allocate: Callable[[int], np.ndarray] = fresh_slab
@@ -155,6 +154,11 @@ class Buffer:
         except BaseException:
             self.throttle.settle(unused_samples=count)
             raise
+
+    def batch_source(self, recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
+        """A function that samples one batch after another from the buffer that it is given."""
+        slabs = SlabPool()
+        return lambda buffer: buffer.sample(recipe, count, slabs)
 
     def await_batch(
         self, recipe: Recipe, count: int, timeout: float | None = None, *, take: bool = False
@@ -206,19 +210,19 @@ class Buffer:
         return recipe.build(selection, self.sampler, fresh_slab)[: len(self.layout.leaves)]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        self.require_priorities("update_priorities")
+        samplers.require_prioritized(self.is_prioritized, "update_priorities")
         keys = samplers.checked_keys(keys)
         priorities = samplers.checked_priorities(priorities, len(keys))
         with self.lock:
             self.contents.ignored_updates += self.contents.distribution.update(keys, priorities)
-        self._wake()
-
-    def require_priorities(self, user: str) -> None:
-        if not self.is_prioritized:
-            raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
+        self.wake()
 
     def prefill(self) -> contextlib.AbstractContextManager:
         return self.throttle.prefill() if self.throttle else contextlib.nullcontext()
+
+    def patient(self, is_in_a_hurry: Callable[[], bool]) -> contextlib.AbstractContextManager:
+        """A context in which this thread's adds wait without a timeout, unless in a hurry."""
+        return self.throttle.patient(is_in_a_hurry) if self.throttle else contextlib.nullcontext()
 
     def pace(self) -> Pace:
         return dataclasses.replace(self.throttle.pace) if self.throttle else Pace()
@@ -235,7 +239,7 @@ class Buffer:
             new = Contents(storage, self.sampler, old.random)
             new.steps_sampled, new.ignored_updates = old.steps_sampled, old.ignored_updates
             self.replace(new, dataclasses.replace(self.pace(), inserts=0, samples=0))
-        self._wake()
+        self.wake()
 
     def replace(self, contents: Contents, pace: Pace) -> None:
         with self._write_lock, self.lock:
@@ -291,7 +295,8 @@ class Buffer:
                 )
             return selection
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Has whoever waits for the rate limiter look again."""
         if self.throttle:
             self.throttle.settle()
 

@@ -1,6 +1,9 @@
 """General-purpose compressors, which Python runs on one frame at a time."""
 
+import dataclasses
 import difflib
+import importlib
+import types
 from typing import Any, Protocol
 
 import zstandard
@@ -119,6 +122,20 @@ class CodecSet:
                 raise missing_codec(name)
             self._made[name] = Zstd() if name == ZSTD else Snappy()
         return self._made[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ModuleName:
+    name: str
+
+
+def portable_codec(choice: Any) -> Any:
+    """A choice of codec that can be sent to another process, as a module cannot."""
+    return _ModuleName(choice.__name__) if isinstance(choice, types.ModuleType) else choice
+
+
+def restored_codec(portable: Any) -> Any:
+    return importlib.import_module(portable.name) if isinstance(portable, _ModuleName) else portable
 
 
 def missing_codec(name: str) -> InvalidArgumentError:

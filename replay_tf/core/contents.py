@@ -43,6 +43,20 @@ class Stats:
     add_wait_seconds: float
     sample_wait_seconds: float
 
+    @classmethod
+    def total(cls, parts: "list[Stats]", capacity: int, num_streams: int) -> "Stats":
+        """Of several shards together."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        sums = {name: sum(getattr(part, name) for part in parts) for name in names}
+        for name in ("mean_sample_age", "mean_priority"):
+            sums[name] = sum(getattr(part, name) * part.steps for part in parts) / max(
+                sums["steps"], 1
+            )
+        top = max((part.max_priority for part in parts), default=0.0)
+        return cls(
+            **{**sums, "max_priority": top, "capacity": capacity, "num_streams": num_streams}
+        )
+
     def summary(self) -> str:
         used, plain = map(limits.readable_bytes, (self.bytes_used, self.bytes_uncompressed))
         return (

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -63,6 +64,7 @@ class Throttle:
         self._insert_batch, self._sample_batch = insert_batch, 1
         self._changed = threading.Condition()
         self._prefills = 0
+        self._patient_threads: dict[int, Callable[[], bool]] = {}
         self._is_starved = False  # A sampler found nothing to draw, so adds must not wait for it.
         self._is_closed = False
         self.check_batch(1)
@@ -79,11 +81,10 @@ class Throttle:
                     f"samples each need a tolerance of at least {needed:g}"
                 )
 
-    def admit_inserts(
-        self, least: int, most: int, size: Callable[[], int], timeout: float | None = None
-    ) -> tuple[int, int]:
+    def admit_inserts(self, least: int, most: int, size: Callable[[], int]) -> tuple[int, int]:
         """Waits until `least` steps may be added. Returns how many may, and how many count."""
         ratio = self.limiter.samples_per_insert
+        is_in_a_hurry = self._patient_threads.get(threading.get_ident())
         admitted = counted = 0
 
         def obstacle() -> str | None:
@@ -91,6 +92,8 @@ class Throttle:
             free = most if self._prefills or not ratio else max(self.limiter.min_size - size(), 0)
             earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
             admitted = min(most, max(free + max(int(earned + 1e-9), 0), least * self._is_starved))
+            if is_in_a_hurry and is_in_a_hurry():
+                admitted = most
             counted = max(admitted - free, 0)
             if admitted >= least:
                 return None
@@ -98,7 +101,7 @@ class Throttle:
             return f"have {self.pace.samples:,} items sampled, need {needed:,.0f}"
 
         with self._changed:
-            self._wait("add", obstacle, timeout)
+            self._wait("add", obstacle, None if is_in_a_hurry is None else math.inf)
             self.pace.inserts += counted
         return admitted, counted
 
@@ -153,6 +156,18 @@ class Throttle:
         finally:
             with self._changed:
                 self._prefills -= 1
+
+    @contextlib.contextmanager
+    def patient(self, is_in_a_hurry: Callable[[], bool]) -> Iterator[None]:
+        """For a background thread, which should outlast a pause of the learner but stop on request.
+
+        Its adds have no timeout, and stop waiting once it is in a hurry.
+        """
+        self._patient_threads[threading.get_ident()] = is_in_a_hurry
+        try:
+            yield
+        finally:
+            del self._patient_threads[threading.get_ident()]
 
     def close(self) -> None:
         self._is_closed = True

@@ -115,6 +115,8 @@ class Nest:
         by_position = self.kind in (_LIST, _TUPLE)
         if by_position and type(value) is self.container and len(value) == len(self._branches):
             return value
+        if self.kind == _NAMED and getattr(value, "_fields", None) == self.container._fields:
+            return value
         kind, items = _opened(value)
         if value is None and not self.children:
             return ()
@@ -139,22 +141,30 @@ class Nest:
         return [items[key] for key in self.children]
 
 
-def rebuilt(description: Any, read_leaf: Callable[[Any], Any], depth: int = 0) -> Any:
-    """The nest that `Nest.describe` described. No name in it is ever imported."""
+def rebuilt(
+    description: Any, read_leaf: Callable[[Any], Any], depth: int = 0, *, known: bool = True
+) -> Any:
+    """The nest that `Nest.describe` described. No name in it is ever imported.
+
+    With `known`, registered classes come back as themselves, which loads their package.
+    """
     if "leaf" in description:
         return read_leaf(description["leaf"])
     if depth >= limits.MAX_NESTING:
         raise ValueError(f"the spec is nested more than {limits.MAX_NESTING} deep")
-    items = {key: rebuilt(child, read_leaf, depth + 1) for key, child in description["children"]}
+    items = {
+        key: rebuilt(child, read_leaf, depth + 1, known=known)
+        for key, child in description["children"]
+    }
     kind, (package, name) = description["kind"], description["type"]
     if kind == _DICT:
         return collections.OrderedDict(items) if name == "OrderedDict" else items
     if kind in (_LIST, _TUPLE):
         return (list if kind == _LIST else tuple)(items.values())
-    known = known_types.find(package, name)
-    if known is None or getattr(known, "_fields", None) != tuple(items):
-        known = _namedtuple(package, name, tuple(items))
-    return known(*items.values())
+    container = known_types.find(package, name) if known else None
+    if container is None or getattr(container, "_fields", None) != tuple(items):
+        container = _namedtuple(package, name, tuple(items))
+    return container(*items.values())
 
 
 def named(path: str) -> str:

@@ -44,6 +44,11 @@ def checked_sampler(sampler: Any) -> Sampler:
     return sampler
 
 
+def require_prioritized(is_prioritized: bool, user: str) -> None:
+    if not is_prioritized:
+        raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
+
+
 def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
     """Where along the total mass to draw, as fractions of it."""
     fractions = random.random(count)
@@ -57,6 +62,19 @@ def seeded_random(seed: Any) -> np.random.Generator:
     return np.random.Generator(
         np.random.PCG64(None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128))
     )
+
+
+def random_state(random: np.random.Generator) -> dict[str, int]:
+    return dict(random.bit_generator.state["state"])
+
+
+def restored_random(state: dict[str, int]) -> np.random.Generator:
+    generator = np.random.PCG64(0)
+    words = {
+        name: limits.whole_number(name, state[name], 0, 2**128 - 1) for name in ("state", "inc")
+    }
+    generator.state = {**generator.state, "state": words}  # type: ignore[typeddict-item]
+    return np.random.Generator(generator)
 
 
 def importance_weights(sampler: Sampler, probabilities: np.ndarray) -> np.ndarray:

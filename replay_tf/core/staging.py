@@ -1,7 +1,5 @@
 """Checks a step and copies it into the form that is committed: rows, frames and digests."""
 
-from typing import Any
-
 import numpy as np
 from xxhash import xxh3_128_digest
 

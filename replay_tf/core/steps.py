@@ -17,7 +17,7 @@ _FIRST_PRIORITY = 1.0
 
 
 class StepTable:
-    """Not thread-safe. Rows are never overwritten, so a snapshot only needs to hold their blocks."""
+    """Not thread-safe. Rows are never overwritten, so a snapshot just holds their blocks."""
 
     def __init__(
         self, layout: Layout, streams: int, capacity: int, prioritized: bool, largest_block: int

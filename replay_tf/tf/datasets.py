@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.recipes import Recipe
-from replay_tf.core.slabs import SlabPool
 from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
 
@@ -24,11 +23,7 @@ def sample_dataset(
     core: Any, recipe: Recipe, count: int, num_parallel_calls: Any
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
-    slabs = SlabPool()
-
-    def sample(owner: Any) -> list[np.ndarray]:
-        return owner.sample(recipe, count, slabs)
-
+    sample = core.batch_source(recipe, count)
     ticks = None
     if core.throttle:
         core.throttle.check_batch(count)

@@ -13,7 +13,7 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 def passing_ctrl_c(sample: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a callback that may run on the main thread, where TensorFlow would make Ctrl-C an error."""
+    """For a callback on the main thread, where TensorFlow would turn Ctrl-C into an error."""
 
     def call(core: Any) -> Any:
         try:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from replay_tf.core.contents import Stats
-from replay_tf.core.slabs import SlabPool
+from replay_tf.core.samplers import require_prioritized
 from replay_tf.core.views import SampleInfo, View
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.datasets import batch_outputs, sample_dataset
@@ -87,11 +87,11 @@ class Sampled(Checkpointed):
     ) -> Iterator[tuple[Any, SampleInfo]]:
         """What `sample` gives, endlessly."""
         core, recipe = self._core, self._core.recipe(view)
-        count, slabs = recipe.checked_size(batch_size), SlabPool()
+        sample = core.batch_source(recipe, recipe.checked_size(batch_size))
 
         def generate() -> Iterator[tuple[Any, SampleInfo]]:
             while True:
-                yield recipe.nest.pack(core.sample(recipe, count, slabs))
+                yield recipe.nest.pack(sample(core))
 
         return generate()
 
@@ -107,10 +107,10 @@ class Sampled(Checkpointed):
 
     @unconverted
     def update_priorities(self, keys: Any, priorities: Any) -> tf.Tensor | None:
-        """Sets priorities. Of duplicate keys the last wins; evicted ones are ignored and counted."""
+        """Of duplicate keys the last wins. Evicted keys are ignored, and counted."""
         if not needs_op([keys, priorities]):
             return self._core.update_priorities(keys, priorities)
-        self._core.require_priorities("update_priorities")
+        require_prioritized(self._core.is_prioritized, "update_priorities")
         update = type(self._core).update_priorities
         return effect_op(self._core, update, [keys, priorities], "update_priorities")
 

@@ -30,5 +30,5 @@ def write_summaries(buffer: Any, step: Any = None, *, name: str = "replay") -> N
 def _values(core: Any) -> list[float]:
     stats = core.stats()
     sharing = stats.frame_references / max(stats.unique_frames, 1)
-    compression = stats.bytes_uncompressed / stats.bytes_used
+    compression = stats.bytes_uncompressed / max(stats.bytes_used, 1)
     return [float(value) for value in (*dataclasses.astuple(stats), sharing, compression)]

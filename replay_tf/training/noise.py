@@ -24,7 +24,8 @@ def quiet_libraries() -> None:
 def held_stderr() -> Iterator[None]:
     """Drops what the block writes to stderr, from C++ too, unless the block fails.
 
-    An ImportError explains itself, so it does not count as failing. Wrap imports in this: TensorFlow and gym print some notices whatever the log level.
+    An ImportError explains itself, so it does not count as failing. Wrap imports in this:
+    TensorFlow and gym print some notices whatever the log level.
     """
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core import codecs, limits, nests
+from replay_tf.core import codecs, limits, nests, samplers
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.contents import Contents
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
@@ -16,7 +16,7 @@ from replay_tf.core.kernels.rows import IS_BOUNDARY, NEXT, OLDEST, OPEN_START
 from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter
 from replay_tf.core.nests import named
-from replay_tf.core.samplers import Prioritized, Sampler, Uniform, checked_priorities, seeded_random
+from replay_tf.core.samplers import Prioritized, Sampler, Uniform, checked_priorities
 from replay_tf.core.snapshots import frames
 from replay_tf.core.snapshots.stream import (
     Body,
@@ -32,7 +32,7 @@ from replay_tf.core.specs import ArraySpec
 from replay_tf.core.staging import priorities_in
 from replay_tf.core.storage import Storage
 
-KIND = "replay buffer"
+_KIND = "replay buffer"
 
 _logger = logging.getLogger("replay_tf")
 _SCHEDULE = "schedule"
@@ -51,13 +51,13 @@ def capture(buffer: Buffer) -> Snapshot:
         state = {
             "top_priority": float(steps.rows.top_priority[0]),
             "span": contents.distribution.span,
-            "random": contents.random.bit_generator.state["state"],
+            "random": samplers.random_state(contents.random),
             "steps_sampled": contents.steps_sampled,
             "ignored_updates": contents.ignored_updates,
             "pace": dataclasses.asdict(buffer.pace()),
         }
     manifest = {
-        "kind": KIND,
+        "kind": _KIND,
         "layout": buffer.layout.describe(),
         "num_streams": shape.streams,
         "capacity": shape.capacity,
@@ -77,48 +77,50 @@ def restorer(buffer: Buffer, size: int) -> Loader:
     return Loader(size, functools.partial(_read_into, buffer))
 
 
-def loader(
-    size: int,
+def loader(size: int, **options: Any) -> Loader:
+    """A loader whose result is a new buffer. It takes the keywords of `read_new`."""
+    return Loader(size, functools.partial(read_new, **options))
+
+
+def read_new(
+    manifest: dict[str, Any],
+    body: Body,
+    *,
     data_spec: Any = None,
     codec: Any = None,
     sampler: Sampler | None = None,
-    *,
     read_only: bool = False,
-) -> Loader:
-    """A loader whose result is a new buffer. A `read_only` one needs no schedule for beta."""
+) -> Reading:
+    """A `read_only` buffer has no rate limiter, and needs no schedule for beta."""
+    require_kind(manifest, _KIND)
+    stored = _stored_layout(manifest, known=data_spec is None and not read_only)
+    if data_spec is not None:
+        _check_specs(Layout(data_spec), stored)
+    if codec is None and manifest["codec"] not in codecs.BUILT_IN:
+        raise codecs.missing_codec(manifest["codec"])
+    limiter = None if read_only else manifest["rate_limiter"]
+    buffer = Buffer(
+        stored.data_spec if data_spec is None else data_spec,
+        manifest["capacity"],
+        num_streams=manifest["num_streams"],
+        sampler=_stored_sampler(manifest["sampler"], read_only) if sampler is None else sampler,
+        codec=manifest["codec"] if codec is None else codec,
+        frames=stored.frames_argument(),
+        history=stored.history,
+        max_bytes=manifest["max_bytes"],
+        rate_limiter=None if limiter is None else RateLimiter(**limiter),
+    )
+    finish = yield from _read_into(buffer, manifest, body)
 
-    def read(manifest: dict[str, Any], body: Body) -> Reading:
-        require_kind(manifest, KIND)
-        stored = _stored_layout(manifest)
-        if data_spec is not None:
-            _check_specs(Layout(data_spec), stored)
-        if codec is None and manifest["codec"] not in codecs.BUILT_IN:
-            raise codecs.missing_codec(manifest["codec"])
-        limiter = None if read_only else manifest["rate_limiter"]
-        buffer = Buffer(
-            stored.data_spec if data_spec is None else data_spec,
-            manifest["capacity"],
-            num_streams=manifest["num_streams"],
-            sampler=_stored_sampler(manifest["sampler"], read_only) if sampler is None else sampler,
-            codec=manifest["codec"] if codec is None else codec,
-            frames=stored.frames_argument(),
-            history=stored.history,
-            max_bytes=manifest["max_bytes"],
-            rate_limiter=None if limiter is None else RateLimiter(**limiter),
-        )
-        finish = yield from _read_into(buffer, manifest, body)
+    def result() -> Buffer:
+        finish()()
+        return buffer
 
-        def result() -> Buffer:
-            finish()()
-            return buffer
-
-        return result
-
-    return Loader(size, read)
+    return result
 
 
 def _read_into(buffer: Buffer, manifest: dict[str, Any], body: Body) -> Reading:
-    require_kind(manifest, KIND)
+    require_kind(manifest, _KIND)
     _check_fit(buffer, manifest)
     storage = buffer.new_storage()
     frame_reader = frames.FrameReader(storage.frames, manifest["store"], buffer.codecs)
@@ -188,9 +190,7 @@ def _contents(buffer: Buffer, storage: Storage, manifest: dict[str, Any]) -> Con
         storage.keep_newest(room)
     # The bound keeps a snapshot from asking for tables out of all proportion to its steps.
     span = min(count_in(manifest, "span"), room, 64 * int(storage.steps.lengths().max()) + 4096)
-    random = seeded_random(0)
-    state = {name: count_in(manifest["random"], name, (1 << 128) - 1) for name in ("state", "inc")}
-    random.bit_generator.state = {**random.bit_generator.state, "state": state}
+    random = samplers.restored_random(manifest["random"])
     contents = Contents(storage, buffer.sampler, random, max(span, 1))
     contents.steps_sampled = count_in(manifest, "steps_sampled")
     contents.ignored_updates = count_in(manifest, "ignored_updates")
@@ -204,9 +204,9 @@ def _contents(buffer: Buffer, storage: Storage, manifest: dict[str, Any]) -> Con
     return contents
 
 
-def _stored_layout(manifest: dict[str, Any]) -> Layout:
+def _stored_layout(manifest: dict[str, Any], known: bool = False) -> Layout:
     described = manifest["layout"]
-    spec = nests.rebuilt(described["spec"], ArraySpec.described)
+    spec = nests.rebuilt(described["spec"], ArraySpec.described, known=known)
     return Layout(spec, dict(described["frames"]), described["history"])
 
 
@@ -223,22 +223,22 @@ def _check_fit(buffer: Buffer, manifest: dict[str, Any]) -> None:
     ]
     for what, mine, theirs in differences:
         if mine != theirs:
-            raise _misfit(f"{what} is {theirs!r} in the snapshot, but {mine!r} in the buffer")
+            raise misfit(f"{what} is {theirs!r} in the snapshot, but {mine!r} in the buffer")
 
 
 def _check_specs(ours: Layout, stored: Layout) -> None:
     mine, theirs = ({leaf.path: leaf.spec for leaf in side.leaves} for side in (ours, stored))
     for path in {**theirs, **mine}:
         if mine.get(path) != theirs.get(path):
-            raise _misfit(
+            raise misfit(
                 f"{named(path)} is {theirs.get(path, 'missing')} in the snapshot, "
                 f"but {mine.get(path, 'missing')} in the buffer"
             )
     if list(mine) != list(theirs):
-        raise _misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
+        raise misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
 
 
-def _misfit(detail: str) -> SnapshotError:
+def misfit(detail: str) -> SnapshotError:
     return SnapshotError(f"the snapshot does not fit the buffer: {detail}")
 
 

@@ -1,0 +1,178 @@
+"""The actor's end of a stream. It never imports TensorFlow."""
+
+import dataclasses
+import time
+from typing import Any, Protocol
+
+import numpy as np
+
+from replay_tf.actors.chunks import ChunkEncoder
+from replay_tf.core import nests, samplers
+from replay_tf.core.codecs import portable_codec, restored_codec
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError
+from replay_tf.core.kernels.rows import TOP_PRIORITY
+from replay_tf.core.layout import Layout
+from replay_tf.core.specs import ArraySpec
+
+_LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
+
+
+class Link(Protocol):
+    """A connection that has taken over one stream."""
+
+    def send(self, chunk: bytes) -> None:
+        """Waits while too many chunks are unconfirmed."""
+
+    def wait(self) -> None:
+        """Returns once every chunk is stored."""
+
+    def close(self) -> None: ...
+
+
+class Route(Protocol):
+    """What it takes to open a link. Picklable."""
+
+    def connect(self) -> Link: ...
+
+
+class StreamRestarted(ReplayError):
+    """The receiver has lost this link's state, but would take a new link."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """What an actor must know of a buffer, in plain values that unpickle without TensorFlow."""
+
+    layout: dict[str, Any]
+    codec: Any
+    is_prioritized: bool
+
+    @classmethod
+    def of(cls, layout: Layout, codec: Any, is_prioritized: bool) -> "Format":
+        return cls(layout.describe(), portable_codec(codec), is_prioritized)
+
+    def plain_layout(self) -> Layout:
+        spec = nests.rebuilt(self.layout["spec"], ArraySpec.described, known=False)
+        return Layout(spec, self.layout["frames"], self.layout["history"])
+
+
+class Writer:
+    """Hashes and compresses one stream's steps, and sends them in chunks. Use it from one thread.
+
+    It connects at its first use, and then takes the stream over from any earlier writer.
+    """
+
+    def __init__(self, format: Format, route: Route, stream: int) -> None:
+        self._arguments = format, route, stream
+        self._core = _Sender(*self._arguments)
+
+    def __reduce__(self) -> tuple:
+        return Writer, self._arguments
+
+    def __repr__(self) -> str:
+        return f"<replay_tf writer for stream {self._core.first_stream}>"
+
+    def __enter__(self) -> "Writer":
+        self._core.connect()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        # After a ReplayError the link may be gone, and a second error would hide the first.
+        self._core.close(flush=kind is None or self._core.is_connected)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._core.bytes_sent
+
+    def add_batch(self, step: Any, *, priorities: Any = None) -> None:
+        """Takes one step, unbatched or in a batch of one. A refused step changes nothing."""
+        self._core.add(self._core.layout.nest.flatten(step), priorities=priorities)
+
+    def __call__(self, step: Any) -> None:
+        """As an observer of a TF-Agents driver."""
+        self.add_batch(step)
+
+    def flush(self) -> None:
+        """Returns once every step so far is stored."""
+        self._core.flush()
+
+    def close(self) -> None:
+        self._core.close(flush=True)
+
+
+class _Sender:
+    """Has the `layout`, `add` and `checked_stream` of a `Buffer`."""
+
+    def __init__(self, format: Format, route: Route, stream: int) -> None:
+        self._format, self._route, self.first_stream = format, route, stream
+        self.layout = format.plain_layout()
+        self.bytes_sent = 0
+        self._open: tuple[Link, ChunkEncoder] | None = None
+        self._failure: str | None = None
+        self._oldest = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._open is not None
+
+    def checked_stream(self, stream: int) -> int:
+        if stream != self.first_stream:
+            raise InvalidArgumentError(
+                f"this writer is for stream {self.first_stream}, not {stream}"
+            )
+        return stream
+
+    def connect(self) -> tuple[Link, ChunkEncoder]:
+        if self._failure:
+            raise ClosedError(f"this writer has failed, and takes no more steps: {self._failure}")
+        if self._open is None:
+            encoder = ChunkEncoder(self.layout, restored_codec(self._format.codec))
+            self._open = self._route.connect(), encoder
+        return self._open
+
+    def add(self, leaves: list, stream: int | None = None, priorities: Any = None) -> None:
+        priority = TOP_PRIORITY
+        if priorities is not None:
+            samplers.require_prioritized(self._format.is_prioritized, "priorities=")
+            priority = samplers.checked_priorities(np.asarray(priorities), 1)[0]
+        _, encoder = self.connect()
+        encoder.add(leaves, priority)
+        if len(encoder) == 1:
+            self._oldest = time.monotonic()
+        if encoder.is_full or time.monotonic() - self._oldest > _LONGEST_HOLD_SECONDS:
+            self._send(wait=False)
+
+    def flush(self) -> None:
+        if self._open or self._failure:
+            self._send(wait=True)
+
+    def close(self, flush: bool) -> None:
+        try:
+            if flush:
+                self.flush()
+        finally:
+            self._drop()
+
+    def _send(self, wait: bool) -> None:
+        link, encoder = self.connect()
+        try:
+            if len(encoder):
+                chunk = encoder.take()
+                link.send(chunk)
+                self.bytes_sent += len(chunk)
+            if wait:
+                link.wait()
+        except StreamRestarted:
+            self._drop()
+            if wait:
+                raise
+        except BaseException as error:
+            # The two ends may no longer agree on which frames have crossed.
+            self._failure = repr(error)
+            self._drop()
+            raise
+
+    def _drop(self) -> None:
+        opened, self._open = self._open, None
+        if opened:
+            opened[0].close()

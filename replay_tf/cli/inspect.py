@@ -1,0 +1,80 @@
+"""usage: replay-tf inspect PATH [--json] [--png=FILE] [--gif=FILE] [--name=NAME]
+
+Describes the buffer in a run folder, a checkpoint or a saved file. It checks every frame on the
+way, and exits with 1 if anything is damaged.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from replay_tf.cli.arguments import parse
+from replay_tf.core.limits import readable_bytes
+from replay_tf.inspection import pictures
+from replay_tf.inspection.figures import figures_of
+from replay_tf.inspection.sources import open_shards
+
+
+def main(arguments: list[str]) -> int:
+    values = flags.FlagValues()
+    flags.DEFINE_bool("json", False, "print JSON", values)
+    flags.DEFINE_string("png", None, "write a contact sheet of sampled transitions", values)
+    flags.DEFINE_string("gif", None, "write an animation of the best episode", values)
+    flags.DEFINE_string("name", None, "which buffer, if a checkpoint holds several", values)
+    paths = parse(values, arguments, __doc__, positional=1)
+    if paths is None:
+        return 0
+    source, shards = open_shards(Path(paths[0]).expanduser(), values.name)
+    figures = {"source": source, **figures_of(shards)}
+    print(json.dumps(figures, indent=2) if values.json else _table(figures))
+    if values.png:
+        pictures.write_contact_sheet(shards, Path(values.png).expanduser())
+    if values.gif:
+        pictures.write_episode_gif(shards, Path(values.gif).expanduser())
+    return 0
+
+
+def _table(figures: dict[str, Any]) -> str:
+    used, plain = figures["bytes_used"], figures["bytes_uncompressed"]
+    lines = [
+        ("source", figures["source"]),
+        ("integrity", "verified: the checksums hold and every frame decodes"),
+        ("steps", f"{figures['steps']:,} of {figures['capacity']:,}"),
+        (
+            "streams",
+            f"{figures['num_streams']:,}"
+            + f" in {figures['shards']} shards" * (figures["shards"] > 1),
+        ),
+        ("episodes", f"{figures['episodes']:,} complete"),
+        ("episode steps", _spread(figures["episode_steps"])),
+        ("returns", _spread(figures["returns"])),
+        ("unique frames", f"{figures['unique_frames']:,} of {figures['frame_references']:,}"),
+        ("memory", f"{readable_bytes(used)}, against {readable_bytes(plain)} uncompressed"),
+        ("sampler", "prioritized" if figures["prioritized"] else "uniform"),
+        ("history", figures["history"]),
+    ]
+    for number, (path, leaf) in enumerate(figures["spec"].items()):
+        kept = {"column": "", "whole": ", one frame"}.get(
+            leaf["frames"], f", frames along axis {leaf['frames']}"
+        )
+        lines.append(
+            ("spec" * (number == 0), f"{path or 'step'}: {leaf['dtype']}{leaf['shape']}{kept}")
+        )
+    return "\n".join(
+        f"{name:15}{_printable(str(text))}" for name, text in lines if text is not None
+    )
+
+
+def _spread(spread: dict[str, float] | None) -> str | None:
+    return (
+        None
+        if spread is None
+        else ", ".join(f"{name} {value:,.6g}" for name, value in spread.items())
+    )
+
+
+def _printable(text: str) -> str:
+    """Names come from the file, and must not drive the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

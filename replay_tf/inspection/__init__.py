@@ -1,0 +1,1 @@
+"""Describes a saved buffer, in figures and in pictures."""
