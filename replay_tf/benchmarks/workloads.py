@@ -26,6 +26,7 @@ GAMES = (
     "zaxxon",
 )
 NOISE, VECTORS = "noise", "vectors"
+CHANNEL_FIRST = ", channel-first"
 _SYNTHETIC_EPISODE_STEPS = 1_000
 _VECTOR_SIZE = 17  # As in HalfCheetah.
 
@@ -38,14 +39,15 @@ class Workload:
     folder: Path = dataclasses.field(default_factory=default_folder)
     channel_first: bool = False
 
+    @classmethod
+    def in_folder(cls, name: str, folder: str) -> "Workload":
+        """A name may end in CHANNEL_FIRST."""
+        return cls(name.removesuffix(CHANNEL_FIRST), Path(folder), name.endswith(CHANNEL_FIRST))
+
     @property
     def recording(self) -> Recording | None:
         """Where the frames come from, unless they are generated."""
         return None if self.name in (NOISE, VECTORS) else Recording(self.name, self.folder)
-
-    def frames(self, count: int) -> Iterator[np.ndarray]:
-        """The newest frame of each of the first `count` steps."""
-        return (frame for frame, _ in itertools.islice(self._rows(), count))
 
     def steps(self, count: int) -> Iterator[Trajectory]:
         """The first `count` steps, unbatched. An episode opens with its first frame repeated."""

@@ -80,6 +80,8 @@ class Recipe:
             leaf = output.leaf
             if leaf is None:
                 self._computed.append((number, output.compute))
+            elif not output.spec.nbytes:
+                self._computed.append((number, functools.partial(_filled, output.spec, 0)))
             elif leaf.is_column:
                 self._columns.append(
                     (number, leaf.field, (_ALL, _ALL if output.time is None else output.time))
@@ -205,9 +207,7 @@ def _transition(layout: Layout, view: views.NStep) -> Any:
 
     def unknown(leaf: Leaf) -> _Output:
         spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
-        return _Output(
-            spec, compute=lambda _, rows: np.full((len(rows), *spec.shape), np.nan, spec.dtype)
-        )
+        return _Output(spec, compute=functools.partial(_filled, spec, np.nan))
 
     def folded(leaf: Leaf) -> _Output:
         spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
@@ -220,6 +220,10 @@ def _transition(layout: Layout, view: views.NStep) -> Any:
     return _type(layout, views.Transition)(
         time_step(0, unknown), action_step, time_step(-1, folded)
     )
+
+
+def _filled(spec: ArraySpec, value: float, _: Selection, rows: np.ndarray) -> np.ndarray:
+    return np.full((len(rows), *spec.shape), value, spec.dtype)
 
 
 def _fold(

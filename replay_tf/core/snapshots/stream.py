@@ -15,8 +15,8 @@ from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 
 MAGIC = b"REPLAYTF"
 VERSION = 1
-_HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
-_CHECKSUM_BYTES = 16
+HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
+CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24
 
 # Yields arrays to be filled from the body, in order. It returns a function that runs only once the
@@ -41,8 +41,8 @@ class Snapshot:
 
     def __init__(self, manifest: dict[str, Any], parts: list[Part]) -> None:
         text = json.dumps(manifest, allow_nan=False).encode()
-        self.size = _HEADER.size + len(text) + sum(part.size for part in parts) + _CHECKSUM_BYTES
-        header = _HEADER.pack(MAGIC, VERSION, len(text), self.size, xxhash.xxh3_64_intdigest(text))
+        self.size = HEADER.size + len(text) + sum(part.size for part in parts) + CHECKSUM_BYTES
+        header = HEADER.pack(MAGIC, VERSION, len(text), self.size, xxhash.xxh3_64_intdigest(text))
         self._chunks = _checksummed([Part(0, [header, text]), *parts])
         self._rest = memoryview(b"")
 
@@ -138,11 +138,11 @@ def _checksummed(parts: list[Part]) -> Iterator[memoryview]:
 
 
 def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum: Any) -> Reading:
-    if size < _HEADER.size + _CHECKSUM_BYTES:
+    if size < HEADER.size + CHECKSUM_BYTES:
         raise SnapshotError(f"the snapshot is truncated: it has only {size} bytes")
-    header = np.empty(_HEADER.size, np.uint8)
+    header = np.empty(HEADER.size, np.uint8)
     yield header
-    magic, version, manifest_bytes, stated_size, manifest_hash = _HEADER.unpack(header.data)
+    magic, version, manifest_bytes, stated_size, manifest_hash = HEADER.unpack(header.data)
     if magic != MAGIC:
         raise SnapshotError("this is not a replay_tf snapshot, or its start is damaged")
     if version > VERSION:
@@ -154,7 +154,7 @@ def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum:
         raise SnapshotError(f"the snapshot is truncated: it has {size:,} of {stated_size:,} bytes")
     if size > stated_size or version < 1 or manifest_bytes > _MAX_MANIFEST_BYTES:
         raise damaged("its header does not fit it")
-    body = Body(size - _HEADER.size - _CHECKSUM_BYTES)
+    body = Body(size - HEADER.size - CHECKSUM_BYTES)
     text = body.array((manifest_bytes,), np.uint8, "manifest")
     yield text
     if xxhash.xxh3_64_intdigest(text.data) != manifest_hash:
@@ -162,7 +162,7 @@ def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum:
     finish = yield from read(json.loads(text.tobytes()), body)
     if body.left:
         raise damaged(f"{body.left:,} of its bytes are unaccounted for")
-    expected, found = checksum.digest(), np.empty(_CHECKSUM_BYTES, np.uint8)
+    expected, found = checksum.digest(), np.empty(CHECKSUM_BYTES, np.uint8)
     yield found
     if found.tobytes() != expected:
         raise damaged("it fails its checksum")

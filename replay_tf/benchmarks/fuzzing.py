@@ -1,0 +1,166 @@
+"""Mutated snapshots and chunks, read with every kernel's bounds checks on."""
+
+import collections
+import copy
+import json
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
+from replay_tf.benchmarks.isolation import isolated
+from replay_tf.benchmarks.report import Options, Report
+from replay_tf.core import views
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import (
+    InvalidArgumentError,
+    NotEnoughDataError,
+    ReplayError,
+    SnapshotError,
+)
+from replay_tf.core.samplers import Prioritized, Uniform
+from replay_tf.core.snapshots import buffers
+from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Part, Snapshot
+from replay_tf.core.specs import ArraySpec
+
+_MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
+_ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]
+_VIEWS = [views.Window(2), views.NStep(3, 0.9), views.MonteCarlo(0.9), views.Episode(6)]
+
+
+def fuzz(options: Options, report: Report) -> None:
+    """Each mutated snapshot must be refused, or load to a sound buffer. Anything else ends the run."""
+    found = fuzz_in_checked_process(options.scaled(10_000))
+    report.row("Mutated snapshots", "count", found)
+    report.at_most("fuzzing: slowest snapshot, s", found["slowest s"], 5)
+
+
+def fuzz_in_checked_process(trials: int) -> dict[str, float]:
+    return isolated(_fuzz, trials, NUMBA_BOUNDSCHECK="1")
+
+
+def _steps(random: np.random.Generator, count: int) -> Iterator[list]:
+    background = random.integers(0, 4, (24, 24), np.uint8).repeat(2, axis=1)
+    for time_step in range(count):
+        image = background.copy()
+        noisy_rows = (1, 1, 1, 1, 1, 24)[time_step % 6]
+        top = random.integers(25 - noisy_rows)
+        image[top : top + noisy_rows] = random.integers(
+            0, (256, 3)[time_step % 4 == 1], (noisy_rows, 48)
+        )
+        yield [min(time_step % 7, 1) + (time_step % 7 == 6), image, 0, 1, 1.0, time_step % 7 != 5]
+
+
+def _new_buffer(variant: int) -> Buffer:
+    whole, real = ArraySpec((), np.int32), ArraySpec((), np.float32)
+    spec = views.Trajectory(whole, ArraySpec((24, 48), np.uint8), whole, (), whole, real, real)
+    sampler = Prioritized() if variant % 2 else Uniform()
+    codec, history = ("auto", "auto", "auto", "zstd")[variant], (None, 3)[variant // 2]
+    return Buffer(spec, 40, num_streams=2, sampler=sampler, codec=codec, history=history, seed=0)
+
+
+def _scrambled(data: bytes, random: np.random.Generator) -> bytes:
+    changed = bytearray(data)
+    for _ in range(random.integers(1, 4)):
+        # Tables come first in a body, and short payloads last.
+        near = int(len(data) * random.random() ** 3)
+        at = (near, len(data) - 1 - near, random.integers(len(data)))[random.integers(3)]
+        noise = (random.bytes(1), random.bytes(4), b"\xff" * 4, bytes(4))[random.integers(4)]
+        changed[at : at + len(noise)] = noise
+    if random.random() < 0.05:
+        return bytes(changed[: random.integers(len(data))])
+    return bytes(changed[: len(data)])
+
+
+def _altered(value: Any, random: np.random.Generator) -> Any:
+    if isinstance(value, dict | list) and value and random.random() < 0.93:
+        value = copy.copy(value)
+        keys = list(value) if isinstance(value, dict) else list(range(len(value)))
+        key = keys[random.integers(len(keys))]
+        if random.random() < 0.05:
+            del value[key]
+        else:
+            value[key] = _altered(value[key], random)
+        return value
+    return _ODD_VALUES[random.integers(len(_ODD_VALUES))]
+
+
+def _mutated(snapshot: bytes, random: np.random.Generator) -> bytes:
+    """Four times in five, with its lengths and checksums made to fit."""
+    luck = random.random()
+    if luck < 0.2:
+        return _scrambled(snapshot, random)
+    end = HEADER.size + HEADER.unpack_from(snapshot)[2]
+    manifest, body = json.loads(snapshot[HEADER.size : end]), snapshot[end:-CHECKSUM_BYTES]
+    if luck < 0.45:
+        manifest = _altered(manifest, random)
+    else:
+        body = _scrambled(body, random)
+    return b"".join(Snapshot(manifest, [Part(len(body), [body])]))
+
+
+def _exercise(buffer: Buffer, random: np.random.Generator) -> None:
+    for view in _VIEWS:
+        try:
+            buffer.sample(buffer.recipe(view), 8)
+        except (NotEnoughDataError, InvalidArgumentError):
+            continue
+    if buffer.layout.step_bytes == _new_buffer(0).layout.step_bytes:
+        for step in _steps(random, 4):
+            try:
+                buffer.add(step, 0)
+            except ValueError:  # The mutation gave it another spec.
+                break
+    buffer.check_invariants()
+
+
+def _try_chunk(variant: int, random: np.random.Generator) -> None:
+    buffer = _new_buffer(variant)
+    encoder = ChunkEncoder(buffer.layout, "auto")
+    for step in _steps(random, 5):
+        encoder.add(step)
+    try:
+        ChunkDecoder(buffer.layout, buffer.codecs).decode(
+            _scrambled(encoder.take(), random)
+        ).add_to(buffer, 0)
+    except ReplayError:
+        return
+    buffer.check_invariants()
+
+
+def _fuzz(trials: int) -> dict[str, float]:
+    import resource
+
+    import psutil
+
+    logging.disable()
+    random, originals = np.random.default_rng(0), []
+    for variant in range(4):
+        buffer = _new_buffer(variant)
+        for number, step in enumerate(_steps(random, 60)):
+            buffer.add(step, number // 30)
+        originals.append(b"".join(buffers.capture(buffer)))
+        loader = buffers.loader(len(originals[-1]))
+        loader.feed(originals[-1])
+        _exercise(loader.result(), random)
+    cap = psutil.Process().memory_info().vms + _MEMORY_CAP
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    counts: dict[str, float] = collections.Counter(refused=0, loaded=0)  # type: ignore[assignment]
+    for trial in range(trials):
+        data, started = _mutated(originals[trial % 4], random), time.perf_counter()
+        try:
+            loader = buffers.loader(len(data))
+            loader.feed(data)
+            buffer = loader.result()
+        except SnapshotError:
+            counts["refused"] += 1
+        else:
+            counts["loaded"] += 1
+            _exercise(buffer, random)
+        counts["slowest s"] = max(counts["slowest s"], time.perf_counter() - started)
+        if trial % 4 == 0:
+            _try_chunk(trial // 4 % 3, random)
+    return counts

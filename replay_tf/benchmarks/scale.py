@@ -1,0 +1,144 @@
+"""The suites at a million steps, and the cost of first use."""
+
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+import replay_tf
+from replay_tf.benchmarks.first_use import first_use
+from replay_tf.benchmarks.isolation import isolated
+from replay_tf.benchmarks.measuring import interleaved, ratio, resident_bytes, seconds, spec_like
+from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.trials import BATCHES, numbered
+from replay_tf.benchmarks.workloads import VECTORS, Workload
+
+_MILLION = 1_000_000
+_REPEATS = 15
+
+
+def million(options: Options, report: Report) -> None:
+    """One real run of a million Atari steps: memory, batch time, priorities, save and restore."""
+    steps, game = options.scaled(_MILLION, 3000), options.main_game
+    options.record(game, steps)
+    found = isolated(_uniform_run, game, options.folder, steps)
+    extra = isolated(_prioritized_memory, game, options.folder, steps) - found["resident"]
+    table = f"{steps:,} steps of {game}"
+    for name, value in {
+        "resident MB": found["resident"] / 1e6,
+        "uncompressed MB": found["uncompressed"] / 1e6,
+        "checkpoint MB": found["file"] / 1e6,
+        "Checkpoint.save s": found["save"],
+        "Checkpoint.restore s": found["restore"],
+        **{f"{name} µs": median(times) for name, times in found["times"].items()},
+    }.items():
+        report.row(table, name, {"measured": value})
+    times = found["times"]
+    for batch in BATCHES:
+        full = times[f"batch {batch}"]
+        tenth, weighted = times[f"batch {batch} at a tenth"], times[f"prioritized NStep(3) {batch}"]
+        report.at_most(
+            f"batch {batch}: time at {steps:,} steps over a tenth", ratio(full, tenth), 1.5
+        )
+        report.at_most(
+            f"batch {batch}: prioritized NStep(3) over Window(2)", ratio(weighted, full), 1.3
+        )
+    report.at_most("priorities: extra B/step", extra / steps, 40)
+    report.at_most("million: save s", found["save"], 5)
+    report.at_most("million: restore s", found["restore"], 5)
+    report.at_most("million: checkpoint over resident memory", found["file"] / found["resident"], 1)
+
+
+def priorities(options: Options, report: Report) -> None:
+    """A prioritized draw and update of 256 from a million vectors, beside cpprb."""
+    times = isolated(_draws_and_updates, options.scaled(_MILLION), report.has("cpprb", "cpprb"))
+    for name, own in times.items():
+        report.row("Prioritized draw and update of 256 vectors", name, {"µs": median(own)})
+    if "cpprb" in times:
+        factor = ratio(times["cpprb"], times["replay_tf"])
+        report.at_least("draw and update: speed over cpprb", factor, 1)
+
+
+def startup(options: Options, report: Report) -> None:
+    """What first use adds to a process that has imported TensorFlow."""
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (isolated(first_use, NUMBA_CACHE_DIR=cache) for _ in range(6))
+    report.row("First use", "seconds", {"cold kernel cache": cold, "warm": median(warm)})
+    report.at_most("first use with a warm kernel cache, s", median(warm), 1)
+
+
+def _filled(workload: Workload, steps: int, **options: Any) -> Any:
+    buffer = replay_tf.ReplayBuffer(spec_like(workload.example()), steps, **options)
+    for step in numbered([workload], steps):
+        buffer.add_batch(step)
+    buffer.sample(32, replay_tf.NStep(3, 0.99) if options else replay_tf.Window(2))
+    return buffer
+
+
+def _weighed(workload: Workload, steps: int, **options: Any) -> tuple[Any, int]:
+    _filled(workload, 200, **options)
+    before = resident_bytes()
+    buffer = _filled(workload, steps, **options)
+    return buffer, max(resident_bytes() - before, 1)
+
+
+def _prioritized_memory(game: str, folder: str, steps: int) -> int:
+    return _weighed(Workload.in_folder(game, folder), steps, sampler=replay_tf.Prioritized())[1]
+
+
+def _uniform_run(game: str, folder: str, steps: int) -> dict[str, Any]:
+    import tensorflow as tf
+
+    workload = Workload.in_folder(game, folder)
+    buffer, resident = _weighed(workload, steps)
+    found = {"resident": resident, "uncompressed": buffer.stats().bytes_uncompressed}
+    weighted = replay_tf.ReplayBuffer(buffer.data_spec, steps, sampler=replay_tf.Prioritized())
+    with tempfile.TemporaryDirectory() as target:
+        found["save"] = seconds(lambda: tf.train.Checkpoint(replay=buffer).save(f"{target}/c"))
+        found["restore"] = seconds(
+            lambda: tf.train.Checkpoint(replay=weighted).restore(f"{target}/c-1")
+        )
+        found["file"] = sum(path.stat().st_size for path in Path(target).iterdir())
+    _require_exact(weighted, workload, steps)
+    weighted.update_priorities(np.arange(steps), np.random.default_rng(0).exponential(size=steps))
+    tenth, calls = _filled(workload, steps // 10), {}
+    for batch in BATCHES:
+        for name, source, view in (
+            (f"batch {batch} at a tenth", tenth, replay_tf.Window(2)),
+            (f"batch {batch}", buffer, replay_tf.Window(2)),
+            (f"prioritized NStep(3) {batch}", weighted, replay_tf.NStep(3, 0.99)),
+        ):
+            calls[name] = iter(source.as_dataset(batch, view)).__next__
+    return {**found, "times": interleaved(calls, _REPEATS)}
+
+
+def _require_exact(buffer: Any, workload: Workload, steps: int) -> None:
+    """Compares every stored observation with the recording."""
+    recorded = (xxh3_64_intdigest(step.observation) for step in workload.steps(steps))
+    for keys in np.array_split(np.arange(steps), steps // 256):
+        stored = map(xxh3_64_intdigest, buffer.get(keys)[0].observation)
+        if any(mine != theirs for mine, theirs in zip(stored, recorded)):
+            raise replay_tf.ReplayError(f"a step near {keys[0]} did not come back exactly")
+
+
+def _draws_and_updates(steps: int, with_cpprb: bool) -> dict[str, list[float]]:
+    workload, random = Workload(VECTORS), np.random.default_rng(0)
+    ours = _filled(workload, steps, sampler=replay_tf.Prioritized())
+    errors, first = random.exponential(size=256), random.exponential(size=steps)
+    ours.update_priorities(np.arange(steps), first)
+    calls = {"replay_tf": lambda: ours.update_priorities(ours.sample(256)[1].keys, errors)}
+    if with_cpprb:
+        import cpprb
+
+        columns = ours.get(np.arange(steps))[0]._asdict()
+        del columns["policy_info"]
+        fields = {key: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for key, x in columns.items()}
+        theirs = cpprb.PrioritizedReplayBuffer(steps, fields, alpha=0.6)
+        theirs.add(**columns, priorities=first)
+        calls["cpprb"] = lambda: theirs.update_priorities(
+            theirs.sample(256, 0.4)["indexes"], errors
+        )
+    return interleaved(calls, _REPEATS)

@@ -1,0 +1,47 @@
+"""usage: replay-tf bench [--suites=...] [--games=...] [--scale=1] [--reverb] [--output=DIR]
+
+Measures memory and speed beside other replay buffers, on frames that it records once. A full run
+takes about 20 minutes, and its first as much again; --games=pong --suites=atari takes two.
+"""
+
+import difflib
+import importlib.util
+from pathlib import Path
+
+from absl import flags
+
+from replay_tf.benchmarks import suites
+from replay_tf.benchmarks.recordings import default_folder
+from replay_tf.benchmarks.report import Options
+from replay_tf.benchmarks.workloads import GAMES
+from replay_tf.cli.arguments import parse
+from replay_tf.core import limits
+from replay_tf.training.atari import rom_name
+
+
+def main(arguments: list[str]) -> int:
+    values = flags.FlagValues()
+    more = ",".join(suites.ENDURANCE)
+    flags.DEFINE_list(
+        "suites", ",".join(suites.USUAL), f"what to run; there are also {more}", values
+    )
+    flags.DEFINE_list("games", ",".join(GAMES), "ALE games", values)
+    flags.DEFINE_float(
+        "scale", 1.0, "of every count of steps; targets hold at 1", flag_values=values
+    )
+    flags.DEFINE_bool("reverb", False, "include Reverb, in a loopback-only namespace", values)
+    flags.DEFINE_string("output", "bench-results", "the folder for the JSON and the chart", values)
+    flags.DEFINE_string("recordings", str(default_folder()), "where frames are cached", values)
+    if parse(values, arguments, __doc__) is None:
+        return 0
+    for name in values.suites:
+        if name not in suites.SUITES:
+            (nearest,) = difflib.get_close_matches(name, suites.SUITES, n=1, cutoff=0)
+            raise flags.Error(f"unknown suite {name!r}; did you mean {nearest!r}?")
+    if importlib.util.find_spec("psutil") is None:
+        raise ImportError("the benchmarks need psutil; the `bench` extra has it and the peers")
+    games = tuple(map(rom_name, values.games or GAMES))
+    scale = limits.real_number("--scale", values.scale, 0, 100)
+    options = Options(str(Path(values.recordings).expanduser()), games, scale, values.reverb)
+    print(suites.run(values.suites, options, Path(values.output).expanduser()).as_markdown())
+    return 0

@@ -1,0 +1,27 @@
+import importlib.util
+import os
+
+import pytest
+
+from replay_tf.benchmarks.recordings import Recording
+from replay_tf.benchmarks.workloads import Workload
+from tests.helpers import HAS_TF_AGENTS
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+if HAS_TF_AGENTS and importlib.util.find_spec("tf_keras"):
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+collect_ignore = [] if HAS_TF_AGENTS else ["agents"]
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    """A folder for real emulator frames, which are recorded as the tests need them."""
+    return tmp_path_factory.mktemp("recordings")
+
+
+@pytest.fixture(scope="session")
+def seaquest(recordings):
+    """1,200 real steps."""
+    list(Recording("seaquest", recordings).extend(1200))
+    return list(Workload("seaquest", recordings).steps(1200))

@@ -1,0 +1,130 @@
+"""An exception at any line of an operation must leave a sound buffer."""
+
+import contextlib
+import itertools
+import linecache
+import sys
+import zlib
+
+import numpy as np
+import pytest
+
+from replay_tf import NStep, Prioritized, ReplayBuffer
+from replay_tf.core.snapshots import buffers
+from tests.helpers import (
+    STACK,
+    assert_same,
+    check,
+    everything,
+    filled,
+    sliding,
+    step,
+    trajectory_spec,
+)
+
+
+@contextlib.contextmanager
+def failing_at_line(count, error):
+    """Raises `error` before the package's line number `count` runs. Yields whether it did."""
+    lines, raised = itertools.count(), []
+
+    def trace(frame, event, _):
+        # Python itself does not protect the line that leaves a `with` block from a tracer.
+        if event == "line" and next(lines) >= count and not is_with_line(frame):
+            raised.append(True)
+            raise error
+        return trace if "replay_tf" in frame.f_globals.get("__name__", "") else None
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(error):
+            yield raised
+    finally:
+        sys.settrace(None)
+
+
+def is_with_line(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+
+
+def numbered(t):
+    image = sliding(t)
+    if t % 3 == 0:  # Noise fills pages quickly.
+        image = np.random.default_rng(t).integers(0, 256, STACK.shape, np.uint8)
+    return step(image, action=t)
+
+
+def assert_sound(buffer):
+    check(buffer)
+    stored = everything(buffer)
+    assert_same(stored.observation, np.stack([numbered(t).observation for t in stored.action]))
+
+
+def new_buffer(**options):
+    buffer = ReplayBuffer(trajectory_spec(STACK), 64, sampler=Prioritized(), **options)
+    return filled(buffer, map(numbered, range(70)))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_interrupted_add_stores_all_of_the_step_or_none(error):
+    buffer, random, interrupted = new_buffer(max_bytes=90_000), np.random.default_rng(0), 0
+    for t in range(70, 1600):
+        with failing_at_line(random.integers(600), error) as raised:
+            buffer.add_batch(numbered(t))
+        if raised:
+            interrupted += 1
+            assert_sound(buffer)
+    assert 200 < interrupted < 1400
+
+
+def restore(buffer, data):
+    loader = buffers.restorer(buffer._core, len(data))
+    loader.feed(data)
+    loader.result()()
+
+
+@pytest.mark.parametrize("operation", ["sample", "update", "save", "restore"])
+def test_other_operations_can_be_interrupted_anywhere(operation, tmp_path):
+    buffer = new_buffer()
+    buffer.save(tmp_path / "file")
+    data = (tmp_path / "file").read_bytes()
+    call = {
+        "sample": lambda: buffer.sample(3, NStep(2, 0.5)),
+        "update": lambda: buffer.update_priorities(buffer.starts()[-4:], count + 1),
+        "save": lambda: buffer.save(tmp_path / "file"),
+        "restore": lambda: restore(buffer, data),
+    }[operation]
+    buffer.sample(3, NStep(2, 0.5))
+    for count in itertools.count(0, 1 if operation in ("sample", "update") else 7):
+        buffer.add_batch(numbered(count + 70))
+        with failing_at_line(count, KeyboardInterrupt) as raised:
+            call()
+        assert_sound(buffer)
+        if not raised:
+            break
+        if operation == "save":
+            assert_sound(ReplayBuffer.load(tmp_path / "file"))
+    assert count > 10
+
+
+def test_a_codec_that_fails_changes_nothing():
+    class Flaky:
+        is_broken = False
+
+        def compress(self, data):
+            return zlib.compress(data)
+
+        def decompress(self, data):
+            if self.is_broken:
+                raise RuntimeError("broken codec")
+            return zlib.decompress(data)
+
+    codec = Flaky()
+    buffer = new_buffer(codec=codec)
+    codec.is_broken = True
+    for call in (lambda: buffer.add_batch(numbered(500)), lambda: buffer.sample(64)):
+        with pytest.raises(RuntimeError, match="broken codec"):
+            call()
+    codec.is_broken = False
+    assert buffer.stats().steps_added == 70
+    assert_sound(buffer)

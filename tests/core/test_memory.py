@@ -1,0 +1,79 @@
+"""By the buffer's own count. `replay-tf bench` compares that with resident memory."""
+
+import numpy as np
+import pytest
+
+from replay_tf import ArraySpec, Prioritized, ReplayBuffer
+from replay_tf.benchmarks.workloads import Workload
+from replay_tf.core.books import Book
+from tests.helpers import STACK, assert_same, check, everything, filled, frame, sliding
+
+IMAGE = ArraySpec((48, 48), np.uint8)
+
+
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, IMAGE.shape, np.uint8)
+
+
+@pytest.mark.parametrize("make", [noise, lambda t: frame(t, IMAGE.shape)])
+@pytest.mark.parametrize("streams", [1, 3])
+def test_max_bytes_evicts_the_oldest_steps(make, streams):
+    options = {"num_streams": streams, "max_bytes": 300_000, "sampler": Prioritized()}
+    buffer = ReplayBuffer(IMAGE, 10**9, **options)
+    for t in range(0, 6000, streams):
+        buffer.add_batch([make(t + stream) for stream in range(streams)])
+        if t % 30 == 0:
+            assert buffer.stats().bytes_used <= 300_000
+    assert 240_000 < buffer.stats().bytes_used <= 300_000
+    keys = np.sort(buffer.starts())
+    assert keys.tolist() == list(range(6000 - len(keys), 6000)) and keys[0] > 0
+    assert_same(buffer.get(keys)[0], np.stack([make(key) for key in keys]))
+    check(buffer)
+
+
+def test_frames_that_recur_for_ever_pin_no_dead_space():
+    buffer, used = ReplayBuffer(IMAGE, 1000), []
+    for wrap in range(12):
+        # Each wrap gains one more frame that never leaves.
+        numbers = [
+            t // 50 if t % 50 == 0 and t // 50 <= wrap else 1000 * wrap + t + 99
+            for t in range(1000)
+        ]
+        used.append(filled(buffer, map(noise, numbers)).stats().bytes_used)
+        assert_same(everything(buffer), np.stack([noise(number) for number in numbers]))
+    assert max(used) < 1.22 * 1000 * IMAGE.nbytes
+    check(buffer)
+
+
+def test_references_are_renewed_when_the_screens_change_and_freed_with_their_users():
+    def books():
+        return {
+            s for s in buffer._core.contents.storage.frames.holdings.schemes if isinstance(s, Book)
+        }
+
+    def screens(game, count):
+        for t in range(count):
+            screen = noise(game)
+            screen[t % 40] = noise(1000 + t)[0]
+            yield noise(0) if t % 500 == 0 else screen
+
+    buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
+    first = filled(buffer, screens(0, 4000)).stats().bytes_used
+    old_books = books()
+    last = filled(buffer, screens(1, 8000)).stats().bytes_used
+    assert old_books and not old_books & books()
+    assert last < 1.5 * first
+    assert_same(everything(buffer), np.stack(list(screens(1, 8000))[-1500:]))
+    check(buffer)
+
+
+def test_noise_costs_little_more_than_its_raw_frames():
+    buffer = ReplayBuffer(ArraySpec((84, 84, 4), np.uint8), 3000)
+    stats = filled(buffer, (step.observation for step in Workload("noise").steps(3000))).stats()
+    assert stats.bytes_used < 1.05 * stats.unique_frames * 84 * 84
+
+
+def test_clear_gives_the_memory_back():
+    buffer = filled(ReplayBuffer(STACK, 999), map(sliding, range(999)))
+    buffer.clear()
+    assert (buffer.stats().unique_frames, buffer.stats().bytes_used < 1000) == (0, True)

@@ -1,0 +1,156 @@
+"""Random specs and random histories of use, against the oracle."""
+
+import collections
+import zlib
+
+import numpy as np
+import pytest
+
+from replay_tf import (
+    ArraySpec,
+    Episode,
+    MonteCarlo,
+    NotEnoughDataError,
+    NStep,
+    Prioritized,
+    ReplayBuffer,
+    Step,
+    Uniform,
+    Window,
+)
+from tests.helpers import (
+    FIRST,
+    LAST,
+    MID,
+    assert_same,
+    check,
+    frame,
+    mapped,
+    stacked,
+    step,
+    trajectory_spec,
+)
+from tests.oracle import Oracle
+
+Pair = collections.namedtuple("Pair", "s_tm1 s_t")
+SHAPES = [
+    *[(), (3,), (2, 0), (5000,), (30, 30), (24, 24, 1), (3, 12, 12, 3), (16, 16, 3, 2)],
+    *[(19, 21, depth) for depth in (2, 3, 4, 5, 9)],
+    *[(depth, 19, 21) for depth in (4, 9)],
+]
+DTYPES = ["uint8"] * 6 + ["bool", "int16", "float16", "float32", "uint64", "complex128"]
+
+
+def random_spec(random, depth=0):
+    if depth == 2 or random.random() < 0.4:
+        return ArraySpec(SHAPES[random.integers(len(SHAPES))], random.choice(DTYPES))
+    one, other = random_spec(random, depth + 1), random_spec(random, depth + 1)
+    return [{"b": one, "a": other}, (one, other), [one], Pair(one, one)][random.integers(4)]
+
+
+def random_value(random, spec, t):
+    """Mostly a sliding stack along the shorter end axis, sometimes noise or zeros."""
+    luck = random.random()
+    if luck < 0.1:
+        return np.zeros(spec.shape, spec.dtype)
+    if luck < 0.2 or len(spec.shape) < 3:
+        return random.integers(0, 256, spec.shape).astype(spec.dtype)
+    axis = 0 if spec.shape[0] < spec.shape[-1] else -1
+    shape = tuple(np.delete(spec.shape, axis))
+    frames = [frame(t + at, shape) for at in range(spec.shape[axis])]
+    return np.stack(frames, axis).astype(spec.dtype)
+
+
+def random_step(random, spec, t):
+    # Rewards, discounts and gamma are exact in binary, so any order of summing gives the same bits.
+    return step(
+        mapped(lambda leaf: random_value(random, leaf, t), spec),
+        np.int32(random.choice([FIRST, MID, LAST], p=[0.12, 0.78, 0.1])),
+        np.int32(random.choice([MID, LAST], p=[0.9, 0.1])),
+        np.float32(random.integers(1, 4)),
+        np.float32(random.choice([0, 1], p=[0.15, 0.85])),
+        np.int32(t),
+    )
+
+
+def compare(buffer, oracle, view, alpha):
+    expected = oracle.items(view)
+    assert buffer.starts(view).tolist() == list(expected)
+    masses = {key: 1.0 if alpha is None else oracle.priorities[key] ** alpha for key in expected}
+    total = sum(masses.values())
+    batches = [buffer.get(list(expected), view)] if expected else []
+    if total:
+        batches.append(buffer.sample(5, view))
+        assert all(masses[key] for key in batches[-1][1].keys)
+    else:
+        with pytest.raises(NotEnoughDataError, match="have .* need"):
+            buffer.sample(5, view)
+    for items, info in batches:
+        assert_same(items, stacked([expected[key] for key in info.keys]))
+        chances = [masses[key] / (total or 1) for key in info.keys]
+        np.testing.assert_allclose(info.probabilities, chances, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    observation = random_spec(random)
+    streams, length = int(random.integers(1, 4)), int(random.choice([1, 2, 3, 7, 20, 70]))
+    history = [None, None, 1, 4][random.integers(4)]
+    alpha = [None, 0.5, 1.0][random.integers(3)]
+    codec = ["auto", "auto", "auto", "none", "zstd", "snappy", zlib][random.integers(7)]
+    buffer = ReplayBuffer(
+        trajectory_spec(observation),
+        streams * length,
+        num_streams=streams,
+        sampler=Uniform() if alpha is None else Prioritized(alpha),
+        codec=codec,
+        history=history,
+        seed=seed,
+    )
+    oracle = Oracle(streams, length, history)
+    views = [Step(), Window(3), NStep(1, 0.5), NStep(4, 0.5), MonteCarlo(1), Episode(5)]
+    for t in range(160):
+        luck, stream = random.random(), int(random.integers(streams))
+        if luck < 0.6:
+            steps = [random_step(random, observation, t) for _ in range(streams)]
+            keys = buffer.add_batch(stacked(steps))
+            assert keys.tolist() == [oracle.add(*pair) for pair in enumerate(steps)]
+        elif luck < 0.72:
+            one, priority = random_step(random, observation, t), alpha and random.random() * 3
+            (key,) = buffer.add_batch(one, stream=stream, priorities=priority)
+            assert key == oracle.add(stream, one, priority)
+        elif luck < 0.8 and alpha:
+            keys, priorities = random.integers(0, t * streams + 1, 6), random.integers(0, 5, 6)
+            buffer.update_priorities(keys, priorities)
+            for key, priority in zip(keys, priorities):
+                oracle.set_priority(key, float(priority))
+        elif 0.8 < luck < 0.83:
+            buffer.cut(stream)
+            oracle.cut(stream)
+        elif 0.83 < luck < 0.84:
+            buffer.clear()
+            oracle.clear()
+        elif 0.84 < luck < 0.86:
+            buffer.save(tmp_path / "saved")
+            buffer = ReplayBuffer.load(tmp_path / "saved", data_spec=buffer.data_spec, codec=codec)
+        elif luck > 0.93:
+            compare(buffer, oracle, views[random.integers(len(views))], alpha)
+        assert len(buffer) == len(oracle)
+        check(buffer)
+    for view in views:
+        compare(buffer, oracle, view, alpha)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_any_nest_comes_back_exactly_with_any_stack_axis(seed):
+    random = np.random.default_rng(seed)
+    spec = {"z": random_spec(random), "image": ArraySpec((5, 40, 7), random.choice(DTYPES))}
+    frames = {"image": [0, 1, 2, -1, "whole", "column"][seed % 6]}
+    buffer, oracle = ReplayBuffer(spec, 9, frames=frames), Oracle(1, 9)
+    for t in range(25):
+        value = mapped(lambda leaf, t=t: random_value(random, leaf, t), spec)
+        assert buffer.add_batch(value) == oracle.add(0, value)
+    check(buffer)
+    for view in (Step(), Window(4)):
+        compare(buffer, oracle, view, None)

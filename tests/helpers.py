@@ -1,0 +1,119 @@
+"""Small specs, steps and checks that many tests share. Imports no TensorFlow."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from replay_tf import ArraySpec
+from replay_tf.core.nests import Nest
+from replay_tf.core.views import Trajectory
+
+ROOT = Path(__file__).parents[1]
+FIRST, MID, LAST = 0, 1, 2
+HAS_TF_AGENTS = importlib.util.find_spec("tf_agents") is not None
+needs_tf_agents = pytest.mark.skipif(not HAS_TF_AGENTS, reason="TF-Agents is not installed")
+
+INT, FLOAT = ArraySpec((), np.int32), ArraySpec((), np.float32)
+STACK = ArraySpec((24, 24, 3), np.uint8)
+
+
+def trajectory_spec(observation=INT):
+    return Trajectory(INT, observation, INT, (), INT, FLOAT, FLOAT)
+
+
+def step(observation, step_type=MID, next_step_type=MID, reward=0.0, discount=1.0, action=0):
+    return Trajectory(step_type, observation, action, (), next_step_type, reward, discount)
+
+
+def episode(rewards, *, first=0, terminal=True, boundary=True):
+    """Steps whose observations count up from `first`."""
+    last = len(rewards) - 1
+    steps = [
+        step(
+            first + t,
+            MID if t else FIRST,
+            LAST if t == last else MID,
+            reward,
+            discount=float(not (terminal and t == last)),
+        )
+        for t, reward in enumerate(rewards)
+    ]
+    return steps + [step(first + last + 1, LAST, FIRST)] * boundary
+
+
+def frame(number, shape=(24, 24)):
+    """A frame that compresses like a game's: a fixed background with a sprite on it."""
+    pixels = (np.arange(np.prod(shape)) // 7 % 50).astype(np.uint8)
+    sprite = np.frombuffer(int(number).to_bytes(4, "little") + b"\xff\xfe", np.uint8)
+    start = number * 13 % (pixels.size - len(sprite))
+    pixels[start : start + len(sprite)] = sprite
+    return pixels.reshape(shape)
+
+
+def stack(*numbers, shape=(24, 24)):
+    return np.stack([frame(number, shape) for number in numbers], axis=-1)
+
+
+def sliding(t):
+    return stack(t, t + 1, t + 2)
+
+
+def filled(buffer, steps):
+    for one in steps:
+        buffer.add_batch(one)
+    return buffer
+
+
+def everything(buffer, view=None):
+    return buffer.get(buffer.starts(view), view)[0]
+
+
+def leaves(nest):
+    found = []
+    Nest.of(nest, found)
+    return found
+
+
+def mapped(function, *nests):
+    return Nest.of(nests[0], []).pack(map(function, *map(leaves, nests)))
+
+
+def stacked(nests):
+    return mapped(lambda *values: np.stack(values), *nests)
+
+
+def spec_like(example):
+    return mapped(lambda value: ArraySpec(value.shape, value.dtype), example)
+
+
+def assert_same(got, expected):
+    """Bit for bit."""
+    assert Nest.of(got, []).paths() == Nest.of(expected, []).paths()
+    for mine, theirs in zip(map(np.asarray, leaves(got)), map(np.asarray, leaves(expected))):
+        assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
+        if mine.tobytes() != theirs.tobytes():
+            np.testing.assert_array_equal(mine, theirs)
+            pytest.fail("equal values in different bits")
+
+
+def check(buffer):
+    buffer._core.check_invariants()
+
+
+def python(code, *arguments, **environment):
+    """The command and the keywords that run `code` in a new process."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    return command, {"cwd": ROOT, "text": True, "env": {**os.environ, **environment}}
+
+
+def run_python(code, *arguments, **environment):
+    command, options = python(code, *arguments, **environment)
+    done = subprocess.run(command, capture_output=True, timeout=280, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,134 @@
+"""A replay buffer made of lists, which keeps every step whole and works everything out anew."""
+
+import numpy as np
+
+from replay_tf import Episode, MonteCarlo, NStep, Step, Window
+from replay_tf.core import views
+from tests.helpers import FIRST, LAST, mapped, stacked
+
+
+class Oracle:
+    def __init__(self, streams, length, history=None):
+        self.length, self.history = length, history
+        self.steps = [[] for _ in range(streams)]
+        self.cuts = [{0} for _ in range(streams)]
+        self.floors = [0] * streams
+        self.priorities, self.top = {}, 1.0
+
+    def add(self, stream, step, priority=None):
+        key = len(self.steps[stream]) * len(self.steps) + stream
+        self.steps[stream].append(step)
+        self.set_priority(key, self.top if priority is None else priority)
+        return key
+
+    def set_priority(self, key, priority):
+        position, stream = divmod(key, len(self.steps))
+        if position in self.stored(stream):
+            is_boundary = getattr(self.steps[stream][position], "step_type", None) == LAST
+            self.priorities[key] = 0.0 if is_boundary else priority
+            self.top = max(self.top, self.priorities[key])
+
+    def cut(self, stream):
+        self.cuts[stream].add(len(self.steps[stream]))
+
+    def clear(self):
+        self.floors, self.top = [len(steps) for steps in self.steps], 1.0
+        for stream in range(len(self.steps)):
+            self.cut(stream)
+
+    def stored(self, stream):
+        end = len(self.steps[stream])
+        return range(max(self.floors[stream], end - self.length), end)
+
+    def __len__(self):
+        return sum(len(self.stored(stream)) for stream in range(len(self.steps)))
+
+    def items(self, view):
+        """Each key that the view can start from, with its item."""
+        build = {
+            Step: lambda stream, position, _: self._sampled(stream, position),
+            Window: self._window,
+            NStep: self._transition,
+            MonteCarlo: self._monte_carlo,
+            Episode: self._episode,
+        }[type(view)]
+        found = {
+            position * len(self.steps) + stream: build(stream, position, view)
+            for stream in range(len(self.steps))
+            for position in self.stored(stream)
+        }
+        return {key: item for key, item in found.items() if item is not None}
+
+    def _begins(self, stream, position):
+        steps = self.steps[stream]
+        if position in self.cuts[stream] or steps[position - 1].step_type == LAST:
+            return True
+        if position == len(steps):
+            return False
+        has_ended = steps[position - 1].next_step_type == LAST and steps[position].step_type != LAST
+        return has_ended or steps[position].step_type == FIRST
+
+    def _sampled(self, stream, position):
+        step = self.steps[stream][position]
+        if not self.history:
+            return step
+        past = [step.observation]
+        while len(past) < self.history and not self._begins(stream, position):
+            position -= 1
+            past.insert(0, self.steps[stream][position].observation)
+        past = [mapped(np.zeros_like, past[0])] * (self.history - len(past)) + past
+        return step._replace(observation=mapped(lambda *frames: np.stack(frames, -1), *past))
+
+    def _rest(self, stream, position):
+        """The episode's steps from `position` on, and whether it is over."""
+        end = position + 1
+        while end < len(self.steps[stream]) and not self._begins(stream, end):
+            end += 1
+        return [self._sampled(stream, at) for at in range(position, end)], self._begins(stream, end)
+
+    def _with_ending(self, stream, position):
+        rest, is_over = self._rest(stream, position)
+        if is_over and rest[-1].step_type != LAST and rest[-1].discount == 0:
+            rest.append(rest[-1]._replace(step_type=np.int32(LAST)))
+        return rest, is_over
+
+    def _window(self, stream, position, view):
+        if position + view.n > len(self.steps[stream]):
+            return None
+        return stacked([self._sampled(stream, position + at) for at in range(view.n)])
+
+    def _transition(self, stream, position, view):
+        rest, is_over = self._with_ending(stream, position)
+        if len(rest) < 2 or len(rest) <= view.n and not is_over:
+            return None
+        *counted, final = rest[: view.n + 1]
+        reward, scale = 0.0, 1.0
+        for one in counted:
+            reward += scale * one.reward
+            discount = scale * one.discount
+            scale = discount * view.gamma
+        first, unknown = counted[0], np.float32("nan")
+        return views.Transition(
+            views.TimeStep(first.step_type, unknown, unknown, first.observation),
+            views.PolicyStep(first.action, (), first.policy_info),
+            views.TimeStep(
+                final.step_type, np.float32(reward), np.float32(discount), final.observation
+            ),
+        )
+
+    def _monte_carlo(self, stream, position, view):
+        rest, is_over = self._with_ending(stream, position)
+        if len(rest) < 2 or not is_over:
+            return None
+        acted = [one for one in rest if one.step_type != LAST]
+        total = 0.0
+        for one in reversed(acted):
+            total = one.reward + view.gamma * one.discount * total
+        return views.MonteCarloBatch(stacked(rest[:2]), np.float32(total), acted[-1].discount != 0)
+
+    def _episode(self, stream, position, view):
+        rest, is_over = self._rest(stream, position)
+        if rest[0].step_type != FIRST or not is_over:
+            return None
+        padded = (rest + [mapped(np.zeros_like, rest[0])] * view.max_steps)[: view.max_steps]
+        return views.EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))
