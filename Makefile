@@ -1,7 +1,7 @@
 # Every target builds the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-PYTEST_ARGS ?= --numprocesses=2
+PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
 
 BIN = $(VENV)/bin

@@ -8,11 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from replay_tf.actors.players import GymnasiumPlayer, Player, TimeStepPlayer
 from replay_tf.core import limits
 from replay_tf.core.buffer import core_of
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, ReplayTimeoutError
 from replay_tf.core.gymnasium_writer import GymnasiumWriter
+from replay_tf.core.players import GymnasiumPlayer, Player
 
 _RECENT_GAMES = 100
 _STOP_SECONDS = 30.0
@@ -36,6 +36,8 @@ class Collector:
             and hasattr(policy, "action")
             and not preprocessing
         ):
+            from replay_tf.agents.players import TimeStepPlayer
+
             self._player = TimeStepPlayer(buffer, stream, environment, policy)
         elif callable(policy) and hasattr(environment, "observation_space"):
             writer = GymnasiumWriter(buffer, stream, **preprocessing)

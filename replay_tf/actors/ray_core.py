@@ -100,7 +100,8 @@ class ShardedCore:
                 return recipe.build(selection, self.sampler, allocate)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
-    def batch_source(self, recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
+    @staticmethod
+    def batch_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
         return _Pipeline(recipe, count)
 
     def masses(self, recipe: Recipe) -> np.ndarray:

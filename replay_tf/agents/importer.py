@@ -93,7 +93,11 @@ def _tf_buffer(node: Node, core: Buffer) -> _Saved:
         names = ["_data_table", "_storage", *filter(None, leaf.path.split("/"))]
         if node.at(*names) is None:
             raise _misfit(f"it lacks {named(leaf.path)}")
-        readers.append(_table_reader(leaf, node.value(*names), len(ids)))
+        table = node.value(*names)
+        readers.append(_table_reader(leaf, table, len(ids)))
+        # After a single add every id is 0, and only the data shows where the streams are.
+        if added == 1 and np.count_nonzero(table) != np.count_nonzero(table[rows]):
+            raise _misfit(f"it has another number of streams than the buffer's {streams}")
     return _Saved(rows, readers)
 
 

@@ -89,9 +89,13 @@ class PyHashedReplayBuffer(DropIn):
         if single_deterministic_pass:
             dataset = self._single_pass(request, num_steps, num_parallel_calls)
         else:
-            sample = functools.partial(self._sample, request=request, allocate=SlabPool())
+            sample = self._sample
+
+            def new_sampler() -> Callable[[Buffer], list[np.ndarray]]:
+                return functools.partial(sample, request=request, allocate=SlabPool())
+
             outputs, pack = request.outputs(), request.nest.pack
-            dataset = endless(self._core, sample, outputs, pack, num_parallel_calls)
+            dataset = endless(self._core, new_sampler, outputs, pack, num_parallel_calls)
         if sequence_preprocess_fn is None:
             return dataset
         # Wrapped, since tf.data spreads a plain tuple over a function's arguments.

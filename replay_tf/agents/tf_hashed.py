@@ -99,8 +99,9 @@ class TFHashedReplayBuffer(DropIn):
             )
             dataset = parts.map(unconverted(lambda items, ids: (items, BufferInfo(ids, ()))))
         else:
-            sample = _Sampler(request, SlabPool())
-            dataset = endless(self._core, sample, sample.outputs, sample.pack, num_parallel_calls)
+            form = _Sampler(request, fresh_slab)
+            new_sampler = lambda: _Sampler(request, SlabPool())  # noqa: E731
+            dataset = endless(self._core, new_sampler, form.outputs, form.pack, num_parallel_calls)
         if sequence_preprocess_fn is None:
             return dataset
         return preprocessed(
@@ -111,7 +112,7 @@ class TFHashedReplayBuffer(DropIn):
     def _add_batch(self, items: Any) -> Any:
         leaves = self._core.layout.nest.flatten(items)
         if not tf.executing_eagerly():
-            return tf.group(add_op(self._core, leaves))
+            return _as_op(add_op(self._core, leaves))
         self._core.add(leaves)
         return None
 
@@ -121,7 +122,10 @@ class TFHashedReplayBuffer(DropIn):
     ) -> tuple[Any, BufferInfo]:
         request = Request(self._core, sample_batch_size, num_steps)
         sample = _Sampler(request, fresh_slab)
-        items, info = sample.pack(call_op(self._core, sample, [], sample.outputs, "sample"))
+        try:
+            items, info = sample.pack(call_op(self._core, sample, [], sample.outputs, "sample"))
+        except InvalidArgumentError as error:  # Eagerly, an op's exception comes as it is.
+            raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
         if time_stacked or num_steps is None:
             return items, info
         steps = request.unstacked([*request.nest.flatten(items), info.ids])
@@ -140,7 +144,7 @@ class TFHashedReplayBuffer(DropIn):
     def _clear(self, clear_all_variables: bool = False) -> Any:
         # The original's ids start again from 0.
         clear = functools.partial(Buffer.clear, reuse_keys=True)
-        return tf.group(effect_op(self._core, clear, [], "clear"))
+        return _as_op(effect_op(self._core, clear, [], "clear"))
 
 
 class _Sampler:
@@ -165,6 +169,11 @@ class _Sampler:
 
     def pack(self, tensors: list) -> tuple[Any, BufferInfo]:
         return self._request.nest.pack(tensors[:-2]), BufferInfo(*tensors[-2:])
+
+
+def _as_op(tensor: tf.Tensor) -> Any:
+    """An operation, as the original gives, except where a `tf.function` could not return one."""
+    return tensor if tf.inside_function() else tf.group(tensor)
 
 
 def _refuse_empty_pass() -> None:

@@ -32,7 +32,7 @@ _VIEWS = [views.Window(2), views.NStep(3, 0.9), views.MonteCarlo(0.9), views.Epi
 
 
 def fuzz(options: Options, report: Report) -> None:
-    """Each mutated snapshot must be refused, or load to a sound buffer. Anything else ends the run."""
+    """A mutated snapshot must be refused, or load to a sound buffer. All else ends the run."""
     found = fuzz_in_checked_process(options.scaled(10_000))
     report.row("Mutated snapshots", "count", found)
     report.at_most("fuzzing: slowest snapshot, s", found["slowest s"], 5)

@@ -91,7 +91,7 @@ class TfUniform(_TfAgents):
         from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 
         self.buffer = TFUniformReplayBuffer(tf_agents_spec(example), 1, capacity)
-        self._add = tf.function(self.buffer.add_batch, autograph=False)
+        self._add = tf.function(lambda step: self.buffer.add_batch(step) and None, autograph=False)
 
     def add(self, prepared: Any) -> None:
         self._add(prepared)

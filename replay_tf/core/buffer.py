@@ -155,7 +155,8 @@ class Buffer:
             self.throttle.settle(unused_samples=count)
             raise
 
-    def batch_source(self, recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
+    @staticmethod
+    def batch_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
         """A function that samples one batch after another from the buffer that it is given."""
         slabs = SlabPool()
         return lambda buffer: buffer.sample(recipe, count, slabs)

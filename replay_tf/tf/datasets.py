@@ -1,6 +1,8 @@
 """Batches as a `tf.data.Dataset`."""
 
+import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,24 +25,30 @@ def sample_dataset(
     core: Any, recipe: Recipe, count: int, num_parallel_calls: Any
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
-    sample = core.batch_source(recipe, count)
+    new_sampler = functools.partial(type(core).batch_source, recipe, count)
     ticks = None
     if core.throttle:
         core.throttle.check_batch(count)
         ticks = _ticks_when_ready(core, recipe, count)
     outputs = batch_outputs(recipe, count)
-    return endless(core, sample, outputs, recipe.nest.pack, num_parallel_calls, ticks)
+    return endless(core, new_sampler, outputs, recipe.nest.pack, num_parallel_calls, ticks)
 
 
 def endless(
     core: Any,
-    sample: Callable[[Any], list[np.ndarray]],
+    new_sampler: Callable[[], Callable[[Any], list[np.ndarray]]],
     outputs: list[tuple[tuple, Any]],
     pack: Callable[[list], Any],
     num_parallel_calls: Any,
     ticks: tf.data.Dataset | None = None,
 ) -> tf.data.Dataset:
-    """What `sample(core)` gives, again and again."""
+    """What a sampler gives for the core, again and again."""
+    # TensorFlow never lets go of a callback, so the sampler and its memory belong to the dataset.
+    sampler = new_sampler()
+    reference = weakref.ref(sampler)
+
+    def sample(owner: Any) -> list[np.ndarray]:
+        return (reference() or new_sampler())(owner)
 
     def tensors(owner: Any, _: Any) -> Any:
         return pack(call_op(owner, interrupts.passing_ctrl_c(sample), [], outputs, "sample"))
@@ -48,6 +56,7 @@ def endless(
     if ticks is None:
         ticks = tf.data.Dataset.from_tensors(True).repeat()
     batches = mapped(ticks, core, tensors, num_parallel_calls, inline=True)
+    batches._replay_tf_sampler = sampler
     return shortcuts.quickly_packed(without_read_ahead(batches), pack)
 
 

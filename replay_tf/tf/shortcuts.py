@@ -57,5 +57,11 @@ class _QuickIterator(_Iterator):
     def __next__(self) -> Any:
         if not tf.executing_eagerly():
             return super().__next__()
-        resource = self._iterator_resource
-        return self._pack(tf.raw_ops.IteratorGetNext(iterator=resource, **self._outputs))
+        try:
+            tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
+        except RuntimeError as error:
+            # This is how TensorFlow reports a Ctrl-C that arrives as an op fails.
+            if "REPLACED BY KeyboardInterrupt" in str(error):
+                raise KeyboardInterrupt from None
+            raise
+        return self._pack(tensors)

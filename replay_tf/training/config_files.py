@@ -19,6 +19,7 @@ from replay_tf.training.settings import Settings
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
 _BINDING = re.compile(r"\s*([\w./]+\.\w+)\s*=(?!=)\s*(.*)")
+_MACRO = re.compile(r"^\s*(\w+)\s*=", re.MULTILINE)
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "}
 )
@@ -49,11 +50,17 @@ def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     gin.clear_config()
     _parse_file(_found(config, Path()), depth=0)
     for binding in bindings:
+        if macro := _MACRO.match(binding):
+            if macro[1].islower():
+                raise _unknown(f"--gin_param={binding}", macro[1])
         _parse([_quoted(binding.translate(_TYPOGRAPHY))], f"--gin_param={binding}")
     try:
+        gin.finalize()  # Checks that every macro has a value.
         groups = {name: make() for name, make in _GROUPS.items()}
     except (ValueError, TypeError) as error:
         raise InvalidArgumentError(_first_line(error)) from None
+    finally:
+        gin.clear_config()
     # gin makes subclasses, which could not be sent to an actor process.
     kinds = {field.name: field.type for field in dataclasses.fields(Settings)}
     return Settings(**{name: kinds[name](**vars(group)) for name, group in groups.items()})  # type: ignore[operator]
@@ -79,7 +86,11 @@ def _found(name: str, folder: Path) -> Path:
 def _parse_file(path: Path, depth: int) -> None:
     if depth > _MAX_INCLUDES or path.stat().st_size > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
-    lines = _decoded(path.read_bytes()).translate(_TYPOGRAPHY).splitlines()
+    text = _decoded(path.read_bytes()).translate(_TYPOGRAPHY)
+    for name in _MACRO.findall("\n".join(text.splitlines())):
+        if any(binding.endswith(f".{name}") for binding in _BINDINGS) and f"%{name}" not in text:
+            raise _unknown(str(path), name)
+    lines = text.splitlines()
     pending: list[str] = []
     for number, line in enumerate(lines):
         if included := _INCLUDE.fullmatch(line):
@@ -105,10 +116,7 @@ def _parse(lines: list[str], where: str) -> None:
         if binding := _BINDING.match(line):
             lines[number] = line.lstrip()
             if binding[1] not in _BINDINGS:
-                raise InvalidArgumentError(
-                    f"{where}: there is no setting {binding[1]!r}; "
-                    f"did you mean {nearest(binding[1], _BINDINGS)!r}?"
-                )
+                raise _unknown(where, binding[1])
     try:
         gin.parse_config("\n".join(lines).rstrip("\x1a") + "\n")
     except SyntaxError as error:
@@ -119,6 +127,13 @@ def _parse(lines: list[str], where: str) -> None:
         ) from None
     except (ValueError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
         raise InvalidArgumentError(f"{where}: {_first_line(error)}") from None
+
+
+def _unknown(where: str, name: str) -> InvalidArgumentError:
+    choices = [binding for binding in _BINDINGS if binding.endswith(f".{name}")] or _BINDINGS
+    return InvalidArgumentError(
+        f"{where}: there is no setting {name!r}; did you mean {nearest(name, choices)!r}?"
+    )
 
 
 def _quoted(binding: str) -> str:

@@ -69,9 +69,11 @@ class _TimedIterator:
         self.seconds = tf.Variable(0, dtype=tf.float64, trainable=False)
 
     def __next__(self) -> Any:
-        # Stateful ops in a function run in program order.
         started = tf.timestamp()
-        element = next(self._iterator)
+        with tf.control_dependencies([started]):
+            element = next(self._iterator)
         with tf.control_dependencies(tf.nest.flatten(element)):
-            self.seconds.assign_add(tf.timestamp() - started)
-        return element
+            counted = self.seconds.assign_add(tf.timestamp() - started)
+        # Without this, the second reading could be put off until after the update.
+        with tf.control_dependencies([counted]):
+            return tf.nest.map_structure(tf.identity, element)

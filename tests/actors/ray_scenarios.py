@@ -1,0 +1,208 @@
+"""What test_ray.py runs, on one real two-node cluster in a loopback-only network namespace."""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+
+import numpy as np
+import pytest
+
+import replay_tf
+from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Step, Uniform, Window
+from replay_tf.benchmarks.local_ray import local_cluster
+from tests.helpers import (
+    HAS_TF_AGENTS,
+    STACK,
+    assert_same,
+    episode,
+    filled,
+    sliding,
+    trajectory_spec,
+)
+
+SPEC = trajectory_spec(STACK)
+
+
+def steps(stream, episodes):
+    played = [
+        one
+        for number in range(episodes)
+        for one in episode([1, 2, 3], first=100 * stream + 4 * number)
+    ]
+    return [one._replace(observation=sliding(one.observation)) for one in played]
+
+
+def twins(sampler, **options):
+    """Three uneven streams, in two shards and in one buffer."""
+    import ray
+
+    @ray.remote(num_cpus=0)
+    def write(writer, own):
+        filled(writer, own).close()
+
+    sharded = replay_tf.RayReplayBuffer(
+        SPEC, 36, num_shards=2, num_streams=3, sampler=sampler, seed=0, **options
+    )
+    single = replay_tf.ReplayBuffer(SPEC, 36, num_streams=3, sampler=sampler, **options)
+    played = [steps(stream, episodes) for stream, episodes in enumerate((4, 1, 2))]
+    ray.get(write.remote(sharded.writer(0), played[0]))
+    for stream, own in enumerate(played):
+        if stream:
+            filled(sharded.writer(stream), own).close()
+        for one in own:
+            single.add_batch(one, stream=stream)
+    if sampler != Uniform():
+        for buffer in (sharded, single):
+            buffer.update_priorities(single.starts(), single.starts() % 5 + 1)
+    return sharded, single
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def items_probabilities_and_weights_match_a_single_buffer(cluster):
+    for sampler, options in (
+        (Prioritized(0.7, 0.5), {}),
+        (Uniform(), {"codec": "zstd", "history": 2}),
+    ):
+        sharded, single = twins(sampler, **options)
+        for view in (Step(), Window(2), NStep(2, 0.5), MonteCarlo(0.5), Episode(6)):
+            streamed = next(iter(sharded.as_dataset(16, view).skip(4)))
+            for items, info in (
+                sharded.sample(16, view),
+                sharded.get(single.starts(view), view),
+                streamed,
+            ):
+                expected, expected_info = single.get(info.keys, view)
+                assert_same(items, expected)
+                np.testing.assert_allclose(info[1:], expected_info[1:], rtol=1e-6)
+        assert len(sharded) == sharded.stats().steps == len(single)
+        sharded.close()
+
+
+def frequencies_match_a_single_buffer(cluster):
+    for sampler in (Uniform(), Prioritized(0.7)):
+        sharded, single = twins(sampler)
+        keys, batches = single.starts(NStep(2, 1)), sharded.batches(64, NStep(2, 1))
+        drawn = np.concatenate([next(batches)[1].keys for _ in range(150)])
+        expected = single.get(keys, NStep(2, 1))[1].probabilities * len(drawn)
+        chi_square = ((np.bincount(drawn)[keys] - expected) ** 2 / expected).sum()
+        assert chi_square < len(keys) + 4 * math.sqrt(2 * len(keys))
+        sharded.close()
+
+
+def a_checkpoint_round_trips_and_a_misfit_changes_nothing(cluster):
+    import tensorflow as tf
+
+    sharded, _ = twins(Prioritized())
+    with tempfile.TemporaryDirectory() as folder:
+        path = tf.train.Checkpoint(replay=sharded).save(f"{folder}/ckpt")
+        expected = sharded.sample(9, Window(2))
+        sharded.clear()
+        with pytest.raises(replay_tf.NotEnoughDataError, match="shard 1: have 0 steps"):
+            sharded.sample(1)
+        tf.train.Checkpoint(replay=sharded).restore(path).assert_consumed()
+        assert_same(sharded.sample(9, Window(2)), expected)
+        with replay_tf.RayReplayBuffer(STACK, 9, num_shards=2, num_streams=3) as other:
+            filled(other.writer(1), [sliding(0)]).close()
+            with pytest.raises(replay_tf.SnapshotError, match="does not fit"):
+                tf.train.Checkpoint(replay=other).restore(path)
+            assert_same(other.sample(1)[0][0], sliding(0))
+    sharded.close()
+
+
+def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
+    import ray
+
+    sharded, single = twins(Prioritized())
+    sharded.snapshot_shards()
+    writer, batches = filled(sharded.writer(1), steps(7, 1)), sharded.batches(64)
+    writer.flush()
+    next(batches)
+    assert len(sharded) == len(single) + 4
+    shard = sharded._core.shards[1]
+    shard.close()  # So that it stays away until it is watched again.
+    ray.kill(shard.handle, no_restart=False)
+    until(lambda: len(sharded) == len(single) - 4)
+    for _ in range(5):
+        _, info = next(batches)
+    assert set(info.keys % 3) == {0, 2}
+    shard._stop.clear()
+    shard.watch()
+    until(lambda: len(sharded) == len(single))
+    assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
+    with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
+        filled(writer, steps(8, 1)).flush()
+    filled(writer, steps(9, 1)).close()
+    assert len(sharded) == len(single) + 4
+    sharded.close()
+
+
+def the_ape_x_config_trains_and_can_be_inspected(cluster):
+    with tempfile.TemporaryDirectory() as root:
+        command = [sys.executable, "-m", "replay_tf.cli.main"]
+        options = [
+            "--config=apex_pong_ray",
+            f"--root_dir={root}",
+            "--steps=1400",
+            "--gin_param=actors.count=2",
+        ]
+        environment = {**os.environ, "RAY_ADDRESS": cluster.address}
+        for arguments, expected in (
+            (["train", *options], "with 25 updates"),
+            (["inspect", root], "2 in 2 shards"),
+        ):
+            done = subprocess.run(
+                [*command, *arguments], env=environment, capture_output=True, text=True, timeout=240
+            )
+            assert expected in done.stdout, done.stdout + done.stderr
+
+
+def a_shard_moves_when_its_node_dies(cluster):
+    sharded, single = twins(Uniform())
+    sharded.snapshot_shards()
+    import ray
+
+    def nodes():
+        where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
+        return set(
+            ray.get([shard.handle.__ray_call__.remote(where) for shard in sharded._core.shards])
+        )
+
+    assert len(nodes()) == 2
+    cluster.remove_node(next(iter(cluster.worker_nodes)))
+    until(lambda: len(sharded) < len(single))
+    until(lambda: len(sharded) == len(single))
+    assert len(nodes()) == 1
+    assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
+    sharded.close()
+
+
+SCENARIOS = [
+    items_probabilities_and_weights_match_a_single_buffer,
+    frequencies_match_a_single_buffer,
+    a_checkpoint_round_trips_and_a_misfit_changes_nothing,
+    a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
+    *[the_ape_x_config_trains_and_can_be_inspected] * HAS_TF_AGENTS,
+    a_shard_moves_when_its_node_dies,
+]
+
+
+def run_all():
+    """Each scenario's traceback, or None."""
+    failures = {}
+    with local_cluster() as cluster:
+        for scenario in SCENARIOS:
+            try:
+                failures[scenario.__name__] = scenario(cluster)
+            except BaseException:
+                failures[scenario.__name__] = traceback.format_exc()
+    return failures

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from replay_tf.benchmarks.isolation import isolated, loopback_prefix
+from tests.actors import ray_scenarios
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
+
+
+@pytest.fixture(scope="module")
+def failures():
+    if loopback_prefix() is None and not os.environ.get("REPLAY_TF_REQUIRE_RAY"):
+        pytest.skip("Ray is started only in a loopback-only network namespace")
+    return isolated(ray_scenarios.run_all, loopback_only=True, PYTHONPATH=str(ROOT))
+
+
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in ray_scenarios.SCENARIOS])
+def test_on_a_two_node_cluster(name, failures):
+    assert failures[name] is None, failures[name]

@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from replay_tf import ArraySpec, Prioritized, ReplayBuffer
+from replay_tf.cli.main import main
+from tests.helpers import INT, STACK, episode, filled, sliding, step, trajectory_spec
+
+
+def example(spec=STACK, observe=sliding, **options):
+    steps = (
+        episode([9, 9]) + episode([1, 2], first=10) + episode([4, 1, 0], first=20) + [step(30, 0)]
+    )
+    buffer = ReplayBuffer(trajectory_spec(spec), 10, sampler=Prioritized(beta=lambda: 1), **options)
+    return filled(buffer, (one._replace(observation=observe(one.observation)) for one in steps))
+
+
+@pytest.mark.parametrize("target", ["file", "ckpt-1", "ckpt-1.index", "checkpoint", "."])
+def test_it_reads_whatever_holds_a_buffer(tmp_path, capsys, target):
+    buffer = example()
+    buffer.save(tmp_path / "file")
+    tf.train.Checkpoint(deep=tf.train.Checkpoint(replay=buffer)).save(str(tmp_path / "ckpt"))
+    assert main(["inspect", str(tmp_path / target), "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["steps"], figures["unique_frames"]) == (10, buffer.stats().unique_frames)
+    assert (figures["episodes"], figures["returns"]) == (2, {"min": 3, "mean": 4, "max": 5})
+    assert figures["spec"]["observation"] == {"shape": [24, 24, 3], "dtype": "uint8", "frames": 2}
+
+
+@pytest.mark.parametrize("name", ["file", "ckpt.data-00000-of-00001", "ckpt.index"])
+def test_damage_gives_one_line_and_a_failing_status(tmp_path, capsys, name):
+    example().save(tmp_path / "file")
+    tf.train.Checkpoint(replay=example()).write(str(tmp_path / "ckpt"))
+    data = bytearray((tmp_path / name).read_bytes())
+    data[len(data) // 5] ^= 1
+    (tmp_path / name).write_bytes(data)
+    assert main(["inspect", str(tmp_path / name)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "damaged" in line
+
+
+def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):
+    ReplayBuffer({"\x1b[2J": INT}, 5).save(tmp_path / "file")
+    assert main(["inspect", str(tmp_path / "file")]) == 0
+    assert "\\x1b[2J: int32[]" in capsys.readouterr().out
+    assert main(["inspect", str(tmp_path / "file"), f"--png={tmp_path}/x.png"]) == 1
+    assert "no images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((24, 24, 4), {}),
+        ((4, 24, 24), {}),
+        ((24, 24, 9), {}),
+        ((2, 24, 24, 3), {}),
+        ((24, 24), {"history": 2}),
+    ],
+)
+def test_pictures_show_the_stored_pixels(tmp_path, shape, options):
+    shade = lambda t: np.full(shape, 100 + t, np.uint8)  # noqa: E731
+    example(ArraySpec(shape, np.uint8), shade, **options).save(tmp_path / "file")
+    pictures = [f"--png={tmp_path}/sheet.png", f"--gif={tmp_path}/episode.gif"]
+    assert main(["inspect", str(tmp_path / "file"), *pictures]) == 0
+    with Image.open(tmp_path / "sheet.png") as sheet, Image.open(tmp_path / "episode.gif") as gif:
+        large_areas = np.flatnonzero(np.bincount(np.asarray(sheet)[..., 0].ravel()) > 20_000)
+        assert {110, 111, 112, 120, 123} <= set(large_areas)
+        shades = [gif.seek(at) or gif.convert("L").getpixel((99, 99)) for at in range(gif.n_frames)]
+    assert shades == [120, 121, 122, 123]

@@ -1,0 +1,60 @@
+import ast
+import shutil
+
+import pytest
+
+import replay_tf
+from tests.helpers import HAS_TF_AGENTS, ROOT, run_python
+
+LAYERS = ["cli", "benchmarks", "inspection", "training", "actors", "agents", "tf", "core"]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    above = LAYERS[: LAYERS.index(layer)]
+    banned = {
+        "core": {"tensorflow", "tf_agents"},
+        "tf": {"tf_agents"},
+        "actors": {"tf_agents"},
+    }.get(layer, ())
+    paths = list((ROOT / "replay_tf" / layer).rglob("*.py"))
+    assert paths
+    for path in paths:
+        for package, *inside in imports_of(path):
+            assert package not in banned, path
+            assert package != "replay_tf" or not inside or inside[0] not in above, path
+
+
+def test_every_public_name_loads_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name, module in replay_tf._MODULE_OF.items():
+        assert f"`{name}" in manual
+        if HAS_TF_AGENTS or not module.startswith("agents"):
+            assert getattr(replay_tf, name).__name__ == name
+
+
+def test_it_works_where_no_kernel_cache_can_be_written(tmp_path):
+    shutil.copytree(
+        ROOT / "replay_tf", tmp_path / "replay_tf", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    # A file in a folder's place stops root too, as permissions would not.
+    (blocked := tmp_path / "replay_tf/core/kernels/__pycache__").touch()
+    code = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        from replay_tf.core import specs
+        from replay_tf.core.buffer import Buffer
+        buffer = Buffer(specs.ArraySpec((), "int32"), 5)
+        buffer.add([7])
+        print(specs.__file__.startswith(sys.argv[1]), buffer.sample(buffer.recipe(None), 1)[0])
+    """
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "cache"))
+    assert run_python(code, tmp_path, **homes) == "True [7]\n"

@@ -1,0 +1,227 @@
+import gc
+import signal
+import subprocess
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import replay_tf
+from replay_tf import (
+    Episode,
+    InvalidStepError,
+    MonteCarlo,
+    NStep,
+    Prioritized,
+    RateLimiter,
+    ReplayBuffer,
+    Step,
+    Window,
+)
+from tests.helpers import (
+    INT,
+    STACK,
+    assert_same,
+    episode,
+    everything,
+    filled,
+    python,
+    run_python,
+    sliding,
+    spec_like,
+    stacked,
+    trajectory_spec,
+)
+
+VIEWS = [Step(), Window(2), NStep(3, 0.9), MonteCarlo(0.9), Episode(9)]
+
+
+def played():
+    buffer = ReplayBuffer(trajectory_spec(STACK), 99, sampler=Prioritized(), history=2, seed=0)
+    return filled(
+        buffer, (s._replace(observation=sliding(s.observation)) for s in episode([1] * 6))
+    )
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_every_way_of_sampling_gives_the_same_batches_with_static_shapes(view):
+    expected = played().sample(4, view)
+    signature = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), expected)
+    ways = [
+        lambda b: next(b.batches(4, view)),
+        lambda b: next(iter(b.as_dataset(4, view))),
+        lambda b: next(iter(b.as_dataset(4, view).prefetch(2))),
+        lambda b: next(iter(b.as_dataset(4, view).unbatch().batch(4))),
+        lambda b: tf.function(lambda it: next(it))(iter(b.as_dataset(4, view))),
+        lambda b: tf.function(lambda: b.sample(4, view))(),
+        lambda b: tf.function(lambda keys: b.get(keys, view))(tf.constant(expected[1].keys)),
+        lambda b: next(
+            iter(
+                tf.data.Dataset.from_generator(
+                    lambda: b.batches(4, view), output_signature=signature
+                )
+            )
+        ),
+    ]
+    for way in ways:
+        assert_same(way(played()), expected)
+    buffer = played()
+    assert buffer.as_dataset(4, view).element_spec == signature
+    assert buffer.sample_spec(view) == tf.nest.map_structure(
+        lambda s: tf.TensorSpec(s.shape[1:], s.dtype), signature[0]
+    )
+
+
+def test_dicts_keep_their_fields_apart_whatever_their_order():
+    buffer = filled(ReplayBuffer({"z": INT, "a": INT}, 9), [{"a": 1, "z": 2}])
+    items, _ = next(iter(buffer.as_dataset(1)))
+    assert (int(items["a"][0]), int(items["z"][0])) == (1, 2)
+
+
+@pytest.mark.parametrize("calls", [None, 3])
+def test_batches_that_are_kept_stay_as_they_were(seaquest, calls):
+    buffer = filled(ReplayBuffer(spec_like(seaquest[0]), 2000), seaquest)
+    dataset = buffer.as_dataset(64, Window(2), num_parallel_calls=calls).prefetch(2)
+    kept = [
+        (items.observation[1:], info)
+        for number, (items, info) in zip(range(30), dataset)
+        if number % 3
+    ]
+    for observations, info in kept:
+        assert_same(
+            observations[:, 1], np.stack([seaquest[key + 1].observation for key in info.keys[1:]])
+        )
+
+
+def test_tensorflow_adopts_the_frames_without_a_copy(monkeypatch):
+    buffer, slabs = filled(ReplayBuffer(STACK, 9), [sliding(0)]), []
+    allocate = replay_tf.core.memory.huge_paged
+    monkeypatch.setattr(
+        "replay_tf.core.memory.huge_paged", lambda size: slabs.append(allocate(size)) or slabs[-1]
+    )
+    batch, _ = next(iter(buffer.as_dataset(2)))
+    slabs[0][:] = 7
+    assert (batch.numpy() == 7).all()
+
+
+def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
+    buffer = ReplayBuffer(INT, 9)
+    iterator, unused = iter(buffer.as_dataset(2)), iter(buffer.as_dataset(2).prefetch(2))
+    with pytest.raises(tf.errors.OpError, match="have 0 steps, need 1"):
+        next(iterator)
+    buffer.add_batch(5)
+    assert next(iterator)[0].numpy().tolist() == next(unused)[0].numpy().tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("limiter", [None, RateLimiter()])
+def test_a_dataset_does_not_keep_its_buffer_alive(limiter):
+    buffer = filled(ReplayBuffer(INT, 9, rate_limiter=limiter), [1])
+    iterator, core = iter(buffer.as_dataset(2)), weakref.ref(buffer._core)
+    next(iterator)
+    del buffer
+    gc.collect()
+    assert core() is None
+    with pytest.raises(tf.errors.OpError, match="has been deleted"):
+        next(iterator)
+
+
+def test_a_traced_add_of_a_numpy_constant_adds_at_every_call():
+    buffer = ReplayBuffer(STACK, 9)
+    add = tf.function(lambda: buffer.add_batch(sliding(0)))
+    assert [int(add()[0]) for _ in range(3)] == [0, 1, 2]
+    assert_same(everything(buffer), stacked([sliding(0)] * 3))
+    with pytest.raises(InvalidStepError, match=r"got \(8, 24, 24, 3\)"):
+        tf.function(buffer.add_batch)(tf.zeros((8, *STACK.shape), tf.uint8))
+    tf.function(buffer.clear)()
+    assert len(buffer) == 0
+
+
+def test_a_limited_dataset_waits_and_times_out_and_can_be_deleted_while_it_waits():
+    buffer = ReplayBuffer(INT, 9, rate_limiter=RateLimiter(2, 1, tolerance=2, timeout=0.3))
+    with pytest.raises(tf.errors.OpError, match="have 0 steps, need min_size=2"):
+        next(iter(buffer.as_dataset(2)))
+    buffer = ReplayBuffer(INT, 9, rate_limiter=RateLimiter(2, 1, tolerance=2, timeout=1000))
+    iterator = iter(buffer.as_dataset(2).prefetch(2))
+    threading.Timer(0.3, filled, (buffer, [4, 4])).start()
+    assert next(iterator)[0].numpy().tolist() == [4, 4]
+    time.sleep(0.2)
+    del iterator  # Its thread is waiting for the next batch, and would for 1000 s.
+    threading.Timer(0.3, buffer.close).start()
+    with pytest.raises(tf.errors.OpError, match="closed"):
+        next(iter(buffer.as_dataset(2).prefetch(2)))
+
+
+PREFETCHING = """
+    import numpy as np, replay_tf, sys
+    spec = replay_tf.ArraySpec((84, 84, 4), "uint8")
+    limiter = replay_tf.RateLimiter(1, 1, tolerance=256, timeout=1000)
+    buffers = [replay_tf.ReplayBuffer(spec, 9, rate_limiter=one) for one in (None, limiter)]
+    for buffer in buffers:
+        buffer.add_batch(np.zeros(spec.shape, "uint8"))
+    busy, blocked = (iter(buffer.as_dataset(256).prefetch(20)) for buffer in buffers)
+    inline = iter(buffers[0].as_dataset(256))
+    next(blocked), next(inline), next(busy)
+"""
+
+
+def test_exit_with_prefetching_iterators_alive():
+    assert run_python(PREFETCHING + "    print('done')") == "done\n"
+
+
+def test_ctrl_c_arrives_as_itself_while_a_batch_is_awaited_or_built():
+    code = """
+    for iterator in (blocked, inline, inline, inline):
+        try:
+            print("ready", flush=True)
+            while True:
+                next(iterator)
+        except KeyboardInterrupt:
+            pass
+    """
+    command, options = python(PREFETCHING + code)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
+        try:
+            for _ in range(4):
+                assert child.stdout.readline() == "ready\n"
+                time.sleep(0.3)
+                child.send_signal(signal.SIGINT)
+            assert child.wait(120) == 0
+        finally:
+            child.kill()
+
+
+def test_mirrored_strategy_gives_each_replica_its_part():
+    code = """
+        import tensorflow as tf, replay_tf
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        buffer = replay_tf.ReplayBuffer(tf.TensorSpec([], tf.int32), 9)
+        buffer.add_batch(3)
+        dataset = buffer.as_dataset(4)
+        for spread in (
+            strategy.experimental_distribute_dataset(dataset),
+            strategy.distribute_datasets_from_function(lambda _: dataset),
+        ):
+            total = tf.function(lambda it: strategy.run(tf.reduce_sum, (next(it)[0],)))(iter(spread))
+            print(*(int(part) for part in total.values))
+    """
+    assert run_python(code).split() == ["6", "6", "12", "12"]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_summaries_hold_the_stats(tmp_path, traced):
+    buffer = filled(ReplayBuffer(STACK, 9), map(sliding, range(4)))
+    buffer.sample(50)
+    write = lambda: replay_tf.write_summaries(buffer, 7)  # noqa: E731
+    writer = tf.summary.create_file_writer(str(tmp_path))
+    with writer.as_default():
+        (tf.function(write) if traced else write)()
+    writer.close()
+    events = tf.compat.v1.train.summary_iterator(str(next(tmp_path.iterdir())))
+    values = {v.tag: float(tf.make_ndarray(v.tensor)) for e in events for v in e.summary.value}
+    assert (values["replay/steps"], values["replay/references_per_frame"]) == (4, 2)
+    assert 1 < values["replay/mean_sample_age"] < 2
