@@ -12,11 +12,11 @@ HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_sp
 .PHONY: test test-without-tf-agents demo lint venv venv-without-tf-agents
 
 test: venv
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
 
 # Differs from `test` only on Python 3.12 and later, where TF-Agents is not a dependency.
 test-without-tf-agents: venv-without-tf-agents
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
 
 demo: venv
 	$(BIN)/replay-tf train --config=dqn_pong --root_dir="$(DEMO_DIR)" --steps=5000

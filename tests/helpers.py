@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -117,3 +118,7 @@ def run_python(code, *arguments, **environment):
     done = subprocess.run(command, capture_output=True, timeout=280, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

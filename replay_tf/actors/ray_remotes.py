@@ -21,7 +21,11 @@ class RemoteShard:
     ) -> None:
         self.number, self.streams, self.shelf = number, blueprint.streams, shelf
         self.timeout = timeout
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **options, "max_restarts": -1}
+        # Ray's SPREAD places actors that ask for no resources at random.
+        nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        in_turn = strategy(nodes[number % len(nodes)], soft=True)
+        options = {"num_cpus": 0, "scheduling_strategy": in_turn, **options, "max_restarts": -1}
         self.handle = ray.remote(Shard).options(**options).remote(blueprint)
         self.is_up = True
         self.snapshot: list[tuple[Any, int]] = []  # Parts in Ray's object store, and their sizes.

@@ -102,13 +102,13 @@ def merged(shipments: Sequence[Shipment], schemes: Sequence[list], order: np.nda
     def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(arrays)[order]
 
-    keys, masses, rows, lengths, returns, *_ = zip(*(part.selection for part in shipments))
+    keys, masses, rows, counts, returns, *_ = zip(*(part.selection for part in shipments))
     has_codecs = any(scheme and not isinstance(scheme, Book) for scheme in all_schemes)
     return Selection(
         joined(keys),
         joined(masses),
         joined(rows),
-        joined(lengths),
+        joined(counts),
         [joined(arrays) for arrays in zip(*returns)],
         joined(sources),
         all_schemes if has_codecs else None,

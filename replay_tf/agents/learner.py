@@ -25,7 +25,7 @@ def learner_arguments(buffer: Any, batch_size: int, view: View, *, prefetch: int
 
     @unconverted
     def write_back(experience: tuple[Any, SampleInfo], loss_info: Any) -> None:
-        errors = getattr(loss_info.extra, "td_error", ())
+        errors: Any = getattr(loss_info.extra, "td_error", ())
         if not tf.is_tensor(errors) and not isinstance(errors, tf.distribute.DistributedValues):
             raise InvalidArgumentError(
                 "the agent reports no td_error in its LossInfo, so it cannot set priorities"

@@ -23,6 +23,7 @@ from replay_tf.core.errors import ReplayError
 SUMMARY = "Atari, geometric mean over the games"
 RESIDENT = "resident B/step"
 _SPEED_STEPS, _SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 20_000, 30_000, 200_000, 50_000
+_REPEATS = 7
 _TIMED = ("add", "batch 32", "batch 256")
 _SPEED_TARGETS = [
     ("batch 256", TF_UNIFORM, 1.0),
@@ -130,7 +131,8 @@ def _memory(peer: str, names: list[str], options: Options, steps: int) -> dict[s
 
 
 def _speed(peers: list[str], name: str, options: Options, steps: int, saves: bool = False) -> dict:
-    arguments = (peers, name, options.folder, options.scaled(steps), saves)
+    repeats = min(options.scaled(10 * _REPEATS, 1), _REPEATS)
+    arguments = (peers, name, options.folder, options.scaled(steps), repeats, saves)
     results = isolated(trials.speed, *arguments, loopback_only=REVERB in peers)
     if not results[OURS]["exact"]:
         raise ReplayError(f"replay_tf sampled something that was not added, on {name}")

@@ -57,7 +57,7 @@ def _steps(random: np.random.Generator, count: int) -> Iterator[list]:
 def _new_buffer(variant: int) -> Buffer:
     whole, real = ArraySpec((), np.int32), ArraySpec((), np.float32)
     spec = views.Trajectory(whole, ArraySpec((24, 48), np.uint8), whole, (), whole, real, real)
-    sampler = Prioritized() if variant % 2 else Uniform()
+    sampler: Any = Prioritized() if variant % 2 else Uniform()
     codec, history = ("auto", "auto", "auto", "zstd")[variant], (None, 3)[variant // 2]
     return Buffer(spec, 40, num_streams=2, sampler=sampler, codec=codec, history=history, seed=0)
 

@@ -20,7 +20,6 @@ from replay_tf.core.views import Trajectory
 
 BATCHES = (32, 256)
 _BLOCK = 500  # The buffers take turns to add this many steps.
-_REPEATS = 9
 _STREAMS = 16
 
 
@@ -60,7 +59,7 @@ def memory(peer_name: str, names: list[str], folder: str, steps: int) -> dict[st
 
 
 def speed(
-    peer_names: list[str], name: str, folder: str, steps: int, saves: bool
+    peer_names: list[str], name: str, folder: str, steps: int, repeats: int, saves: bool
 ) -> dict[str, dict]:
     """For each buffer: microseconds in each repeat, and whether what it sampled was exact."""
     from replay_tf.benchmarks.peers import PEERS
@@ -70,7 +69,7 @@ def speed(
     results: dict[str, dict] = {peer: {} for peer in (*peers, OURS_PREFETCHED, MEMCPY)}
     digests = _fill(peers, workload, steps, results)
     for batch in BATCHES:
-        _time_batches(peers, batch, digests, results)
+        _time_batches(peers, batch, repeats, digests, results)
     for peer_name, peer in peers.items():
         if saves:
             with tempfile.TemporaryDirectory() as target:
@@ -112,11 +111,13 @@ def _fill(peers: dict[str, Any], workload: Workload, steps: int, results: dict) 
     return digests
 
 
-def _time_batches(peers: dict[str, Any], batch: int, digests: list[int], results: dict) -> None:
+def _time_batches(
+    peers: dict[str, Any], batch: int, repeats: int, digests: list[int], results: dict
+) -> None:
     calls = {}
     for name, peer in peers.items():
         ways = {way: iter(make()).__next__ for way, make in peer.datasets(batch).items()}
-        pilot = interleaved(ways, 3, budget=0.04)
+        pilot = interleaved(ways, min(repeats, 3), budget=0.04)
         way = min(ways, key=lambda way: statistics.median(pilot[way]))  # noqa: B023
         calls[name] = ways[way]
         numbers, observations = peer.unpacked(calls[name]())
@@ -130,5 +131,5 @@ def _time_batches(peers: dict[str, Any], batch: int, digests: list[int], results
         }
     calls[OURS_PREFETCHED] = iter(peers[OURS].datasets(batch)["plain"]().prefetch(3)).__next__
     calls[MEMCPY] = functools.partial(np.copyto, np.empty_like(observations), observations)
-    for name, times in interleaved(calls, _REPEATS).items():
+    for name, times in interleaved(calls, repeats).items():
         results[name][f"batch {batch}"] = times

@@ -51,9 +51,10 @@ class Workload:
 
     def steps(self, count: int) -> Iterator[Trajectory]:
         """The first `count` steps, unbatched. An episode opens with its first frame repeated."""
-        stack: collections.deque = collections.deque(maxlen=3 if self.name in SCENES else 4)
+        depth = 3 if self.name in SCENES else 4
+        stack: collections.deque = collections.deque(maxlen=depth)
         for frame, columns in itertools.islice(self._rows(), count):
-            stack.extend([frame] * (stack.maxlen if columns["step_type"] == FIRST else 1))
+            stack.extend([frame] * (depth if columns["step_type"] == FIRST else 1))
             yield Trajectory(observation=self._observation(stack), policy_info=(), **columns)
 
     def example(self) -> Trajectory:
@@ -72,6 +73,7 @@ class Workload:
 
     def _generated_rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
         random = np.random.default_rng(0)
+        frame: np.ndarray
         step_types = [FIRST, *[MID] * (_SYNTHETIC_EPISODE_STEPS - 2), LAST]
         while True:
             values = (

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import importlib
 import types
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import zstandard
@@ -90,6 +91,9 @@ class UserCodec:
         return frame
 
 
+_GENERAL: dict[str, Callable[[], Codec]] = {ZSTD: Zstd, SNAPPY: Snappy}
+
+
 class CodecSet:
     """The codec that new frames get, and the built-in ones, which can always be read."""
 
@@ -118,9 +122,9 @@ class CodecSet:
 
     def named(self, name: str) -> Codec:
         if name not in self._made:
-            if name not in (ZSTD, SNAPPY):
+            if name not in _GENERAL:
                 raise missing_codec(name)
-            self._made[name] = Zstd() if name == ZSTD else Snappy()
+            self._made[name] = _GENERAL[name]()
         return self._made[name]
 
 

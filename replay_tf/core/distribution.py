@@ -10,7 +10,6 @@ from replay_tf.core.kernels.rows import OLDEST
 from replay_tf.core.kernels.trees import FAN_OUT, Tree
 from replay_tf.core.layout import Layout
 from replay_tf.core.samplers import Prioritized, Sampler
-from replay_tf.core.specs import is_float
 from replay_tf.core.steps import StepTable
 
 _KEPT_TABLES = 4  # Of each kind; the least recently used goes first.
@@ -84,7 +83,7 @@ class Distribution:
         )
         _remember(self._returns, gamma, cache)
         found = [np.empty(len(keys)), np.empty(len(keys), np.bool_)]
-        fields = (_number_field(layout, "reward"), _number_field(layout, "discount"))
+        fields = (layout.number_field(layout.under(name)[0]) for name in ("reward", "discount"))
         returns.episode_returns(self._steps.rows, *fields, gamma, *cache, keys, *found)
         return found
 
@@ -130,12 +129,3 @@ def _remember(tables: dict, key: object, table: object) -> None:
     tables[key] = table
     if len(tables) > _KEPT_TABLES:
         del tables[next(iter(tables))]
-
-
-def _number_field(layout: Layout, field: str) -> tuple[int, int, int]:
-    dtype = layout.under(field)[0].spec.dtype
-    if is_float(dtype):
-        kind = returns.FLOAT if dtype.kind == "f" else returns.BFLOAT
-    else:
-        kind = returns.SIGNED if dtype.kind == "i" else returns.UNSIGNED
-    return layout.offsets[field], dtype.itemsize, kind

@@ -10,6 +10,7 @@ import numpy as np
 
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.kernels import returns
 from replay_tf.core.kernels.rows import IDS_OFFSET
 from replay_tf.core.nests import Nest, named
 from replay_tf.core.specs import ArraySpec, is_float, spec_of
@@ -136,6 +137,15 @@ class Layout:
         fits = spec.dtype.kind in "iu" if field.endswith("step_type") else spec.dtype.kind != "c"
         return leaves[0] if fits and math.prod(spec.shape) == 1 else None
 
+    def number_field(self, leaf: Leaf) -> tuple[int, int, int]:
+        """Where and how a column's first number is stored, as kernels take it."""
+        dtype = leaf.spec.dtype
+        if is_float(dtype):
+            kind = returns.FLOAT if dtype.kind == "f" else returns.BFLOAT
+        else:
+            kind = returns.SIGNED if dtype.kind == "i" else returns.UNSIGNED
+        return self.offsets[leaf.path], dtype.itemsize, kind
+
     def require(self, user: str, *fields: str) -> None:
         missing = [field for field in fields if field not in self.nest.children]
         if missing:
@@ -158,10 +168,6 @@ class Layout:
     def frames_argument(self) -> dict[str, int | str]:
         """The value of `frames=` that gives this layout, whatever inference may come to do."""
         return {leaf.path: leaf.storage for leaf in self.leaves}
-
-    def plain_spec(self) -> Any:
-        """The data spec with our own `ArraySpec` leaves."""
-        return self.nest.pack(leaf.spec for leaf in self.leaves)
 
     def describe(self) -> dict[str, Any]:
         return {

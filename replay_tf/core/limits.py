@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,8 @@ def real_number(name: str, value: Any, least: float, most: float = math.inf) -> 
     plain = value.numpy() if hasattr(value, "numpy") else value
     if isinstance(plain, np.ndarray) and plain.ndim == 0:
         plain = plain.item()
-    if not isinstance(plain, numbers.Real) or not least <= plain <= most or math.isinf(plain):
+    is_real = isinstance(plain, numbers.Real)
+    if not (is_real and least <= plain <= most and abs(plain) <= sys.float_info.max):
         bounds = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
         raise InvalidArgumentError(f"{name} must be a finite number {bounds}; got {value!r}")
     return float(plain)

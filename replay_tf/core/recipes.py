@@ -11,8 +11,7 @@ from replay_tf.core import known_types, limits, memory, views
 from replay_tf.core.decoding import Rebuilder, run_codecs
 from replay_tf.core.encoders import Scheme
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels import stacks, starts
-from replay_tf.core.kernels.returns import fold_horizons
+from replay_tf.core.kernels import returns, stacks, starts
 from replay_tf.core.layout import Layout, Leaf, return_dtype
 from replay_tf.core.nests import Nest
 from replay_tf.core.samplers import Sampler, importance_weights
@@ -44,7 +43,7 @@ class _Output:
     spec: ArraySpec
     leaf: Leaf | None = None
     time: int | None = None
-    compute: Callable[[Selection, np.ndarray], np.ndarray] | None = None
+    compute: Callable[[Selection], np.ndarray] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:  # With a shape and a dtype, a nest takes it for a leaf.
@@ -75,13 +74,15 @@ class Recipe:
             + self.width * row_bytes
             + self.frame_times * layout.slots * stacks.SOURCE_FIELDS * 8
         )
-        self._columns, self._computed, self._stacks, targets = [], [], [], []
+        self._columns: list[tuple] = []
+        self._computed: list[tuple] = []
+        self._stacks, targets = [], []
         for number, output in enumerate(self._outputs):
             leaf = output.leaf
             if leaf is None:
                 self._computed.append((number, output.compute))
             elif not output.spec.nbytes:
-                self._computed.append((number, functools.partial(_filled, output.spec, 0)))
+                self._computed.append((number, _filled(output.spec, 0).compute))
             elif leaf.is_column:
                 self._columns.append(
                     (number, leaf.field, (_ALL, _ALL if output.time is None else output.time))
@@ -116,7 +117,7 @@ class Recipe:
         for number, field, times in self._columns:
             arrays[number] = rows[field][times].copy()
         for number, compute in self._computed:
-            arrays[number] = compute(selection, rows)  # type: ignore[misc]
+            arrays[number] = compute(selection)
         if self._stacks:
             self._build_stacks(selection, arrays, allocate)
         return [*arrays, selection.keys, selection.probabilities.astype(np.float32), weights]
@@ -159,7 +160,7 @@ def _plan(layout: Layout, view: views.View) -> tuple[int, int, Any]:
         steps = view.max_steps
         mask = _Output(
             ArraySpec((steps,), np.bool_),
-            compute=lambda selection, _: np.arange(steps) < selection.lengths[:, None],
+            compute=lambda selection: np.arange(steps) < selection.lengths[:, None],
         )
         return starts.EPISODE, steps, views.EpisodeBatch(_windows(layout, steps), mask)
     layout.require("MonteCarlo", "step_type", "reward", "discount")
@@ -169,8 +170,8 @@ def _plan(layout: Layout, view: views.View) -> tuple[int, int, Any]:
     dtype = return_dtype(reward.spec.dtype)
     batch = views.MonteCarloBatch(
         _windows(layout, 2),
-        _Output(ArraySpec((), dtype), compute=lambda found, _: found.returns[0].astype(dtype)),
-        _Output(ArraySpec((), np.bool_), compute=lambda found, _: found.returns[1]),
+        _Output(ArraySpec((), dtype), compute=lambda found: found.returns[0].astype(dtype)),
+        _Output(ArraySpec((), np.bool_), compute=lambda found: found.returns[1]),
     )
     return starts.FINISHED_STEP, 2, batch
 
@@ -190,7 +191,6 @@ def _transition(layout: Layout, view: views.NStep) -> Any:
     layout.require("NStep", "step_type", "observation", "action", "reward", "discount")
     if not all(leaf.is_column and leaf.spec.dtype.kind != "c" for leaf in layout.under("reward")):
         raise InvalidArgumentError("NStep needs the field 'reward' to hold a few real numbers")
-    (discount,) = layout.under("discount")
 
     def field(name: str, make: Callable[[Leaf], _Output]) -> Any:
         nest = layout.nest.children.get(name)
@@ -206,13 +206,9 @@ def _transition(layout: Layout, view: views.NStep) -> Any:
         )
 
     def unknown(leaf: Leaf) -> _Output:
-        spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
-        return _Output(spec, compute=functools.partial(_filled, spec, np.nan))
+        return _filled(ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype)), np.nan)
 
-    def folded(leaf: Leaf) -> _Output:
-        spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
-        return _Output(spec, compute=functools.partial(_fold, leaf, discount, spec, view.gamma))
-
+    folded = functools.partial(_folded, layout, view.gamma)
     first = functools.partial(_at, time=0)
     action_step = _type(layout, views.PolicyStep)(
         field("action", first), (), field("policy_info", first)
@@ -222,24 +218,30 @@ def _transition(layout: Layout, view: views.NStep) -> Any:
     )
 
 
-def _filled(spec: ArraySpec, value: float, _: Selection, rows: np.ndarray) -> np.ndarray:
-    return np.full((len(rows), *spec.shape), value, spec.dtype)
+def _filled(spec: ArraySpec, value: float) -> _Output:
+    def compute(found: Selection) -> np.ndarray:
+        array = np.empty((len(found.keys), *spec.shape), spec.dtype)
+        array.fill(value)
+        return array
+
+    return _Output(spec, compute=compute)
 
 
-def _fold(
-    leaf: Leaf, discount: Leaf, spec: ArraySpec, gamma: float, found: Selection, rows: np.ndarray
-) -> np.ndarray:
+def _folded(layout: Layout, gamma: float, leaf: Leaf) -> _Output:
     """A reward summed over the horizon or, for the discount itself, its product."""
+    spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
     work = np.float64 if spec.dtype == np.float64 else np.float32
-    discounts = rows[discount.field].astype(work, "C").reshape(rows.shape)
-    parts = 0 if leaf is discount else spec.nbytes // spec.dtype.itemsize
-    rewards = np.empty((*rows.shape, parts), work)
-    if parts:
-        rewards[...] = rows[leaf.field].reshape(rewards.shape)
-    totals, products = np.empty((len(rows), parts), work), np.empty(len(rows), work)
-    fold_horizons(rewards, discounts, found.lengths, work(gamma), totals, products)
-    folded = products if leaf is discount else totals
-    return folded.astype(spec.dtype, copy=False).reshape(len(rows), *spec.shape)
+    parts = spec.nbytes // spec.dtype.itemsize
+    fold, fields = returns.multiply_discounts, [layout.number_field(layout.under("discount")[0])]
+    if leaf.path != "discount":
+        fold, fields = returns.sum_rewards, [layout.number_field(leaf), *fields]
+
+    def compute(found: Selection) -> np.ndarray:
+        folded = np.empty((len(found.keys), parts), work)
+        fold(found.rows, found.lengths, *fields, gamma, folded)
+        return folded.astype(spec.dtype, copy=False).reshape(len(folded), *spec.shape)
+
+    return _Output(spec, compute=compute)
 
 
 def _type(layout: Layout, ours: type) -> type:

@@ -115,7 +115,7 @@ class _Saver:
     second time means that the last attempt was abandoned.
     """
 
-    def __init__(self, owner: Checkpointed) -> None:
+    def __init__(self, owner: Any) -> None:
         self._owner = owner
         self._saves: dict[int, _Division] = {}
         self._restores: dict[int, Reassembly] = {}

@@ -16,10 +16,13 @@ from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Step, Uniform, Wi
 from replay_tf.benchmarks.local_ray import local_cluster
 from tests.helpers import (
     HAS_TF_AGENTS,
+    ROOT,
     STACK,
     assert_same,
+    code_blocks,
     episode,
     filled,
+    run_python,
     sliding,
     trajectory_spec,
 )
@@ -166,6 +169,13 @@ def the_ape_x_config_trains_and_can_be_inspected(cluster):
             assert expected in done.stdout, done.stdout + done.stderr
 
 
+def the_manuals_example_runs(cluster):
+    (block,) = (
+        one for one in code_blocks(ROOT / "docs/actors.md", "python") if "import ray" in one
+    )
+    run_python(block, RAY_ADDRESS=cluster.address)
+
+
 def a_shard_moves_when_its_node_dies(cluster):
     sharded, single = twins(Uniform())
     sharded.snapshot_shards()
@@ -192,6 +202,7 @@ SCENARIOS = [
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
     *[the_ape_x_config_trains_and_can_be_inspected] * HAS_TF_AGENTS,
+    the_manuals_example_runs,
     a_shard_moves_when_its_node_dies,
 ]
 

@@ -30,8 +30,7 @@ def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):
         return element[0].action.numpy()[:, 0], element[0].observation.numpy() ^ np.uint8(1)
 
     monkeypatch.setattr(peers.Ours, "unpacked", off_by_one)
-    monkeypatch.setattr(trials, "_REPEATS", 1)
-    assert not trials.speed(["replay_tf"], "noise", str(recordings), 100, False)["replay_tf"][
+    assert not trials.speed(["replay_tf"], "noise", str(recordings), 100, 1, False)["replay_tf"][
         "exact"
     ]
 

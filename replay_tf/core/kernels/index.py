@@ -95,8 +95,11 @@ def retain(index: Index, frame: int) -> None:
 
 
 @subroutine
-def acquire(index: Index, digest: Any, payload: Any) -> int:
-    """Takes a reference to the frame with this digest, storing `payload` if there is none."""
+def acquire(index: Index, digest: Any, payload: Any) -> Any:
+    """Takes a reference to the frame with this digest, storing `payload` if there is none.
+
+    Returns its id.
+    """
     cell = _probe(index, digest[0], digest[1])
     frame = index.table[cell] - 1
     if frame < 0:

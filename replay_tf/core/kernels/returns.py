@@ -82,23 +82,38 @@ def episode_returns(
 
 
 @kernel
-def fold_horizons(
-    rewards: np.ndarray,
-    discounts: np.ndarray,
+def sum_rewards(
+    rows: np.ndarray,
     lengths: np.ndarray,
-    gamma: Any,
+    reward: tuple[int, int, int],
+    discount: tuple[int, int, int],
+    gamma: float,
     totals: np.ndarray,
+) -> None:
+    """Sums each part of the rewards in rows[sample, :length]. It rounds as TF-Agents does."""
+    real = totals.dtype.type
+    offset, size, kind = reward
+    for sample in range(len(lengths)):
+        for part in range(totals.shape[1]):
+            field, last = (offset + part * size, size, kind), lengths[sample] - 1
+            total = real(_number(rows[sample, last], field))
+            for time in range(last - 1, -1, -1):
+                row = rows[sample, time]
+                kept = real(gamma) * real(_number(row, discount))
+                total = total * kept + real(_number(row, field))
+            totals[sample, part] = total
+
+
+@kernel
+def multiply_discounts(
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    discount: tuple[int, int, int],
+    gamma: float,
     products: np.ndarray,
 ) -> None:
-    """Sums rewards[sample, :length, part], last first and in their own dtype, as TF-Agents does."""
     for sample in range(len(lengths)):
-        last = lengths[sample] - 1
-        for part in range(rewards.shape[2]):
-            total = rewards[sample, last, part]
-            for time in range(last - 1, -1, -1):
-                total = total * (gamma * discounts[sample, time]) + rewards[sample, time, part]
-            totals[sample, part] = total
-        product = discounts[sample, last]
-        for time in range(last):
-            product *= gamma * discounts[sample, time]
-        products[sample] = product
+        product = _number(rows[sample, 0], discount)
+        for time in range(1, lengths[sample]):
+            product *= gamma * _number(rows[sample, time], discount)
+        products[sample, 0] = product

@@ -219,7 +219,7 @@ def encode(
                 run, mode, chosen, gain = other, _SAME_PLACE, likest * size, other - 1
         bucket = _bucket(frame, at, offsets)
         for way in range(WAYS):
-            offset = np.int64(offsets[bucket + way])
+            offset = int(offsets[bucket + way])
             if load4(book, offset) == load4(frame, at):
                 other = _run_length(frame, size, at, book, offset - at)
                 if other - 3 > gain:

@@ -1,0 +1,73 @@
+"""Runs the manual's code blocks and the examples."""
+
+import math
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from replay_tf.benchmarks import suites
+from replay_tf.benchmarks.report import Report
+from replay_tf.cli.main import main
+from tests.helpers import HAS_TF_AGENTS, ROOT, code_blocks, needs_tf_agents
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+
+
+def scripts(page):
+    """A page's blocks run as one script, but for whole programs. test_ray.py runs Ray's."""
+    blocks = [block for block in code_blocks(page, "python") if "import ray" not in block]
+    together = "\n".join(block for block in blocks if "__main__" not in block)
+    return [script for script in (together, *(b for b in blocks if "__main__" in b)) if script]
+
+
+def run_script(text, folder):
+    if "tf_agents" in text and not HAS_TF_AGENTS:
+        pytest.skip("TF-Agents is not installed")
+    (folder / "script.py").write_text(text, encoding="utf-8")
+    done = subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "script", [pytest.param(s, id=page.name) for page in PAGES for s in scripts(page)]
+)
+def test_the_python_in_the_manual_runs(script, tmp_path):
+    run_script(script, tmp_path)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_trains(example, tmp_path):
+    output = run_script(example.read_text(encoding="utf-8"), tmp_path)
+    assert math.isfinite(float(re.search(r"loss (\S+), <\w+: [1-9]", output)[1]))
+
+
+@needs_tf_agents
+def test_the_commands_in_the_manual_run_in_brief(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(suites, "run", lambda *_: Report())  # test_bench.py runs a benchmark.
+    lines = [
+        line for page in PAGES for block in code_blocks(page, "sh") for line in block.splitlines()
+    ]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("replay-tf ")
+    ]
+    assert len(commands) > 5
+    for command in commands:
+        assert main(command + ["--steps=5"] * (command[0] == "train")) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
