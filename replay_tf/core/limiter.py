@@ -134,7 +134,10 @@ class Throttle:
             if count > self._sample_batch:
                 self._sample_batch = count
                 self._changed.notify_all()
-            self._wait("sample", obstacle, timeout)
+            try:
+                self._wait("sample", obstacle, timeout)
+            finally:
+                self._is_starved = False
             if take:
                 self.pace.samples += count
                 self._changed.notify_all()
