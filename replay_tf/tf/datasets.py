@@ -51,7 +51,7 @@ def endless(
         return (reference() or new_sampler())(owner)
 
     def tensors(owner: Any, _: Any) -> Any:
-        return pack(call_op(owner, interrupts.passing_ctrl_c(sample), [], outputs, "sample"))
+        return pack(call_op(owner, sample, [], outputs, "sample"))
 
     if ticks is None:
         ticks = tf.data.Dataset.from_tensors(True).repeat()

@@ -1,30 +1,25 @@
 """Lets Ctrl-C reach a main thread that is inside TensorFlow, getting a batch."""
 
-import _thread
 import contextlib
+import re
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any
 
+_RAISED_BY_A_SIGNAL = re.compile(
+    r"(?:}} |REPLACED BY )(KeyboardInterrupt|SystemExit): (?:<EMPTY MESSAGE>)?(.*)"
+)
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-def passing_ctrl_c(sample: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a callback on the main thread, where TensorFlow would turn Ctrl-C into an error."""
-
-    def call(core: Any) -> Any:
-        try:
-            return sample(core)
-        except KeyboardInterrupt:
-            batch = sample(core)
-            # The new thread gets the GIL, and interrupts again, once this callback has returned.
-            _thread.start_new_thread(_thread.interrupt_main, ())
-            return batch
-
-    return call
+def raise_signal_in(error: Exception) -> None:
+    """Raises what a signal handler raised during an op, if TensorFlow has made it this error."""
+    found = _RAISED_BY_A_SIGNAL.search(str(error))
+    if found and found[1] == "KeyboardInterrupt":
+        raise KeyboardInterrupt from None
+    if found:
+        raise SystemExit(int(found[2]) if found[2].isdigit() else found[2] or None) from None
 
 
 class _Watch:

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from replay_tf.tf.interrupts import raise_signal_in
+
 try:
     from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset as _Dataset
     from tensorflow.python.data.ops.iterator_ops import OwnedIterator as _Iterator
@@ -26,7 +28,7 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.d
 
 
 def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.data.Dataset:
-    """The same endless dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
+    """The same dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
     if _MapDataset is None or not tf.executing_eagerly():
         return dataset
     return _QuickDataset(dataset, pack)
@@ -42,6 +44,9 @@ class _QuickDataset(_Dataset):
 
     def prefetch(self, buffer_size: Any, name: str | None = None) -> tf.data.Dataset:
         return quickly_packed(super().prefetch(buffer_size, name=name), self._pack)
+
+    def take(self, count: Any, name: str | None = None) -> tf.data.Dataset:
+        return quickly_packed(super().take(count, name=name), self._pack)
 
 
 class _QuickIterator(_Iterator):
@@ -59,9 +64,9 @@ class _QuickIterator(_Iterator):
             return super().__next__()
         try:
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
-        except RuntimeError as error:
-            # This is how TensorFlow reports a Ctrl-C that arrives as an op fails.
-            if "REPLACED BY KeyboardInterrupt" in str(error):
-                raise KeyboardInterrupt from None
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
+        except (RuntimeError, tf.errors.UnknownError) as error:
+            raise_signal_in(error)
             raise
         return self._pack(tensors)

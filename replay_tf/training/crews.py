@@ -1,5 +1,6 @@
 """Who plays: the learner's own process, local processes, or Ray actors."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import logging
@@ -154,6 +155,7 @@ class _ProcessWorker:
     def _set_up(cls, *arguments: Any) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The learner decides when to stop.
         threading.Thread(target=_exit_with_parent, daemon=True).start()
+        atexit.register(os._exit, 0)  # A full shutdown makes ale-py complain of leaks.
         cls._remote = _Remote(*arguments)
 
     @classmethod

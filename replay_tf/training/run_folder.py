@@ -11,6 +11,11 @@ _RECORD = "run.json"
 
 def claim(root: Path, game: str) -> None:
     """Makes `root` the folder of a run of `game`, unless it has saved a run of another."""
+    if "[" in str(root):
+        raise InvalidArgumentError(
+            f"TensorFlow cannot read checkpoints back from {root}, which has a '[' in it; "
+            "choose another --root_dir"
+        )
     record = root / _RECORD
     try:
         if (root / CHECKPOINTS / "checkpoint").exists() and record.exists():

@@ -47,13 +47,19 @@ def test_both_streams_come_oldest_first():
     list(itertools.product([None, 2], [None, 3], [None, 1], [False, True])),
 )
 def test_the_single_pass_equals_the_originals_until_that_wraps(batch, steps, shift, drop):
-    passes, streams = [], 3 if drop or not steps else 4  # The original fails on a ragged window.
+    passes, streams = [], 2 if batch and steps and not drop else 3  # See the next test.
     for kind in (TFHashedReplayBuffer, TFUniformReplayBuffer):
         buffer = kind(NUMBER, streams, 9, dataset_drop_remainder=drop, dataset_window_shift=shift)
         dataset = buffer.as_dataset(batch, steps, single_deterministic_pass=True)
         filled(buffer, (100 * tf.range(streams) + t for t in range(7)))
         passes.append(listed(dataset))
     assert passes[0] == passes[1]
+
+
+def test_no_window_of_a_single_pass_spans_two_groups_of_streams():
+    buffer = filled(TFHashedReplayBuffer(NUMBER, 3, 9), ([t, 10 + t, 20 + t] for t in range(3)))
+    windows = [item for item, _ in listed(buffer.as_dataset(2, 2, single_deterministic_pass=True))]
+    assert windows == [[[0, 1], [10, 11]], [[20, 21]]]
 
 
 def test_each_drop_in_keeps_its_originals_argument_order():

@@ -28,7 +28,7 @@ def inspected(root, capsys):
 
 @needs_tf_agents
 def test_pong_trains_quietly_and_resumes(tmp_path, capsys):
-    root = tmp_path / "my run é [1]"
+    root = tmp_path / "my run é"
     train = ["train", "--config=dqn_pong", f"--root_dir={root}"]
     assert "1,040, with 10 updates" in replay_tf(*train, "--steps=1040")
     assert "1,080, resumed at 1,040, with 20 updates" in replay_tf(*train, "--steps=1080")
@@ -88,6 +88,7 @@ def test_without_tf_agents_the_recipe_is_given(tmp_path, capsys):
         ("--gin_param=environment.game=breakuot", "did you mean 'breakout'"),
         ("--gin_param=environment.game=cartpole", "did you mean 'CartPole-v1'"),
         ("--steps=many", "train.steps must be a whole number"),
+        ("--root_dir=run[1]", "has a '[' in it"),
         ("--step=3", "did you mean --steps"),
         (f"--root_dir={__file__}/run", "cannot write to the folder"),
     ],

@@ -155,7 +155,7 @@ def test_a_limited_dataset_waits_and_times_out_and_can_be_deleted_while_it_waits
 
 
 PREFETCHING = """
-    import numpy as np, replay_tf, sys
+    import numpy as np, replay_tf, signal, sys
     spec = replay_tf.ArraySpec((84, 84, 4), "uint8")
     limiter = replay_tf.RateLimiter(1, 1, tolerance=256, timeout=1000)
     buffers = [replay_tf.ReplayBuffer(spec, 9, rate_limiter=one) for one in (None, limiter)]
@@ -180,15 +180,19 @@ def test_ctrl_c_arrives_as_itself_while_a_batch_is_awaited_or_built():
                 next(iterator)
         except KeyboardInterrupt:
             pass
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(7))
+    print("ready", flush=True)
+    for _ in inline:
+        pass
     """
     command, options = python(PREFETCHING + code)
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
         try:
-            for _ in range(4):
+            for _ in range(5):
                 assert child.stdout.readline() == "ready\n"
                 time.sleep(0.3)
                 child.send_signal(signal.SIGINT)
-            assert child.wait(120) == 0
+            assert child.wait(120) == 7
         finally:
             child.kill()
 
@@ -197,7 +201,8 @@ def test_mirrored_strategy_gives_each_replica_its_part():
     code = """
         import tensorflow as tf, replay_tf
         (cpu,) = tf.config.list_physical_devices("CPU")
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
         buffer = replay_tf.ReplayBuffer(tf.TensorSpec([], tf.int32), 9)
         buffer.add_batch(3)
@@ -206,8 +211,8 @@ def test_mirrored_strategy_gives_each_replica_its_part():
             strategy.experimental_distribute_dataset(dataset),
             strategy.distribute_datasets_from_function(lambda _: dataset),
         ):
-            total = tf.function(lambda it: strategy.run(tf.reduce_sum, (next(it)[0],)))(iter(spread))
-            print(*(int(part) for part in total.values))
+            total = tf.function(lambda it: strategy.run(tf.reduce_sum, (next(it)[0],)))
+            print(*(int(part) for part in total(iter(spread)).values))
     """
     assert run_python(code).split() == ["6", "6", "12", "12"]
 
