@@ -1,12 +1,13 @@
 """Where the frames of a batch are written."""
 
+import threading
 import weakref
 
 import numpy as np
 
 from replay_tf.core import memory
 
-_KEPT_SLABS = 4
+_KEPT_SLABS = 8
 
 
 def fresh_slab(size: int) -> np.ndarray:
@@ -20,20 +21,16 @@ class SlabPool:
     """
 
     def __init__(self) -> None:
-        self._idle: list[np.ndarray] = []
+        self._lock = threading.RLock()
+        # Polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
+        self._leases: list[tuple[np.ndarray, weakref.ref]] = []
 
     def __call__(self, size: int) -> np.ndarray:
-        try:
-            slab = self._idle.pop()
-        except IndexError:
-            slab = memory.huge_paged(size)
-        # An array made from a memoryview is the base of every view of it, so it outlives them.
-        lease = np.frombuffer(slab.data, np.uint8)
-        weakref.finalize(lease, _give_back, weakref.ref(self), slab).atexit = False
-        return lease
-
-
-def _give_back(pool_reference: "weakref.ref[SlabPool]", slab: np.ndarray) -> None:
-    pool = pool_reference()
-    if pool is not None and len(pool._idle) < _KEPT_SLABS:
-        pool._idle.append(slab)
+        with self._lock:
+            idle = [at for at, (_, lease) in enumerate(self._leases) if lease() is None]
+            # The one used last is the likeliest to be in the cache still.
+            slab = self._leases.pop(idle[-1])[0] if idle else memory.huge_paged(size)
+            # An array made from a memoryview is the base of every view of it, so it outlives them.
+            lent = np.frombuffer(slab.data, np.uint8)
+            self._leases = [*self._leases[1 - _KEPT_SLABS :], (slab, weakref.ref(lent))]
+            return lent

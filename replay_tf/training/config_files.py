@@ -90,6 +90,8 @@ def _parse_file(path: Path, depth: int) -> None:
     for name in _MACRO.findall("\n".join(text.splitlines())):
         if any(binding.endswith(f".{name}") for binding in _BINDINGS) and f"%{name}" not in text:
             raise _unknown(str(path), name)
+    if not text.strip():
+        raise InvalidArgumentError(f"{path} is empty")
     lines = text.splitlines()
     pending: list[str] = []
     for number, line in enumerate(lines):

@@ -192,7 +192,7 @@ def test_ctrl_c_arrives_as_itself_while_a_batch_is_awaited_or_built():
                 assert child.stdout.readline() == "ready\n"
                 time.sleep(0.3)
                 child.send_signal(signal.SIGINT)
-            assert child.wait(120) == 7
+            assert child.wait(60) == 7
         finally:
             child.kill()
 

@@ -44,6 +44,7 @@ def test_bindings_work_after_a_shell_has_taken_their_quotes():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "is empty"),
         ("agent.gama = 0.9", "did you mean 'agent.gamma'"),
         ("agnet.gamma = 0.9", "did you mean 'agent.gamma'"),
         ("gamma = 0.9", "did you mean 'agent.gamma'"),
