@@ -1,6 +1,7 @@
 """Everything in a buffer that a snapshot saves and a restore replaces, and its statistics."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Stats:
     def total(cls, parts: "list[Stats]", capacity: int, num_streams: int) -> "Stats":
         """Of several shards together."""
         names = [field.name for field in dataclasses.fields(cls)]
-        sums = {name: sum(getattr(part, name) for part in parts) for name in names}
+        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in names}
         for name in ("mean_sample_age", "mean_priority"):
             sums[name] = sum(getattr(part, name) * part.steps for part in parts) / max(
                 sums["steps"], 1

@@ -127,7 +127,7 @@ class FrameStore:
     def reserve(self, payloads: np.ndarray) -> bool:
         """Makes room for these payloads as new frames. Returns whether that took a new page."""
         index = self.holdings.index
-        count = len(self) + np.count_nonzero(payloads[:, LENGTH])
+        count = len(self) + int(np.count_nonzero(payloads[:, LENGTH]))
         if count > len(index.places):
             length, issued = memory.power_of_two(max(count, 64)), index.totals[IDS_ISSUED]
             index = index._replace(

@@ -21,7 +21,7 @@ class _Group:
         for field in dataclasses.fields(self):
             name, value = f"{type(self).__name__.lower()}.{field.name}", getattr(self, field.name)
             is_optional = isinstance(field.type, types.UnionType)
-            kind = typing.get_args(field.type)[0] if is_optional else field.type
+            kind: Any = typing.get_args(field.type)[0] if is_optional else field.type
             least, most = field.metadata.get("range", (0, 2**62))
             if value is None and is_optional:
                 continue
@@ -29,7 +29,7 @@ class _Group:
                 value = limits.whole_number(name, value, least, most)
             elif kind is float:
                 value = limits.real_number(name, value, least, most)
-            elif not isinstance(value, list | tuple if kind is tuple else kind):
+            elif not isinstance(value, (list, tuple) if kind is tuple else kind):
                 raise InvalidArgumentError(f"{name} must be a {kind.__name__}; got {value!r}")
             setattr(self, field.name, value)
 
