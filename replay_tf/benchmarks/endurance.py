@@ -60,8 +60,8 @@ def crashes(options: Options, report: Report) -> None:
 
 def wraps(options: Options, report: Report) -> None:
     """Resident memory over 20 wraps, 100,000 batches and 1,000 datasets."""
-    steps = options.scaled(50_000)
-    options.record(options.main_game, 20 * steps)
+    steps = options.scaled(100_000)
+    options.record(options.main_game, 10 * steps)
     counts = (steps, options.scaled(100_000), options.scaled(1000, 5))
     for recurring in (False, True):
         used = isolated(_wrap_memory, options.main_game, options.folder, recurring, *counts)
@@ -228,7 +228,8 @@ def _wrap_memory(
     del warm
     before, used = resident_bytes(), {}
     buffer, kept = replay_tf.ReplayBuffer(spec, steps), []
-    for number, step in enumerate(workload.steps(20 * steps), 1):
+    twice = itertools.chain(workload.steps(10 * steps), workload.steps(10 * steps))
+    for number, step in enumerate(twice, 1):
         if recurring and number % (steps // 2) == 0:
             kept.append(step)
         if kept and number % 50 == 0:
