@@ -16,7 +16,6 @@ from replay_tf.core.kernels.runs import SLACK
 from replay_tf.core.kernels.stacks import ADDRESS, BOOK, LENGTH, RAW
 
 _SMALLEST_SHARED_BATCH = 3 << 20  # Waking another thread takes about as long as building 1 MB.
-_SPARE_PLACES = 4
 _PORTION_BYTES = 1 << 22
 
 
@@ -47,10 +46,10 @@ _second_core = _SecondCore()
 
 
 class Rebuilder:
-    """Builds stacks of up to `count` frames of up to `frame_bytes`. Thread-safe."""
+    """Builds the stacks of steps with so many frames of up to `frame_bytes`. Thread-safe."""
 
     def __init__(self, frame_bytes: int, frames_in_step: int) -> None:
-        self._places = frames_in_step + _SPARE_PLACES
+        self._places = frames_in_step
         self._room = -(-(frame_bytes + SLACK) // memory.ALIGNMENT) * memory.ALIGNMENT
         self._idle: list[tuple[np.ndarray, np.ndarray]] = []
 

@@ -50,9 +50,7 @@ class Distribution:
         tree, total = self._tree(kind, width)
         if not total:
             return None
-        fractions *= total
         trees.descend(tree, fractions, keys)
-        fractions /= total
         return keys, fractions
 
     def probabilities(self, kind: int, width: int, keys: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.kernels import draws
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +54,7 @@ def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) ->
     """Where along the total mass to draw, as fractions of it."""
     fractions = random.random(count)
     if isinstance(sampler, Prioritized):
-        fractions += np.arange(count)
-        fractions /= count
+        draws.stratify(fractions)
     return fractions
 
 
@@ -79,17 +79,13 @@ def restored_random(state: dict[str, int]) -> np.random.Generator:
 
 def importance_weights(sampler: Sampler, probabilities: np.ndarray) -> np.ndarray:
     """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
-    if isinstance(sampler, Uniform) or not len(probabilities):
+    if isinstance(sampler, Uniform):
         return np.ones(len(probabilities), np.float32)
     beta = sampler.beta
     if callable(beta):
         beta = limits.real_number("the value that beta returned", beta(), 0)
-    least = probabilities.min()
-    if least > 0:
-        return ((least / probabilities) ** beta).astype(np.float32)
-    weights = np.zeros(len(probabilities), np.float32)
-    drawable = probabilities > 0
-    weights[drawable] = importance_weights(Prioritized(beta=beta), probabilities[drawable])
+    weights = np.empty(len(probabilities), np.float32)
+    draws.weigh(probabilities, beta, weights)
     return weights
 
 

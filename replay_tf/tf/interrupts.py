@@ -8,7 +8,7 @@ import sys
 import threading
 
 _RAISED_BY_A_SIGNAL = re.compile(
-    r"(?:}} |REPLACED BY )(KeyboardInterrupt|SystemExit): (?:<EMPTY MESSAGE>)?(.*)"
+    r"(?<!failed:) (KeyboardInterrupt|SystemExit): (?:<EMPTY MESSAGE>)?(.*)"
 )
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 

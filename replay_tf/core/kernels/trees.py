@@ -82,9 +82,11 @@ def catch_up(rows: Rows, tree: Tree) -> float:
 
 @kernel
 def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
-    """Finds the starts at `targets` along the total mass, and leaves their masses in `targets`."""
+    """Finds the starts at these fractions of the total mass, and leaves their chances there."""
+    root = tree.nodes[len(tree.nodes) - 1]
     for sample in range(len(keys)):
         keys[sample] = 0
+        targets[sample] *= root
     # Level by level, so that the cache misses of a batch overlap.
     for level in range(len(tree.levels) - 2, -1, -1):
         for sample in range(len(keys)):
@@ -103,7 +105,7 @@ def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
                 below = tree.levels[level - 1] + keys[sample] * FAN_OUT
                 prefetch(address_of(tree.nodes) + 8 * below)
     for sample in range(len(keys)):
-        targets[sample] = tree.nodes[keys[sample]]
+        targets[sample] = tree.nodes[keys[sample]] / root
         stream, leaf = divmod(keys[sample], tree.span)
         oldest = tree.covered[stream, 0]
         keys[sample] = (oldest + (leaf - oldest) % tree.span) * len(tree.covered) + stream
