@@ -111,6 +111,7 @@ class Shard:
         """`known` says how many references the learner has of each book."""
         buffer, mass = self._buffer, self.mass(view)
         if not mass or not len(fractions):
+            buffer.contents.batches_drawn += 1  # Every shard counts every batch.
             return Draw(mass, None)
         selection = buffer.contents.draw(buffer.recipe(view), fractions.copy())
         return Draw(mass, self._shipped(selection, mass, known))

@@ -113,4 +113,5 @@ def merged(shipments: Sequence[Shipment], schemes: Sequence[list], order: np.nda
         joined(sources),
         all_schemes if has_codecs else None,
         (payloads, all_schemes),
+        max(part.selection.batches_drawn for part in shipments),
     )

@@ -7,8 +7,9 @@ from replay_tf.core.kernels import runs
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.staging import StagedFrame
 
+LARGEST_BUDGET = 1 << 25
 _BOOK_BYTES = 1 << 20
-_FEWEST_REFERENCES = 16  # Large frames get a larger book, up to the format's limit.
+_FEWEST_REFERENCES = 16  # Large frames get a larger book, within the budget.
 # A reference is bought once payloads have cost as much as it will, and this much more of that
 # for each reference that is already there.
 _RENT_GROWTH = 0.06
@@ -33,9 +34,11 @@ class Book:
 
 
 def book_capacity(frame_bytes: int, budget: int) -> int:
-    """How many references a book gets. With 0, the frames do not suit the copy-run codec."""
+    """How many references fit in `budget` with their tables. With 0, use no book."""
+    cell_bytes = frame_bytes // runs.CELL * runs.MAX_REFERENCES
+    room = min((budget - cell_bytes) * 2 // 3, runs.MAX_BOOK_BYTES)
     wanted = max(_BOOK_BYTES // frame_bytes, _FEWEST_REFERENCES)
-    return min(wanted, runs.MAX_REFERENCES, min(budget, runs.MAX_BOOK_BYTES) // frame_bytes)
+    return max(min(wanted, runs.MAX_REFERENCES, room // frame_bytes), 0)
 
 
 class BookWriter:
@@ -80,4 +83,4 @@ class BookWriter:
         self._rent_paid += length
         self._usual_length += (length - self._usual_length) / 32
         rent = book.frame_bytes * (1 + _RENT_GROWTH * book.count)
-        return self._rent_paid > rent and length >= self._usual_length and not self.is_full
+        return self._rent_paid > rent and length >= self._usual_length

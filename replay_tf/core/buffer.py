@@ -218,6 +218,11 @@ class Buffer:
             self.contents.ignored_updates += self.contents.distribution.update(keys, priorities)
         self.wake()
 
+    def wake(self) -> None:
+        """Has whoever waits for the rate limiter look again."""
+        if self.throttle:
+            self.throttle.settle()
+
     def prefill(self) -> contextlib.AbstractContextManager:
         return self.throttle.prefill() if self.throttle else contextlib.nullcontext()
 
@@ -238,6 +243,7 @@ class Buffer:
             for stream, end in enumerate([] if reuse_keys else self.bounds()[:, 1].tolist()):
                 storage.steps.lay_out(stream, end, end, end)
             new = Contents(storage, self.sampler, old.random)
+            new.batches_drawn = old.batches_drawn
             new.steps_sampled, new.ignored_updates = old.steps_sampled, old.ignored_updates
             self.replace(new, dataclasses.replace(self.pace(), inserts=0, samples=0))
         self.wake()
@@ -264,9 +270,9 @@ class Buffer:
         with self._write_lock:
             if self._is_closed:
                 self.check_open()
-            stage = self._stages.get(count) or self._stages.setdefault(
-                count, Stage(self.layout, count)
-            )
+            if count not in self._stages:
+                self._stages[count] = Stage(self.layout, count)
+            stage = self._stages[count]
             stage.fill(leaves)
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
             if stage.frames:
@@ -295,11 +301,6 @@ class Buffer:
                     f"cannot sample {recipe.view}: {contents.shortage(recipe)}"
                 )
             return selection
-
-    def wake(self) -> None:
-        """Has whoever waits for the rate limiter look again."""
-        if self.throttle:
-            self.throttle.settle()
 
     def _watch_sharing(self, steps: int, is_shared: bool) -> None:
         self._steps_until_hint = 0 if is_shared else max(self._steps_until_hint - steps, 0)

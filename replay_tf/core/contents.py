@@ -74,7 +74,7 @@ class Contents:
     ) -> None:
         self.storage, self.random = storage, random
         self.distribution = Distribution(storage.steps, sampler, span)
-        self.steps_sampled = self.ignored_updates = 0
+        self.batches_drawn = self.steps_sampled = self.ignored_updates = 0
         self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
 
     def tidy(self) -> None:
@@ -98,6 +98,7 @@ class Contents:
         drawn = self.distribution.draw(recipe.kind, recipe.width, fractions)
         if drawn is None:
             return None
+        self.batches_drawn += 1
         self.steps_sampled += len(fractions)
         self._latest_draw = drawn[0].copy(), self.storage.steps.rows.cursors[:, NEXT].copy()
         return self.select(recipe, *drawn)
@@ -115,7 +116,17 @@ class Contents:
         if isinstance(recipe.view, MonteCarlo):
             returns = self.distribution.returns(self.storage.shape.layout, recipe.view.gamma, keys)
         schemes = holdings.schemes if has_codecs else None
-        return Selection(keys, probabilities, copies, lengths, returns, sources, schemes, holdings)
+        return Selection(
+            keys,
+            probabilities,
+            copies,
+            lengths,
+            returns,
+            sources,
+            schemes,
+            holdings,
+            self.batches_drawn,
+        )
 
     def starts(self, recipe: Recipe) -> np.ndarray:
         keys = np.empty(len(self.storage.steps), np.int64)

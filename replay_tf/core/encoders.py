@@ -1,9 +1,8 @@
 """Turns frames into payloads, choosing for each the scheme that suits it."""
 
 from replay_tf.core import codecs
-from replay_tf.core.books import Book, BookWriter, book_capacity
+from replay_tf.core.books import LARGEST_BUDGET, Book, BookWriter, book_capacity
 from replay_tf.core.codecs import Codec, CodecSet
-from replay_tf.core.kernels.runs import MAX_BOOK_BYTES
 from replay_tf.core.staging import StagedFrame
 
 Scheme = Book | Codec | None  # What it takes to decode a payload. None: it is the frame itself.
@@ -14,25 +13,27 @@ _SMALLEST_COMPRESSED = 64
 _WORST_RUNS = 0.45
 _WORST_ZSTD = 0.8
 _LONGEST_BACKOFF = 64
-_DRIFT_WINDOW = 256
+_TRUSTED_STREAK = 64  # After so many successes, a failure is taken for a new kind of screen.
+_FRESH_FRAMES = 2048  # After a book fills, these show what its payloads should cost.
 _DRIFT_TOLERANCE = 1.25
-_BOOK_PRICE = 1.0  # In books: the excess that payloads must have cost before one is replaced.
 
 
 class _Backoff:
     """Spaces out attempts at something that keeps failing."""
 
-    def __init__(self, patience: int, longest: int) -> None:
-        self._patience, self._longest = patience, longest
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
         self._failures = self._skips = 0
 
     def is_due(self) -> bool:
         self._skips -= 1
         return self._skips < 0
 
-    def record(self, success: bool) -> None:
+    def record(self, success: bool) -> int:
+        """Returns how many attempts will now be skipped."""
         self._failures = 0 if success else min(self._failures + 1, self._patience + 30)
-        self._skips = min(2 ** max(self._failures - self._patience, 0) - 1, self._longest)
+        self._skips = min(2 ** max(self._failures - self._patience, 0) - 1, _LONGEST_BACKOFF)
+        return self._skips
 
 
 class _AutoEncoder:
@@ -41,43 +42,51 @@ class _AutoEncoder:
     def __init__(self, frame_bytes: int, capacity: int, fallback: Codec) -> None:
         self._frame_bytes, self._capacity, self._fallback = frame_bytes, capacity, fallback
         self._limit = int(frame_bytes * _WORST_RUNS)
-        self._runs = _Backoff(patience=8, longest=_LONGEST_BACKOFF)
-        self._zstd = _Backoff(patience=4, longest=_LONGEST_BACKOFF)
-        self._rescues = _Backoff(patience=2, longest=_LONGEST_BACKOFF)
+        self._runs = _Backoff(patience=8)
+        self._zstd = _Backoff(patience=4)
+        self._rescues = _Backoff(patience=2)
         self.writer: BookWriter | None = None
+        self._streak = 0
         self._forget_costs()
 
     def encode(self, frame: StagedFrame) -> Encoded:
-        if self._capacity and self._runs.is_due():
-            writer = self.writer or self._open_book(frame)
-            length = writer.encode(frame, self._limit)
-            self._runs.record(length >= 0)
-            if length < 0:
-                # A new kind of screen, or one that no book can help: find out, ever more rarely.
-                wanted = self._rescues.is_due()
-                if wanted:
-                    self._rescues.record(False)
-            else:
-                wanted = writer.wants(length)
-            if writer.is_full and self._has_drifted(length if length >= 0 else frame.size):
-                writer = self._open_book(frame)
-                length = writer.encode(frame, self._limit)
-            elif wanted and not writer.is_full:
-                writer.add_reference(frame)
-                length = writer.encode(frame, self._limit)
-            if length >= 0:
-                return frame.payload_address, length, writer.book
+        if self._capacity and self._runs.is_due() and (encoded := self._as_runs(frame)):
+            return encoded
         if self._zstd.is_due():
             encoded = _compressed(frame, self._fallback, int(frame.size * _WORST_ZSTD))
             self._zstd.record(encoded[2] is not None)
             return encoded
         return frame.address, frame.size, None
 
+    def _as_runs(self, frame: StagedFrame) -> Encoded | None:
+        writer = self.writer or self._open_book(frame)
+        length = writer.encode(frame, self._limit)
+        skips = self._runs.record(length >= 0)
+        self._streak = self._streak + 1 if length >= 0 else 0
+        if self._streak == _TRUSTED_STREAK:
+            self._rescues.record(True)
+        if writer.is_full:
+            # The frames that a failure makes us skip will not get runs either.
+            if self._has_drifted(length if length >= 0 else frame.size * (1 + skips)):
+                writer = self._open_book(frame)
+                length = writer.encode(frame, self._limit)
+        elif writer.wants(length) if length >= 0 else self._is_rescue_due():
+            writer.add_reference(frame)
+            length = writer.encode(frame, self._limit)
+        return (frame.payload_address, length, writer.book) if length >= 0 else None
+
+    def _is_rescue_due(self) -> bool:
+        """A new kind of screen, or one that no book can help? Finds out, ever more rarely."""
+        is_due = self._rescues.is_due()
+        if is_due:
+            self._rescues.record(False)
+        return is_due
+
     def _open_book(self, first: StagedFrame) -> BookWriter:
         writer = BookWriter(self._frame_bytes, self._capacity)
         writer.add_reference(first)
         self._forget_costs()
-        self._rescues.record(True)
+        self._runs.record(True)
         self.writer = writer
         return writer
 
@@ -88,18 +97,19 @@ class _AutoEncoder:
     def _has_drifted(self, cost: int) -> bool:
         """A cumulative-sum test of payload lengths against those just after the book filled."""
         self._frames_seen += 1
-        if self._frames_seen <= 8 * _DRIFT_WINDOW:
+        if self._frames_seen <= _FRESH_FRAMES:
             self._fresh_cost += (cost - self._fresh_cost) / self._frames_seen
         # A book that never fitted must go too: the screens may have changed as it filled.
         fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, self._limit)
         self._excess = max(self._excess + cost - fair_cost, 0.0)
-        return self._excess > _BOOK_PRICE * self._frame_bytes * self._capacity
+        # It goes once the excess has cost as much as a new book will.
+        return self._excess > self._frame_bytes * self._capacity
 
 
 class FrameEncoder:
     """Encodes frames of any size with one of the choices for `codec=`. Not thread-safe."""
 
-    def __init__(self, codec_set: CodecSet, book_budget: int = MAX_BOOK_BYTES) -> None:
+    def __init__(self, codec_set: CodecSet, book_budget: int = LARGEST_BUDGET) -> None:
         self._codec = codec_set.general
         self._is_auto = codec_set.name == codecs.AUTO
         self._book_budget = book_budget

@@ -213,8 +213,9 @@ class FrameStore:
         open_books = self.encoder.open_books()
         for number, book in enumerate(schemes):
             users, peak = index.schemes[number, [USERS, PEAK_USERS]]
-            is_stale = 0 < users <= min(peak // 16, _FEW_USERS)
-            if is_stale and isinstance(book, Book) and book not in open_books:
+            if not isinstance(book, Book) or book in open_books:
+                continue
+            if 0 < users <= max(min(peak // 16, _FEW_USERS), book.count // 2):
                 frames = self._frames_where(SCHEME, number)
                 staged = StagedFrame.blank(book.frame_bytes)
                 portions = decoded_frames(self.sources(frames), book.frame_bytes, schemes)

@@ -34,6 +34,7 @@ class Selection(NamedTuple):
     sources: np.ndarray  # int64 [sample, time, slot, field]
     schemes: Sequence[Scheme] | None  # Given if a source needs a codec that Python runs.
     owners: Any  # Keeps the payloads alive.
+    batches_drawn: int  # This one included.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Recipe:
     ) -> list[np.ndarray]:
         """The arrays of the batch and of its info, in the order of `specs`."""
         arrays: list = [None] * len(self._outputs)
-        weights = importance_weights(sampler, selection.probabilities)
+        weights = importance_weights(sampler, selection.probabilities, selection.batches_drawn)
         rows = selection.rows.view(self._row_dtype)[..., 0]
         for number, field, times in self._columns:
             arrays[number] = rows[field][times].copy()

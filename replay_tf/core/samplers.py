@@ -1,6 +1,7 @@
 """How start steps are drawn, and the checks on priorities."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,17 +22,36 @@ class Prioritized:
     """Draws a start in proportion to `priority ** alpha`, one from each equal share of the total.
 
     Weights are `(N * P) ** -beta` over their maximum in the batch. `beta` is a number, or a
-    function without arguments that is called once for each batch.
+    function that is called for each batch: with no argument or, if it needs one, with the number
+    of batches drawn so far.
     """
 
     alpha: float = 0.6
-    beta: float | Callable[[], float] = 0.4
+    beta: float | Callable[..., float] = 0.4
+    _beta_takes_count: bool = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         alpha = limits.real_number("alpha", self.alpha, 0, limits.MAX_ALPHA)
         object.__setattr__(self, "alpha", alpha)
         if not callable(self.beta):
             object.__setattr__(self, "beta", limits.real_number("beta", self.beta, 0))
+        object.__setattr__(self, "_beta_takes_count", _needs_an_argument(self.beta))
+
+    def _beta_at(self, batches_drawn: int) -> float:
+        if not callable(self.beta):
+            return self.beta
+        value = self.beta(batches_drawn) if self._beta_takes_count else self.beta()
+        return limits.real_number("the value that beta returned", value, 0)
+
+
+def _needs_an_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return callable(function)
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False
 
 
 Sampler = Uniform | Prioritized
@@ -77,15 +97,14 @@ def restored_random(state: dict[str, int]) -> np.random.Generator:
     return np.random.Generator(generator)
 
 
-def importance_weights(sampler: Sampler, probabilities: np.ndarray) -> np.ndarray:
+def importance_weights(
+    sampler: Sampler, probabilities: np.ndarray, batches_drawn: int
+) -> np.ndarray:
     """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
     if isinstance(sampler, Uniform):
         return np.ones(len(probabilities), np.float32)
-    beta = sampler.beta
-    if callable(beta):
-        beta = limits.real_number("the value that beta returned", beta(), 0)
     weights = np.empty(len(probabilities), np.float32)
-    draws.weigh(probabilities, beta, weights)
+    draws.weigh(probabilities, sampler._beta_at(batches_drawn), weights)
     return weights
 
 

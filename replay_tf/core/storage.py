@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core import limits
+from replay_tf.core.books import LARGEST_BUDGET
 from replay_tf.core.codecs import CodecSet
 from replay_tf.core.encoders import FrameEncoder
 from replay_tf.core.errors import InvalidArgumentError
@@ -14,7 +15,6 @@ from replay_tf.core.frames import LARGEST_PAGE, FrameStore
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels.index import IDS_ISSUED
 from replay_tf.core.kernels.rows import NEXT, ROOM_END
-from replay_tf.core.kernels.runs import MAX_BOOK_BYTES
 from replay_tf.core.layout import Layout
 from replay_tf.core.steps import LARGEST_BLOCK, StepTable
 
@@ -64,7 +64,7 @@ class Storage:
     def __init__(self, shape: Shape, codecs: CodecSet, prioritized: bool) -> None:
         self.shape = shape
         sizes = max(len(set(shape.layout.slot_sizes())), 1)
-        encoder = FrameEncoder(codecs, shape.share(MAX_BOOK_BYTES, 4 / sizes))
+        encoder = FrameEncoder(codecs, shape.share(LARGEST_BUDGET, 12 / sizes))
         self.frames = FrameStore(encoder, shape.share(LARGEST_PAGE))
         block_bytes = min(LARGEST_BLOCK, shape.share(_ALL_OPEN_BLOCKS) // shape.streams)
         self.steps = StepTable(

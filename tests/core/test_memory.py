@@ -31,6 +31,11 @@ def test_max_bytes_evicts_the_oldest_steps(make, streams):
     check(buffer)
 
 
+def test_a_tight_budget_goes_to_steps_and_not_to_the_encoders_tables():
+    buffer = ReplayBuffer(ArraySpec((300, 300), np.uint8), 999, max_bytes=1_500_000)
+    assert len(filled(buffer, (frame(t, (300, 300)) for t in range(200)))) == 200
+
+
 def test_frames_that_recur_for_ever_pin_no_dead_space():
     buffer, used = ReplayBuffer(IMAGE, 1000), []
     for wrap in range(12):
@@ -60,10 +65,10 @@ def test_references_are_renewed_when_the_screens_change_and_freed_with_their_use
     buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
     first = filled(buffer, screens(0, 4000)).stats().bytes_used
     old_books = books()
-    last = filled(buffer, screens(1, 8000)).stats().bytes_used
+    last = filled(buffer, screens(1, 4000)).stats().bytes_used
     assert old_books and not old_books & books()
     assert last < 1.5 * first
-    assert_same(everything(buffer), np.stack(list(screens(1, 8000))[-1500:]))
+    assert_same(everything(buffer), np.stack(list(screens(1, 4000))[-1500:]))
     check(buffer)
 
 

@@ -42,6 +42,14 @@ def test_a_schedule_is_asked_for_each_batch():
     np.testing.assert_allclose(buffer.sample(4)[1].weights, [1, 1 / 3, 1 / 3, 1 / 3])
 
 
+def test_a_schedule_that_takes_a_step_gets_the_count_of_batches_also_after_a_load(tmp_path):
+    sampler = Prioritized(1, tf.keras.optimizers.schedules.PolynomialDecay(0.0, 2, 1.0))
+    buffer = with_priorities([1, 4], beta=sampler.beta)
+    assert buffer.sample(5)[1].weights.min() == 0.5
+    buffer.save(tmp_path / "file")
+    assert ReplayBuffer.load(tmp_path / "file", sampler=sampler).sample(5)[1].weights.min() == 0.25
+
+
 @pytest.mark.parametrize("capacity", [1, 2, 3, 8, 9])
 def test_every_step_of_a_tiny_buffer_is_reachable(capacity):
     buffer = filled(ReplayBuffer(INT, capacity, sampler=Prioritized()), range(20))

@@ -52,6 +52,7 @@ def capture(buffer: Buffer) -> Snapshot:
             "top_priority": float(steps.rows.top_priority[0]),
             "span": contents.distribution.span,
             "random": samplers.random_state(contents.random),
+            "batches_drawn": contents.batches_drawn,
             "steps_sampled": contents.steps_sampled,
             "ignored_updates": contents.ignored_updates,
             "pace": dataclasses.asdict(buffer.pace()),
@@ -192,6 +193,7 @@ def _contents(buffer: Buffer, storage: Storage, manifest: dict[str, Any]) -> Con
     span = min(count_in(manifest, "span"), room, 64 * int(storage.steps.lengths().max()) + 4096)
     random = samplers.restored_random(manifest["random"])
     contents = Contents(storage, buffer.sampler, random, max(span, 1))
+    contents.batches_drawn = count_in(manifest, "batches_drawn")
     contents.steps_sampled = count_in(manifest, "steps_sampled")
     contents.ignored_updates = count_in(manifest, "ignored_updates")
     contents.tidy()
