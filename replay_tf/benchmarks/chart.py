@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from replay_tf.benchmarks.comparison import RESIDENT
-from replay_tf.benchmarks.roster import OURS
+from replay_tf.benchmarks.roster import OURS, REVERB
 
 _BATCH = "batch 256 µs"
 
@@ -21,7 +21,7 @@ def draw(summary: dict[str, dict[str, Any]], path: Path) -> None:
             axes.scatter(gigabytes, rate, s=90, color=colour, zorder=3)
             label = f"{name}\n{gigabytes:.2g} GB, {rate:,.0f}/s"
             # Peers come in close pairs, whose labels go to opposite sides.
-            is_left = name == "cpprb"
+            is_left = name == REVERB
             axes.annotate(
                 label,
                 (gigabytes, rate),

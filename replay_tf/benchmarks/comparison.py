@@ -22,7 +22,7 @@ from replay_tf.core.errors import ReplayError
 
 SUMMARY = "Atari, geometric mean over the games"
 RESIDENT = "resident B/step"
-_SPEED_STEPS, _SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 20_000, 30_000, 200_000, 50_000
+_SPEED_STEPS, _SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 10_000, 30_000, 200_000, 50_000
 _REPEATS = 7
 _TIMED = ("add", "batch 32", "batch 256")
 _SPEED_TARGETS = [

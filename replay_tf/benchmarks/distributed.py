@@ -113,9 +113,7 @@ def _ray_rates(game: str, folder: str, steps: int) -> dict[str, dict[str, float]
                         for step in workload.steps(steps):
                             writer.add_batch(step)
                 calls = {
-                    f"batches/s of {batch}": iter(
-                        buffer.as_dataset(batch, replay_tf.NStep(3, 0.99))
-                    ).__next__
+                    f"batches/s of {batch}": buffer.as_dataset(batch, replay_tf.NStep(3, 0.99))
                     for batch in (32, 256)
                 }
                 times = interleaved(calls, 5, budget=0.4)

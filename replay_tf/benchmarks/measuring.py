@@ -12,8 +12,8 @@ from typing import Any
 from replay_tf.core.nests import Nest
 from replay_tf.core.specs import ArraySpec
 
-_SETTLE_SECONDS = 0.01
-_WARM_CALLS = 8  # More than any prefetch queue holds.
+_SETTLE_SECONDS, _MOST_SETTLES = 0.01, 100
+_WARM_CALLS = 5
 
 
 def resident_bytes() -> int:
@@ -43,21 +43,38 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    calls: Mapping[str, Callable[[], Any]], repeats: int, budget: float = 0.06
+    sources: Mapping[str, Any], repeats: int, budget: float = 0.1
 ) -> dict[str, list[float]]:
-    """Each call's microseconds in every repeat. They take turns of `budget` seconds or more."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    """Microseconds for each call, or each element of a dataset, in every repeat.
+
+    They take turns of `budget` seconds or more. A dataset gets a new iterator each turn: one that
+    lived on would read ahead in the others' turns, slowing them, and then live off its queue.
+    """
+    times: dict[str, list[float]] = {name: [] for name in sources}
     for _ in range(repeats):
-        for name, call in calls.items():
-            for _ in range(_WARM_CALLS):
-                call()
-            count, started = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - started) < budget or count < 4:
-                call()
-                count += 1
-            times[name].append(elapsed / count * 1e6)
-            time.sleep(max(_SETTLE_SECONDS, 4 * elapsed / count))  # Lets read-ahead finish.
+        for name, source in sources.items():
+            times[name].append(_turn(source if callable(source) else iter(source).__next__, budget))
+            _await_quiet()
     return times
+
+
+def _turn(call: Callable[[], Any], budget: float) -> float:
+    for _ in range(_WARM_CALLS):
+        call()
+    count, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < budget or count < _WARM_CALLS:
+        call()
+        count += 1
+    return elapsed / count * 1e6
+
+
+def _await_quiet() -> None:
+    """Lets a buffer's threads wind down, which would otherwise run in the next one's turn."""
+    for _ in range(_MOST_SETTLES):
+        before = time.process_time()
+        time.sleep(_SETTLE_SECONDS)
+        if time.process_time() - before < 0.1 * _SETTLE_SECONDS:
+            return
 
 
 def ratio(times: list[float], others: list[float]) -> float:

@@ -111,7 +111,7 @@ def _uniform_run(game: str, folder: str, steps: int) -> dict[str, Any]:
             (f"batch {batch}", buffer, replay_tf.Window(2)),
             (f"prioritized NStep(3) {batch}", weighted, replay_tf.NStep(3, 0.99)),
         ):
-            calls[name] = iter(source.as_dataset(batch, view)).__next__
+            calls[name] = source.as_dataset(batch, view)
     return {**found, "times": interleaved(calls, _REPEATS)}
 
 

@@ -114,13 +114,13 @@ def _fill(peers: dict[str, Any], workload: Workload, steps: int, results: dict) 
 def _time_batches(
     peers: dict[str, Any], batch: int, repeats: int, digests: list[int], results: dict
 ) -> None:
-    calls = {}
+    calls: dict[str, Any] = {}
     for name, peer in peers.items():
-        ways = {way: iter(make()).__next__ for way, make in peer.datasets(batch).items()}
-        pilot = interleaved(ways, min(repeats, 3), budget=0.04)
+        ways = {way: make() for way, make in peer.datasets(batch).items()}
+        pilot = interleaved(ways, min(repeats, 2), budget=0.04)
         way = min(ways, key=lambda way: statistics.median(pilot[way]))  # noqa: B023
         calls[name] = ways[way]
-        numbers, observations = peer.unpacked(calls[name]())
+        numbers, observations = peer.unpacked(next(iter(calls[name])))
         is_exact = all(
             [xxh3_64_intdigest(observation) for observation in pair] == digests[number : number + 2]
             for number, pair in zip(numbers, observations)
@@ -129,7 +129,7 @@ def _time_batches(
             f"way {batch}": way,
             "exact": results[name].get("exact", True) and is_exact,
         }
-    calls[OURS_PREFETCHED] = iter(peers[OURS].datasets(batch)["plain"]().prefetch(3)).__next__
+    calls[OURS_PREFETCHED] = calls[OURS].prefetch(3)
     calls[MEMCPY] = functools.partial(np.copyto, np.empty_like(observations), observations)
     for name, times in interleaved(calls, repeats).items():
         results[name][f"batch {batch}"] = times

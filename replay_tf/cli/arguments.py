@@ -1,8 +1,8 @@
 """Parses one command's flags, apart from those that libraries define globally."""
 
-import difflib
-
 from absl import flags
+
+from replay_tf.core.errors import nearest
 
 
 def parse(
@@ -20,8 +20,8 @@ def parse(
     try:
         rest = values(["replay-tf", *arguments])[1:]
     except flags.UnrecognizedFlagError as error:
-        (nearest,) = difflib.get_close_matches(error.flagname, list(values), n=1, cutoff=0)
-        raise flags.Error(f"unknown flag --{error.flagname}; did you mean --{nearest}?") from None
+        meant = nearest(error.flagname, values)
+        raise flags.Error(f"unknown flag --{error.flagname}; did you mean --{meant}?") from None
     if len(rest) != positional:
         raise flags.Error(f"expected {positional} argument(s) besides flags; got {rest}")
     return rest

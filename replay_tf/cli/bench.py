@@ -1,10 +1,9 @@
 """usage: replay-tf bench [--suites=...] [--games=...] [--scale=1] [--reverb] [--output=DIR]
 
 Measures memory and speed beside other replay buffers, on frames that it records once. A full run
-takes about 20 minutes, and its first as much again; --games=pong --suites=atari takes two.
+takes half an hour, and the first 20 minutes more; --games=pong --suites=atari takes a few.
 """
 
-import difflib
 import importlib.util
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from replay_tf.benchmarks.report import Options
 from replay_tf.benchmarks.workloads import GAMES
 from replay_tf.cli.arguments import parse
 from replay_tf.core import limits
+from replay_tf.core.errors import nearest
 from replay_tf.training.atari import rom_name
 
 
@@ -36,8 +36,8 @@ def main(arguments: list[str]) -> int:
         return 0
     for name in values.suites:
         if name not in suites.SUITES:
-            (nearest,) = difflib.get_close_matches(name, suites.SUITES, n=1, cutoff=0)
-            raise flags.Error(f"unknown suite {name!r}; did you mean {nearest!r}?")
+            meant = nearest(name, suites.SUITES)
+            raise flags.Error(f"unknown suite {name!r}; did you mean {meant!r}?")
     if importlib.util.find_spec("psutil") is None:
         raise ImportError("the benchmarks need psutil; the `bench` extra has it and the peers")
     games = tuple(map(rom_name, values.games or GAMES))

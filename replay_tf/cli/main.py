@@ -1,12 +1,12 @@
 """Dispatches `replay-tf COMMAND` to the module of that name, which is imported only then."""
 
-import difflib
 import importlib
 import sys
 
 from absl import flags
 
 import replay_tf
+from replay_tf.core.errors import nearest
 from replay_tf.training.noise import quiet_libraries
 
 COMMANDS = {
@@ -24,8 +24,8 @@ def main(argv: list[str]) -> int:
         return 0 if argv else _MISUSED
     command, *arguments = argv
     if command not in COMMANDS:
-        (nearest,) = difflib.get_close_matches(command, COMMANDS, n=1, cutoff=0)
-        return _fail(f"unknown command {command!r}; did you mean {nearest!r}?", _MISUSED)
+        meant = nearest(command, COMMANDS)
+        return _fail(f"unknown command {command!r}; did you mean {meant!r}?", _MISUSED)
     quiet_libraries()
     try:
         return importlib.import_module(f"replay_tf.cli.{command}").main(arguments)

@@ -1,7 +1,6 @@
 """General-purpose compressors, which Python runs on one frame at a time."""
 
 import dataclasses
-import difflib
 import importlib
 import types
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 
 import zstandard
 
-from replay_tf.core.errors import InvalidArgumentError, ReplayError
+from replay_tf.core.errors import InvalidArgumentError, ReplayError, nearest
 
 AUTO, NONE, ZSTD, SNAPPY = "auto", "none", "zstd", "snappy"
 BUILT_IN = (AUTO, NONE, ZSTD, SNAPPY)
@@ -102,10 +101,10 @@ class CodecSet:
         self._made: dict[str, Codec] = {}
         if isinstance(choice, str):
             if choice not in BUILT_IN:
-                (nearest,) = difflib.get_close_matches(choice, BUILT_IN, n=1, cutoff=0)
+                meant = nearest(choice, BUILT_IN)
                 raise InvalidArgumentError(
                     f"codec must be one of {BUILT_IN} or an object; got {choice!r}. "
-                    f"Did you mean {nearest!r}?"
+                    f"Did you mean {meant!r}?"
                 )
             self.name = choice
         elif all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress")):

@@ -1,5 +1,8 @@
 """The errors that replay_tf raises."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class ReplayError(Exception):
     """The base of every error that replay_tf raises."""
@@ -27,3 +30,8 @@ class ReplayTimeoutError(ReplayError, TimeoutError):
 
 class ClosedError(ReplayError):
     """The buffer, or the other end of a connection to it, has been closed."""
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The choice that a misspelt word most likely meant, for an error to suggest."""
+    return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]

@@ -1,7 +1,6 @@
 """Where each leaf of a data spec is kept: in the frame store, or as a column of the row."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core import limits
-from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.kernels import returns
 from replay_tf.core.kernels.rows import IDS_OFFSET
 from replay_tf.core.nests import Nest, named
@@ -188,9 +187,9 @@ def _choices(frames: Any, paths: list[str]) -> Mapping[str, Any]:
     known = set(paths)
     for path in frames:
         if path not in known:
-            (nearest,) = difflib.get_close_matches(str(path), paths, n=1, cutoff=0)
+            meant = nearest(path, paths)
             raise InvalidArgumentError(
-                f"frames names {path!r}, which is no leaf of data_spec; did you mean {nearest!r}?"
+                f"frames names {path!r}, which is no leaf of data_spec; did you mean {meant!r}?"
             )
     return frames
 

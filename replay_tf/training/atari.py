@@ -1,6 +1,5 @@
 """Atari through ale-py with the standard DQN preprocessing. Imports no TensorFlow."""
 
-import difflib
 from typing import Any
 
 import ale_py
@@ -10,6 +9,7 @@ import numpy as np
 from ale_py import roms
 
 import replay_tf
+from replay_tf.core.errors import nearest
 
 _MAX_FRAMES_PER_GAME = 108_000  # Half an hour of play.
 
@@ -113,8 +113,8 @@ def rom_name(game: str) -> str:
         bare = bare.removesuffix(suffix)
     bare = "".join(filter(str.isalnum, bare))
     if bare not in known:
-        (nearest,) = difflib.get_close_matches(bare, known, n=1, cutoff=0)
+        meant = nearest(bare, known)
         raise replay_tf.InvalidArgumentError(
-            f"unknown Atari game {game!r}; did you mean {known[nearest]!r}?"
+            f"unknown Atari game {game!r}; did you mean {known[meant]!r}?"
         )
     return known[bare]

@@ -3,8 +3,7 @@
 import ast
 import codecs
 import dataclasses
-import difflib
-import importlib.resources
+import importlib
 import re
 import tokenize
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from typing import Any
 
 import gin
 
-from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
@@ -24,22 +23,19 @@ _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "}
 )
 
-_GROUPS: dict[str, Any] = {
-    field.name: gin.external_configurable(field.type, field.name, module="replay_tf.training")
-    for field in dataclasses.fields(Settings)
+_KINDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+_GROUPS = {
+    name: gin.external_configurable(kind, name, module="replay_tf.training")
+    for name, kind in _KINDS.items()
 }
 _BINDINGS = [
-    f"{group.name}.{field.name}"
-    for group in dataclasses.fields(Settings)
-    for field in dataclasses.fields(group.type)  # type: ignore[arg-type]
+    f"{name}.{field.name}" for name, kind in _KINDS.items() for field in dataclasses.fields(kind)
 ]
 
 
 def shipped_configs() -> dict[str, Path]:
     try:
-        folder = Path(
-            str(importlib.resources.files("replay_tf.configs").joinpath("dqn_pong.gin"))
-        ).parent
+        folder = Path(next(iter(importlib.import_module("replay_tf.configs").__path__)))
     except ModuleNotFoundError:  # A checkout that is on the path without being installed.
         folder = Path(__file__).parents[2] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.gin"))}
@@ -50,9 +46,8 @@ def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     gin.clear_config()
     _parse_file(_found(config, Path()), depth=0)
     for binding in bindings:
-        if macro := _MACRO.match(binding):
-            if macro[1].islower():
-                raise _unknown(f"--gin_param={binding}", macro[1])
+        if (macro := _MACRO.match(binding)) and macro[1].islower():
+            raise _unknown(f"--gin_param={binding}", macro[1])
         _parse([_quoted(binding.translate(_TYPOGRAPHY))], f"--gin_param={binding}")
     try:
         gin.finalize()  # Checks that every macro has a value.
@@ -62,12 +57,7 @@ def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     finally:
         gin.clear_config()
     # gin makes subclasses, which could not be sent to an actor process.
-    kinds = {field.name: field.type for field in dataclasses.fields(Settings)}
-    return Settings(**{name: kinds[name](**vars(group)) for name, group in groups.items()})  # type: ignore[operator]
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+    return Settings(**{name: _KINDS[name](**vars(group)) for name, group in groups.items()})
 
 
 def _found(name: str, folder: Path) -> Path:

@@ -52,12 +52,9 @@ class Snapshot:
     def read(self, size: int) -> list[memoryview]:
         """The next `size` bytes, or all that are left, in several pieces."""
         pieces = []
-        while size:
-            if not self._rest and not (rest := next(self._chunks, None)):
-                break
-            self._rest = self._rest or rest  # type: ignore[assignment]
-            pieces.append(self._rest[:size])
-            self._rest = self._rest[size:]
+        while size and (chunk := self._rest or next(self._chunks, None)):
+            pieces.append(chunk[:size])
+            self._rest = chunk[size:]
             size -= len(pieces[-1])
         return pieces
 
