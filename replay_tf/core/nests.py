@@ -156,7 +156,7 @@ def rebuilt(
         key: rebuilt(child, read_leaf, depth + 1, known=known)
         for key, child in description["children"]
     }
-    kind, (package, name) = description["kind"], description["type"]
+    kind, (package, name) = description["kind"], map(str, description["type"])
     if kind == _DICT:
         return collections.OrderedDict(items) if name == "OrderedDict" else items
     if kind in (_LIST, _TUPLE):

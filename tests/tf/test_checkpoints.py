@@ -20,6 +20,7 @@ from replay_tf import (
 )
 from replay_tf.benchmarks import endurance
 from replay_tf.benchmarks.fuzzing import fuzz_in_checked_process
+from replay_tf.core import nests
 from tests.helpers import (
     FLOAT,
     INT,
@@ -209,6 +210,11 @@ def test_load_gives_unknown_types_as_namedtuples_and_imports_nothing(tmp_path):
     )
     assert loaded.a[1][0].tolist() == [3] and "this" not in sys.modules
     assert type(everything(ReplayBuffer.load(tmp_path / "file", data_spec=spec))) is kind
+
+
+def test_a_type_name_in_a_snapshot_is_only_ever_text():
+    described = {"kind": "named", "type": [7, "Odd"], "children": []}
+    assert type(nests.rebuilt(described, None)).__module__ == "7"
 
 
 def test_a_users_codec_and_schedule_must_be_passed_again(tmp_path):

@@ -18,6 +18,7 @@ VERSION = 1
 HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
 CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24
+_NOTHING = memoryview(b"")
 
 # Yields arrays to be filled from the body, in order. It returns a function that runs only once the
 # checksum has held, and that returns the result.
@@ -44,7 +45,7 @@ class Snapshot:
         self.size = HEADER.size + len(text) + sum(part.size for part in parts) + CHECKSUM_BYTES
         header = HEADER.pack(MAGIC, VERSION, len(text), self.size, xxhash.xxh3_64_intdigest(text))
         self._chunks = _checksummed([Part(0, [header, text]), *parts])
-        self._rest = memoryview(b"")
+        self._rest = _NOTHING
 
     def __iter__(self) -> Iterator[memoryview]:
         return self._chunks
@@ -52,7 +53,7 @@ class Snapshot:
     def read(self, size: int) -> list[memoryview]:
         """The next `size` bytes, or all that are left, in several pieces."""
         pieces = []
-        while size and (chunk := self._rest or next(self._chunks, None)):
+        while size and (chunk := self._rest or next(self._chunks, _NOTHING)):
             pieces.append(chunk[:size])
             self._rest = chunk[size:]
             size -= len(pieces[-1])
@@ -82,7 +83,7 @@ class Loader:
         self._checksum = xxhash.xxh3_128()
         self._steps = _parse(size, read, self._checksum)
         self._finish: Callable[[], Any] | None = None
-        self._wanted = memoryview(b"")
+        self._wanted = _NOTHING
         self._advance()
 
     def feed(self, data: Any) -> None:
