@@ -13,7 +13,7 @@ from replay_tf.benchmarks.first_use import first_use
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import interleaved, ratio, resident_bytes, seconds, spec_like
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.benchmarks.trials import BATCHES, numbered
+from replay_tf.benchmarks.trials import BATCHES, numbered, read_through
 from replay_tf.benchmarks.workloads import VECTORS, Workload
 
 _MILLION = 1_000_000
@@ -80,6 +80,7 @@ def _filled(workload: Workload, steps: int, **options: Any) -> Any:
 
 def _weighed(workload: Workload, steps: int, **options: Any) -> tuple[Any, int]:
     _filled(workload, 200, **options)
+    read_through(workload, steps)
     before = resident_bytes()
     buffer = _filled(workload, steps, **options)
     return buffer, max(resident_bytes() - before, 1)

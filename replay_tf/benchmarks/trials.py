@@ -21,12 +21,19 @@ from replay_tf.core.views import Trajectory
 BATCHES = (32, 256)
 _BLOCK = 500  # The buffers take turns to add this many steps.
 _STREAMS = 16
+_READER_STEPS = 30_000
 
 
 def numbered(workloads: Iterable[Workload], steps: int) -> Iterator[Trajectory]:
     """`steps` of each workload. A step's action is its number, so a sample can be checked."""
     chained = itertools.chain.from_iterable(workload.steps(steps) for workload in workloads)
     return (step._replace(action=np.int64(number)) for number, step in enumerate(chained))
+
+
+def read_through(workload: Workload, steps: int) -> None:
+    """Reading a recording grows the heap by some MB, which must not be charged to a buffer."""
+    for _ in workload.steps(min(steps, _READER_STEPS)):
+        pass
 
 
 def memory(peer_name: str, names: list[str], folder: str, steps: int) -> dict[str, float]:
@@ -45,6 +52,7 @@ def memory(peer_name: str, names: list[str], folder: str, steps: int) -> dict[st
         return peer
 
     used(min(steps, 200)).close()
+    read_through(workloads[0], steps)
     before = resident_bytes()
     peer = used(steps)
     figures = {"resident": (resident_bytes() - before) / (steps * len(workloads))}
