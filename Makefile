@@ -4,6 +4,9 @@ VENV ?= .venv
 PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
 
+# uv compiles no bytecode, and without any, each process of a test takes ten seconds more to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN = $(VENV)/bin
 # uv installs TensorFlow several times faster. For pip: make INSTALL='.venv/bin/pip install'
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python

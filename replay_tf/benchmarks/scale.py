@@ -65,7 +65,9 @@ def priorities(options: Options, report: Report) -> None:
 def startup(options: Options, report: Report) -> None:
     """What first use adds to a process that has imported TensorFlow."""
     with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (isolated(first_use, NUMBA_CACHE_DIR=cache) for _ in range(6))
+        # The cold run also writes any bytecode that the installer did not, as a first run does.
+        environment = {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        cold, *warm = (isolated(first_use, loopback_only=False, **environment) for _ in range(6))
     report.row("First use", "seconds", {"cold kernel cache": cold, "warm": median(warm)})
     report.at_most("first use with a warm kernel cache, s", median(warm), 1)
 
