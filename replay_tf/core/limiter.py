@@ -185,18 +185,27 @@ class Throttle:
         return self._sample_batch + self._insert_batch * (self.limiter.samples_per_insert or 0)
 
     def _wait(self, verb: str, obstacle: Callable[[], str | None], timeout: float | None) -> None:
-        deadline = time.monotonic() + (self.limiter.timeout if timeout is None else timeout)
+        left = self.limiter.timeout if timeout is None else timeout
         while not self._is_closed:
             reason = obstacle()
             if reason is None:
                 return
-            started = time.monotonic()
-            if started >= deadline:
+            if left <= 0:
                 raise ReplayTimeoutError(
                     f"could not {verb} within the rate limiter's timeout of "
                     f"{self.limiter.timeout:g} s: {reason}"
                 )
-            self._changed.wait(min(deadline - started, _LONGEST_NAP))
-            field = f"{verb}_wait_seconds"
-            setattr(self.pace, field, getattr(self.pace, field) + time.monotonic() - started)
+            started = time.monotonic()
+            self._changed.wait(min(left, _LONGEST_NAP))
+            waited, field = nap_since(started), f"{verb}_wait_seconds"
+            left -= waited
+            setattr(self.pace, field, getattr(self.pace, field) + waited)
         raise ClosedError("the buffer is closed")
+
+
+def nap_since(started: float) -> float:
+    """How long a short wait took, but for time when the whole process was stopped, as by Ctrl-Z.
+
+    The other side could not work then either, so that time must not run out a timeout.
+    """
+    return min(time.monotonic() - started, 2 * _LONGEST_NAP)

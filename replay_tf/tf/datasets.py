@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
+from replay_tf.core.limiter import nap_since
 from replay_tf.core.recipes import Recipe
 from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
@@ -105,7 +106,7 @@ class _Gate:
                 raise
             if interrupts.watch.is_signal_held_up():
                 raise ReplayError("a signal interrupted the wait for a batch") from None
-            self._waited = waited + time.monotonic() - started
+            self._waited = waited + nap_since(started)
             return [np.False_]
         return [np.True_]
 

@@ -1,4 +1,6 @@
 import concurrent.futures
+import signal
+import subprocess
 import threading
 import time
 
@@ -15,7 +17,7 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.core.buffer import Buffer
-from tests.helpers import INT, episode, filled, trajectory_spec
+from tests.helpers import INT, episode, filled, python, trajectory_spec
 
 
 def limited(spec=INT, **options):
@@ -64,6 +66,33 @@ def test_close_wakes_both_sides():
     assert all(isinstance(wait.exception(10), ClosedError) for wait in waits)
 
 
+def test_a_suspension_does_not_run_out_the_timeout():
+    command, options = python("""
+        import os, signal, threading, time
+        import numpy as np
+        from replay_tf import ArraySpec, RateLimiter
+        from replay_tf.core.buffer import Buffer
+
+        buffer = Buffer(ArraySpec((), np.int32), 9, rate_limiter=RateLimiter(2, timeout=2))
+        buffer.add([[7]])
+
+        def suspend_then_add():
+            time.sleep(0.1)
+            print(flush=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.2)
+            buffer.add([[7]])
+
+        threading.Thread(target=suspend_then_add).start()
+        buffer.sample(buffer.recipe(None), 1)
+    """)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
+        child.stdout.readline()
+        time.sleep(2.5)
+        child.send_signal(signal.SIGCONT)
+        assert child.wait(60) == 0
+
+
 def test_prefill_and_refused_steps_do_not_count():
     buffer = limited(samples_per_insert=1, tolerance=1, timeout=0)
     with buffer.prefill():
@@ -93,7 +122,7 @@ def run_schedule(seed):
     random = np.random.default_rng(seed)
     ratio, batch = random.choice([0.5, 1, 4]), int(random.choice([1, 2, 8]))
     tolerance = (batch + 2 * ratio) / 2 + random.choice([0, 0, 3])
-    buffer = Buffer(INT, 99, num_streams=2, rate_limiter=RateLimiter(2, ratio, tolerance, 20))
+    buffer = Buffer(INT, 99, num_streams=2, rate_limiter=RateLimiter(2, ratio, tolerance))
     recipe, balances = buffer.recipe(None), []
     buffer.add([[0, 0]])
 
