@@ -21,11 +21,7 @@ class RemoteShard:
     ) -> None:
         self.number, self.streams, self.shelf = number, blueprint.streams, shelf
         self.timeout = timeout
-        # Ray's SPREAD places actors that ask for no resources at random.
-        nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
-        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        in_turn = strategy(nodes[number % len(nodes)], soft=True)
-        options = {"num_cpus": 0, "scheduling_strategy": in_turn, **options, "max_restarts": -1}
+        options = {**_placement(number), **options, "max_restarts": -1}
         self.handle = ray.remote(Shard).options(**options).remote(blueprint)
         self.is_up = True
         self.snapshot: list[tuple[Any, int]] = []  # Parts in Ray's object store, and their sizes.
@@ -87,6 +83,15 @@ class RemoteShard:
             result_of(self.call("revive", *(part for part, _ in self.snapshot)), self.timeout)
             self.is_up = True
             _logger.warning("Shard %d is back.", self.number)
+
+
+def _placement(number: int) -> dict[str, Any]:
+    """Puts shards on the nodes in turn, and leaves every CPU to the actors."""
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    in_turn = strategy(nodes[number % len(nodes)], soft=True)
+    # Ray ignores the strategy of an actor that asks for no resource at all, and picks at random.
+    return {"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": in_turn}
 
 
 def _watch(reference: "weakref.ref[RemoteShard]", stop: threading.Event) -> None:

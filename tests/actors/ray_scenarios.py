@@ -176,22 +176,26 @@ def the_manuals_example_runs(cluster):
     run_python(block, RAY_ADDRESS=cluster.address)
 
 
+def nodes_of(sharded):
+    import ray
+
+    where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
+    return ray.get([shard.handle.__ray_call__.remote(where) for shard in sharded._core.shards])
+
+
+def shards_go_to_the_nodes_in_turn(cluster):
+    with replay_tf.RayReplayBuffer(STACK, 36, num_shards=4) as sharded:
+        assert nodes_of(sharded) == 2 * sorted(node.node_id for node in cluster.list_all_nodes())
+
+
 def a_shard_moves_when_its_node_dies(cluster):
     sharded, single = twins(Uniform())
     sharded.snapshot_shards()
-    import ray
-
-    def nodes():
-        where = lambda _: ray.get_runtime_context().get_node_id()  # noqa: E731
-        return set(
-            ray.get([shard.handle.__ray_call__.remote(where) for shard in sharded._core.shards])
-        )
-
-    assert len(nodes()) == 2
+    assert len(set(nodes_of(sharded))) == 2
     cluster.remove_node(next(iter(cluster.worker_nodes)))
     until(lambda: len(sharded) < len(single))
     until(lambda: len(sharded) == len(single))
-    assert len(nodes()) == 1
+    assert len(set(nodes_of(sharded))) == 1
     assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
     sharded.close()
 
@@ -203,6 +207,7 @@ SCENARIOS = [
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
     *[the_ape_x_config_trains_and_can_be_inspected] * HAS_TF_AGENTS,
     the_manuals_example_runs,
+    shards_go_to_the_nodes_in_turn,
     a_shard_moves_when_its_node_dies,
 ]
 

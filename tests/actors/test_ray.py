@@ -13,7 +13,9 @@ pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
 def failures():
     if loopback_prefix() is None and not os.environ.get("REPLAY_TF_REQUIRE_RAY"):
         pytest.skip("Ray is started only in a loopback-only network namespace")
-    return isolated(ray_scenarios.run_all, loopback_only=True, PYTHONPATH=str(ROOT))
+    # Ray lowers its workers' priority, and beside other tests they would starve.
+    environment = {"PYTHONPATH": str(ROOT), "RAY_worker_niceness": "0"}
+    return isolated(ray_scenarios.run_all, loopback_only=True, **environment)
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in ray_scenarios.SCENARIOS])
