@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
 from replay_tf.core.kernels.stacks import ADDRESS, BOOK, LENGTH
-from replay_tf.core.kernels.vectors import bytes_at, copy_bytes
+from replay_tf.core.kernels.vectors import address_of, bytes_at, copy_bytes, prefetch
 
 
 class Index(NamedTuple):
@@ -128,6 +128,11 @@ def release(index: Index, frame: int) -> None:
         index.places[frame, OFFSET] = index.totals[FIRST_UNUSED]
         index.totals[FIRST_UNUSED] = frame + 1
         index.totals[FRAME_COUNT] -= 1
+
+
+@subroutine
+def prefetch_place(index: Index, frame: int) -> None:
+    prefetch(address_of(index.places) + frame * index.places.strides[0])
 
 
 @subroutine

@@ -12,6 +12,7 @@ from replay_tf.core.kernels import runs
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
 from replay_tf.core.kernels.vectors import (
     LANES,
+    LINE,
     address_of,
     bytes_at,
     copy1,
@@ -40,7 +41,6 @@ FIRST_TIME, TIMES, FIRST_SLOT, COUNT, SIZE, PIECE, OUTPUT = range(7)
 SPARE_BYTES = 4 * LANES  # The last bytes of the scratch space hold words between two shuffles.
 _KEY, _STAMP, _PLANE = range(3)  # The rows of the table of what the scratch space holds.
 CACHE_ROWS = 3
-_LINE = 64
 
 
 @subroutine
@@ -165,7 +165,7 @@ def _prefetch_sample(sources: Any, sample: int) -> None:
     for time in range(min(sources.shape[1], 2)):
         for slot in range(sources.shape[2]):
             address = sources[sample, time, slot, ADDRESS]
-            for at in range(0, min(sources[sample, time, slot, LENGTH], 7 * _LINE) + _LINE, _LINE):
+            for at in range(0, min(sources[sample, time, slot, LENGTH], 7 * LINE) + LINE, LINE):
                 prefetch(address + at)
 
 

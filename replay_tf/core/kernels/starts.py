@@ -24,7 +24,7 @@ from replay_tf.core.kernels.rows import (
     row_at,
 )
 from replay_tf.core.kernels.stacks import BOOK
-from replay_tf.core.kernels.vectors import address_of, copy_bytes, prefetch, store1, store4
+from replay_tf.core.kernels.vectors import LINE, address_of, copy_bytes, prefetch, store1, store4
 
 # A view's kind, and what its `width` counts.
 WINDOW = 0  # Consecutive rows.
@@ -158,7 +158,9 @@ def gather(
     """
     for key in keys:
         position, stream = divmod(key, len(rows.cursors))
-        prefetch(address_of(row_at(rows, stream, position)))
+        first = address_of(row_at(rows, stream, position))
+        for at in range(0, min(out.shape[1] * rows.row_bytes, 3 * LINE) + LINE, LINE):
+            prefetch(first + at)
     for sample in range(len(keys)):
         position, stream = divmod(keys[sample], len(rows.cursors))
         if kind == WINDOW:
@@ -169,6 +171,9 @@ def gather(
             lengths[sample] = _copy_episode(rows, stream, position, out[sample])
         else:
             lengths[sample] = _copy_horizon(rows, stream, position, out[sample])
+        if rows.slots:  # A stream's frames mostly have consecutive ids, so these two lead to all.
+            frames.prefetch_place(index, frame_in(out[sample, 0], 0))
+            frames.prefetch_place(index, frame_in(out[sample, out.shape[1] - 1], rows.slots - 1))
     books = 0
     for sample in range(len(keys)):
         for time in range(sources.shape[1]):

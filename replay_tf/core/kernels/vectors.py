@@ -14,6 +14,7 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES = types.Array(types.uint8, 1, "C")
 
 LANES = 32
+LINE = 64  # Bytes in a cache line.
 
 
 def _bytes_type(count: int) -> Any:
