@@ -226,17 +226,22 @@ def _wrap_memory(
     for step in workload.steps(min(steps, 30_000)):
         warm.add_batch(step)
     del warm
+    # Written now, so that the raw copies of the recurring frames are not charged to the buffer.
+    spares = [workload.example().observation.copy() for _ in range(41)]
     before, used = resident_bytes(), {}
-    buffer, kept = replay_tf.ReplayBuffer(spec, steps), []
+    buffer = replay_tf.ReplayBuffer(spec, steps)
+    kept: list = []
     twice = itertools.chain(workload.steps(10 * steps), workload.steps(10 * steps))
     for number, step in enumerate(twice, 1):
         if recurring and number % (steps // 2) == 0:
-            kept.append(step)
+            spares[len(kept)][...] = step.observation
+            kept.append(step._replace(observation=spares[len(kept)]))
         if kept and number % 50 == 0:
             step = kept[number // 50 % len(kept)]
         buffer.add_batch(step)
         if number in (2 * steps, 10 * steps, 20 * steps):
             used[f"wrap {number // steps}"] = max(resident_bytes() - before, 1)
+            used[f"wrap {number // steps} by stats()"] = buffer.stats().bytes_used
     if not recurring:
         iterator = iter(buffer.as_dataset(32, view))
         uses = {"batches": (batches, iterator.__next__)}
