@@ -42,6 +42,6 @@ $(VENV)/.installed: setup.py
 # TF-Agents' own pins can't be met on Python 3.12 and later, but it runs there with these.
 $(VENV)/.tf-agents: $(VENV)/.installed
 	$(HAS_TF_AGENTS) || { \
-	  $(INSTALL) tf-keras tensorboard tensorflow-probability==0.23.0 gym==0.23.0 && \
+	  $(INSTALL) tf-keras tensorboard tensorflow-probability==0.23.0 gym==0.23.0 pygame && \
 	  $(INSTALL) --no-deps tf-agents==0.19.0; }
 	touch $@

@@ -1,4 +1,4 @@
-"""TF-Agents' PPO on CartPole. Only the line that makes the buffer is replay_tf's."""
+"""TF-Agents' PPO on Pendulum. Only the line that makes the buffer is replay_tf's."""
 
 import tensorflow as tf
 from tf_agents.agents.ppo.ppo_clip_agent import PPOClipAgent
@@ -10,7 +10,7 @@ from tf_agents.utils import common
 
 import replay_tf
 
-environment = tf_py_environment.TFPyEnvironment(suite_gym.load("CartPole-v1"))
+environment = tf_py_environment.TFPyEnvironment(suite_gym.load("Pendulum-v1"))
 observation_spec, action_spec = environment.observation_spec(), environment.action_spec()
 agent = PPOClipAgent(
     environment.time_step_spec(),

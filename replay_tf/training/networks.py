@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tf_agents.networks import network
+from tf_agents.specs import BoundedTensorSpec
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.training.settings import Network
@@ -53,9 +54,11 @@ class QNetwork(network.Network):
 
 def make_network(environment: Any, settings: Network) -> QNetwork:
     space = environment.observation_space
-    made = QNetwork(
-        tf.TensorSpec(space.shape, space.dtype), int(environment.action_space.n), settings
-    )
+    spec = tf.TensorSpec(space.shape, space.dtype)
+    if spec.dtype == tf.uint8:
+        # TF-Agents adds 1 to a scalar maximum to draw an input, and under NumPy 2 255 wraps to 0.
+        spec = BoundedTensorSpec(spec.shape, spec.dtype, 0, [255])
+    made = QNetwork(spec, int(environment.action_space.n), settings)
     made.create_variables()
     return made
 

@@ -7,7 +7,7 @@ from tf_agents.drivers import py_driver
 from tf_agents.environments import py_environment
 from tf_agents.networks import q_network
 from tf_agents.policies import random_py_policy
-from tf_agents.specs import ArraySpec, BoundedArraySpec, tensor_spec
+from tf_agents.specs import BoundedArraySpec, tensor_spec
 from tf_agents.trajectories import time_step
 
 from tests.helpers import STACK, sliding
@@ -21,7 +21,7 @@ class Corridor(py_environment.PyEnvironment):
         self._time = -1
 
     def observation_spec(self):
-        return ArraySpec(STACK.shape, STACK.dtype)
+        return BoundedArraySpec(STACK.shape, STACK.dtype, 0, [255])  # As install.md says.
 
     def action_spec(self):
         return BoundedArraySpec((), "int32", 0, 2)
