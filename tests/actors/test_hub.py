@@ -63,6 +63,7 @@ def hashes(game, folder, steps):
     return [xxh3_64_intdigest(one.observation) for one in Workload(game, folder).steps(steps)]
 
 
+@pytest.mark.long
 def test_four_actors_store_real_steps_exactly_while_a_fifth_is_killed(recordings, seaquest):
     spawn = multiprocessing.get_context("spawn")
     buffer = replay_tf.ReplayBuffer(spec_like(seaquest[0]), 10**6, num_streams=5)

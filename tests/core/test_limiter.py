@@ -150,6 +150,7 @@ def run_schedule(seed):
     assert max(map(abs, balances)) <= tolerance
 
 
+@pytest.mark.long
 def test_a_thousand_schedules_hold_the_ratio_without_deadlock():
     for seed in range(1000):
         run_schedule(seed)
