@@ -58,7 +58,7 @@ def endless(
         ticks = tf.data.Dataset.from_tensors(True).repeat()
     batches = mapped(ticks, core, tensors, num_parallel_calls, inline=True)
     batches._replay_tf_sampler = sampler
-    return shortcuts.quickly_packed(without_read_ahead(batches), pack)
+    return shortcuts.quickly_packed(without_helper_threads(batches), pack)
 
 
 def mapped(
@@ -80,10 +80,12 @@ def mapped(
         lent.clear()
 
 
-def without_read_ahead(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Unasked, tf.data would draw a batch early: with old priorities, or before any data."""
+def without_helper_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
+    # Unasked, tf.data would draw a batch early: with old priorities, or before any data.
     options.experimental_optimization.inject_prefetch = False
+    # The tuner's thread can miss its cancellation, and deleting an iterator then takes a minute.
+    options.autotune.enabled = False
     return dataset.with_options(options)
 
 

@@ -107,6 +107,13 @@ def test_tensorflow_adopts_the_frames_without_a_copy(monkeypatch):
     assert (batch.numpy() == 7).all()
 
 
+def test_the_autotuner_is_off_and_autotune_is_still_accepted():
+    buffer, auto = filled(ReplayBuffer(INT, 9), [3]), tf.data.AUTOTUNE
+    batches = buffer.as_dataset(2, num_parallel_calls=auto).map(lambda x, _: x, auto).prefetch(auto)
+    assert batches.options().autotune.enabled is False
+    assert next(iter(batches)).numpy().tolist() == [3, 3]
+
+
 def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
     buffer = ReplayBuffer(INT, 9)
     iterator, unused = iter(buffer.as_dataset(2)), iter(buffer.as_dataset(2).prefetch(2))
