@@ -1,7 +1,7 @@
 """usage: replay-tf bench [--suites=...] [--games=...] [--scale=1] [--reverb] [--output=DIR]
 
 Measures memory and speed beside other replay buffers, on frames that it records once. A full run
-takes half an hour, and the first 20 minutes more; --games=pong --suites=atari takes a few.
+takes 35 minutes, and the first 25 minutes more; --games=pong --suites=atari takes a few.
 """
 
 import importlib.util
