@@ -6,7 +6,7 @@ from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from tests.actors import ray_scenarios
 from tests.helpers import ROOT
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from replay_tf.benchmarks import peers, trials
 from replay_tf.benchmarks.report import Report
@@ -10,6 +11,7 @@ from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS
 
 
+@pytest.mark.long
 def test_a_small_run_gives_a_table_json_and_a_chart(tmp_path, recordings, capsys):
     options = [
         "--games=pong",
