@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,10 @@ from tests.helpers import HAS_TF_AGENTS
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 if HAS_TF_AGENTS and importlib.util.find_spec("tf_keras"):
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 collect_ignore = [] if HAS_TF_AGENTS else ["agents"]
 
