@@ -67,8 +67,6 @@ def new_buffer(**options):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_interrupted_add_stores_all_of_the_step_or_none(error):
-    # Kernels compile here, since a compiler that is traced takes over a minute.
-    filled(new_buffer(max_bytes=90_000), map(numbered, range(70, 1600)))
     buffer, random, interrupted = new_buffer(max_bytes=90_000), np.random.default_rng(0), 0
     for t in range(70, 1600):
         with failing_at_line(random.integers(600), error) as raised:
