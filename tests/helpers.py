@@ -1,8 +1,11 @@
 """Small specs, steps and checks that many tests share. Imports no TensorFlow."""
 
+import gc
 import importlib.util
+import itertools
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -105,6 +108,32 @@ def assert_same(got, expected):
 
 def check(buffer):
     buffer._core.check_invariants()
+
+
+def signalled_everywhere(call):
+    """For a Ctrl-C at each place in `call` in turn: the function's name, and what was raised."""
+    for target in itertools.count():
+        places, raised = [], None
+
+        def interrupt(frame, event, _, places=places, target=target):
+            if event in ("call", "c_return"):
+                places.append(frame.f_code.co_name)
+                if len(places) > target:
+                    signal.raise_signal(signal.SIGINT)
+
+        gc.disable()  # Python swallows a Ctrl-C in the finalizer of another test's garbage.
+        try:
+            sys.setprofile(interrupt)
+            call()
+        except BaseException as error:
+            raised = error
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+        if len(places) <= target:
+            assert raised is None
+            return
+        yield places[target], raised
 
 
 def python(code, *arguments, **environment):

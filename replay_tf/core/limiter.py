@@ -62,7 +62,9 @@ class Throttle:
         self.limiter = limiter
         self.pace = Pace()
         self._insert_batch, self._sample_batch = insert_batch, 1
-        self._changed = threading.Condition()
+        # Not entered through the condition, whose Python code a Ctrl-C can leave with it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._prefills = 0
         self._patient_threads: dict[int, Callable[[], bool]] = {}
         self._is_starved = False  # A sampler found nothing to draw, so adds must not wait for it.
@@ -100,7 +102,7 @@ class Throttle:
             needed = self.pace.samples + (least - free - earned) * (ratio or 0)
             return f"have {self.pace.samples:,} items sampled, need {needed:,.0f}"
 
-        with self._changed:
+        with self._lock:
             self._wait("add", obstacle, None if is_in_a_hurry is None else math.inf)
             self.pace.inserts += counted
         return admitted, counted
@@ -130,7 +132,7 @@ class Throttle:
             needed = (self.pace.samples + count - self._tolerance()) / ratio
             return f"have {self.pace.inserts:,} steps added past min_size, need {needed:,.0f}"
 
-        with self._changed:
+        with self._lock:
             if count > self._sample_batch:
                 self._sample_batch = count
                 self._changed.notify_all()
@@ -144,20 +146,20 @@ class Throttle:
 
     def settle(self, *, unused_inserts: int = 0, unused_samples: int = 0) -> None:
         """Takes back what was admitted but failed, and has every waiter look again."""
-        with self._changed:
+        with self._lock:
             self.pace.inserts = max(self.pace.inserts - unused_inserts, 0)
             self.pace.samples = max(self.pace.samples - unused_samples, 0)
             self._changed.notify_all()
 
     @contextlib.contextmanager
     def prefill(self) -> Iterator[None]:
-        with self._changed:
+        with self._lock:
             self._prefills += 1
             self._changed.notify_all()
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._prefills -= 1
 
     @contextlib.contextmanager

@@ -10,13 +10,15 @@ import threading
 _RAISED_BY_A_SIGNAL = re.compile(
     r"(?<!failed:) (KeyboardInterrupt|SystemExit): (?:<EMPTY MESSAGE>)?(.*)"
 )
+# TensorFlow reads a Python property before each callback, and puts this in place of what it raises.
+_DISCARDED = "PyCapsule_GetPointer called with invalid PyCapsule object"
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 def raise_signal_in(error: Exception) -> None:
     """Raises what a signal handler raised during an op, if TensorFlow has made it this error."""
     found = _RAISED_BY_A_SIGNAL.search(str(error))
-    if found and found[1] == "KeyboardInterrupt":
+    if _DISCARDED in str(error) or (found and found[1] == "KeyboardInterrupt"):
         raise KeyboardInterrupt from None
     if found:
         raise SystemExit(int(found[2]) if found[2].isdigit() else found[2] or None) from None

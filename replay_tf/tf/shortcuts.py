@@ -66,7 +66,7 @@ class _QuickIterator(_Iterator):
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        except (RuntimeError, tf.errors.UnknownError) as error:
+        except (RuntimeError, ValueError, tf.errors.UnknownError) as error:
             raise_signal_in(error)
             raise
         return self._pack(tensors)

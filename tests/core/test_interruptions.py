@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import linecache
 import sys
+import threading
 import zlib
 
 import numpy as np
 import pytest
 
-from replay_tf import NStep, Prioritized, ReplayBuffer
+from replay_tf import NStep, Prioritized, RateLimiter, ReplayBuffer
 from replay_tf.core.snapshots import buffers
 from tests.helpers import (
     STACK,
@@ -17,6 +18,7 @@ from tests.helpers import (
     check,
     everything,
     filled,
+    signalled_everywhere,
     sliding,
     step,
     trajectory_spec,
@@ -105,6 +107,30 @@ def test_other_operations_can_be_interrupted_anywhere(operation, tmp_path):
         if operation == "save":
             assert_sound(ReplayBuffer.load(tmp_path / "file"))
     assert count > 10
+
+
+@pytest.mark.parametrize("operation", ["add", "sample", "get", "update", "cut", "stats"])
+def test_ctrl_c_arrives_as_itself_and_leaves_no_lock_held(operation):
+    buffer, times = new_buffer(rate_limiter=RateLimiter()), itertools.count(70)
+    calls = {
+        "add": lambda: buffer.add_batch(numbered(next(times) % 6)),
+        "sample": lambda: buffer.sample(3, NStep(2, 0.5)),
+        "get": lambda: buffer.get(buffer.starts()[-2:]),
+        "update": lambda: buffer.update_priorities([60, 61], 2.0),
+        "cut": buffer.cut,
+        "stats": buffer.stats,
+    }
+    calls[operation]()
+    outcomes = []
+    for outcome in signalled_everywhere(calls[operation]):
+        other = threading.Thread(target=calls["add"], daemon=True)
+        other.start()
+        other.join(30)
+        assert not other.is_alive(), outcome
+        outcomes.append(outcome)
+    assert len(outcomes) > 10
+    assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
+    assert_sound(buffer)
 
 
 def test_a_codec_that_fails_changes_nothing():

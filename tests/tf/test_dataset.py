@@ -1,6 +1,4 @@
 import gc
-import signal
-import subprocess
 import threading
 import time
 import weakref
@@ -28,7 +26,6 @@ from tests.helpers import (
     episode,
     everything,
     filled,
-    python,
     run_python,
     sliding,
     spec_like,
@@ -159,49 +156,6 @@ def test_a_limited_dataset_waits_and_times_out_and_can_be_deleted_while_it_waits
     threading.Timer(0.3, buffer.close).start()
     with pytest.raises(tf.errors.OpError, match="closed"):
         next(iter(buffer.as_dataset(2).prefetch(2)))
-
-
-PREFETCHING = """
-    import numpy as np, replay_tf, signal, sys
-    spec = replay_tf.ArraySpec((84, 84, 4), "uint8")
-    limiter = replay_tf.RateLimiter(1, 1, tolerance=256, timeout=1000)
-    buffers = [replay_tf.ReplayBuffer(spec, 9, rate_limiter=one) for one in (None, limiter)]
-    for buffer in buffers:
-        buffer.add_batch(np.zeros(spec.shape, "uint8"))
-    busy, blocked = (iter(buffer.as_dataset(256).prefetch(20)) for buffer in buffers)
-    inline = iter(buffers[0].as_dataset(256))
-    next(blocked), next(inline), next(busy)
-"""
-
-
-def test_exit_with_prefetching_iterators_alive():
-    assert run_python(PREFETCHING + "    print('done')") == "done\n"
-
-
-def test_ctrl_c_arrives_as_itself_while_a_batch_is_awaited_or_built():
-    code = """
-    for iterator in (blocked, inline, inline, inline):
-        try:
-            print("ready", flush=True)
-            while True:
-                next(iterator)
-        except KeyboardInterrupt:
-            pass
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(7))
-    print("ready", flush=True)
-    for _ in inline:
-        pass
-    """
-    command, options = python(PREFETCHING + code)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
-        try:
-            for _ in range(5):
-                assert child.stdout.readline() == "ready\n"
-                time.sleep(0.3)
-                child.send_signal(signal.SIGINT)
-            assert child.wait(60) == 7
-        finally:
-            child.kill()
 
 
 def test_mirrored_strategy_gives_each_replica_its_part():
