@@ -62,9 +62,9 @@ class Throttle:
         self.limiter = limiter
         self.pace = Pace()
         self._insert_batch, self._sample_batch = insert_batch, 1
-        # Not entered through the condition, whose Python code a Ctrl-C can leave with it held.
+        # Not a Condition: a Ctrl-C in that one's Python code can leave its lock in the wrong state.
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._alarms: dict[int, threading.Lock] = {}  # By waiting thread. Releasing one wakes it.
         self._prefills = 0
         self._patient_threads: dict[int, Callable[[], bool]] = {}
         self._is_starved = False  # A sampler found nothing to draw, so adds must not wait for it.
@@ -89,7 +89,7 @@ class Throttle:
         is_in_a_hurry = self._patient_threads.get(threading.get_ident())
         admitted = counted = 0
 
-        def obstacle() -> str | None:
+        def attempt() -> str | None:
             nonlocal admitted, counted
             free = most if self._prefills or not ratio else max(self.limiter.min_size - size(), 0)
             earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
@@ -98,13 +98,12 @@ class Throttle:
                 admitted = most
             counted = max(admitted - free, 0)
             if admitted >= least:
+                self.pace.inserts += counted
                 return None
             needed = self.pace.samples + (least - free - earned) * (ratio or 0)
             return f"have {self.pace.samples:,} items sampled, need {needed:,.0f}"
 
-        with self._lock:
-            self._wait("add", obstacle, None if is_in_a_hurry is None else math.inf)
-            self.pace.inserts += counted
+        self._retry("add", attempt, None if is_in_a_hurry is None else math.inf)
         return admitted, counted
 
     def admit_samples(
@@ -126,36 +125,40 @@ class Throttle:
             lack = shortage()
             if self._is_starved != bool(lack):
                 self._is_starved = bool(lack)
-                self._changed.notify_all()
+                self._wake_all()
             if lack or not ratio or self._balance() - count >= -self._tolerance() - 1e-9:
                 return lack
             needed = (self.pace.samples + count - self._tolerance()) / ratio
             return f"have {self.pace.inserts:,} steps added past min_size, need {needed:,.0f}"
 
-        with self._lock:
+        def attempt() -> str | None:
             if count > self._sample_batch:
                 self._sample_batch = count
-                self._changed.notify_all()
-            try:
-                self._wait("sample", obstacle, timeout)
-            finally:
-                self._is_starved = False
-            if take:
+                self._wake_all()
+            reason = obstacle()
+            if take and reason is None:
                 self.pace.samples += count
-                self._changed.notify_all()
+                self._wake_all()
+            return reason
+
+        try:
+            self._retry("sample", attempt, timeout)
+        except BaseException:
+            self._is_starved = False
+            raise
 
     def settle(self, *, unused_inserts: int = 0, unused_samples: int = 0) -> None:
         """Takes back what was admitted but failed, and has every waiter look again."""
         with self._lock:
             self.pace.inserts = max(self.pace.inserts - unused_inserts, 0)
             self.pace.samples = max(self.pace.samples - unused_samples, 0)
-            self._changed.notify_all()
+            self._wake_all()
 
     @contextlib.contextmanager
     def prefill(self) -> Iterator[None]:
         with self._lock:
             self._prefills += 1
-            self._changed.notify_all()
+            self._wake_all()
         try:
             yield
         finally:
@@ -186,23 +189,35 @@ class Throttle:
             return self.limiter.tolerance
         return self._sample_batch + self._insert_batch * (self.limiter.samples_per_insert or 0)
 
-    def _wait(self, verb: str, obstacle: Callable[[], str | None], timeout: float | None) -> None:
+    def _retry(self, verb: str, attempt: Callable[[], str | None], timeout: float | None) -> None:
+        """Calls `attempt` under the lock, after each change, until it gives no reason to wait."""
         left = self.limiter.timeout if timeout is None else timeout
-        while not self._is_closed:
-            reason = obstacle()
-            if reason is None:
-                return
-            if left <= 0:
-                raise ReplayTimeoutError(
-                    f"could not {verb} within the rate limiter's timeout of "
-                    f"{self.limiter.timeout:g} s: {reason}"
-                )
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    raise ClosedError("the buffer is closed")
+                reason = attempt()
+                if reason is None:
+                    return
+                if left <= 0:
+                    raise ReplayTimeoutError(
+                        f"could not {verb} within the rate limiter's timeout of "
+                        f"{self.limiter.timeout:g} s: {reason}"
+                    )
+                alarm = threading.Lock()
+                alarm.acquire()
+                self._alarms[threading.get_ident()] = alarm
             started = time.monotonic()
-            self._changed.wait(min(left, _LONGEST_NAP))
+            alarm.acquire(timeout=min(left, _LONGEST_NAP))
             waited, field = nap_since(started), f"{verb}_wait_seconds"
             left -= waited
-            setattr(self.pace, field, getattr(self.pace, field) + waited)
-        raise ClosedError("the buffer is closed")
+            with self._lock:
+                setattr(self.pace, field, getattr(self.pace, field) + waited)
+
+    def _wake_all(self) -> None:
+        alarms, self._alarms = self._alarms, {}
+        for alarm in alarms.values():
+            alarm.release()
 
 
 def nap_since(started: float) -> float:

@@ -10,7 +10,8 @@ import zlib
 import numpy as np
 import pytest
 
-from replay_tf import NStep, Prioritized, RateLimiter, ReplayBuffer
+from replay_tf import NStep, Prioritized, RateLimiter, ReplayBuffer, ReplayTimeoutError
+from replay_tf.core import limiter
 from replay_tf.core.snapshots import buffers
 from tests.helpers import (
     STACK,
@@ -131,6 +132,22 @@ def test_ctrl_c_arrives_as_itself_and_leaves_no_lock_held(operation):
     assert len(outcomes) > 10
     assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
     assert_sound(buffer)
+
+
+def test_ctrl_c_arrives_as_itself_anywhere_in_a_wait(monkeypatch):
+    monkeypatch.setattr(limiter, "nap_since", lambda _: 0.001)  # The same three naps every time.
+    buffer = ReplayBuffer(STACK, 9, rate_limiter=RateLimiter(timeout=0.0025))
+
+    def wait():
+        try:
+            buffer.sample(1)
+        except ReplayTimeoutError:
+            pass
+
+    wait()
+    outcomes = list(signalled_everywhere(wait))
+    assert len(outcomes) > 30
+    assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
 
 
 def test_a_codec_that_fails_changes_nothing():

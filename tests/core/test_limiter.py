@@ -131,7 +131,7 @@ def run_schedule(seed):
             if pause:
                 time.sleep(pause)
             call()
-            with buffer.throttle._changed:
+            with buffer.throttle._lock:
                 balances.append(buffer.throttle.pace.inserts * ratio - buffer.throttle.pace.samples)
 
     jobs = [
