@@ -227,7 +227,8 @@ def _wrap_memory(
         warm.add_batch(step)
     del warm
     # Written now, so that the raw copies of the recurring frames are not charged to the buffer.
-    spares = [workload.example().observation.copy() for _ in range(41)]
+    recurring_count = 20 * steps // (steps // 2)
+    spares = [workload.example().observation.copy() for _ in range(recurring_count)]
     before, used = resident_bytes(), {}
     buffer = replay_tf.ReplayBuffer(spec, steps)
     kept: list = []

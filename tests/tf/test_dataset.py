@@ -109,6 +109,9 @@ def test_the_autotuner_is_off_and_autotune_is_still_accepted():
     batches = buffer.as_dataset(2, num_parallel_calls=auto).map(lambda x, _: x, auto).prefetch(auto)
     assert batches.options().autotune.enabled is False
     assert next(iter(batches)).numpy().tolist() == [3, 3]
+    tuned = tf.data.Options()
+    tuned.autotune.enabled = True
+    assert batches.with_options(tuned).options().autotune.enabled is True
 
 
 def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
