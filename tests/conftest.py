@@ -19,6 +19,13 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 collect_ignore = [] if HAS_TF_AGENTS else ["agents"]
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "agents":
+        item.add_marker(pytest.mark.tf_agents)
+    if item.get_closest_marker("tf_agents") and not HAS_TF_AGENTS:
+        item.add_marker(pytest.mark.skip(reason="TF-Agents is not installed"))
+
+
 @pytest.fixture(scope="session")
 def recordings(tmp_path_factory):
     """A folder for real emulator frames, which are recorded as the tests need them."""

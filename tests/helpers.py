@@ -21,7 +21,6 @@ from replay_tf.core.views import Trajectory
 ROOT = Path(__file__).parents[1]
 FIRST, MID, LAST = 0, 1, 2
 HAS_TF_AGENTS = importlib.util.find_spec("tf_agents") is not None
-needs_tf_agents = pytest.mark.skipif(not HAS_TF_AGENTS, reason="TF-Agents is not installed")
 
 INT, FLOAT = ArraySpec((), np.int32), ArraySpec((), np.float32)
 STACK = ArraySpec((24, 24, 3), np.uint8)

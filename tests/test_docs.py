@@ -11,7 +11,7 @@ import pytest
 from replay_tf.benchmarks import suites
 from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
-from tests.helpers import HAS_TF_AGENTS, ROOT, code_blocks, needs_tf_agents
+from tests.helpers import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
@@ -24,29 +24,33 @@ def scripts(page):
     return [script for script in (together, *(b for b in blocks if "__main__" in b)) if script]
 
 
+def case(script, path):
+    return pytest.param(
+        script, id=path.name, marks=[pytest.mark.tf_agents] * ("tf_agents" in script)
+    )
+
+
 def run_script(text, folder):
-    if "tf_agents" in text and not HAS_TF_AGENTS:
-        pytest.skip("TF-Agents is not installed")
     (folder / "script.py").write_text(text, encoding="utf-8")
     done = subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "script", [pytest.param(s, id=page.name) for page in PAGES for s in scripts(page)]
-)
+@pytest.mark.parametrize("script", [case(s, page) for page in PAGES for s in scripts(page)])
 def test_the_python_in_the_manual_runs(script, tmp_path):
     run_script(script, tmp_path)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example", [case(path.read_text(encoding="utf-8"), path) for path in EXAMPLES]
+)
 def test_an_example_trains(example, tmp_path):
-    output = run_script(example.read_text(encoding="utf-8"), tmp_path)
+    output = run_script(example, tmp_path)
     assert math.isfinite(float(re.search(r"loss (\S+), <\w+: [1-9]", output)[1]))
 
 
-@needs_tf_agents
+@pytest.mark.tf_agents
 def test_the_commands_in_the_manual_run_in_brief(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(suites, "run", lambda *_: Report())  # test_bench.py runs a benchmark.

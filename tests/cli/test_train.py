@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from replay_tf.cli.main import main
-from tests.helpers import HAS_TF_AGENTS, ROOT, needs_tf_agents
+from tests.helpers import HAS_TF_AGENTS, ROOT
 
 COMMAND = [sys.executable, "-m", "replay_tf.cli.main"]
 
@@ -26,7 +26,7 @@ def inspected(root, capsys):
     return json.loads(capsys.readouterr().out)
 
 
-@needs_tf_agents
+@pytest.mark.tf_agents
 def test_pong_trains_quietly_and_resumes(tmp_path, capsys):
     root = tmp_path / "my run é"
     train = ["train", "--config=dqn_pong", f"--root_dir={root}"]
@@ -43,7 +43,7 @@ def evaluation_score(output):
     return float(re.search(r"evaluation +mean ([\d.]+).* over 20 ", output)[1])
 
 
-@needs_tf_agents
+@pytest.mark.tf_agents
 @pytest.mark.long
 def test_cartpole_is_learnt_across_a_sigint_and_a_sigterm(tmp_path):
     import tensorflow as tf
@@ -70,7 +70,7 @@ def test_cartpole_is_learnt_across_a_sigint_and_a_sigterm(tmp_path):
     assert {"score/mean", "learner/loss", "replay/bytes_used"} <= tags
 
 
-@needs_tf_agents
+@pytest.mark.tf_agents
 def test_ape_x_trains_from_actor_processes(tmp_path, capsys):
     options = ["--config=apex_pong", "--steps=1400", "--gin_param=actors.count=2"]
     assert "1,400, with 25 updates" in replay_tf("train", f"--root_dir={tmp_path}", *options)

@@ -235,6 +235,7 @@ def test_the_last_checkpoint_survives_a_kill():
     assert endurance.count_lost_checkpoints(2) == 0
 
 
+@pytest.mark.long
 def test_mutated_snapshots_are_refused_or_load_soundly_with_bounds_checks_on():
     found = fuzz_in_checked_process(1000)
     assert found["refused"] > 300 and found["loaded"] > 100
