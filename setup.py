@@ -18,7 +18,7 @@ TEST_REQUIREMENTS = [
     "pytest-timeout",
     "pytest-xdist",
     # The settings that keep Ray on loopback in the tests rest on this version's internals.
-    "ray==2.61.0",
+    'ray==2.61.0; python_version >= "3.11"',  # It has no wheel for 3.10.
     "tensorboard",
 ]
 

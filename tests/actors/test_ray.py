@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -11,8 +12,11 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(600), pytest.mark.xdist_grou
 
 @pytest.fixture(scope="module")
 def failures():
-    if loopback_prefix() is None and not os.environ.get("REPLAY_TF_REQUIRE_RAY"):
-        pytest.skip("Ray is started only in a loopback-only network namespace")
+    if not os.environ.get("REPLAY_TF_REQUIRE_RAY"):
+        if sys.version_info < (3, 11):
+            pytest.skip("the version of Ray that the tests can confine needs Python 3.11")
+        if loopback_prefix() is None:
+            pytest.skip("Ray is started only in a loopback-only network namespace")
     # Ray lowers its workers' priority, and beside other tests they would starve.
     environment = {"PYTHONPATH": str(ROOT), "RAY_worker_niceness": "0"}
     return isolated(ray_scenarios.run_all, loopback_only=True, **environment)
