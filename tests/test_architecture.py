@@ -1,10 +1,11 @@
 import ast
 import shutil
+from importlib.util import find_spec
 
 import pytest
 
 import replay_tf
-from tests.helpers import HAS_TF_AGENTS, ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 LAYERS = ["cli", "benchmarks", "inspection", "training", "actors", "agents", "tf", "core"]
 
@@ -37,7 +38,8 @@ def test_every_public_name_loads_and_is_in_the_manual():
     manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     for name, module in replay_tf._MODULE_OF.items():
         assert f"`{name}" in manual
-        if HAS_TF_AGENTS or not module.startswith("agents"):
+        needs = {"agents": "tf_agents", "actors.ray": "ray"}
+        if all(find_spec(needed) for start, needed in needs.items() if module.startswith(start)):
             assert getattr(replay_tf, name).__name__ == name
 
 
