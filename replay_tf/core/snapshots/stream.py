@@ -18,6 +18,7 @@ VERSION = 1
 HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
 CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24
+_COPY_BYTES = 1 << 20
 _NOTHING = memoryview(b"")
 
 # Yields arrays to be filled from the body, in order. It returns a function that runs only once the
@@ -50,12 +51,15 @@ class Snapshot:
     def __iter__(self) -> Iterator[memoryview]:
         return self._chunks
 
-    def read(self, size: int) -> list[memoryview]:
-        """The next `size` bytes, or all that are left, in several pieces."""
+    def read(self, size: int) -> list[bytes]:
+        """The next `size` bytes, or all that are left, in small pieces.
+
+        They are copies, since `bytes.join` lets other threads run only while it joins real bytes.
+        """
         pieces = []
         while size and (chunk := self._rest or next(self._chunks, _NOTHING)):
-            pieces.append(chunk[:size])
-            self._rest = chunk[size:]
+            pieces.append(bytes(chunk[: min(size, _COPY_BYTES)]))
+            self._rest = chunk[len(pieces[-1]) :]
             size -= len(pieces[-1])
         return pieces
 
