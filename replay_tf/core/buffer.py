@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from replay_tf.core.kernels.index import PAYLOAD_SCHEME
 from replay_tf.core.kernels.rows import NEXT, OLDEST, TOP_PRIORITY
 from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter, Throttle
+from replay_tf.core.locks import new_lock
 from replay_tf.core.recipes import Recipe, Recipes, Selection
 from replay_tf.core.samplers import Prioritized, Sampler, Uniform
 from replay_tf.core.slabs import SlabPool, fresh_slab
@@ -58,8 +58,8 @@ class Buffer:
         self.contents = Contents(self.new_storage(), sampler, samplers.seeded_random(seed))
         self.recipe = Recipes(self.layout, self.contents.storage.steps.rows.row_bytes)
         # Writers take the first and hold it while they encode. The second guards the contents, and
-        # is held briefly. Both are re-entrant, so that a signal handler can save the buffer.
-        self._write_lock, self.lock = threading.RLock(), threading.RLock()
+        # is held briefly.
+        self._write_lock, self.lock = new_lock(), new_lock()
         self._stages: dict[int, Stage] = {}
         self._is_closed = False
         self._failure: BaseException | None = None
@@ -296,7 +296,7 @@ class Buffer:
             selection = contents.draw(recipe, fractions)
             if selection is None:
                 # A failed call leaves the random sequence alone, however often it is retried.
-                contents.random.bit_generator.advance(-count)  # type: ignore[attr-defined]
+                samplers.take_back_fractions(self.sampler, contents.random, count)
                 raise NotEnoughDataError(
                     f"cannot sample {recipe.view}: {contents.shortage(recipe)}"
                 )

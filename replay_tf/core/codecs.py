@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import zstandard
 
 from replay_tf.core.errors import InvalidArgumentError, ReplayError, nearest
+from replay_tf.core.locks import new_lock
 
 AUTO, NONE, ZSTD, SNAPPY = "auto", "none", "zstd", "snappy"
 BUILT_IN = (AUTO, NONE, ZSTD, SNAPPY)
@@ -28,12 +30,18 @@ class Zstd:
     name = ZSTD
 
     def __init__(self) -> None:
-        # A context serves one thread at a time. Writers take turns; readers do not.
-        self._compressor = zstandard.ZstdCompressor(level=3)
+        # A context serves one thread at a time, so it is off its list while it works.
+        self._idle_compressors: list[zstandard.ZstdCompressor] = []
         self._idle_decompressors: list[zstandard.ZstdDecompressor] = []
 
     def compress(self, frame: memoryview) -> bytes:
-        return self._compressor.compress(frame)
+        try:
+            compressor = self._idle_compressors.pop()
+        except IndexError:
+            compressor = zstandard.ZstdCompressor(level=3)
+        payload = compressor.compress(frame)
+        self._idle_compressors.append(compressor)
+        return payload
 
     def decompress(self, payload: Any, size: int) -> bytes:
         _check_size(self, zstandard.frame_content_size(payload), size)
@@ -68,24 +76,33 @@ class Snappy:
 
 
 class UserCodec:
-    """Any object with `compress` and `decompress` from bytes to bytes, such as the zlib module."""
+    """Any object with `compress` and `decompress` from bytes to bytes, such as the zlib module.
+
+    It may have state, so it serves one thread at a time, however many buffers share it.
+    """
+
+    _locks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
     def __init__(self, codec: Any) -> None:
         self._codec = codec
+        self._lock = self._locks.setdefault(id(codec), new_lock())
         name = getattr(codec, "name", getattr(codec, "__name__", type(codec).__name__))
         self.name = f"{_USER_PREFIX}{name}"
 
     def compress(self, frame: memoryview) -> bytes:
         original = bytes(frame)
-        payload = bytes(self._codec.compress(original))
-        if bytes(self._codec.decompress(payload)) != original:
+        with self._lock:
+            payload = bytes(self._codec.compress(original))
+            returned = bytes(self._codec.decompress(payload))
+        if returned != original:
             raise InvalidArgumentError(
                 f"the codec {self.name!r} did not give a frame back exactly; it must be lossless"
             )
         return payload
 
     def decompress(self, payload: Any, size: int) -> bytes:
-        frame = bytes(self._codec.decompress(bytes(payload)))
+        with self._lock:
+            frame = bytes(self._codec.decompress(bytes(payload)))
         _check_size(self, len(frame), size)
         return frame
 

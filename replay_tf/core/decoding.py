@@ -1,10 +1,13 @@
 """Turns sources back into frames, on two cores when the batch is large."""
 
-import concurrent.futures
+import _thread
 import contextlib
 import ctypes
+import functools
 import os
-from collections.abc import Iterator, Sequence
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,34 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Job:
+    """Work that the second thread joins in, unless it is over by the time that thread is free."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        with self._lock:
+            try:
+                if self._work:
+                    self._work()
+            except Exception as error:
+                self._error = error
+
+    def finish(self) -> None:
+        with self._lock:
+            self._work = None
+        if self._error:
+            raise self._error
+
+
 class _SecondCore:
-    """One thread for the whole process, started on first use and again after a fork."""
+    """One thread for the whole process, started on first use and again after a fork.
+
+    Executors and `Thread.start` take locks in Python code, where a Ctrl-C can leave one held.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -32,14 +61,20 @@ class _SecondCore:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._executor = concurrent.futures.ThreadPoolExecutor(1, "replay_tf-rebuild")
-        self._exists = _usable_cores() > 1
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._exists, self._is_started = _usable_cores() > 1, False
 
-    def offer(self, *call: Any) -> concurrent.futures.Future | None:
+    def offer(self, job: _Job) -> None:
         if self._exists:
             with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
-                return self._executor.submit(*call)
-        return None
+                if not self._is_started:
+                    _thread.start_new_thread(self._serve, ())
+                    self._is_started = True
+                self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().run()
 
 
 _second_core = _SecondCore()
@@ -56,12 +91,12 @@ class Rebuilder:
     def rebuild(self, sources: np.ndarray, targets: np.ndarray, size: int, owners: Any) -> None:
         """Fills the targets' `size` bytes. `owners` keeps the payloads and the outputs alive."""
         claimed = np.zeros(1, np.int64)
-        work = (sources, targets, claimed, [owners])
-        helper = _second_core.offer(self._work, *work) if size >= _SMALLEST_SHARED_BATCH else None
-        self._work(*work)
-        if helper and not helper.cancel():
-            helper.result()
-        work[-1].clear()  # The helper may hold its arguments for a while yet.
+        if size < _SMALLEST_SHARED_BATCH:
+            return self._work(sources, targets, claimed, owners)
+        job = _Job(functools.partial(self._work, sources, targets, claimed, owners))
+        _second_core.offer(job)
+        self._work(sources, targets, claimed, owners)
+        job.finish()
 
     def _work(self, sources: np.ndarray, targets: np.ndarray, claimed: np.ndarray, _: Any) -> None:
         try:

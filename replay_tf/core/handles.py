@@ -1,13 +1,12 @@
 """A frame store whose users hold the references themselves, as int64 handles."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from replay_tf.core import limits
+from replay_tf.core import limits, memory
 from replay_tf.core.codecs import CodecSet
 from replay_tf.core.decoding import decoded_frames
 from replay_tf.core.encoders import FrameEncoder
@@ -16,6 +15,7 @@ from replay_tf.core.frames import FrameStore
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import IDS_ISSUED, REFERENCES
 from replay_tf.core.kernels.stacks import SOURCE_FIELDS
+from replay_tf.core.locks import new_lock
 from replay_tf.core.specs import ArraySpec
 from replay_tf.core.staging import StagedFrame
 
@@ -30,7 +30,7 @@ class HandleStore:
 
     def __init__(self, codec: Any) -> None:
         self.codecs = CodecSet(codec)
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.clear()
 
     def __len__(self) -> int:
@@ -59,7 +59,7 @@ class HandleStore:
             has_grown = self.frames.reserve(payloads)
             room = len(self.frames.holdings.index.places)
             if len(self.sizes) < room:
-                self.sizes = np.pad(self.sizes, (0, room - len(self.sizes)))
+                self.sizes = memory.grown(self.sizes, room, len(self.sizes))
             ids = np.empty(len(staged), np.int64)
             kernels.acquire_all(self.frames.holdings.index, digests, payloads, ids)
             self.sizes[ids] = [frame.size for frame in staged]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
+from replay_tf.core.locks import new_lock
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
 
@@ -63,11 +64,11 @@ class Throttle:
         self.pace = Pace()
         self._insert_batch, self._sample_batch = insert_batch, 1
         # Not a Condition: a Ctrl-C in that one's Python code can leave its lock in the wrong state.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._alarms: dict[int, threading.Lock] = {}  # By waiting thread. Releasing one wakes it.
         self._prefills = 0
         self._patient_threads: dict[int, Callable[[], bool]] = {}
-        self._is_starved = False  # A sampler found nothing to draw, so adds must not wait for it.
+        self._starved: set[int] = set()  # Threads with nothing to draw, which adds must not await.
         self._is_closed = False
         self.check_batch(1)
 
@@ -93,7 +94,8 @@ class Throttle:
             nonlocal admitted, counted
             free = most if self._prefills or not ratio else max(self.limiter.min_size - size(), 0)
             earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
-            admitted = min(most, max(free + max(int(earned + 1e-9), 0), least * self._is_starved))
+            needed_anyway = least if self._starved else 0
+            admitted = min(most, max(free + max(int(earned + 1e-9), 0), needed_anyway))
             if is_in_a_hurry and is_in_a_hurry():
                 admitted = most
             counted = max(admitted - free, 0)
@@ -117,14 +119,16 @@ class Throttle:
     ) -> None:
         """Waits until `count` items may be sampled, and counts them if `take`."""
         self.check_batch(count)
-        ratio = self.limiter.samples_per_insert
+        ratio, thread = self.limiter.samples_per_insert, threading.get_ident()
 
         def obstacle() -> str | None:
             if (have := size()) < self.limiter.min_size:
                 return f"have {have:,} steps, need min_size={self.limiter.min_size:,}"
             lack = shortage()
-            if self._is_starved != bool(lack):
-                self._is_starved = bool(lack)
+            if not lack:
+                self._starved.discard(thread)
+            elif thread not in self._starved:
+                self._starved.add(thread)
                 self._wake_all()
             if lack or not ratio or self._balance() - count >= -self._tolerance() - 1e-9:
                 return lack
@@ -143,9 +147,8 @@ class Throttle:
 
         try:
             self._retry("sample", attempt, timeout)
-        except BaseException:
-            self._is_starved = False
-            raise
+        finally:
+            self._starved.discard(thread)
 
     def settle(self, *, unused_inserts: int = 0, unused_samples: int = 0) -> None:
         """Takes back what was admitted but failed, and has every waiter look again."""

@@ -10,6 +10,7 @@ import numpy as np
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels import draws
+from replay_tf.core.locks import freed_in_forks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,17 +72,24 @@ def require_prioritized(is_prioritized: bool, user: str) -> None:
 
 
 def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
-    """Where along the total mass to draw, as fractions of it."""
+    """Where along the total mass to draw, as fractions of it, in random order."""
     fractions = random.random(count)
     if isinstance(sampler, Prioritized):
-        draws.stratify(fractions)
+        draws.stratify(fractions, random.random(count))
     return fractions
 
 
+def take_back_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> None:
+    """Undoes `draw_fractions`."""
+    used = count * (2 if isinstance(sampler, Prioritized) else 1)
+    random.bit_generator.advance(-used)  # type: ignore[attr-defined]
+
+
 def seeded_random(seed: Any) -> np.random.Generator:
-    return np.random.Generator(
-        np.random.PCG64(None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128))
-    )
+    checked = None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128)
+    generator = np.random.PCG64(checked)
+    freed_in_forks(generator.lock)
+    return np.random.Generator(generator)
 
 
 def random_state(random: np.random.Generator) -> dict[str, int]:
@@ -89,12 +97,13 @@ def random_state(random: np.random.Generator) -> dict[str, int]:
 
 
 def restored_random(state: dict[str, int]) -> np.random.Generator:
-    generator = np.random.PCG64(0)
+    random = seeded_random(0)
+    generator = random.bit_generator
     words = {
         name: limits.whole_number(name, state[name], 0, 2**128 - 1) for name in ("state", "inc")
     }
-    generator.state = {**generator.state, "state": words}  # type: ignore[typeddict-item]
-    return np.random.Generator(generator)
+    generator.state = {**generator.state, "state": words}
+    return random
 
 
 def importance_weights(

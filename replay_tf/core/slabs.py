@@ -1,11 +1,11 @@
 """Where the frames of a batch are written."""
 
-import threading
 import weakref
 
 import numpy as np
 
 from replay_tf.core import memory
+from replay_tf.core.locks import new_lock
 
 _KEPT_SLABS = 8
 
@@ -21,7 +21,7 @@ class SlabPool:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # Polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
         self._leases: list[tuple[np.ndarray, weakref.ref]] = []
 

@@ -29,9 +29,18 @@ def chances(buffer):
 
 def test_probabilities_and_weights():
     _, info = with_priorities([1, 2, 3, 4]).sample(10)
-    assert info.keys.tolist() == [0, 1, 1, 2, 2, 2, 3, 3, 3, 3]  # One from each tenth of the mass.
+    assert sorted(info.keys) == [0, 1, 1, 2, 2, 2, 3, 3, 3, 3]  # One from each tenth of the mass.
     np.testing.assert_allclose(info.probabilities, (info.keys + 1) / 10)
     np.testing.assert_allclose(info.weights, 1 / (info.keys + 1))
+
+
+def test_every_place_in_a_batch_sees_every_share_of_the_mass_equally_often():
+    buffer = with_priorities([1] * 1000)
+    quarters = np.stack([buffer.sample(4)[1].keys // 250 for _ in range(2000)])
+    assert (np.sort(quarters) == np.arange(4)).all()
+    _, counts = np.unique(quarters, axis=0, return_counts=True)
+    chi_square = ((counts - 2000 / 24) ** 2 / (2000 / 24)).sum()
+    assert len(counts) == 24 and chi_square < 23 + 4 * math.sqrt(2 * 23)
 
 
 def test_a_schedule_is_asked_for_each_batch():
@@ -39,7 +48,8 @@ def test_a_schedule_is_asked_for_each_batch():
     buffer = with_priorities([1, 3], beta=lambda: beta)
     assert buffer.sample(4)[1].weights.tolist() == [1] * 4
     beta.assign(1)
-    np.testing.assert_allclose(buffer.sample(4)[1].weights, [1, 1 / 3, 1 / 3, 1 / 3])
+    _, info = buffer.sample(4)
+    np.testing.assert_allclose(info.weights[np.argsort(info.keys)], [1, 1 / 3, 1 / 3, 1 / 3])
 
 
 def test_a_schedule_that_takes_a_step_gets_the_count_of_batches_also_after_a_load(tmp_path):

@@ -14,7 +14,9 @@ from replay_tf import (
     InvalidArgumentError,
     InvalidStepError,
     NotEnoughDataError,
+    Prioritized,
     ReplayBuffer,
+    Uniform,
     Window,
 )
 from tests.helpers import (
@@ -179,8 +181,9 @@ def test_keys_are_not_reused_and_gone_ones_are_named():
     assert (len(buffer), buffer.add_batch(0).tolist()) == (0, [3])
 
 
-def test_a_seed_fixes_the_draws_however_often_sampling_failed():
-    one, other = ReplayBuffer(INT, 99, seed=5), ReplayBuffer(INT, 99, seed=5)
+@pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
+def test_a_seed_fixes_the_draws_however_often_sampling_failed(sampler):
+    one, other = (ReplayBuffer(INT, 99, sampler=sampler, seed=5) for _ in range(2))
     with pytest.raises(NotEnoughDataError, match="have 0 steps, need 1"):
         other.sample(3)
     draws = [filled(buffer, range(99)).sample(9)[0].tolist() for buffer in (one, other)]

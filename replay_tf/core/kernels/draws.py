@@ -6,10 +6,13 @@ from replay_tf.core.kernels.jit import kernel
 
 
 @kernel
-def stratify(fractions: np.ndarray) -> None:
-    """Moves each fraction into its own equal share of the range from 0 to 1."""
+def stratify(fractions: np.ndarray, uniforms: np.ndarray) -> None:
+    """Moves each fraction into its own equal share of the range from 0 to 1, and shuffles them."""
     for number in range(len(fractions)):
-        fractions[number] = (fractions[number] + number) / len(fractions)
+        fraction = (fractions[number] + number) / len(fractions)
+        other = min(int(uniforms[number] * (number + 1)), number)
+        fractions[number] = fractions[other]
+        fractions[other] = fraction
 
 
 @kernel
