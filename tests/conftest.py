@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from replay_tf.benchmarks.recordings import Recording
+from replay_tf.benchmarks.stress import play_in_colour
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import HAS_TF_AGENTS
 
@@ -30,6 +31,12 @@ def pytest_itemcollected(item):
 def recordings(tmp_path_factory):
     """A folder for real emulator frames, which are recorded as the tests need them."""
     return tmp_path_factory.mktemp("recordings")
+
+
+@pytest.fixture(scope="session")
+def colour_screens():
+    """6,400 real frames of 105x80x3."""
+    return play_in_colour("enduro", 6400)
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ import pytest
 
 from replay_tf import ArraySpec
 from replay_tf.core.nests import Nest
+from replay_tf.core.snapshots import buffers
 from replay_tf.core.views import Trajectory
 
 ROOT = Path(__file__).parents[1]
@@ -103,6 +104,17 @@ def assert_same(got, expected):
         if mine.tobytes() != theirs.tobytes():
             np.testing.assert_array_equal(mine, theirs)
             pytest.fail("equal values in different bits")
+
+
+def snapshot_of(buffer):
+    return b"".join(buffers.capture(buffer._core))
+
+
+def restore(buffer, data):
+    loader = buffers.restorer(buffer._core, len(data))
+    loader.feed(data)
+    loader.result()()
+    return buffer
 
 
 def check(buffer):

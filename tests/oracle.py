@@ -36,6 +36,12 @@ class Oracle:
         for stream in range(len(self.steps)):
             self.cut(stream)
 
+    def forget_before(self, oldest):
+        """Follows a budget's evictions, which no list of whole steps could foresee."""
+        for stream, position in enumerate(oldest):
+            assert self.stored(stream).start <= position
+            self.floors[stream] = position
+
     def stored(self, stream):
         end = len(self.steps[stream])
         return range(max(self.floors[stream], end - self.length), end)
@@ -45,6 +51,11 @@ class Oracle:
 
     def items(self, view):
         """Each key that the view can start from, with its item."""
+        streams = len(self.steps)
+        keys = (at * streams + stream for stream in range(streams) for at in self.stored(stream))
+        return {key: item for key in keys if (item := self.item(view, key)) is not None}
+
+    def item(self, view, key):
         build = {
             Step: lambda stream, position, _: self._sampled(stream, position),
             Window: self._window,
@@ -52,12 +63,9 @@ class Oracle:
             MonteCarlo: self._monte_carlo,
             Episode: self._episode,
         }[type(view)]
-        found = {
-            position * len(self.steps) + stream: build(stream, position, view)
-            for stream in range(len(self.steps))
-            for position in self.stored(stream)
-        }
-        return {key: item for key, item in found.items() if item is not None}
+        position, stream = divmod(key, len(self.steps))
+        assert position in self.stored(stream)
+        return build(stream, position, view)
 
     def _begins(self, stream, position):
         steps = self.steps[stream]

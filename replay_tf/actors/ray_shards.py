@@ -104,8 +104,7 @@ class Shard:
         decoder.decode(chunk).add_to(self._buffer, stream)
 
     def mass(self, view: View) -> float:
-        recipe = self._buffer.recipe(view)
-        return self._buffer.contents.distribution.mass(recipe.kind, recipe.width)
+        return self._buffer.mass(self._buffer.recipe(view))
 
     def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
         """`known` says how many references the learner has of each book."""

@@ -6,7 +6,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from replay_tf.benchmarks import chart, comparison, distributed, endurance, fuzzing, scale
+from replay_tf.benchmarks import (
+    chart,
+    comparison,
+    distributed,
+    endurance,
+    fuzzing,
+    scale,
+    stalls,
+    stress,
+)
 from replay_tf.benchmarks.report import Options, Report, machine
 
 Suite = Callable[[Options, Report], None]
@@ -26,6 +35,8 @@ ENDURANCE: dict[str, Suite] = {
     "crashes": endurance.crashes,
     "wraps": endurance.wraps,
     "fuzz": fuzzing.fuzz,
+    "stalls": stalls.stalls,
+    "stress": stress.stress,
 }
 SUITES = USUAL | ENDURANCE
 

@@ -21,6 +21,7 @@ class Book:
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.frame_bytes, self.capacity = frame_bytes, capacity
         self.count = 0
+        self.is_foreign = True  # It came from a snapshot or an actor, and not from this encoder.
         self.array = memory.lazy_zeros(frame_bytes * capacity + runs.SLACK)
         self.address = locate_array(self.array)
 
@@ -31,6 +32,10 @@ class Book:
     def extend(self, frames: memoryview | bytes) -> None:
         self.array.data[self.nbytes : self.nbytes + len(frames)] = frames
         self.count += len(frames) // self.frame_bytes
+
+
+def largest_book_bytes(frame_bytes: int) -> int:
+    return frame_bytes * book_capacity(frame_bytes, LARGEST_BUDGET)
 
 
 def book_capacity(frame_bytes: int, budget: int) -> int:
@@ -46,6 +51,7 @@ class BookWriter:
 
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.book = Book(frame_bytes, capacity)
+        self.book.is_foreign = False
         self._cells = memory.lazy_zeros(frame_bytes // runs.CELL * runs.MAX_REFERENCES)
         buckets = memory.power_of_two(max(frame_bytes * capacity // 16, 64))
         self._offsets = memory.lazy_zeros(buckets, np.int32)

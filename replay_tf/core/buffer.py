@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,20 +14,21 @@ from replay_tf.core.codecs import AUTO, CodecSet
 from replay_tf.core.contents import Contents, Stats
 from replay_tf.core.encoders import Scheme
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
-from replay_tf.core.kernels.index import PAYLOAD_SCHEME
-from replay_tf.core.kernels.rows import NEXT, OLDEST, TOP_PRIORITY
+from replay_tf.core.kernels.blocks import NEXT, OLDEST
+from replay_tf.core.kernels.rows import TOP_PRIORITY
 from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter, Throttle
 from replay_tf.core.locks import new_lock
 from replay_tf.core.recipes import Recipe, Recipes, Selection
 from replay_tf.core.samplers import Prioritized, Sampler, Uniform
 from replay_tf.core.slabs import SlabPool, fresh_slab
-from replay_tf.core.staging import Stage
+from replay_tf.core.staging import Stage, frame_ids_in
 from replay_tf.core.storage import Shape, Storage
 from replay_tf.core.views import Window
 
 _logger = logging.getLogger("replay_tf")
 _STEPS_BEFORE_SHARING_HINT = 4000
+_Result = TypeVar("_Result")
 
 
 class Buffer:
@@ -123,12 +125,14 @@ class Buffer:
             count, counted = self.throttle.admit_inserts(1, count, self.size)
         try:
             with self._write_lock:
-                numbers = np.array(
-                    [*map(self.contents.storage.frames.number_of, schemes)], np.int64
+                storage, taken = self.contents.storage, rows[None, :count].copy()
+                ids = frame_ids_in(taken, self.layout)
+                used, ids[ids >= 0] = np.unique(ids[ids >= 0], return_inverse=True)
+                adopted, _owners = storage.frames.adopt(
+                    digests[used], payloads[used], schemes, storage.takes_actors_books
                 )
-                payloads = payloads.copy()
-                payloads[:, PAYLOAD_SCHEME] = numbers[payloads[:, PAYLOAD_SCHEME]]
-                self._commit(stream, rows[None, :count], digests, payloads)
+                with self.lock:
+                    self.contents.commit(stream, taken, digests[used], adopted)
                 counted = 0
         finally:
             if self.throttle:
@@ -146,11 +150,12 @@ class Buffer:
     ) -> list[np.ndarray]:
         """For a `count` that the recipe has checked."""
         self.check_open()
+        draw = functools.partial(self._with_tables, self._draw, recipe, count)
         if self.throttle is None:
-            return recipe.build(self._draw(recipe, count), self.sampler, allocate)
+            return recipe.build(draw(), self.sampler, allocate)
         self.await_batch(recipe, count, take=True)
         try:
-            return recipe.build(self._draw(recipe, count), self.sampler, allocate)
+            return recipe.build(draw(), self.sampler, allocate)
         except BaseException:
             self.throttle.settle(unused_samples=count)
             raise
@@ -165,17 +170,17 @@ class Buffer:
         self, recipe: Recipe, count: int, timeout: float | None = None, *, take: bool = False
     ) -> None:
         """Waits until the rate limiter would let such a batch be sampled."""
-
-        def shortage() -> str | None:
-            with self.lock:
-                return self.contents.shortage(recipe)
-
+        shortage = functools.partial(self._with_tables, Contents.shortage, recipe)
         assert self.throttle is not None
         try:
             self.throttle.admit_samples(count, self.size, shortage, timeout, take=take)
         except ClosedError:
             self.check_open()  # A failure says more than that the buffer was closed for it.
             raise
+
+    def mass(self, recipe: Recipe) -> float:
+        """The sum over the view's starts of what each is drawn in proportion to."""
+        return self._with_tables(Contents.mass, recipe)
 
     def select(self, recipe: Recipe, keys: Any) -> Selection:
         keys = samplers.checked_keys(keys)
@@ -234,14 +239,14 @@ class Buffer:
         return dataclasses.replace(self.throttle.pace) if self.throttle else Pace()
 
     def stats(self) -> Stats:
-        with self.lock:
+        with self._write_lock, self.lock:  # An add that is under way may be over the budget.
             return self.contents.stats(self.pace())
 
     def clear(self, *, reuse_keys: bool = False) -> None:
         with self._write_lock, self.lock:
             old, storage = self.contents, self.new_storage()
-            for stream, end in enumerate([] if reuse_keys else self.bounds()[:, 1].tolist()):
-                storage.steps.lay_out(stream, end, end, end)
+            if not reuse_keys:
+                storage.steps.lay_out(self.bounds()[:, [1, 1, 1]])
             new = Contents(storage, self.sampler, old.random)
             new.batches_drawn = old.batches_drawn
             new.steps_sampled, new.ignored_updates = old.steps_sampled, old.ignored_updates
@@ -280,27 +285,28 @@ class Buffer:
                 new = store.encode_missing(stage.frames, stage.digests, stage.payloads)
                 if self._steps_until_hint:
                     self._watch_sharing(count, is_shared=new < len(stage.frames))
-            return self._commit(first, stage.rows, stage.digests, stage.payloads)
+            with self.lock:
+                return self.contents.commit(first, stage.rows, stage.digests, stage.payloads)
 
-    def _commit(self, stream: int, *parcel: np.ndarray) -> np.ndarray:
+    def _with_tables(self, function: Callable[..., _Result], recipe: Recipe, *more: Any) -> _Result:
+        """Calls `function(contents, recipe, *more)` once the view's tables fit the budget."""
         with self.lock:
-            keys, is_untidy = self.contents.storage.commit(stream, *parcel)
-            if is_untidy:
-                self.contents.tidy()
-        return keys
+            if self.contents.has_room_for(recipe):
+                return function(self.contents, recipe, *more)
+        # Making room evicts, which must not come between a writer's encoding and its commit.
+        with self._write_lock, self.lock:
+            self.contents.make_room_for(recipe)
+            return function(self.contents, recipe, *more)
 
-    def _draw(self, recipe: Recipe, count: int) -> Selection:
-        with self.lock:
-            contents = self.contents
-            fractions = samplers.draw_fractions(self.sampler, contents.random, count)
-            selection = contents.draw(recipe, fractions)
-            if selection is None:
-                # A failed call leaves the random sequence alone, however often it is retried.
-                samplers.take_back_fractions(self.sampler, contents.random, count)
-                raise NotEnoughDataError(
-                    f"cannot sample {recipe.view}: {contents.shortage(recipe)}"
-                )
-            return selection
+    def _draw(self, contents: Contents, recipe: Recipe, count: int) -> Selection:
+        selection = contents.draw(
+            recipe, samplers.draw_fractions(self.sampler, contents.random, count)
+        )
+        if selection is None:
+            # A failed call leaves the random sequence alone, however often it is retried.
+            samplers.take_back_fractions(self.sampler, contents.random, count)
+            raise NotEnoughDataError(f"cannot sample {recipe.view}: {contents.shortage(recipe)}")
+        return selection
 
     def _watch_sharing(self, steps: int, is_shared: bool) -> None:
         self._steps_until_hint = 0 if is_shared else max(self._steps_until_hint - steps, 0)

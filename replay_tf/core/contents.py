@@ -7,14 +7,13 @@ import numpy as np
 
 from replay_tf.core import limits
 from replay_tf.core.distribution import Distribution
-from replay_tf.core.kernels import rows, starts
-from replay_tf.core.kernels.rows import NEXT, OLDEST
+from replay_tf.core.kernels import starts, sums
+from replay_tf.core.kernels.blocks import NEXT, OLDEST
 from replay_tf.core.kernels.stacks import SOURCE_FIELDS
 from replay_tf.core.limiter import Pace
 from replay_tf.core.recipes import Recipe, Selection
 from replay_tf.core.samplers import Sampler
 from replay_tf.core.storage import Storage
-from replay_tf.core.views import MonteCarlo
 
 _NEEDS = {
     starts.WINDOW: "{width:,} consecutive step(s) in one stream",
@@ -48,14 +47,16 @@ class Stats:
     def total(cls, parts: "list[Stats]", capacity: int, num_streams: int) -> "Stats":
         """Of several shards together."""
         names = [field.name for field in dataclasses.fields(cls)]
-        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in names}
+        totals: dict[str, Any] = {
+            name: sum(getattr(part, name) for part in parts) for name in names
+        }
         for name in ("mean_sample_age", "mean_priority"):
-            sums[name] = sum(getattr(part, name) * part.steps for part in parts) / max(
-                sums["steps"], 1
+            totals[name] = sum(getattr(part, name) * part.steps for part in parts) / max(
+                totals["steps"], 1
             )
         top = max((part.max_priority for part in parts), default=0.0)
         return cls(
-            **{**sums, "max_priority": top, "capacity": capacity, "num_streams": num_streams}
+            **{**totals, "max_priority": top, "capacity": capacity, "num_streams": num_streams}
         )
 
     def summary(self) -> str:
@@ -70,19 +71,57 @@ class Contents:
     """Not thread-safe."""
 
     def __init__(
-        self, storage: Storage, sampler: Sampler, random: np.random.Generator, span: int = 1
+        self,
+        storage: Storage,
+        sampler: Sampler,
+        random: np.random.Generator,
+        spans: np.ndarray | None = None,
     ) -> None:
         self.storage, self.random = storage, random
-        self.distribution = Distribution(storage.steps, sampler, span)
+        self.distribution = Distribution(storage.steps, sampler, spans)
         self.batches_drawn = self.steps_sampled = self.ignored_updates = 0
         self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
+        self._budget = storage.shape.max_bytes
+        self._budgeted_table_bytes = 0
+
+    def bytes_used(self) -> int:
+        return self.storage.bytes_used() + self.distribution.bytes_used()
+
+    def commit(self, stream: int, *parcel: np.ndarray) -> np.ndarray:
+        """As `Storage.commit`, within the budget."""
+        keys, is_untidy = self.storage.commit(stream, *parcel)
+        if is_untidy or self._budget and self.bytes_used() > self._budget:
+            self.tidy()
+        return keys
 
     def tidy(self) -> None:
-        self.storage.tidy(self.distribution.bytes_used())
+        """Wins back dead space, then gives up the oldest steps until `max_bytes` holds."""
+        self.storage.tidy()
+        self.distribution.tidy()
+        while self._budget and (used := self.bytes_used()) > self._budget:
+            if not self.storage.shed(used, self._budget):
+                self.distribution.keep_latest()
+                break
+            self.distribution.shrink()
+        self._budgeted_table_bytes = self.distribution.bytes_used()
+
+    def has_room_for(self, recipe: Recipe) -> bool:
+        """Whether drawing this view keeps within the budget."""
+        return self._budget is None or (
+            self.distribution.is_reserved(recipe.kind, recipe.width, recipe.gamma)
+            and self.distribution.bytes_used() <= self._budgeted_table_bytes
+        )
+
+    def make_room_for(self, recipe: Recipe) -> None:
+        self.distribution.reserve(recipe.kind, recipe.width, recipe.gamma)
+        self.tidy()
+
+    def mass(self, recipe: Recipe) -> float:
+        return self.distribution.mass(recipe.kind, recipe.width)
 
     def shortage(self, recipe: Recipe) -> str | None:
         """Why nothing can be drawn for this view, if that is so."""
-        if self.distribution.mass(recipe.kind, recipe.width):
+        if self.mass(recipe):
             return None
         lengths = self.storage.steps.lengths()
         have = f"{lengths.sum():,} steps"
@@ -113,8 +152,8 @@ class Contents:
             table, holdings.index, recipe.kind, keys, copies, lengths, sources
         )
         returns = []
-        if isinstance(recipe.view, MonteCarlo):
-            returns = self.distribution.returns(self.storage.shape.layout, recipe.view.gamma, keys)
+        if recipe.gamma is not None:
+            returns = self.distribution.returns(self.storage.shape.layout, recipe.gamma, keys)
         schemes = holdings.schemes if has_codecs else None
         return Selection(
             keys,
@@ -146,14 +185,6 @@ class Contents:
         need = _NEEDS[recipe.kind].format(width=recipe.width)
         return f"{recipe.view} cannot start at key {keys[bad]}: it needs the start of {need}"
 
-    def priorities(self) -> np.ndarray:
-        """Stream by stream, oldest first. Empty unless the buffer is prioritized."""
-        table = self.storage.steps.rows
-        priorities = np.empty(len(self.storage.steps) if table.priority else 0)
-        if table.priority:
-            rows.read_priorities(table, priorities)
-        return priorities
-
     def stats(self, pace: Pace) -> Stats:
         storage, shape, table = self.storage, self.storage.shape, self.storage.steps.rows
         age = 0.0
@@ -169,12 +200,12 @@ class Contents:
             steps_sampled=self.steps_sampled,
             unique_frames=len(storage.frames),
             frame_references=storage.frames.references,
-            bytes_used=storage.bytes_used() + self.distribution.bytes_used(),
+            bytes_used=self.bytes_used(),
             bytes_uncompressed=steps
             * sum(leaf.sampled_spec.nbytes for leaf in shape.layout.leaves),
             mean_sample_age=age,
             max_priority=float(table.top_priority[0]) if table.priority else 0.0,
-            mean_priority=float(self.priorities().sum()) / max(steps, 1),
+            mean_priority=sums.value_of(table.priority_sum) / max(steps, 1),
             ignored_priority_updates=self.ignored_updates,
             add_wait_seconds=pace.add_wait_seconds,
             sample_wait_seconds=pace.sample_wait_seconds,

@@ -1,36 +1,99 @@
 """Draws starts, and keeps the tables that are derived from the rows to do so."""
 
+import logging
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core import memory
+from replay_tf.core import limits, memory
 from replay_tf.core.kernels import returns, starts, trees
-from replay_tf.core.kernels.rows import OLDEST
+from replay_tf.core.kernels.blocks import NEXT, OLDEST
 from replay_tf.core.kernels.trees import FAN_OUT, Tree
 from replay_tf.core.layout import Layout
 from replay_tf.core.samplers import Prioritized, Sampler
 from replay_tf.core.steps import StepTable
 
-_KEPT_TABLES = 4  # Of each kind; the least recently used goes first.
+_logger = logging.getLogger("replay_tf")
+_SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
+_FEWEST_SPARE_CELLS = 64
+
+
+class _Cells(NamedTuple):
+    """The shape of every table: a ring of cells for each stream, and a tree's levels over them."""
+
+    firsts: np.ndarray
+    levels: np.ndarray
+
+    @classmethod
+    def of(cls, spans: np.ndarray) -> "_Cells":
+        firsts = np.concatenate([[0], np.cumsum(spans)]).astype(np.int64)
+        levels, count = [0], int(firsts[-1])
+        while count > 1 or len(levels) == 1:
+            count = math.ceil(count / FAN_OUT)
+            levels.append(levels[-1] + count * FAN_OUT)
+        return cls(firsts, np.array(levels, np.int64))
 
 
 class Distribution:
-    """Not thread-safe. Its tables are caches: any of them can be dropped at any time."""
+    """Not thread-safe. Its tables are caches: any of them can be dropped at any time.
 
-    def __init__(self, steps: StepTable, sampler: Sampler, span: int = 1) -> None:
+    A table of None is counted in `bytes_used`, and is built at its next use.
+    """
+
+    def __init__(self, steps: StepTable, sampler: Sampler, spans: np.ndarray | None = None) -> None:
         self._steps = steps
         self._alpha = sampler.alpha if isinstance(sampler, Prioritized) else None
-        # Tables have this many cells for each stream. It fixes the order of a tree's leaves, so a
-        # snapshot needs it to repeat the next draws.
-        self.span = span
-        self._trees: dict[tuple[int, int], Tree] = {}
-        self._returns: dict[float, tuple[np.ndarray, np.ndarray]] = {}
-        self._ends = np.zeros(len(steps.rows.cursors), np.int64)
+        self._streams = len(steps.rows.cursors)
+        self._trees: dict[tuple[int, int], Tree | None] = {}  # The least recently used first.
+        self._returns: dict[float, tuple[np.ndarray, ...] | None] = {}
+        self._cells = _Cells.of(np.ones(self._streams) if spans is None else spans)
+        self._scratch = np.zeros(self._streams + 1, np.int64)
+        self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
+        self._swept_at = 0
+        self._has_warned = False
+
+    @property
+    def spans(self) -> np.ndarray:
+        """Each stream's cells. They order a tree's leaves, so repeating its draws needs them."""
+        return np.diff(self._cells.firsts)
 
     def bytes_used(self) -> int:
-        tables = [tree.nodes for tree in self._trees.values()]
-        return sum(table.nbytes for table in [*tables, *sum(self._returns.values(), ())])
+        firsts, levels = self._cells
+        tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
+        return len(self._trees) * tree_bytes + len(self._returns) * 16 * int(firsts[-1])
+
+    def is_reserved(self, kind: int, width: int, gamma: float | None) -> bool:
+        """Whether `bytes_used` already counts what drawing such a view takes."""
+        return self._needs_no_tree(kind) or (
+            _tree_key(kind, width) in self._trees
+            and (gamma is None or gamma in self._returns)
+            and trees.fits(self._steps.rows, self._cells.firsts)
+        )
+
+    def reserve(self, kind: int, width: int, gamma: float | None) -> None:
+        if not self._needs_no_tree(kind):
+            self._cover_streams()
+            self._use(self._trees, _tree_key(kind, width))
+            if gamma is not None:
+                self._use(self._returns, gamma)
+
+    def tidy(self) -> None:
+        """Forgets the tables that were not used while all the steps were replaced."""
+        added = int(self._steps.rows.cursors[:, NEXT].sum())
+        if added - self._swept_at > len(self._steps):
+            self._keep(self._used)
+            self._used, self._swept_at = set(), added
+
+    def shrink(self, tolerance: float = 1 + _SLACK) -> None:
+        """Follows streams that have become shorter, if the tables are so much too large."""
+        spans = self._wanted_spans()
+        if self._cells.firsts[-1] > tolerance * spans.sum():
+            self._lay_out(spans)
+
+    def keep_latest(self) -> None:
+        """Forgets the tables of all views but the last."""
+        self._keep({*list(self._trees)[-1:], *list(self._returns)[-1:]})
 
     def mass(self, kind: int, width: int) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
@@ -44,7 +107,7 @@ class Distribution:
         """The keys and probabilities of the starts at `fractions`, which are overwritten."""
         keys = np.empty(len(fractions), np.int64)
         if self._needs_no_tree(kind):
-            total = starts.draw_windows(self._steps.rows, width, fractions, self._ends, keys)
+            total = starts.draw_windows(self._steps.rows, width, fractions, self._scratch, keys)
             fractions.fill(1 / (total or 1))
             return (keys, fractions) if total else None
         tree, total = self._tree(kind, width)
@@ -58,15 +121,16 @@ class Distribution:
         if self._needs_no_tree(kind):
             return np.full(len(keys), 1 / max(self.mass(kind, width), 1))
         tree, total = self._tree(kind, width)
-        positions, streams = np.divmod(keys, len(self._ends))
-        return tree.nodes[streams * tree.span + positions % tree.span] / (total or 1)
+        positions, streams = np.divmod(keys, self._streams)
+        firsts, ends = tree.firsts[streams], tree.firsts[streams + 1]
+        return tree.nodes[firsts + positions % (ends - firsts)] / (total or 1)
 
     def update(self, keys: np.ndarray, priorities: np.ndarray) -> int:
         """Returns how many keys were not stored."""
         # Set aside, so that an interruption drops the trees rather than leave them stale.
-        held, self._trees = self._trees, {}
+        held, self._trees = self._trees, dict.fromkeys(self._trees)
         ignored = trees.set_priorities(self._steps.rows, keys, priorities)
-        for tree in held.values():
+        for tree in filter(None, held.values()):
             trees.refresh(self._steps.rows, tree, keys, np.empty_like(keys))
         self._trees = held
         return ignored
@@ -74,56 +138,78 @@ class Distribution:
     def returns(self, layout: Layout, gamma: float, keys: np.ndarray) -> list[np.ndarray]:
         """The returns of starts in finished episodes, and whether those were truncated."""
         self._cover_streams()
-        shape = (len(self._ends), self.span)
-        cache = self._returns.pop(gamma, None) or (
-            memory.lazy_zeros(shape, np.float64),
-            memory.lazy_zeros(shape, np.int64),
+        firsts = self._cells.firsts
+        cache = self._returns[gamma] = self._use(self._returns, gamma) or (
+            firsts,
+            memory.lazy_zeros(int(firsts[-1]), np.float64),
+            memory.lazy_zeros(int(firsts[-1]), np.int64),
         )
-        _remember(self._returns, gamma, cache)
         found = [np.empty(len(keys)), np.empty(len(keys), np.bool_)]
         fields = (layout.number_field(layout.under(name)[0]) for name in ("reward", "discount"))
         returns.episode_returns(self._steps.rows, *fields, gamma, *cache, keys, *found)
         return found
 
     def check_invariants(self) -> None:
-        for kind, width in list(self._trees):
-            tree, fresh = self._tree(kind, width)[0], self._new_tree(kind, width)
-            trees.catch_up(self._steps.rows, fresh)
-            assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
+        for tree in filter(None, self._trees.values()):
+            fresh = self._new_tree(tree.kind, tree.width)
+            if min(trees.catch_up(self._steps.rows, one) for one in (tree, fresh)) >= 0:
+                assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
 
     def _needs_no_tree(self, kind: int) -> bool:
         return self._alpha is None and kind == starts.WINDOW
 
     def _tree(self, kind: int, width: int) -> tuple[Tree, float]:
-        key = (kind, width if kind in (starts.WINDOW, starts.N_STEP) else 0)
-        tree = self._trees.pop(key, None)
+        key = _tree_key(kind, width)
+        tree = self._use(self._trees, key)
         if tree is None or (total := trees.catch_up(self._steps.rows, tree)) < 0:
             self._cover_streams()
-            tree = self._new_tree(*key)
+            tree = self._trees[key] = self._new_tree(*key)
             total = trees.catch_up(self._steps.rows, tree)
-        _remember(self._trees, key, tree)
         return tree, total
 
+    def _use(self, tables: dict, key: Any) -> Any:
+        self._used.add(key)
+        table = tables[key] = tables.pop(key, None)
+        if len(tables) > limits.MAX_VIEWS_IN_USE:
+            self._used.discard(oldest := next(iter(tables)))
+            del tables[oldest]
+            if not self._has_warned:
+                self._has_warned = True
+                _logger.warning(
+                    "More than %d views are in use. Sampling one that is not among the latest %d "
+                    "takes a pass over every step.",
+                    *[limits.MAX_VIEWS_IN_USE] * 2,
+                )
+        return table
+
+    def _keep(self, keys: set) -> None:
+        self._trees = {key: tree for key, tree in self._trees.items() if key in keys}
+        self._returns = {key: cache for key, cache in self._returns.items() if key in keys}
+
     def _cover_streams(self) -> None:
-        longest = int(self._steps.lengths().max())
-        if longest > self.span:
-            self._trees, self._returns = {}, {}
-            # Steps of an eighth of a doubling waste little, and rebuilding is quick.
-            step = memory.power_of_two(max(longest / 8, 64))
-            self.span = min(math.ceil(longest / step) * step, self._steps.rows.capacity)
+        if not trees.fits(self._steps.rows, self._cells.firsts):
+            lengths, spans = self._steps.lengths(), self._wanted_spans()
+            # A stream that is catching up with the longest would soon outgrow the usual slack.
+            doubled = np.minimum(2 * lengths, spans.max()) * (lengths > self.spans)
+            self._lay_out(np.maximum(spans, doubled))
+
+    def _wanted_spans(self) -> np.ndarray:
+        lengths = self._steps.lengths()
+        least = max(_SLACK * lengths.sum(), _FEWEST_SPARE_CELLS) / self._streams
+        spare = np.ceil(np.maximum(_SLACK * lengths, least)).astype(np.int64)
+        return np.minimum(lengths + spare, self._steps.rows.capacity)
+
+    def _lay_out(self, spans: np.ndarray) -> None:
+        self._trees, self._returns = dict.fromkeys(self._trees), dict.fromkeys(self._returns)
+        self._cells = _Cells.of(spans)
 
     def _new_tree(self, kind: int, width: int) -> Tree:
-        levels, count = [0], len(self._ends) * self.span
-        while count > 1 or len(levels) == 1:
-            count = math.ceil(count / FAN_OUT)
-            levels.append(levels[-1] + count * FAN_OUT)
-        nodes = memory.lazy_zeros(levels[-1] + 1, np.float64)
+        firsts, levels = self._cells
+        nodes = memory.lazy_zeros(int(levels[-1]) + 1, np.float64)
         covered = self._steps.rows.cursors[:, [OLDEST, OLDEST]].copy()
         alpha = 1.0 if self._alpha is None else self._alpha
-        return Tree(nodes, np.array(levels, np.int64), covered, self.span, kind, width, alpha)
+        return Tree(nodes, levels, covered, firsts, kind, width, alpha)
 
 
-def _remember(tables: dict, key: object, table: object) -> None:
-    tables[key] = table
-    if len(tables) > _KEPT_TABLES:
-        del tables[next(iter(tables))]
+def _tree_key(kind: int, width: int) -> tuple[int, int]:
+    return kind, width if kind in (starts.WINDOW, starts.N_STEP) else 0

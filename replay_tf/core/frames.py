@@ -4,14 +4,16 @@ Pages are only ever appended to, and are dropped whole. Whoever holds a `Holding
 read the payloads that were in it without a lock, whatever is evicted meanwhile.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core import memory
+from replay_tf.core import pages as paging
 from replay_tf.core.books import Book
-from replay_tf.core.decoding import decoded_frames
+from replay_tf.core.decoding import decoded_frames, packed_payloads
 from replay_tf.core.encoders import FrameEncoder, Scheme
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import (
@@ -24,24 +26,24 @@ from replay_tf.core.kernels.index import (
     OPEN_PAGE,
     PAGE,
     PAYLOAD_SCHEME,
-    PEAK_USERS,
     REFERENCE_COUNT,
     REFERENCES,
+    RELISTED,
     ROOM,
     SCHEME,
     USERS,
     Index,
 )
 from replay_tf.core.kernels.runs import SLACK
-from replay_tf.core.kernels.stacks import LENGTH, RAW, SOURCE_FIELDS, locate_array
+from replay_tf.core.kernels.stacks import BOOK, LENGTH, RAW, SOURCE_FIELDS, locate_array
 from replay_tf.core.staging import StagedFrame
 
-LARGEST_PAGE = 1 << 24
-_SMALLEST_PAGE = 1 << 16
-_PAGES_WANTED = 128
-_DEAD_SHARE = 0.04  # Of live bytes: more dead space than this is won back by moving frames.
-_MOVES_AT_ONCE = 8  # Pages; it bounds the pause.
 _FEW_USERS = 1024
+_ENTRY_BYTES = 40  # An id's identity and its place.
+# Up to this many frames, an add can afford to copy the whole index, or to fill a new table.
+_MOST_REBUILT = 1 << 18
+_MOST_SET_ASIDE = 1 << 26
+NO_TABLE = np.zeros(0, np.int32)
 
 
 class Holdings(NamedTuple):
@@ -55,13 +57,19 @@ class Holdings(NamedTuple):
 class FrameStore:
     """Not thread-safe."""
 
-    def __init__(self, encoder: FrameEncoder, largest_page: int = LARGEST_PAGE) -> None:
+    def __init__(
+        self,
+        encoder: FrameEncoder,
+        largest_page: int = paging.LARGEST_PAGE,
+        most_frames: int = _MOST_SET_ASIDE,
+    ) -> None:
         self.encoder = encoder
-        self._largest_page = largest_page
+        self._largest_page, self._most_frames = largest_page, min(most_frames, _MOST_SET_ASIDE)
         index = Index(
             identities=np.zeros((0, 3), np.int64),
             places=np.zeros((0, 4), np.int32),
             table=np.zeros(1, np.int32),
+            next_table=NO_TABLE,
             totals=np.zeros(kernels.TOTALS, np.int64),
             pages=np.zeros((1, 4), np.int64),
             schemes=np.zeros((1, 3), np.int64),
@@ -79,14 +87,41 @@ class FrameStore:
     def bytes_used(self) -> int:
         """Counts the open page as far as it is filled."""
         index, _, schemes = self.holdings
-        entry_bytes = index.identities.itemsize * 3 + index.places.itemsize * 4
         books = {*self.encoder.open_books(), *(book for book in schemes if isinstance(book, Book))}
         return (
-            int(index.totals[IDS_ISSUED] * entry_bytes + index.pages[:, FILLED].sum())
+            int(index.totals[IDS_ISSUED] * _ENTRY_BYTES + index.pages[:, FILLED].sum())
             + index.table.nbytes
+            + index.next_table.nbytes
             + sum(book.nbytes for book in books)
             + self.encoder.table_bytes()
         )
+
+    def spare_index_bytes(self) -> int:
+        """What renumbering the frames and then `shrink_index` would win back."""
+        index = self.holdings.index
+        spare_cells = len(index.table) + len(index.next_table) - self._roomy_cells()
+        spare_ids = int(index.totals[IDS_ISSUED]) - len(self)
+        return spare_ids * _ENTRY_BYTES + max(spare_cells, 0) * index.table.itemsize
+
+    def shrink_index(self) -> None:
+        """For ids that have no gaps."""
+        index = self._with_entries_for(len(self))
+        if len(index.table) + len(index.next_table) > self._roomy_cells():
+            index = _with_filled_table(index, self._roomy_cells())
+        self.holdings = self.holdings._replace(index=index)
+
+    def entries_for(self, frames: int) -> tuple[np.ndarray, np.ndarray]:
+        """Blank identities and places. Large ones set address space aside, so as not to move."""
+
+        def blank(length: int) -> tuple[np.ndarray, np.ndarray]:
+            return memory.lazy_zeros((length, 3), np.int64), memory.lazy_zeros(
+                (length, 4), np.int32
+            )
+
+        if _MOST_REBUILT < frames < self._most_frames:
+            with contextlib.suppress(MemoryError):  # The system may limit address space.
+                return blank(self._most_frames)
+        return blank(memory.power_of_two(max(frames, 64)))
 
     def encode_missing(
         self, frames: Sequence[StagedFrame], digests: np.ndarray, payloads: np.ndarray
@@ -95,22 +130,38 @@ class FrameStore:
 
         Store them before the next `tidy`.
         """
-        if len(self._missing) < len(frames):
-            self._seen = np.zeros(memory.power_of_two(2 * len(frames)), np.int64)
-            self._missing = np.zeros(len(frames), np.int64)
-        count = kernels.find_missing(
-            self.holdings.index, digests, payloads, self._seen, self._missing
-        )
-        for number in self._missing[:count].tolist():
+        missing = self._find_missing(digests, payloads)
+        for number in missing:
             payloads[number] = self._encode(frames[number])
-        return count
+        return len(missing)
+
+    def adopt(
+        self, digests: np.ndarray, foreign: np.ndarray, schemes: Sequence[Scheme], with_books: bool
+    ) -> tuple[np.ndarray, list]:
+        """As `encode_missing`, for payloads whose scheme is a number into `schemes`.
+
+        Returns payloads, and what they point into besides. Unless `with_books`, those that refer
+        to a book are encoded anew.
+        """
+        payloads, owners = foreign.copy(), []
+        missing = np.array(self._find_missing(digests, payloads), np.int64)
+        for number, scheme in enumerate(schemes):
+            own = missing[foreign[missing, PAYLOAD_SCHEME] == number]
+            if isinstance(scheme, Book) and not with_books:
+                for at, payload in zip(own, self._encoded_anew(foreign[own], scheme)):
+                    owners.append(packed_payloads(payload))
+                    payloads[at] = locate_array(owners[-1]), *payload[0, LENGTH:]
+            elif len(own):
+                payloads[own] = foreign[own]
+                payloads[own, PAYLOAD_SCHEME] = self.number_of(scheme)
+        return payloads, owners
 
     def number_of(self, scheme: Scheme) -> int:
         index, pages, schemes = self.holdings
         if scheme in schemes:
             return schemes.index(scheme)
         number = _vacancy(schemes)
-        counts = _with_row(index.schemes, number, [source_book(scheme, number), 0, 0])
+        counts = paging.with_row(index.schemes, number, [source_book(scheme, number), 0, 0])
         self.holdings = Holdings(
             index._replace(schemes=counts), pages, _put(schemes, number, scheme)
         )
@@ -122,43 +173,58 @@ class FrameStore:
         return sources
 
     def page_bytes(self, live_bytes: int) -> int:
-        return min(max(live_bytes // _PAGES_WANTED, _SMALLEST_PAGE), self._largest_page)
+        return paging.page_bytes(live_bytes, self._largest_page)
 
     def reserve(self, payloads: np.ndarray) -> bool:
         """Makes room for these payloads as new frames. Returns whether that took a new page."""
+        self._switch_tables()
         index = self.holdings.index
         count = len(self) + int(np.count_nonzero(payloads[:, LENGTH]))
         if count > len(index.places):
-            length, issued = memory.power_of_two(max(count, 64)), index.totals[IDS_ISSUED]
-            index = index._replace(
-                identities=memory.grown(index.identities, length, issued),
-                places=memory.grown(index.places, length, issued),
-            )
-        if count > kernels.MAX_LOAD * len(index.table):
-            index = index._replace(table=empty_table(count))
-            kernels.fill_table(index)
+            index = self._with_entries_for(count)
+        load = count / len(index.table)
+        if load > (kernels.MAX_LOAD_WHILE_GROWING if count > _MOST_REBUILT else kernels.MAX_LOAD):
+            index = _with_filled_table(index, table_cells(count))
+        elif load > kernels.MAX_LOAD and not len(index.next_table):
+            index.totals[RELISTED] = 0
+            index = index._replace(next_table=memory.lazy_zeros(table_cells(count), np.int32))
         self.holdings = self.holdings._replace(index=index)
         return self._reserve_page(int(payloads[:, LENGTH].sum()))
 
     def tidy(self, *, thoroughly: bool = False) -> None:
         """Wins back dead space. Frames that outlive their neighbours are moved out of its way."""
-        self._retire_books()
+        self._switch_tables()
+        for book, users, peak in self.closed_books():
+            if users <= max(min(peak // 16, _FEW_USERS), book.count // 2):
+                self.retire(book)
+                break  # One at a time bounds the pause.
         self._drop_unused()
-        for _ in range(len(self.holdings.pages) if thoroughly else _MOVES_AT_ONCE):
+        for _ in range(len(self.holdings.pages) if thoroughly else paging.MOVES_AT_ONCE):
             index = self.holdings.index
-            dead = index.pages[:, FILLED] - index.pages[:, LIVE]
-            dead[index.totals[OPEN_PAGE]] = 0
-            if dead.sum() <= _DEAD_SHARE * index.pages[:, LIVE].sum() + dead.max() * (
-                not thoroughly
-            ):
+            page = paging.page_to_empty(index.pages, index.totals[OPEN_PAGE], thoroughly)
+            if page is None:
                 break
-            frames = self._frames_where(
-                PAGE, np.argmax(dead / np.maximum(index.pages[:, FILLED], 1))
-            )
+            frames = self._frames_where(PAGE, page)
             payloads = self.sources(frames)
             payloads[:, PAYLOAD_SCHEME] = index.places[frames, SCHEME]
-            self._move(frames, payloads)
+            self._move(frames, payloads, page)
             self._drop_unused()
+
+    def closed_books(self) -> list[tuple[Book, int, int]]:
+        """The books in use that the encoder is not writing, with their users now and at most."""
+        index, _, schemes = self.holdings
+        open_books = self.encoder.open_books()
+        return [
+            (book, users, peak)
+            for book, (users, peak) in zip(schemes, index.schemes[:, USERS:].tolist())
+            if users and isinstance(book, Book) and book not in open_books
+        ]
+
+    def retire(self, book: Book) -> None:
+        """Encodes the users of a closed book anew, so that the next `tidy` drops it."""
+        frames = self._frames_where(SCHEME, self.number_of(book))
+        for frame, payload in zip(frames, self._encoded_anew(self.sources(frames), book)):
+            self._move(np.array([frame]), payload)
 
     def check_invariants(self, references: np.ndarray) -> None:
         """`references` is how often the owner refers to each frame id."""
@@ -171,6 +237,11 @@ class FrameStore:
         assert (len(self), self.references) == (live.sum(), references.sum()), "wrong totals"
         listed = np.sort(index.table[index.table > 0] - 1)
         assert np.array_equal(listed, np.flatnonzero(live)), "the table lists the wrong frames"
+        if len(index.next_table):
+            relisted = np.sort(index.next_table[index.next_table > 0] - 1)
+            assert np.array_equal(relisted, listed[listed < index.totals[RELISTED]]), (
+                "a wrong table"
+            )
         places = places[live]
         live_bytes = np.bincount(places[:, PAGE], places[:, BYTES], len(pages))
         assert np.array_equal(live_bytes, index.pages[:, LIVE]), "wrong page totals"
@@ -183,51 +254,66 @@ class FrameStore:
         address, length, scheme = self.encoder.encode(frame)
         return address, length, self.number_of(scheme)
 
+    def _encoded_anew(self, sources: np.ndarray, book: Book) -> Iterator[np.ndarray]:
+        """For each of a book's payloads, a list of one, which is valid until the next."""
+        staged, sources = StagedFrame.blank(book.frame_bytes), sources.copy()
+        sources[:, BOOK] = book.address
+        for portion in decoded_frames(sources, book.frame_bytes, ()):
+            for frame in portion:
+                staged.data[:] = frame.data
+                yield np.array([self._encode(staged)], np.int64)
+
+    def _find_missing(self, digests: np.ndarray, payloads: np.ndarray) -> list[int]:
+        if len(self._missing) < len(digests):
+            self._seen = np.zeros(memory.power_of_two(2 * len(digests)), np.int64)
+            self._missing = np.zeros(len(digests), np.int64)
+        count = kernels.find_missing(
+            self.holdings.index, digests, payloads, self._seen, self._missing
+        )
+        return self._missing[:count].tolist()
+
+    def _roomy_cells(self) -> int:
+        """For a table that the next few frames will not outgrow."""
+        return table_cells(len(self) + len(self) // 8)
+
+    def _with_entries_for(self, frames: int) -> Index:
+        index = self.holdings.index
+        (identities, places), issued = self.entries_for(frames), index.totals[IDS_ISSUED]
+        identities[:issued], places[:issued] = index.identities[:issued], index.places[:issued]
+        return index._replace(identities=identities, places=places)
+
+    def _switch_tables(self) -> None:
+        index = self.holdings.index
+        if len(index.next_table) and index.totals[RELISTED] == index.totals[IDS_ISSUED]:
+            index = index._replace(table=index.next_table, next_table=NO_TABLE)
+            self.holdings = self.holdings._replace(index=index)
+
     def _frames_where(self, column: int, value: int | np.integer) -> np.ndarray:
         places = self.holdings.index.places[: self.holdings.index.totals[IDS_ISSUED]]
         frames = np.flatnonzero(places[:, column] == value)
         return frames[places[frames, BYTES] > 0]
 
-    def _move(self, frames: np.ndarray, payloads: np.ndarray) -> None:
-        self._reserve_page(int(payloads[:, LENGTH].sum()))
+    def _move(self, frames: np.ndarray, payloads: np.ndarray, emptied: int | None = None) -> None:
+        self._reserve_page(int(payloads[:, LENGTH].sum()), emptied)
         kernels.move(self.holdings.index, frames, payloads)
 
-    def _reserve_page(self, size: int) -> bool:
+    def _reserve_page(self, size: int, emptied: int | None = None) -> bool:
         index, pages, schemes = self.holdings
-        open_page = index.pages[index.totals[OPEN_PAGE]]
-        if open_page[FILLED] + size <= open_page[ROOM]:
+        if paging.has_room(index.pages, index.totals[OPEN_PAGE], size, emptied):
             return False
         room = max(self.page_bytes(int(index.pages[:, LIVE].sum())), size)
         page = memory.lazy_zeros(room + SLACK)
         number = _vacancy(pages)
         totals = index.totals.copy()
         totals[OPEN_PAGE] = number
-        table = _with_row(index.pages, number, [locate_array(page), room, 0, 0])
+        table = paging.with_row(index.pages, number, [locate_array(page), room, 0, 0])
         index = index._replace(totals=totals, pages=table)
         self.holdings = Holdings(index, _put(pages, number, page), schemes)
         return True
 
-    def _retire_books(self) -> None:
-        """Encodes the last few users of an old book anew, so that it can go."""
-        index, _, schemes = self.holdings
-        open_books = self.encoder.open_books()
-        for number, book in enumerate(schemes):
-            users, peak = index.schemes[number, [USERS, PEAK_USERS]]
-            if not isinstance(book, Book) or book in open_books:
-                continue
-            if 0 < users <= max(min(peak // 16, _FEW_USERS), book.count // 2):
-                frames = self._frames_where(SCHEME, number)
-                staged = StagedFrame.blank(book.frame_bytes)
-                portions = decoded_frames(self.sources(frames), book.frame_bytes, schemes)
-                for frame, data in zip(frames, (row for rows in portions for row in rows)):
-                    staged.data[:] = data.data
-                    self._move(np.array([frame]), np.array([self._encode(staged)], np.int64))
-                return  # One at a time bounds the pause.
-
     def _drop_unused(self) -> None:
         index, pages, schemes = self.holdings
-        kept = index.pages[:, LIVE] > 0
-        kept[index.totals[OPEN_PAGE]] = True
+        kept = paging.pages_in_use(index.pages, index.totals[OPEN_PAGE])
         used = index.schemes[:, USERS] > 0
         self.holdings = Holdings(
             index._replace(
@@ -245,8 +331,14 @@ def source_book(scheme: Scheme, number: int) -> int:
     return scheme.address if isinstance(scheme, Book) else -number
 
 
-def empty_table(frames: int) -> np.ndarray:
-    return memory.lazy_zeros(memory.power_of_two(max(frames / kernels.MAX_LOAD, 128)), np.int32)
+def table_cells(frames: int) -> int:
+    return memory.power_of_two(max(frames / kernels.MAX_LOAD, 128))
+
+
+def _with_filled_table(index: Index, cells: int) -> Index:
+    index = index._replace(table=memory.lazy_zeros(cells, np.int32), next_table=NO_TABLE)
+    kernels.fill_table(index)
+    return index
 
 
 def page_table(pages: list[np.ndarray]) -> np.ndarray:
@@ -263,7 +355,3 @@ def _vacancy(items: tuple) -> int:
 
 def _put(items: tuple, at: int, item: object) -> tuple:
     return (*items[:at], item, *items[at + 1 :])
-
-
-def _with_row(table: np.ndarray, at: int, row: list[int]) -> np.ndarray:
-    return np.concatenate([table[:at], np.array([row], np.int64), table[at + 1 :]])

@@ -6,7 +6,8 @@ import numpy as np
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.rows import FIRST, IS_ENDING, LAST, NEXT, OPEN_START
+from replay_tf.core.kernels.blocks import NEXT, OPEN_START
+from replay_tf.core.kernels.rows import FIRST, IS_ENDING, LAST
 from replay_tf.core.layout import Layout
 from replay_tf.core.samplers import Uniform
 from replay_tf.core.slabs import fresh_slab

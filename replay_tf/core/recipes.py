@@ -61,6 +61,7 @@ class Recipe:
     def __init__(self, layout: Layout, row_bytes: int, view: views.View) -> None:
         self.view, self._layout = view, layout
         self.kind, self.width, items = _plan(layout, view)
+        self.gamma = view.gamma if isinstance(view, views.MonteCarlo) else None  # Of its returns.
         self.frame_times = 2 if self.kind == starts.N_STEP else self.width
         leaves: list = []
         # A batch wraps the data spec in a few more levels, and may hold it twice.
@@ -142,7 +143,9 @@ class Recipes:
     """The recipes of the views in recent use. Thread-safe."""
 
     def __init__(self, layout: Layout, row_bytes: int) -> None:
-        self._recipe = functools.lru_cache(16)(functools.partial(Recipe, layout, row_bytes))
+        # Uniform windows need no table, and so come on top of the limit.
+        cached = functools.lru_cache(4 * limits.MAX_VIEWS_IN_USE)
+        self._recipe = cached(functools.partial(Recipe, layout, row_bytes))
 
     def __call__(self, view: Any) -> Recipe:
         return self._recipe(views.checked_view(view))

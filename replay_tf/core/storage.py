@@ -1,26 +1,29 @@
 """Steps and their frames together, within a capacity and a memory budget."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
 
 from replay_tf.core import limits
-from replay_tf.core.books import LARGEST_BUDGET
+from replay_tf.core.books import LARGEST_BUDGET, largest_book_bytes
 from replay_tf.core.codecs import CodecSet
 from replay_tf.core.encoders import FrameEncoder
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.frames import LARGEST_PAGE, FrameStore
+from replay_tf.core.frames import FrameStore
 from replay_tf.core.kernels import rows as kernels
+from replay_tf.core.kernels import sums
 from replay_tf.core.kernels.index import IDS_ISSUED
-from replay_tf.core.kernels.rows import NEXT, ROOM_END
 from replay_tf.core.layout import Layout
-from replay_tf.core.steps import LARGEST_BLOCK, StepTable
+from replay_tf.core.pages import LARGEST_PAGE
+from replay_tf.core.steps import StepTable
 
 _SMALLEST_BUDGET = 1 << 16
-_ALL_OPEN_BLOCKS = 1 << 23
 _BUDGET_SHARES = 64  # A page, and a block for every stream, each take at most one share.
+_BOOK_SHARES = 12  # For the books that are being written, and as many for foreign ones.
+_ACTORS_BOOK_SHARES = 4
+_SPARE_INDEX_SHARES = 3
+_MOST_IN_A_CHUNK = 1 << 16  # Frames that arrive before those that they replace are evicted.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +66,19 @@ class Storage:
 
     def __init__(self, shape: Shape, codecs: CodecSet, prioritized: bool) -> None:
         self.shape = shape
-        sizes = max(len(set(shape.layout.slot_sizes())), 1)
-        encoder = FrameEncoder(codecs, shape.share(LARGEST_BUDGET, 12 / sizes))
-        self.frames = FrameStore(encoder, shape.share(LARGEST_PAGE))
-        block_bytes = min(LARGEST_BLOCK, shape.share(_ALL_OPEN_BLOCKS) // shape.streams)
-        self.steps = StepTable(
-            shape.layout, shape.streams, shape.stream_capacity, prioritized, block_bytes
+        sizes = set(shape.layout.slot_sizes().tolist())
+        encoder = FrameEncoder(
+            codecs, shape.share(LARGEST_BUDGET, _BOOK_SHARES / max(len(sizes), 1))
         )
-        # A step can add at most its bytes as payloads, as references, and their index entries.
-        self._worst_step_bytes = 2 * shape.layout.step_bytes + 64 * shape.layout.slots
-        self._headroom = math.inf if shape.max_bytes is None else 0.0
+        most_frames = (shape.capacity + shape.streams) * shape.layout.slots + _MOST_IN_A_CHUNK
+        page_bytes = shape.share(LARGEST_PAGE)
+        self.frames = FrameStore(encoder, page_bytes, shape.share(most_frames, 2))
+        self.steps = StepTable(
+            shape.layout, shape.streams, shape.stream_capacity, prioritized, page_bytes
+        )
+        # Each stream's actor writes books of its own, for which a small budget has no room.
+        needed = shape.streams * sum(map(largest_book_bytes, sizes))
+        self.takes_actors_books = shape.share(needed, _ACTORS_BOOK_SHARES) == needed
 
     def bytes_used(self) -> int:
         return self.frames.bytes_used() + self.steps.bytes_used()
@@ -86,31 +92,46 @@ class Storage:
         """
         keys = np.empty(len(staged), np.int64)
         arguments = (stream, staged, digests, payloads, keys)
-        self._headroom -= self._worst_step_bytes * len(staged) * staged.shape[1]
         if kernels.commit(self.steps.rows, self.frames.holdings.index, *arguments):
-            return keys, self._headroom < 0
+            return keys, False
         self.frames.reserve(payloads)
-        cursors = self.steps.rows.cursors[stream : stream + len(staged)]
-        for full in np.flatnonzero(cursors[:, NEXT] + staged.shape[1] > cursors[:, ROOM_END]):
-            self.steps.reserve(stream + int(full), staged.shape[1])
+        self.steps.reserve(slice(stream, stream + len(staged)), staged.shape[1])
         stored = kernels.commit(self.steps.rows, self.frames.holdings.index, *arguments)
         assert stored, "room was reserved"
         return keys, True
 
-    def keep_newest(self, steps: int) -> None:
-        kernels.evict(self.steps.rows, self.frames.holdings.index, steps)
-        self.steps.tidy()
-        self.frames.tidy(thoroughly=True)
+    def tidy(self, *, thoroughly: bool = False) -> None:
+        """Wins back dead space and, `thoroughly`, the index's spare room."""
+        self.steps.tidy(thoroughly=thoroughly)
+        self.frames.tidy(thoroughly=thoroughly)
+        if thoroughly and (
+            self.frames.spare_index_bytes()
+            > self.bytes_used() * _SPARE_INDEX_SHARES / _BUDGET_SHARES
+        ):
+            self.steps.unshare()
+            index = self.frames.holdings.index
+            numbers = np.empty(index.totals[IDS_ISSUED], np.int32)
+            kernels.renumber_frames(self.steps.rows, index, numbers)
+            self.frames.shrink_index()
 
-    def tidy(self, other_bytes: int) -> None:
-        """Wins back dead space, then shortens the longest streams until `max_bytes` holds."""
-        self.frames.tidy()
-        if self.shape.max_bytes is None:
-            return
-        allowed = self.shape.max_bytes - other_bytes
-        while (used := self.bytes_used()) > allowed and (longest := self.steps.lengths().max()) > 1:
-            self.keep_newest(max(int(longest * max(allowed / used - 2 / _BUDGET_SHARES, 0.5)), 1))
-        self._headroom = allowed - used
+    def keep_newest(self, steps: int) -> None:
+        """Of each stream."""
+        kernels.evict(self.steps.rows, self.frames.holdings.index, steps)
+        self.tidy(thoroughly=True)
+
+    def shed(self, used: int, budget: int) -> bool:
+        """Takes one step from `used` bytes towards the budget. Returns whether there was one."""
+        users = {book: count for book, count, _ in self.frames.closed_books() if book.is_foreign}
+        excess = sum(book.nbytes for book in users) - budget * _BOOK_SHARES / _BUDGET_SHARES
+        longest = int(self.steps.lengths().max())
+        # Books go once the steps are few enough, since every frame of theirs is encoded anew.
+        if excess > 0 and (used - excess <= 2 * budget or longest <= 1):
+            self.frames.retire(min(users, key=lambda book: users[book] / book.nbytes))
+            self.tidy(thoroughly=True)
+        elif longest > 1:
+            share = budget / used - 2 / _BUDGET_SHARES
+            self.keep_newest(max(int(longest * max(share, 0.5)), 1))
+        return excess > 0 or longest > 1
 
     def count_references(self, frame_ids: int) -> tuple[np.ndarray, np.ndarray] | None:
         """Each frame id's reference count and size by the rows, unless they are unsound."""
@@ -125,3 +146,6 @@ class Storage:
         counted = self.count_references(self.frames.holdings.index.totals[IDS_ISSUED])
         assert counted is not None, "an unsound row"
         self.frames.check_invariants(counted[0])
+        self.steps.check_invariants()
+        total = sums.value_of(self.steps.rows.priority_sum)
+        assert np.isclose(total, self.steps.priorities().sum(), 1e-9, 0), "a wrong priority sum"

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.contents import Stats
-from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, IS_ENDING, IS_FIRST, NEXT, OLDEST
+from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, IS_ENDING, IS_FIRST
 
 
 class StoredEpisode(NamedTuple):
@@ -23,18 +23,23 @@ def episodes_in(shards: list[Buffer]) -> Iterator[StoredEpisode]:
     for buffer in shards:
         table, reward = buffer.contents.storage.steps, buffer.layout.scalar("reward")
         dtype = buffer.layout.row_dtype(table.rows.row_bytes)
-        for stream, (oldest, end) in enumerate(table.rows.cursors[:, [OLDEST, NEXT]].tolist()):
-            if oldest == end:
+        if not len(table):
+            continue
+        parts = [
+            (rows[:, 0].copy(), rows.view(dtype)[reward.field].flatten() if reward else rows[:0, 0])
+            for rows in table.read_later(table.rows.row_bytes)
+        ]
+        columns = (np.split(np.concatenate(part), table.lengths().cumsum()) for part in zip(*parts))
+        for stream, (oldest, flags, earned) in enumerate(
+            zip(buffer.bounds()[:, 0].tolist(), *columns)
+        ):
+            if not len(flags):
                 continue
-            flags = np.concatenate([rows[:, 0] for rows in table.stretches(stream)])
             starts = np.union1d([0], np.flatnonzero(flags & BEGINS))
             stops = np.append(starts[1:], len(flags))
             totals: Any = [None] * len(starts)
             if reward:
-                parts = [
-                    rows.view(dtype)[reward.field].reshape(-1) for rows in table.stretches(stream)
-                ]
-                rewards = np.where(flags & IS_BOUNDARY, 0, np.concatenate(parts).astype(np.float64))
+                rewards = np.where(flags & IS_BOUNDARY, 0, earned.astype(np.float64))
                 totals = np.add.reduceat(rewards, starts).tolist()
             for start, stop, total in zip(starts.tolist(), stops.tolist(), totals):
                 is_complete = flags[start] & IS_FIRST and flags[stop - 1] & (

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from replay_tf.benchmarks import peers, trials
+from replay_tf.benchmarks import peers, stress, trials
+from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS
@@ -25,6 +26,13 @@ def test_a_small_run_gives_a_table_json_and_a_chart(tmp_path, recordings, capsys
     assert summary["replay_tf"]["exact"] and ("TFUniformReplayBuffer" in summary) == HAS_TF_AGENTS
     assert "Skipped Reverb" in output and "resident B/step at" in output
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget():
+    found = isolated(stress.run_threads, 5, 300)
+    assert found["steps checked"] > 0 and found["checkpoints saved and restored"] > 0
+    assert found["wrong steps"] == 0 and found["fullest"] <= 1
 
 
 def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):

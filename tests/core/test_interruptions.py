@@ -10,17 +10,29 @@ import zlib
 import numpy as np
 import pytest
 
-from replay_tf import NStep, Prioritized, RateLimiter, ReplayBuffer, ReplayTimeoutError
+from replay_tf import (
+    ArraySpec,
+    MonteCarlo,
+    NStep,
+    Prioritized,
+    RateLimiter,
+    ReplayBuffer,
+    ReplayTimeoutError,
+)
 from replay_tf.core import limiter
-from replay_tf.core.snapshots import buffers
+from replay_tf.core.kernels.index import IDS_ISSUED
 from tests.helpers import (
     STACK,
     assert_same,
     check,
+    episode,
     everything,
     filled,
+    frame,
+    restore,
     signalled_everywhere,
     sliding,
+    snapshot_of,
     step,
     trajectory_spec,
 )
@@ -80,10 +92,28 @@ def test_an_interrupted_add_stores_all_of_the_step_or_none(error):
     assert 200 < interrupted < 1400
 
 
-def restore(buffer, data):
-    loader = buffers.restorer(buffer._core, len(data))
-    loader.feed(data)
-    loader.result()()
+def test_making_room_for_tables_can_be_interrupted_anywhere():
+    """It evicts, moves rows and frames, renumbers the frames and shrinks the tables."""
+    spec, gammas = trajectory_spec(ArraySpec((16, 32), np.uint8)), np.linspace(0, 1, 8)
+    images = np.stack([frame(t, (16, 32)) for t in range(1200)])
+    steps = [
+        one._replace(observation=images[t], action=t)
+        for t, one in enumerate(episode([1] * 3) * 300)
+    ]
+    data = snapshot_of(filled(ReplayBuffer(spec, 9999, max_bytes=120_000), steps))
+    for count in itertools.count(0, 9):
+        buffer = restore(ReplayBuffer(spec, 9999, max_bytes=120_000), data)
+        for gamma in gammas:
+            buffer.get(buffer.starts(MonteCarlo(gamma))[-1:], MonteCarlo(gamma))
+        ids = buffer._core.contents.storage.frames.holdings.index.totals[IDS_ISSUED]
+        with failing_at_line(count, KeyboardInterrupt) as raised:
+            buffer.sample(2, MonteCarlo(1))
+        check(buffer)
+        stored = everything(buffer)
+        assert_same(stored.observation, images[stored.action])
+        if not raised:
+            break
+    assert buffer._core.contents.storage.frames.holdings.index.totals[IDS_ISSUED] < 0.8 * ids
 
 
 @pytest.mark.parametrize("operation", ["sample", "update", "save", "restore"])

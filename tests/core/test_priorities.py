@@ -14,6 +14,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
+from replay_tf.core.distribution import Distribution
 from tests.helpers import INT, check, episode, filled, stacked, step, trajectory_spec
 
 
@@ -87,6 +88,27 @@ def test_a_million_updates_leave_the_total_exact_and_zeros_undrawn():
     total = buffer._core.contents.distribution.mass(0, 1)
     assert total == pytest.approx(math.fsum(priorities), rel=1e-12)
     check(buffer)
+
+
+def test_the_mean_priority_keeps_no_trace_of_those_that_have_left():
+    buffer = with_priorities([3e38, 1e-300, 0.1, 5e-324])
+    assert buffer.stats().mean_priority == 3e38 / 4
+    buffer.add_batch(4, priorities=0.3)
+    assert buffer.stats().mean_priority == pytest.approx(0.1, rel=1e-15)
+    buffer.update_priorities([2, 4], [0, -0.0])
+    assert buffer.stats().mean_priority == pytest.approx(1e-300 / 4, rel=1e-15, abs=0)
+
+
+def test_sixteen_views_in_turn_keep_their_tables_and_more_get_one_warning(monkeypatch, caplog):
+    buffer, built = with_priorities([1] * 99), []
+    new_tree = Distribution._new_tree
+    monkeypatch.setattr(Distribution, "_new_tree", lambda *a: built.append(a) or new_tree(*a))
+    for n in [*range(1, 17)] * 3:
+        buffer.sample(2, Window(n))
+    assert (len(built), caplog.text) == (16, "")
+    for n in [*range(1, 19)] * 2:
+        assert (np.diff(buffer.sample(2, Window(n))[0]) == 1).all()
+    assert caplog.text.count("More than 16 views") == 1
 
 
 def test_evicted_keys_are_ignored_and_counted():

@@ -1,6 +1,7 @@
 """Random specs and random histories of use, against the oracle."""
 
 import collections
+import threading
 import zlib
 
 import numpy as np
@@ -18,6 +19,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
+from replay_tf.core import frames as frame_store
 from tests.helpers import (
     FIRST,
     LAST,
@@ -26,6 +28,8 @@ from tests.helpers import (
     check,
     frame,
     mapped,
+    restore,
+    snapshot_of,
     stacked,
     step,
     trajectory_spec,
@@ -140,6 +144,94 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
         check(buffer)
     for view in views:
         compare(buffer, oracle, view, alpha)
+
+
+class Budgeted:
+    """A buffer with `max_bytes` and uneven streams, and its oracle."""
+
+    def __init__(self, seed):
+        self.random = random = np.random.default_rng(seed)
+        shape = [(4,), (100,), (16, 32), (19, 21, 3), (19, 21, 3)][seed % 5]
+        self.observation = ArraySpec(shape, np.uint8)
+        self.weights = random.dirichlet([0.3] * int(random.choice([1, 2, 5])))
+        self.alpha, self.history = [None, 1.0][random.integers(2)], [None, None, 2][seed % 3]
+        self.oracle, self.time = Oracle(len(self.weights), 0, self.history), 0
+        self.renew()
+
+    def renew(self):
+        streams, length = len(self.weights), int(self.random.choice([40, 10**6, 10**6]))
+        self.budget = 80_000 + 12_000 * streams + int(self.random.choice([0, 60_000]))
+        self.oracle.length = length
+        self.buffer = ReplayBuffer(
+            trajectory_spec(self.observation),
+            streams * length,
+            num_streams=streams,
+            sampler=Uniform() if self.alpha is None else Prioritized(self.alpha),
+            history=self.history,
+            max_bytes=self.budget,
+            seed=0,
+        )
+
+    def new_steps(self, count):
+        self.time += count
+        streams = self.random.choice(len(self.weights), count, p=self.weights).tolist()
+        steps = (random_step(self.random, self.observation, self.time + t) for t in range(count))
+        return list(zip(streams, steps))
+
+    def follow(self):
+        """Steps go only for a budget that is nearly used up, and from the longest streams."""
+        oracle, used = self.oracle, self.buffer.stats().bytes_used
+        before = np.array([len(oracle.stored(stream)) for stream in range(len(self.weights))])
+        oldest, end = self.buffer._core.bounds().T
+        assert end.tolist() == [len(steps) for steps in oracle.steps]
+        oracle.forget_before(oldest.tolist())
+        assert used <= self.budget
+        if (shortened := end - oldest < before).any():
+            assert used > 0.6 * self.budget
+        return (end - oldest)[shortened], (end - oldest).max()
+
+    def add(self, count):
+        for stream, one in self.new_steps(count):
+            assert self.buffer.add_batch(one, stream=stream) == self.oracle.add(stream, one)
+            shortened, longest = self.follow()
+            assert (shortened == longest).all()
+
+    def restore_under_a_writer(self):
+        data, saved, steps = snapshot_of(self.buffer), self.buffer.stats(), self.new_steps(40)
+        self.renew()
+        add = self.buffer.add_batch
+        writer = threading.Thread(target=lambda: [add(one, stream=at) for at, one in steps])
+        writer.start()
+        restore(self.buffer, data)
+        writer.join()
+        for stream, one in steps[
+            len(steps) - (self.buffer.stats().steps_added - saved.steps_added) :
+        ]:
+            self.oracle.add(stream, one)
+        self.follow()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_budget_holds_through_samples_uneven_streams_and_restores(seed, monkeypatch):
+    monkeypatch.setattr(frame_store, "_MOST_REBUILT", 100)  # As a large index does.
+    run, views = (
+        Budgeted(seed),
+        [Window(3), NStep(2, 0.5), MonteCarlo(1), MonteCarlo(0), Episode(5)],
+    )
+    for _ in range(14):
+        run.add(int(run.random.choice([30, 500])))
+        luck, view = run.random.random(), views[run.random.integers(len(views))]
+        if luck < 0.3:
+            run.restore_under_a_writer()
+        elif luck < 0.5 and run.alpha:
+            for key in run.random.choice(run.buffer.starts(), 9).tolist():
+                run.buffer.update_priorities([key], priority := float(key % 4))
+                run.oracle.set_priority(key, priority)
+        batch, info = run.buffer.sample(20, view)
+        run.follow()
+        assert_same(batch, stacked([run.oracle.item(view, key) for key in info.keys]))
+        check(run.buffer)
+    compare(run.buffer, run.oracle, view, run.alpha)
 
 
 @pytest.mark.parametrize("seed", range(15))

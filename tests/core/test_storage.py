@@ -28,8 +28,10 @@ from tests.helpers import (
     everything,
     filled,
     frame,
+    restore,
     run_python,
     sliding,
+    snapshot_of,
     spec_like,
     stack,
     stacked,
@@ -223,7 +225,7 @@ def nested(depth):
         ([INT] * 5000, {}, "4,096 leaves"),
         (nested(40), {}, "more than 32 deep"),
         (ArraySpec((20_000, 20_000), np.uint8), {}, "the limit is 256 frames of 268,435,456"),
-        (STACK, {"num_streams": 10**6, "capacity": 10**7}, "num_streams must be at most 65,536"),
+        (STACK, {"num_streams": 10**7, "capacity": 10**7}, "num_streams must be at most 1,048,576"),
         (ArraySpec((2000, 2000), np.uint8), {"num_streams": 999, "capacity": 999}, "the limit is"),
         (INT, {"capacity": 0}, "capacity must be at least 1"),
         (INT, {"capacity": 2.5}, "capacity must be a whole number"),
@@ -239,6 +241,32 @@ def nested(depth):
 def test_bad_settings_are_refused_with_their_cause(spec, options, message):
     with pytest.raises(InvalidArgumentError, match=message):
         ReplayBuffer(spec, **{"capacity": 10, **options})
+
+
+@pytest.mark.parametrize("capacity", [3000, 1260])  # With the second, frames leave meanwhile.
+def test_a_large_index_grows_a_little_at_each_add(capacity, monkeypatch):
+    monkeypatch.setattr("replay_tf.core.frames._MOST_REBUILT", 100)
+    buffer = ReplayBuffer(ArraySpec((2,), np.int64), capacity, frames={"": "whole"})
+    store, sizes, places = buffer._core.contents.storage.frames, [], set()
+    for t in range(3000):
+        buffer.add_batch([t, 0] if t % 50 else [0, 0])
+        if t > 128:
+            places.add(id(store.holdings.index.places))
+        if size := len(store.holdings.index.next_table):
+            sizes.append(size)
+            check(buffer)
+    assert sizes.count(4096) > 50 and len(store.holdings.index.table) >= 4096 and len(places) <= 2
+    assert everything(buffer)[:, 0].tolist() == [t * (t % 50 > 0) for t in range(3000)][-capacity:]
+
+
+def test_very_many_streams_come_back_from_a_snapshot():
+    streams = np.arange(90_000, dtype=np.int32)
+    buffer, restored = (ReplayBuffer(INT, 270_000, num_streams=90_000) for _ in range(2))
+    filled(buffer, (10 * streams + t for t in range(5))).add_batch(75, stream=7)
+    expected = 10 * streams[:, None] + np.arange(2, 5, dtype=np.int32)
+    expected[7] += 1
+    assert_same(everything(restore(restored, snapshot_of(buffer))), expected.reshape(-1))
+    check(restored)
 
 
 def test_an_oversized_batch_is_refused():

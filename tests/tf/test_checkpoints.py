@@ -185,7 +185,7 @@ def test_an_asynchronous_save_is_one_consistent_snapshot(tmp_path):
         (lambda data: data + b"\0", "damaged"),
         (lambda data: data[:-30] + bytes([data[-30] ^ 1]) + data[-29:], "fails its checksum"),
         (lambda data: data.replace(b"uint8", b"int16"), "manifest fails its checksum"),
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "version 2.*upgrade"),
+        (lambda data: data[:8] + struct.pack("<I", 99) + data[12:], "version 99.*upgrade"),
         (lambda data: pickle.dumps(list(range(99))), "not a replay_tf snapshot"),
     ],
 )

@@ -13,6 +13,7 @@ class Index(NamedTuple):
     identities: np.ndarray  # int64 [frame, (two words of digest, REFERENCES)]
     places: np.ndarray  # int32 [frame, (PAGE, OFFSET, BYTES, SCHEME)]
     table: np.ndarray  # int32, open addressing: a frame id plus one, or 0
+    next_table: np.ndarray  # Empty, or a larger table that lists the ids below RELISTED so far.
     totals: np.ndarray  # int64 [TOTALS]
     pages: np.ndarray  # int64 [page, (BASE, ROOM, FILLED, LIVE)]
     schemes: np.ndarray  # int64 [scheme, (what a source has as its BOOK, USERS, PEAK_USERS)]
@@ -21,23 +22,25 @@ class Index(NamedTuple):
 REFERENCES = 2
 # An unused id has 0 BYTES, and as its OFFSET the next unused id plus one.
 PAGE, OFFSET, BYTES, SCHEME = range(4)
-IDS_ISSUED, FIRST_UNUSED, FRAME_COUNT, REFERENCE_COUNT, OPEN_PAGE = range(5)
-TOTALS = 5
+IDS_ISSUED, FIRST_UNUSED, FRAME_COUNT, REFERENCE_COUNT, OPEN_PAGE, RELISTED = range(6)
+TOTALS = 6
 BASE, ROOM, FILLED, LIVE = range(4)
 USERS, PEAK_USERS = 1, 2
 # A payload on its way in is a source with a scheme's number in place of its BOOK.
 PAYLOAD_SCHEME = BOOK
 
 MAX_LOAD = 0.6
+MAX_LOAD_WHILE_GROWING = 0.75
+_RELISTED_AT_ONCE = 16  # For each new frame, so that the next table is ready at a load of 0.64.
 
 
 @subroutine
-def _probe(index: Index, low: int, high: int) -> int:
+def _probe(index: Index, table: Any, low: int, high: int) -> int:
     """The table cell that holds this digest, or else the empty one where it belongs."""
-    mask = len(index.table) - 1
+    mask = len(table) - 1
     cell = low & mask
-    while index.table[cell]:
-        frame = index.table[cell] - 1
+    while table[cell]:
+        frame = table[cell] - 1
         if index.identities[frame, 0] == low and index.identities[frame, 1] == high:
             break
         cell = (cell + 1) & mask
@@ -45,17 +48,34 @@ def _probe(index: Index, low: int, high: int) -> int:
 
 
 @subroutine
-def _unlist(index: Index, frame: int) -> None:
-    mask = len(index.table) - 1
-    hole = _probe(index, index.identities[frame, 0], index.identities[frame, 1])
+def _cell_of(index: Index, table: Any, frame: int) -> int:
+    return _probe(index, table, index.identities[frame, 0], index.identities[frame, 1])
+
+
+@subroutine
+def _unlist(index: Index, table: Any, frame: int) -> None:
+    mask = len(table) - 1
+    hole = _cell_of(index, table, frame)
     cell = (hole + 1) & mask
-    while index.table[cell]:
-        home = index.identities[index.table[cell] - 1, 0]
+    while table[cell]:
+        home = index.identities[table[cell] - 1, 0]
         if (cell - home) & mask >= (cell - hole) & mask:
-            index.table[hole] = index.table[cell]
+            table[hole] = table[cell]
             hole = cell
         cell = (cell + 1) & mask
-    index.table[hole] = 0
+    table[hole] = 0
+
+
+@subroutine
+def _relist(index: Index, new_frame: int) -> None:
+    """Keeps the next table up with a new frame, and lists a few more of the old ones in it."""
+    table, start = index.next_table, index.totals[RELISTED]
+    if new_frame < start:
+        table[_cell_of(index, table, new_frame)] = new_frame + 1
+    index.totals[RELISTED] = min(start + _RELISTED_AT_ONCE, index.totals[IDS_ISSUED])
+    for frame in range(start, index.totals[RELISTED]):
+        if index.places[frame, BYTES]:
+            table[_cell_of(index, table, frame)] = frame + 1
 
 
 @subroutine
@@ -81,10 +101,11 @@ def _unplace(index: Index, frame: int) -> None:
 @subroutine
 def has_room(index: Index, frames: int, payload_bytes: int) -> bool:
     page, count = index.pages[index.totals[OPEN_PAGE]], index.totals[FRAME_COUNT] + frames
+    load = MAX_LOAD_WHILE_GROWING if len(index.next_table) else MAX_LOAD
     return (
         page[FILLED] + payload_bytes <= page[ROOM]
         and count <= len(index.places)
-        and count <= MAX_LOAD * len(index.table)
+        and count <= load * len(index.table)
     )
 
 
@@ -100,7 +121,7 @@ def acquire(index: Index, digest: Any, payload: Any) -> Any:
 
     Returns its id.
     """
-    cell = _probe(index, digest[0], digest[1])
+    cell = _probe(index, index.table, digest[0], digest[1])
     frame = index.table[cell] - 1
     if frame < 0:
         frame = index.totals[FIRST_UNUSED] - 1
@@ -113,6 +134,8 @@ def acquire(index: Index, digest: Any, payload: Any) -> Any:
         index.identities[frame, 0], index.identities[frame, 1] = digest[0], digest[1]
         index.totals[FRAME_COUNT] += 1
         _place(index, frame, payload[ADDRESS], payload[LENGTH], payload[PAYLOAD_SCHEME])
+        if len(index.next_table):
+            _relist(index, frame)
     retain(index, frame)
     return frame
 
@@ -122,12 +145,37 @@ def release(index: Index, frame: int) -> None:
     index.totals[REFERENCE_COUNT] -= 1
     index.identities[frame, REFERENCES] -= 1
     if index.identities[frame, REFERENCES] == 0:
-        _unlist(index, frame)
+        _unlist(index, index.table, frame)
+        if len(index.next_table) and frame < index.totals[RELISTED]:
+            _unlist(index, index.next_table, frame)
         _unplace(index, frame)
         index.places[frame, BYTES] = 0
         index.places[frame, OFFSET] = index.totals[FIRST_UNUSED]
         index.totals[FIRST_UNUSED] = frame + 1
         index.totals[FRAME_COUNT] -= 1
+
+
+@subroutine
+def renumber(index: Index, numbers: Any) -> None:
+    """Closes the gaps between ids, and leaves each frame's new id at its old one in `numbers`."""
+    count, relisted = 0, 0
+    for frame in range(index.totals[IDS_ISSUED]):
+        if index.places[frame, BYTES]:
+            for field in range(index.identities.shape[1]):
+                index.identities[count, field] = index.identities[frame, field]
+            for field in range(index.places.shape[1]):
+                index.places[count, field] = index.places[frame, field]
+            numbers[frame] = count
+            count += 1
+            relisted += frame < index.totals[RELISTED]
+    for frame in range(count, index.totals[IDS_ISSUED]):
+        index.identities[frame, REFERENCES] = 0
+    for table in (index.table, index.next_table):
+        for cell in range(len(table)):
+            if table[cell]:
+                table[cell] = numbers[table[cell] - 1] + 1
+    index.totals[IDS_ISSUED], index.totals[FIRST_UNUSED] = count, 0
+    index.totals[RELISTED] = relisted
 
 
 @subroutine
@@ -161,7 +209,7 @@ def find_missing(
     for number in range(len(digests)):
         payloads[number, LENGTH] = 0
         low, high = digests[number, 0], digests[number, 1]
-        if index.table[_probe(index, low, high)]:
+        if index.table[_probe(index, index.table, low, high)]:
             continue
         cell = low & (len(seen) - 1)
         while seen[cell] >= 0 and (digests[seen[cell], 0] != low or digests[seen[cell], 1] != high):
@@ -204,7 +252,7 @@ def fill_table(index: Index) -> bool:
     """Lists every frame in an empty table. Returns False if two have the same digest."""
     for frame in range(index.totals[IDS_ISSUED]):
         if index.places[frame, BYTES]:
-            cell = _probe(index, index.identities[frame, 0], index.identities[frame, 1])
+            cell = _cell_of(index, index.table, frame)
             if index.table[cell]:
                 return False
             index.table[cell] = frame + 1

@@ -4,17 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core.kernels.blocks import OLDEST, Rows, row_at
 from replay_tf.core.kernels.jit import kernel, subroutine
-from replay_tf.core.kernels.rows import (
-    BEGINS,
-    IS_BOUNDARY,
-    IS_TERMINAL,
-    OLDEST,
-    Rows,
-    flags_at,
-    row_at,
-)
+from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, IS_TERMINAL, flags_at
 from replay_tf.core.kernels.starts import has_successor
+from replay_tf.core.kernels.trees import cell_of
 from replay_tf.core.kernels.vectors import load1, load_float32, load_float64
 
 # How a number is stored in a row. A field is (offset, bytes, one of these).
@@ -48,20 +42,21 @@ def episode_returns(
     reward: tuple[int, int, int],
     discount: tuple[int, int, int],
     gamma: float,
+    firsts: np.ndarray,
     known: np.ndarray,
     tags: np.ndarray,
     keys: np.ndarray,
     returns: np.ndarray,
     truncated: np.ndarray,
 ) -> None:
-    """Looks up returns in known[stream, position % span], working out an episode on a miss.
+    """Looks up returns in the steps' cells of `known`, working out an episode on a miss.
 
     A tag is twice (position + 1), plus 1 if the episode was truncated.
     """
-    span = known.shape[1]
     for sample in range(len(keys)):
         position, stream = divmod(keys[sample], len(rows.cursors))
-        if tags[stream, position % span] >> 1 != position + 1:
+        cell = cell_of(firsts, stream, position)
+        if tags[cell] >> 1 != position + 1:
             step = position
             while has_successor(rows, stream, step):
                 step += 1
@@ -72,13 +67,13 @@ def episode_returns(
             while step >= rows.cursors[stream, OLDEST]:
                 row = row_at(rows, stream, step)
                 total = _number(row, reward) + gamma * _number(row, discount) * total
-                known[stream, step % span] = total
-                tags[stream, step % span] = 2 * (step + 1) + cut_short
+                known[cell_of(firsts, stream, step)] = total
+                tags[cell_of(firsts, stream, step)] = 2 * (step + 1) + cut_short
                 if load1(row, 0) & BEGINS:
                     break
                 step -= 1
-        returns[sample] = known[stream, position % span]
-        truncated[sample] = tags[stream, position % span] & 1
+        returns[sample] = known[cell]
+        truncated[sample] = tags[cell] & 1
 
 
 @kernel

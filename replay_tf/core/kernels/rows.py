@@ -1,19 +1,20 @@
-"""Steps as packed rows in blocks, one run of blocks for each stream.
+"""Steps as packed rows.
 
 A row is a byte of flags, an int32 frame id for each slot, the small leaves, and, in a prioritized
 buffer, a float64 priority. A step's position counts from the first step of its stream.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from replay_tf.core.kernels import blocks, sums
 from replay_tf.core.kernels import index as frames
+from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, ROOM_END, Rows, row_at
 from replay_tf.core.kernels.index import Index
-from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, subroutine
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
 from replay_tf.core.kernels.stacks import LENGTH
 from replay_tf.core.kernels.vectors import (
-    bytes_at,
     copy_bytes,
     load1,
     load4,
@@ -22,26 +23,6 @@ from replay_tf.core.kernels.vectors import (
     store4,
     store_float64,
 )
-
-
-class Rows(NamedTuple):
-    cursors: np.ndarray  # int64 [stream, (OLDEST, NEXT, OPEN_START, ROOM_END)]
-    blocks: np.ndarray  # int64 [stream, block number modulo a power of two]: addresses
-    top_priority: np.ndarray  # float64 [1]
-    block_shift: int  # A block holds 2**block_shift rows.
-    capacity: int  # Of one stream.
-    row_bytes: int
-    slots: int
-    # Offsets in a row, or 0 where there is no such field.
-    step_type: int
-    next_step_type: int
-    discount: int
-    discount_bytes: int
-    priority: int
-
-
-# OPEN_START is where the unfinished episode began. It equals NEXT when there is none.
-OLDEST, NEXT, OPEN_START, ROOM_END = range(4)
 
 FIRST, MID, LAST = 0, 1, 2  # Step types, as in TF-Agents and dm_env.
 
@@ -55,13 +36,6 @@ IDS_OFFSET = 1
 BLANK = -1  # As a frame id: zeros.
 CARRIED = -2  # On the way in: the frame in the next slot of the row before.
 TOP_PRIORITY = -1.0  # On the way in: the largest priority so far.
-
-
-@inlined
-def row_at(rows: Rows, stream: int, position: int) -> Any:
-    block = rows.blocks[stream, (position >> rows.block_shift) & (rows.blocks.shape[1] - 1)]
-    offset = (position & ((1 << rows.block_shift) - 1)) * rows.row_bytes
-    return bytes_at(block + offset, rows.row_bytes)
 
 
 @subroutine
@@ -92,6 +66,18 @@ def _own_flags(rows: Rows, row: Any) -> int:
 
 
 @subroutine
+def give_priority(rows: Rows, row: Any, priority: float) -> None:
+    """For a row whose priority is not in the sum."""
+    if load1(row, 0) & IS_BOUNDARY:
+        priority = 0.0
+    elif priority == TOP_PRIORITY:
+        priority = rows.top_priority[0]
+    rows.top_priority[0] = max(rows.top_priority[0], priority)
+    store_float64(row, rows.priority, priority)
+    sums.accumulate(rows.priority_sum, row, rows.priority, 1)
+
+
+@subroutine
 def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     cursor = rows.cursors[stream]
     oldest = max(cursor[OLDEST], cursor[NEXT] - keep)
@@ -100,7 +86,9 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
         for slot in range(rows.slots):
             if frame_in(row, slot) != BLANK:
                 frames.release(index, frame_in(row, slot))
-    cursor[OLDEST] = oldest
+        if rows.priority:
+            sums.accumulate(rows.priority_sum, row, rows.priority, -1)
+    blocks.advance(rows, stream, oldest)
 
 
 @subroutine
@@ -109,6 +97,8 @@ def _append(
 ) -> None:
     cursor = rows.cursors[stream]
     position = cursor[NEXT]
+    if position >= cursor[ROOM_END]:
+        blocks.extend(rows, stream)
     row = row_at(rows, stream, position)
     copy_bytes(row, 0, staged, 0, rows.row_bytes)
     flags = _own_flags(rows, row)
@@ -129,13 +119,7 @@ def _append(
                 frames.retain(index, frame)
         store4(row, IDS_OFFSET + 4 * slot, frame)
     if rows.priority:
-        priority = load_float64(row, rows.priority)
-        if flags & IS_BOUNDARY:
-            priority = 0.0
-        elif priority == TOP_PRIORITY:
-            priority = rows.top_priority[0]
-        rows.top_priority[0] = max(rows.top_priority[0], priority)
-        store_float64(row, rows.priority, priority)
+        give_priority(rows, row, load_float64(row, rows.priority))
     cursor[NEXT] = position + 1
     if flags & IS_BOUNDARY:
         cursor[OPEN_START] = position + 1
@@ -165,9 +149,8 @@ def commit(
         payload_bytes += payload[LENGTH]
     if not frames.has_room(index, new_frames, payload_bytes):
         return False
-    for stream in range(first_stream, first_stream + streams):
-        if rows.cursors[stream, NEXT] + times > rows.cursors[stream, ROOM_END]:
-            return False
+    if not blocks.has_room(rows, first_stream, streams, times):
+        return False
     for number in range(streams):
         stream = first_stream + number
         for time in range(times):
@@ -184,6 +167,28 @@ def evict(rows: Rows, index: Index, keep: int) -> None:
     """Leaves each stream its newest `keep` steps."""
     for stream in range(len(rows.cursors)):
         _evict(rows, index, stream, keep)
+
+
+@kernel
+def renumber_frames(rows: Rows, index: Index, numbers: np.ndarray) -> None:
+    """Gives the frames the lowest ids. `numbers` is scratch space, one for each id in use."""
+    frames.renumber(index, numbers)
+    for stream in range(len(rows.cursors)):
+        for position in range(rows.cursors[stream, OLDEST], rows.cursors[stream, NEXT]):
+            row = row_at(rows, stream, position)
+            for slot in range(rows.slots):
+                if frame_in(row, slot) != BLANK:
+                    store4(row, IDS_OFFSET + 4 * slot, numbers[frame_in(row, slot)])
+
+
+@nogil_kernel
+def write_priorities(rows: Rows, priorities: np.ndarray) -> None:
+    """Gives steps that have no priority yet what `read_priorities` listed."""
+    count = 0
+    for stream in range(len(rows.cursors)):
+        for position in range(rows.cursors[stream, OLDEST], rows.cursors[stream, NEXT]):
+            give_priority(rows, row_at(rows, stream, position), priorities[count])
+            count += 1
 
 
 @nogil_kernel

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels import index as frames
+from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, Rows, row_at
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
 from replay_tf.core.kernels.rows import (
@@ -15,13 +16,8 @@ from replay_tf.core.kernels.rows import (
     IS_FIRST,
     IS_TERMINAL,
     LAST,
-    NEXT,
-    OLDEST,
-    OPEN_START,
-    Rows,
     flags_at,
     frame_in,
-    row_at,
 )
 from replay_tf.core.kernels.stacks import BOOK
 from replay_tf.core.kernels.vectors import LINE, address_of, copy_bytes, prefetch, store1, store4
@@ -87,22 +83,29 @@ def find_non_start(rows: Rows, kind: int, width: int, keys: np.ndarray) -> int:
     return -1
 
 
+@subroutine
+def stream_at(firsts: Any, rank: int) -> int:
+    """The stream whose range holds `rank`, given where each starts and where the last ends."""
+    stream, last = 0, len(firsts) - 2
+    while stream < last:
+        middle = (stream + last) // 2
+        stream, last = (middle + 1, last) if firsts[middle + 1] <= rank else (stream, middle)
+    return stream
+
+
 @kernel
 def draw_windows(
-    rows: Rows, width: int, uniforms: np.ndarray, ends: np.ndarray, keys: np.ndarray
+    rows: Rows, width: int, uniforms: np.ndarray, firsts: np.ndarray, keys: np.ndarray
 ) -> int:
-    """Draws evenly from all windows, and returns how many there are. `ends` is scratch space."""
-    total = 0
+    """Draws evenly from all windows, and returns how many there are. `firsts` is scratch space."""
+    total = firsts[0] = 0
     for stream in range(len(rows.cursors)):
         total += settled_end(rows, stream, WINDOW, width) - rows.cursors[stream, OLDEST]
-        ends[stream] = total
+        firsts[stream + 1] = total
     for number in range(len(keys) if total else 0):
         rank = min(int(uniforms[number] * total), total - 1)
-        stream, last = 0, len(ends) - 1
-        while stream < last:
-            middle = (stream + last) // 2
-            stream, last = (middle + 1, last) if ends[middle] <= rank else (stream, middle)
-        position = rows.cursors[stream, OLDEST] + rank - (ends[stream - 1] if stream else 0)
+        stream = stream_at(firsts, rank)
+        position = rows.cursors[stream, OLDEST] + rank - firsts[stream]
         keys[number] = position * len(rows.cursors) + stream
     return total
 

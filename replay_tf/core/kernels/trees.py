@@ -1,18 +1,18 @@
 """A sum tree over the starts of one view, whose leaves follow the rows lazily."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.kernels import sums
+from replay_tf.core.kernels.blocks import NEXT, OLDEST, Rows, row_at
 from replay_tf.core.kernels.jit import kernel, subroutine
-from replay_tf.core.kernels.rows import IS_BOUNDARY, NEXT, OLDEST, Rows, row_at
-from replay_tf.core.kernels.starts import is_start, settled_end
+from replay_tf.core.kernels.rows import give_priority
+from replay_tf.core.kernels.starts import is_start, settled_end, stream_at
 from replay_tf.core.kernels.vectors import (
     address_of,
-    load1,
     load_float64,
     prefetch,
-    store_float64,
 )
 
 FAN_OUT = 8  # The children of a node fill one cache line.
@@ -22,10 +22,16 @@ class Tree(NamedTuple):
     nodes: np.ndarray  # float64: the leaves, then each level above them; the root is last.
     levels: np.ndarray  # int64: where each level starts in `nodes`.
     covered: np.ndarray  # int64 [stream, 2]: the range of positions that have their leaves set.
-    span: int  # A step's leaf is number stream * span + position % span.
+    firsts: np.ndarray  # int64 [stream + 1]: where each stream's leaves start. See `cell_of`.
     kind: int
     width: int
     alpha: float
+
+
+@subroutine
+def cell_of(firsts: Any, stream: int, position: int) -> int:
+    """A step's place in a table, where each stream has a ring of cells."""
+    return firsts[stream] + position % (firsts[stream + 1] - firsts[stream])
 
 
 @subroutine
@@ -50,8 +56,8 @@ def _sum_children(tree: Tree, level: int, node: int) -> None:
 @subroutine
 def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, stored: bool) -> None:
     while start < stop:
-        count = min(stop - start, tree.span - start % tree.span)
-        first = stream * tree.span + start % tree.span
+        first = cell_of(tree.firsts, stream, start)
+        count = min(stop - start, tree.firsts[stream + 1] - first)
         for step in range(count):
             tree.nodes[first + step] = _mass(rows, tree, stream, start + step) if stored else 0.0
         last = first + count - 1
@@ -62,15 +68,29 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
         start += count
 
 
+@subroutine
+def _fits(rows: Rows, firsts: Any) -> bool:
+    for stream in range(len(rows.cursors)):
+        length = rows.cursors[stream, NEXT] - rows.cursors[stream, OLDEST]
+        if length > firsts[stream + 1] - firsts[stream]:
+            return False
+    return True
+
+
+@kernel
+def fits(rows: Rows, firsts: np.ndarray) -> bool:
+    """Whether every stream has a cell for each of its steps."""
+    return _fits(rows, firsts)
+
+
 @kernel
 def catch_up(rows: Rows, tree: Tree) -> float:
     """Follows the adds and evictions since the last call. Returns the total mass.
 
-    Returns -1 instead, and does nothing, if a stream has outgrown the tree's span.
+    Returns -1 instead, and does nothing, if a stream has outgrown its leaves.
     """
-    for cursor in rows.cursors:
-        if cursor[NEXT] - cursor[OLDEST] > tree.span:
-            return -1.0
+    if not _fits(rows, tree.firsts):
+        return -1.0
     for stream in range(len(rows.cursors)):
         start, stop = tree.covered[stream, 0], tree.covered[stream, 1]
         oldest, end = rows.cursors[stream, OLDEST], settled_end(rows, stream, tree.kind, tree.width)
@@ -106,9 +126,10 @@ def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
                 prefetch(address_of(tree.nodes) + 8 * below)
     for sample in range(len(keys)):
         targets[sample] = tree.nodes[keys[sample]] / root
-        stream, leaf = divmod(keys[sample], tree.span)
-        oldest = tree.covered[stream, 0]
-        keys[sample] = (oldest + (leaf - oldest) % tree.span) * len(tree.covered) + stream
+        stream = stream_at(tree.firsts, keys[sample])
+        oldest, first = tree.covered[stream, 0], tree.firsts[stream]
+        position = oldest + (keys[sample] - first - oldest) % (tree.firsts[stream + 1] - first)
+        keys[sample] = position * len(tree.covered) + stream
 
 
 @kernel
@@ -119,7 +140,7 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, changed: np.ndarray) -> No
         position, stream = divmod(key, len(rows.cursors))
         start = max(tree.covered[stream, 0], rows.cursors[stream, OLDEST])
         if start <= position < tree.covered[stream, 1]:
-            changed[count] = stream * tree.span + position % tree.span
+            changed[count] = cell_of(tree.firsts, stream, position)
             tree.nodes[changed[count]] = _mass(rows, tree, stream, position)
             count += 1
     for level in range(1, len(tree.levels)):
@@ -139,7 +160,6 @@ def set_priorities(rows: Rows, keys: np.ndarray, priorities: np.ndarray) -> int:
             ignored += 1
             continue
         row = row_at(rows, stream, position)
-        if not load1(row, 0) & IS_BOUNDARY:
-            store_float64(row, rows.priority, priorities[number])
-            rows.top_priority[0] = max(rows.top_priority[0], priorities[number])
+        sums.accumulate(rows.priority_sum, row, rows.priority, -1)
+        give_priority(rows, row, priorities[number])
     return ignored

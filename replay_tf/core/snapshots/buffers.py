@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from replay_tf.core import codecs, limits, nests, samplers
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.contents import Contents
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.kernels.rows import IS_BOUNDARY, NEXT, OLDEST, OPEN_START
+from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START
+from replay_tf.core.kernels.rows import write_priorities
 from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter
 from replay_tf.core.nests import named
@@ -29,13 +30,13 @@ from replay_tf.core.snapshots.stream import (
     require_kind,
 )
 from replay_tf.core.specs import ArraySpec
-from replay_tf.core.staging import priorities_in
 from replay_tf.core.storage import Storage
 
 _KIND = "replay buffer"
 
 _logger = logging.getLogger("replay_tf")
 _SCHEDULE = "schedule"
+_LARGEST_SPANS = 4  # Times what the steps need. A buffer's own are never over three.
 
 
 def capture(buffer: Buffer) -> Snapshot:
@@ -45,12 +46,11 @@ def capture(buffer: Buffer) -> Snapshot:
         contents = buffer.contents
         steps = contents.storage.steps
         cursors = steps.rows.cursors[:, [OLDEST, NEXT, OPEN_START]]
-        stretches = [rows for stream in range(shape.streams) for rows in steps.stretches(stream)]
-        priorities = contents.priorities()
+        spans = contents.distribution.spans
+        rows, priorities = Part(width * len(steps), steps.read_later(width)), steps.priorities()
         frame_manifest, frame_parts = frames.capture(contents.storage.frames)
         state = {
             "top_priority": float(steps.rows.top_priority[0]),
-            "span": contents.distribution.span,
             "random": samplers.random_state(contents.random),
             "batches_drawn": contents.batches_drawn,
             "steps_sampled": contents.steps_sampled,
@@ -69,8 +69,8 @@ def capture(buffer: Buffer) -> Snapshot:
         "store": frame_manifest,
         **state,
     }
-    rows = Part(width * sum(map(len, stretches)), (rows[:, :width] for rows in stretches))
-    return Snapshot(manifest, [Part.of(cursors), rows, Part.of(priorities), *frame_parts])
+    parts = [Part.of(cursors), Part.of(spans), rows, Part.of(priorities), *frame_parts]
+    return Snapshot(manifest, parts)
 
 
 def restorer(buffer: Buffer, size: int) -> Loader:
@@ -125,7 +125,7 @@ def _read_into(buffer: Buffer, manifest: dict[str, Any], body: Body) -> Reading:
     _check_fit(buffer, manifest)
     storage = buffer.new_storage()
     frame_reader = frames.FrameReader(storage.frames, manifest["store"], buffer.codecs)
-    yield from _read_rows(storage, body)
+    spans = yield from _read_rows(storage, manifest, body)
     had_priorities = manifest["sampler"] is not None
     priorities = body.array((len(storage.steps) * had_priorities,), np.float64, "priorities")
     yield priorities
@@ -140,7 +140,7 @@ def _read_into(buffer: Buffer, manifest: dict[str, Any], body: Body) -> Reading:
             _put_priorities(storage, priorities if had_priorities else None, manifest)
         elif had_priorities:
             _logger.warning("The snapshot's priorities are dropped: the buffer samples uniformly.")
-        contents = _contents(buffer, storage, manifest)
+        contents = _contents(buffer, storage, spans, manifest)
         pace = manifest["pace"]
         waits = (limits.real_number(name, pace[name], 0) for name in pace if "wait" in name)
         pace = Pace(count_in(pace, "inserts"), count_in(pace, "samples"), *waits)
@@ -149,50 +149,45 @@ def _read_into(buffer: Buffer, manifest: dict[str, Any], body: Body) -> Reading:
     return finish
 
 
-def _read_rows(storage: Storage, body: Body) -> Generator[np.ndarray, None, None]:
+def _read_rows(
+    storage: Storage, manifest: dict[str, Any], body: Body
+) -> Generator[np.ndarray, None, np.ndarray]:
+    """Returns the streams' spans."""
     streams, width = storage.shape.streams, storage.shape.layout.row_bytes
     cursors = body.array((streams, 3), np.int64, "cursors")
     yield cursors
-    for oldest, end, open_start in cursors.tolist():
-        is_open_but_empty = oldest == end != open_start
-        if (
-            not (0 <= oldest <= end < (1 << 62) // streams and 0 <= open_start <= end)
-            or is_open_but_empty
-        ):
-            raise damaged("a stream's positions are out of range")
-        body.claim((end - oldest) * width, "steps")
-    for stream, positions in enumerate(cursors.tolist()):
-        storage.steps.lay_out(stream, *positions)
-        for stretch in storage.steps.stretches(stream):
-            rows = np.empty((len(stretch), width), np.uint8)
-            yield rows
-            stretch[:, :width] = rows
-
-
-def _all_stretches(storage: Storage) -> Iterator[np.ndarray]:
-    for stream in range(storage.shape.streams):
-        yield from storage.steps.stretches(stream)
+    if "span" in manifest:  # Format 1 has one for all streams.
+        spans = np.full(streams, count_in(manifest, "span"))
+    else:
+        spans = body.array((streams,), np.int64, "spans")
+        yield spans
+    oldest, end, open_start = cursors.T
+    is_sound = (0 <= oldest) & (oldest <= end) & (end < (1 << 62) // streams)
+    is_sound &= (0 <= open_start) & (open_start <= end) & ((oldest < end) | (open_start == end))
+    if not is_sound.all():
+        raise damaged("a stream's positions are out of range")
+    body.claim(int((end - oldest).sum()) * width, "steps")
+    storage.steps.lay_out(cursors)
+    yield from storage.steps.fill(width)
+    return spans
 
 
 def _put_priorities(storage: Storage, priorities: np.ndarray | None, manifest: Any) -> None:
     top = limits.real_number("top_priority", manifest["top_priority"], 0, limits.MAX_PRIORITY)
     storage.steps.rows.top_priority[0] = top
-    start = 0
-    for stretch in _all_stretches(storage):
-        given = top if priorities is None else priorities[start : start + len(stretch)]
-        is_step = stretch[:, 0] & IS_BOUNDARY == 0
-        priorities_in(stretch)[:] = checked_priorities(given, len(stretch)) * is_step
-        start += len(stretch)
+    given = checked_priorities(top if priorities is None else priorities, len(storage.steps))
+    write_priorities(storage.steps.rows, given)
 
 
-def _contents(buffer: Buffer, storage: Storage, manifest: dict[str, Any]) -> Contents:
+def _contents(
+    buffer: Buffer, storage: Storage, spans: np.ndarray, manifest: dict[str, Any]
+) -> Contents:
     saved_steps, room = len(storage.steps), buffer.shape.stream_capacity
     if storage.steps.lengths().max() > room:
         storage.keep_newest(room)
-    # The bound keeps a snapshot from asking for tables out of all proportion to its steps.
-    span = min(count_in(manifest, "span"), room, 64 * int(storage.steps.lengths().max()) + 4096)
     random = samplers.restored_random(manifest["random"])
-    contents = Contents(storage, buffer.sampler, random, max(span, 1))
+    contents = Contents(storage, buffer.sampler, random, spans.clip(1, room))
+    contents.distribution.shrink(_LARGEST_SPANS)
     contents.batches_drawn = count_in(manifest, "batches_drawn")
     contents.steps_sampled = count_in(manifest, "steps_sampled")
     contents.ignored_updates = count_in(manifest, "ignored_updates")

@@ -11,7 +11,14 @@ from replay_tf.core.books import Book
 from replay_tf.core.codecs import CodecSet
 from replay_tf.core.decoding import decoded_frames, packed_payloads
 from replay_tf.core.encoders import Scheme
-from replay_tf.core.frames import FrameStore, Holdings, empty_table, page_table, source_book
+from replay_tf.core.frames import (
+    NO_TABLE,
+    FrameStore,
+    Holdings,
+    page_table,
+    source_book,
+    table_cells,
+)
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import BYTES, IDS_ISSUED, OFFSET, PAGE, SCHEME, USERS, Index
 from replay_tf.core.kernels.runs import MAX_BOOK_BYTES, MAX_REFERENCES, SLACK
@@ -66,7 +73,7 @@ class FrameReader:
             and (table.min() < 0 or table[:, 1].max() >= len(self._schemes))
         ):
             raise damaged("its frame table is out of range")
-        self._places = memory.lazy_zeros((memory.power_of_two(self.ids), 4), np.int32)
+        self._identities, self._places = self._store.entries_for(self.ids)
         places = self._places[: self.ids]
         places[:, [BYTES, SCHEME]] = table
         ends = np.cumsum(table[:, 0], dtype=np.int64)
@@ -93,13 +100,14 @@ class FrameReader:
         totals[kernels.REFERENCE_COUNT] = references.sum()
         users = np.bincount(places[live, SCHEME], minlength=len(self._schemes))
         books = [source_book(scheme, number) for number, scheme in enumerate(self._schemes)]
-        identities = memory.lazy_zeros((len(self._places), 3), np.int64)
+        identities = self._identities
         identities[: self.ids, kernels.REFERENCES] = references
         counts = np.stack([books, users, users], axis=1).astype(np.int64)
         index = Index(
             identities,
             self._places,
-            empty_table(len(live)),
+            memory.lazy_zeros(table_cells(len(live)), np.int32),
+            NO_TABLE,
             totals,
             page_table(self._pages),
             counts,

@@ -14,7 +14,7 @@ from replay_tf.core import memory
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 
 MAGIC = b"REPLAYTF"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
 CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24

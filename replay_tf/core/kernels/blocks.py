@@ -1,0 +1,147 @@
+"""Where rows lie: in blocks of one stream's consecutive rows, which are cut from shared pages.
+
+Each stream has a ring that lists its blocks, from that of its oldest row up to its ROOM_END.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM
+from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, subroutine
+from replay_tf.core.kernels.vectors import bytes_at, copy_bytes
+
+
+class Rows(NamedTuple):
+    cursors: np.ndarray  # int64 [stream, CURSOR_FIELDS]
+    rings: np.ndarray  # int64: for each block, its page << _PAGE_SHIFT | its offset there
+    pages: np.ndarray  # int64 [page, (BASE, ROOM, FILLED, LIVE)]
+    top_priority: np.ndarray  # float64 [1]
+    priority_sum: np.ndarray  # As kernels/sums.py keeps it.
+    open_page: int
+    block_shift: int  # A block holds 2**block_shift rows.
+    capacity: int  # Of one stream.
+    row_bytes: int
+    slots: int
+    # Offsets in a row, or 0 where there is no such field.
+    step_type: int
+    next_step_type: int
+    discount: int
+    discount_bytes: int
+    priority: int
+
+
+# OPEN_START is where the unfinished episode began. It equals NEXT when there is none.
+# A stream's ring starts at RING, and its length is a power of two: RING_MASK + 1.
+OLDEST, NEXT, OPEN_START, ROOM_END, RING, RING_MASK = range(6)
+CURSOR_FIELDS = 6
+
+_PAGE_SHIFT = 40
+_OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
+
+
+@subroutine
+def _cell(cursors: Any, stream: int, block: int) -> int:
+    return cursors[stream, RING] + (block & cursors[stream, RING_MASK])
+
+
+@subroutine
+def _address(rows: Rows, cell: int) -> int:
+    return rows.pages[rows.rings[cell] >> _PAGE_SHIFT, BASE] + (rows.rings[cell] & _OFFSET_MASK)
+
+
+@inlined
+def row_at(rows: Rows, stream: int, position: int) -> Any:
+    block = _address(rows, _cell(rows.cursors, stream, position >> rows.block_shift))
+    offset = (position & ((1 << rows.block_shift) - 1)) * rows.row_bytes
+    return bytes_at(block + offset, rows.row_bytes)
+
+
+@subroutine
+def _cut_block(rows: Rows, cell: int) -> None:
+    page, size = rows.pages[rows.open_page], rows.row_bytes << rows.block_shift
+    rows.rings[cell] = rows.open_page << _PAGE_SHIFT | page[FILLED]
+    page[FILLED] += size
+    page[LIVE] += size
+
+
+@subroutine
+def has_room(rows: Rows, first_stream: int, streams: int, count: int) -> bool:
+    """Whether `extend` can give each of these streams room for `count` more rows."""
+    blocks, shift = 0, rows.block_shift
+    for stream in range(first_stream, first_stream + streams):
+        last = (rows.cursors[stream, NEXT] + count - 1) >> shift
+        if last - (rows.cursors[stream, OLDEST] >> shift) > rows.cursors[stream, RING_MASK]:
+            return False
+        blocks += last + 1 - (rows.cursors[stream, ROOM_END] >> shift)
+    page = rows.pages[rows.open_page]
+    return page[FILLED] + blocks * (rows.row_bytes << shift) <= page[ROOM]
+
+
+@subroutine
+def extend(rows: Rows, stream: int) -> None:
+    """Gives the stream its next block."""
+    _cut_block(
+        rows, _cell(rows.cursors, stream, rows.cursors[stream, ROOM_END] >> rows.block_shift)
+    )
+    rows.cursors[stream, ROOM_END] += 1 << rows.block_shift
+
+
+@subroutine
+def advance(rows: Rows, stream: int, oldest: int) -> None:
+    """Makes `oldest` the stream's oldest row, and gives up the blocks before it."""
+    shift = rows.block_shift
+    for block in range(rows.cursors[stream, OLDEST] >> shift, oldest >> shift):
+        page = rows.rings[_cell(rows.cursors, stream, block)] >> _PAGE_SHIFT
+        rows.pages[page, LIVE] -= rows.row_bytes << shift
+    rows.cursors[stream, OLDEST] = oldest
+
+
+@kernel
+def extend_all(rows: Rows, streams: np.ndarray) -> None:
+    for stream in streams:
+        extend(rows, stream)
+
+
+@kernel
+def empty_page(rows: Rows, page: int) -> None:
+    """Moves the page's blocks to the open one, which has room for them."""
+    shift, size = rows.block_shift, rows.row_bytes << rows.block_shift
+    for stream in range(len(rows.cursors)):
+        cursor = rows.cursors[stream]
+        for block in range(cursor[OLDEST] >> shift, cursor[ROOM_END] >> shift):
+            cell = _cell(rows.cursors, stream, block)
+            if rows.rings[cell] >> _PAGE_SHIFT == page:
+                source = bytes_at(_address(rows, cell), size)
+                _cut_block(rows, cell)
+                copy_bytes(bytes_at(_address(rows, cell), size), 0, source, 0, size)
+                rows.pages[page, LIVE] -= size
+
+
+@kernel
+def copy_rings(rows: Rows, cursors: np.ndarray, rings: np.ndarray) -> None:
+    """Lists every block in `rings`, which is divided as `cursors` says."""
+    shift = rows.block_shift
+    for stream in range(len(cursors)):
+        for block in range(cursors[stream, OLDEST] >> shift, cursors[stream, ROOM_END] >> shift):
+            rings[_cell(cursors, stream, block)] = rows.rings[_cell(rows.cursors, stream, block)]
+
+
+@nogil_kernel
+def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, inwards: bool) -> None:
+    """Copies the start of the next rows to packed[row, byte], or from it.
+
+    Rows count stream by stream, oldest first. `place` is a stream and how many of its rows are
+    done, and moves on.
+    """
+    stream, done, width = place[0], place[1], packed.shape[1]
+    for number in range(len(packed)):
+        while rows.cursors[stream, OLDEST] + done == rows.cursors[stream, NEXT]:
+            stream, done = stream + 1, 0
+        row = row_at(rows, stream, rows.cursors[stream, OLDEST] + done)
+        if inwards:
+            copy_bytes(row, 0, packed[number], 0, width)
+        else:
+            copy_bytes(packed[number], 0, row, 0, width)
+        done += 1
+    place[0], place[1] = stream, done
