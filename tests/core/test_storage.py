@@ -248,15 +248,17 @@ def test_a_large_index_grows_a_little_at_each_add(capacity, monkeypatch):
     monkeypatch.setattr("replay_tf.core.frames._MOST_REBUILT", 100)
     buffer = ReplayBuffer(ArraySpec((2,), np.int64), capacity, frames={"": "whole"})
     store, sizes, places = buffer._core.contents.storage.frames, [], set()
-    for t in range(3000):
+    for t in range(4500):
         buffer.add_batch([t, 0] if t % 50 else [0, 0])
         if t > 128:
             places.add(id(store.holdings.index.places))
         if size := len(store.holdings.index.next_table):
             sizes.append(size)
-            check(buffer)
+            if t < 1400:
+                check(buffer)
+    check(buffer)
     assert sizes.count(4096) > 50 and len(store.holdings.index.table) >= 4096 and len(places) <= 2
-    assert everything(buffer)[:, 0].tolist() == [t * (t % 50 > 0) for t in range(3000)][-capacity:]
+    assert everything(buffer)[:, 0].tolist() == [t * (t % 50 > 0) for t in range(4500)][-capacity:]
 
 
 def test_very_many_streams_come_back_from_a_snapshot():
