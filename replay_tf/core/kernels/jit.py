@@ -1,11 +1,14 @@
 """The decorators that compile a kernel and cache it on disk."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 import xxhash
+
+from replay_tf.core.kernels.cache import KernelCache
 
 Kernel = Callable[..., Any]
 
@@ -22,10 +25,10 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wra
 
 def _compile(function: Kernel, **options: Any) -> Kernel:
     function.__qualname__ += f"_{_FINGERPRINT}"
-    try:
-        return numba.jit(nopython=True, cache=True, **_OPTIONS, **options)(function)
-    except RuntimeError:  # No folder is writable: compile in every process instead.
-        return numba.jit(nopython=True, **_OPTIONS, **options)(function)
+    compiled = numba.jit(nopython=True, **_OPTIONS, **options)(function)
+    with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
+        compiled._cache = KernelCache(function)  # Where `cache=True` would put Numba's own.
+    return compiled
 
 
 def kernel(function: Kernel) -> Kernel:
