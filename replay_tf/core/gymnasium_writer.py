@@ -18,12 +18,12 @@ def gymnasium_spec(
     observation_space: Any, action_space: Any, preprocess_observation: _Function | None = None
 ) -> Trajectory:
     """The data spec for a `GymnasiumWriter`, from Box, Discrete, Multi*, Dict and Tuple spaces."""
-    observation = _zeros_of(observation_space)
+    observation = _member_of(observation_space)
     if preprocess_observation is not None:
         observation = preprocess_observation(observation)
     step_type, number = np.int32(0), np.float32(0)
     example = Trajectory(
-        step_type, observation, _zeros_of(action_space), (), step_type, number, number
+        step_type, observation, _member_of(action_space), (), step_type, number, number
     )
     leaves: list = []
     nest = Nest.of(example, leaves)
@@ -137,13 +137,19 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def _zeros_of(space: Any) -> Any:
+def _member_of(space: Any) -> Any:
+    """Found without `sample`, which would move the space's random generator."""
     parts = getattr(space, "spaces", None)
     if isinstance(parts, Mapping):
-        return {key: _zeros_of(part) for key, part in parts.items()}
+        return {key: _member_of(part) for key, part in parts.items()}
     if isinstance(parts, tuple) and type(space).__name__ != "OneOf":
-        return tuple(map(_zeros_of, parts))
+        return tuple(map(_member_of, parts))
     if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
         raise InvalidArgumentError(f"the space {space!r} has no fixed shape and dtype")
     spec = ArraySpec(space.shape, space.dtype)
-    return np.zeros(spec.shape, spec.dtype)
+    member = np.zeros(spec.shape, spec.dtype)
+    if hasattr(space, "low") and hasattr(space, "high"):
+        member[...] = np.clip(member, space.low, space.high)
+        return member
+    member[...] = getattr(space, "start", 0)
+    return member[()]  # A Discrete's members are scalars, which can be looked up in a dict.
