@@ -5,6 +5,7 @@ which only writes steps never imports TensorFlow.
 """
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from replay_tf.core import known_types as _known_types
@@ -74,10 +75,15 @@ _MODULE_OF = {
     "write_summaries": "tf.summaries",
 }
 
-# `from replay_tf import *` must work where TF-Agents or Ray is not installed.
-__all__ = [
-    name for name, module in _MODULE_OF.items() if not module.startswith(("agents", "actors.ray"))
-]
+# The names that need a package which may be absent. Using one then raises a helpful ImportError.
+_PACKAGE_FOR = {
+    name: package
+    for start, package in (("agents", "tf_agents"), ("actors.ray", "ray"))
+    for name, module in _MODULE_OF.items()
+    if module.startswith(start)
+}
+
+__all__ = [name for name in _MODULE_OF if name not in _PACKAGE_FOR]
 
 _known_types.register(
     "tf_agents", lambda: importlib.import_module(f"{__name__}.agents.types").BY_NAME
@@ -93,4 +99,13 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_MODULE_OF})
+    """Without the names that cannot load, since `inspect` and `help` fetch every one."""
+    usable = (name for name, package in _PACKAGE_FOR.items() if _is_installed(package))
+    return sorted({*globals(), *__all__, *usable})
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):  # An import hook refuses it, or a stub has its name.
+        return False

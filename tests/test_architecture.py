@@ -43,6 +43,33 @@ def test_every_public_name_loads_and_is_in_the_manual():
             assert getattr(replay_tf, name).__name__ == name
 
 
+def test_the_package_can_be_inspected_without_ray_and_tf_agents():
+    code = """
+        import inspect, pydoc, sys
+        sys.modules.update(ray=None, tf_agents=None)
+        import pytest, replay_tf
+        assert {"ReplayBuffer", "ActorHub"} <= dict(inspect.getmembers(replay_tf)).keys()
+        assert "class ReplayBuffer" in pydoc.plain(pydoc.render_doc(replay_tf))
+        assert all(hasattr(replay_tf, name) for name in dir(replay_tf))
+        with pytest.raises(ImportError, match="pip install ray"):
+            from replay_tf import RayReplayBuffer
+        with pytest.raises(ImportError, match="pip install tf-agents"):
+            replay_tf.Observer
+    """
+    run_python(code)
+
+
+def test_dir_lists_what_is_installed_and_imports_none_of_it():
+    code = """
+        import sys, replay_tf
+        print(*dir(replay_tf))
+        assert not {"tensorflow", "tf_agents", "ray"} & sys.modules.keys()
+    """
+    names = run_python(code).split()
+    assert ("RayReplayBuffer" in names) == bool(find_spec("ray"))
+    assert ("Observer" in names) == bool(find_spec("tf_agents"))
+
+
 def test_it_works_where_no_kernel_cache_can_be_written(tmp_path):
     shutil.copytree(
         ROOT / "replay_tf", tmp_path / "replay_tf", ignore=shutil.ignore_patterns("__pycache__")
