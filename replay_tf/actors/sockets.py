@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import hmac
+import io
+import multiprocessing.connection
 import os
 import secrets
 import socket
@@ -15,6 +17,7 @@ from replay_tf.core.errors import ClosedError, ReplayTimeoutError
 _LENGTH = struct.Struct("<I")
 _HELLO = struct.Struct("<32sI")  # The secret, and the stream.
 _MAX_REPLY_BYTES = 1 << 16
+_MAX_UNREAD_BYTES = 1 << 24  # More than a system holds for one socket.
 _MOST_UNCONFIRMED = 4
 _LONGEST_SOCKET_PATH = 90
 
@@ -24,6 +27,8 @@ STORED = b""  # Any other reply is the reason why the hub hung up.
 class Channel:
     def __init__(self, connection: socket.socket, timeout: float | None) -> None:
         self._socket = connection
+        self._is_stopping = False
+        self._rest: io.BytesIO | None = None  # What had arrived when receiving stopped.
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float | None) -> None:
@@ -40,8 +45,12 @@ class Channel:
 
     def stop_receiving(self) -> None:
         """What has arrived can still be read; then `receive` raises, also in another thread."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RD)
+        self._is_stopping = True
+        # A shutdown wakes the reader, but outside Linux it also drops what is unread. If there is
+        # any, the reader wakes anyway, and drains it first.
+        with contextlib.suppress(OSError, ValueError):  # It may be closed already.
+            if not self._has_unread():
+                self._socket.shutdown(socket.SHUT_RD)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -51,11 +60,24 @@ class Channel:
     def _read(self, size: int) -> bytes:
         parts = []
         while size:
-            parts.append(self._socket.recv(min(size, 1 << 20)))
+            parts.append(self._read_some(min(size, 1 << 20)))
             if not parts[-1]:
                 raise ConnectionError("the other end has gone")
             size -= len(parts[-1])
         return b"".join(parts)
+
+    def _read_some(self, most: int) -> bytes:
+        if not self._is_stopping:
+            return self._socket.recv(most)
+        if self._rest is None:
+            unread = self._socket.recv(_MAX_UNREAD_BYTES) if self._has_unread() else b""
+            self._rest = io.BytesIO(unread)
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RD)
+        return self._rest.read(most)
+
+    def _has_unread(self) -> bool:
+        return bool(multiprocessing.connection.wait([self._socket], 0))
 
 
 class Listener:

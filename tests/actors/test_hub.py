@@ -1,6 +1,8 @@
+import contextlib
 import multiprocessing
 import os
 import pickle
+import socket
 import stat
 import sys
 import threading
@@ -20,6 +22,7 @@ from replay_tf import (
     RateLimiter,
     ReplayTimeoutError,
 )
+from replay_tf.actors import writers
 from replay_tf.actors.sockets import HubRoute
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import (
@@ -164,6 +167,25 @@ def test_the_limiter_paces_a_writer_and_a_shut_one_times_it_out():
         with pytest.raises(ReplayTimeoutError, match="4 chunk"):
             filled(hub.writer(), range(10**4))
     assert 200 < len(buffer) < 1000  # Closing stored what had arrived, which is bounded.
+
+
+def test_closing_stores_what_has_arrived_where_a_shutdown_drops_it(monkeypatch):
+    def shutdown_as_on_bsd(connection, how, shutdown=socket.socket.shutdown):
+        shutdown(connection, how)
+        with contextlib.suppress(OSError):
+            while connection.recv(1 << 16, socket.MSG_DONTWAIT):
+                pass
+
+    monkeypatch.setattr(socket.socket, "shutdown", shutdown_as_on_bsd)
+    monkeypatch.setattr(writers, "_LONGEST_HOLD_SECONDS", 1000)
+    limiter = RateLimiter(1, samples_per_insert=1, tolerance=4)
+    buffer = replay_tf.ReplayBuffer(INT, 999, num_streams=2, rate_limiter=limiter)
+    with ActorHub(buffer) as hub:
+        idle = hub.writer(1).__enter__()  # Its thread has to be woken.
+        writer = filled(hub.writer(0), range(3 * 128))  # The limiter holds up the first chunk.
+    assert everything(buffer).tolist() == list(range(3 * 128))
+    writer.close()  # Every chunk was confirmed.
+    idle.close()
 
 
 def test_only_the_holder_of_a_writer_can_connect():
