@@ -30,19 +30,45 @@ class GymnasiumPlayer(Player):
         super().__init__()
         self._writer, self._environment, self._policy = writer, environment, policy
         self._observation: Any = None
+        self._lives: int | None = None  # As of the step before, in this episode.
 
     def _act(self) -> tuple[float, bool]:
         if self._observation is None:
-            self._observation = self._writer.reset(self._environment.reset()[0])
+            self._reset()
         action = self._policy(self._observation)
         observation, reward, terminated, truncated, info = self._environment.step(action)
         acting = self._writer.step(action, reward, observation, terminated, truncated)
         self._observation = None if terminated or truncated else acting
-        return float(reward), bool(truncated or terminated and self._is_game_over(info))
+        is_game_over = bool(truncated or terminated and self._is_game_over(info))
+        self._lives = None if terminated or truncated else info.get("lives")
+        return float(reward), is_game_over
+
+    def _reset(self) -> dict[str, Any]:
+        observation, info = self._environment.reset()
+        self._observation = self._writer.reset(observation)
+        return info
 
     def _is_game_over(self, info: dict[str, Any]) -> bool:
-        """An episode may be only one life."""
+        """An episode may be only one life. Then only a reset shows whether the game goes on."""
         if "game_over" in info:
             return info["game_over"]
-        emulator = getattr(getattr(self._environment, "unwrapped", None), "ale", None)
-        return emulator.game_over() if emulator else not info.get("lives")
+        emulator = emulator_of(self._environment)
+        if emulator:
+            return emulator.game_over() or restarts(emulator, self._reset)
+        lives = info.get("lives")
+        if not lives or lives == self._lives:  # It has ended for another reason than a lost life.
+            return True
+        return self._reset().get("lives", lives) > lives
+
+
+def emulator_of(environment: Any) -> Any:
+    """The Arcade Learning Environment beneath any wrappers, or None."""
+    return getattr(getattr(environment, "unwrapped", None), "ale", None)
+
+
+def restarts(emulator: Any, reset: Callable[[], Any]) -> bool:
+    """Calls `reset`. Some wrappers then play on with the next life, and others start a new game."""
+    total, in_game = emulator.getFrameNumber(), emulator.getEpisodeFrameNumber()
+    reset()
+    played = emulator.getEpisodeFrameNumber() - in_game
+    return played < 0 or played != emulator.getFrameNumber() - total

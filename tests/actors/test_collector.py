@@ -1,5 +1,6 @@
 import time
 
+import ale_py
 import gymnasium
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import tensorflow as tf
 from replay_tf import Collector, RateLimiter, ReplayBuffer, ReplayError, gymnasium_spec
 from replay_tf.training.atari import Atari
 from tests.helpers import LAST, everything
+
+gymnasium.register_envs(ale_py)
 
 
 def buffer_for(environment, limiter=None):
@@ -70,3 +73,68 @@ def test_scores_are_of_whole_games_before_clipping():
     stored = everything(buffer)
     assert (stored.step_type == LAST).sum() == 3
     assert collector.max_score == sum(rewards) > stored.reward.sum() > 0
+
+
+class OneLife(gymnasium.Wrapper):
+    """Space Invaders, in which a lost life ends an episode. It keeps each game's true score.
+
+    Unless it `plays_on`, a reset starts a new game, as with Gymnasium's `AtariPreprocessing`.
+    """
+
+    def __init__(self, plays_on):
+        super().__init__(gymnasium.make("ALE/SpaceInvaders-v5", obs_type="ram"))
+        self.plays_on, self.scores = plays_on, []
+        self._emulator = self.env.unwrapped.ale
+        self.env.reset(seed=0)
+        self._is_over = True
+
+    def reset(self, **_):
+        if self._is_over:
+            self._score = 0
+            return self.env.reset()
+        observation, reward, _, _, info = self.env.step(0)
+        assert not reward
+        return observation, info
+
+    def step(self, action):
+        lives = self._emulator.lives()
+        observation, reward, is_over, _, info = self.env.step(action)
+        is_lost = info["lives"] < lives
+        self._score += reward
+        self._is_over = is_over or is_lost and not self.plays_on
+        if self._is_over:
+            self.scores.append(self._score)
+        return observation, reward, is_over or is_lost, False, info
+
+
+class HiddenEmulator(gymnasium.Wrapper):
+    unwrapped = None
+
+
+def assert_scores(collector, scores, games):
+    while len(scores) < games:
+        collector.warm_up(1, progress=False)
+    assert collector.episodes == games
+    assert (collector.mean_score, collector.max_score) == (np.mean(scores), max(scores))
+    assert max(scores) > 0
+
+
+@pytest.mark.parametrize("plays_on", [False, True])
+@pytest.mark.parametrize("has_emulator", [False, True])
+def test_a_game_is_scored_whether_or_not_it_goes_on_after_a_lost_life(plays_on, has_emulator):
+    game = OneLife(plays_on)
+    buffer = buffer_for(game)
+    collector = Collector(buffer, game if has_emulator else HiddenEmulator(game), lambda _: 1)
+    assert_scores(collector, game.scores, 2)
+    assert (everything(buffer).step_type == LAST).sum() == (6 if plays_on else 2)
+
+
+def test_a_game_that_ends_with_lives_to_spare_is_scored():
+    class WithLives(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"lives": 3}
+
+    environment = WithLives(gymnasium.make("CartPole-v1"))
+    collector = Collector(buffer_for(environment), environment, lambda _: 0)
+    collector.warm_up(40, progress=False)
+    assert collector.episodes >= 3 and 8 <= collector.max_score <= 11
