@@ -60,17 +60,13 @@ class RayReplayBuffer(Sampled):
 
     def snapshot_shards(self) -> None:
         """Renews the snapshots that dead shards return from, as every checkpoint does."""
-        with self._core.lock:
-            shards = [shard for shard in self._core.shards if shard.is_up]
-            for shard, begun in [(shard, shard.call("begin_save")) for shard in shards]:
-                shard.take_snapshot(begun)
+        self._core.renew_snapshots()
 
     def _capture(self) -> Snapshot:
         core = self._core
-        self.snapshot_shards()
         parts = [
-            Part(sum(size for _, size in shard.snapshot), _fetched(shard.snapshot))
-            for shard in core.shards
+            Part(sum(size for _, size in snapshot), _fetched(snapshot))
+            for snapshot in core.renew_snapshots()
         ]
         return sharded.capture(parts, core.shape.streams, samplers.random_state(core.random))
 
@@ -105,18 +101,10 @@ class RayReplayBuffer(Sampled):
             for shard, call in zip(core.shards, calls):
                 shard.insist(call)
         except BaseException:
-            core.ask("discard")
+            for shard in core.shards:
+                shard.call("discard")
             raise
-
-        def switch() -> None:
-            with core.lock:
-                core.epoch += 1
-                core.random = random
-                for shard, snapshot in zip(core.shards, snapshots):
-                    shard.snapshot = snapshot
-                    shard.answer(shard.call("start"))
-
-        return switch
+        return functools.partial(core.switch_to, snapshots, random)
 
 
 def _fetched(parts: list[tuple[Any, int]]) -> Iterator[np.ndarray]:

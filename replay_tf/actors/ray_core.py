@@ -69,7 +69,7 @@ class ShardedCore:
             )
             for number in range(shards)
         ]
-        for shard, call in [(shard, shard.call("revive")) for shard in self.shards]:
+        for shard, call in [(shard, shard.catch_up()) for shard in self.shards]:
             shard.insist(call)
         for shard in self.shards:
             shard.watch()
@@ -166,8 +166,8 @@ class ShardedCore:
         priorities = samplers.checked_priorities(priorities, len(owners))
         self._top_priority = top = float(priorities.max(initial=self._top_priority))
         for shard in self.shards:
-            if shard.is_up:
-                own = owners == shard.number
+            own = owners == shard.number
+            if shard.is_up or own.any():  # One that is only slow still has these steps.
                 shard.call("update_priorities", own_keys[own], priorities[own], top)
 
     def stats(self) -> Stats:
@@ -177,16 +177,40 @@ class ShardedCore:
 
     def clear(self) -> None:
         with self.lock:
-            self.epoch += 1
-            self._top_priority = 0.0
+            self._forget()
+            self._await([shard.clear() for shard in self.shards])
+
+    def switch_to(self, snapshots: list[list], random: np.random.Generator) -> None:
+        """Completes a restore, once each shard has verified its snapshot."""
+        with self.lock:
+            self._forget()
+            self.random = random
+            self._await([shard.switch_to(own) for shard, own in zip(self.shards, snapshots)])
+
+    def renew_snapshots(self) -> list[list]:
+        """Each shard's snapshot: a new one or, with a warning, its last."""
+        with self.lock:
             for shard in self.shards:
-                shard.snapshot = []
-            self.ask("clear")
+                if self._is_closed and not shard.is_up:  # Nothing else watches for its return.
+                    shard.check()
+            calls = [shard.call("begin_save") if shard.is_up else None for shard in self.shards]
+            for shard, begun in zip(self.shards, calls):
+                shard.take_snapshot(begun)
+            return [shard.snapshot for shard in self.shards]
 
     def close(self) -> None:
         self._is_closed = True
         for shard in self.shards:
             shard.close()
+
+    def _forget(self) -> None:
+        self.epoch += 1
+        self._top_priority = 0.0
+
+    def _await(self, calls: list) -> None:
+        for shard, call in zip(self.shards, calls):
+            if shard.is_up:
+                shard.answer(call)
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -30,6 +30,19 @@ except ImportError as error:
 _logger = logging.getLogger("replay_tf")
 _MOST_UNCONFIRMED = 4
 
+# Ray reports a lost actor by the cause of its death, and these share no base but `RayError`.
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.LocalRayletDiedError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.ActorUnschedulableError,
+    ray.exceptions.ActorPlacementGroupRemoved,
+    ray.exceptions.RuntimeEnvSetupError,
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
@@ -58,8 +71,15 @@ class Draw(NamedTuple):
     shipment: Shipment | None  # In place of probabilities it has each start's own mass.
 
 
+class Resets(NamedTuple):
+    """How many the learner has ordered. A shard that was out of reach catches up by them."""
+
+    restores: int = 0
+    clears: int = 0
+
+
 class NotStarted(Exception):
-    """Ray has restarted this shard's process, and the learner has not yet refilled it."""
+    """The shard is dead, or Ray has restarted it and the learner has not yet refilled it."""
 
 
 class Shard:
@@ -69,6 +89,7 @@ class Shard:
         self._blueprint = blueprint
         self._started: Buffer | None = None
         self._verified: Buffer | None = None
+        self._resets = Resets()
         self._saving: Snapshot | None = None
         self._links: dict[int, tuple[str, ChunkDecoder]] = {}
         self._book_names: weakref.WeakKeyDictionary[Book, str] = weakref.WeakKeyDictionary()
@@ -79,15 +100,26 @@ class Shard:
             raise NotStarted
         return self._started
 
-    def start(self) -> None:
-        """Starts from the snapshot that has just been verified."""
-        self._started, self._verified, self._links = self._verified, None, {}
+    def catch_up(self, resets: Resets, *parts: np.ndarray) -> None:
+        """Starts from the snapshot if it is new or a restore is due, or clears if that is."""
+        if self._started is None or resets.restores > self._resets.restores:
+            self._started, self._links = self._loaded(parts), {}
+        elif resets.clears > self._resets.clears:
+            self._started.clear()
+        self._resets = max(resets, self._resets)
 
-    def revive(self, *parts: np.ndarray) -> None:
-        """Starts from a snapshot, unless it is running after all."""
-        if self._started is None:
-            self.verify(*parts)
-            self.start()
+    def start(self, resets: Resets) -> None:
+        """Catches up with a restore, from the snapshot that has just been verified."""
+        verified, self._verified = self._verified, None
+        if resets > self._resets:
+            if verified is None:
+                raise NotStarted
+            self._started, self._links, self._resets = verified, {}, resets
+
+    def probe(self, resets: Resets) -> None:
+        """Raises if it has to catch up."""
+        if self._started is None or resets > self._resets:
+            raise NotStarted
 
     def connect(self, stream: int) -> str:
         buffer, name = self._buffer, secrets.token_hex(8)
@@ -96,12 +128,16 @@ class Shard:
         return name
 
     def write(self, stream: int, name: str, chunk: bytes) -> None:
-        if stream not in self._links:
-            raise NotStarted
+        self.vouch(stream)
         owner, decoder = self._links[stream]
         if owner != name:
             raise ClosedError("another writer has taken over this stream")
         decoder.decode(chunk).add_to(self._buffer, stream)
+
+    def vouch(self, stream: int) -> None:
+        """Raises if the shard has gone back to a snapshot since the stream's writer connected."""
+        if stream not in self._links:
+            raise NotStarted
 
     def mass(self, view: View) -> float:
         return self._buffer.mass(self._buffer.recipe(view))
@@ -135,9 +171,6 @@ class Shard:
     def stats(self) -> Stats:
         return self._buffer.stats()
 
-    def clear(self) -> None:
-        self._buffer.clear()
-
     def begin_save(self) -> int:
         self._saving = buffers.capture(self._buffer)
         return self._saving.size
@@ -151,18 +184,22 @@ class Shard:
         return data
 
     def verify(self, *parts: np.ndarray) -> None:
-        """Loads a snapshot beside the live steps, for `start`. No parts mean no steps."""
+        """Loads a snapshot beside the live steps, for `start`."""
         self._verified = None
+        self._verified = self._loaded(parts)
+
+    def discard(self) -> None:
+        self._verified = None
+
+    def _loaded(self, parts: tuple[np.ndarray, ...]) -> Buffer:
+        """No parts mean no steps."""
         buffer = self._blueprint.build()
         if parts:
             loader = buffers.restorer(buffer, sum(map(len, parts)))
             for part in parts:
                 loader.feed(part)
             loader.result()()
-        self._verified = buffer
-
-    def discard(self) -> None:
-        self._verified = None
+        return buffer
 
     def _shipped(self, selection: Any, mass: float, known: dict[str, int]) -> Shipment:
         def name(book: Book) -> str:
@@ -188,8 +225,8 @@ def result_of(reference: Any, timeout: float) -> Any:
         if isinstance(error.cause, ReplayError | NotStarted):
             raise error.cause from None
         raise
-    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
-        raise NotStarted from None
+    except _DEATHS as error:
+        raise NotStarted(type(error).__name__) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,6 +264,9 @@ class _ShardLink:
         )
 
     def wait(self) -> None:
+        if self._unconfirmed:  # They may have been stored, and then lost.
+            require_ray()
+            self._unconfirmed.append(self._route.shard.vouch.remote(self._route.stream))
         self._confirm(0)
 
     def close(self) -> None:

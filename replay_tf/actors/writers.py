@@ -93,7 +93,7 @@ class Writer:
         self.add_batch(step)
 
     def flush(self) -> None:
-        """Returns once every step so far is stored."""
+        """Returns once every step so far is stored. Raises if some since the last were lost."""
         self._core.flush()
 
     def close(self) -> None:
@@ -109,6 +109,7 @@ class _Sender:
         self.bytes_sent = 0
         self._open: tuple[Link, ChunkEncoder] | None = None
         self._failure: str | None = None
+        self._loss: str | None = None  # Why steps were lost, until a flush has said so.
         self._oldest = 0.0
 
     @property
@@ -145,6 +146,9 @@ class _Sender:
     def flush(self) -> None:
         if self._open or self._failure:
             self._send(wait=True)
+        loss, self._loss = self._loss, None
+        if loss:
+            raise StreamRestarted(loss)
 
     def close(self, flush: bool) -> None:
         try:
@@ -162,10 +166,9 @@ class _Sender:
                 self.bytes_sent += len(chunk)
             if wait:
                 link.wait()
-        except StreamRestarted:
+        except StreamRestarted as error:
+            self._loss = str(error)
             self._drop()
-            if wait:
-                raise
         except BaseException as error:
             # The two ends may no longer agree on which frames have crossed.
             self._failure = repr(error)

@@ -1,12 +1,16 @@
 """What test_ray.py runs, on one real two-node cluster in a loopback-only network namespace."""
 
+import contextlib
+import logging.handlers
 import math
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +20,7 @@ from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Step, Uniform, Wi
 from replay_tf.benchmarks.local_ray import local_cluster
 from tests.helpers import (
     HAS_TF_AGENTS,
+    INT,
     ROOT,
     STACK,
     assert_same,
@@ -69,6 +74,42 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    handler, logger = logging.handlers.BufferingHandler(1000), logging.getLogger("replay_tf")
+    logger.addHandler(handler)
+    try:
+        yield lambda: "\n".join(record.getMessage() for record in handler.buffer)
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def stuck(sharded):
+    """Shard 1 is alive but times out. After the block it is back."""
+    shard = sharded._core.shards[1]
+
+    def block(_, path):
+        while os.path.exists(path):
+            time.sleep(0.05)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(shard, "timeout", 0.3):
+        shard.handle.__ray_call__.remote(block, folder)
+        until(lambda: not shard.is_up)
+        yield shard
+    until(lambda: shard.is_up)
+
+
+def losing(shard, lost):
+    """As on a broken network, this thread's calls of one method do not reach the shard."""
+
+    def call(method, *arguments, call=shard.call):
+        is_lost = method == lost and threading.current_thread() is threading.main_thread()
+        return call("size") if is_lost else call(method, *arguments)
+
+    return mock.patch.object(shard, "call", call)
 
 
 def items_probabilities_and_weights_match_a_single_buffer(cluster):
@@ -149,6 +190,115 @@ def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
     sharded.close()
 
 
+def a_flush_reports_once_what_a_restart_lost(cluster):
+    import ray
+
+    with replay_tf.RayReplayBuffer(INT, 9999, num_shards=1, num_streams=3) as sharded:
+        with mock.patch("replay_tf.actors.writers._LONGEST_HOLD_SECONDS", 1000):
+            # With chunks of 128 steps, these have sent all that they were given.
+            busy, leaving, idle = (filled(sharded.writer(n), range(128)) for n in range(3))
+            until(lambda: len(sharded) == 3 * 128)
+            ray.kill(sharded._core.shards[0].handle, no_restart=False)
+            until(lambda: len(sharded) == 0)
+            until(lambda: sharded._core.shards[0].is_up)
+            for writer in (busy, leaving):
+                filled(writer, range(5 * 128))  # The last add finds that a chunk was refused.
+            filled(busy, [7, 8])
+        for report in (busy.flush, leaving.close, idle.flush):
+            with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
+                report()
+            report()
+        assert set(sharded.sample(64)[0]) == {7, 8}
+
+
+def a_stuck_shard_misses_no_priorities_and_no_clear(cluster):
+    sharded, single = twins(Prioritized())
+    keys = single.starts()
+    with stuck(sharded):
+        for buffer in (sharded, single):
+            buffer.update_priorities(keys, keys % 7 + 1)
+    np.testing.assert_allclose(*(one.get(keys)[1].probabilities for one in (sharded, single)), 1e-6)
+    with stuck(sharded):
+        sharded.clear()
+    assert len(sharded) == 0
+    filled(sharded.writer(1), steps(1, 1)).close()
+    with stuck(sharded):
+        pass
+    assert len(sharded) == 4  # It is cleared only once.
+    with stuck(sharded) as shard, losing(shard, "catch_up"):
+        sharded.clear()
+    assert len(sharded) == 0
+    sharded.close()
+
+
+def a_checkpoint_without_a_stuck_shard_warns_and_a_restore_reaches_it(cluster):
+    import tensorflow as tf
+
+    sharded, single = twins(Uniform())
+    checkpoint = tf.train.Checkpoint(replay=sharded)
+    with tempfile.TemporaryDirectory() as folder:
+        with stuck(sharded), warnings_logged() as text:
+            checkpoint.save(f"{folder}/ckpt")
+        assert "Shard 1" in text() and "none of its steps" in text()
+        with warnings_logged() as text:
+            path = checkpoint.save(f"{folder}/ckpt")
+        assert "snapshot" not in text()
+        filled(sharded.writer(1), steps(7, 1)).close()
+        with stuck(sharded), warnings_logged() as text:
+            checkpoint.save(f"{folder}/ckpt")
+            with pytest.raises(replay_tf.ReplayTimeoutError):
+                checkpoint.restore(path)
+        assert "Shard 1" in text() and "stale" in text()
+        assert len(sharded) == len(single) + 4
+
+        shard = sharded._core.shards[1]
+        with losing(shard, "start"):
+            checkpoint.restore(path)
+        until(lambda: len(sharded) == len(single) and shard.is_up)
+        assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
+
+        filled(sharded.writer(1), steps(8, 1)).close()
+        sharded.close()
+        shard.is_up = False  # As after a timeout, and now nothing watches for its return.
+        path = checkpoint.save(f"{folder}/ckpt")
+        sharded.clear()
+        shard.is_up = False
+        checkpoint.restore(path)
+        assert len(sharded) == len(single) + 4
+
+
+def a_shard_is_sampled_around_however_ray_reports_its_death(cluster):
+    import ray
+
+    sharded, _ = twins(Uniform())
+    shard, errors = sharded._core.shards[1], ray.exceptions
+    shard.close()  # So that only sampling finds out.
+    ray.kill(shard.handle)
+    with pytest.raises(errors.RayActorError):
+        until(lambda: ray.get(shard.call("size")) < 0)
+    for death in (
+        errors.OutOfMemoryError("the node is low on memory"),
+        errors.NodeDiedError("the node is gone"),
+        errors.ActorUnschedulableError("no node has room"),
+        errors.RuntimeEnvSetupError("not on this node"),
+        errors.ActorPlacementGroupRemoved(),
+        errors.LocalRayletDiedError(),
+        errors.WorkerCrashedError(),
+    ):
+
+        def get(*arguments, get=ray.get, death=death, **options):
+            try:
+                return get(*arguments, **options)
+            except errors.RayActorError:
+                raise death from None
+
+        shard.is_up = True
+        with mock.patch.object(ray, "get", get), warnings_logged() as text:
+            assert set(sharded.sample(64)[1].keys % 3) == {0, 2}
+        assert type(death).__name__ in text()
+    sharded.close()
+
+
 def the_ape_x_config_trains_and_can_be_inspected(cluster):
     with tempfile.TemporaryDirectory() as root:
         command = [sys.executable, "-m", "replay_tf.cli.main"]
@@ -205,6 +355,10 @@ SCENARIOS = [
     frequencies_match_a_single_buffer,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
+    a_flush_reports_once_what_a_restart_lost,
+    a_stuck_shard_misses_no_priorities_and_no_clear,
+    a_checkpoint_without_a_stuck_shard_warns_and_a_restore_reaches_it,
+    a_shard_is_sampled_around_however_ray_reports_its_death,
     *[the_ape_x_config_trains_and_can_be_inspected] * HAS_TF_AGENTS,
     the_manuals_example_runs,
     shards_go_to_the_nodes_in_turn,
