@@ -3,6 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
+LOWEST_VENV ?= .venv-lowest
+# Between them, these use every requirement.
+LOWEST_TESTS ?= -m 'not long' tests/core/test_episodes.py tests/tf/test_formats.py tests/training \
+  tests/cli/test_inspect.py tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 
 # uv compiles no bytecode, and without any, each process of a test takes ten seconds more to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +16,7 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
-.PHONY: test test-without-tf-agents demo lint venv venv-without-tf-agents
+.PHONY: test test-without-tf-agents test-lowest demo lint venv venv-without-tf-agents
 
 test: venv
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
@@ -20,6 +24,10 @@ test: venv
 # Differs from `test` only on Python 3.12 and later, where TF-Agents is not a dependency.
 test-without-tf-agents: venv-without-tf-agents
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
+
+# The lowest versions that setup.py allows. PYTHON should be the oldest too, which has their wheels.
+test-lowest: $(LOWEST_VENV)/.installed
+	$(LOWEST_VENV)/bin/python -m pytest $(PYTEST_ARGS) $(LOWEST_TESTS)
 
 demo: venv
 	$(BIN)/replay-tf train --config=dqn_pong --root_dir="$(DEMO_DIR)" --steps=5000
@@ -39,9 +47,18 @@ $(VENV)/.installed: setup.py
 	$(INSTALL) --editable '.[dev]'
 	touch $@
 
+$(LOWEST_VENV)/.installed: BIN = $(LOWEST_VENV)/bin
+$(LOWEST_VENV)/.installed: setup.py
+	$(PYTHON) -m venv --clear $(LOWEST_VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct setup.py \
+	  --output-file $(LOWEST_VENV)/lowest.txt
+	$(INSTALL) --constraint $(LOWEST_VENV)/lowest.txt --editable '.[test]'
+	touch $@
+
 # TF-Agents' own pins can't be met on Python 3.12 and later, but it runs there with these.
 $(VENV)/.tf-agents: $(VENV)/.installed
 	$(HAS_TF_AGENTS) || { \
-	  $(INSTALL) tf-keras tensorboard tensorflow-probability==0.23.0 gym==0.23.0 pygame && \
+	  $(INSTALL) tf-keras tensorflow-probability==0.23.0 gym==0.23.0 pygame && \
 	  $(INSTALL) --no-deps tf-agents==0.19.0; }
 	touch $@

@@ -19,7 +19,6 @@ TEST_REQUIREMENTS = [
     "pytest-xdist",
     # The settings that keep Ray on loopback in the tests rest on this version's internals.
     'ray==2.61.0; python_version >= "3.11"',  # It has no wheel for 3.10.
-    "tensorboard",
 ]
 
 setup(
@@ -34,21 +33,23 @@ setup(
     package_dir={"replay_tf.configs": "configs"},
     package_data={"replay_tf": ["py.typed"], "replay_tf.configs": ["*.gin"]},
     entry_points={"console_scripts": ["replay-tf = replay_tf.cli.main:run"]},
+    # `make test-lowest` runs on exactly these floors.
     install_requires=[
-        "absl-py",
+        "absl-py>=1.0",
         "ale-py>=0.10",
-        "gin-config",
+        "gin-config>=0.4",
         "gymnasium>=1.0",
-        "numba>=0.59",
-        "numpy>=1.23",
-        "opencv-python-headless",
-        "pillow",
-        "tqdm",
+        "numba>=0.61",
+        "numpy>=1.24",
+        "pillow>=9",
+        "tqdm>=4.60",
         "xxhash>=3",
-        "zstandard",
+        "zstandard>=0.16",
         f"tensorflow>=2.15,<2.16; {WITH_TF_AGENTS}",
         f"tf-agents>=0.19,<0.20; {WITH_TF_AGENTS}",
         f"tensorflow>=2.16; {WITHOUT_TF_AGENTS}",
+        # tf.summary needs it, and the newest TensorFlow no longer brings it.
+        f"tensorboard>=2.16; {WITHOUT_TF_AGENTS}",
     ],
     extras_require={
         "snappy": ["cramjam"],

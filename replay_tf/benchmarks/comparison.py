@@ -91,7 +91,8 @@ def workloads(options: Options, report: Report) -> None:
     """Channel-first Atari, rendered colour stacks, noise and vectors."""
     channel_first = options.main_game + CHANNEL_FIRST
     extra_peers = {channel_first: [PY_HASHED], VECTORS: [PY_UNIFORM]}
-    for name in (channel_first, *SCENES, NOISE, VECTORS):
+    scenes = SCENES if report.has("cv2", "the scenes that OpenCV draws") else ()
+    for name in (channel_first, *scenes, NOISE, VECTORS):
         peers = available([OURS, TF_UNIFORM, *extra_peers.get(name, [])], options, report)
         steps = options.scaled(_LONG_STEPS if name == VECTORS else _SHORT_STEPS)
         options.record(name, steps + 1)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cv2
 import gymnasium
 import numpy as np
 
@@ -59,6 +58,8 @@ class Scene(gymnasium.Env):
         return self._draw(), speed, False, self._steps == _EPISODE_STEPS, {}
 
     def _draw(self) -> np.ndarray:
+        import cv2  # No requirement: each of its distributions overwrites the others.
+
         camera = self._position if self._tracking else 0.0
         canvas = self._backdrop.copy()
         dark = (np.floor(self._floor_x + camera).astype(np.int32) + self._floor_row) & 1

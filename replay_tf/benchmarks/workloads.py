@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
@@ -66,7 +65,7 @@ class Workload:
             return stack[-1]
         if self.channel_first:
             return np.array(stack)
-        return cv2.merge(list(stack))  # Several times faster than np.stack.
+        return np.dstack(stack)
 
     def _rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
         return self.recording.rows() if self.recording else self._generated_rows()

@@ -5,16 +5,17 @@ way, and exits with 1 if anything is damaged.
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from replay_tf.cli.arguments import parse
+from replay_tf.core.file_system import locate
 from replay_tf.core.limits import readable_bytes
 from replay_tf.inspection import pictures
 from replay_tf.inspection.figures import figures_of
 from replay_tf.inspection.sources import open_shards
+from replay_tf.training.noise import held_stderr
 
 
 def main(arguments: list[str]) -> int:
@@ -26,13 +27,16 @@ def main(arguments: list[str]) -> int:
     paths = parse(values, arguments, __doc__, positional=1)
     if paths is None:
         return 0
-    source, shards = open_shards(Path(paths[0]).expanduser(), values.name)
+    with held_stderr():  # A path with a scheme loads TensorFlow.
+        path = locate(paths[0])
+        png, gif = (locate(given) if given else None for given in (values.png, values.gif))
+    source, shards = open_shards(path, values.name)
     figures = {"source": source, **figures_of(shards)}
     print(json.dumps(figures, indent=2) if values.json else _table(figures))
-    if values.png:
-        pictures.write_contact_sheet(shards, Path(values.png).expanduser())
-    if values.gif:
-        pictures.write_episode_gif(shards, Path(values.gif).expanduser())
+    if png:
+        pictures.write_contact_sheet(shards, png)
+    if gif:
+        pictures.write_episode_gif(shards, gif)
     return 0
 
 

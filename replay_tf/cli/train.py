@@ -9,13 +9,14 @@ import signal
 import statistics
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
 from replay_tf.cli.arguments import parse
+from replay_tf.core.file_system import Location, locate
 from replay_tf.core.limits import readable_bytes
+from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training import run_folder
 from replay_tf.training.cluster import connected
 from replay_tf.training.config_files import load_settings, shipped_configs
@@ -38,10 +39,11 @@ def main(arguments: list[str]) -> int:
     if parse(values, arguments, __doc__) is None:
         return 0
     total = [] if values.steps is None else [f"train.steps = {values.steps.replace(',', '')}"]
-    settings = load_settings(values.config, [*values.gin_param, *total])
-    root = Path(values.root_dir).expanduser().resolve()
-    run_folder.claim(root, canonical_name(settings.environment.game))
-    with held_stderr():
+    prefer_keras_2()
+    with held_stderr():  # A path with a scheme is enough to load TensorFlow.
+        settings = load_settings(values.config, [*values.gin_param, *total])
+        root = locate(values.root_dir).resolved()
+        run_folder.claim(root, canonical_name(settings.environment.game))
         importlib.import_module("replay_tf.agents")
         from replay_tf.training.run import Run
     quiet_loggers()
@@ -73,7 +75,7 @@ def _stopping_on_signals() -> Iterator[threading.Event]:
         restore()
 
 
-def _report(outcome: "Outcome", root: Path, was_stopped: bool) -> str:
+def _report(outcome: "Outcome", root: Location, was_stopped: bool) -> str:
     stats = outcome.stats
     resumed = f", resumed at {outcome.resumed_at:,}" if outcome.resumed_at else ""
     lines = {

@@ -1,7 +1,7 @@
 """A contact sheet of transitions, and an animation of an episode."""
 
+import io
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
+from replay_tf.core.file_system import Location
 from replay_tf.core.layout import Leaf
 from replay_tf.core.views import Step, Window
 from replay_tf.inspection.figures import episodes_in
@@ -21,7 +22,7 @@ _GIF_MILLISECONDS, _MOST_GIF_STEPS = 60, 2000
 _BACKGROUND, _TEXT = (28, 28, 32), (235, 235, 235)
 
 
-def write_contact_sheet(shards: list[Buffer], path: Path) -> None:
+def write_contact_sheet(shards: list[Buffer], path: Location) -> None:
     """Each transition is a step's frames, oldest first, and then the next step's newest."""
     leaf, random = _image_leaf(shards[0]), np.random.default_rng(0)
     episodes = [episode for episode in episodes_in(shards) if episode.steps > 1]
@@ -43,11 +44,10 @@ def write_contact_sheet(shards: list[Buffer], path: Path) -> None:
     for number, cell in enumerate(cells):
         row, column = divmod(number, _SHEET_COLUMNS)
         sheet.paste(cell, (column * width + 3 * _GAP, row * height + _GAP))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    sheet.save(path, "PNG")
+    _save(sheet, path, "PNG")
 
 
-def write_episode_gif(shards: list[Buffer], path: Path) -> None:
+def write_episode_gif(shards: list[Buffer], path: Location) -> None:
     """Each step's newest frame in the best complete episode, or else in the longest stretch."""
     leaf, episodes = _image_leaf(shards[0]), list(episodes_in(shards))
     if not episodes:
@@ -61,10 +61,14 @@ def write_episode_gif(shards: list[Buffer], path: Path) -> None:
     for time, stack in enumerate(_as_bytes(steps[leaf.path])):
         panel = _panels(leaf, stack, _GIF_SIDE)[-1]
         pictures.append(_cell([panel], None, f"step {time}  {_caption(steps, time)}").quantize())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pictures[0].save(
-        path, "GIF", save_all=True, append_images=pictures[1:], duration=_GIF_MILLISECONDS, loop=0
-    )
+    timing = {"duration": _GIF_MILLISECONDS, "loop": 0}
+    _save(pictures[0], path, "GIF", save_all=True, append_images=pictures[1:], **timing)
+
+
+def _save(image: Image.Image, path: Location, kind: str, **options: Any) -> None:
+    encoded = io.BytesIO()
+    image.save(encoded, kind, **options)
+    path.write([encoded.getvalue()])
 
 
 def _image_leaf(buffer: Buffer) -> Leaf:

@@ -1,25 +1,27 @@
 """Opens whatever holds a buffer: a saved file, a checkpoint, or a run's folder."""
 
-from pathlib import Path
+import os
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.file_system import Location
 from replay_tf.core.snapshots import files, sharded
 from replay_tf.training import run_folder
 from replay_tf.training.noise import held_stderr
 
 
-def open_shards(path: Path, name: str | None = None) -> tuple[str, list[Buffer]]:
+def open_shards(path: Location, name: str | None = None) -> tuple[str, list[Buffer]]:
     """What was read, and its buffers: one, unless it is sharded. Loading verifies every frame."""
-    if (path / run_folder.CHECKPOINTS).is_dir():
+    if (path / run_folder.CHECKPOINTS).is_folder():
         path /= run_folder.CHECKPOINTS
     if path.is_file() and path.name == "checkpoint" and not files.is_snapshot(path):
         path = path.parent
-    is_checkpoint_file = path.suffix == ".index" or path.suffix.startswith(".data-")
+    suffix = os.path.splitext(path.name)[1]
+    is_checkpoint_file = suffix == ".index" or suffix.startswith(".data-")
     if path.is_file() and not is_checkpoint_file:
         source, shards = str(path), files.read(path, sharded.loader_for_reading, progress=False)
     else:
-        if not path.exists() and not Path(f"{path}.index").exists():
+        if not path.exists() and not path.with_ending(".index").exists():
             raise InvalidArgumentError(f"there is no run, checkpoint or saved buffer at {path}")
         with held_stderr():
             from replay_tf.tf.checkpoint_files import CheckpointFile

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.snapshots.files import PathLike, as_path
+from replay_tf.core.file_system import Location, PathLike, locate
 from replay_tf.core.snapshots.stream import Loader
+from replay_tf.tf import checkpoint_paths
 from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -62,13 +64,15 @@ class CheckpointFile:
     """Takes a checkpoint's prefix, one of its files, or a folder, whose latest it then reads."""
 
     def __init__(self, path: PathLike) -> None:
-        prefix = checkpoint_prefix(path)
+        given = locate(path)
+        prefix = _checkpoint_prefix(given)
         if prefix is None:
-            raise FileNotFoundError(f"there is no checkpoint at {as_path(path)}")
+            raise FileNotFoundError(f"there is no checkpoint at {given}")
         self.prefix = prefix
         self.graph = trackable_object_graph_pb2.TrackableObjectGraph()
         try:
-            self._reader = tf.train.load_checkpoint(prefix)
+            # tf.train.load_checkpoint takes a prefix on ram:// for a folder.
+            self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
         except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
             raise SnapshotError(f"the checkpoint {prefix} is damaged: {error}") from None
         self.graph.ParseFromString(self.read(_GRAPH_KEY))
@@ -103,13 +107,17 @@ class CheckpointFile:
         return pieces.result()
 
 
-def checkpoint_prefix(path: PathLike) -> str | None:
-    given = as_path(path)
-    if given.is_dir():
-        latest = tf.train.latest_checkpoint(str(given))
-        indexes = sorted(given.glob("*.index"), key=lambda index: index.stat().st_mtime)
-        return latest or (str(indexes[-1].with_suffix("")) if indexes else None)
-    for prefix in (given, given.with_suffix("")):
-        if prefix.with_name(f"{prefix.name}.index").is_file():
-            return str(prefix)
+def _checkpoint_prefix(given: Location) -> str | None:
+    if fault := checkpoint_paths.fault(given, only_to_read=True):
+        raise InvalidArgumentError(f"{fault}; move or rename it")
+    if given.is_folder():
+        if latest := tf.train.latest_checkpoint(given.path):
+            return latest
+        indexes = [child for child in given.children() if child.name.endswith(".index")]
+        # Where a file system keeps no times, ckpt-10 still comes after ckpt-9.
+        indexes.sort(key=lambda index: (index.modified(), len(index.name), index.name))
+        return indexes[-1].path.removesuffix(".index") if indexes else None
+    for prefix in (given.path, os.path.splitext(given.path)[0]):
+        if type(given)(f"{prefix}.index").is_file():
+            return prefix
     return None

@@ -1,17 +1,20 @@
 """Atari through ale-py with the standard DQN preprocessing. Imports no TensorFlow."""
 
+import re
 from typing import Any
 
 import ale_py
-import cv2
 import gymnasium
 import numpy as np
 from ale_py import roms
 
 import replay_tf
 from replay_tf.core.errors import nearest
+from replay_tf.training.shrinking import Shrinker
 
 _MAX_FRAMES_PER_GAME = 108_000  # Half an hour of play.
+_STICKY_PROBABILITY = 0.25
+_ID = re.compile(r"(ale/)?(.*?)(?:noframeskip|deterministic)?(?:-v([045]))?", re.DOTALL)
 
 
 class Atari(gymnasium.Env):
@@ -52,6 +55,7 @@ class Atari(gymnasium.Env):
         self._load(seed)
         self._actions = self._ale.getMinimalActionSet()
         self._screens = np.zeros((2, *self._ale.getScreenDims()), np.uint8)
+        self._shrink = Shrinker(self._ale.getScreenDims(), size)
         self._frames = [np.zeros((size, size), np.uint8)] * stack
         self.observation_space = gymnasium.spaces.Box(0, 255, (size, size, stack), np.uint8)
         self.action_space = gymnasium.spaces.Discrete(len(self._actions), seed=seed)
@@ -98,23 +102,45 @@ class Atari(gymnasium.Env):
         self._ale.setInt("random_seed", seed % 2**31)
         self._ale.loadROM(str(roms.get_rom_path(self.game)))
 
-    def _shrink(self, screen: np.ndarray) -> np.ndarray:
-        return cv2.resize(screen, self._frames[0].shape, interpolation=cv2.INTER_AREA)
-
     def _observation(self) -> np.ndarray:
-        return cv2.merge(self._frames).reshape(*self._frames[0].shape, -1)
+        return np.stack(self._frames, axis=-1)
+
+
+def is_atari(game: str) -> bool:
+    return _parsed(game)[0] in _roms()
 
 
 def rom_name(game: str) -> str:
     """ale-py's name for a game written as `space_invaders` or `ALE/SpaceInvaders-v5`."""
-    known = {name.replace("_", ""): name for name in roms.get_all_rom_ids()}
-    bare = str(game).lower().removeprefix("ale/")
-    for suffix in ("-v0", "-v4", "-v5", "noframeskip", "deterministic"):
-        bare = bare.removesuffix(suffix)
-    bare = "".join(filter(str.isalnum, bare))
+    bare, known = _parsed(game)[0], _roms()
     if bare not in known:
-        meant = nearest(bare, known)
+        meant = nearest(bare, filter(_is_playable, known))
         raise replay_tf.InvalidArgumentError(
             f"unknown Atari game {game!r}; did you mean {known[meant]!r}?"
         )
+    if not _is_playable(bare):
+        raise replay_tf.InvalidArgumentError(
+            f"ale-py does not offer {known[bare]!r} as a one-player game; choose another"
+        )
     return known[bare]
+
+
+def stickiness(game: str) -> float:
+    """How often an id says that the last action repeats. A plain name, like -v4, says never."""
+    return _STICKY_PROBABILITY if _parsed(game)[1] in ("0", "5") else 0.0
+
+
+def _parsed(game: str) -> tuple[str, str | None]:
+    """The name's letters and digits, and the version. All ids under ALE/ are of version 5."""
+    parts: Any = _ID.fullmatch(str(game).lower())
+    namespace, name, version = parts.groups()
+    return "".join(filter(str.isalnum, name)), version or namespace and "5"
+
+
+def _roms() -> dict[str, str]:
+    return {name.replace("_", ""): name for name in roms.get_all_rom_ids()}
+
+
+def _is_playable(bare: str) -> bool:
+    """ale-py ships some ROMs whose loading ends the process."""
+    return bool(ale_py.ALEInterface.isSupportedROM(str(roms.get_rom_path(_roms()[bare]))))

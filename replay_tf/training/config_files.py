@@ -13,6 +13,7 @@ from typing import Any
 import gin
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
+from replay_tf.core.file_system import Location, locate
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
@@ -44,7 +45,7 @@ def shipped_configs() -> dict[str, Path]:
 def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     """From a shipped config's name or a file's path, and then `bindings`."""
     gin.clear_config()
-    _parse_file(_found(config, Path()), depth=0)
+    _parse_file(_found(config), depth=0)
     for binding in bindings:
         if (macro := _MACRO.match(binding)) and macro[1].islower():
             raise _unknown(f"--gin_param={binding}", macro[1])
@@ -60,23 +61,25 @@ def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     return Settings(**{name: _KINDS[name](**vars(group)) for name, group in groups.items()})
 
 
-def _found(name: str, folder: Path) -> Path:
-    path, shipped = folder / Path(name).expanduser(), shipped_configs()
-    for candidate in (path, Path(f"{path}.gin"), shipped.get(name.removesuffix(".gin"))):
-        if candidate and candidate.is_file():
+def _found(name: str, folder: Location | None = None) -> Location:
+    path, shipped = locate(name, folder), shipped_configs()
+    for candidate in (path, path.with_ending(".gin")):
+        if candidate.is_file():
             return candidate
-    neighbours = (
-        [str(other) for other in path.parent.glob("*.gin")] if Path(name).parent.name else []
-    )
+    if own := shipped.get(name.removesuffix(".gin")):
+        return locate(own)
+    siblings = path.parent.children() if Path(name).parent.name and path.parent.is_folder() else []
+    neighbours = [other.path for other in siblings if other.name.endswith(".gin")]
     raise InvalidArgumentError(
         f"there is no config {name!r}; did you mean {nearest(name, [*shipped, *neighbours])!r}?"
     )
 
 
-def _parse_file(path: Path, depth: int) -> None:
-    if depth > _MAX_INCLUDES or path.stat().st_size > _MAX_BYTES:
+def _parse_file(path: Location, depth: int) -> None:
+    data = path.read_bytes(_MAX_BYTES + 1)
+    if depth > _MAX_INCLUDES or len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
-    text = _decoded(path.read_bytes()).translate(_TYPOGRAPHY)
+    text = _decoded(data).translate(_TYPOGRAPHY)
     for name in _MACRO.findall("\n".join(text.splitlines())):
         if any(binding.endswith(f".{name}") for binding in _BINDINGS) and f"%{name}" not in text:
             raise _unknown(str(path), name)

@@ -1,6 +1,5 @@
 """TF-Agents' DQN agent and its stock `Learner`, fed from a buffer."""
 
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -10,12 +9,13 @@ from tf_agents.train import learner
 from tf_agents.trajectories import time_step
 
 import replay_tf
+from replay_tf.core.file_system import Location
 from replay_tf.training.networks import make_network
 from replay_tf.training.settings import Settings
 
 
 class Dqn:
-    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: Path) -> None:
+    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: Location) -> None:
         options = settings.agent
         self.network = make_network(environment, settings.network)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)

@@ -5,32 +5,31 @@ import difflib
 import gymnasium
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.training.atari import Atari, rom_name
+from replay_tf.training.atari import Atari, is_atari, rom_name, stickiness
 from replay_tf.training.settings import Environment
 
 
 def canonical_name(game: str) -> str:
     """An ALE game's name, or else a Gymnasium id."""
-    try:
-        return rom_name(game)
-    except InvalidArgumentError:
+    if not is_atari(game):
         if game in gymnasium.registry:
             return game
         others = {name.lower(): name for name in gymnasium.registry if _is_plain_id(name)}
         for close in difflib.get_close_matches(game.lower(), others, n=1, cutoff=0.75):
             raise InvalidArgumentError(
                 f"unknown environment {game!r}; did you mean {others[close]!r}?"
-            ) from None
-        raise
+            )
+    return rom_name(game)
 
 
 def make_environment(settings: Environment, seed: int) -> gymnasium.Env:
     name = canonical_name(settings.game)
     if name not in gymnasium.registry:
+        sticky = settings.sticky_action_probability
         return Atari(
             name,
             seed=seed,
-            sticky_action_probability=settings.sticky_action_probability,
+            sticky_action_probability=stickiness(settings.game) if sticky is None else sticky,
             episodic_life=settings.episodic_life,
         )
     try:

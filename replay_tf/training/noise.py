@@ -8,6 +8,8 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 
+from replay_tf.core.errors import ReplayError
+
 _STDERR = 2
 
 
@@ -24,8 +26,8 @@ def quiet_libraries() -> None:
 def held_stderr() -> Iterator[None]:
     """Drops what the block writes to stderr, from C++ too, unless the block fails.
 
-    An ImportError explains itself, so it does not count as failing. Wrap imports in this:
-    TensorFlow and gym print some notices whatever the log level.
+    Our own errors and an ImportError explain themselves, so they do not count as failing. Wrap
+    imports in this: TensorFlow and gym print some notices whatever the log level.
     """
     sys.stderr.flush()
     with tempfile.TemporaryFile() as held:
@@ -35,7 +37,7 @@ def held_stderr() -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            failed = not isinstance(error, ImportError)
+            failed = not isinstance(error, ImportError | ReplayError)
             raise
         finally:
             sys.stderr.flush()

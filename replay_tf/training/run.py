@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
+import math
 import statistics
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import replay_tf
 from replay_tf.core.contents import Stats
+from replay_tf.core.file_system import Location
 from replay_tf.core.limits import readable_bytes
 from replay_tf.training import crews, run_folder
 from replay_tf.training.actor import evaluate
@@ -22,6 +23,7 @@ from replay_tf.training.environments import make_environment
 from replay_tf.training.settings import Settings
 
 _RECENT_GAMES = 20
+_NO_SCORES = (math.nan,) * _RECENT_GAMES
 _KEPT_CHECKPOINTS = 2
 
 
@@ -43,7 +45,7 @@ class Outcome:
 class Run:
     """A new run in `root`, or the one that was saved there."""
 
-    def __init__(self, settings: Settings, root: Path) -> None:
+    def __init__(self, settings: Settings, root: Location) -> None:
         self._settings = settings
         tf.keras.utils.set_random_seed(settings.train.seed)
         environment = make_environment(settings.environment, settings.train.seed)
@@ -59,8 +61,11 @@ class Run:
         if latest := self._checkpoints.latest_checkpoint:
             _restore(checkpoint, latest)
             self._steps = int(self._saved_steps)
+        # Attached after the check, as older runs lack it. It is restored on attaching.
+        checkpoint.scores = self._saved_scores = tf.Variable(_NO_SCORES, dtype=tf.float64)
+        scores = (score for score in self._saved_scores.numpy().tolist() if not math.isnan(score))
+        self._scores = collections.deque(scores, _RECENT_GAMES)
         self._summaries = tf.summary.create_file_writer(str(root / run_folder.SUMMARIES))
-        self._scores: collections.deque[float] = collections.deque(maxlen=_RECENT_GAMES)
         self._loss: float | None = None
 
     def train(self, stop: threading.Event) -> Outcome:
@@ -120,8 +125,21 @@ class Run:
         # The cap matters when a run resumes with another ratio.
         most = 2 * max(options.steps_per_round, self._round_steps()) / options.steps_per_update
         updates = min(due - int(self._dqn.updates), max(int(most), 1))
-        if updates > 0 and len(self.buffer) > self._settings.agent.n_step * self.buffer.num_streams:
+        if updates <= 0:
+            return
+        if len(self.buffer) >= self._settings.steps_to_learn_from:
             self._loss = self._dqn.learn(updates)
+        elif self._loss is None and self._settings.replay.max_bytes:
+            self._check_budget()
+
+    def _check_budget(self) -> None:
+        """What a budget holds depends on the frames, so only the steps themselves can tell."""
+        stats, needed = self.buffer.stats(), self._settings.steps_to_learn_from
+        if stats.steps < min(stats.steps_added, needed):
+            raise replay_tf.InvalidArgumentError(
+                f"replay.max_bytes = {self._settings.replay.max_bytes:,} holds only "
+                f"{stats.steps:,} step(s), and an update needs {needed:,}; raise it"
+            )
 
     def _round_steps(self) -> int:
         return self._settings.actors.count * self._settings.actors.steps_per_refresh
@@ -140,7 +158,7 @@ class Run:
         spec = replay_tf.gymnasium_spec(environment.observation_space, environment.action_space)
         sampler = replay_tf.Prioritized(replay.alpha, self._beta) if replay.prioritized else None
         options: dict[str, Any] = {
-            "num_streams": max(actors.count, 1),
+            "num_streams": actors.streams,
             "sampler": sampler or replay_tf.Uniform(),
             "codec": replay.codec,
             "max_bytes": replay.max_bytes,
@@ -175,6 +193,7 @@ class Run:
 
     def _save(self) -> None:
         self._saved_steps.assign(self._steps)
+        self._saved_scores.assign([*_NO_SCORES, *self._scores][-_RECENT_GAMES:])
         try:
             self._checkpoints.save(self._steps)
         except tf.errors.OpError as error:

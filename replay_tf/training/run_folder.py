@@ -1,39 +1,37 @@
 """The folder of a run: what it plays, its checkpoints and its summaries. Imports no TensorFlow."""
 
 import json
-from pathlib import Path
 
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.file_system import Location
+from replay_tf.tf import checkpoint_paths
 
 CHECKPOINTS, SUMMARIES = "checkpoints", "summaries"
 _RECORD = "run.json"
+_MAX_RECORD_BYTES = 1 << 16
 
 
-def claim(root: Path, game: str) -> None:
+def claim(root: Location, game: str) -> None:
     """Makes `root` the folder of a run of `game`, unless it has saved a run of another."""
-    if "[" in str(root):
-        raise InvalidArgumentError(
-            f"TensorFlow cannot read checkpoints back from {root}, which has a '[' in it; "
-            "choose another --root_dir"
-        )
+    if fault := checkpoint_paths.fault(root):
+        raise InvalidArgumentError(f"{fault}; choose another --root_dir, or rename the folder")
     record = root / _RECORD
     try:
         if (root / CHECKPOINTS / "checkpoint").exists() and record.exists():
             _check_game(record, game)
         for folder in (CHECKPOINTS, SUMMARIES):
-            (root / folder).mkdir(parents=True, exist_ok=True)
-        unfinished = record.with_suffix(".tmp")
-        unfinished.write_text(json.dumps({"game": game}), encoding="utf-8")
-        unfinished.replace(record)
+            (root / folder).make_folder()
+        record.write([json.dumps({"game": game}).encode()])
     except OSError as error:
         raise InvalidArgumentError(
-            f"cannot write to the folder {root}: {error.strerror}; choose another --root_dir"
+            f"cannot write to the folder {root}: {error.strerror or error}; "
+            "choose another --root_dir"
         ) from None
 
 
-def _check_game(record: Path, game: str) -> None:
+def _check_game(record: Location, game: str) -> None:
     try:
-        played = json.loads(record.read_text(encoding="utf-8"))["game"]
+        played = json.loads(record.read_bytes(_MAX_RECORD_BYTES))["game"]
     except (ValueError, KeyError, TypeError):
         raise InvalidArgumentError(f"{record} is damaged; delete it to resume anyway") from None
     if played != game:

@@ -37,7 +37,7 @@ class _Group:
 @dataclasses.dataclass
 class Environment(_Group):
     game: str = "pong"  # An ALE game, or the id of a Gymnasium environment with discrete actions.
-    sticky_action_probability: float = _setting(0.0, 0, 1)
+    sticky_action_probability: float | None = _setting(None, 0, 1)  # None: as the game's id says.
     episodic_life: bool = False
     clip_rewards: bool = True
 
@@ -90,6 +90,10 @@ class Actors(_Group):
     ray_address: str | None = None
     steps_per_refresh: int = _setting(200, 1)
 
+    @property
+    def streams(self) -> int:
+        return max(self.count, 1)
+
 
 @dataclasses.dataclass
 class Train(_Group):
@@ -112,3 +116,23 @@ class Settings:
     replay: Replay
     actors: Actors
     train: Train
+
+    def __post_init__(self) -> None:
+        """Refuses what could never make an update. Ending within the warm-up is no mistake."""
+        least = (self.agent.n_step + 1) * self.actors.streams
+        if self.replay.capacity < least:
+            raise InvalidArgumentError(
+                f"replay.capacity = {self.replay.capacity:,} is too small to learn from: "
+                f"agent.n_step = {self.agent.n_step} with {self.actors.streams:,} actor(s) needs "
+                f"at least {least:,}"
+            )
+        if self.train.warmup_steps < self.train.steps < self.train.steps_per_update:
+            raise InvalidArgumentError(
+                f"train.steps_per_update = {self.train.steps_per_update:g} is more than the run's "
+                f"{self.train.steps:,} steps, so there would be no update"
+            )
+
+    @property
+    def steps_to_learn_from(self) -> int:
+        """With this many stored, some stream has the n + 1 that an n-step transition takes."""
+        return self.agent.n_step * self.actors.streams + 1

@@ -1,4 +1,6 @@
+import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -40,6 +42,47 @@ def test_damage_gives_one_line_and_a_failing_status(tmp_path, capsys, name):
     assert main(["inspect", str(tmp_path / name)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "damaged" in line
+
+
+@pytest.mark.parametrize("target", ["file", "ckpt-1", "ckpt-1.index", "checkpoint", ""])
+def test_it_reads_and_draws_under_a_scheme(tmp_path, monkeypatch, capsys, target):
+    monkeypatch.chdir(tmp_path)
+    folder = f"ram://{tmp_path.name}"
+    example().save(f"{folder}/file")
+    tf.train.Checkpoint(replay=example()).save(f"{folder}/ckpt")
+    pictures = [f"--{kind}={folder}/pictures/x.{kind}" for kind in ("png", "gif")]
+    assert main(["inspect", f"{folder}/{target}", "--json", *pictures]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"] == 10
+    assert not os.listdir(tmp_path)
+    for kind in ("png", "gif"):
+        with tf.io.gfile.GFile(f"{folder}/pictures/x.{kind}", "rb") as file:
+            assert Image.open(io.BytesIO(file.read())).format == kind.upper()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["~nobody_here/x"], "home folder that does not exist"),
+        (["file", "--png=~nobody_here/x"], "home folder that does not exist"),
+        (["file", "--gif=nowhere://x"], "no file system for nowhere://"),
+        (["ram://nothing/here"], "no run, checkpoint or saved buffer at ram://nothing/here"),
+        (["a[1]"], "has a '[' in it; move or rename it"),
+        (["a\\b/ckpt-1"], "has a '\\' in it; move or rename it"),
+    ],
+)
+def test_a_path_that_cannot_work_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    example().save("file")
+    for folder in ("a[1]", "a\\b"):
+        tf.train.Checkpoint(replay=example()).save(f"{folder}/ckpt")
+    assert main(["inspect", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_checkpoint_under_a_wildcard_can_be_read(tmp_path):
+    tf.train.Checkpoint(replay=example()).save(str(tmp_path / "why?" / "ckpt"))
+    assert main(["inspect", str(tmp_path / "why?")]) == 0
 
 
 def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from replay_tf.cli.main import main
-from tests.helpers import HAS_TF_AGENTS, ROOT
+from tests.helpers import HAS_TF_AGENTS, ROOT, run_python
 
 COMMAND = [sys.executable, "-m", "replay_tf.cli.main"]
 
@@ -39,16 +40,22 @@ def test_pong_trains_quietly_and_resumes(tmp_path, capsys):
     assert "plays 'pong', not 'breakout'" in capsys.readouterr().err
 
 
-def evaluation_score(output):
-    return float(re.search(r"evaluation +mean ([\d.]+).* over 20 ", output)[1])
+@pytest.mark.tf_agents
+@pytest.mark.long
+def test_cartpole_is_learnt(tmp_path, monkeypatch):
+    for pool in ("INTRA", "INTER"):  # With one thread and one seed, every run is the same run.
+        monkeypatch.setenv(f"TF_NUM_{pool}OP_THREADS", "1")
+    output = replay_tf("train", "--config=dqn_cartpole", f"--root_dir={tmp_path}")
+    assert float(re.search(r"evaluation +mean ([\d.]+).* over 20 ", output)[1]) >= 195
 
 
 @pytest.mark.tf_agents
 @pytest.mark.long
-def test_cartpole_is_learnt_across_a_sigint_and_a_sigterm(tmp_path):
+def test_a_sigint_and_a_sigterm_each_save_the_run(tmp_path, capsys):
     import tensorflow as tf
 
-    train, reached = ["train", "--config=dqn_cartpole", f"--root_dir={tmp_path}"], 0
+    train = ["train", "--config=dqn_cartpole", f"--root_dir={tmp_path}", "--steps=90000"]
+    reached = 0
     for number in (signal.SIGINT, signal.SIGTERM):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen([*COMMAND, *train], text=True, cwd=ROOT, **pipes) as child:
@@ -58,12 +65,8 @@ def test_cartpole_is_learnt_across_a_sigint_and_a_sigterm(tmp_path):
         assert child.returncode == 0 and "stopped early" in output
         assert (f"resumed at {reached:,}" in output) == (reached > 0)
         reached = int(output.split()[1].replace(",", ""))
-    score = evaluation_score(replay_tf(*train))
-    if score < 195:  # DQN now and then ends badly, and where the signals land is chance.
-        score = evaluation_score(
-            replay_tf(*train[:2], f"--root_dir={tmp_path / 'again'}", "--gin_param=train.seed=1")
-        )
-    assert score >= 195
+        figures = inspected(tmp_path, capsys)
+        assert figures["steps"] - figures["episodes"] == reached
     files = (tmp_path / "summaries").iterdir()
     events = (e for file in files for e in tf.compat.v1.train.summary_iterator(str(file)))
     tags = {value.tag for event in events for value in event.summary.value}
@@ -77,6 +80,35 @@ def test_ape_x_trains_from_actor_processes(tmp_path, capsys):
     figures = inspected(tmp_path, capsys)
     assert (figures["num_streams"], figures["steps"] - figures["episodes"]) == (2, 1400)
     assert figures["prioritized"] and 0 < figures["mean_priority"] != 1
+
+
+@pytest.mark.tf_agents
+def test_a_run_can_live_under_a_scheme(tmp_path):
+    """In a new process, where the path itself loads TensorFlow, and with no OpenCV."""
+    code = """
+        import os, sys
+        sys.modules["cv2"] = None
+        os.environ.pop("TF_USE_LEGACY_KERAS", None)
+        from replay_tf.cli.main import main
+        os.chdir(sys.argv[1])
+        train = ["train", "--config=dqn_pong", "--root_dir=ram://runs/pong/"]
+        print(main([*train, "--steps=10"]), main([*train, "--steps=20"]))
+        print(main(["inspect", "ram://runs/pong"]))
+        print("another game:", main([*train, "--gin_param=environment.game=qbert"]))
+    """
+    output = run_python(code, tmp_path)
+    assert not os.listdir(tmp_path)
+    assert "20, resumed at 10" in output and "ram://runs/pong/checkpoints/ckpt-20" in output
+    assert "another game: 1" in output
+
+
+@pytest.mark.tf_agents
+def test_a_budget_that_holds_too_few_steps_to_learn_from_is_refused(tmp_path, capsys):
+    bindings = ["replay.max_bytes=1e6", "replay.codec='none'", "agent.n_step=200"]
+    bindings += ["train.warmup_steps=300", "network.dense=(8,)"]
+    train = ["train", "--config=dqn_pong", f"--root_dir={tmp_path}", "--steps=400"]
+    assert main([*train, *(f"--gin_param={binding}" for binding in bindings)]) == 1
+    assert "replay.max_bytes = 1,000,000 holds only" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.skipif(HAS_TF_AGENTS, reason="TF-Agents is installed")
@@ -98,14 +130,35 @@ def test_without_tf_agents_the_recipe_is_given(tmp_path, capsys):
         ("--gin_param=environment.game=cartpole", "did you mean 'CartPole-v1'"),
         ("--steps=many", "train.steps must be a whole number"),
         ("--root_dir=run[1]", "has a '[' in it"),
+        ("--root_dir=run\\1", "has a '\\' in it"),
+        ("--root_dir=run*", "has a '*' in it"),
+        ("--root_dir=run?", "has a '?' in it"),
+        ("--root_dir=run\udcff", "is not UTF-8"),
+        ("--root_dir=~nobody_here/x", "home folder that does not exist"),
+        ("--config=~nobody_here/x", "home folder that does not exist"),
+        ("--root_dir=nowhere://x", "no file system for nowhere://"),
+        ("--gin_param=replay.capacity=1", "needs at least 2"),
         ("--step=3", "did you mean --steps"),
         (f"--root_dir={__file__}/run", "cannot write to the folder"),
     ],
 )
-def test_a_mistake_gets_one_line_with_the_nearest_choice(tmp_path, capsys, change, message):
-    assert main(["train", "--config=dqn_pong", f"--root_dir={tmp_path}", change]) != 0
+def test_a_mistake_gets_one_line_with_the_nearest_choice(
+    tmp_path, monkeypatch, capsys, change, message
+):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--config=dqn_pong", "--root_dir=run", "--steps=5", change]) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("game", ["combat", "joust", "ALE/MazeCraze-v5", "warlords"])
+def test_a_game_that_would_end_the_process_gets_one_line(tmp_path, game):
+    train = ["train", "--config=dqn_pong", f"--root_dir={tmp_path}"]
+    command = [*COMMAND, *train, f"--gin_param=environment.game={game}"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 1
+    assert re.fullmatch(r"replay-tf: ale-py does not offer .*\n", done.stderr)
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["inspect"], ["bench"]])

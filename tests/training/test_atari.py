@@ -1,8 +1,10 @@
+import gymnasium
 import numpy as np
 import pytest
 
 from replay_tf import InvalidArgumentError
 from replay_tf.training.atari import Atari
+from replay_tf.training.config_files import load_settings
 from replay_tf.training.environments import canonical_name, make_environment
 from replay_tf.training.settings import Environment
 
@@ -24,6 +26,52 @@ def test_observations_are_sliding_stacks_that_open_with_a_repeated_frame():
 )
 def test_a_game_can_be_named_in_any_usual_way(name):
     assert canonical_name(name) == "space_invaders"
+
+
+@pytest.mark.parametrize(
+    ("game", "size"),
+    [("pong", 84), ("ms_pacman", 84), ("riverraid", 64), ("air_raid", 84), ("carnival", 105)],
+)
+def test_a_frame_is_the_average_over_its_area_of_the_screen(game, size):
+    environment = Atari(game, size=size, frame_skip=1)
+    environment.reset()
+    for _ in range(3):
+        for _ in range(100):
+            frame = environment.step(environment.action_space.sample())[0][..., -1]
+        exact = environment._ale.getScreenGrayscale()
+        assert len(np.unique(exact)) > 2
+        for _ in range(2):  # Cut each pixel into `size` slices, and share those out evenly.
+            exact = exact.repeat(size, 0).reshape(size, len(exact), -1).mean(1).T
+        assert np.abs(frame - exact).max() <= 0.5 + 1e-9
+
+
+def sticky_probability(*bindings):
+    settings = load_settings("dqn_pong", bindings).environment
+    return make_environment(settings, 0)._ale.getFloat("repeat_action_probability")
+
+
+@pytest.mark.parametrize(
+    "game", ["ALE/Pong-v5", "Pong-v0", "Pong-v4", "PongNoFrameskip-v0", "PongNoFrameskip-v4"]
+)
+def test_actions_are_as_sticky_as_ale_py_registers_the_id(game):
+    registered = gymnasium.spec(game).kwargs["repeat_action_probability"]
+    assert sticky_probability(f"environment.game={game}") == registered
+
+
+@pytest.mark.parametrize(
+    ("game", "bound", "expected"),
+    [
+        ("pong", None, 0),
+        ("ale/pong", None, 0.25),
+        ("PongDeterministic-v0", None, 0.25),
+        ("PongDeterministic-v4", None, 0),
+        ("ALE/Pong-v5", 0, 0),
+        ("Pong-v4", 0.5, 0.5),
+    ],
+)
+def test_stickiness_follows_the_name_unless_it_is_bound(game, bound, expected):
+    binding = [f"environment.sticky_action_probability={bound}"] * (bound is not None)
+    assert sticky_probability(f"environment.game={game}", *binding) == expected
 
 
 def test_an_environment_that_dqn_cannot_play_is_refused():

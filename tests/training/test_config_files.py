@@ -69,3 +69,28 @@ def test_a_bad_config_gets_one_line(tmp_path, text, message):
 def test_macros_work(tmp_path):
     (tmp_path / "macro.gin").write_text("LENGTH = 77\ntrain.steps = %LENGTH")
     assert load_settings(str(tmp_path / "macro.gin")).train.steps == 77
+
+
+@pytest.mark.parametrize(("actors", "least"), [(0, 6), (4, 24)])
+def test_a_capacity_that_could_never_give_a_transition_is_refused(actors, least):
+    bindings = ["agent.n_step=5", f"actors.count={actors}"]
+    for capacity in (2, least - 1):
+        with pytest.raises(InvalidArgumentError, match=f"replay.capacity.*at least {least}"):
+            load_settings("dqn_pong", [*bindings, f"replay.capacity={capacity}"])
+    enough = load_settings("dqn_pong", [*bindings, f"replay.capacity={least}"])
+    assert enough.replay.capacity == least
+
+
+def test_updates_further_apart_than_the_run_is_long_are_refused_unless_it_only_warms_up():
+    with pytest.raises(InvalidArgumentError, match="no update"):
+        load_settings("dqn_pong", ["train.steps_per_update=1e9"])
+    assert load_settings("dqn_pong", ["train.steps=3"]).train.steps == 3
+
+
+def test_a_config_and_what_it_includes_can_be_under_a_scheme():
+    import tensorflow as tf
+
+    for name, text in {"mine": "include 'base.gin'", "base": "train.steps = 77"}.items():
+        with tf.io.gfile.GFile(f"ram://configs/{name}.gin", "w") as file:
+            file.write(text)
+    assert load_settings("ram://configs/mine").train.steps == 77

@@ -1,0 +1,211 @@
+"""The one way to a user's files: the local disk, or `tf.io.gfile` for a path with a scheme."""
+
+import abc
+import contextlib
+import dataclasses
+import importlib
+import os
+import pathlib
+import re
+import secrets
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from replay_tf.core.errors import InvalidArgumentError
+
+PathLike = str | bytes | os.PathLike
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(/+)")  # One letter would be a Windows drive.
+_MAX_STEM_BYTES = 255 - len("..01234567.tmp")
+_ABANDONED_SECONDS = 3600
+
+
+@dataclasses.dataclass(frozen=True)
+class Location(abc.ABC):
+    """A file or a folder, which need not exist. What goes wrong with it is an `OSError`."""
+
+    path: str
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Location":
+        return type(self)(self._join(name))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def with_ending(self, ending: str) -> "Location":
+        return type(self)(self.path + ending)
+
+    def read_bytes(self, most: int) -> bytes:
+        with self.opened() as (file, _):
+            return file.read(most)
+
+    def write(self, chunks: Iterable[Any]) -> None:
+        """Replaces the file all at once, or not at all. Its folder is made if need be."""
+        target = self.resolved()
+        if target.is_folder():
+            raise IsADirectoryError(f"cannot save to {target}: it is a folder; name a file in it")
+        target.parent.make_folder()
+        stem = os.fsencode(target.name)[:_MAX_STEM_BYTES].decode(errors="ignore")
+        _remove_abandoned(target.parent, stem)
+        unfinished = target.parent / f".{stem}.{secrets.token_hex(4)}.tmp"
+        try:
+            target._write_through(unfinished, chunks)
+        finally:
+            with contextlib.suppress(OSError):
+                unfinished.remove()
+
+    def resolved(self) -> "Location":
+        """Absolute, and without links."""
+        return self
+
+    @property
+    @abc.abstractmethod
+    def parent(self) -> "Location": ...
+
+    @abc.abstractmethod
+    def exists(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abc.abstractmethod
+    def children(self) -> list["Location"]: ...
+
+    @abc.abstractmethod
+    def modified(self) -> float:
+        """In seconds since the epoch, or 0 if the file system keeps no times."""
+
+    @abc.abstractmethod
+    def opened(self) -> contextlib.AbstractContextManager[tuple[Any, int]]:
+        """The file, for reading bytes, and its size."""
+
+    @abc.abstractmethod
+    def make_folder(self) -> None: ...
+
+    @abc.abstractmethod
+    def remove(self) -> None: ...
+
+    @abc.abstractmethod
+    def _join(self, name: str) -> str: ...
+
+    @abc.abstractmethod
+    def _write_through(self, unfinished: "Location", chunks: Iterable[Any]) -> None:
+        """Writes a new file beside this one, and renames it to this one."""
+
+
+class LocalLocation(Location):
+    def resolved(self) -> Location:
+        return LocalLocation(os.path.realpath(self))
+
+    @property
+    def parent(self) -> Location:
+        return LocalLocation(str(pathlib.Path(self).parent))
+
+    def exists(self) -> bool:
+        return pathlib.Path(self).exists()
+
+    def is_file(self) -> bool:
+        return pathlib.Path(self).is_file()
+
+    def is_folder(self) -> bool:
+        return pathlib.Path(self).is_dir()
+
+    def children(self) -> list[Location]:
+        return [self / name for name in os.listdir(self)]
+
+    def modified(self) -> float:
+        return os.stat(self).st_mtime
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[tuple[Any, int]]:
+        with open(self, "rb") as file:
+            yield file, os.fstat(file.fileno()).st_size
+
+    def make_folder(self) -> None:
+        os.makedirs(self, exist_ok=True)
+
+    def remove(self) -> None:
+        os.unlink(self)
+
+    def _join(self, name: str) -> str:
+        return str(pathlib.Path(self, name))
+
+    def _write_through(self, unfinished: Location, chunks: Iterable[Any]) -> None:
+        old = os.stat(self) if self.exists() else None
+        if old and not stat.S_ISREG(old.st_mode):
+            raise OSError(f"cannot save to {self}: it is not a regular file")
+        # Private until it has the old file's owner and mode: an open file outlives a chmod.
+        mode = 0o600 if old else 0o666
+        with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+            if old:
+                _copy_access(old, unfinished)
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, self)
+        with contextlib.suppress(OSError):  # Windows cannot sync a folder.
+            folder = os.open(self.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def locate(path: PathLike, folder: Location | None = None) -> Location:
+    """Where a path that a user gave leads. A relative one starts from `folder`, if there is one."""
+    text = os.fsdecode(path)
+    if text.startswith("file:///"):  # tf.io.gfile could neither sync it nor keep its mode.
+        text = text.removeprefix("file://")
+    elif scheme := _SCHEME.match(text):
+        if scheme[1] != "/":
+            # By name and only now: the core, and whoever has only local paths, needs no TensorFlow.
+            return importlib.import_module("replay_tf.tf.gfile").located(text)
+        if isinstance(path, pathlib.PurePath):
+            raise InvalidArgumentError(
+                f"{text} looks like a URL from which pathlib took a slash; pass it as a string"
+            )
+    local = local_path(text)
+    return folder / str(local) if folder and not local.is_absolute() else LocalLocation(str(local))
+
+
+def local_path(text: str) -> pathlib.Path:
+    """With `~` expanded."""
+    try:
+        return pathlib.Path(text).expanduser()
+    except RuntimeError:
+        raise InvalidArgumentError(
+            f"{text} starts in a home folder that does not exist; "
+            "if the ~ is part of a name, give the full path"
+        ) from None
+
+
+def _copy_access(old: os.stat_result, new: Location) -> None:
+    """As far as the user's rights and the file system allow."""
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(new, owner, group)
+    with contextlib.suppress(OSError):
+        os.chmod(new, stat.S_IMODE(old.st_mode))
+
+
+def _remove_abandoned(folder: Location, stem: str) -> None:
+    """Removes what killed saves left behind. A save in progress keeps its file fresh."""
+    pattern = re.compile(rf"\.{re.escape(stem)}\.[0-9a-f]{{8}}\.tmp")
+    with contextlib.suppress(OSError):
+        for other in folder.children():
+            if pattern.fullmatch(other.name):
+                if 0 < other.modified() < time.time() - _ABANDONED_SECONDS:
+                    other.remove()
