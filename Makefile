@@ -5,7 +5,7 @@ PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
 LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
-LOWEST_TESTS ?= -m 'not long' tests/core/test_episodes.py tests/tf/test_formats.py tests/training \
+LOWEST_TESTS ?= -m 'not long' tests/core/test_storage.py tests/tf/test_formats.py tests/training \
   tests/cli/test_inspect.py tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 
 # uv compiles no bytecode, and without any, each process of a test takes ten seconds more to start.
@@ -52,7 +52,7 @@ $(LOWEST_VENV)/.installed: setup.py
 	$(PYTHON) -m venv --clear $(LOWEST_VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct setup.py \
-	  --output-file $(LOWEST_VENV)/lowest.txt
+	  --extra snappy --output-file $(LOWEST_VENV)/lowest.txt
 	$(INSTALL) --constraint $(LOWEST_VENV)/lowest.txt --editable '.[test]'
 	touch $@
 

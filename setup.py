@@ -37,7 +37,7 @@ setup(
     install_requires=[
         "absl-py>=1.0",
         "ale-py>=0.10",
-        "gin-config>=0.4",
+        "gin-config>=0.5",
         "gymnasium>=1.0",
         "numba>=0.61",
         "numpy>=1.24",
@@ -52,7 +52,7 @@ setup(
         f"tensorboard>=2.16; {WITHOUT_TF_AGENTS}",
     ],
     extras_require={
-        "snappy": ["cramjam"],
+        "snappy": ["cramjam>=2.5"],
         "ray": ["ray"],
         "bench": [
             "cpprb",

@@ -4,7 +4,7 @@ import os
 
 from replay_tf.core.file_system import Location
 
-# TensorFlow takes a checkpoint's path for a pattern. With these, the pattern misses the path itself.
+# TensorFlow takes a checkpoint's path for a pattern. With these, it misses the path itself.
 _UNREADABLE = "[" if os.sep == "\\" else "[\\"
 # With these it fits other folders too, whose checkpoints a manager would delete along with its own.
 _WILDCARDS = "*?"

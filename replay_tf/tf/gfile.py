@@ -19,7 +19,7 @@ _OS_ERRORS = {
 
 def located(url: str) -> Location:
     scheme, _, rest = url.partition("://")
-    known = sorted(filter(None, tf.io.gfile.get_registered_schemes()))
+    known = sorted(name for name in tf.io.gfile.get_registered_schemes() if name)
     if scheme not in known:
         raise InvalidArgumentError(
             f"TensorFlow has no file system for {scheme}://, only for {', '.join(known)}; "
