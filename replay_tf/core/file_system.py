@@ -181,7 +181,9 @@ def locate(path: PathLike, folder: Location | None = None) -> Location:
 
 
 def local_path(text: str) -> pathlib.Path:
-    """With `~` expanded."""
+    """With `~` expanded, for what only the local disk can hold."""
+    if (scheme := _SCHEME.match(text)) and scheme[1] != "/":
+        raise InvalidArgumentError(f"{text} has a scheme, but must be a path on the local disk")
     try:
         return pathlib.Path(text).expanduser()
     except RuntimeError:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import replay_tf
 from replay_tf import ArraySpec, InvalidArgumentError, ReplayBuffer, SnapshotError
+from replay_tf.core.file_system import local_path
 from replay_tf.core.snapshots.stream import Snapshot
 from tests.helpers import INT, everything, filled
 
@@ -94,6 +95,11 @@ def test_a_path_that_leads_nowhere_is_refused(ram, path, message):
         with pytest.raises(InvalidArgumentError, match=message):
             use(path)
     assert not os.listdir()
+
+
+def test_a_url_is_never_taken_for_a_local_path():
+    with pytest.raises(InvalidArgumentError, match="local disk"):
+        local_path("ram://a/b")
 
 
 @pytest.mark.tf_agents
