@@ -49,7 +49,7 @@ setup(
         f"tf-agents>=0.19,<0.20; {WITH_TF_AGENTS}",
         f"tensorflow>=2.16; {WITHOUT_TF_AGENTS}",
         # tf.summary needs it, and the newest TensorFlow no longer brings it.
-        f"tensorboard>=2.16; {WITHOUT_TF_AGENTS}",
+        f"tensorboard>=2.16.2; {WITHOUT_TF_AGENTS}",
     ],
     extras_require={
         "snappy": ["cramjam>=2.5"],

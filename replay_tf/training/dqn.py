@@ -1,5 +1,6 @@
 """TF-Agents' DQN agent and its stock `Learner`, fed from a buffer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -44,6 +45,8 @@ class Dqn:
         )
         self._batches = _TimedIterator(arguments.pop("experience_dataset_fn")())
         arguments["run_optimizer_variable_init"] = False
+        if write_back := arguments.get("after_train_strategy_step_fn"):
+            arguments["after_train_strategy_step_fn"] = self._batches.waiting_for(write_back)
         self._learner = learner.Learner(
             str(root),
             self.updates,
@@ -67,6 +70,17 @@ class _TimedIterator:
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._iterator = iter(dataset)
         self.seconds = tf.Variable(0, dtype=tf.float64, trainable=False)
+
+    def waiting_for(self, hook: Callable[..., None]) -> Callable[..., None]:
+        """The hook, made to finish before the next draw. Otherwise timing would decide the run."""
+
+        def finished_first(**arguments: Any) -> None:
+            hook(**arguments)
+            # TensorFlow orders the clock after the hook, but the Learner's loop only by variables.
+            with tf.control_dependencies([tf.timestamp()]):
+                self.seconds.assign_add(0)
+
+        return finished_first
 
     def __next__(self) -> Any:
         started = tf.timestamp()
