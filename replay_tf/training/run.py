@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import math
+import random
 import statistics
 import threading
 import time
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
 from tqdm import tqdm
@@ -47,7 +49,9 @@ class Run:
 
     def __init__(self, settings: Settings, root: Location) -> None:
         self._settings = settings
-        tf.keras.utils.set_random_seed(settings.train.seed)
+        # After Keras's own set_random_seed, older tf-keras can make no layer on Python 3.12.
+        for set_seed in (random.seed, np.random.seed, tf.random.set_seed):
+            set_seed(settings.train.seed)
         environment = make_environment(settings.environment, settings.train.seed)
         self._steps = 0
         self._saved_steps = tf.Variable(0, dtype=tf.int64)
