@@ -5,7 +5,6 @@ takes 35 minutes, and the first 25 minutes more; --games=pong --suites=atari tak
 """
 
 import importlib.util
-from pathlib import Path
 
 from absl import flags
 
@@ -16,6 +15,7 @@ from replay_tf.benchmarks.workloads import GAMES
 from replay_tf.cli.arguments import parse
 from replay_tf.core import limits
 from replay_tf.core.errors import nearest
+from replay_tf.core.file_system import local_path
 from replay_tf.training.atari import rom_name
 
 
@@ -42,6 +42,6 @@ def main(arguments: list[str]) -> int:
         raise ImportError("the benchmarks need psutil; the `bench` extra has it and the peers")
     games = tuple(map(rom_name, values.games or GAMES))
     scale = limits.real_number("--scale", values.scale, 0, 100)
-    options = Options(str(Path(values.recordings).expanduser()), games, scale, values.reverb)
-    print(suites.run(values.suites, options, Path(values.output).expanduser()).as_markdown())
+    options = Options(str(local_path(values.recordings)), games, scale, values.reverb)
+    print(suites.run(values.suites, options, local_path(values.output)).as_markdown())
     return 0

@@ -45,6 +45,13 @@ def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize("flag", ["--output=~nobody_here/x", "--recordings=ram://frames"])
+def test_a_folder_that_cannot_work_gets_one_line(flag, capsys):
+    assert main(["bench", flag]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert flag.partition("=")[2] in line
+
+
 def test_a_missed_target_says_so():
     report = Report()
     report.at_most("small", 2, 1)
