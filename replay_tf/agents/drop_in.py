@@ -7,23 +7,25 @@ import numpy as np
 import tensorflow as tf
 from tf_agents.replay_buffers import replay_buffer
 
-from replay_tf.core import limits
+from replay_tf.agents.requests import Request, request_of
+from replay_tf.core import samplers
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.contents import Stats
-from replay_tf.core.recipes import Recipe
+from replay_tf.core.errors import InvalidStepError
+from replay_tf.core.layout import Leaf
 from replay_tf.core.snapshots import buffers
 from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.core.views import Step, Window
+from replay_tf.core.specs import conformed, stretched
 from replay_tf.tf.checkpoints import Checkpointed
-from replay_tf.tf.ops import call_op, unconverted
+from replay_tf.tf.ops import add_op, call_op, unconverted
 
 
 class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     """TF-Agents' buffer interface over a core `Buffer`."""
 
-    def __init__(self, core: Buffer, stateful_dataset: bool = False) -> None:
+    def __init__(self, core: Buffer, is_seeded: bool, stateful_dataset: bool = False) -> None:
         super().__init__(core.layout.data_spec, core.shape.capacity, stateful_dataset)
-        self._core = core
+        self._core, self._is_seeded = core, is_seeded
         self._track_snapshot()
 
     @property
@@ -37,11 +39,32 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.stats().summary()}>"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._ensure_seeded()
+        return super().__reduce_ex__(protocol)
+
     def _capture(self) -> Snapshot:
+        self._ensure_seeded()
         return buffers.capture(self._core)
 
     def _restorer(self, size: int) -> Loader:
+        self._ensure_seeded()  # Or the first draw would replace the generator that is restored.
         return buffers.restorer(self._core, size)
+
+    def _global_seed(self) -> int | None:
+        """A seed from the global generator that the original draws from."""
+        raise NotImplementedError
+
+    def _ensure_seeded(self) -> None:
+        """Done at the generator's first use: a program may set its seeds after making a buffer."""
+        if not self._is_seeded:
+            with self._core.lock:
+                self._core.contents.random = samplers.seeded_random(self._global_seed())
+                self._is_seeded = True
+
+    def _request(self, sample_batch_size: Any, num_steps: Any) -> tuple[Request, list]:
+        self._ensure_seeded()
+        return request_of(self._core, sample_batch_size, num_steps)
 
     def _num_frames_op(self) -> tf.Tensor:
         count = lambda core: [np.int64(core.size())]  # noqa: E731
@@ -56,30 +79,26 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
         return core.layout.nest.pack(call_op(core, Buffer.gather_all, [], outputs, "gather_all"))
 
 
-class Request:
-    """A `sample_batch_size` and a `num_steps`. Where one is None, the result lacks its axis."""
+class LenientAdds:
+    """Also takes the steps that an original takes, where no value changes on the way."""
 
-    def __init__(self, core: Buffer, sample_batch_size: Any, num_steps: Any) -> None:
-        self.steps = _optional_size("num_steps", num_steps, limits.MAX_VIEW_STEPS)
-        self.batch = _optional_size("sample_batch_size", sample_batch_size, limits.MAX_BATCH_BYTES)
-        self.recipe: Recipe = core.recipe(Step() if self.steps is None else Window(self.steps))
-        self.count = self.recipe.checked_size(self.batch or 1)
-        self.outer_shape = tuple(size for size in (self.batch, self.steps) if size is not None)
-        self.nest = core.layout.nest
-        self.specs = [leaf.spec for leaf in core.layout.leaves]
+    def __init__(self, broadcasts: bool) -> None:
+        self._broadcasts = broadcasts
 
-    def outputs(self, outer_shape: tuple | None = None) -> list[tuple[tuple, Any]]:
-        outer = self.outer_shape if outer_shape is None else outer_shape
-        return [((*outer, *spec.shape), spec.dtype) for spec in self.specs]
+    def add(self, core: Buffer, leaves: list) -> np.ndarray:
+        try:
+            return core.add(leaves)
+        except InvalidStepError:
+            pass
+        pairs = zip(core.layout.leaves, leaves)
+        return core.add([self._conformed(*pair, core.shape.streams) for pair in pairs])
 
-    def shaped(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """Arrays that have a batch axis, without it if none was asked for."""
-        return arrays if self.batch else [array[0, ...] for array in arrays]
+    def op(self, core: Buffer, leaves: list) -> tf.Tensor:
+        return add_op(core, leaves, conform=self._conformed, add=self.add)
 
-    def unstacked(self, leaves: list) -> list[list]:
-        """For each of `num_steps`, its slice of every leaf."""
-        before = (slice(None),) if self.batch else ()
-        return [[leaf[(*before, time)] for leaf in leaves] for time in range(self.steps or 0)]
+    def _conformed(self, leaf: Leaf, value: Any, count: int) -> np.ndarray:
+        value = stretched(leaf.spec, value, count, self._broadcasts)
+        return conformed(leaf.path, leaf.spec, value, count, is_image=False)
 
 
 def preprocessed(
@@ -88,18 +107,11 @@ def preprocessed(
     """Applies `function` to each window of each batch. Elements are tuples of its arguments."""
     if request.batch is None:
         return dataset.map(function)
-    is_whole = tf.nest.flatten(dataset.element_spec)[0].shape[0] is not None
 
     @unconverted
     def by_window(*parts: Any) -> tf.data.Dataset:
-        windows = tf.data.Dataset.from_tensor_slices(parts)
-        return windows.map(function).batch(request.batch, drop_remainder=is_whole)
+        first = tf.nest.flatten(parts)[0]
+        size = first.shape[0] or tf.shape(first, tf.int64)[0]
+        return tf.data.Dataset.from_tensor_slices(parts).map(function).batch(size, True)
 
     return dataset.flat_map(by_window)
-
-
-def _optional_size(name: str, value: Any, most: int) -> int | None:
-    if value is None:
-        return None
-    known = tf.get_static_value(value) if tf.is_tensor(value) else value
-    return limits.whole_number(name, value if known is None else known, 1, most)

@@ -89,8 +89,8 @@ def _tf_buffer(node: Node, core: Buffer) -> _Saved:
     storage = node.at("_data_table", "_storage")
     _check_leaf_count(sum(part.has_value for _, part in storage.walk()) if storage else 0, core)
     readers = []
-    for leaf in core.layout.leaves:
-        names = ["_data_table", "_storage", *filter(None, leaf.path.split("/"))]
+    for leaf, route in zip(core.layout.leaves, core.layout.nest.routes()):
+        names = ["_data_table", "_storage", *map(str, route)]
         if node.at(*names) is None:
             raise _misfit(f"it lacks {named(leaf.path)}")
         table = node.value(*names)

@@ -5,21 +5,24 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import gin
 import numpy as np
 import tensorflow as tf
+from tf_agents.replay_buffers import py_hashed_replay_buffer, py_uniform_replay_buffer
 
-from replay_tf.agents.drop_in import DropIn, Request, preprocessed
+from replay_tf.agents.bindings import configurable_like
+from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
+from replay_tf.agents.requests import Request, request_of
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.kernels.rows import LAST
-from replay_tf.core.slabs import SlabPool, fresh_slab
+from replay_tf.core.slabs import fresh_slab
 from replay_tf.tf.datasets import endless
-from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
+from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
 _logger = logging.getLogger("replay_tf")
+_adds = LenientAdds(broadcasts=True)
 
 
 class _Sampler:
@@ -29,15 +32,20 @@ class _Sampler:
         self._has_warned = False
 
     def __call__(
-        self, core: Buffer, request: Request, allocate: Callable[[int], np.ndarray] = fresh_slab
+        self,
+        core: Buffer,
+        *sizes: np.ndarray,
+        request: Request,
+        allocate: Callable[[int], np.ndarray] = fresh_slab,
     ) -> list[np.ndarray]:
+        request = request.resolved(core, sizes)
         try:
-            arrays = core.sample(request.recipe, request.count, allocate)
+            arrays = request.sample(core, allocate)
         except NotEnoughDataError:
             if not core.size():
                 return self._zeros(core, request)
             # Either steps have just arrived, or there are too few, and this raises again.
-            arrays = core.sample(request.recipe, request.count, allocate)
+            arrays = request.sample(core, allocate)
         return request.shaped(arrays[: len(request.specs)])
 
     def _zeros(self, core: Buffer, request: Request) -> list[np.ndarray]:
@@ -50,7 +58,9 @@ class _Sampler:
         ]
 
 
-@gin.configurable(module="replay_tf")
+@configurable_like(
+    py_uniform_replay_buffer.PyUniformReplayBuffer, py_hashed_replay_buffer.PyHashedReplayBuffer
+)
 class PyHashedReplayBuffer(DropIn):
     """One stream of steps of any spec, with NumPy in and out. Samples are bare items.
 
@@ -69,9 +79,10 @@ class PyHashedReplayBuffer(DropIn):
         max_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            Buffer(data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed)
+        core = Buffer(
+            data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed
         )
+        super().__init__(core, seed is not None)
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
         self._sample = _Sampler()
 
@@ -85,17 +96,20 @@ class PyHashedReplayBuffer(DropIn):
         single_deterministic_pass: bool = False,
     ) -> tf.data.Dataset:
         """Items of shape `[sample_batch_size, num_steps, ...]`, less the axes that are None."""
-        request = Request(self._core, sample_batch_size, num_steps)
+        request, sizes = self._request(sample_batch_size, num_steps)
         if single_deterministic_pass:
-            dataset = self._single_pass(request, num_steps, num_parallel_calls)
+            dataset = self._single_pass(sample_batch_size, num_steps, num_parallel_calls)
         else:
+            request.prepare(self._core)
             sample = self._sample
 
-            def new_sampler() -> Callable[[Buffer], list[np.ndarray]]:
-                return functools.partial(sample, request=request, allocate=SlabPool())
+            def new_sampler() -> Callable[..., list[np.ndarray]]:
+                return functools.partial(sample, request=request, allocate=request.new_allocator())
 
-            outputs, pack = request.outputs(), request.nest.pack
-            dataset = endless(self._core, new_sampler, outputs, pack, num_parallel_calls)
+            outputs, pack = request.outputs(), request.nest.for_datasets().pack
+            dataset = endless(
+                self._core, new_sampler, outputs, pack, num_parallel_calls, inputs=sizes
+            )
         if sequence_preprocess_fn is None:
             return dataset
         # Wrapped, since tf.data spreads a plain tuple over a function's arguments.
@@ -103,23 +117,25 @@ class PyHashedReplayBuffer(DropIn):
         dataset = preprocessed(wrapped, request, lambda item: (sequence_preprocess_fn(item),))
         return dataset.map(unconverted(lambda item: item))
 
-    def _single_pass(self, request: Request, num_steps: Any, calls: Any) -> tf.data.Dataset:
+    def _single_pass(self, batch: Any, num_steps: Any, calls: Any) -> tf.data.Dataset:
         """Consecutive windows, oldest first. With one stream, a batch is of successive windows."""
-        windows = SinglePass(
-            self._core,
-            Request(self._core, None, num_steps),
-            drop_remainder=bool(request.batch and request.steps),
-        )
-        items = windows.dataset(self._core, calls).map(unconverted(lambda item, _: item))
-        return items.batch(request.batch) if request.batch else items
+        request, sizes = request_of(self._core, None, num_steps)
+        windows = SinglePass(self._core, request, batch is not None and num_steps is not None)
+        items = windows.dataset(self._core, sizes, calls).map(unconverted(lambda item, _: item))
+        if batch is None:
+            return items
+        return items.batch(tf.cast(batch, tf.int64))
+
+    def _global_seed(self) -> int:
+        return int(np.random.randint(1 << 62, dtype=np.int64))
 
     @unconverted
     def _add_batch(self, items: Any) -> Any:
         core = self._core
         leaves = core.layout.nest.flatten(items)
         if needs_op(leaves):
-            return add_op(core, leaves)
-        keys = core.add(leaves)
+            return _adds.op(core, leaves)
+        keys = _adds.add(core, leaves)
         if self._log_interval and keys[0] % self._log_interval == 0:
             _logger.info("Effective Replay buffer frame count: %d", self.stats().unique_frames)
         return None
@@ -128,12 +144,13 @@ class PyHashedReplayBuffer(DropIn):
     def _get_next(
         self, sample_batch_size: Any = None, num_steps: Any = None, time_stacked: bool = True
     ) -> Any:
-        request, sample = Request(self._core, sample_batch_size, num_steps), self._sample
-        if needs_op():
-            draw = functools.partial(sample, request=request)
-            leaves = call_op(self._core, draw, [], request.outputs(), "sample")
+        request, sizes = self._request(sample_batch_size, num_steps)
+        if needs_op(sizes):
+            request.prepare(self._core)
+            draw = functools.partial(self._sample, request=request)
+            leaves = call_op(self._core, draw, sizes, request.outputs(), "sample")
         else:
-            leaves = sample(self._core, request)
+            leaves = self._sample(self._core, *sizes, request=request)
         if time_stacked or num_steps is None:
             return request.nest.pack(leaves)
         return [request.nest.pack(step) for step in request.unstacked(leaves)]

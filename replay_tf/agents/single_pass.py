@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.agents.drop_in import Request
+from replay_tf.agents.requests import Request, static_value
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
@@ -27,9 +27,10 @@ class SinglePass:
         on_empty: Callable[[], None] | None = None,
     ) -> None:
         self._request, self._drop_remainder, self._on_empty = request, drop_remainder, on_empty
-        self._shift = request.steps or 1
-        if request.steps and window_shift is not None:
-            self._shift = limits.whole_number("dataset_window_shift", window_shift, 1, 1 << 62)
+        self._shift = None
+        if request.steps is not None and window_shift is not None:
+            shift = static_value(window_shift)
+            self._shift = limits.whole_number("dataset_window_shift", shift, 1, 1 << 62)
         for name, asked, held in (
             ("sample_batch_size", request.batch, core.shape.streams),
             ("num_steps", request.steps, core.shape.stream_capacity),
@@ -41,41 +42,51 @@ class SinglePass:
                 )
         self._whole_windows = drop_remainder or request.batch is not None
 
-    def dataset(self, core: Buffer, num_parallel_calls: Any) -> tf.data.Dataset:
-        """Of (items, ids). What is stored is looked up anew by each iterator."""
+    def dataset(self, core: Buffer, sizes: list, num_parallel_calls: Any) -> tf.data.Dataset:
+        """Of (items, ids). What is stored, and the request's `sizes`, are read by each iterator."""
         request = self._request
-        outer = [request.batch if self._drop_remainder else None] * (request.batch is not None)
-        outer += [request.steps if self._whole_windows else None] * (request.steps is not None)
-        outputs = [*request.outputs(tuple(outer)), (outer, tf.int64)]
+        is_whole = [self._drop_remainder] * (request.batch is not None) + [self._whole_windows]
+        outer = tuple(size if whole else None for size, whole in zip(request.outer_shape, is_whole))
+        outputs, nest = [*request.outputs(outer), (outer, tf.int64)], request.nest.for_datasets()
 
         def list_parts(owner: Buffer, _: Any) -> tf.Tensor:
-            return call_op(owner, self._parts, [], [((None, 4), tf.int64)], "list_parts")[0]
+            return call_op(owner, self._parts, sizes, [((None, 4), tf.int64)], "list_parts")[0]
 
         def read(owner: Buffer, part: tf.Tensor) -> tuple[Any, tf.Tensor]:
             *leaves, ids = call_op(owner, self._read, [part], outputs, "read_part")
-            return request.nest.pack(leaves), ids
+            return nest.pack(leaves), ids
 
         lists = mapped(tf.data.Dataset.range(1), core, list_parts)
         parts = lists.flat_map(unconverted(lambda rows: tf.data.Dataset.from_tensor_slices(rows)))
         return without_helper_threads(mapped(parts, core, read, num_parallel_calls))
 
-    def _parts(self, core: Buffer) -> list[np.ndarray]:
+    def _parts(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
         """Each element's first stream, stream count, first position and length."""
-        oldest, end = core.bounds()[0]
-        if oldest == end and self._on_empty:
-            self._on_empty()
-        group, steps = self._request.batch or 1, self._request.steps or 1
-        streams = core.shape.streams
-        firsts = np.arange(0, streams - (group - 1) * self._drop_remainder, group)
-        starts = np.arange(oldest, end - (steps - 1) * self._whole_windows, self._shift)
+        oldest, end = core.bounds()[0].tolist()
+        if oldest == end:
+            if self._on_empty:
+                self._on_empty()
+            return [np.zeros((0, 4), np.int64)]
+        request, streams = self._request.resolved(core, sizes), core.shape.streams
+        group, steps = (
+            limits.whole_number(f"{name} of a single pass", 1 if size is None else size, 1, 1 << 62)
+            for name, size in (("sample_batch_size", request.batch), ("num_steps", request.steps))
+        )
+        firsts = _range(0, streams - (group - 1) * self._drop_remainder, group)
+        starts = _range(oldest, end - (steps - 1) * self._whole_windows, self._shift or steps)
         first, start = (grid.reshape(-1) for grid in np.meshgrid(firsts, starts, indexing="ij"))
         columns = [first, np.minimum(group, streams - first), start, np.minimum(steps, end - start)]
-        return [np.stack(columns, axis=1).astype(np.int64)]
+        return [np.stack(columns, axis=1)]
 
     def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
         first, count, start, length = part.tolist()
-        streams = np.arange(first, first + count)
+        streams = _range(first, first + count)
         arrays = core.get(core.recipe(Window(length)), start * core.shape.streams + streams)
-        ids = streams[:, None] * core.shape.stream_capacity + start + np.arange(length)
+        ids = streams[:, None] * core.shape.stream_capacity + _range(start, start + length)
         arrays = [*arrays[: len(self._request.specs)], ids]
         return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])
+
+
+def _range(start: int, stop: int, step: int = 1) -> np.ndarray:
+    # The default is int32 on Windows with NumPy 1.
+    return np.arange(start, max(start, stop), step, dtype=np.int64)

@@ -1,29 +1,33 @@
 """The drop-in for TF-Agents' `TFUniformReplayBuffer`."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import gin
 import numpy as np
 import tensorflow as tf
 from tf_agents.replay_buffers import table
-from tf_agents.replay_buffers.tf_uniform_replay_buffer import BufferInfo
+from tf_agents.replay_buffers.tf_uniform_replay_buffer import BufferInfo, TFUniformReplayBuffer
 
-from replay_tf.agents.drop_in import DropIn, Request, preprocessed
+from replay_tf.agents.bindings import configurable_like
+from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
+from replay_tf.agents.requests import Request, static_value
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.slabs import SlabPool, fresh_slab
+from replay_tf.core.nests import Nest
+from replay_tf.core.slabs import fresh_slab
 from replay_tf.tf.datasets import endless
-from replay_tf.tf.ops import add_op, call_op, effect_op, unconverted
+from replay_tf.tf.ops import call_op, effect_op, unconverted
 
 # Programs match on the original's words. In an op, a ValueError becomes its InvalidArgumentError.
 _EMPTY = "TFUniformReplayBuffer is empty. Make sure to add items before {}."
+_adds = LenientAdds(broadcasts=False)
 
 
-@gin.configurable(module="replay_tf")
+@configurable_like(TFUniformReplayBuffer)
 class TFHashedReplayBuffer(DropIn):
     """`batch_size` streams of `max_length` steps, with tensors in and out.
 
@@ -48,8 +52,8 @@ class TFHashedReplayBuffer(DropIn):
         max_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
-        streams = limits.whole_number("batch_size", batch_size, 1, limits.MAX_STREAMS)
-        length = limits.whole_number("max_length", max_length, 1, limits.MAX_CAPACITY)
+        streams = limits.whole_number("batch_size", static_value(batch_size), 1, limits.MAX_STREAMS)
+        length = limits.whole_number("max_length", static_value(max_length), 1, limits.MAX_CAPACITY)
         core = Buffer(
             data_spec,
             streams * length,
@@ -59,7 +63,7 @@ class TFHashedReplayBuffer(DropIn):
             max_bytes=max_bytes,
             seed=seed,
         )
-        super().__init__(core, stateful_dataset)
+        super().__init__(core, seed is not None, stateful_dataset)
         self._capacity = tf.constant(streams * length, tf.int64)
         self._scope, self._device, self._table_fn = scope, device, table_fn
         self._drop_remainder, self._window_shift = dataset_drop_remainder, dataset_window_shift
@@ -81,7 +85,7 @@ class TFHashedReplayBuffer(DropIn):
         return []
 
     @unconverted
-    @gin.configurable("replay_tf.TFHashedReplayBuffer.as_dataset")
+    @configurable_like(TFUniformReplayBuffer.as_dataset)
     def as_dataset(
         self,
         sample_batch_size: int | None = None,
@@ -91,44 +95,54 @@ class TFHashedReplayBuffer(DropIn):
         sequence_preprocess_fn: Callable[[Any], Any] | None = None,
     ) -> tf.data.Dataset:
         """Pairs of `[sample_batch_size, num_steps, ...]` items and their `BufferInfo`."""
-        request = Request(self._core, sample_batch_size, num_steps)
+        core = self._core
+        request, sizes = self._request(sample_batch_size, num_steps)
         if single_deterministic_pass:
             options = (self._drop_remainder, self._window_shift, _refuse_empty_pass)
-            parts = SinglePass(self._core, request, *options).dataset(
-                self._core, num_parallel_calls
-            )
+            parts = SinglePass(core, request, *options).dataset(core, sizes, num_parallel_calls)
             dataset = parts.map(unconverted(lambda items, ids: (items, BufferInfo(ids, ()))))
         else:
-            form = _Sampler(request, fresh_slab)
-            new_sampler = lambda: _Sampler(request, SlabPool())  # noqa: E731
-            dataset = endless(self._core, new_sampler, form.outputs, form.pack, num_parallel_calls)
+            request.prepare(core)
+            new_sampler = lambda: _Sampler(request, request.new_allocator())  # noqa: E731
+            outputs, pack = _outputs(request), functools.partial(_pack, request.nest.for_datasets())
+            dataset = endless(core, new_sampler, outputs, pack, num_parallel_calls, inputs=sizes)
         if sequence_preprocess_fn is None:
             return dataset
         return preprocessed(
             dataset, request, lambda item, info: (sequence_preprocess_fn(item), info)
         )
 
+    def _global_seed(self) -> int | None:
+        # With op determinism on, the lack of a seed is an error, which is not for a save to raise.
+        with contextlib.suppress(RuntimeError), tf.init_scope():
+            graph_seed, op_seed = tf.compat.v1.get_seed(None)
+            if graph_seed is not None:
+                return int(graph_seed) << 32 | op_seed
+        return None
+
     @unconverted
     def _add_batch(self, items: Any) -> Any:
         leaves = self._core.layout.nest.flatten(items)
         if not tf.executing_eagerly():
-            return _as_op(add_op(self._core, leaves))
-        self._core.add(leaves)
+            return _as_op(_adds.op(self._core, leaves))
+        _adds.add(self._core, leaves)
         return None
 
     @unconverted
     def _get_next(
         self, sample_batch_size: Any = None, num_steps: Any = None, time_stacked: bool = True
     ) -> tuple[Any, BufferInfo]:
-        request = Request(self._core, sample_batch_size, num_steps)
+        request, sizes = self._request(sample_batch_size, num_steps)
+        request.prepare(self._core)
         sample = _Sampler(request, fresh_slab)
         try:
-            items, info = sample.pack(call_op(self._core, sample, [], sample.outputs, "sample"))
+            tensors = call_op(self._core, sample, sizes, _outputs(request), "sample")
         except InvalidArgumentError as error:  # Eagerly, an op's exception comes as it is.
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
+        items, info = _pack(request.nest, tensors)
         if time_stacked or num_steps is None:
             return items, info
-        steps = request.unstacked([*request.nest.flatten(items), info.ids])
+        steps = request.unstacked(tensors[:-1])
         items = tuple(request.nest.pack(step[:-1]) for step in steps)
         return items, info._replace(ids=tuple(step[-1] for step in steps))
 
@@ -148,18 +162,15 @@ class TFHashedReplayBuffer(DropIn):
 
 
 class _Sampler:
-    """The callback of a sampling op, and the structure of its outputs."""
+    """The callback of a sampling op."""
 
     def __init__(self, request: Request, allocate: Callable[[int], np.ndarray]) -> None:
         self._request, self._allocate = request, allocate
-        ids = (request.outer_shape, tf.int64)
-        probabilities = (() if request.batch is None else (request.batch,), tf.float32)
-        self.outputs = [*request.outputs(), ids, probabilities]
 
-    def __call__(self, core: Buffer) -> list[np.ndarray]:
-        request = self._request
+    def __call__(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
+        request = self._request.resolved(core, sizes)
         try:
-            *leaves, keys, chances, _ = core.sample(request.recipe, request.count, self._allocate)
+            *leaves, keys, chances, _ = request.sample(core, self._allocate)
         except NotEnoughDataError as error:
             message = _EMPTY.format("sampling the buffer")
             raise InvalidArgumentError(f"{message} ({error})") from None
@@ -167,8 +178,14 @@ class _Sampler:
         ids = ids if request.steps is None else ids[:, None] + np.arange(request.steps)
         return request.shaped([*leaves, ids, chances])
 
-    def pack(self, tensors: list) -> tuple[Any, BufferInfo]:
-        return self._request.nest.pack(tensors[:-2]), BufferInfo(*tensors[-2:])
+
+def _outputs(request: Request) -> list[tuple[tuple, Any]]:
+    outer = request.outer_shape
+    return [*request.outputs(), (outer, tf.int64), (outer[: request.batch is not None], tf.float32)]
+
+
+def _pack(nest: Nest, tensors: list) -> tuple[Any, BufferInfo]:
+    return nest.pack(tensors[:-2]), BufferInfo(*tensors[-2:])
 
 
 def _as_op(tensor: tf.Tensor) -> Any:

@@ -70,6 +70,29 @@ class Nest:
             return [self.path]
         return [path for child in self.children.values() for path in child.paths()]
 
+    def routes(self) -> list[tuple]:
+        """For each leaf, the keys that lead to it. A path is ambiguous where a key has a slash."""
+        if self.is_leaf:
+            return [()]
+        return [(key, *rest) for key, child in self.children.items() for rest in child.routes()]
+
+    def for_datasets(self) -> "Nest":
+        """The same leaves in containers that tf.data can carry.
+
+        It would stack a list into one tensor, so that becomes a tuple. A record class that it
+        cannot rebuild becomes a namedtuple.
+        """
+        kind, container = self.kind, self.container
+        if kind == _LIST:
+            kind, container = _TUPLE, tuple
+        elif kind == _RECORD and not _is_known_to_tensorflow(container):
+            fields = tuple(self.children)
+            kind, container = _NAMED, _namedtuple(container.__module__, container.__name__, fields)
+        children = [(key, child.for_datasets()) for key, child in self.children.items()]
+        nest = Nest(kind, container, children, self.path)
+        nest._key_order = self._key_order
+        return nest
+
     def flatten(self, value: Any) -> list:
         """The leaves of `value`, which is refused unless it has this structure."""
         if self.is_leaf:
@@ -108,6 +131,8 @@ class Nest:
             return self.container(parts)
         by_key = dict(zip(self.children, parts))
         if self.kind == _RECORD:
+            if hasattr(self.container, "__attrs_attrs__"):  # Its arguments have no private names.
+                by_key = {key.lstrip("_"): part for key, part in by_key.items()}
             return self.container(**by_key)
         return self.container((key, by_key[key]) for key in self._key_order)
 
@@ -175,7 +200,22 @@ def named(path: str) -> str:
 @functools.lru_cache(maxsize=256)
 def _namedtuple(package: str, name: str, fields: tuple[str, ...]) -> type:
     # The module is kept so that saving again does not forget where the type came from.
-    return collections.namedtuple(name, fields, module=package)
+    kind: Any = collections.namedtuple(name, fields, rename=True, module=package)
+    # Pickle would look for the class in that module.
+    kind.__reduce__ = lambda self: (_instance, (package, name, fields, tuple(self)))
+    return kind
+
+
+def _instance(package: str, name: str, fields: tuple[str, ...], parts: tuple) -> Any:
+    return _namedtuple(package, name, fields)(*parts)
+
+
+def _is_known_to_tensorflow(record: type) -> bool:
+    """It rebuilds an attrs class from positional arguments, and others by their own protocol."""
+    fields = getattr(record, "__attrs_attrs__", None)
+    if fields is None:
+        return hasattr(record, "__tf_flatten__")
+    return not any(field.kw_only for field in fields)
 
 
 def _joined(path: str, key: Any) -> str:

@@ -1,5 +1,6 @@
 """The shape and dtype of one leaf, and which values may be stored under it."""
 
+import contextlib
 import dataclasses
 import math
 import operator
@@ -94,6 +95,24 @@ def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool
             f"{array[changed].flat[0]}, which {spec.dtype} cannot hold"
         )
     return cast
+
+
+def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
+    """`value` in the shape of `count` arrays of the spec, if it can mean only that. Else as it is.
+
+    Axes of length 1 may come and go, and one number serves every stream. With `broadcasts`, a batch
+    of one may also be repeated along the spec's axes.
+    """
+    batched = (count, *spec.shape)
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+        array = np.asarray(value)
+        if array.squeeze().shape == tuple(size for size in batched if size != 1):
+            return array.reshape(batched)
+        if array.shape == spec.shape == ():
+            return np.broadcast_to(array, batched)
+        if broadcasts and array.shape[:1] == (1,):
+            return np.broadcast_to(array, (1,) * array.ndim + batched).reshape(batched)
+    return value
 
 
 def _known_shape(shape: Any) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ One large string would cost several times its size to save, and stall every othe
 does not promise to visit children in order, so each piece is stamped and any order works.
 """
 
+import copyreg
 import secrets
 import struct
 import threading
@@ -13,23 +14,26 @@ from typing import Any
 
 import tensorflow as tf
 
+from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, SnapshotError
+from replay_tf.core.snapshots import copies
 from replay_tf.core.snapshots.stream import Loader, Snapshot, damaged
+from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 
 PIECES = 128
 ATTRIBUTE = "_replay_tf_snapshot"
 _STAMP = struct.Struct("<16sIQ")  # The save's random id, the piece's number, the snapshot's bytes.
 
-# Children that only the buffers of TF-Agents have.
-_FOREIGN_CHILDREN = ("_np_state", "_last_id")
+copyreg.pickle(Buffer, copies.reduced_buffer)
 
 
-class Checkpointed(tf.Module):
+class Checkpointed(RefusesValues):
     """A module that `tf.train.Checkpoint` saves and restores as one snapshot."""
 
     def _track_snapshot(self) -> None:
-        saver = _Saver(weakref.proxy(self))
+        saver = _Saver(self)
         setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
+        refuse_foreign_children(self, ATTRIBUTE)
 
     def _capture(self) -> Snapshot:
         raise NotImplementedError
@@ -37,12 +41,6 @@ class Checkpointed(tf.Module):
     def _restorer(self, size: int) -> Loader:
         """A loader whose result is a function that completes the restore."""
         raise NotImplementedError
-
-    def _lookup_dependency(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        # TensorFlow would skip a checkpoint's unknown children, and leave the buffer empty.
-        if name in _FOREIGN_CHILDREN:
-            raise foreign_checkpoint()
-        return super()._lookup_dependency(name, *arguments, **keywords)
 
     def __bool__(self) -> bool:
         """True even when empty: `tf.train.Checkpoint` ignores a root that is false."""
@@ -116,14 +114,17 @@ class _Saver:
     """
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
+        self._owner: Any = weakref.ref(owner)
         self._saves: dict[int, _Division] = {}
         self._restores: dict[int, Reassembly] = {}
+
+    def __reduce__(self) -> tuple:
+        return _Saver, (self._owner(),)
 
     def serialize(self, number: int) -> bytes:
         save = self._saves.pop(threading.get_ident(), None)
         if save is None or save.has_given(number):
-            save = _Division(self._owner._capture())
+            save = _Division(self._owner()._capture())
         piece = save.give(number)
         if not save.is_complete:
             self._saves[threading.get_ident()] = save
@@ -132,7 +133,7 @@ class _Saver:
     def deserialize(self, number: int, piece: bytes) -> None:
         restore = self._restores.pop(threading.get_ident(), None)
         if restore is None or restore.has(number):
-            restore = Reassembly(self._owner._restorer)
+            restore = Reassembly(self._owner()._restorer)
         restore.take(number, piece)
         if restore.is_complete:
             restore.result()()
@@ -143,13 +144,21 @@ class _Saver:
 class EagerState(tf.train.experimental.PythonState):
     """Python state that refuses to be saved by a traced function."""
 
+    def __init__(self) -> None:
+        self._maybe_initialize_trackable()
+
     def _serialize_to_tensors(self) -> Any:
         refuse_tracing()
         return super()._serialize_to_tensors()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # TensorFlow skips a restore whose number is below this, and each process counts anew.
+        return {**vars(self), "_self_update_uid": -1}
+
 
 class _Piece(EagerState):
     def __init__(self, saver: _Saver, number: int) -> None:
+        super().__init__()
         self._saver, self._number = saver, number
 
     def serialize(self) -> bytes:
@@ -165,13 +174,6 @@ def refuse_tracing() -> None:
             "a replay buffer cannot be saved inside tf.function, where every call would write the "
             "steps that it held when it was traced; save outside the function"
         )
-
-
-def foreign_checkpoint() -> SnapshotError:
-    return SnapshotError(
-        "this checkpoint was written by a TF-Agents buffer. Leave the buffer out of this restore, "
-        "and load its steps with replay_tf.import_checkpoint(path, buffer)."
-    )
 
 
 def _piece_bytes(size: int, number: int) -> int:

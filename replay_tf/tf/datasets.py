@@ -3,7 +3,7 @@
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import tensorflow as tf
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.limiter import nap_since
 from replay_tf.core.recipes import Recipe
+from replay_tf.core.slabs import SlabPool
 from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
 
@@ -26,33 +27,35 @@ def sample_dataset(
     core: Any, recipe: Recipe, count: int, num_parallel_calls: Any
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
-    new_sampler = functools.partial(type(core).batch_source, recipe, count)
-    ticks = None
+    source, ticks = type(core).batch_source, None
     if core.throttle:
         core.throttle.check_batch(count)
-        ticks = _ticks_when_ready(core, recipe, count)
-    outputs = batch_outputs(recipe, count)
-    return endless(core, new_sampler, outputs, recipe.nest.pack, num_parallel_calls, ticks)
+        source, ticks = _admitted_source, _admissions(core, recipe, count)
+    new_sampler = functools.partial(source, recipe, count)
+    outputs, pack = batch_outputs(recipe, count), recipe.nest.for_datasets().pack
+    return endless(core, new_sampler, outputs, pack, num_parallel_calls, ticks=ticks)
 
 
 def endless(
     core: Any,
-    new_sampler: Callable[[], Callable[[Any], list[np.ndarray]]],
+    new_sampler: Callable[[], Callable[..., list[np.ndarray]]],
     outputs: list[tuple[tuple, Any]],
     pack: Callable[[list], Any],
     num_parallel_calls: Any,
+    *,
+    inputs: Sequence = (),
     ticks: tf.data.Dataset | None = None,
 ) -> tf.data.Dataset:
-    """What a sampler gives for the core, again and again."""
+    """What a sampler gives for the core and the values of `inputs`, again and again."""
     # TensorFlow never lets go of a callback, so the sampler and its memory belong to the dataset.
     sampler = new_sampler()
     reference = weakref.ref(sampler)
 
-    def sample(owner: Any) -> list[np.ndarray]:
-        return (reference() or new_sampler())(owner)
+    def sample(owner: Any, *values: np.ndarray) -> list[np.ndarray]:
+        return (reference() or new_sampler())(owner, *values)
 
     def tensors(owner: Any, _: Any) -> Any:
-        return pack(call_op(owner, sample, [], outputs, "sample"))
+        return pack(call_op(owner, sample, inputs, outputs, "sample"))
 
     if ticks is None:
         ticks = tf.data.Dataset.from_tensors(True).repeat()
@@ -69,15 +72,15 @@ def mapped(
     *,
     inline: bool = False,
 ) -> tf.data.Dataset:
-    """Maps `function(core, element)`. The dataset keeps the function, so the core is only lent."""
-    lent = [core]
-    call = unconverted(lambda element: function(lent[0], element))
-    try:
-        if inline and num_parallel_calls is None:
-            return shortcuts.inline_map(dataset, call)
-        return dataset.map(call, num_parallel_calls=num_parallel_calls)
-    finally:
-        lent.clear()
+    """Maps `function(core, element)`. The result keeps the core alive, as all made from it do."""
+    reference = weakref.ref(core)  # TensorFlow can keep a function for longer than its dataset.
+    call = unconverted(lambda element: function(reference(), element))
+    if inline and num_parallel_calls is None:
+        result = shortcuts.inline_map(dataset, call)
+    else:
+        result = dataset.map(call, num_parallel_calls=num_parallel_calls)
+    result._replay_tf_core = core
+    return result
 
 
 def without_helper_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -90,7 +93,10 @@ def without_helper_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 class _Gate:
-    """Waits for the rate limiter in short slices, between which an iterator can be deleted."""
+    """Waits for the rate limiter in short slices, between which an iterator can be deleted.
+
+    It takes the batch's allowance, so that no other caller can leave the draw after it waiting.
+    """
 
     def __init__(self, recipe: Recipe, count: int) -> None:
         self._recipe, self._count = recipe, count
@@ -102,7 +108,7 @@ class _Gate:
             interrupts.watch.forget_signals()
         started, left = time.monotonic(), core.throttle.limiter.timeout - waited
         try:
-            core.await_batch(self._recipe, self._count, min(left, _WAIT_SLICE_SECONDS))
+            core.await_batch(self._recipe, self._count, min(left, _WAIT_SLICE_SECONDS), take=True)
         except ReplayTimeoutError:
             if left <= _WAIT_SLICE_SECONDS:
                 raise
@@ -113,7 +119,21 @@ class _Gate:
         return [np.True_]
 
 
-def _ticks_when_ready(core: Any, recipe: Recipe, count: int) -> tf.data.Dataset:
+def _admitted_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
+    slabs = SlabPool()
+
+    def sample(core: Any) -> list[np.ndarray]:
+        try:
+            return recipe.build(core._draw(recipe, count), core.sampler, slabs)
+        except BaseException:
+            core.throttle.settle(unused_samples=count)
+            raise
+
+    return sample
+
+
+def _admissions(core: Any, recipe: Recipe, count: int) -> tf.data.Dataset:
+    """An element for each batch that the rate limiter lets through."""
     interrupts.watch.start()
     gate = _Gate(recipe, count)
 

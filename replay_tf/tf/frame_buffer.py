@@ -1,5 +1,6 @@
 """The frame store alone, with the interface of TF-Agents' `FrameBuffer`."""
 
+import copyreg
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,17 +8,22 @@ import numpy as np
 
 from replay_tf.core.handles import HandleStore
 from replay_tf.core.limits import whole_number
-from replay_tf.core.snapshots import handles
-from replay_tf.tf.checkpoints import EagerState, foreign_checkpoint
+from replay_tf.core.snapshots import copies, handles
+from replay_tf.tf.checkpoints import EagerState
+from replay_tf.tf.foreign_state import foreign_checkpoint, refuse_foreign_children
 
 _PICKLE_START = b"\x80"
+
+copyreg.pickle(HandleStore, copies.reduced_store)
 
 
 class FrameBuffer(EagerState):
     """Keeps each distinct frame once, compressed, behind int64 handles. Thread-safe."""
 
     def __init__(self, *, codec: Any = "auto") -> None:
+        super().__init__()
         self._store = HandleStore(codec)
+        refuse_foreign_children(self, "py_state")
 
     def __len__(self) -> int:
         return len(self._store)
@@ -54,7 +60,9 @@ class FrameBuffer(EagerState):
         return b"".join(handles.capture(self._store))
 
     def deserialize(self, string_value: bytes) -> None:
-        if string_value.startswith(_PICKLE_START):
+        if not isinstance(string_value, bytes | bytearray) or string_value.startswith(
+            _PICKLE_START
+        ):
             raise foreign_checkpoint()
         loader = handles.restorer(self._store, len(string_value))
         loader.feed(string_value)

@@ -11,10 +11,12 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
-from replay_tf.core.specs import check_shape, conformed
+from replay_tf.core.layout import Leaf
+from replay_tf.core.specs import conformed
 
 _Function = TypeVar("_Function", bound=Callable)
 
+_CORES = ("replay_tf",)  # A collection whose key is no string is left out of exported graphs.
 _EXIT_QUIET_SECONDS, _EXIT_WAIT_SECONDS = 0.05, 10.0
 
 
@@ -62,10 +64,14 @@ def call_op(
 ) -> list[tf.Tensor]:
     """An op that runs `function(core, *inputs)`, with outputs of these shapes and dtypes.
 
-    The graph holds the core weakly, so `function` must not refer to it.
+    TensorFlow keeps a callback for good, so `function` must not refer to the core. A v1 graph keeps
+    the core alive, as it would a variable.
     """
     reference, calls = weakref.ref(core), _calls
     calls.cores.add(core)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():
+            tf.compat.v1.add_to_collection(_CORES, core)
 
     @unconverted
     def callback(*arrays: np.ndarray) -> Sequence:
@@ -96,22 +102,37 @@ def effect_op(core: Any, function: Callable[..., Any], inputs: Sequence, name: s
     return call_op(core, run, inputs, [((), tf.bool)], name)[0]
 
 
-def add_op(core: Buffer, leaves: list, stream: Any = None, priorities: Any = None) -> tf.Tensor:
-    """An op that adds a step and gives its keys. What can be checked while tracing is."""
+def _strictly_conformed(leaf: Leaf, value: Any, count: int) -> np.ndarray:
+    return conformed(leaf.path, leaf.spec, value, count, leaf.is_image)
+
+
+def add_op(
+    core: Buffer,
+    leaves: list,
+    stream: Any = None,
+    priorities: Any = None,
+    *,
+    conform: Callable[[Leaf, Any, int], np.ndarray] = _strictly_conformed,
+    add: Callable[..., np.ndarray] | None = None,
+) -> tf.Tensor:
+    """An op that adds a step and gives its keys. What can be checked while tracing is.
+
+    A caller with rules of its own gives `conform` for that check, and `add` for `Buffer.add`.
+    """
     count = core.shape.streams if stream is None else 1
     inputs = []
     for leaf, value in zip(core.layout.leaves, leaves):
-        if not any(map(tf.is_tensor, value if isinstance(value, list | tuple) else [value])):
-            value = conformed(leaf.path, leaf.spec, value, count, leaf.is_image).copy()
+        if not any(map(tf.is_tensor, tf.nest.flatten(value))):
+            value = conform(leaf, value, count).copy()
         inputs.append(tf.convert_to_tensor(value))
         if inputs[-1].shape.is_fully_defined():
-            check_shape(leaf.path, leaf.spec, tuple(inputs[-1].shape), count)
+            conform(leaf, np.broadcast_to(np.zeros((), leaf.spec.dtype), inputs[-1].shape), count)
     options = {"stream": stream, "priorities": priorities}
     names = [name for name, value in options.items() if value is not None]
-    leaf_count = len(leaves)
+    leaf_count, add_to = len(leaves), add or type(core).add
 
-    def add(owner: Buffer, *arrays: Any) -> list:
-        return [owner.add(list(arrays[:leaf_count]), **dict(zip(names, arrays[leaf_count:])))]
+    def run(owner: Buffer, *arrays: Any) -> list:
+        return [add_to(owner, list(arrays[:leaf_count]), **dict(zip(names, arrays[leaf_count:])))]
 
     inputs += [options[name] for name in names]
-    return call_op(core, add, inputs, [((count,), tf.int64)], "add_batch")[0]
+    return call_op(core, run, inputs, [((count,), tf.int64)], "add_batch")[0]

@@ -1,11 +1,13 @@
 """The learner's side of a buffer, whether its steps are in this process or on a cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from replay_tf.core.buffer import Buffer
 from replay_tf.core.contents import Stats
+from replay_tf.core.errors import ReplayError
 from replay_tf.core.samplers import require_prioritized
 from replay_tf.core.views import SampleInfo, View
 from replay_tf.tf.checkpoints import Checkpointed
@@ -53,6 +55,14 @@ class Sampled(Checkpointed):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not isinstance(self._core, Buffer):
+            raise ReplayError(
+                f"a {type(self).__name__} cannot be copied or pickled, as its steps are in other "
+                "processes: give those a writer(), or restore a checkpoint into a second buffer"
+            )
+        return super().__reduce_ex__(protocol)
+
     def sample_spec(self, view: View | None = None) -> Any:
         """The `TensorSpec`s of one item of this view, without the batch axis."""
         recipe = self._core.recipe(view)
@@ -85,21 +95,16 @@ class Sampled(Checkpointed):
     def batches(
         self, batch_size: int, view: View | None = None
     ) -> Iterator[tuple[Any, SampleInfo]]:
-        """What `sample` gives, endlessly."""
+        """What `sample` gives, endlessly. An error does not end it."""
         core, recipe = self._core, self._core.recipe(view)
         sample = core.batch_source(recipe, recipe.checked_size(batch_size))
-
-        def generate() -> Iterator[tuple[Any, SampleInfo]]:
-            while True:
-                yield recipe.nest.pack(sample(core))
-
-        return generate()
+        return _Batches(lambda: recipe.nest.pack(sample(core)))
 
     @unconverted
     def as_dataset(
         self, batch_size: int, view: View | None = None, *, num_parallel_calls: int | None = None
     ) -> tf.data.Dataset:
-        """What `sample` gives, as an endless dataset. It does not keep the buffer alive."""
+        """What `sample` gives, as an endless dataset, with lists as tuples."""
         recipe = self._core.recipe(view)
         return sample_dataset(
             self._core, recipe, recipe.checked_size(batch_size), num_parallel_calls
@@ -127,3 +132,19 @@ class Sampled(Checkpointed):
     def close(self) -> None:
         """Ends adding and sampling, and wakes whoever is waiting. It can still be saved."""
         self._core.close()
+
+
+class _Batches(Generator):
+    """A generator that goes on after an error of its own, as one made with `yield` cannot."""
+
+    def __init__(self, draw: Callable[[], Any]) -> None:
+        self._draw: Callable[[], Any] | None = draw
+
+    def send(self, value: None) -> Any:
+        if self._draw is None:
+            raise StopIteration
+        return self._draw()
+
+    def throw(self, *exception: Any) -> Any:
+        self._draw = None
+        return super().throw(*exception)

@@ -31,6 +31,9 @@ def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.
     """The same dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
     if _MapDataset is None or not tf.executing_eagerly():
         return dataset
+    places = list(range(len(tf.nest.flatten(dataset.element_spec))))
+    if tf.nest.flatten(pack(places)) != places:  # A class may flatten itself in its own order.
+        return dataset
     return _QuickDataset(dataset, pack)
 
 
@@ -63,6 +66,8 @@ class _QuickIterator(_Iterator):
         if not tf.executing_eagerly():
             return super().__next__()
         try:
+            if not tf.config.experimental.get_synchronous_execution():
+                return super().__next__()  # It waits for the op, which alone can tell the end.
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
