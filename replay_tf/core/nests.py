@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -201,6 +202,11 @@ def named(path: str) -> str:
 def _namedtuple(package: str, name: str, fields: tuple[str, ...]) -> type:
     # The module is kept so that saving again does not forget where the type came from.
     kind: Any = collections.namedtuple(name, fields, rename=True, module=package)
+    for field, renamed in zip(fields, kind._fields):
+        # A record's private field, which `namedtuple` does not allow.
+        if re.fullmatch(r"_[^\W_]\w*", str(field)) and not hasattr(kind, field):
+            setattr(kind, field, getattr(kind, renamed))
+            kind._fields = tuple(field if name == renamed else name for name in kind._fields)
     # Pickle would look for the class in that module.
     kind.__reduce__ = lambda self: (_instance, (package, name, fields, tuple(self)))
     return kind

@@ -1,5 +1,11 @@
+import copy
+import functools
+import gc
 import itertools
 import logging
+import pickle
+import types
+import weakref
 
 import gin
 import numpy as np
@@ -13,11 +19,13 @@ from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuf
 from tf_agents.specs import BoundedArraySpec
 from tf_agents.utils import common
 
-from replay_tf import PyHashedReplayBuffer, ReplayBuffer, TFHashedReplayBuffer
+from replay_tf import InvalidStepError, PyHashedReplayBuffer, ReplayBuffer, TFHashedReplayBuffer
 from tests.agents.parts import Corridor, batched, dqn, play, played, step_spec
-from tests.helpers import LAST, assert_same, everything, filled, stacked
+from tests.helpers import LAST, STACK, assert_same, everything, filled, run_python, sliding, stacked
 
 NUMBER = tf.TensorSpec([], tf.int32)
+ONES = np.ones((84, 84, 4), np.uint8)
+KINDS = [PyHashedReplayBuffer, TFHashedReplayBuffer]
 
 
 def listed(dataset):
@@ -126,13 +134,220 @@ def test_a_value_outside_its_bounds_is_accepted_and_frames_are_logged(caplog):
     assert caplog.text.count("frame count") == 2
 
 
-def test_they_are_gin_configurable():
-    gin.parse_config("PyHashedReplayBuffer.capacity = 7\nTFHashedReplayBuffer.max_length = 3")
+def python_or_tf(kind, spec=NUMBER, **options):
+    return kind(spec, 99 if kind is PyHashedReplayBuffer else 1, **options)
+
+
+def first_leaf(element):
+    return np.asarray(tf.nest.flatten(element)[0]).tolist()
+
+
+@pytest.mark.parametrize("draw", ["eager", "dataset", "traced"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_draws_follow_the_originals_global_seed_unless_a_seed_is_given(kind, draw):
+    own_seed = np.random.seed if kind is PyHashedReplayBuffer else tf.random.set_seed
+
+    def draws(set_seed, number, made_first=False, **options):
+        early = python_or_tf(kind, **options)
+        set_seed(number)
+        buffers = [early if made_first else python_or_tf(kind, **options), python_or_tf(kind)]
+        call = {
+            "eager": lambda buffer: buffer.get_next(20),
+            "dataset": lambda buffer: next(iter(buffer.as_dataset(20))),
+            "traced": lambda buffer: tf.function(buffer.get_next, autograph=False)(20),
+        }[draw]
+        one, other = (first_leaf(call(filled(buffer, range(30)))) for buffer in buffers)
+        assert one != other
+        return one
+
     try:
-        assert PyHashedReplayBuffer(NUMBER).capacity == 7
-        assert int(TFHashedReplayBuffer(NUMBER, 2).capacity) == 6
+        expected = draws(tf.keras.utils.set_random_seed, 7)
+        assert draws(tf.keras.utils.set_random_seed, 7) == expected
+        assert draws(own_seed, 7, made_first=True) == expected != draws(own_seed, 8)
+        assert draws(own_seed, 7, seed=1) == draws(own_seed, 8, seed=1) != expected
     finally:
-        gin.clear_config()
+        tf.random.set_seed(None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restore_or_a_copy_goes_on_with_the_same_draws(kind, tmp_path):
+    original, restored = filled(python_or_tf(kind), range(30)), python_or_tf(kind)
+    copies = [copy.deepcopy(original), pickle.loads(pickle.dumps(original)), restored]
+    path = tf.train.Checkpoint(replay=original).save(str(tmp_path / "ckpt"))
+    tf.train.Checkpoint(replay=restored).restore(path).assert_consumed()
+    expected = original.get_next(20)
+    for other in copies:
+        assert type(other) is kind and int(other.capacity) == int(original.capacity)
+        assert_same(other.get_next(20), expected)
+        other.add_batch(30)
+        assert (other.size, original.size) == (31, 30)
+
+
+@pytest.fixture
+def bind():
+    yield gin.parse_config
+    gin.clear_config()
+
+
+def test_they_are_gin_configurable(bind):
+    bind("PyHashedReplayBuffer.capacity = 7\nTFHashedReplayBuffer.max_length = 3")
+    assert PyHashedReplayBuffer(NUMBER).capacity == 7
+    assert int(TFHashedReplayBuffer(NUMBER, 2).capacity) == 6
+
+
+def test_the_originals_bindings_hold_unless_passed_or_bound_under_our_name(bind):
+    def capacity(*arguments, **options):
+        return int(TFHashedReplayBuffer(NUMBER, *arguments, **options).capacity)
+
+    bind("LENGTH = 7\nTFUniformReplayBuffer.max_length = %LENGTH")
+    assert (capacity(1), capacity(1, 3), capacity(1, max_length=4)) == (7, 3, 4)
+    bind("TFUniformReplayBuffer.batch_size = 2\ntrain/TFUniformReplayBuffer.max_length = 8")
+    assert capacity() == capacity(gin.REQUIRED) == capacity(max_length=gin.REQUIRED) == 14
+    with gin.config_scope("train"):
+        assert capacity() == 16
+        bind("TFHashedReplayBuffer.max_length = 5")
+        assert capacity() == capacity(2, gin.REQUIRED) == 10
+
+
+def test_the_bindings_of_the_originals_dataset_hold(bind):
+    def shape(*arguments):
+        return two_streams().as_dataset(*arguments).element_spec[0].shape
+
+    bind("TFUniformReplayBuffer.as_dataset.sample_batch_size = 5")
+    bind("TFUniformReplayBuffer.as_dataset.num_steps = 2")
+    assert (shape(), shape(None)) == ([5, 2], [2])
+    bind("replay_tf.TFHashedReplayBuffer.as_dataset.num_steps = 3")
+    assert shape() == [5, 3]
+
+
+def test_bindings_hold_that_were_finalized_before_the_drop_ins_were_loaded():
+    code = """
+        import gin, tensorflow as tf, replay_tf
+        from tf_agents.replay_buffers.py_uniform_replay_buffer import PyUniformReplayBuffer
+        gin.external_configurable(PyUniformReplayBuffer)
+        bindings = ["TFUniformReplayBuffer.max_length = 7", "PyUniformReplayBuffer.capacity = 8"]
+        gin.parse_config_files_and_bindings([], bindings)
+        spec = tf.TensorSpec([], tf.int32)
+        print(int(replay_tf.TFHashedReplayBuffer(spec, 1).capacity))
+        print(replay_tf.PyHashedReplayBuffer(spec).capacity, gin.config_is_locked())
+    """
+    assert run_python(code).split() == ["7", "8", "True"]
+
+
+@pytest.mark.parametrize("once", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dataset_keeps_its_buffer_alive_and_no_longer(kind, once):
+    buffer = filled(python_or_tf(kind), [1, 1])
+    core = weakref.ref(buffer._core)
+    dataset = buffer.as_dataset(None, 2, single_deterministic_pass=once).batch(1)
+    del buffer
+    gc.collect()
+    assert first_leaf(next(iter(dataset))) == [[1, 1]]
+    del dataset
+    gc.collect()
+    assert core() is None
+
+
+@pytest.mark.parametrize("once", [False, True])
+@pytest.mark.parametrize("preprocess", [None, lambda item: item])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_list_comes_out_of_a_dataset_with_its_leaves_apart(kind, preprocess, once):
+    buffer = filled(python_or_tf(kind, {"state": [NUMBER, NUMBER]}), [{"state": [1, 2]}])
+    dataset = buffer.as_dataset(
+        1, single_deterministic_pass=once, sequence_preprocess_fn=preprocess
+    )
+    for way in (dataset, dataset.map(lambda *parts: parts)):
+        (element,) = listed(way.take(1))
+        assert (element if isinstance(element, dict) else element[0]) == {"state": ([1], [2])}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_traced_single_pass_of_num_frames_steps_gives_every_step(kind):
+    buffer = filled(python_or_tf(kind), [0])
+
+    @tf.function
+    def everything_stored():
+        dataset = buffer.as_dataset(1, buffer.num_frames(), single_deterministic_pass=True)
+        return next(iter(dataset))
+
+    for size in (2, 3):
+        buffer.add_batch(size - 1)
+        assert first_leaf(everything_stored()) == [list(range(size))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_size_in_a_variable_is_read_for_each_batch(kind):
+    size, image = tf.Variable(1), sliding(0)
+    buffer = filled(python_or_tf(kind, STACK), [image])
+    iterator = iter(buffer.as_dataset(size, sequence_preprocess_fn=tf.identity))
+    for count in (1, 40, 2):
+        size.assign(count)
+        for batch in (next(iterator), buffer.get_next(size), tf.function(buffer.get_next)(size)):
+            assert_same(tf.nest.flatten(batch)[0], np.stack([image] * count))
+    size.assign(-1)
+    with pytest.raises(tf.errors.OpError, match="sample_batch_size must be at least 0"):
+        next(iterator)
+
+
+@pytest.mark.parametrize("steps", [1_000_000, 1 << 40])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_single_pass_of_very_long_windows_gives_a_short_one(kind, steps):
+    buffer = filled(python_or_tf(kind, tf.TensorSpec((84, 84, 4), tf.uint8)), [ONES])
+    (element,) = buffer.as_dataset(num_steps=steps, single_deterministic_pass=True)
+    assert_same(tf.nest.flatten(element)[0], ONES[None])
+
+
+def test_a_single_pass_works_where_numpy_counts_in_int32(monkeypatch):
+    def narrow(*arguments, arange=np.arange, **options):
+        return arange(*arguments, **{"dtype": np.int32, **options})
+
+    dataset = two_streams().as_dataset(2, 2, single_deterministic_pass=True)
+    expected = list(dataset)
+    numpy = types.SimpleNamespace(**{**vars(np), "arange": narrow})
+    monkeypatch.setattr("replay_tf.agents.single_pass.np", numpy)
+    assert_same(list(dataset), expected)
+
+
+trace = functools.partial(tf.function, autograph=False)
+ADDS = {
+    "eager": lambda buffer, step: buffer.add_batch(step),
+    "traced constants": lambda buffer, step: trace(lambda: buffer.add_batch(step))(),
+    "traced tensors": lambda buffer, step: trace(buffer.add_batch)(tf.constant(step)),
+    "traced with no shape": lambda buffer, step: trace(
+        buffer.add_batch, input_signature=[tf.TensorSpec(None, step.dtype)]
+    )(step),
+}
+
+
+@pytest.mark.parametrize("add", ADDS.values(), ids=ADDS)
+def test_a_step_is_taken_in_another_shape_or_dtype_if_no_value_changes(add):
+    for buffer, step, expected in (
+        (TFHashedReplayBuffer(NUMBER, 3), np.int32(7), np.int32([[7]] * 3)),
+        *((python_or_tf(kind), np.int32([[7]]), np.int32([[7]])) for kind in KINDS),
+        *(
+            (python_or_tf(kind, STACK), np.float32([sliding(0)]), sliding(0)[None, None])
+            for kind in KINDS
+        ),
+    ):
+        add(buffer, step)
+        assert_same(buffer.gather_all(), expected)
+
+
+@pytest.mark.parametrize("add", ADDS.values(), ids=ADDS)
+def test_any_other_step_is_refused(add):
+    image = sliding(0)
+    for buffer, step, message in (
+        (TFHashedReplayBuffer(NUMBER, 3), np.int32([7]), "must have shape"),
+        (TFHashedReplayBuffer(STACK, 3), image, "must have shape"),
+        (TFHashedReplayBuffer(STACK, 1), image[None, ..., :1], "must have shape"),
+        (PyHashedReplayBuffer(STACK, 9), image.T[None], "must have shape"),
+        (PyHashedReplayBuffer(STACK, 9), image[None] / 255, "uint8 cannot hold"),
+        (ReplayBuffer(STACK, 9), np.float32(image), "Convert it yourself"),
+        (ReplayBuffer(NUMBER, 9, num_streams=3), np.int32(7), "must have shape"),
+    ):
+        with pytest.raises((InvalidStepError, tf.errors.InvalidArgumentError), match=message):
+            add(buffer, step)
+        assert buffer.size == 0
 
 
 def test_the_python_driver_feeds_every_buffer():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tf_agents.replay_buffers import py_hashed_replay_buffer, py_uniform_replay_buffer
+from tf_agents.replay_buffers.episodic_replay_buffer import EpisodicReplayBuffer
 from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 
 import replay_tf
@@ -44,7 +45,14 @@ def test_an_empty_buffer_imports_nothing(tmp_path, kind):
 
 
 @pytest.mark.parametrize("added", [1, 3, 6])
-@pytest.mark.parametrize("nest", [lambda x: x, lambda x: {"b": x, "a": (x + 0, {"c": x})}])
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda x: x,
+        lambda x: {"b": x, "a": (x + 0, {"c": x})},
+        lambda x: {"walker/joints": x, "walker": {"arm.1": [x + 1]}},
+    ],
+)
 def test_streams_stay_apart_and_their_count_must_match(tmp_path, added, nest):
     spec = tf.nest.map_structure(lambda _: tf.TensorSpec([], tf.int32), nest(0))
     steps = [nest(tf.constant([t + 1, 100 + t])) for t in range(added)]
@@ -76,6 +84,19 @@ def test_another_spec_is_refused_by_field(tmp_path, kind):
         with pytest.raises(SnapshotError, match=next(iter(change))):
             import_checkpoint(path, buffer)
         assert len(buffer) == 0
+
+
+def test_an_episodic_buffer_s_checkpoint_is_refused(tmp_path):
+    original = EpisodicReplayBuffer(step_spec(True), capacity=3)
+    original.add_batch(batched(played(1)[0]), original.create_episode_ids(1))
+    path, spec = saved(tmp_path, replay=original), step_spec()
+    for buffer in (
+        replay_tf.PyHashedReplayBuffer(spec, 9),
+        replay_tf.TFHashedReplayBuffer(spec, 1),
+        ReplayBuffer(spec, 9),
+    ):
+        with pytest.raises(SnapshotError, match="something else in this buffer's place"):
+            tf.train.Checkpoint(replay=buffer).restore(path)
 
 
 def test_several_buffers_are_listed_and_one_can_be_chosen(tmp_path):

@@ -8,7 +8,9 @@ from tf_agents.train import learner
 from replay_tf import (
     Collector,
     NStep,
+    Observer,
     Prioritized,
+    PyHashedReplayBuffer,
     ReplayBuffer,
     Window,
     learner_arguments,
@@ -66,6 +68,28 @@ def test_weights_reach_the_loss_and_errors_come_back_as_priorities_after_a_resum
     chances = buffer.get(info.keys, NStep(2, 0.9))[1].probabilities
     errors = abs(expected.extra.td_error.numpy())
     np.testing.assert_allclose(chances / chances.sum(), errors / errors.sum(), rtol=1e-4)
+
+
+def test_the_python_drop_in_feeds_a_learner_once_its_items_are_pairs(tmp_path):
+    agent, buffer = dqn(), filled(PyHashedReplayBuffer(step_spec(), 99), played(9))
+
+    def trained(dataset):
+        return learner.Learner(str(tmp_path), agent.train_step_counter, agent, dataset).run(1)
+
+    with pytest.raises(ValueError, match="too many values to unpack"):
+        trained(lambda: buffer.as_dataset(4, 2))
+    assert np.isfinite(trained(lambda: buffer.as_dataset(4, 2).map(lambda x: (x, ()))).loss)
+
+
+def test_an_observer_s_reset_keeps_the_steps_and_only_a_window_crosses_it():
+    buffer = ReplayBuffer(step_spec(), 99)
+    observer, steps = Observer(buffer), played(3)
+    observer(steps[0]), observer(steps[1])
+    observer.reset(write_cached_steps=False)
+    observer(steps[2])
+    assert_same(everything(buffer), stacked(steps[:3]))
+    assert buffer.starts(Window(2)).tolist() == [0, 1]
+    assert buffer.starts(NStep(1, 1)).tolist() == [0]
 
 
 def test_the_collector_stores_what_a_driver_would():

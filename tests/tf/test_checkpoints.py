@@ -133,6 +133,67 @@ def test_a_snapshot_of_another_buffer_is_refused_by_field(tmp_path, spec, option
     assert_same(everything(buffer), before)
 
 
+class Counting(ReplayBuffer):
+    def __init__(self, *arguments, **options):
+        self._last_id = tf.Variable(0)
+        super().__init__(*arguments, **options)
+
+
+class Text(tf.train.experimental.PythonState):
+    def serialize(self):
+        return b"text"
+
+    def deserialize(self, string_value):
+        pass
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        lambda: tf.train.Checkpoint(steps=tf.Variable([1, 2])),
+        lambda: tf.train.Checkpoint(deep=[{"steps": tf.Variable([1, 2])}]),
+        lambda: tf.Variable([1, 2]),
+        Text,
+    ],
+)
+def test_any_other_state_in_a_buffer_s_place_is_refused(tmp_path, foreign, deferred):
+    path, buffer, frames = save(foreign(), tmp_path), used(), FrameBuffer()
+    frames.compress(sliding(0))
+    for ours in (buffer, frames):
+        checkpoint = tf.train.Checkpoint(**({} if deferred else {"replay": ours}))
+        with pytest.raises(SnapshotError):
+            checkpoint.restore(path).expect_partial()
+            checkpoint.replay = ours
+    assert (len(buffer), len(frames)) == (20, 3)
+    assert len(restore(used(), save(buffer, tmp_path))) == 20
+
+
+def test_a_buffer_and_a_frame_buffer_refuse_each_other_s_checkpoint(tmp_path):
+    for saved, other in ((used(), FrameBuffer()), (FrameBuffer(), used())):
+        with pytest.raises(SnapshotError, match="something else in this buffer's place"):
+            restore(other, save(saved, tmp_path))
+
+
+def test_a_place_that_holds_no_state_is_no_error(tmp_path):
+    path = save(tf.train.Checkpoint(nothing=tf.Module()), tmp_path)
+    tf.train.Checkpoint(replay=(buffer := used())).restore(path).expect_partial()
+    assert len(buffer) == 20
+
+
+def test_a_subclass_s_variables_restore_now_or_later_or_not_at_all(tmp_path):
+    original = filled(Counting(SPEC, 20), steps(range(3)))
+    original._last_id.assign(5)
+    original.late = tf.Variable(6)
+    path, restored, plain = save(original, tmp_path), Counting(SPEC, 20), ReplayBuffer(SPEC, 20)
+    for buffer in (restored, plain):
+        tf.train.Checkpoint(replay=buffer).restore(path).expect_partial()
+        assert_same(everything(buffer), everything(original))
+    assert plain.variables == ()
+    restored.late = tf.Variable(0)
+    assert list(map(int, restored.variables)) == [5, 6]
+
+
 def test_pieces_may_come_in_any_order_but_not_from_two_saves():
     original, buffer = used(), filled(ReplayBuffer(SPEC, 20), steps([99]))
     order = np.random.default_rng(0).permutation(128)

@@ -1,6 +1,10 @@
 import gc
+import itertools
+import runpy
+import sys
 import threading
 import time
+import types
 import weakref
 
 import numpy as np
@@ -12,6 +16,7 @@ from replay_tf import (
     Episode,
     InvalidStepError,
     MonteCarlo,
+    NotEnoughDataError,
     NStep,
     Prioritized,
     RateLimiter,
@@ -19,7 +24,9 @@ from replay_tf import (
     Step,
     Window,
 )
+from replay_tf.tf import shortcuts
 from tests.helpers import (
+    HAS_TF_AGENTS,
     INT,
     STACK,
     assert_same,
@@ -34,6 +41,11 @@ from tests.helpers import (
 )
 
 VIEWS = [Step(), Window(2), NStep(3, 0.9), MonteCarlo(0.9), Episode(9)]
+DERIVED = [
+    lambda dataset: dataset,
+    lambda dataset: dataset.map(lambda items, _: items).unbatch().batch(2),
+    lambda dataset: tf.data.Dataset.range(1).flat_map(lambda _: dataset),
+]
 
 
 def played():
@@ -123,16 +135,102 @@ def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
     assert next(iterator)[0].numpy().tolist() == next(unused)[0].numpy().tolist() == [5, 5]
 
 
+def test_batches_asked_too_early_recover_and_can_be_closed():
+    buffer = ReplayBuffer(INT, 9)
+    batches = buffer.batches(2)
+    with pytest.raises(NotEnoughDataError):
+        next(batches)
+    buffer.add_batch(5)
+    assert next(batches, [None])[0].tolist() == [5, 5]
+    batches.close()
+    assert list(batches) == []
+
+
 @pytest.mark.parametrize("limiter", [None, RateLimiter()])
-def test_a_dataset_does_not_keep_its_buffer_alive(limiter):
+@pytest.mark.parametrize("derive", DERIVED)
+def test_a_dataset_keeps_its_buffer_alive_and_no_longer(limiter, derive):
     buffer = filled(ReplayBuffer(INT, 9, rate_limiter=limiter), [1])
-    iterator, core = iter(buffer.as_dataset(2)), weakref.ref(buffer._core)
-    next(iterator)
+    dataset, core = derive(buffer.as_dataset(2)), weakref.ref(buffer._core)
     del buffer
     gc.collect()
+    iterator = iter(dataset)
+    del dataset
+    gc.collect()
+    assert tf.nest.flatten(next(iterator))[0].numpy().tolist() == [1, 1]
+    del iterator
+    gc.collect()
     assert core() is None
-    with pytest.raises(tf.errors.OpError, match="has been deleted"):
-        next(iterator)
+
+
+def test_a_v1_graph_keeps_its_buffer_alive_and_can_be_exported():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        dataset = filled(ReplayBuffer(INT, 9), [1]).as_dataset(2)
+        items, _ = tf.compat.v1.data.make_initializable_iterator(dataset).get_next()
+        del dataset
+        gc.collect()
+        session.run([op for op in session.graph.get_operations() if op.type == "MakeIterator"])
+        assert session.run(items).tolist() == [1, 1]
+        assert list(tf.compat.v1.train.export_meta_graph().collection_def) == ["iterators"]
+
+
+def test_a_dataset_ends_where_it_should_when_ops_run_asynchronously():
+    dataset = filled(ReplayBuffer(INT, 9), [1]).as_dataset(2).take(3)
+    tf.config.experimental.set_synchronous_execution(False)
+    try:
+        assert len(list(itertools.islice(dataset, 50))) == 3
+    finally:
+        tf.config.experimental.set_synchronous_execution(True)
+
+
+def test_the_debug_mode_of_tf_data_gives_batches():
+    code = """
+        import tensorflow as tf, replay_tf
+        from tests.helpers import HAS_TF_AGENTS, INT, filled
+        tf.data.experimental.enable_debug_mode()
+        datasets = [
+            filled(replay_tf.ReplayBuffer(INT, 9, rate_limiter=limiter), [3]).as_dataset(1)
+            for limiter in (None, replay_tf.RateLimiter())
+        ]
+        if HAS_TF_AGENTS:
+            for kind in (replay_tf.PyHashedReplayBuffer, replay_tf.TFHashedReplayBuffer):
+                for once in (False, True):
+                    buffer = filled(kind(INT, 1), [3])
+                    datasets.append(buffer.as_dataset(1, single_deterministic_pass=once))
+        print(*(tf.nest.flatten(next(iter(one)))[0].numpy() for one in datasets))
+    """
+    assert run_python(code).split() == ["[3]"] * (6 if HAS_TF_AGENTS else 2)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_batches_are_the_same_where_tensorflow_lacks_the_private_names(view, monkeypatch):
+    with monkeypatch.context() as hidden:
+        hidden.setitem(sys.modules, "tensorflow.python.data.ops.map_op", None)
+        plain = types.SimpleNamespace(**runpy.run_path(shortcuts.__file__))
+    quick = played().as_dataset(4, view).take(3)
+    monkeypatch.setattr("replay_tf.tf.datasets.shortcuts", plain)
+    dataset = played().as_dataset(4, view).take(3)
+    assert type(iter(dataset)) is type(iter(tf.data.Dataset.range(1))) is not type(iter(quick))
+    assert dataset.element_spec == quick.element_spec
+    assert_same(list(dataset), list(quick))
+
+
+def test_our_options_spread_to_a_pipeline_and_can_be_undone():
+    ours = filled(ReplayBuffer(INT, 9), [3]).as_dataset(2)
+    pipeline = tf.data.Dataset.zip((tf.data.Dataset.range(9), ours))
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = True
+    for dataset, expected in ((pipeline, False), (pipeline.with_options(options), True)):
+        found = dataset.options()
+        assert found.autotune.enabled is found.experimental_optimization.inject_prefetch is expected
+        assert len(list(dataset)) == 9
+
+
+def test_a_compiled_step_can_be_fed_but_cannot_hold_our_ops():
+    buffer = filled(ReplayBuffer(INT, 9), [3])
+    step = tf.function(lambda items: tf.reduce_sum(items), jit_compile=True)
+    assert int(tf.function(lambda it: step(next(it)[0]))(iter(buffer.as_dataset(2)))) == 6
+    with pytest.raises(tf.errors.InvalidArgumentError, match="PyFunc"):
+        tf.function(lambda: buffer.sample(2), jit_compile=True)()
 
 
 def test_a_traced_add_of_a_numpy_constant_adds_at_every_call():
@@ -159,6 +257,41 @@ def test_a_limited_dataset_waits_and_times_out_and_can_be_deleted_while_it_waits
     threading.Timer(0.3, buffer.close).start()
     with pytest.raises(tf.errors.OpError, match="closed"):
         next(iter(buffer.as_dataset(2).prefetch(2)))
+
+
+def test_deleting_an_iterator_whose_calls_compete_waits_for_no_timeout():
+    # In a process of its own, which can be ended if the deletion hangs.
+    code = """
+        import faulthandler, time, tensorflow as tf, replay_tf
+        from tests.helpers import INT, filled
+        for make in (
+            lambda buffer: buffer.as_dataset(2, num_parallel_calls=4),
+            lambda buffer: tf.data.Dataset.range(4).interleave(
+                lambda _: buffer.as_dataset(2), 4, num_parallel_calls=4, deterministic=False
+            ),
+        ):
+            limiter = replay_tf.RateLimiter(1, 1, tolerance=2, timeout=1000)
+            buffer = filled(replay_tf.ReplayBuffer(INT, 9, rate_limiter=limiter), [4])
+            iterator = iter(make(buffer))
+            for _ in range(5):
+                next(iterator)
+                filled(buffer, [4, 4])
+            time.sleep(0.3)
+            faulthandler.dump_traceback_later(30, exit=True)
+            del iterator
+            faulthandler.cancel_dump_traceback_later()
+            print("deleted")
+    """
+    assert run_python(code) == "deleted\n" * 2
+
+
+def test_a_limited_dataset_counts_each_batch_once():
+    buffer = filled(ReplayBuffer(INT, 9, rate_limiter=RateLimiter(1, 1, 6, timeout=0.2)), [4])
+    iterator = iter(buffer.as_dataset(2, num_parallel_calls=4))
+    assert [next(iterator)[0].numpy().tolist() for _ in range(3)] == [[4, 4]] * 3
+    with pytest.raises(tf.errors.OpError, match="could not sample"):
+        next(iterator)
+    assert buffer.stats().steps_sampled == 6
 
 
 def test_mirrored_strategy_gives_each_replica_its_part():
