@@ -54,10 +54,13 @@ class Request:
         if self._plan is None:
             self.prepare(core)
         assert self._plan is not None
-        arrays = core.sample(*self._plan, allocate)
-        if self.steps == 0:
-            arrays[: len(self.specs)] = (array[:, :0] for array in arrays[: len(self.specs)])
-        return arrays
+        recipe, count = self._plan
+        if self.steps != 0:
+            return core.sample(recipe, count, allocate)
+        # A window of no steps can start anywhere, even at the end of an empty stream.
+        leaves = [np.zeros(shape, dtype) for shape, dtype in self.outputs((count, 0))]
+        chances = np.full(count, 1 / (core.size() + core.shape.streams), np.float32)
+        return [*leaves, np.zeros(count, np.int64), chances, np.ones(count, np.float32)]
 
     def outputs(self, outer_shape: tuple | None = None) -> list[tuple[tuple, Any]]:
         outer = self.outer_shape if outer_shape is None else outer_shape

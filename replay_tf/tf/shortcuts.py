@@ -43,7 +43,10 @@ class _QuickDataset(_Dataset):
         super().__init__(dataset, dataset._variant_tensor)
 
     def __iter__(self) -> Any:
-        return _QuickIterator(self, self._pack) if tf.executing_eagerly() else super().__iter__()
+        # An asynchronous op reports no end. Asking at each element could swallow a Ctrl-C.
+        if tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution():
+            return _QuickIterator(self, self._pack)
+        return super().__iter__()
 
     def prefetch(self, buffer_size: Any, name: str | None = None) -> tf.data.Dataset:
         return quickly_packed(super().prefetch(buffer_size, name=name), self._pack)
@@ -66,8 +69,6 @@ class _QuickIterator(_Iterator):
         if not tf.executing_eagerly():
             return super().__next__()
         try:
-            if not tf.config.experimental.get_synchronous_execution():
-                return super().__next__()  # It waits for the op, which alone can tell the end.
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
         except tf.errors.OutOfRangeError:
             raise StopIteration from None

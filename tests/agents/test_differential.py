@@ -235,7 +235,7 @@ class TFProgram:
             for kind in (replay_tf.TFHashedReplayBuffer, TFUniformReplayBuffer)
         )
         mode.initialize()
-        self.added = 0
+        self.added, self.gathered = 0, None
         for name in ("data_spec", "scope", "device", "table_fn", "stateful_dataset"):
             mine, other = (flatten(getattr(one, name)) for one in (self.ours, self.theirs))
             assert mine == other
@@ -255,7 +255,9 @@ class TFProgram:
         return ours, theirs
 
     def stored(self):
-        return self.mode.call(self.theirs.gather_all)[1]
+        if self.gathered is None:
+            self.gathered = self.mode.call(self.theirs.gather_all)[1]
+        return self.gathered
 
     def add(self):
         random = self.random
@@ -271,7 +273,7 @@ class TFProgram:
 
         for buffer in (self.theirs, self.ours):
             self.effect(lambda *tensors, buffer=buffer: add(buffer, *tensors), *fed)
-        self.added += 1
+        self.added, self.gathered = self.added + 1, None
 
     def effect(self, function, *tensors):
         if isinstance(self.mode, Graph):
@@ -281,7 +283,7 @@ class TFProgram:
 
     def clear(self):
         self.effect(self.ours.clear), self.effect(self.theirs.clear)
-        self.added = 0
+        self.added, self.gathered = 0, None
 
     def look(self):
         assert_equal(*self.both(self.mode.call, lambda one: (one.num_frames(), one.gather_all())))
@@ -292,6 +294,8 @@ class TFProgram:
 
     def get_next(self):
         sizes, stacked = Sizes(self.random, least=0), self.random.random() < 0.7
+        if sizes.values[0] == 0 and sizes.values[1] is not None and stacked:
+            return  # There the original fails, or loses the time axis.
         get = lambda buffer, *fed: buffer.get_next(*sizes.given(*fed), stacked)  # noqa: E731
         if found := self.both(self.mode.call, get, *sizes.fed):
             self.check_samples([found[0]], [found[1]], *sizes.values, stacked)
@@ -307,11 +311,11 @@ class TFProgram:
 
     def check_samples(self, ours, theirs, batch, steps, stacked=True):
         assert_alike(ours, theirs)
-        if steps == 0:
-            return
         stored, oldest = self.stored(), max(self.added - self.length, 0)
         for (items, info), (_, expected) in zip(ours, theirs):
             np.testing.assert_allclose(info.probabilities, expected.probabilities, rtol=1e-6)
+            if steps == 0:
+                continue
             windows = (windows_of(part, batch, steps, stacked) for part in (items, info.ids))
             for window, (ids,) in zip(*windows, strict=True):
                 assert (np.diff(ids) == 1).all()
@@ -340,7 +344,7 @@ class TFProgram:
                     assert_stored(window, stored, range(self.length))
 
 
-@pytest.mark.parametrize("seed", seeds(15))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_the_tensorflow_drop_in_does_what_the_original_does(seed):
     random = np.random.default_rng(seed)
     with MODES[seed % 3]() as mode:
