@@ -70,7 +70,7 @@ def check_shape(path: str, spec: ArraySpec, shape: tuple[int, ...], count: int) 
 def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool) -> np.ndarray:
     """`value` as `count` arrays of the spec. Only a float's precision may be lost on the way."""
     try:
-        array = np.asarray(value)
+        array = _as_array(value)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InvalidStepError(f"{named(path)} must be an array of {spec}: {error}") from None
     if array.dtype.kind not in "biufc" and not is_float(array.dtype):
@@ -105,7 +105,7 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     """
     batched = (count, *spec.shape)
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-        array = np.asarray(value)
+        array = _as_array(value)
         if array.squeeze().shape == tuple(size for size in batched if size != 1):
             return array.reshape(batched)
         if array.shape == spec.shape == ():
@@ -113,6 +113,12 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
         if broadcasts and array.shape[:1] == (1,):
             return np.broadcast_to(array, (1,) * array.ndim + batched).reshape(batched)
     return value
+
+
+def _as_array(value: Any) -> np.ndarray:
+    # NumPy cannot convert a bfloat16 tensor of rank 0 itself.
+    is_scalar_tensor = hasattr(value, "numpy") and getattr(value, "ndim", None) == 0
+    return np.asarray(value.numpy() if is_scalar_tensor else value)
 
 
 def _known_shape(shape: Any) -> tuple[int, ...]:

@@ -333,6 +333,12 @@ def test_a_step_is_taken_in_another_shape_or_dtype_if_no_value_changes(add):
         assert_same(buffer.gather_all(), expected)
 
 
+def test_a_bfloat16_scalar_tensor_is_taken():
+    buffer = TFHashedReplayBuffer(tf.TensorSpec([], tf.bfloat16), 2)
+    buffer.add_batch(tf.constant(1.5, tf.bfloat16))
+    assert_same(buffer.gather_all(), tf.constant([[1.5], [1.5]], tf.bfloat16))
+
+
 @pytest.mark.parametrize("add", ADDS.values(), ids=ADDS)
 def test_any_other_step_is_refused(add):
     image = sliding(0)
