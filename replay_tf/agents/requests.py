@@ -47,7 +47,9 @@ class Request:
 
     def new_allocator(self) -> Callable[[int], np.ndarray]:
         """For a run of batches. A pool serves only one size."""
-        return fresh_slab if None in self.outer_shape else SlabPool()
+        if None in self.outer_shape:
+            return fresh_slab
+        return SlabPool()
 
     def sample(self, core: Buffer, allocate: Callable[[int], np.ndarray]) -> list[np.ndarray]:
         """The leaves and then the info of a resolved request, all with a batch axis."""

@@ -201,7 +201,8 @@ def named(path: str) -> str:
 @functools.lru_cache(maxsize=256)
 def _namedtuple(package: str, name: str, fields: tuple[str, ...]) -> type:
     # The module is kept so that saving again does not forget where the type came from.
-    kind: Any = collections.namedtuple(name, fields, rename=True, module=package)
+    make: Callable[..., Any] = collections.namedtuple
+    kind = make(name, fields, rename=True, module=package)
     for field, renamed in zip(fields, kind._fields):
         # A record's private field, which `namedtuple` does not allow.
         if re.fullmatch(r"_[^\W_]\w*", str(field)) and not hasattr(kind, field):

@@ -264,25 +264,23 @@ def test_deleting_an_iterator_whose_calls_compete_waits_for_no_timeout():
     code = """
         import faulthandler, time, tensorflow as tf, replay_tf
         from tests.helpers import INT, filled
-        for make in (
-            lambda buffer: buffer.as_dataset(2, num_parallel_calls=4),
-            lambda buffer: tf.data.Dataset.range(4).interleave(
-                lambda _: buffer.as_dataset(2), 4, num_parallel_calls=4, deterministic=False
-            ),
-        ):
+        parallel = lambda buffer: buffer.as_dataset(2, num_parallel_calls=4)
+        interleaved = lambda buffer: tf.data.Dataset.range(4).interleave(
+            lambda _: buffer.as_dataset(2), 4, num_parallel_calls=4, deterministic=False
+        )
+        for make in [parallel] * 15 + [interleaved] * 2:  # Which call wins is down to chance.
             limiter = replay_tf.RateLimiter(1, 1, tolerance=2, timeout=1000)
             buffer = filled(replay_tf.ReplayBuffer(INT, 9, rate_limiter=limiter), [4])
             iterator = iter(make(buffer))
-            for _ in range(5):
+            faulthandler.dump_traceback_later(30, exit=True)
+            for _ in range(3):
                 next(iterator)
                 filled(buffer, [4, 4])
-            time.sleep(0.3)
-            faulthandler.dump_traceback_later(30, exit=True)
+            time.sleep(0.05)
             del iterator
-            faulthandler.cancel_dump_traceback_later()
-            print("deleted")
+            print("deleted", flush=True)
     """
-    assert run_python(code) == "deleted\n" * 2
+    assert run_python(code) == "deleted\n" * 17
 
 
 def test_a_limited_dataset_counts_each_batch_once():
