@@ -177,9 +177,10 @@ def test_a_dataset_ends_where_it_should_when_ops_run_asynchronously():
     dataset = filled(ReplayBuffer(INT, 9), [1]).as_dataset(2).take(3)
     tf.config.experimental.set_synchronous_execution(False)
     try:
-        assert len(list(itertools.islice(dataset, 50))) == 3
+        count = len(list(itertools.islice(dataset, 50)))
     finally:
         tf.config.experimental.set_synchronous_execution(True)
+    assert count == 3
 
 
 def test_the_debug_mode_of_tf_data_gives_batches():
