@@ -150,14 +150,20 @@ class Buffer:
     ) -> list[np.ndarray]:
         """For a `count` that the recipe has checked."""
         self.check_open()
-        draw = functools.partial(self._with_tables, self._draw, recipe, count)
-        if self.throttle is None:
-            return recipe.build(draw(), self.sampler, allocate)
-        self.await_batch(recipe, count, take=True)
+        if self.throttle:
+            self.await_batch(recipe, count)
+        return self.sample_admitted(recipe, count, allocate)
+
+    def sample_admitted(
+        self, recipe: Recipe, count: int, allocate: Callable[[int], np.ndarray]
+    ) -> list[np.ndarray]:
+        """For a batch that the rate limiter, if there is one, has already counted."""
         try:
-            return recipe.build(draw(), self.sampler, allocate)
+            selection = self._with_tables(self._draw, recipe, count)
+            return recipe.build(selection, self.sampler, allocate)
         except BaseException:
-            self.throttle.settle(unused_samples=count)
+            if self.throttle:
+                self.throttle.settle(unused_samples=count)
             raise
 
     @staticmethod
@@ -166,14 +172,12 @@ class Buffer:
         slabs = SlabPool()
         return lambda buffer: buffer.sample(recipe, count, slabs)
 
-    def await_batch(
-        self, recipe: Recipe, count: int, timeout: float | None = None, *, take: bool = False
-    ) -> None:
-        """Waits until the rate limiter would let such a batch be sampled."""
+    def await_batch(self, recipe: Recipe, count: int, timeout: float | None = None) -> None:
+        """Waits until the rate limiter lets such a batch be sampled, and counts it."""
         shortage = functools.partial(self._with_tables, Contents.shortage, recipe)
         assert self.throttle is not None
         try:
-            self.throttle.admit_samples(count, self.size, shortage, timeout, take=take)
+            self.throttle.admit_samples(count, self.size, shortage, timeout)
         except ClosedError:
             self.check_open()  # A failure says more than that the buffer was closed for it.
             raise

@@ -114,10 +114,8 @@ class Throttle:
         size: Callable[[], int],
         shortage: Callable[[], str | None],
         timeout: float | None = None,
-        *,
-        take: bool = True,
     ) -> None:
-        """Waits until `count` items may be sampled, and counts them if `take`."""
+        """Waits until `count` items may be sampled, and counts them."""
         self.check_batch(count)
         ratio, thread = self.limiter.samples_per_insert, threading.get_ident()
 
@@ -140,7 +138,7 @@ class Throttle:
                 self._sample_batch = count
                 self._wake_all()
             reason = obstacle()
-            if take and reason is None:
+            if reason is None:
                 self.pace.samples += count
                 self._wake_all()
             return reason

@@ -108,7 +108,7 @@ class _Gate:
             interrupts.watch.forget_signals()
         started, left = time.monotonic(), core.throttle.limiter.timeout - waited
         try:
-            core.await_batch(self._recipe, self._count, min(left, _WAIT_SLICE_SECONDS), take=True)
+            core.await_batch(self._recipe, self._count, min(left, _WAIT_SLICE_SECONDS))
         except ReplayTimeoutError:
             if left <= _WAIT_SLICE_SECONDS:
                 raise
@@ -121,15 +121,7 @@ class _Gate:
 
 def _admitted_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
     slabs = SlabPool()
-
-    def sample(core: Any) -> list[np.ndarray]:
-        try:
-            return recipe.build(core._draw(recipe, count), core.sampler, slabs)
-        except BaseException:
-            core.throttle.settle(unused_samples=count)
-            raise
-
-    return sample
+    return lambda core: core.sample_admitted(recipe, count, slabs)
 
 
 def _admissions(core: Any, recipe: Recipe, count: int) -> tf.data.Dataset:
