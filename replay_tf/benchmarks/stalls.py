@@ -91,14 +91,17 @@ def _wide_adds(streams: int) -> dict[str, float]:
     buffer = replay_tf.ReplayBuffer(
         replay_tf.ArraySpec((256,), np.float32), streams * length, num_streams=streams
     )
-    ring, places = np.ones((length, *rows.shape), np.float32), itertools.cycle(range(length))
+    ring, places = np.zeros((length, *rows.shape), np.float32), itertools.cycle(range(length))
     buffer.add_batch(rows)
     calls = {
-        "add of 1 KB to many streams, filling": lambda: buffer.add_batch(rows),
-        "add of 1 KB to many streams, full": lambda: buffer.add_batch(rows),
+        "add of 1 KB to many streams": lambda: buffer.add_batch(rows),
         "the same into a NumPy ring": lambda: np.copyto(ring[next(places)], rows),
     }
-    return {name: 1e3 * fmean(seconds(call) for _ in range(length)) for name, call in calls.items()}
+    return {
+        f"{name}, {phase}": 1e3 * fmean(seconds(call) for _ in range(length))
+        for phase in ("filling", "full")
+        for name, call in calls.items()
+    }
 
 
 def _wide_restore(streams: int) -> dict[str, float]:

@@ -59,6 +59,8 @@ class Distribution:
         return np.diff(self._cells.firsts)
 
     def bytes_used(self) -> int:
+        if not (self._trees or self._returns):
+            return 0
         firsts, levels = self._cells
         tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
         return len(self._trees) * tree_bytes + len(self._returns) * 16 * int(firsts[-1])

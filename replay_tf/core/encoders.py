@@ -128,12 +128,9 @@ class FrameEncoder:
         return self.encode(frame)
 
     def open_books(self) -> list[Book]:
-        return [writer.book for writer in self._writers()]
+        return [writer.book for writer in self.writers()]
 
-    def table_bytes(self) -> int:
-        return sum(writer.table_bytes for writer in self._writers())
-
-    def _writers(self) -> list[BookWriter]:
+    def writers(self) -> list[BookWriter]:
         return [auto.writer for auto in list(self._by_size.values()) if auto.writer]
 
 

@@ -87,14 +87,13 @@ class FrameStore:
     def bytes_used(self) -> int:
         """Counts the open page as far as it is filled."""
         index, _, schemes = self.holdings
-        books = {*self.encoder.open_books(), *(book for book in schemes if isinstance(book, Book))}
-        return (
-            int(index.totals[IDS_ISSUED] * _ENTRY_BYTES + index.pages[:, FILLED].sum())
-            + index.table.nbytes
-            + index.next_table.nbytes
-            + sum(book.nbytes for book in books)
-            + self.encoder.table_bytes()
-        )
+        total = int(index.totals[IDS_ISSUED]) * _ENTRY_BYTES + kernels.filled_bytes(index.pages)
+        total += index.table.nbytes + index.next_table.nbytes
+        books = {book for book in schemes if isinstance(book, Book)}
+        for writer in self.encoder.writers():
+            books.add(writer.book)
+            total += writer.table_bytes
+        return total + sum([book.nbytes for book in books])
 
     def spare_index_bytes(self) -> int:
         """What renumbering the frames and then `shrink_index` would win back."""

@@ -30,6 +30,16 @@ def huge_paged(size: int) -> np.ndarray:
     return aligned(np.frombuffer(mapping, np.uint8), size, _HUGE_PAGE)
 
 
+def bytes_to_fill(size: int) -> np.ndarray:
+    """Bytes that are about to be written, in as many huge pages as lie wholly within them."""
+    whole = size - size % _HUGE_PAGE
+    mapping = _mapping(size + _HUGE_PAGE, "MADV_NOHUGEPAGE")
+    array = np.frombuffer(mapping, np.uint8)
+    start = -locate_array(array) % _HUGE_PAGE
+    _advise(mapping, "MADV_HUGEPAGE", start, whole)
+    return array[start : start + size]
+
+
 def aligned(array: np.ndarray, size: int, alignment: int = ALIGNMENT) -> np.ndarray:
     """The first `size` bytes of `array` that start at a multiple of `alignment`."""
     start = -locate_array(array) % alignment
@@ -51,6 +61,10 @@ def _mapping(size: int, advice: str) -> mmap.mmap:
         mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"could not allocate {size:,} bytes: {error}") from error
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux takes this advice.
-        mapping.madvise(getattr(mmap, advice))
+    _advise(mapping, advice, 0, size)
     return mapping
+
+
+def _advise(mapping: mmap.mmap, advice: str, start: int, size: int) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux takes this advice.
+        mapping.madvise(getattr(mmap, advice), start, size)

@@ -7,7 +7,7 @@ import numpy as np
 from replay_tf.core import memory, pages
 from replay_tf.core.kernels import blocks, sums
 from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, RING, RING_MASK, ROOM_END, Rows
-from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM
+from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM, filled_bytes
 from replay_tf.core.kernels.rows import read_priorities
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.layout import Layout
@@ -17,11 +17,13 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 8, 1 << 17
 _ALL_OPEN_BLOCKS = 1 << 23
 _BLOCKS_WANTED = 32
 _PORTION_BYTES = 1 << 20
+_WIDE_ADD_BYTES = 1 << 20  # Fresh memory for this much takes longer to map than to fill.
+_NO_PAGE = np.zeros(0, np.uint8)
 _FIRST_PRIORITY = 1.0
 
 
 class StepTable:
-    """Not thread-safe. Rows are never overwritten, so a snapshot just holds their pages."""
+    """Not thread-safe. Stored rows are never overwritten, so a snapshot just holds their pages."""
 
     def __init__(
         self, layout: Layout, streams: int, capacity: int, prioritized: bool, largest_page: int
@@ -59,6 +61,8 @@ class StepTable:
         self._block_bytes = row_bytes << self.rows.block_shift
         self._largest_page = largest_page
         self._pages: dict[int, np.ndarray] = {}  # By address.
+        self._reusable: set[int] = set()  # The pages of wide adds that no snapshot holds.
+        self._spare = _NO_PAGE
 
     def __len__(self) -> int:
         return int(self.lengths().sum())
@@ -69,7 +73,7 @@ class StepTable:
     def bytes_used(self) -> int:
         """Counts the open page as far as it is cut into blocks."""
         rows = self.rows
-        return int(rows.pages[:, FILLED].sum()) + rows.cursors.nbytes + rows.rings.nbytes
+        return filled_bytes(rows.pages) + len(self._spare) + rows.cursors.nbytes + rows.rings.nbytes
 
     def priorities(self) -> np.ndarray:
         """Stream by stream, oldest first. Empty unless the buffer is prioritized."""
@@ -101,13 +105,14 @@ class StepTable:
             self._reserve_page(int(self.rows.pages[page, LIVE]), page)
             blocks.empty_page(self.rows, page)
             self._drop_unused()
-        if thoroughly and 2 * (sizes := _ring_sizes(self._held_blocks())).sum() <= len(
-            self.rows.rings
-        ):
-            self._divide_rings(sizes)
+        if thoroughly:
+            self._spare, sizes = _NO_PAGE, _ring_sizes(self._held_blocks())
+            if 2 * sizes.sum() <= len(self.rows.rings):
+                self._divide_rings(sizes)
 
     def unshare(self) -> None:
         """Copies every page, so that rows can be changed under the snapshots that hold them."""
+        self._reusable.clear()
         for page in self.rows.pages:
             if old_address := int(page[BASE]):
                 copy = memory.grown(self._pages[old_address], page[ROOM], page[FILLED])
@@ -120,6 +125,7 @@ class StepTable:
 
         They come stream by stream, oldest first, and can be read without a lock.
         """
+        self._reusable.clear()
         cursors, rings, table = (array.copy() for array in self.rows[:3])
         frozen = self.rows._replace(cursors=cursors, rings=rings, pages=table)
         return _read(frozen, len(self), width, [*self._pages.values()])
@@ -170,9 +176,16 @@ class StepTable:
         table = self.rows.pages
         if pages.has_room(table, self.rows.open_page, size, emptied):
             return
-        room = max(pages.page_bytes(int(table[:, LIVE].sum()), self._largest_page), size)
-        page = memory.lazy_zeros(max(room // self._block_bytes, 1) * self._block_bytes)
+        unit = max(size, self._block_bytes)
+        room = (
+            max(pages.page_bytes(int(table[:, LIVE].sum()), self._largest_page) // unit, 1) * unit
+        )
+        page, self._spare = self._spare, _NO_PAGE
+        if len(page) != room:
+            page = memory.lazy_zeros(room) if size < _WIDE_ADD_BYTES else memory.bytes_to_fill(room)
         self._pages[address := locate_array(page)] = page
+        if size >= _WIDE_ADD_BYTES:
+            self._reusable.add(address)
         number = int(np.argmin(np.append(table[:, ROOM], 0)))
         table = pages.with_row(table, number, [address, len(page), 0, 0])
         self.rows = self.rows._replace(pages=table, open_page=number)
@@ -181,7 +194,10 @@ class StepTable:
         table = self.rows.pages
         table[~pages.pages_in_use(table, self.rows.open_page)] = 0
         for address in self._pages.keys() - table[:, BASE].tolist():
-            del self._pages[address]
+            page = self._pages.pop(address)
+            if address in self._reusable:
+                self._reusable.remove(address)
+                self._spare = page
 
 
 def _ring_sizes(held: np.ndarray) -> np.ndarray:

@@ -151,6 +151,15 @@ def test_a_save_under_way_keeps_its_steps_while_the_index_shrinks():
     assert_same(everything(restore(ReplayBuffer(spec, 9999), b"".join(snapshot))), expected)
 
 
+def test_wide_adds_reuse_their_memory_but_not_that_of_a_save_under_way():
+    spec, streams = ArraySpec((256,), np.float32), 1100
+    rows = np.random.default_rng(0).random((9, streams, 256), np.float32)
+    buffer = filled(ReplayBuffer(spec, streams, num_streams=streams), rows[:4])
+    snapshot = buffers.capture(buffer._core)
+    assert_same(everything(filled(buffer, rows[4:])), rows[8])
+    assert_same(everything(restore(buffer, b"".join(snapshot))), rows[3])
+
+
 def test_a_stream_that_stops_pins_no_rows_of_the_others():
     spec, streams = ArraySpec((256,), np.float32), 64
     buffer = ReplayBuffer(spec, 40 * streams, num_streams=streams)

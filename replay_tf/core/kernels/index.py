@@ -221,6 +221,15 @@ def find_missing(
 
 
 @kernel
+def filled_bytes(pages: np.ndarray) -> int:
+    """Quicker than NumPy, for what a buffer with a budget asks at every add."""
+    total = 0
+    for page in pages:
+        total += page[FILLED]
+    return total
+
+
+@kernel
 def acquire_all(index: Index, digests: np.ndarray, payloads: np.ndarray, out: np.ndarray) -> None:
     for number in range(len(digests)):
         out[number] = acquire(index, digests[number], payloads[number])
