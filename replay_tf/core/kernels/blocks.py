@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM
-from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, subroutine
+from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.vectors import bytes_at, copy_bytes
 
 
@@ -40,12 +40,12 @@ _PAGE_SHIFT = 40
 _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
 
 
-@subroutine
+@per_row
 def _cell(cursors: Any, stream: int, block: int) -> int:
     return cursors[stream, RING] + (block & cursors[stream, RING_MASK])
 
 
-@subroutine
+@per_row
 def _address(rows: Rows, cell: int) -> int:
     return rows.pages[rows.rings[cell] >> _PAGE_SHIFT, BASE] + (rows.rings[cell] & _OFFSET_MASK)
 
@@ -57,7 +57,7 @@ def row_at(rows: Rows, stream: int, position: int) -> Any:
     return bytes_at(block + offset, rows.row_bytes)
 
 
-@subroutine
+@per_row
 def _cut_block(rows: Rows, cell: int) -> None:
     page, size = rows.pages[rows.open_page], rows.row_bytes << rows.block_shift
     rows.rings[cell] = rows.open_page << _PAGE_SHIFT | page[FILLED]
@@ -78,7 +78,7 @@ def has_room(rows: Rows, first_stream: int, streams: int, count: int) -> bool:
     return page[FILLED] + blocks * (rows.row_bytes << shift) <= page[ROOM]
 
 
-@subroutine
+@per_row
 def extend(rows: Rows, stream: int) -> None:
     """Gives the stream its next block."""
     _cut_block(
@@ -87,7 +87,7 @@ def extend(rows: Rows, stream: int) -> None:
     rows.cursors[stream, ROOM_END] += 1 << rows.block_shift
 
 
-@subroutine
+@per_row
 def advance(rows: Rows, stream: int, oldest: int) -> None:
     """Makes `oldest` the stream's oldest row, and gives up the blocks before it."""
     shift = rows.block_shift

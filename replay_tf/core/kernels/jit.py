@@ -46,6 +46,11 @@ def subroutine(function: Kernel) -> Kernel:
     return numba.jit(nopython=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def per_row(function: Kernel) -> Kernel:
+    """For a subroutine in a loop over rows, where passing the tables would cost the most."""
+    return numba.jit(nopython=True, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
 def inlined(function: Kernel) -> Kernel:
     """For a subroutine that returns an array, which Numba otherwise counts references to."""
     return numba.jit(nopython=True, inline="always", **_OPTIONS)(function)

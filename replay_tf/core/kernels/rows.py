@@ -12,7 +12,7 @@ from replay_tf.core.kernels import blocks, sums
 from replay_tf.core.kernels import index as frames
 from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, ROOM_END, Rows, row_at
 from replay_tf.core.kernels.index import Index
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.stacks import LENGTH
 from replay_tf.core.kernels.vectors import (
     copy_bytes,
@@ -38,7 +38,7 @@ CARRIED = -2  # On the way in: the frame in the next slot of the row before.
 TOP_PRIORITY = -1.0  # On the way in: the largest priority so far.
 
 
-@subroutine
+@per_row
 def flags_at(rows: Rows, stream: int, position: int) -> int:
     return load1(row_at(rows, stream, position), 0)
 
@@ -48,7 +48,7 @@ def frame_in(row: Any, slot: int) -> int:
     return (load4(row, IDS_OFFSET + 4 * slot) << 32) >> 32
 
 
-@subroutine
+@per_row
 def _own_flags(rows: Rows, row: Any) -> int:
     """The flags that follow from the row's own fields."""
     flags = 0
@@ -65,7 +65,7 @@ def _own_flags(rows: Rows, row: Any) -> int:
     return flags
 
 
-@subroutine
+@per_row
 def give_priority(rows: Rows, row: Any, priority: float) -> None:
     """For a row whose priority is not in the sum."""
     if load1(row, 0) & IS_BOUNDARY:
@@ -77,7 +77,7 @@ def give_priority(rows: Rows, row: Any, priority: float) -> None:
     sums.accumulate(rows.priority_sum, row, rows.priority, 1)
 
 
-@subroutine
+@per_row
 def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     cursor = rows.cursors[stream]
     oldest = max(cursor[OLDEST], cursor[NEXT] - keep)
@@ -91,7 +91,7 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     blocks.advance(rows, stream, oldest)
 
 
-@subroutine
+@per_row
 def _append(
     rows: Rows, index: Index, stream: int, staged: Any, digests: Any, payloads: Any
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels.jit import subroutine
+from replay_tf.core.kernels.jit import per_row
 from replay_tf.core.kernels.vectors import load8
 
 _GROUPS = (1023 + 128) // 8 + 1  # Priorities are below 2**128.
@@ -23,7 +23,7 @@ def value_of(total: np.ndarray) -> float:
     return float((total * _UNITS).sum())
 
 
-@subroutine
+@per_row
 def accumulate(total: Any, row: Any, offset: int, sign: int) -> None:
     """Adds the float64 at row[offset], or with a `sign` of -1 takes it away."""
     bits = load8(row, offset)
