@@ -4,6 +4,7 @@ import collections
 import faulthandler
 import itertools
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _VIEWS = [
 ]
 _HANG_SECONDS = 120
 _CLEAR_SECONDS = 7
+_NEARLY_FULL = 0.8
 
 
 def stress(options: Options, report: Report) -> None:
@@ -42,6 +44,9 @@ def stress(options: Options, report: Report) -> None:
     for name, value in found.items():
         report.row(f"{seconds} s of threads at once", name, {"measured": value})
     report.at_most("stress: wrong steps", found["wrong steps"], 0)
+    for name in ("steps checked", "steps checked in tf.data", "steps checked in files"):
+        report.at_least(f"stress: {name}", found[name], 1)
+    report.at_least("stress: least compression near the budget", found["least compression"], 1)
     report.at_most("stress: most bytes_used over max_bytes", found["fullest"], 1.01)
 
 
@@ -71,18 +76,24 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
         with trial.hub, repeating(*(trial.counted(*job) for job in jobs)):
             deadline, longest = time.monotonic() + seconds, 0.0
             while time.monotonic() < deadline or len(trial.finished_at) < len(jobs):
-                longest = max(longest, trial.longest_wait())
-                if longest > _HANG_SECONDS:
-                    faulthandler.dump_traceback_later(0.001, exit=True)
+                waited = trial.longest_wait()
+                longest = max(longest, waited)
+                # It goes off by itself, as this thread may hang with the others.
+                faulthandler.dump_traceback_later(max(_HANG_SECONDS - waited, 0.001), exit=True)
                 trial.weigh()
                 time.sleep(0.002)
     for buffer in trial.buffers:
         buffer._core.check_invariants()
-    return {**trial.counts, "fullest": trial.fullest, "longest call s": longest}
+    faulthandler.cancel_dump_traceback_later()
+    extremes = {"fullest": max(trial.fullness), "least compression": min(trial.compression)}
+    return {**trial.counts, **extremes, "longest call s": longest}
 
 
 class _Trial:
-    """A step's action is its number, which decides everything else in it."""
+    """A step's number decides everything in it.
+
+    A restore can splice two episodes, so every discount is 0: a return is then known all the same.
+    """
 
     def __init__(self, screens: np.ndarray, folder: str) -> None:
         self._screens, self._folder = screens, folder
@@ -91,7 +102,7 @@ class _Trial:
         image = replay_tf.ArraySpec(screens.shape[1:], np.uint8)
         self.buffers = [
             replay_tf.ReplayBuffer(
-                Trajectory(whole, image, whole, (), whole, real, real),
+                Trajectory(whole, {"image": image, "number": whole}, whole, (), whole, real, real),
                 capacity,
                 num_streams=_STREAMS,
                 sampler=replay_tf.Prioritized(),
@@ -102,7 +113,8 @@ class _Trial:
         ]
         self.hub = replay_tf.ActorHub(self.buffers[0])
         self.counts: collections.Counter = collections.Counter({"wrong steps": 0})
-        self.fullest, self._started = 0.0, time.monotonic()
+        self.fullness, self.compression = [0.0], [math.inf]  # Each new extreme.
+        self._started = time.monotonic()
         self.finished_at: dict[Callable, float] = {}
 
     def jobs(self) -> list[tuple[str, Callable[[], int]]]:
@@ -138,15 +150,19 @@ class _Trial:
 
     def weigh(self) -> None:
         for buffer, (_, budget, _) in zip(self.buffers, _BUFFERS):
-            if (share := buffer.stats().bytes_used / budget) > self.fullest:
-                self.fullest = max(self.fullest, share)
+            stats = buffer.stats()
+            if (share := stats.bytes_used / budget) > self.fullness[-1]:
+                self.fullness.append(share)
+            ratio = stats.bytes_uncompressed / stats.bytes_used
+            if share > _NEARLY_FULL and ratio < self.compression[-1]:
+                self.compression.append(ratio)
 
     def _steps(self, numbers: Any) -> Trajectory:
         times = np.asarray(numbers) % _EPISODE_STEPS
         types = np.array([FIRST, *[MID] * (_EPISODE_STEPS - 2), LAST, FIRST], np.int32)
-        image = self._screens[numbers % len(self._screens)]
-        reward, discount = np.float32(numbers % 7), np.float32(types[times + 1] != LAST)
-        return Trajectory(types[times], image, numbers, (), types[times + 1], reward, discount)
+        seen = {"image": self._screens[numbers % len(self._screens)], "number": numbers}
+        reward, discount = np.float32(numbers % 1009), np.float32(0 * numbers)
+        return Trajectory(types[times], seen, numbers, (), types[times + 1], reward, discount)
 
     def _adder(self, add: Callable, streams: int) -> Callable[[], int]:
         starts = itertools.count(int(self._random.integers(1000)) * _EPISODE_STEPS, _EPISODE_STEPS)
@@ -169,7 +185,9 @@ class _Trial:
             buffer, iterator = next(turns)
             try:
                 items, info = tf.nest.map_structure(np.asarray, next(iterator))
-            except (replay_tf.NotEnoughDataError, tf.errors.UnknownError):
+            except (replay_tf.NotEnoughDataError, tf.errors.UnknownError) as error:
+                if "cannot sample" not in str(error):
+                    raise
                 self.counts["draws that found no start"] += 1  # As after a clear.
                 return 0
             buffer.update_priorities(info.keys, self._random.exponential(size=len(info.keys)))
@@ -179,18 +197,25 @@ class _Trial:
 
     def _check(self, items: Any) -> int:
         """Counts the steps that differ from what was added, and returns how many it saw."""
+        import tensorflow as tf
+
         if hasattr(items, "action_step"):
-            numbers = items.action_step.action
-            pairs = [(items.time_step.observation, self._steps(numbers).observation)]
+            numbers, following = items.action_step.action, items.next_time_step
+            first, last = self._steps(numbers), self._steps(following.observation["number"])
+            got = [items.time_step.observation, following.reward, following.observation]
+            right = [first.observation, first.reward, last.observation]
         else:
             steps = getattr(items, "trajectory", items)
             kept = getattr(items, "mask", np.ones(steps.action.shape, bool))
             numbers = steps.action[kept]
-            both = zip(steps, self._steps(numbers))
-            pairs = [(mine[kept], right) for mine, right in both if not isinstance(mine, tuple)]
+            got = [tf.nest.map_structure(lambda leaf: leaf[kept], steps)]
+            right = [self._steps(numbers)]
+            if hasattr(items, "returns"):
+                got.append(items.returns.repeat(2))
+                right.append(steps.reward[:, 0].repeat(2))
         wrong = np.zeros(len(numbers), bool)
-        for mine, right in pairs:
-            wrong |= (mine != right).any(axis=tuple(range(1, mine.ndim)))
+        for mine, theirs in zip(tf.nest.flatten(got), tf.nest.flatten(right), strict=True):
+            wrong |= (mine != theirs).any(axis=tuple(range(1, mine.ndim)))
         self.counts["wrong steps"] += int(wrong.sum())
         return len(numbers)
 

@@ -21,7 +21,6 @@ class Book:
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.frame_bytes, self.capacity = frame_bytes, capacity
         self.count = 0
-        self.is_foreign = True  # It came from a snapshot or an actor, and not from this encoder.
         self.array = memory.lazy_zeros(frame_bytes * capacity + runs.SLACK)
         self.address = locate_array(self.array)
 
@@ -51,7 +50,6 @@ class BookWriter:
 
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.book = Book(frame_bytes, capacity)
-        self.book.is_foreign = False
         self._cells = memory.lazy_zeros(frame_bytes // runs.CELL * runs.MAX_REFERENCES)
         buckets = memory.power_of_two(max(frame_bytes * capacity // 16, 64))
         self._offsets = memory.lazy_zeros(buckets, np.int32)

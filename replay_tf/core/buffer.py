@@ -243,7 +243,7 @@ class Buffer:
         return dataclasses.replace(self.throttle.pace) if self.throttle else Pace()
 
     def stats(self) -> Stats:
-        with self._write_lock, self.lock:  # An add that is under way may be over the budget.
+        with self.lock:
             return self.contents.stats(self.pace())
 
     def clear(self, *, reuse_keys: bool = False) -> None:

@@ -1,11 +1,13 @@
 """Everything in a buffer that a snapshot saves and a restore replaces, and its statistics."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_tf.core import limits
+from replay_tf.core.books import Book
 from replay_tf.core.distribution import Distribution
 from replay_tf.core.kernels import starts, sums
 from replay_tf.core.kernels.blocks import NEXT, OLDEST
@@ -83,23 +85,26 @@ class Contents:
         self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
         self._budget = storage.shape.max_bytes
         self._budgeted_table_bytes = 0
+        self._storage_bytes = storage.bytes_used()
 
     def bytes_used(self) -> int:
-        return self.storage.bytes_used() + self.distribution.bytes_used()
+        """With a budget, it leaves out what an add has begun and not yet made room for."""
+        stored = self._storage_bytes if self._budget else self.storage.bytes_used()
+        return stored + self.distribution.bytes_used()
 
     def commit(self, stream: int, *parcel: np.ndarray) -> np.ndarray:
         """As `Storage.commit`, within the budget."""
         keys, is_untidy = self.storage.commit(stream, *parcel)
-        if is_untidy or self._budget and self.bytes_used() > self._budget:
+        if is_untidy or self._budget and self._weigh() > self._budget:
             self.tidy()
         return keys
 
-    def tidy(self) -> None:
+    def tidy(self, inherited: Sequence[Book] = ()) -> None:
         """Wins back dead space, then gives up the oldest steps until `max_bytes` holds."""
         self.storage.tidy()
         self.distribution.tidy()
-        while self._budget and (used := self.bytes_used()) > self._budget:
-            if not self.storage.shed(used, self._budget):
+        while self._budget and (used := self._weigh()) > self._budget:
+            if not self.storage.shed(used, self._budget, inherited):
                 self.distribution.keep_latest()
                 break
             self.distribution.shrink()
@@ -210,3 +215,7 @@ class Contents:
             add_wait_seconds=pace.add_wait_seconds,
             sample_wait_seconds=pace.sample_wait_seconds,
         )
+
+    def _weigh(self) -> int:
+        self._storage_bytes = self.storage.bytes_used()
+        return self.bytes_used()

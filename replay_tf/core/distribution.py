@@ -51,6 +51,7 @@ class Distribution:
         self._scratch = np.zeros(self._streams + 1, np.int64)
         self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
         self._swept_at = 0
+        self._burst_room = 0  # The spare cells that bursts have lately called for.
         self._has_warned = False
 
     @property
@@ -86,10 +87,13 @@ class Distribution:
         if added - self._swept_at > len(self._steps):
             self._keep(self._used)
             self._used, self._swept_at = set(), added
+            self._burst_room //= 2
 
     def shrink(self, tolerance: float = 1 + _SLACK) -> None:
         """Follows streams that have become shorter, if the tables are so much too large."""
-        spans = self._wanted_spans()
+        lengths = self._steps.lengths()
+        for_bursts = np.minimum(self.spans, lengths + min(self._burst_room, _most_room(lengths)))
+        spans = np.maximum(self._wanted_spans(), for_bursts)
         if self._cells.firsts[-1] > tolerance * spans.sum():
             self._lay_out(spans)
 
@@ -189,11 +193,19 @@ class Distribution:
         self._returns = {key: cache for key, cache in self._returns.items() if key in keys}
 
     def _cover_streams(self) -> None:
-        if not trees.fits(self._steps.rows, self._cells.firsts):
-            lengths, spans = self._steps.lengths(), self._wanted_spans()
-            # A stream that is catching up with the longest would soon outgrow the usual slack.
-            doubled = np.minimum(2 * lengths, spans.max()) * (lengths > self.spans)
-            self._lay_out(np.maximum(spans, doubled))
+        if trees.fits(self._steps.rows, self._cells.firsts):
+            return
+        lengths, spans, wanted = self._steps.lengths(), self.spans, self._wanted_spans()
+        excess = np.maximum(lengths - spans, 0)
+        # Streams take turns to get bursts of steps. If a burst is too small to pay for new tables,
+        # every stream gets room for a few, or each turn would have them built again.
+        is_small = excess + _SLACK * lengths < lengths.sum() / 32
+        room = 4 * int((excess * is_small).max())
+        self._burst_room = max(self._burst_room, room)
+        for_bursts = np.minimum(spans + room, lengths + _most_room(lengths))
+        for_catching_up = 2 * lengths * (excess > 0)
+        roomy = np.minimum(np.maximum(for_bursts, for_catching_up), wanted.max())
+        self._lay_out(np.maximum.reduce([spans, wanted, roomy]))
 
     def _wanted_spans(self) -> np.ndarray:
         lengths = self._steps.lengths()
@@ -211,6 +223,11 @@ class Distribution:
         covered = self._steps.rows.cursors[:, [OLDEST, OLDEST]].copy()
         alpha = 1.0 if self._alpha is None else self._alpha
         return Tree(nodes, levels, covered, firsts, kind, width, alpha)
+
+
+def _most_room(lengths: np.ndarray) -> int:
+    """For each stream. It keeps the tables in proportion to the steps."""
+    return int(3 * lengths.mean())
 
 
 def _tree_key(kind: int, width: int) -> tuple[int, int]:

@@ -68,7 +68,7 @@ class FrameStore:
         index = Index(
             identities=np.zeros((0, 3), np.int64),
             places=np.zeros((0, 4), np.int32),
-            table=np.zeros(1, np.int32),
+            table=np.zeros(table_cells(0), np.int32),
             next_table=NO_TABLE,
             totals=np.zeros(kernels.TOTALS, np.int64),
             pages=np.zeros((1, 4), np.int64),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
-from replay_tf.core.locks import new_lock
+from replay_tf.core.locks import new_lock, tell_of_forks
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
 
@@ -66,11 +66,16 @@ class Throttle:
         # Not a Condition: a Ctrl-C in that one's Python code can leave its lock in the wrong state.
         self._lock = new_lock()
         self._alarms: dict[int, threading.Lock] = {}  # By waiting thread. Releasing one wakes it.
-        self._prefills = 0
+        self._prefills: list[int] = []  # The thread of each.
         self._patient_threads: dict[int, Callable[[], bool]] = {}
         self._starved: set[int] = set()  # Threads with nothing to draw, which adds must not await.
         self._is_closed = False
         self.check_batch(1)
+        tell_of_forks(self)
+
+    def forget_other_threads(self) -> None:
+        self._prefills = [thread for thread in self._prefills if thread == threading.get_ident()]
+        self._starved, self._patient_threads = set(), {}
 
     def check_batch(self, sample_batch: int) -> None:
         """Refuses a batch size with which both sides could end up waiting."""
@@ -158,13 +163,13 @@ class Throttle:
     @contextlib.contextmanager
     def prefill(self) -> Iterator[None]:
         with self._lock:
-            self._prefills += 1
+            self._prefills.append(thread := threading.get_ident())
             self._wake_all()
         try:
             yield
         finally:
             with self._lock:
-                self._prefills -= 1
+                self._prefills.remove(thread)
 
     @contextlib.contextmanager
     def patient(self, is_in_a_hurry: Callable[[], bool]) -> Iterator[None]:
@@ -176,7 +181,7 @@ class Throttle:
         try:
             yield
         finally:
-            del self._patient_threads[threading.get_ident()]
+            self._patient_threads.pop(threading.get_ident(), None)
 
     def close(self) -> None:
         self._is_closed = True

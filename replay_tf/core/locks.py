@@ -11,6 +11,7 @@ from typing import Any
 from numba.core.compiler_lock import global_compiler_lock as _compiling
 
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_keepers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def new_lock() -> Any:
@@ -23,7 +24,14 @@ def freed_in_forks(lock: Any) -> Any:
     return lock
 
 
+def tell_of_forks(keeper: Any) -> None:
+    """Has `keeper.forget_other_threads()` called in every forked child."""
+    _keepers.add(keeper)
+
+
 def _free_orphans() -> None:
+    for keeper in list(_keepers):
+        keeper.forget_other_threads()
     for lock in list(_locks):
         if lock.acquire(blocking=False):
             lock.release()

@@ -137,7 +137,7 @@ class StepTable:
         cursors[:, [OLDEST, NEXT, OPEN_START]] = positions
         cursors[:, ROOM_END] = oldest >> shift << shift
         counts = ((end - 1 >> shift) + 1 - (oldest >> shift)) * (end > oldest)
-        self._divide_rings(_ring_sizes(counts))
+        self._divide_rings(_powers_of_two(counts))  # No more than the saved table can have had.
         streams = np.repeat(np.arange(len(counts)), counts)
         # Blocks that will leave at the same time share a page.
         ages = (np.arange(len(streams)) - (np.cumsum(counts) - counts)[streams]) / counts[streams]
@@ -202,8 +202,11 @@ class StepTable:
 
 def _ring_sizes(held: np.ndarray) -> np.ndarray:
     """With room to grow for all, so that one new division serves many streams."""
-    wanted = 1.25 * np.maximum(held, held.mean()) + 1
-    return 1 << np.ceil(np.log2(wanted)).astype(np.int64)
+    return _powers_of_two(1.25 * np.maximum(held, held.mean()) + 1)
+
+
+def _powers_of_two(at_least: np.ndarray) -> np.ndarray:
+    return 1 << np.ceil(np.log2(np.maximum(at_least, 1))).astype(np.int64)
 
 
 def _portions(count: int, width: int) -> Iterator[np.ndarray]:

@@ -1,12 +1,13 @@
 """Steps and their frames together, within a capacity and a memory budget."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_tf.core import limits
-from replay_tf.core.books import LARGEST_BUDGET, largest_book_bytes
+from replay_tf.core.books import LARGEST_BUDGET, Book, largest_book_bytes
 from replay_tf.core.codecs import CodecSet
 from replay_tf.core.encoders import FrameEncoder
 from replay_tf.core.errors import InvalidArgumentError
@@ -20,7 +21,7 @@ from replay_tf.core.steps import StepTable
 
 _SMALLEST_BUDGET = 1 << 16
 _BUDGET_SHARES = 64  # A page, and a block for every stream, each take at most one share.
-_BOOK_SHARES = 12  # For the books that are being written, and as many for foreign ones.
+_BOOK_SHARES = 12  # For the books that are being written, and as many for a snapshot's.
 _ACTORS_BOOK_SHARES = 4
 _SPARE_INDEX_SHARES = 3
 _MOST_IN_A_CHUNK = 1 << 16  # Frames that arrive before those that they replace are evicted.
@@ -119,9 +120,12 @@ class Storage:
         kernels.evict(self.steps.rows, self.frames.holdings.index, steps)
         self.tidy(thoroughly=True)
 
-    def shed(self, used: int, budget: int) -> bool:
-        """Takes one step from `used` bytes towards the budget. Returns whether there was one."""
-        users = {book: count for book, count, _ in self.frames.closed_books() if book.is_foreign}
+    def shed(self, used: int, budget: int, inherited: Sequence[Book]) -> bool:
+        """Takes one step from `used` bytes towards the budget. Returns whether there was one.
+
+        `inherited` are the books of a snapshot, which may have been made for a larger budget.
+        """
+        users = {book: count for book, count, _ in self.frames.closed_books() if book in inherited}
         excess = sum(book.nbytes for book in users) - budget * _BOOK_SHARES / _BUDGET_SHARES
         longest = int(self.steps.lengths().max())
         # Books go once the steps are few enough, since every frame of theirs is encoded anew.

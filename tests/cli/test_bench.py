@@ -32,7 +32,7 @@ def test_a_small_run_gives_a_table_json_and_a_chart(tmp_path, recordings, capsys
 def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget():
     found = isolated(stress.run_threads, 5, 300)
     assert found["steps checked"] > 0 and found["checkpoints saved and restored"] > 0
-    assert found["wrong steps"] == 0 and found["fullest"] <= 1
+    assert found["wrong steps"] == 0 and found["fullest"] <= 1 < found["least compression"]
 
 
 def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):

@@ -75,6 +75,20 @@ def test_one_busy_stream_among_idle_ones_gets_tables_for_its_steps_alone(streams
     check(buffer)
 
 
+@pytest.mark.parametrize("streams", [1, 8])
+def test_a_restore_into_the_same_budget_loses_nothing_and_draws_the_same(streams):
+    saved, restored = (
+        ReplayBuffer(INT, 10**6, num_streams=streams, sampler=Prioritized(), max_bytes=100_000)
+        for _ in range(2)
+    )
+    for t in range(7000):
+        saved.add_batch(t, stream=t % streams)
+        if t > 5000 and t % 20 == 0:
+            saved.sample(1)
+            assert_same(restore(restored, snapshot_of(saved)).sample(9), saved.sample(9))
+            assert len(restored) == len(saved) < t
+
+
 def test_the_draws_from_uneven_streams_are_repeated_after_a_restore():
     def new():
         return ReplayBuffer(INT, 9999, num_streams=3, sampler=Prioritized(), seed=0)

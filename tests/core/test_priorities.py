@@ -14,6 +14,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
+from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.core.distribution import Distribution
 from tests.helpers import INT, check, episode, filled, stacked, step, trajectory_spec
 
@@ -109,6 +110,24 @@ def test_sixteen_views_in_turn_keep_their_tables_and_more_get_one_warning(monkey
     for n in [*range(1, 19)] * 2:
         assert (np.diff(buffer.sample(2, Window(n))[0]) == 1).all()
     assert caplog.text.count("More than 16 views") == 1
+
+
+@pytest.mark.parametrize("budget", [None, 1.2e6])
+def test_streams_that_get_bursts_in_turn_seldom_rebuild_the_tree(budget, monkeypatch):
+    buffer = ReplayBuffer(INT, 10**8, num_streams=256, sampler=Prioritized(), max_bytes=budget)
+    visited, new_tree = [], Distribution._new_tree
+    monkeypatch.setattr(
+        Distribution, "_new_tree", lambda *a: visited.append(len(buffer)) or new_tree(*a)
+    )
+    encoder = ChunkEncoder(buffer._core.layout, "auto")
+    for t in range(64):
+        encoder.add([t])
+    burst = ChunkDecoder(buffer._core.layout, buffer._core.codecs).decode(encoder.take())
+    for turn in range(2000):
+        burst.add_to(buffer._core, turn % 256)
+        buffer.sample(1)
+    assert sum(visited) < 20 * 64 * 2000
+    assert len(buffer) > 0.6 * min(64 * 2000, (budget or math.inf) / (13 + 9.2))
 
 
 def test_evicted_keys_are_ignored_and_counted():

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import threading
 import time
 import zlib
 
@@ -113,6 +114,49 @@ def test_a_starved_sampler_and_one_that_the_ratio_blocks_both_sleep(monkeypatch)
         buffer.close()
         assert all(isinstance(wait.exception(), ClosedError) for wait in waits)
     assert len(looks) <= 6 + 2 * (time.monotonic() - started) / 0.25  # One look after each nap.
+
+
+def test_stats_waits_for_no_writer_so_that_a_signal_handler_can_ask_for_them():
+    class Slow:
+        decompress = staticmethod(zlib.decompress)
+
+        def compress(self, data):
+            is_encoding.set()
+            assert may_go_on.wait(30)
+            return zlib.compress(data)
+
+    is_encoding, may_go_on = threading.Event(), threading.Event()
+    buffer = ReplayBuffer(STACK, 9, codec=Slow(), max_bytes=10**6)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        add = pool.submit(buffer.add_batch, sliding(0))
+        assert is_encoding.wait(60) and buffer.stats().steps == 0
+        may_go_on.set()
+    assert add.result() == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+def test_another_threads_prefill_ends_in_a_forked_child():
+    code = """
+        import os, threading
+        from replay_tf import ArraySpec, RateLimiter, ReplayTimeoutError
+        from replay_tf.core.buffer import Buffer
+
+        limiter = RateLimiter(samples_per_insert=1, tolerance=1, timeout=0)
+        buffer = Buffer(ArraySpec((), "int32"), 99, rate_limiter=limiter)
+        other = threading.Thread(target=(prefill := buffer.prefill()).__enter__)
+        other.start()
+        other.join()
+        if child := os.fork():
+            os.waitpid(child, 0)
+        try:
+            for t in range(9):
+                buffer.add([t])
+        except ReplayTimeoutError:
+            pass
+        print(buffer.size(), flush=True)
+        os._exit(0)
+    """
+    assert run_python(code).split() == ["2", "9"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")

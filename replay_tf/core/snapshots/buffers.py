@@ -36,7 +36,7 @@ _KIND = "replay buffer"
 
 _logger = logging.getLogger("replay_tf")
 _SCHEDULE = "schedule"
-_LARGEST_SPANS = 4  # Times what the steps need. A buffer's own are never over three.
+_LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
 
 
 def capture(buffer: Buffer) -> Snapshot:
@@ -191,7 +191,7 @@ def _contents(
     contents.batches_drawn = count_in(manifest, "batches_drawn")
     contents.steps_sampled = count_in(manifest, "steps_sampled")
     contents.ignored_updates = count_in(manifest, "ignored_updates")
-    contents.tidy()
+    contents.tidy([book for book, *_ in storage.frames.closed_books()])
     if len(storage.steps) < saved_steps:
         _logger.warning(
             "The snapshot holds %d steps, more than the buffer has room for; kept the newest %d.",
