@@ -1,5 +1,6 @@
 """The actor's end of a stream. It never imports TensorFlow."""
 
+import contextlib
 import dataclasses
 import time
 from typing import Any, Protocol
@@ -77,8 +78,9 @@ class Writer:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        # After a ReplayError the link may be gone, and a second error would hide the first.
-        self._core.close(flush=kind is None or self._core.is_connected)
+        # A second error would hide the first. After a ReplayError the link may be gone.
+        with contextlib.suppress(StreamRestarted) if kind else contextlib.nullcontext():
+            self._core.close(flush=kind is None or self._core.is_connected)
 
     @property
     def bytes_sent(self) -> int:

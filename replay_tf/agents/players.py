@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tf_agents.environments.batched_py_environment import BatchedPyEnvironment
 from tf_agents.trajectories import trajectory
 
@@ -30,13 +31,21 @@ class TimeStepPlayer(Player):
     def _act(self) -> tuple[float, bool]:
         if self._time_step is None:
             self._time_step = self._environment.reset()
-            self._state = self._policy.get_initial_state(1)
+            self._state = self._initial_state()
         self._reward = 0.0
         if self._is_last():
             self._advance()  # The boundary step.
         self._advance()
         is_game_over = self._is_last() and self._is_game_over()
         return self._reward, is_game_over
+
+    def _initial_state(self) -> Any:
+        state = self._policy.get_initial_state(self._environment.batch_size)
+        # A TensorFlow policy always needs a batch, and takes no batch size for one of 0.
+        is_empty = any(
+            tf.is_tensor(leaf) and leaf.shape[:1] == [0] for leaf in tf.nest.flatten(state)
+        )
+        return self._policy.get_initial_state(1) if is_empty else state
 
     def _is_last(self) -> bool:
         return bool(np.all(self._time_step.is_last()))
@@ -68,4 +77,4 @@ class TimeStepPlayer(Player):
         self._reward += float(np.sum(following.reward))
         # As in `PyDriver`, which leaves a batched environment's policy to reset itself.
         if not self._environment.batched and following.is_first():
-            self._state = self._policy.get_initial_state(1)
+            self._state = self._initial_state()

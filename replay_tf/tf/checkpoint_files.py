@@ -65,6 +65,14 @@ class CheckpointFile:
 
     def __init__(self, path: PathLike) -> None:
         given = locate(path)
+        try:
+            self._open(given)
+        except (OSError, RuntimeError, TypeError, ValueError, tf.errors.OpError):
+            if fault := checkpoint_paths.why_unreadable(given):
+                raise InvalidArgumentError(f"{fault}; move or rename it") from None
+            raise
+
+    def _open(self, given: Location) -> None:
         prefix = _checkpoint_prefix(given)
         if prefix is None:
             raise FileNotFoundError(f"there is no checkpoint at {given}")
@@ -108,8 +116,6 @@ class CheckpointFile:
 
 
 def _checkpoint_prefix(given: Location) -> str | None:
-    if fault := checkpoint_paths.fault(given, only_to_read=True):
-        raise InvalidArgumentError(f"{fault}; move or rename it")
     if given.is_folder():
         if latest := tf.train.latest_checkpoint(given.path):
             return latest

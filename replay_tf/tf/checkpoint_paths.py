@@ -1,21 +1,36 @@
 """Which paths TensorFlow's checkpoints cannot have. Imports no TensorFlow."""
 
+import glob
 import os
 
-from replay_tf.core.file_system import Location
+from replay_tf.core.file_system import LocalLocation, Location
 
 # TensorFlow takes a checkpoint's path for a pattern. With these, it misses the path itself.
 _UNREADABLE = "[" if os.sep == "\\" else "[\\"
-# With these it fits other folders too, whose checkpoints a manager would delete along with its own.
+# With these it can fit other folders, whose checkpoints a manager would delete along with its own.
 _WILDCARDS = "*?"
 
 
-def fault(location: Location, *, only_to_read: bool = False) -> str | None:
-    """Why checkpoints cannot be kept there, if that is so."""
+def why_unreadable(location: Location) -> str | None:
+    """Why TensorFlow may fail to read checkpoints there, if it may."""
     path = location.path
     if (shown := path.encode(errors="replace").decode()) != path:
         return f"TensorFlow cannot open {shown}, whose name is not UTF-8"
-    for character in _UNREADABLE + _WILDCARDS * (not only_to_read):
+    return _as_pattern(path, _UNREADABLE)
+
+
+def why_unsafe(location: Location) -> str | None:
+    """Why a `CheckpointManager` must not be given this folder, if that is so."""
+    is_alone = isinstance(location, LocalLocation) and set(glob.glob(location.path)) <= {
+        location.path
+    }
+    return why_unreadable(location) or (
+        None if is_alone else _as_pattern(location.path, _WILDCARDS)
+    )
+
+
+def _as_pattern(path: str, characters: str) -> str | None:
+    for character in characters:
         if character in path:
             return f"TensorFlow would take {path} for a pattern, as it has a '{character}' in it"
     return None

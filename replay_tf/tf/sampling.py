@@ -1,5 +1,6 @@
 """The learner's side of a buffer, whether its steps are in this process or on a cluster."""
 
+import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
@@ -136,6 +137,9 @@ class Sampled(Checkpointed):
 
 class _Batches(Generator):
     """A generator that goes on after an error of its own, as one made with `yield` cannot."""
+
+    # Keras 3 takes only what `isinstance` calls a real generator.
+    __class__ = property(lambda _: types.GeneratorType)  # type: ignore[assignment]
 
     def __init__(self, draw: Callable[[], Any]) -> None:
         self._draw: Callable[[], Any] | None = draw

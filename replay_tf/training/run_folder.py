@@ -13,7 +13,7 @@ _MAX_RECORD_BYTES = 1 << 16
 
 def claim(root: Location, game: str) -> None:
     """Makes `root` the folder of a run of `game`, unless it has saved a run of another."""
-    if fault := checkpoint_paths.fault(root):
+    if fault := checkpoint_paths.why_unsafe(root):
         raise InvalidArgumentError(f"{fault}; choose another --root_dir, or rename the folder")
     record = root / _RECORD
     try:

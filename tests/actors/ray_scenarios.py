@@ -193,21 +193,24 @@ def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
 def a_flush_reports_once_what_a_restart_lost(cluster):
     import ray
 
-    with replay_tf.RayReplayBuffer(INT, 9999, num_shards=1, num_streams=3) as sharded:
+    with replay_tf.RayReplayBuffer(INT, 9999, num_shards=1, num_streams=4) as sharded:
         with mock.patch("replay_tf.actors.writers._LONGEST_HOLD_SECONDS", 1000):
             # With chunks of 128 steps, these have sent all that they were given.
-            busy, leaving, idle = (filled(sharded.writer(n), range(128)) for n in range(3))
-            until(lambda: len(sharded) == 3 * 128)
+            writers = [filled(sharded.writer(n), range(128)) for n in range(4)]
+            busy, leaving, idle, interrupted = writers
+            until(lambda: len(sharded) == 4 * 128)
             ray.kill(sharded._core.shards[0].handle, no_restart=False)
             until(lambda: len(sharded) == 0)
             until(lambda: sharded._core.shards[0].is_up)
-            for writer in (busy, leaving):
+            for writer in (busy, leaving, interrupted):
                 filled(writer, range(5 * 128))  # The last add finds that a chunk was refused.
             filled(busy, [7, 8])
         for report in (busy.flush, leaving.close, idle.flush):
             with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
                 report()
             report()
+        with pytest.raises(KeyboardInterrupt), interrupted:
+            raise KeyboardInterrupt
         assert set(sharded.sample(64)[0]) == {7, 8}
 
 

@@ -70,6 +70,21 @@ def test_a_policy_with_state_stores_what_it_does_under_a_driver(make_policy, is_
     assert (expected.step_type == LAST).sum() == 3 and expected.policy_info.any()
 
 
+def test_a_python_policy_in_an_unbatched_environment_gets_unbatched_state():
+    class Smoothing(py_policy.PyPolicy):
+        def _action(self, time_step, state):
+            state = 0.5 * state + time_step.observation
+            return PolicyStep(np.int64(state[2] > 0), state, state)
+
+    environment = cart_pole(False)
+    vector = environment.observation_spec()
+    policy = Smoothing(environment.time_step_spec(), environment.action_spec(), vector, vector)
+    buffer = ReplayBuffer(policy.collect_data_spec, 99)
+    Collector(buffer, environment, policy).warm_up(2, progress=False)
+    first, second = everything(buffer).observation
+    assert_same(everything(buffer).policy_info, np.stack([first, 0.5 * first + second]))
+
+
 def collector_for(environment):
     policy = Counting(environment)
     return Collector(ReplayBuffer(policy.collect_data_spec, 10_000), environment, policy)

@@ -83,6 +83,8 @@ def test_a_path_that_cannot_work_gets_one_line(tmp_path, monkeypatch, capsys, ar
 def test_a_checkpoint_under_a_wildcard_can_be_read(tmp_path):
     tf.train.Checkpoint(replay=example()).save(str(tmp_path / "why?" / "ckpt"))
     assert main(["inspect", str(tmp_path / "why?")]) == 0
+    prefix = tf.train.Checkpoint(replay=example()).write(str(tmp_path / "a[b" / "ckpt"))
+    assert main(["inspect", prefix]) == 0
 
 
 def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):

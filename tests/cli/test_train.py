@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from replay_tf.cli.main import main
+from replay_tf.core.file_system import locate
+from replay_tf.training import run_folder
 from tests.helpers import HAS_TF_AGENTS, ROOT, run_python
 
 COMMAND = [sys.executable, "-m", "replay_tf.cli.main"]
@@ -131,8 +133,6 @@ def test_without_tf_agents_the_recipe_is_given(tmp_path, capsys):
         ("--steps=many", "train.steps must be a whole number"),
         ("--root_dir=run[1]", "has a '[' in it"),
         ("--root_dir=run\\1", "has a '\\' in it"),
-        ("--root_dir=run*", "has a '*' in it"),
-        ("--root_dir=run?", "has a '?' in it"),
         ("--root_dir=run\udcff", "is not UTF-8"),
         ("--root_dir=~nobody_here/x", "home folder that does not exist"),
         ("--config=~nobody_here/x", "home folder that does not exist"),
@@ -150,6 +150,16 @@ def test_a_mistake_gets_one_line_with_the_nearest_choice(
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("wildcard", ["*", "?"])
+def test_a_run_folder_is_refused_only_if_its_wildcard_fits_another(tmp_path, capsys, wildcard):
+    root = tmp_path / f"run{wildcard}"
+    for _ in range(2):
+        run_folder.claim(locate(root), "pong")
+    (tmp_path / "run1").mkdir()
+    assert main(["train", "--config=dqn_pong", f"--root_dir={root}"]) == 1
+    assert f"has a '{wildcard}' in it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("game", ["combat", "joust", "ALE/MazeCraze-v5", "warlords"])

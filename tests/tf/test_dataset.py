@@ -1,4 +1,5 @@
 import gc
+import inspect
 import itertools
 import runpy
 import sys
@@ -26,6 +27,7 @@ from replay_tf import (
 )
 from replay_tf.tf import shortcuts
 from tests.helpers import (
+    FLOAT,
     HAS_TF_AGENTS,
     INT,
     STACK,
@@ -133,6 +135,20 @@ def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
         next(iterator)
     buffer.add_batch(5)
     assert next(iterator)[0].numpy().tolist() == next(unused)[0].numpy().tolist() == [5, 5]
+
+
+def test_keras_fits_on_batches():
+    class Counting(tf.keras.Model):
+        def call(self, items):
+            return items
+
+        def train_step(self, data):
+            return {"loss": tf.reduce_sum(data[0])}
+
+    model, batches = Counting(), filled(ReplayBuffer(FLOAT, 9), [1.5]).batches(4)
+    model.compile()
+    assert inspect.isgenerator(batches)
+    assert model.fit(batches, steps_per_epoch=2, verbose=0, shuffle=False).history["loss"] == [6]
 
 
 def test_batches_asked_too_early_recover_and_can_be_closed():
