@@ -85,7 +85,7 @@ class Contents:
         self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
         self._budget = storage.shape.max_bytes
         self._budgeted_table_bytes = 0
-        self._storage_bytes = storage.bytes_used()
+        self._storage_bytes = storage.bytes_used() if self._budget else 0
 
     def bytes_used(self) -> int:
         """With a budget, it leaves out what an add has begun and not yet made room for."""
