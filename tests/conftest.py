@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -18,6 +19,10 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 collect_ignore = [] if HAS_TF_AGENTS else ["agents"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk through all of TensorFlow.
 
 
 def pytest_itemcollected(item):

@@ -415,9 +415,7 @@ def test_the_checkpointer_of_tf_agents_restores_in_place(tmp_path):
 
 def test_a_bandit_can_have_ninety_thousand_streams(tmp_path):
     ours, restored = (TFHashedReplayBuffer(NUMBER, 90_000, 2) for _ in range(2))
-    theirs = TFUniformReplayBuffer(NUMBER, 90_000, 2)
-    for buffer in (ours, theirs):
-        filled(buffer, (tf.range(90_000) + t for t in range(3)))
+    filled(ours, (tf.range(90_000) + t for t in range(3)))
     path = tf.train.Checkpoint(replay=ours).write(str(tmp_path / "ckpt"))
     tf.train.Checkpoint(replay=restored).read(path).assert_consumed()
-    assert_same(restored.gather_all(), theirs.gather_all())
+    assert_same(restored.gather_all(), tf.range(90_000)[:, None] + [1, 2])
