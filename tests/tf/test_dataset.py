@@ -143,12 +143,12 @@ def test_keras_fits_on_batches():
             return items
 
         def train_step(self, data):
-            return {"loss": tf.reduce_sum(data[0])}
+            return {"total": tf.reduce_sum(data[0])}
 
     model, batches = Counting(), filled(ReplayBuffer(FLOAT, 9), [1.5]).batches(4)
     model.compile()
     assert inspect.isgenerator(batches)
-    assert model.fit(batches, steps_per_epoch=2, verbose=0, shuffle=False).history["loss"] == [6]
+    assert model.fit(batches, steps_per_epoch=2, verbose=0, shuffle=False).history["total"] == [6]
 
 
 def test_batches_asked_too_early_recover_and_can_be_closed():
