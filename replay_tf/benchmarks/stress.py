@@ -211,6 +211,8 @@ class _Trial:
             got = [tf.nest.map_structure(lambda leaf: leaf[kept], steps)]
             right = [self._steps(numbers)]
             if hasattr(items, "returns"):
+                # A terminal step before a cut stands in for its own boundary step.
+                right[0].step_type[1::2][numbers[1::2] == numbers[::2]] = LAST
                 got.append(items.returns.repeat(2))
                 right.append(steps.reward[:, 0].repeat(2))
         wrong = np.zeros(len(numbers), bool)
