@@ -135,7 +135,7 @@ def test_a_restore_into_a_budget_smaller_than_its_references_encodes_anew(colour
 @pytest.mark.parametrize(("writers", "budget", "count"), [(32, 1e7, 6400), (1, 4e5, 1000)])
 def test_actors_get_as_much_out_of_a_budget_as_add_batch(colour_screens, writers, budget, count):
     spec, parts = ArraySpec(colour_screens[0].shape, np.uint8), colour_screens[:count]
-    parts = parts.reshape(writers, -1, *spec.shape)
+    parts = parts.reshape(-1, writers, *spec.shape).swapaxes(0, 1)  # Each sees the whole game.
     parts = np.concatenate([parts, parts[:, :, ::-1]], axis=1)
     direct, fed = (ReplayBuffer(spec, 10**6, num_streams=writers, max_bytes=budget) for _ in "ab")
     with ActorHub(fed) as hub:
