@@ -8,17 +8,19 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from replay_tf.core import known_types as _known_types
+from replay_tf.core.support import known_types as _known_types
 
 if TYPE_CHECKING:
-    from replay_tf.actors.collector import Collector as Collector
     from replay_tf.actors.hub import ActorHub as ActorHub
-    from replay_tf.actors.ray_buffer import RayReplayBuffer as RayReplayBuffer
+    from replay_tf.actors.ray.buffer import RayReplayBuffer as RayReplayBuffer
     from replay_tf.agents.importer import import_checkpoint as import_checkpoint
     from replay_tf.agents.learner import Observer as Observer
     from replay_tf.agents.learner import learner_arguments as learner_arguments
     from replay_tf.agents.py_hashed import PyHashedReplayBuffer as PyHashedReplayBuffer
     from replay_tf.agents.tf_hashed import TFHashedReplayBuffer as TFHashedReplayBuffer
+    from replay_tf.collect.collector import Collector as Collector
+    from replay_tf.collect.gymnasium_writer import GymnasiumWriter as GymnasiumWriter
+    from replay_tf.collect.gymnasium_writer import gymnasium_spec as gymnasium_spec
     from replay_tf.core.errors import ClosedError as ClosedError
     from replay_tf.core.errors import InvalidArgumentError as InvalidArgumentError
     from replay_tf.core.errors import InvalidStepError as InvalidStepError
@@ -26,50 +28,48 @@ if TYPE_CHECKING:
     from replay_tf.core.errors import ReplayError as ReplayError
     from replay_tf.core.errors import ReplayTimeoutError as ReplayTimeoutError
     from replay_tf.core.errors import SnapshotError as SnapshotError
-    from replay_tf.core.gymnasium_writer import GymnasiumWriter as GymnasiumWriter
-    from replay_tf.core.gymnasium_writer import gymnasium_spec as gymnasium_spec
     from replay_tf.core.limiter import RateLimiter as RateLimiter
-    from replay_tf.core.samplers import Prioritized as Prioritized
-    from replay_tf.core.samplers import Uniform as Uniform
-    from replay_tf.core.specs import ArraySpec as ArraySpec
-    from replay_tf.core.views import Episode as Episode
-    from replay_tf.core.views import MonteCarlo as MonteCarlo
-    from replay_tf.core.views import NStep as NStep
-    from replay_tf.core.views import SampleInfo as SampleInfo
-    from replay_tf.core.views import Step as Step
-    from replay_tf.core.views import Window as Window
+    from replay_tf.core.sampling.samplers import Prioritized as Prioritized
+    from replay_tf.core.sampling.samplers import Uniform as Uniform
+    from replay_tf.core.sampling.views import Episode as Episode
+    from replay_tf.core.sampling.views import MonteCarlo as MonteCarlo
+    from replay_tf.core.sampling.views import NStep as NStep
+    from replay_tf.core.sampling.views import SampleInfo as SampleInfo
+    from replay_tf.core.sampling.views import Step as Step
+    from replay_tf.core.sampling.views import Window as Window
+    from replay_tf.core.spec.arrays import ArraySpec as ArraySpec
     from replay_tf.tf.frame_buffer import FrameBuffer as FrameBuffer
     from replay_tf.tf.replay_buffer import ReplayBuffer as ReplayBuffer
     from replay_tf.tf.summaries import write_summaries as write_summaries
 
 _MODULE_OF = {
     "ActorHub": "actors.hub",
-    "ArraySpec": "core.specs",
+    "ArraySpec": "core.spec.arrays",
     "ClosedError": "core.errors",
-    "Collector": "actors.collector",
-    "Episode": "core.views",
+    "Collector": "collect.collector",
+    "Episode": "core.sampling.views",
     "FrameBuffer": "tf.frame_buffer",
-    "GymnasiumWriter": "core.gymnasium_writer",
+    "GymnasiumWriter": "collect.gymnasium_writer",
     "InvalidArgumentError": "core.errors",
     "InvalidStepError": "core.errors",
-    "MonteCarlo": "core.views",
-    "NStep": "core.views",
+    "MonteCarlo": "core.sampling.views",
+    "NStep": "core.sampling.views",
     "NotEnoughDataError": "core.errors",
     "Observer": "agents.learner",
-    "Prioritized": "core.samplers",
+    "Prioritized": "core.sampling.samplers",
     "PyHashedReplayBuffer": "agents.py_hashed",
     "RateLimiter": "core.limiter",
-    "RayReplayBuffer": "actors.ray_buffer",
+    "RayReplayBuffer": "actors.ray.buffer",
     "ReplayBuffer": "tf.replay_buffer",
     "ReplayError": "core.errors",
     "ReplayTimeoutError": "core.errors",
-    "SampleInfo": "core.views",
+    "SampleInfo": "core.sampling.views",
     "SnapshotError": "core.errors",
-    "Step": "core.views",
+    "Step": "core.sampling.views",
     "TFHashedReplayBuffer": "agents.tf_hashed",
-    "Uniform": "core.samplers",
-    "Window": "core.views",
-    "gymnasium_spec": "core.gymnasium_writer",
+    "Uniform": "core.sampling.samplers",
+    "Window": "core.sampling.views",
+    "gymnasium_spec": "collect.gymnasium_writer",
     "import_checkpoint": "agents.importer",
     "learner_arguments": "agents.learner",
     "write_summaries": "tf.summaries",

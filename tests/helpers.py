@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from replay_tf import ArraySpec
-from replay_tf.core.nests import Nest
+from replay_tf.core.sampling.views import Trajectory
 from replay_tf.core.snapshots import buffers
-from replay_tf.core.views import Trajectory
+from replay_tf.core.spec.nests import Nest
 
 ROOT = Path(__file__).parents[1]
 FIRST, MID, LAST = 0, 1, 2

@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay_tf import Episode, MonteCarlo, NStep, Step, Window
-from replay_tf.core import views
+from replay_tf.core.sampling import views
 from tests.helpers import FIRST, LAST, mapped, stacked
 
 

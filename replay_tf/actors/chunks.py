@@ -12,15 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import zstandard
 
-from replay_tf.core import limits
-from replay_tf.core.books import Book
-from replay_tf.core.codecs import CodecSet
-from replay_tf.core.encoders import FrameEncoder, Scheme
+from replay_tf.core.compression.codec import CodecSet
+from replay_tf.core.compression.copy_runs import Book
+from replay_tf.core.compression.encoder import FrameEncoder, Scheme
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.kernels import runs, stacks
 from replay_tf.core.kernels.rows import CARRIED, TOP_PRIORITY
-from replay_tf.core.layout import Layout
-from replay_tf.core.staging import PRIORITY_BYTES, Stage, added_slots, frame_ids_in, priorities_in
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.store.staging import (
+    PRIORITY_BYTES,
+    Stage,
+    added_slots,
+    frame_ids_in,
+    priorities_in,
+)
+from replay_tf.core.support import limits
 
 _MAX_STEPS, _MAX_BYTES = 128, 1 << 20  # A chunk is full at either.
 MAX_CHUNK_BYTES = limits.MAX_ADD_BYTES * 3

@@ -8,12 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from replay_tf.actors.chunks import ChunkEncoder
-from replay_tf.core import nests, samplers
-from replay_tf.core.codecs import portable_codec, restored_codec
+from replay_tf.core.compression.codec import portable_codec, restored_codec
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError
 from replay_tf.core.kernels.rows import TOP_PRIORITY
-from replay_tf.core.layout import Layout
-from replay_tf.core.specs import ArraySpec
+from replay_tf.core.sampling import samplers
+from replay_tf.core.spec import nests
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.layout import Layout
 
 _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
 

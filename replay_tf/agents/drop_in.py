@@ -8,14 +8,14 @@ import tensorflow as tf
 from tf_agents.replay_buffers import replay_buffer
 
 from replay_tf.agents.requests import Request, request_of
-from replay_tf.core import samplers
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.contents import Stats
 from replay_tf.core.errors import InvalidStepError
-from replay_tf.core.layout import Leaf
+from replay_tf.core.sampling import samplers
 from replay_tf.core.snapshots import buffers
 from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.core.specs import conformed, stretched
+from replay_tf.core.spec.arrays import conformed, stretched
+from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.state import Stats
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.ops import add_op, call_op, unconverted
 

@@ -11,9 +11,9 @@ import numpy as np
 from replay_tf.agents.pickles import read_frames
 from replay_tf.core.buffer import Buffer, core_of
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.layout import Leaf
-from replay_tf.core.nests import named
 from replay_tf.core.snapshots.files import PathLike
+from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.spec.nests import named
 from replay_tf.tf.checkpoint_files import CheckpointFile, Node
 
 _logger = logging.getLogger("replay_tf")

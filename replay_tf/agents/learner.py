@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import core_of
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.views import SampleInfo, View
+from replay_tf.core.sampling.views import SampleInfo, View
 from replay_tf.tf.ops import unconverted
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.specs import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec
 
 
 class _Recorded:

@@ -13,11 +13,11 @@ from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import Request, request_of
 from replay_tf.agents.single_pass import SinglePass
-from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.kernels.rows import LAST
-from replay_tf.core.slabs import fresh_slab
+from replay_tf.core.sampling.slabs import fresh_slab
+from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 

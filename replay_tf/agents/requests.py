@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.recipes import Recipe
-from replay_tf.core.slabs import SlabPool, fresh_slab
-from replay_tf.core.views import Step, Window
+from replay_tf.core.sampling.plans import Recipe
+from replay_tf.core.sampling.slabs import SlabPool, fresh_slab
+from replay_tf.core.sampling.views import Step, Window
+from replay_tf.core.support import limits
 
 _LATE = -1  # A size that is known only when the op runs.
 

@@ -14,11 +14,11 @@ from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import Request, static_value
 from replay_tf.agents.single_pass import SinglePass
-from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.nests import Nest
-from replay_tf.core.slabs import fresh_slab
+from replay_tf.core.sampling.slabs import fresh_slab
+from replay_tf.core.spec.nests import Nest
+from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, unconverted
 

@@ -13,7 +13,6 @@ import numpy as np
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.core import views
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
     InvalidArgumentError,
@@ -21,10 +20,11 @@ from replay_tf.core.errors import (
     ReplayError,
     SnapshotError,
 )
-from replay_tf.core.samplers import Prioritized, Uniform
+from replay_tf.core.sampling import views
+from replay_tf.core.sampling.samplers import Prioritized, Uniform
 from replay_tf.core.snapshots import buffers
 from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Part, Snapshot
-from replay_tf.core.specs import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec
 
 _MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from replay_tf.core.nests import Nest
-from replay_tf.core.specs import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.nests import Nest
 
 _SETTLE_SECONDS, _MOST_SETTLES = 0.01, 100
 _WARM_CALLS = 5

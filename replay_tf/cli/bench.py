@@ -13,9 +13,9 @@ from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options
 from replay_tf.benchmarks.workloads import GAMES
 from replay_tf.cli.arguments import parse
-from replay_tf.core import limits
 from replay_tf.core.errors import nearest
-from replay_tf.core.file_system import local_path
+from replay_tf.core.support import limits
+from replay_tf.core.support.file_system import local_path
 from replay_tf.training.atari import rom_name
 
 

@@ -10,12 +10,12 @@ from typing import Any
 from absl import flags
 
 from replay_tf.cli.arguments import parse
-from replay_tf.core.file_system import locate
-from replay_tf.core.limits import readable_bytes
+from replay_tf.core.support.file_system import locate
+from replay_tf.core.support.limits import readable_bytes
 from replay_tf.inspection import pictures
 from replay_tf.inspection.figures import figures_of
 from replay_tf.inspection.sources import open_shards
-from replay_tf.training.noise import held_stderr
+from replay_tf.training.quiet import held_stderr
 
 
 def main(arguments: list[str]) -> int:

@@ -7,7 +7,7 @@ from absl import flags
 
 import replay_tf
 from replay_tf.core.errors import nearest
-from replay_tf.training.noise import quiet_libraries
+from replay_tf.training.quiet import quiet_libraries
 
 COMMANDS = {
     "train": "train a DQN agent from a gin config, or resume a run",

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from replay_tf.cli.arguments import parse
-from replay_tf.core.file_system import Location, locate
-from replay_tf.core.limits import readable_bytes
+from replay_tf.core.support.file_system import Location, locate
+from replay_tf.core.support.limits import readable_bytes
 from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training import run_folder
 from replay_tf.training.cluster import connected
 from replay_tf.training.config_files import load_settings, shipped_configs
 from replay_tf.training.environments import canonical_name
-from replay_tf.training.noise import held_stderr, quiet_loggers
+from replay_tf.training.quiet import held_stderr, quiet_loggers
 
 if TYPE_CHECKING:
     from replay_tf.training.run import Outcome

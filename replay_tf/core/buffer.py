@@ -9,22 +9,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replay_tf.core import limits, samplers
-from replay_tf.core.codecs import AUTO, CodecSet
-from replay_tf.core.contents import Contents, Stats
-from replay_tf.core.encoders import Scheme
+from replay_tf.core.compression.codec import AUTO, CodecSet
+from replay_tf.core.compression.encoder import Scheme
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
 from replay_tf.core.kernels.blocks import NEXT, OLDEST
 from replay_tf.core.kernels.rows import TOP_PRIORITY
-from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter, Throttle
-from replay_tf.core.locks import new_lock
-from replay_tf.core.recipes import Recipe, Recipes, Selection
-from replay_tf.core.samplers import Prioritized, Sampler, Uniform
-from replay_tf.core.slabs import SlabPool, fresh_slab
-from replay_tf.core.staging import Stage, frame_ids_in
-from replay_tf.core.storage import Shape, Storage
-from replay_tf.core.views import Window
+from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling.plans import Recipe, Recipes, Selection
+from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
+from replay_tf.core.sampling.slabs import SlabPool, fresh_slab
+from replay_tf.core.sampling.views import Window
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.state import Contents, Stats
+from replay_tf.core.store.staging import Stage, frame_ids_in
+from replay_tf.core.store.step_store import Shape, Storage
+from replay_tf.core.support import limits
+from replay_tf.core.support.locks import new_lock
 
 _logger = logging.getLogger("replay_tf")
 _STEPS_BEFORE_SHARING_HINT = 4000

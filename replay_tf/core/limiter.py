@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
-from replay_tf.core.locks import new_lock, tell_of_forks
+from replay_tf.core.support import limits
+from replay_tf.core.support.locks import new_lock, tell_of_forks
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
 

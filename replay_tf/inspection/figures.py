@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.contents import Stats
 from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, IS_ENDING, IS_FIRST
+from replay_tf.core.state import Stats
 
 
 class StoredEpisode(NamedTuple):

@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.file_system import Location
-from replay_tf.core.layout import Leaf
-from replay_tf.core.views import Step, Window
+from replay_tf.core.sampling.views import Step, Window
+from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.support.file_system import Location
 from replay_tf.inspection.figures import episodes_in
 
 _TRANSITIONS, _SHEET_COLUMNS = 12, 2

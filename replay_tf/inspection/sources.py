@@ -4,10 +4,10 @@ import os
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.file_system import Location
 from replay_tf.core.snapshots import files, sharded
+from replay_tf.core.support.file_system import Location
 from replay_tf.training import run_folder
-from replay_tf.training.noise import held_stderr
+from replay_tf.training.quiet import held_stderr
 
 
 def open_shards(path: Location, name: str | None = None) -> tuple[str, list[Buffer]]:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.limiter import nap_since
-from replay_tf.core.recipes import Recipe
-from replay_tf.core.slabs import SlabPool
+from replay_tf.core.sampling.plans import Recipe
+from replay_tf.core.sampling.slabs import SlabPool
 from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.handles import HandleStore
-from replay_tf.core.limits import whole_number
 from replay_tf.core.snapshots import copies, handles
+from replay_tf.core.store.handle_store import HandleStore
+from replay_tf.core.support.limits import whole_number
 from replay_tf.tf.checkpoints import EagerState
 from replay_tf.tf.foreign_state import foreign_checkpoint, refuse_foreign_children
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
-from replay_tf.core.layout import Leaf
-from replay_tf.core.specs import conformed
+from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.layout import Leaf
 
 _Function = TypeVar("_Function", bound=Callable)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core import history as acting
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.limiter import RateLimiter
-from replay_tf.core.samplers import Sampler, Uniform
+from replay_tf.core.sampling import acting
+from replay_tf.core.sampling.samplers import Sampler, Uniform
+from replay_tf.core.sampling.views import View
 from replay_tf.core.snapshots import buffers, files
 from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.core.views import View
+from replay_tf.tf.base_buffer import Sampled
 from replay_tf.tf.checkpoints import refuse_tracing
 from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
-from replay_tf.tf.sampling import Sampled
 
 
 class ReplayBuffer(Sampled):

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from replay_tf.core.contents import Stats
+from replay_tf.core.state import Stats
 from replay_tf.tf.ops import call_op, needs_op, unconverted
 
 _NAMES = [

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.gymnasium_writer import GymnasiumWriter
-from replay_tf.core.players import GymnasiumPlayer
+from replay_tf.collect.gymnasium_writer import GymnasiumWriter
+from replay_tf.collect.loops import GymnasiumPlayer
 from replay_tf.training.environments import make_environment
 from replay_tf.training.networks import EpsilonGreedy, QNetwork, make_network
 from replay_tf.training.settings import Settings

@@ -15,7 +15,7 @@ def connected(actors: Actors) -> Iterator[None]:
         return
     if actors.count < actors.ray_shards:
         raise InvalidArgumentError("actors.count must be at least actors.ray_shards")
-    from replay_tf.actors.ray_shards import ray
+    from replay_tf.actors.ray.shards import ray
 
     try:
         ray.init(actors.ray_address or "auto", logging_level="ERROR")

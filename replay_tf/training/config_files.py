@@ -13,7 +13,7 @@ from typing import Any
 import gin
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
-from replay_tf.core.file_system import Location, locate
+from replay_tf.core.support.file_system import Location, locate
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16

@@ -15,10 +15,10 @@ from tf_agents.trajectories import Trajectory
 from tqdm import tqdm
 
 import replay_tf
-from replay_tf.core.contents import Stats
-from replay_tf.core.file_system import Location
-from replay_tf.core.limits import readable_bytes
-from replay_tf.training import crews, run_folder
+from replay_tf.core.state import Stats
+from replay_tf.core.support.file_system import Location
+from replay_tf.core.support.limits import readable_bytes
+from replay_tf.training import actor_pools, run_folder
 from replay_tf.training.actor import evaluate
 from replay_tf.training.dqn import Dqn
 from replay_tf.training.environments import make_environment
@@ -82,7 +82,7 @@ class Run:
         seed = (options.seed + first_step) % 2**30
         self._started, self._summarised = time.monotonic(), first_step
         try:
-            with crews.hired(self._settings, self.buffer, self._dqn.network, seed) as crew:
+            with actor_pools.hired(self._settings, self.buffer, self._dqn.network, seed) as crew:
                 self._phase("warm-up", min(options.warmup_steps, options.steps), crew, stop)
                 self._phase("training", options.steps, crew, stop)
         finally:
@@ -107,7 +107,7 @@ class Run:
             stats=self.buffer.stats(),
         )
 
-    def _phase(self, name: str, end: int, crew: crews.Crew, stop: threading.Event) -> None:
+    def _phase(self, name: str, end: int, crew: actor_pools.Crew, stop: threading.Event) -> None:
         options = self._settings.train
         if self._steps >= end:
             return

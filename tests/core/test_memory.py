@@ -5,7 +5,7 @@ import pytest
 
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.benchmarks.workloads import Workload
-from replay_tf.core.books import Book
+from replay_tf.core.compression.copy_runs import Book
 from tests.helpers import STACK, assert_same, check, everything, filled, frame, sliding
 
 IMAGE = ArraySpec((48, 48), np.uint8)

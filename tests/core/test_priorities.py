@@ -15,7 +15,7 @@ from replay_tf import (
     Window,
 )
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
-from replay_tf.core.distribution import Distribution
+from replay_tf.core.sampling.distribution import Distribution
 from tests.helpers import INT, check, episode, filled, stacked, step, trajectory_spec
 
 

@@ -19,7 +19,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.core import frames as frame_store
+from replay_tf.core.store import frame_store
 from tests.helpers import (
     FIRST,
     LAST,

@@ -245,7 +245,7 @@ def test_bad_settings_are_refused_with_their_cause(spec, options, message):
 
 @pytest.mark.parametrize("capacity", [3000, 1260])  # With the second, frames leave meanwhile.
 def test_a_large_index_grows_a_little_at_each_add(capacity, monkeypatch):
-    monkeypatch.setattr("replay_tf.core.frames._MOST_REBUILT", 100)
+    monkeypatch.setattr("replay_tf.core.store.frame_store._MOST_REBUILT", 100)
     buffer = ReplayBuffer(ArraySpec((2,), np.int64), capacity, frames={"": "whole"})
     store, sizes, places = buffer._core.contents.storage.frames, [], set()
     for t in range(4500):

@@ -166,7 +166,7 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
         from replay_tf import Prioritized, RateLimiter
         from replay_tf.benchmarks.measuring import repeating
         from replay_tf.core.buffer import Buffer
-        from replay_tf.core.handles import HandleStore
+        from replay_tf.core.store.handle_store import HandleStore
         from tests.helpers import INT, STACK, sliding
 
         for codec in ("auto", zlib):

@@ -20,7 +20,7 @@ from replay_tf import (
 )
 from replay_tf.benchmarks import endurance
 from replay_tf.benchmarks.fuzzing import fuzz_in_checked_process
-from replay_tf.core import nests
+from replay_tf.core.spec import nests
 from tests.helpers import (
     FLOAT,
     INT,

@@ -16,7 +16,7 @@ from replay_tf import (
     ReplayTimeoutError,
     Window,
 )
-from replay_tf.tf.sampling import Sampled
+from replay_tf.tf.base_buffer import Sampled
 from tests.helpers import INT, assert_same, check, everything, filled, run_python, sliding
 from tests.tf.test_checkpoints import SPEC, restore, save, steps, used
 

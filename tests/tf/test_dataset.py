@@ -109,9 +109,10 @@ def test_batches_that_are_kept_stay_as_they_were(seaquest, calls):
 
 def test_tensorflow_adopts_the_frames_without_a_copy(monkeypatch):
     buffer, slabs = filled(ReplayBuffer(STACK, 9), [sliding(0)]), []
-    allocate = replay_tf.core.memory.huge_paged
+    allocate = replay_tf.core.support.memory.huge_paged
     monkeypatch.setattr(
-        "replay_tf.core.memory.huge_paged", lambda size: slabs.append(allocate(size)) or slabs[-1]
+        "replay_tf.core.support.memory.huge_paged",
+        lambda size: slabs.append(allocate(size)) or slabs[-1],
     )
     batch, _ = next(iter(buffer.as_dataset(2)))
     slabs[0][:] = 7

@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core import codecs, limits, nests, samplers
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.contents import Contents
+from replay_tf.core.compression.codec import BUILT_IN, missing_codec
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START
 from replay_tf.core.kernels.rows import write_priorities
-from replay_tf.core.layout import Layout
 from replay_tf.core.limiter import Pace, RateLimiter
-from replay_tf.core.nests import named
-from replay_tf.core.samplers import Prioritized, Sampler, Uniform, checked_priorities
+from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform, checked_priorities
 from replay_tf.core.snapshots import frames
 from replay_tf.core.snapshots.stream import (
     Body,
@@ -29,8 +27,13 @@ from replay_tf.core.snapshots.stream import (
     damaged,
     require_kind,
 )
-from replay_tf.core.specs import ArraySpec
-from replay_tf.core.storage import Storage
+from replay_tf.core.spec import nests
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.nests import named
+from replay_tf.core.state import Contents
+from replay_tf.core.store.step_store import Storage
+from replay_tf.core.support import limits
 
 _KIND = "replay buffer"
 
@@ -97,8 +100,8 @@ def read_new(
     stored = _stored_layout(manifest, known=data_spec is None and not read_only)
     if data_spec is not None:
         _check_specs(Layout(data_spec), stored)
-    if codec is None and manifest["codec"] not in codecs.BUILT_IN:
-        raise codecs.missing_codec(manifest["codec"])
+    if codec is None and manifest["codec"] not in BUILT_IN:
+        raise missing_codec(manifest["codec"])
     limiter = None if read_only else manifest["rate_limiter"]
     buffer = Buffer(
         stored.data_spec if data_spec is None else data_spec,

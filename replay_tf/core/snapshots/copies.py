@@ -3,10 +3,10 @@
 from typing import Any
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.codecs import portable_codec, restored_codec
-from replay_tf.core.handles import HandleStore
-from replay_tf.core.samplers import Sampler
+from replay_tf.core.compression.codec import portable_codec, restored_codec
+from replay_tf.core.sampling.samplers import Sampler
 from replay_tf.core.snapshots import buffers, handles
+from replay_tf.core.store.handle_store import HandleStore
 
 
 def reduced_buffer(buffer: Buffer) -> tuple:

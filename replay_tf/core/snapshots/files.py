@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.file_system import Location, locate
-from replay_tf.core.file_system import PathLike as PathLike
 from replay_tf.core.snapshots.stream import MAGIC, Loader, Snapshot
+from replay_tf.core.support.file_system import Location, locate
+from replay_tf.core.support.file_system import PathLike as PathLike
 
 _READ_BYTES = 1 << 22
 

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from replay_tf.core import memory
-from replay_tf.core.books import Book
-from replay_tf.core.codecs import CodecSet
-from replay_tf.core.decoding import decoded_frames, packed_payloads
-from replay_tf.core.encoders import Scheme
-from replay_tf.core.frames import (
+from replay_tf.core.compression.codec import CodecSet
+from replay_tf.core.compression.copy_runs import Book
+from replay_tf.core.compression.decoding import decoded_frames, packed_payloads
+from replay_tf.core.compression.encoder import Scheme
+from replay_tf.core.kernels import index as kernels
+from replay_tf.core.kernels.index import BYTES, IDS_ISSUED, OFFSET, PAGE, SCHEME, USERS, Index
+from replay_tf.core.kernels.runs import MAX_BOOK_BYTES, MAX_REFERENCES, SLACK
+from replay_tf.core.kernels.stacks import SOURCE_FIELDS, count_invalid
+from replay_tf.core.snapshots.stream import Body, Part, count_in, damaged
+from replay_tf.core.store.frame_store import (
     NO_TABLE,
     FrameStore,
     Holdings,
@@ -19,11 +23,7 @@ from replay_tf.core.frames import (
     source_book,
     table_cells,
 )
-from replay_tf.core.kernels import index as kernels
-from replay_tf.core.kernels.index import BYTES, IDS_ISSUED, OFFSET, PAGE, SCHEME, USERS, Index
-from replay_tf.core.kernels.runs import MAX_BOOK_BYTES, MAX_REFERENCES, SLACK
-from replay_tf.core.kernels.stacks import SOURCE_FIELDS, count_invalid
-from replay_tf.core.snapshots.stream import Body, Part, count_in, damaged
+from replay_tf.core.support import memory
 
 _CHUNK_BYTES = 1 << 22
 _MAX_FRAMES = (1 << 31) - 1

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core import limits
-from replay_tf.core.handles import MAX_KINDS, HandleStore
 from replay_tf.core.kernels.index import REFERENCES
 from replay_tf.core.snapshots import frames
 from replay_tf.core.snapshots.stream import (
@@ -19,7 +17,9 @@ from replay_tf.core.snapshots.stream import (
     damaged,
     require_kind,
 )
-from replay_tf.core.specs import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.store.handle_store import MAX_KINDS, HandleStore
+from replay_tf.core.support import limits
 
 _KIND = "frame buffer"
 

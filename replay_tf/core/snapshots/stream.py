@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from replay_tf.core import memory
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.support import memory
 
 MAGIC = b"REPLAYTF"
 VERSION = 2

@@ -1,0 +1,1 @@
+"""A buffer in shards on a Ray cluster."""

@@ -1,0 +1,1 @@
+"""From environments to stored steps, in this process."""

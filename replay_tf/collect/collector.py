@@ -1,0 +1,127 @@
+"""Collection on a background thread."""
+
+import collections
+import statistics
+import threading
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from replay_tf.collect.gymnasium_writer import GymnasiumWriter
+from replay_tf.collect.loops import GymnasiumPlayer, Player
+from replay_tf.core.buffer import core_of
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, ReplayTimeoutError
+from replay_tf.core.support import limits
+
+_RECENT_GAMES = 100
+_STOP_SECONDS = 30.0
+
+
+class Collector:
+    """Plays one environment into one stream of `buffer`, paced by its rate limiter.
+
+    It takes a Gymnasium environment and a function from observation to action, with the keyword
+    arguments of `GymnasiumWriter`; or a TF-Agents `PyEnvironment` and `PyPolicy`. If the thread
+    fails, the buffer's samples and `stop` raise its exception.
+    """
+
+    def __init__(
+        self, buffer: Any, environment: Any, policy: Any, *, stream: int = 0, **preprocessing: Any
+    ) -> None:
+        self._core = core_of(buffer)
+        self._player: Player
+        if (
+            hasattr(environment, "time_step_spec")
+            and hasattr(policy, "action")
+            and not preprocessing
+        ):
+            from replay_tf.agents.time_step_loop import TimeStepPlayer
+
+            self._player = TimeStepPlayer(buffer, stream, environment, policy)
+        elif callable(policy) and hasattr(environment, "observation_space"):
+            writer = GymnasiumWriter(buffer, stream, **preprocessing)
+            self._player = GymnasiumPlayer(writer, environment, policy)
+        else:
+            raise InvalidArgumentError(
+                "Collector takes a Gymnasium environment and a function, or a PyEnvironment and a "
+                f"PyPolicy without preprocessing; got {environment!r} and {policy!r}"
+            )
+        self.steps = self.episodes = 0
+        self.max_score: float | None = None
+        self._scores: collections.deque[float] = collections.deque(maxlen=_RECENT_GAMES)
+        self._thread: threading.Thread | None = None
+        self._is_stopping = False
+        self._failure: BaseException | None = None
+
+    @property
+    def mean_score(self) -> float | None:
+        """Of the last 100 whole games, before any preprocessing of rewards."""
+        scores = self._scores.copy()
+        return statistics.fmean(scores) if scores else None
+
+    def __enter__(self) -> "Collector":
+        self.start()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._join()
+        if kind is None:
+            self._raise_failure()
+
+    def warm_up(self, steps: int, *, progress: bool = True) -> None:
+        """Plays on the calling thread, past the rate limiter. Call it before `start`."""
+        if self._thread:
+            raise InvalidArgumentError("warm_up must come before start, or after stop")
+        count = limits.whole_number("steps", steps, 0, limits.MAX_CAPACITY)
+        with self._core.prefill():
+            for _ in tqdm(range(count), "warm-up", unit="step", disable=not progress):
+                self._step()
+
+    def start(self) -> None:
+        if self._thread is None:
+            self._is_stopping = False
+            self._thread = threading.Thread(
+                target=self._run, name="replay_tf-collector", daemon=True
+            )
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Finishes the step that is under way. The buffer stays open."""
+        self._join()
+        self._raise_failure()
+
+    def _step(self) -> None:
+        score = self._player.step()
+        self.steps += 1
+        if score is not None:
+            self._scores.append(score)
+            self.max_score = score if self.max_score is None else max(score, self.max_score)
+            self.episodes += 1
+
+    def _run(self) -> None:
+        try:
+            with self._core.patient(lambda: self._is_stopping):
+                while not self._is_stopping:
+                    self._step()
+        except ClosedError:
+            pass
+        except BaseException as error:
+            self._failure = error
+            self._core.close(error)
+
+    def _join(self) -> None:
+        if self._thread:
+            self._is_stopping = True
+            started = time.monotonic()
+            self._core.wake()
+            self._thread.join(_STOP_SECONDS)
+            if self._thread.is_alive():
+                waited = time.monotonic() - started
+                raise ReplayTimeoutError(f"the environment or the policy is stuck: {waited:.0f} s")
+            self._thread = None
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            kind = type(self._failure).__name__
+            raise ReplayError(f"collection failed: {kind}: {self._failure}") from self._failure

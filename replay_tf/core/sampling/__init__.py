@@ -1,0 +1,1 @@
+"""From stored steps to batches: views, samplers, their tables, and batch plans."""

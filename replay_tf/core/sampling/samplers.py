@@ -1,0 +1,147 @@
+"""How start steps are drawn, and the checks on priorities."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.kernels import draws
+from replay_tf.core.support import limits
+from replay_tf.core.support.locks import freed_in_forks
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform:
+    """Every eligible start is equally likely. Draws are independent."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prioritized:
+    """Draws a start in proportion to `priority ** alpha`, one from each equal share of the total.
+
+    Weights are `(N * P) ** -beta` over their maximum in the batch. `beta` is a number, or a
+    function that is called for each batch: with no argument or, if it needs one, with the number
+    of batches drawn so far.
+    """
+
+    alpha: float = 0.6
+    beta: float | Callable[..., float] = 0.4
+    _beta_takes_count: bool = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        alpha = limits.real_number("alpha", self.alpha, 0, limits.MAX_ALPHA)
+        object.__setattr__(self, "alpha", alpha)
+        if not callable(self.beta):
+            object.__setattr__(self, "beta", limits.real_number("beta", self.beta, 0))
+        object.__setattr__(self, "_beta_takes_count", _needs_an_argument(self.beta))
+
+    def _beta_at(self, batches_drawn: int) -> float:
+        if not callable(self.beta):
+            return self.beta
+        value = self.beta(batches_drawn) if self._beta_takes_count else self.beta()
+        return limits.real_number("the value that beta returned", value, 0)
+
+
+def _needs_an_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return callable(function)
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False
+
+
+Sampler = Uniform | Prioritized
+
+
+def checked_sampler(sampler: Any) -> Sampler:
+    if not isinstance(sampler, Uniform | Prioritized):
+        raise InvalidArgumentError(
+            f"sampler must be Uniform() or Prioritized(alpha, beta); got {sampler!r}"
+        )
+    return sampler
+
+
+def require_prioritized(is_prioritized: bool, user: str) -> None:
+    if not is_prioritized:
+        raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
+
+
+def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
+    """Where along the total mass to draw, as fractions of it, in random order."""
+    fractions = random.random(count)
+    if isinstance(sampler, Prioritized):
+        draws.stratify(fractions, random.random(count))
+    return fractions
+
+
+def take_back_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> None:
+    """Undoes `draw_fractions`."""
+    used = count * (2 if isinstance(sampler, Prioritized) else 1)
+    random.bit_generator.advance(-used)  # type: ignore[attr-defined]
+
+
+def seeded_random(seed: Any) -> np.random.Generator:
+    checked = None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128)
+    generator = np.random.PCG64(checked)
+    freed_in_forks(generator.lock)
+    return np.random.Generator(generator)
+
+
+def random_state(random: np.random.Generator) -> dict[str, int]:
+    return dict(random.bit_generator.state["state"])
+
+
+def restored_random(state: dict[str, int]) -> np.random.Generator:
+    random = seeded_random(0)
+    generator = random.bit_generator
+    words = {
+        name: limits.whole_number(name, state[name], 0, 2**128 - 1) for name in ("state", "inc")
+    }
+    generator.state = {**generator.state, "state": words}
+    return random
+
+
+def importance_weights(
+    sampler: Sampler, probabilities: np.ndarray, batches_drawn: int
+) -> np.ndarray:
+    """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
+    if isinstance(sampler, Uniform):
+        return np.ones(len(probabilities), np.float32)
+    weights = np.empty(len(probabilities), np.float32)
+    draws.weigh(probabilities, sampler._beta_at(batches_drawn), weights)
+    return weights
+
+
+def checked_keys(keys: Any) -> np.ndarray:
+    array = np.asarray(keys)
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"keys must be integers; got {array.dtype}")
+    array = array.astype(np.int64).reshape(-1)
+    if array.size and array.min() < 0:
+        raise InvalidArgumentError(f"keys are never negative; got {array.min()}")
+    return array
+
+
+def checked_priorities(priorities: Any, count: int) -> np.ndarray:
+    """`count` float64 priorities, from as many or from one."""
+    try:
+        array = np.array(priorities, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"priorities must be numbers: {error}") from None
+    if array.ndim == 0:
+        array = np.full(count, array)
+    if array.size != count:
+        raise InvalidArgumentError(f"expected {count} priorities; got the shape {array.shape}")
+    array = array.reshape(-1)
+    if count and not (0 <= array.min() and array.max() <= limits.MAX_PRIORITY):
+        bad = np.argmin((0 <= array) & (array <= limits.MAX_PRIORITY))
+        raise InvalidArgumentError(
+            f"priorities must be finite, not negative and at most {limits.MAX_PRIORITY:.1e}; "
+            f"number {bad} is {array[bad]}"
+        )
+    return array

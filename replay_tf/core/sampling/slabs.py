@@ -1,0 +1,36 @@
+"""Where the frames of a batch are written."""
+
+import weakref
+
+import numpy as np
+
+from replay_tf.core.support import memory
+from replay_tf.core.support.locks import new_lock
+
+_KEPT_SLABS = 8
+
+
+def fresh_slab(size: int) -> np.ndarray:
+    return memory.aligned(np.empty(size + memory.ALIGNMENT, np.uint8), size)
+
+
+class SlabPool:
+    """Hands out a slab again once no array or tensor uses it, which saves its page faults.
+
+    A pool serves batches of one size. Thread-safe.
+    """
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        # Polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
+        self._leases: list[tuple[np.ndarray, weakref.ref]] = []
+
+    def __call__(self, size: int) -> np.ndarray:
+        with self._lock:
+            idle = [at for at, (_, lease) in enumerate(self._leases) if lease() is None]
+            # The one used last is the likeliest to be in the cache still.
+            slab = self._leases.pop(idle[-1])[0] if idle else memory.huge_paged(size)
+            # An array made from a memoryview is the base of every view of it, so it outlives them.
+            lent = np.frombuffer(slab.data, np.uint8)
+            self._leases = [*self._leases[1 - _KEPT_SLABS :], (slab, weakref.ref(lent))]
+            return lent

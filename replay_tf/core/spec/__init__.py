@@ -1,0 +1,1 @@
+"""What a step looks like: nests, array specs, and the layout of a row."""

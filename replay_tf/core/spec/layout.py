@@ -1,0 +1,239 @@
+"""Where each leaf of a data spec is kept: in the frame store, or as a column of the row."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError, nearest
+from replay_tf.core.kernels import returns
+from replay_tf.core.kernels.rows import IDS_OFFSET
+from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
+from replay_tf.core.spec.nests import Nest, named
+from replay_tf.core.support import limits
+
+WHOLE, COLUMN = "whole", "column"
+
+_SMALLEST_IMAGE, _SMALLEST_FLAT_IMAGE = 512, 4096
+_SMALLEST_FRAME = 128  # Below this a frame's index entry outweighs what sharing saves.
+_DEEPEST_INFERRED_STACK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One leaf. Unless it is a column, it is sampled as `count` frames of `frame_bytes`."""
+
+    path: str
+    spec: ArraySpec
+    storage: int | str  # A stack axis, WHOLE or COLUMN.
+    history: int | None  # How many frames of the past make up the sampled leaf.
+    field: str  # Its name in the row dtype, if it is a column.
+    first_slot: int
+
+    @property
+    def is_column(self) -> bool:
+        return self.storage == COLUMN
+
+    @property
+    def is_image(self) -> bool:
+        return not self.is_column and len(self.spec.shape) > 1
+
+    @property
+    def added_frames(self) -> int:
+        if isinstance(self.storage, int):
+            return self.spec.shape[self.storage]
+        return int(self.storage == WHOLE)
+
+    @property
+    def count(self) -> int:
+        return self.added_frames and (self.history or self.added_frames)
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.spec.nbytes // self.added_frames
+
+    @property
+    def piece_bytes(self) -> int:
+        """How many bytes of one frame lie side by side in the sampled leaf."""
+        if self.count == 1:
+            return self.frame_bytes
+        after = self.spec.shape[self.storage + 1 :] if isinstance(self.storage, int) else ()
+        return math.prod(after) * self.spec.dtype.itemsize
+
+    @property
+    def sampled_spec(self) -> ArraySpec:
+        if self.history is None:
+            return self.spec
+        return ArraySpec((*self.spec.shape, self.history), self.spec.dtype)
+
+
+class Layout:
+    """A checked data spec, and the row that holds one step of it."""
+
+    def __init__(self, data_spec: Any, frames: Any = None, history: Any = None) -> None:
+        given: list = []
+        self.data_spec = data_spec
+        self.nest = Nest.of(data_spec, given)
+        if not given:
+            raise InvalidArgumentError(f"data_spec has no leaves: {data_spec!r}")
+        self.history = None
+        if history is not None:
+            self.history = limits.whole_number("history", history, 1, limits.MAX_STACK)
+        paths = self.nest.paths()
+        if len(set(paths)) < len(paths):
+            raise InvalidArgumentError(f"two leaves of data_spec have the same path: {paths}")
+        observed = self.nest.children.get("observation")
+        with_history = set(observed.paths() if observed and self.history else ())
+        choices = _choices(frames, paths)
+        self.leaves: list[Leaf] = []
+        self.slots = 0
+        for number, (path, leaf) in enumerate(zip(paths, given)):
+            spec = spec_of(path, leaf)
+            depth = self.history if path in with_history else None
+            storage = _storage(path, spec, choices.get(path), frames, depth)
+            self.leaves.append(Leaf(path, spec, storage, depth, f"f{number}", self.slots))
+            self.slots += self.leaves[-1].count
+        self.step_bytes = sum(leaf.spec.nbytes for leaf in self.leaves)
+        self.check_add_size(1)
+        self.frame_leaves = [leaf for leaf in self.leaves if not leaf.is_column]
+        self.columns = [leaf for leaf in self.leaves if leaf.is_column]
+        self.offsets: dict[str, int] = {}
+        self.row_bytes = IDS_OFFSET + 4 * self.slots
+        for leaf in self.columns:
+            self.offsets[leaf.path] = self.row_bytes
+            self.row_bytes += leaf.spec.nbytes
+        if self.history:
+            self.require("history", "step_type", "observation")
+
+    def row_dtype(self, row_bytes: int) -> np.dtype:
+        """The columns of a row of `row_bytes`, which may have a priority after them."""
+        return np.dtype(
+            {
+                "names": [leaf.field for leaf in self.columns],
+                "formats": [(leaf.spec.dtype, leaf.spec.shape) for leaf in self.columns],
+                "offsets": list(self.offsets.values()),
+                "itemsize": row_bytes,
+            }
+        )
+
+    def slot_sizes(self) -> np.ndarray:
+        sizes = [leaf.frame_bytes for leaf in self.frame_leaves for _ in range(leaf.count)]
+        return np.array(sizes, np.int64)
+
+    def under(self, field: str) -> list[Leaf]:
+        """The leaves of one top-level field."""
+        paths = set(self.nest.children[field].paths() if field in self.nest.children else ())
+        return [leaf for leaf in self.leaves if leaf.path in paths]
+
+    def scalar(self, field: str) -> Leaf | None:
+        """A top-level episode field, if it is there and is one number of a fitting dtype."""
+        leaves = self.under(field)
+        if len(leaves) != 1 or leaves[0].path != field or not leaves[0].is_column:
+            return None
+        spec = leaves[0].spec
+        fits = spec.dtype.kind in "iu" if field.endswith("step_type") else spec.dtype.kind != "c"
+        return leaves[0] if fits and math.prod(spec.shape) == 1 else None
+
+    def number_field(self, leaf: Leaf) -> tuple[int, int, int]:
+        """Where and how a column's first number is stored, as kernels take it."""
+        dtype = leaf.spec.dtype
+        if is_float(dtype):
+            kind = returns.FLOAT if dtype.kind == "f" else returns.BFLOAT
+        else:
+            kind = returns.SIGNED if dtype.kind == "i" else returns.UNSIGNED
+        return self.offsets[leaf.path], dtype.itemsize, kind
+
+    def require(self, user: str, *fields: str) -> None:
+        missing = [field for field in fields if field not in self.nest.children]
+        if missing:
+            raise InvalidArgumentError(
+                f"{user} needs the fields {list(fields)} at the top of data_spec, "
+                f"which lacks {missing}"
+            )
+        for field in {"step_type", "discount"}.intersection(fields):
+            if self.scalar(field) is None:
+                kind = "integer" if field == "step_type" else "number"
+                raise InvalidArgumentError(f"{user} needs the field '{field}' to be one {kind}")
+
+    def check_add_size(self, streams: int) -> None:
+        if streams * self.step_bytes > limits.MAX_ADD_BYTES:
+            raise InvalidArgumentError(
+                f"one step of {streams:,} stream(s) takes {streams * self.step_bytes:,} bytes; "
+                f"the limit is {limits.MAX_ADD_BYTES:,}"
+            )
+
+    def frames_argument(self) -> dict[str, int | str]:
+        """The value of `frames=` that gives this layout, whatever inference may come to do."""
+        return {leaf.path: leaf.storage for leaf in self.leaves}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "spec": self.nest.describe(leaf.spec.describe() for leaf in self.leaves),
+            "frames": self.frames_argument(),
+            "history": self.history,
+        }
+
+
+def return_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a discounted sum of values of `dtype`."""
+    return dtype if is_float(dtype) else np.dtype(np.float32)
+
+
+def _choices(frames: Any, paths: list[str]) -> Mapping[str, Any]:
+    if not isinstance(frames, Mapping):
+        return {}
+    known = set(paths)
+    for path in frames:
+        if path not in known:
+            meant = nearest(path, paths)
+            raise InvalidArgumentError(
+                f"frames names {path!r}, which is no leaf of data_spec; did you mean {meant!r}?"
+            )
+    return frames
+
+
+def _storage(
+    path: str, spec: ArraySpec, choice: Any, frames: Any, history: int | None
+) -> int | str:
+    is_image = spec.nbytes >= (_SMALLEST_IMAGE if len(spec.shape) > 1 else _SMALLEST_FLAT_IMAGE)
+    if choice is None and is_image and not isinstance(frames, Mapping):
+        choice = frames
+    if spec.nbytes == 0:
+        return COLUMN
+    if history:
+        if choice not in (None, WHOLE):
+            raise InvalidArgumentError(
+                f"with history, {named(path)} is one whole frame; frames cannot make it {choice!r}"
+            )
+        choice = WHOLE
+    elif choice is None:
+        choice = _inferred_storage(spec) if is_image else COLUMN
+    elif choice not in (WHOLE, COLUMN):
+        rank = len(spec.shape)
+        if isinstance(choice, bool) or choice not in range(-rank, rank):
+            raise InvalidArgumentError(
+                f"frames for {named(path)} must be {WHOLE!r}, {COLUMN!r} or an axis of "
+                f"{spec.shape}; got {choice!r}"
+            )
+        choice = int(choice) % rank
+    count = spec.shape[choice] if isinstance(choice, int) else 1
+    if count > limits.MAX_STACK or spec.nbytes // count > limits.MAX_FRAME_BYTES:
+        raise InvalidArgumentError(
+            f"{named(path)} would be {count:,} frame(s) of {spec.nbytes // count:,} bytes; "
+            f"the limit is {limits.MAX_STACK} frames of {limits.MAX_FRAME_BYTES:,} bytes"
+        )
+    return choice
+
+
+def _inferred_storage(spec: ArraySpec) -> int | str:
+    shape = spec.shape
+    if len(shape) < 3:
+        return WHOLE
+    # Four axes are a stack of colour images, unless the first two look like an image's.
+    stacks_colour_images = len(shape) > 3 and shape[0] < shape[1]
+    axis = 0 if stacks_colour_images or shape[0] < shape[-1] else len(shape) - 1
+    if shape[axis] > _DEEPEST_INFERRED_STACK or spec.nbytes // shape[axis] < _SMALLEST_FRAME:
+        return WHOLE
+    return axis

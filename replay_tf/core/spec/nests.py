@@ -1,0 +1,245 @@
+"""Nests of dicts, lists, tuples, namedtuples and record classes, in `tf.nest`'s order."""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.support import known_types, limits
+
+_LEAF, _DICT, _LIST, _TUPLE, _NAMED, _RECORD = "leaf", "dict", "list", "tuple", "named", "record"
+
+
+class Nest:
+    """The structure of a nest without its leaves."""
+
+    def __init__(
+        self,
+        kind: str = _LEAF,
+        container: Any = None,
+        children: Iterable[tuple[Any, "Nest"]] = (),
+        path: str = "",
+    ) -> None:
+        self.kind, self.container, self.path = kind, container, path
+        self.children = dict(children)
+        self.is_leaf = kind == _LEAF
+        self._branches = [None if child.is_leaf else child for child in self.children.values()]
+        self._key_order = list(self.children)
+
+    @classmethod
+    def of(
+        cls, value: Any, leaves: list, path: str = "", depth: int = 0, most: int = limits.MAX_LEAVES
+    ) -> "Nest":
+        """The structure of `value`. Its leaves are appended to `leaves`."""
+        value = getattr(value, "__wrapped__", value)  # tf.Module wraps the containers it holds.
+        kind, items = _opened(value)
+        if kind == _LEAF:
+            leaves.append(value)
+            if len(leaves) > most:
+                raise InvalidArgumentError(
+                    f"data_spec has more than {limits.MAX_LEAVES:,} leaves, which is the limit"
+                )
+            return cls(path=path)
+        if depth >= limits.MAX_NESTING:
+            raise InvalidArgumentError(
+                f"data_spec is nested more than {limits.MAX_NESTING} deep, which is the limit"
+            )
+        if kind == _DICT:
+            if not any(all(isinstance(key, of) for key in items) for of in (str, int)):
+                raise InvalidArgumentError(
+                    f"the keys of {named(path)} must be all strings or all integers; "
+                    f"got {list(items)}"
+                )
+            items = {key: items[key] for key in sorted(items)}
+        children = [
+            (key, cls.of(item, leaves, _joined(path, key), depth + 1, most))
+            for key, item in items.items()
+        ]
+        container = {_LIST: list, _TUPLE: tuple}.get(kind, type(value))
+        if kind == _DICT and container is not collections.OrderedDict:
+            container = dict
+        nest = cls(kind, container, children, path)
+        if kind == _DICT:
+            nest._key_order = list(value)
+        return nest
+
+    def paths(self) -> list[str]:
+        if self.is_leaf:
+            return [self.path]
+        return [path for child in self.children.values() for path in child.paths()]
+
+    def routes(self) -> list[tuple]:
+        """For each leaf, the keys that lead to it. A path is ambiguous where a key has a slash."""
+        if self.is_leaf:
+            return [()]
+        return [(key, *rest) for key, child in self.children.items() for rest in child.routes()]
+
+    def for_datasets(self) -> "Nest":
+        """The same leaves in containers that tf.data can carry.
+
+        It would stack a list into one tensor, so that becomes a tuple. A record class that it
+        cannot rebuild becomes a namedtuple.
+        """
+        kind, container = self.kind, self.container
+        if kind == _LIST:
+            kind, container = _TUPLE, tuple
+        elif kind == _RECORD and not _is_known_to_tensorflow(container):
+            fields = tuple(self.children)
+            kind, container = _NAMED, _namedtuple(container.__module__, container.__name__, fields)
+        children = [(key, child.for_datasets()) for key, child in self.children.items()]
+        nest = Nest(kind, container, children, self.path)
+        nest._key_order = self._key_order
+        return nest
+
+    def flatten(self, value: Any) -> list:
+        """The leaves of `value`, which is refused unless it has this structure."""
+        if self.is_leaf:
+            return [value]
+        if not (self.kind == _NAMED and type(value) is self.container):
+            value = self._parts(value)
+        leaves = []
+        for branch, part in zip(self._branches, value):
+            if branch is None:
+                leaves.append(part)
+            else:
+                leaves += branch.flatten(part)
+        return leaves
+
+    def pack(self, leaves: Iterable) -> Any:
+        return self._pack(iter(leaves))
+
+    def describe(self, leaves: Iterator) -> Any:
+        """The structure as JSON, which `rebuilt` reads."""
+        if self.is_leaf:
+            return {"leaf": next(leaves)}
+        children = {key: child.describe(leaves) for key, child in self.children.items()}
+        return {
+            "kind": self.kind,
+            "type": [self.container.__module__.partition(".")[0], self.container.__name__],
+            "children": [[key, children[key]] for key in self._key_order],
+        }
+
+    def _pack(self, leaves: Iterator) -> Any:
+        if self.is_leaf:
+            return next(leaves)
+        parts = [next(leaves) if node is None else node._pack(leaves) for node in self._branches]
+        if self.kind == _NAMED:
+            return self.container(*parts)
+        if self.kind in (_LIST, _TUPLE):
+            return self.container(parts)
+        by_key = dict(zip(self.children, parts))
+        if self.kind == _RECORD:
+            if hasattr(self.container, "__attrs_attrs__"):  # Its arguments have no private names.
+                by_key = {key.lstrip("_"): part for key, part in by_key.items()}
+            return self.container(**by_key)
+        return self.container((key, by_key[key]) for key in self._key_order)
+
+    def _parts(self, value: Any) -> Any:
+        by_position = self.kind in (_LIST, _TUPLE)
+        if by_position and type(value) is self.container and len(value) == len(self._branches):
+            return value
+        if self.kind == _NAMED and getattr(value, "_fields", None) == self.container._fields:
+            return value
+        kind, items = _opened(value)
+        if value is None and not self.children:
+            return ()
+        if kind == _LEAF:
+            raise InvalidStepError(
+                f"{named(self.path)} must have the fields {list(self.children)}; "
+                f"got {type(value).__name__}"
+            )
+        if self.kind != _DICT and len(items) == len(self.children):
+            if kind in (_LIST, _TUPLE) or by_position and kind == _NAMED:
+                return items.values()
+        if items.keys() != self.children.keys():
+            missing = [_joined(self.path, key) for key in self.children if key not in items]
+            extra = [_joined(self.path, key) for key in items if key not in self.children]
+            faults = [
+                f"{word} {keys}" for word, keys in (("missing", missing), ("extra", extra)) if keys
+            ]
+            raise InvalidStepError(
+                f"{named(self.path)} has {' and '.join(faults)}: "
+                f"expected the fields {list(self.children)}, got {list(items)}"
+            )
+        return [items[key] for key in self.children]
+
+
+def rebuilt(
+    description: Any, read_leaf: Callable[[Any], Any], depth: int = 0, *, known: bool = True
+) -> Any:
+    """The nest that `Nest.describe` described. No name in it is ever imported.
+
+    With `known`, registered classes come back as themselves, which loads their package.
+    """
+    if "leaf" in description:
+        return read_leaf(description["leaf"])
+    if depth >= limits.MAX_NESTING:
+        raise ValueError(f"the spec is nested more than {limits.MAX_NESTING} deep")
+    items = {
+        key: rebuilt(child, read_leaf, depth + 1, known=known)
+        for key, child in description["children"]
+    }
+    kind, (package, name) = description["kind"], map(str, description["type"])
+    if kind == _DICT:
+        return collections.OrderedDict(items) if name == "OrderedDict" else items
+    if kind in (_LIST, _TUPLE):
+        return (list if kind == _LIST else tuple)(items.values())
+    container = known_types.find(package, name) if known else None
+    if container is None or getattr(container, "_fields", None) != tuple(items):
+        container = _namedtuple(package, name, tuple(items))
+    return container(*items.values())
+
+
+def named(path: str) -> str:
+    """How an error message refers to a part of a step."""
+    return f"field '{path}'" if path else "the step"
+
+
+@functools.lru_cache(maxsize=256)
+def _namedtuple(package: str, name: str, fields: tuple[str, ...]) -> type:
+    # The module is kept so that saving again does not forget where the type came from.
+    make: Callable[..., Any] = collections.namedtuple
+    kind = make(name, fields, rename=True, module=package)
+    for field, renamed in zip(fields, kind._fields):
+        # A record's private field, which `namedtuple` does not allow.
+        if re.fullmatch(r"_[^\W_]\w*", str(field)) and not hasattr(kind, field):
+            setattr(kind, field, getattr(kind, renamed))
+            kind._fields = tuple(field if name == renamed else name for name in kind._fields)
+    # Pickle would look for the class in that module.
+    kind.__reduce__ = lambda self: (_instance, (package, name, fields, tuple(self)))
+    return kind
+
+
+def _instance(package: str, name: str, fields: tuple[str, ...], parts: tuple) -> Any:
+    return _namedtuple(package, name, fields)(*parts)
+
+
+def _is_known_to_tensorflow(record: type) -> bool:
+    """It rebuilds an attrs class from positional arguments, and others by their own protocol."""
+    fields = getattr(record, "__attrs_attrs__", None)
+    if fields is None:
+        return hasattr(record, "__tf_flatten__")
+    return not any(field.kw_only for field in fields)
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}/{key}" if path else str(key)
+
+
+def _opened(value: Any) -> tuple[str, Mapping]:
+    if isinstance(value, Mapping):
+        return _DICT, value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return _NAMED, dict(zip(value._fields, value))
+    if isinstance(value, list | tuple):
+        return _LIST if isinstance(value, list) else _TUPLE, dict(enumerate(value))
+    if hasattr(value, "shape") and hasattr(value, "dtype") or isinstance(value, type):
+        return _LEAF, {}
+    if dataclasses.is_dataclass(value):
+        fields: Any = dataclasses.fields(value)
+    elif (fields := getattr(value, "__attrs_attrs__", None)) is None:
+        return _LEAF, {}
+    return _RECORD, {field.name: getattr(value, field.name) for field in fields}

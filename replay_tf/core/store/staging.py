@@ -1,0 +1,105 @@
+"""Checks a step and copies it into the form that is committed: rows, frames and digests."""
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from replay_tf.core.kernels import stacks
+from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
+from replay_tf.core.kernels.runs import SLACK
+from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.support import memory
+
+PRIORITY_BYTES = 8
+
+
+class StagedFrame:
+    """A frame's bytes, with SLACK bytes after them, and as much room for its payload."""
+
+    __slots__ = ("address", "data", "payload", "payload_address", "size")
+
+    def __init__(self, data: np.ndarray, payload: np.ndarray) -> None:
+        self.size = len(data)
+        self.data, self.address = data.data, stacks.locate_array(data)
+        self.payload, self.payload_address = payload.data, stacks.locate_array(payload)
+
+    @classmethod
+    def blank(cls, size: int) -> "StagedFrame":
+        return cls(memory.lazy_zeros(size + SLACK)[:size], memory.lazy_zeros(size + SLACK))
+
+
+class Stage:
+    """Reusable space for one step of each of `count` streams. Not thread-safe."""
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        self._layout, self._count = layout, count
+        row_bytes = layout.row_bytes + PRIORITY_BYTES
+        self.rows = np.zeros((count, 1, row_bytes), np.uint8)
+        self.priorities = priorities_in(self.rows)[:, 0]
+        self.priorities[:] = TOP_PRIORITY
+        columns = self.rows.view(layout.row_dtype(row_bytes))[:, 0, 0]
+        self._splits: list[tuple] = []
+        self._inlets: list[tuple] = []
+        frames_of_streams: list[list[StagedFrame]] = [[] for _ in range(count)]
+        for leaf in layout.leaves:
+            inlet = columns[leaf.field] if leaf.is_column else self._inlet(leaf, frames_of_streams)
+            plain_shape = leaf.spec.shape if count == 1 else None
+            scalar_type = leaf.spec.dtype.type if plain_shape == () else None
+            self._inlets.append(
+                (inlet, leaf.spec.dtype, inlet.shape, plain_shape, scalar_type, leaf)
+            )
+        self.frames = [frame for frames in frames_of_streams for frame in frames]
+        self._frame_data = [frame.data for frame in self.frames]
+        ids = frame_ids_in(self.rows, layout)[:, 0]
+        ids[:] = CARRIED
+        ids[:, added_slots(layout)] = np.arange(len(self.frames)).reshape(count, -1)
+        self._digest_bytes = bytearray(16 * len(self.frames))
+        self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
+        self.payloads = np.zeros((len(self.frames), stacks.SOURCE_FIELDS), np.int64)
+
+    def fill(self, values: list) -> None:
+        """Takes the leaves of a step, in order."""
+        for value, (inlet, dtype, batched, plain, scalar_type, leaf) in zip(values, self._inlets):
+            kind = type(value)
+            if kind is not scalar_type and not (
+                kind is np.ndarray
+                and value.dtype is dtype
+                and (value.shape == plain or value.shape == batched)
+            ):
+                value = conformed(leaf.path, leaf.spec, value, self._count, leaf.is_image)
+            inlet[...] = value
+        for arguments in self._splits:
+            stacks.split(*arguments)
+        self._digest_bytes[:] = b"".join(map(xxh3_128_digest, self._frame_data))
+
+    def _inlet(self, leaf: Leaf, frames_of_streams: list[list[StagedFrame]]) -> np.ndarray:
+        """Makes room for a leaf's frames, and returns the array that its values are put in."""
+        size, total = leaf.frame_bytes, self._count * leaf.spec.nbytes
+        planes = memory.lazy_zeros(total + SLACK)[:total]
+        payloads = memory.lazy_zeros((total // size, size + SLACK))
+        for number, plane in enumerate(planes.reshape(-1, size)):
+            frames_of_streams[number // leaf.added_frames].append(
+                StagedFrame(plane, payloads[number])
+            )
+        inlet = planes
+        if leaf.added_frames > 1 and leaf.piece_bytes < size:
+            inlet = memory.lazy_zeros(total + stacks.SPARE_BYTES)
+            self._splits.append((inlet, planes, leaf.added_frames, size, leaf.piece_bytes))
+        return inlet[:total].view(leaf.spec.dtype).reshape(self._count, *leaf.spec.shape)
+
+
+def added_slots(layout: Layout) -> list[int]:
+    """The slots that a step brings frames for. History fills the others."""
+    return [
+        leaf.first_slot + slot
+        for leaf in layout.frame_leaves
+        for slot in range(leaf.count - leaf.added_frames, leaf.count)
+    ]
+
+
+def frame_ids_in(rows: np.ndarray, layout: Layout) -> np.ndarray:
+    return rows[..., IDS_OFFSET : IDS_OFFSET + 4 * layout.slots].view(np.int32)
+
+
+def priorities_in(rows: np.ndarray) -> np.ndarray:
+    return rows[..., -PRIORITY_BYTES:].view(np.float64)[..., 0]

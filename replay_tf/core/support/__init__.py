@@ -1,0 +1,1 @@
+"""What knows nothing of replay: limits, locks, memory, files and saved parts."""
