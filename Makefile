@@ -5,7 +5,7 @@ PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
 LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
-LOWEST_TESTS ?= -m 'not long' tests/core/test_storage.py tests/tf/test_formats.py \
+LOWEST_TESTS ?= -m 'not long' tests/core/store/test_store.py tests/tf/test_formats.py \
   tests/training/test_config_files.py tests/cli/test_inspect.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from replay_tf import Collector, InvalidArgumentError, ReplayBuffer
-from tests.actors.test_collector import OneLife, assert_scores
+from tests.collect.test_collector import OneLife, assert_scores
 from tests.helpers import LAST, assert_same, everything, mapped, spec_like, stacked
 
 pytest.importorskip("tf_agents")
