@@ -6,9 +6,11 @@ which only writes steps never imports TensorFlow.
 
 import importlib
 import importlib.util
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
-from replay_tf.core.support import known_types as _known_types
+from replay_tf.core.support import providers as _providers
 
 if TYPE_CHECKING:
     from replay_tf.actors.hub import ActorHub as ActorHub
@@ -31,12 +33,12 @@ if TYPE_CHECKING:
     from replay_tf.core.limiter import RateLimiter as RateLimiter
     from replay_tf.core.sampling.samplers import Prioritized as Prioritized
     from replay_tf.core.sampling.samplers import Uniform as Uniform
-    from replay_tf.core.sampling.views import Episode as Episode
-    from replay_tf.core.sampling.views import MonteCarlo as MonteCarlo
-    from replay_tf.core.sampling.views import NStep as NStep
-    from replay_tf.core.sampling.views import SampleInfo as SampleInfo
-    from replay_tf.core.sampling.views import Step as Step
-    from replay_tf.core.sampling.views import Window as Window
+    from replay_tf.core.sampling.views.base import SampleInfo as SampleInfo
+    from replay_tf.core.sampling.views.episode import Episode as Episode
+    from replay_tf.core.sampling.views.monte_carlo import MonteCarlo as MonteCarlo
+    from replay_tf.core.sampling.views.n_step import NStep as NStep
+    from replay_tf.core.sampling.views.windows import Step as Step
+    from replay_tf.core.sampling.views.windows import Window as Window
     from replay_tf.core.spec.arrays import ArraySpec as ArraySpec
     from replay_tf.tf.frame_buffer import FrameBuffer as FrameBuffer
     from replay_tf.tf.replay_buffer import ReplayBuffer as ReplayBuffer
@@ -47,13 +49,13 @@ _MODULE_OF = {
     "ArraySpec": "core.spec.arrays",
     "ClosedError": "core.errors",
     "Collector": "collect.collector",
-    "Episode": "core.sampling.views",
+    "Episode": "core.sampling.views.episode",
     "FrameBuffer": "tf.frame_buffer",
     "GymnasiumWriter": "collect.gymnasium_writer",
     "InvalidArgumentError": "core.errors",
     "InvalidStepError": "core.errors",
-    "MonteCarlo": "core.sampling.views",
-    "NStep": "core.sampling.views",
+    "MonteCarlo": "core.sampling.views.monte_carlo",
+    "NStep": "core.sampling.views.n_step",
     "NotEnoughDataError": "core.errors",
     "Observer": "agents.learner",
     "Prioritized": "core.sampling.samplers",
@@ -63,12 +65,12 @@ _MODULE_OF = {
     "ReplayBuffer": "tf.replay_buffer",
     "ReplayError": "core.errors",
     "ReplayTimeoutError": "core.errors",
-    "SampleInfo": "core.sampling.views",
+    "SampleInfo": "core.sampling.views.base",
     "SnapshotError": "core.errors",
-    "Step": "core.sampling.views",
+    "Step": "core.sampling.views.windows",
     "TFHashedReplayBuffer": "agents.tf_hashed",
     "Uniform": "core.sampling.samplers",
-    "Window": "core.sampling.views",
+    "Window": "core.sampling.views.windows",
     "gymnasium_spec": "collect.gymnasium_writer",
     "import_checkpoint": "agents.importer",
     "learner_arguments": "agents.learner",
@@ -85,16 +87,39 @@ _PACKAGE_FOR = {
 
 __all__ = [name for name in _MODULE_OF if name not in _PACKAGE_FOR]
 
-_known_types.register(
-    "tf_agents", lambda: importlib.import_module(f"{__name__}.agents.types").BY_NAME
+_providers.modules.update(
+    {
+        "urls": "replay_tf.tf.gfile",
+        "time step loops": "replay_tf.agents.time_step_loop",
+        "types of tf_agents": "replay_tf.agents.types",
+    }
 )
+
+# The other classes that users are handed, and so may have pickled.
+_HOME_OF = {
+    **_MODULE_OF,
+    **dict.fromkeys(
+        ["Trajectory", "Transition", "TimeStep", "PolicyStep"], "core.spec.trajectories"
+    ),
+    "EpisodeBatch": "core.sampling.views.episode",
+    "MonteCarloBatch": "core.sampling.views.monte_carlo",
+    "Stats": "core.stats",
+}
+
+
+def _load(name: str, homes: dict[str, str] = _HOME_OF) -> Any:
+    if name not in homes:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
+
+
+# Version 0.1 had those classes in these modules, which its pickles name.
+for _old in (f"{__name__}.core.{name}" for name in ("contents", "samplers", "specs", "views")):
+    vars(sys.modules.setdefault(_old, types.ModuleType(_old)))["__getattr__"] = _load
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
-    globals()[name] = value
+    globals()[name] = value = _load(name, _MODULE_OF)
     return value
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from replay_tf import ArraySpec
-from replay_tf.core.sampling.views import Trajectory
-from replay_tf.core.snapshots import buffers
+from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.trajectories import Trajectory
 
 ROOT = Path(__file__).parents[1]
 FIRST, MID, LAST = 0, 1, 2
@@ -107,13 +107,11 @@ def assert_same(got, expected):
 
 
 def snapshot_of(buffer):
-    return b"".join(buffers.capture(buffer._core))
+    return b"".join(Snapshot(*buffer._core.capture()))
 
 
 def restore(buffer, data):
-    loader = buffers.restorer(buffer._core, len(data))
-    loader.feed(data)
-    loader.result()()
+    loaded(buffer._core.read, data)()
     return buffer
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 
 from replay_tf import Episode, MonteCarlo, NStep, Step, Window
-from replay_tf.core.sampling import views
+from replay_tf.core.sampling.views.episode import EpisodeBatch
+from replay_tf.core.sampling.views.monte_carlo import MonteCarloBatch
+from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Transition
 from tests.helpers import FIRST, LAST, mapped, stacked
 
 
@@ -116,12 +118,10 @@ class Oracle:
             discount = scale * one.discount
             scale = discount * view.gamma
         first, unknown = counted[0], np.float32("nan")
-        return views.Transition(
-            views.TimeStep(first.step_type, unknown, unknown, first.observation),
-            views.PolicyStep(first.action, (), first.policy_info),
-            views.TimeStep(
-                final.step_type, np.float32(reward), np.float32(discount), final.observation
-            ),
+        return Transition(
+            TimeStep(first.step_type, unknown, unknown, first.observation),
+            PolicyStep(first.action, (), first.policy_info),
+            TimeStep(final.step_type, np.float32(reward), np.float32(discount), final.observation),
         )
 
     def _monte_carlo(self, stream, position, view):
@@ -132,11 +132,11 @@ class Oracle:
         total = 0.0
         for one in reversed(acted):
             total = one.reward + view.gamma * one.discount * total
-        return views.MonteCarloBatch(stacked(rest[:2]), np.float32(total), acted[-1].discount != 0)
+        return MonteCarloBatch(stacked(rest[:2]), np.float32(total), acted[-1].discount != 0)
 
     def _episode(self, stream, position, view):
         rest, is_over = self._rest(stream, position)
         if rest[0].step_type != FIRST or not is_over:
             return None
         padded = (rest + [mapped(np.zeros_like, rest[0])] * view.max_steps)[: view.max_steps]
-        return views.EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))
+        return EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))

@@ -81,9 +81,10 @@ def test_it_works_where_no_kernel_cache_can_be_written(tmp_path):
         sys.path.insert(0, sys.argv[1])
         from replay_tf.core.spec import arrays
         from replay_tf.core.buffer import Buffer
-        buffer = Buffer(arrays.ArraySpec((), "int32"), 5)
+        from replay_tf.core.options import Options
+        buffer = Buffer(Options(arrays.ArraySpec((), "int32"), 5))
         buffer.add([7])
-        print(arrays.__file__.startswith(sys.argv[1]), buffer.sample(buffer.recipe(None), 1)[0])
+        print(arrays.__file__.startswith(sys.argv[1]), buffer.sample(buffer.plan(None), 1)[0])
     """
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "cache"))
     assert run_python(code, tmp_path, **homes) == "True [7]\n"

@@ -8,8 +8,8 @@ from typing import Any
 
 from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.sockets import STORED, Channel, HubRoute, Listener
-from replay_tf.actors.writers import Format, Writer
-from replay_tf.core.buffer import core_of
+from replay_tf.actors.writers import Writer
+from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
 from replay_tf.core.support import limits
 
@@ -39,10 +39,9 @@ class ActorHub:
     """
 
     def __init__(self, buffer: Any, *, timeout: float = 600.0) -> None:
-        self._buffer = core_of(buffer)
+        self._buffer = buffer_of(buffer)
         self._timeout = limits.real_number("timeout", timeout, 0.001)
-        core = self._buffer
-        self._format = Format.of(core.layout, core.codecs.choice, core.is_prioritized)
+        self._options = self._buffer.options.portable()
         self._listener = Listener()
         self._lock = threading.Lock()
         self._sessions: set[_Session] = set()
@@ -59,11 +58,11 @@ class ActorHub:
 
     def writer(self, stream: int = 0) -> Writer:
         """A picklable writer for one stream. Treat its pickle as a password."""
-        stream = self._buffer.checked_stream(stream)
+        stream = self._options.checked_stream(stream)
         if self._is_closed:
             raise ClosedError("the hub is closed")
         route = HubRoute(self._listener.address, self._listener.secret, stream, self._timeout)
-        return Writer(self._format, route, stream)
+        return Writer(self._options, route, stream)
 
     def close(self) -> None:
         self._is_closed = True
@@ -99,7 +98,7 @@ class ActorHub:
     def _serve(self, session: _Session) -> None:
         channel = session.channel
         try:
-            stream = self._buffer.checked_stream(self._listener.greeted_stream(channel))
+            stream = self._options.checked_stream(self._listener.greeted_stream(channel))
             self._take_over(stream, session)
             self._receive(stream, session)
         except (ReplayError, MemoryError) as error:
@@ -127,10 +126,10 @@ class ActorHub:
         self._buffer.cut(stream)
 
     def _receive(self, stream: int, session: _Session) -> None:
-        decoder = ChunkDecoder(self._buffer.layout, self._buffer.codecs)
+        decoder = ChunkDecoder(self._buffer.options)
         session.channel.set_timeout(None)  # An actor may idle; `end` wakes this thread.
         with self._buffer.patient(lambda: session.ending is not None):
             while True:
                 with contextlib.suppress(OSError):  # A writer that has gone may have sent more.
                     session.channel.send(STORED)
-                decoder.decode(session.channel.receive()).add_to(self._buffer, stream)
+                self._buffer.add_encoded(stream, decoder.decode(session.channel.receive()))

@@ -1,20 +1,17 @@
 """The actor's end of a stream. It never imports TensorFlow."""
 
 import contextlib
-import dataclasses
 import time
 from typing import Any, Protocol
 
 import numpy as np
 
 from replay_tf.actors.chunks import ChunkEncoder
-from replay_tf.core.compression.codec import portable_codec, restored_codec
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError
+from replay_tf.core.interfaces import StepSink
 from replay_tf.core.kernels.rows import TOP_PRIORITY
+from replay_tf.core.options import Options
 from replay_tf.core.sampling import samplers
-from replay_tf.core.spec import nests
-from replay_tf.core.spec.arrays import ArraySpec
-from replay_tf.core.spec.layout import Layout
 
 _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
 
@@ -41,38 +38,21 @@ class StreamRestarted(ReplayError):
     """The receiver has lost this link's state, but would take a new link."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Format:
-    """What an actor must know of a buffer, in plain values that unpickle without TensorFlow."""
-
-    layout: dict[str, Any]
-    codec: Any
-    is_prioritized: bool
-
-    @classmethod
-    def of(cls, layout: Layout, codec: Any, is_prioritized: bool) -> "Format":
-        return cls(layout.describe(), portable_codec(codec), is_prioritized)
-
-    def plain_layout(self) -> Layout:
-        spec = nests.rebuilt(self.layout["spec"], ArraySpec.described, known=False)
-        return Layout(spec, self.layout["frames"], self.layout["history"])
-
-
 class Writer:
     """Hashes and compresses one stream's steps, and sends them in chunks. Use it from one thread.
 
     It connects at its first use, and then takes the stream over from any earlier writer.
     """
 
-    def __init__(self, format: Format, route: Route, stream: int) -> None:
-        self._arguments = format, route, stream
+    def __init__(self, options: Options, route: Route, stream: int) -> None:
+        self._arguments = options, route, stream
         self._core = _Sender(*self._arguments)
 
     def __reduce__(self) -> tuple:
         return Writer, self._arguments
 
     def __repr__(self) -> str:
-        return f"<replay_tf writer for stream {self._core.first_stream}>"
+        return f"<replay_tf writer for stream {self._arguments[2]}>"
 
     def __enter__(self) -> "Writer":
         self._core.connect()
@@ -103,12 +83,10 @@ class Writer:
         self._core.close(flush=True)
 
 
-class _Sender:
-    """Has the `layout`, `add` and `checked_stream` of a `Buffer`."""
-
-    def __init__(self, format: Format, route: Route, stream: int) -> None:
-        self._format, self._route, self.first_stream = format, route, stream
-        self.layout = format.plain_layout()
+class _Sender(StepSink):
+    def __init__(self, options: Options, route: Route, stream: int) -> None:
+        self._options, self._route, self._stream = options, route, stream
+        self.layout = options.layout
         self.bytes_sent = 0
         self._open: tuple[Link, ChunkEncoder] | None = None
         self._failure: str | None = None
@@ -119,25 +97,23 @@ class _Sender:
     def is_connected(self) -> bool:
         return self._open is not None
 
-    def checked_stream(self, stream: int) -> int:
-        if stream != self.first_stream:
-            raise InvalidArgumentError(
-                f"this writer is for stream {self.first_stream}, not {stream}"
-            )
-        return stream
+    def one_stream(self, stream: int | None) -> int:
+        if stream not in (None, self._stream):
+            raise InvalidArgumentError(f"this writer is for stream {self._stream}, not {stream}")
+        return self._stream
 
     def connect(self) -> tuple[Link, ChunkEncoder]:
         if self._failure:
             raise ClosedError(f"this writer has failed, and takes no more steps: {self._failure}")
         if self._open is None:
-            encoder = ChunkEncoder(self.layout, restored_codec(self._format.codec))
+            encoder = ChunkEncoder(self._options)
             self._open = self._route.connect(), encoder
         return self._open
 
     def add(self, leaves: list, stream: int | None = None, priorities: Any = None) -> None:
         priority = TOP_PRIORITY
         if priorities is not None:
-            samplers.require_prioritized(self._format.is_prioritized, "priorities=")
+            self._options.require_prioritized("priorities=")
             priority = samplers.checked_priorities(np.asarray(priorities), 1)[0]
         _, encoder = self.connect()
         encoder.add(leaves, priority)

@@ -10,12 +10,10 @@ from tf_agents.replay_buffers import replay_buffer
 from replay_tf.agents.requests import Request, request_of
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidStepError
-from replay_tf.core.sampling import samplers
-from replay_tf.core.snapshots import buffers
-from replay_tf.core.snapshots.stream import Loader, Snapshot
+from replay_tf.core.options import Options
 from replay_tf.core.spec.arrays import conformed, stretched
 from replay_tf.core.spec.layout import Leaf
-from replay_tf.core.state import Stats
+from replay_tf.core.stats import Stats
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.ops import add_op, call_op, unconverted
 
@@ -23,9 +21,11 @@ from replay_tf.tf.ops import add_op, call_op, unconverted
 class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     """TF-Agents' buffer interface over a core `Buffer`."""
 
-    def __init__(self, core: Buffer, is_seeded: bool, stateful_dataset: bool = False) -> None:
-        super().__init__(core.layout.data_spec, core.shape.capacity, stateful_dataset)
-        self._core, self._is_seeded = core, is_seeded
+    _core: Buffer
+
+    def __init__(self, options: Options, stateful_dataset: bool = False) -> None:
+        super().__init__(options.data_spec, options.capacity, stateful_dataset)
+        self._core, self._is_seeded = Buffer(options), options.seed is not None
         self._track_snapshot()
 
     @property
@@ -43,13 +43,9 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
         self._ensure_seeded()
         return super().__reduce_ex__(protocol)
 
-    def _capture(self) -> Snapshot:
-        self._ensure_seeded()
-        return buffers.capture(self._core)
-
-    def _restorer(self, size: int) -> Loader:
-        self._ensure_seeded()  # Or the first draw would replace the generator that is restored.
-        return buffers.restorer(self._core, size)
+    def _saved_core(self) -> Buffer:
+        self._ensure_seeded()  # Or the first draw would replace a generator that is restored.
+        return self._core
 
     def _global_seed(self) -> int | None:
         """A seed from the global generator that the original draws from."""
@@ -58,9 +54,8 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     def _ensure_seeded(self) -> None:
         """Done at the generator's first use: a program may set its seeds after making a buffer."""
         if not self._is_seeded:
-            with self._core.lock:
-                self._core.contents.random = samplers.seeded_random(self._global_seed())
-                self._is_seeded = True
+            self._core.reseed(self._global_seed())
+            self._is_seeded = True
 
     def _request(self, sample_batch_size: Any, num_steps: Any) -> tuple[Request, list]:
         self._ensure_seeded()
@@ -73,7 +68,7 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     def _gather_all_op(self) -> Any:
         core = self._core
         outputs = [
-            ((core.shape.streams, None, *leaf.spec.shape), leaf.spec.dtype)
+            ((core.options.num_streams, None, *leaf.spec.shape), leaf.spec.dtype)
             for leaf in core.layout.leaves
         ]
         return core.layout.nest.pack(call_op(core, Buffer.gather_all, [], outputs, "gather_all"))
@@ -91,7 +86,7 @@ class LenientAdds:
         except InvalidStepError:
             pass
         pairs = zip(core.layout.leaves, leaves)
-        return core.add([self._conformed(*pair, core.shape.streams) for pair in pairs])
+        return core.add([self._conformed(*pair, core.options.num_streams) for pair in pairs])
 
     def op(self, core: Buffer, leaves: list) -> tf.Tensor:
         return add_op(core, leaves, conform=self._conformed, add=self.add)

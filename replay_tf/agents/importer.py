@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from replay_tf.agents.pickles import read_frames
-from replay_tf.core.buffer import Buffer, core_of
+from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.snapshots.files import PathLike
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.spec.nests import named
+from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.checkpoint_files import CheckpointFile, Node
 
 _logger = logging.getLogger("replay_tf")
@@ -31,10 +31,10 @@ def import_checkpoint(path: PathLike, buffer: Any, *, name: str | None = None) -
     `path` is a checkpoint or its folder. If that holds several buffers, `name` chooses one by its
     path in the checkpoint. Everything is checked before the first step is added.
     """
-    core = core_of(buffer)
+    core = buffer_of(buffer)
     node = CheckpointFile(path).find(_is_buffer, "TF-Agents buffer", name)
     saved = _tf_buffer(node, core) if "_last_id" in node.children else _python_buffer(node, core)
-    kept = saved.rows[-core.shape.stream_capacity :]
+    kept = saved.rows[-core.options.stream_capacity :]
     if len(kept) < len(saved.rows):
         _logger.warning(
             "The checkpoint holds %d steps, more than the buffer has room for; kept the newest %d.",
@@ -53,8 +53,8 @@ def _is_buffer(node: Node) -> bool:
 
 
 def _python_buffer(node: Node, core: Buffer) -> _Saved:
-    if core.shape.streams != 1:
-        raise _misfit(f"it has one stream, but the buffer has {core.shape.streams}")
+    if core.options.num_streams != 1:
+        raise _misfit(f"it has one stream, but the buffer has {core.options.num_streams}")
     size, head = (int(_npy(node.value("_np_state", name))) for name in ("size", "cur_id"))
     if size == 0:
         return _Saved(np.zeros((0, 1), np.int64), [])
@@ -78,7 +78,7 @@ def _python_buffer(node: Node, core: Buffer) -> _Saved:
 
 def _tf_buffer(node: Node, core: Buffer) -> _Saved:
     ids, added = node.value("_id_table", "_storage"), int(node.value("_last_id")) + 1
-    streams = core.shape.streams
+    streams = core.options.num_streams
     length = len(ids) // streams
     times = np.arange(max(added - length, 0), added)
     rows = times[:, None] % max(length, 1) + np.arange(streams) * length

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from replay_tf.core.buffer import core_of
+from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.sampling.views import SampleInfo, View
+from replay_tf.core.interfaces import source_of
+from replay_tf.core.sampling.views.base import SampleInfo, View
 from replay_tf.tf.ops import unconverted
 
 
@@ -35,7 +36,7 @@ def learner_arguments(buffer: Any, batch_size: int, view: View, *, prefetch: int
             keys, tf.reduce_max(tf.reshape(abs(errors), [tf.size(keys), -1]), 1)
         )
 
-    is_prioritized = buffer._core.is_prioritized
+    is_prioritized = source_of(buffer).options.is_prioritized
     if not is_prioritized:
         return {"experience_dataset_fn": dataset}
     return {
@@ -56,8 +57,8 @@ class Observer:
     """Adds each trajectory it is called with. It has the methods of TF-Agents' Reverb observers."""
 
     def __init__(self, buffer: Any, stream: int | None = None) -> None:
-        self._core = core_of(buffer)
-        self._stream = None if stream is None else self._core.checked_stream(stream)
+        self._core = buffer_of(buffer)
+        self._stream = None if stream is None else self._core.one_stream(stream)
 
     def __call__(self, trajectory: Any) -> None:
         self._core.add(self._core.layout.nest.flatten(trajectory), self._stream)

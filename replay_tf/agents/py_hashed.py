@@ -16,7 +16,8 @@ from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.kernels.rows import LAST
-from replay_tf.core.sampling.slabs import fresh_slab
+from replay_tf.core.options import Options
+from replay_tf.core.sampling.slabs import Allocate, fresh_slab
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
@@ -36,7 +37,7 @@ class _Sampler:
         core: Buffer,
         *sizes: np.ndarray,
         request: Request,
-        allocate: Callable[[int], np.ndarray] = fresh_slab,
+        allocate: Allocate = fresh_slab,
     ) -> list[np.ndarray]:
         request = request.resolved(core, sizes)
         try:
@@ -79,10 +80,9 @@ class PyHashedReplayBuffer(DropIn):
         max_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
-        core = Buffer(
-            data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed
+        super().__init__(
+            Options(data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed)
         )
-        super().__init__(core, seed is not None)
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
         self._sample = _Sampler()
 

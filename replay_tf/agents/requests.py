@@ -1,6 +1,6 @@
 """A drop-in's `sample_batch_size` and `num_steps`, which may be numbers, tensors or None."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.sampling.plans import Recipe
-from replay_tf.core.sampling.slabs import SlabPool, fresh_slab
-from replay_tf.core.sampling.views import Step, Window
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.slabs import Allocate, SlabPool, fresh_slab
+from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.support import limits
 
 _LATE = -1  # A size that is known only when the op runs.
@@ -29,7 +29,7 @@ class Request:
         )
         self.nest = core.layout.nest
         self.specs = [leaf.spec for leaf in core.layout.leaves]
-        self._plan: tuple[Recipe, int] | None = None
+        self._plan: tuple[BatchPlan, int] | None = None
 
     def resolved(self, core: Buffer, sizes: Sequence[np.ndarray]) -> "Request":
         """With the values that the tensors from `request_of` have come to."""
@@ -42,26 +42,26 @@ class Request:
     def prepare(self, core: Buffer) -> None:
         """Refuses now, and not when an op runs, what can be seen to be too large to sample."""
         if None not in self.outer_shape:
-            recipe = core.recipe(Step() if self.steps is None else Window(self.steps or 1))
-            self._plan = recipe, recipe.checked_size(1 if self.batch is None else self.batch, 0)
+            plan = core.plan(Step() if self.steps is None else Window(self.steps or 1))
+            self._plan = plan, plan.checked_size(1 if self.batch is None else self.batch, 0)
 
-    def new_allocator(self) -> Callable[[int], np.ndarray]:
+    def new_allocator(self) -> Allocate:
         """For a run of batches. A pool serves only one size."""
         if None in self.outer_shape:
             return fresh_slab
         return SlabPool()
 
-    def sample(self, core: Buffer, allocate: Callable[[int], np.ndarray]) -> list[np.ndarray]:
+    def sample(self, core: Buffer, allocate: Allocate) -> list[np.ndarray]:
         """The leaves and then the info of a resolved request, all with a batch axis."""
         if self._plan is None:
             self.prepare(core)
         assert self._plan is not None
-        recipe, count = self._plan
+        plan, count = self._plan
         if self.steps != 0:
-            return core.sample(recipe, count, allocate)
+            return core.sample(plan, count, allocate)
         # A window of no steps can start anywhere, even at the end of an empty stream.
         leaves = [np.zeros(shape, dtype) for shape, dtype in self.outputs((count, 0))]
-        chances = np.full(count, 1 / (core.size() + core.shape.streams), np.float32)
+        chances = np.full(count, 1 / (core.size() + core.options.num_streams), np.float32)
         return [*leaves, np.zeros(count, np.int64), chances, np.ones(count, np.float32)]
 
     def outputs(self, outer_shape: tuple | None = None) -> list[tuple[tuple, Any]]:

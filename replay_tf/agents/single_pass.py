@@ -9,7 +9,8 @@ import tensorflow as tf
 from replay_tf.agents.requests import Request, static_value
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.sampling.views import Window
+from replay_tf.core.kernels.keys import key_of
+from replay_tf.core.sampling.views.windows import Window
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import mapped, without_helper_threads
 from replay_tf.tf.ops import call_op, unconverted
@@ -32,8 +33,8 @@ class SinglePass:
             shift = static_value(window_shift)
             self._shift = limits.whole_number("dataset_window_shift", shift, 1, 1 << 62)
         for name, asked, held in (
-            ("sample_batch_size", request.batch, core.shape.streams),
-            ("num_steps", request.steps, core.shape.stream_capacity),
+            ("sample_batch_size", request.batch, core.options.num_streams),
+            ("num_steps", request.steps, core.options.stream_capacity),
         ):
             if drop_remainder and (asked or 0) > held:
                 raise InvalidArgumentError(
@@ -62,12 +63,12 @@ class SinglePass:
 
     def _parts(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
         """Each element's first stream, stream count, first position and length."""
-        oldest, end = core.bounds()[0].tolist()
+        oldest, end = (int(positions[0]) for positions in core.bounds())
         if oldest == end:
             if self._on_empty:
                 self._on_empty()
             return [np.zeros((0, 4), np.int64)]
-        request, streams = self._request.resolved(core, sizes), core.shape.streams
+        request, streams = self._request.resolved(core, sizes), core.options.num_streams
         group, steps = (
             limits.whole_number(f"{name} of a single pass", 1 if size is None else size, 1, 1 << 62)
             for name, size in (("sample_batch_size", request.batch), ("num_steps", request.steps))
@@ -81,8 +82,10 @@ class SinglePass:
     def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
         first, count, start, length = part.tolist()
         streams = _range(first, first + count)
-        arrays = core.get(core.recipe(Window(length)), start * core.shape.streams + streams)
-        ids = streams[:, None] * core.shape.stream_capacity + _range(start, start + length)
+        arrays = core.get(
+            core.plan(Window(length)), key_of(streams, start, core.options.num_streams)
+        )
+        ids = streams[:, None] * core.options.stream_capacity + _range(start, start + length)
         arrays = [*arrays[: len(self._request.specs)], ids]
         return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])
 

@@ -16,7 +16,9 @@ from replay_tf.agents.requests import Request, static_value
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.sampling.slabs import fresh_slab
+from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.options import Options
+from replay_tf.core.sampling.slabs import Allocate, fresh_slab
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
@@ -54,16 +56,8 @@ class TFHashedReplayBuffer(DropIn):
     ) -> None:
         streams = limits.whole_number("batch_size", static_value(batch_size), 1, limits.MAX_STREAMS)
         length = limits.whole_number("max_length", static_value(max_length), 1, limits.MAX_CAPACITY)
-        core = Buffer(
-            data_spec,
-            streams * length,
-            num_streams=streams,
-            codec=codec,
-            frames=frames,
-            max_bytes=max_bytes,
-            seed=seed,
-        )
-        super().__init__(core, seed is not None, stateful_dataset)
+        given = {"codec": codec, "frames": frames, "max_bytes": max_bytes, "seed": seed}
+        super().__init__(Options(data_spec, streams * length, streams, **given), stateful_dataset)
         self._capacity = tf.constant(streams * length, tf.int64)
         self._scope, self._device, self._table_fn = scope, device, table_fn
         self._drop_remainder, self._window_shift = dataset_drop_remainder, dataset_window_shift
@@ -164,7 +158,7 @@ class TFHashedReplayBuffer(DropIn):
 class _Sampler:
     """The callback of a sampling op."""
 
-    def __init__(self, request: Request, allocate: Callable[[int], np.ndarray]) -> None:
+    def __init__(self, request: Request, allocate: Allocate) -> None:
         self._request, self._allocate = request, allocate
 
     def __call__(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
@@ -174,7 +168,7 @@ class _Sampler:
         except NotEnoughDataError as error:
             message = _EMPTY.format("sampling the buffer")
             raise InvalidArgumentError(f"{message} ({error})") from None
-        ids = keys // core.shape.streams
+        _, ids = stream_and_position(keys, core.options.num_streams)
         ids = ids if request.steps is None else ids[:, None] + np.arange(request.steps)
         return request.shaped([*leaves, ids, chances])
 

@@ -7,12 +7,12 @@ import tensorflow as tf
 from tf_agents.environments.batched_py_environment import BatchedPyEnvironment
 from tf_agents.trajectories import trajectory
 
-from replay_tf.collect.gymnasium_writer import one_stream_of
-from replay_tf.collect.loops import Player, emulator_of, restarts
+from replay_tf.collect.loops import EnvironmentLoop, emulator_of, restarts
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.interfaces import sink_of
 
 
-class TimeStepPlayer(Player):
+class TimeStepLoop(EnvironmentLoop):
     """For a TF-Agents `PyEnvironment` of one environment, and a `PyPolicy`."""
 
     def __init__(self, target: Any, stream: int | None, environment: Any, policy: Any) -> None:
@@ -21,7 +21,8 @@ class TimeStepPlayer(Player):
             raise InvalidArgumentError(
                 f"one stream takes one environment; got a batch of {environment.batch_size}"
             )
-        self._core, self._stream = one_stream_of(target, stream)
+        self._core = sink_of(target)
+        self._stream = self._core.one_stream(stream)
         self._environment, self._policy = environment, policy
         is_batch = isinstance(environment, BatchedPyEnvironment)  # It forwards no attributes.
         self._game = environment.envs[0] if is_batch else environment

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf import Episode, MonteCarlo, NStep, Window
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.report import Options, Report
@@ -20,15 +21,17 @@ from replay_tf.core.errors import (
     ReplayError,
     SnapshotError,
 )
-from replay_tf.core.sampling import views
+from replay_tf.core.options import Options as BufferOptions
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
-from replay_tf.core.snapshots import buffers
-from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Part, Snapshot
+from replay_tf.core.snapshots.buffers import read_new
+from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Snapshot, loaded
 from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.trajectories import Trajectory
+from replay_tf.core.support.saving import Part
 
 _MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]
-_VIEWS = [views.Window(2), views.NStep(3, 0.9), views.MonteCarlo(0.9), views.Episode(6)]
+_VIEWS = [Window(2), NStep(3, 0.9), MonteCarlo(0.9), Episode(6)]
 
 
 def fuzz(options: Options, report: Report) -> None:
@@ -56,10 +59,10 @@ def _steps(random: np.random.Generator, count: int) -> Iterator[list]:
 
 def _new_buffer(variant: int) -> Buffer:
     whole, real = ArraySpec((), np.int32), ArraySpec((), np.float32)
-    spec = views.Trajectory(whole, ArraySpec((24, 48), np.uint8), whole, (), whole, real, real)
+    spec = Trajectory(whole, ArraySpec((24, 48), np.uint8), whole, (), whole, real, real)
     sampler: Any = Prioritized() if variant % 2 else Uniform()
     codec, history = ("auto", "auto", "auto", "zstd")[variant], (None, 3)[variant // 2]
-    return Buffer(spec, 40, num_streams=2, sampler=sampler, codec=codec, history=history, seed=0)
+    return Buffer(BufferOptions(spec, 40, 2, sampler, codec, history=history, seed=0))
 
 
 def _scrambled(data: bytes, random: np.random.Generator) -> bytes:
@@ -105,7 +108,7 @@ def _mutated(snapshot: bytes, random: np.random.Generator) -> bytes:
 def _exercise(buffer: Buffer, random: np.random.Generator) -> None:
     for view in _VIEWS:
         try:
-            buffer.sample(buffer.recipe(view), 8)
+            buffer.sample(buffer.plan(view), 8)
         except (NotEnoughDataError, InvalidArgumentError):
             continue
     if buffer.layout.step_bytes == _new_buffer(0).layout.step_bytes:
@@ -119,13 +122,12 @@ def _exercise(buffer: Buffer, random: np.random.Generator) -> None:
 
 def _try_chunk(variant: int, random: np.random.Generator) -> None:
     buffer = _new_buffer(variant)
-    encoder = ChunkEncoder(buffer.layout, "auto")
+    encoder = ChunkEncoder(buffer.options)
     for step in _steps(random, 5):
         encoder.add(step)
     try:
-        ChunkDecoder(buffer.layout, buffer.codecs).decode(
-            _scrambled(encoder.take(), random)
-        ).add_to(buffer, 0)
+        chunk = _scrambled(encoder.take(), random)
+        buffer.add_encoded(0, ChunkDecoder(buffer.options).decode(chunk))
     except ReplayError:
         return
     buffer.check_invariants()
@@ -142,19 +144,15 @@ def _fuzz(trials: int) -> dict[str, float]:
         buffer = _new_buffer(variant)
         for number, step in enumerate(_steps(random, 60)):
             buffer.add(step, number // 30)
-        originals.append(b"".join(buffers.capture(buffer)))
-        loader = buffers.loader(len(originals[-1]))
-        loader.feed(originals[-1])
-        _exercise(loader.result(), random)
+        originals.append(b"".join(Snapshot(*buffer.capture())))
+        _exercise(loaded(read_new, originals[-1]), random)
     cap = psutil.Process().memory_info().vms + _MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     counts: dict[str, float] = collections.Counter(refused=0, loaded=0)  # type: ignore[assignment]
     for trial in range(trials):
         data, started = _mutated(originals[trial % 4], random), time.perf_counter()
         try:
-            loader = buffers.loader(len(data))
-            loader.feed(data)
-            buffer = loader.result()
+            buffer = loaded(read_new, data)
         except SnapshotError:
             counts["refused"] += 1
         else:

@@ -12,7 +12,7 @@ import replay_tf
 from replay_tf.benchmarks.measuring import spec_like
 from replay_tf.benchmarks.recordings import LAST
 from replay_tf.benchmarks.roster import CPPRB, OURS, PY_HASHED, PY_UNIFORM, REVERB, TF_UNIFORM
-from replay_tf.core.sampling.views import Trajectory
+from replay_tf.core.spec.trajectories import Trajectory
 
 Datasets = dict[str, Callable[[], tf.data.Dataset]]
 

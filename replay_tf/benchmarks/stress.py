@@ -19,7 +19,7 @@ from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
-from replay_tf.core.sampling.views import Trajectory
+from replay_tf.core.spec.trajectories import Trajectory
 
 _STREAMS = 4
 _EPISODE_STEPS = 25

@@ -16,7 +16,7 @@ import replay_tf
 from replay_tf.benchmarks.measuring import interleaved, resident_bytes, seconds, spec_like
 from replay_tf.benchmarks.roster import MEMCPY, OURS, OURS_16_STREAMS, OURS_PREFETCHED
 from replay_tf.benchmarks.workloads import Workload
-from replay_tf.core.sampling.views import Trajectory
+from replay_tf.core.spec.trajectories import Trajectory
 
 BATCHES = (32, 256)
 _BLOCK = 500  # The buffers take turns to add this many steps.

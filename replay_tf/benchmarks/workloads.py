@@ -10,7 +10,7 @@ import numpy as np
 
 from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
 from replay_tf.benchmarks.scene import SCENES
-from replay_tf.core.sampling.views import Trajectory
+from replay_tf.core.spec.trajectories import Trajectory
 
 GAMES = (
     "pong",

@@ -9,10 +9,10 @@ from typing import Any
 from tqdm import tqdm
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
-from replay_tf.collect.loops import GymnasiumPlayer, Player
-from replay_tf.core.buffer import core_of
+from replay_tf.collect.loops import EnvironmentLoop, GymnasiumLoop
+from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, ReplayTimeoutError
-from replay_tf.core.support import limits
+from replay_tf.core.support import limits, providers
 
 _RECENT_GAMES = 100
 _STOP_SECONDS = 30.0
@@ -29,19 +29,18 @@ class Collector:
     def __init__(
         self, buffer: Any, environment: Any, policy: Any, *, stream: int = 0, **preprocessing: Any
     ) -> None:
-        self._core = core_of(buffer)
-        self._player: Player
+        self._core = buffer_of(buffer)
+        self._loop: EnvironmentLoop
         if (
             hasattr(environment, "time_step_spec")
             and hasattr(policy, "action")
             and not preprocessing
         ):
-            from replay_tf.agents.time_step_loop import TimeStepPlayer
-
-            self._player = TimeStepPlayer(buffer, stream, environment, policy)
+            loops = providers.load("time step loops")
+            self._loop = loops.TimeStepLoop(buffer, stream, environment, policy)
         elif callable(policy) and hasattr(environment, "observation_space"):
             writer = GymnasiumWriter(buffer, stream, **preprocessing)
-            self._player = GymnasiumPlayer(writer, environment, policy)
+            self._loop = GymnasiumLoop(writer, environment, policy)
         else:
             raise InvalidArgumentError(
                 "Collector takes a Gymnasium environment and a function, or a PyEnvironment and a "
@@ -92,7 +91,7 @@ class Collector:
         self._raise_failure()
 
     def _step(self) -> None:
-        score = self._player.step()
+        score = self._loop.step()
         self.steps += 1
         if score is not None:
             self._scores.append(score)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.interfaces import sink_of
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
-from replay_tf.core.sampling.views import Trajectory
 from replay_tf.core.spec.arrays import ArraySpec, conformed, spec_of
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.trajectories import Trajectory
 
 _Function = Callable[[Any], Any]
 
@@ -45,7 +47,8 @@ class GymnasiumWriter:
         preprocess_observation: _Function | None = None,
         preprocess_reward: _Function | None = None,
     ) -> None:
-        self._core, self._stream = one_stream_of(buffer, stream)
+        self._core = sink_of(buffer)
+        self._stream = self._core.one_stream(stream)
         layout = self._core.layout
         layout.require(
             "GymnasiumWriter", *(field for field in Trajectory._fields if field != "policy_info")
@@ -103,10 +106,7 @@ class GymnasiumWriter:
         if depth:
             if self._step_type == FIRST:
                 self._stacks = [np.zeros((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
-            leaves = self._stacks = [
-                np.concatenate([stack[..., 1:], leaf[..., None]], axis=-1)
-                for stack, leaf in zip(self._stacks, leaves)
-            ]
+            leaves = self._stacks = list(map(next_stack, self._stacks, leaves))
         return self._observed.pack(leaf.copy() for leaf in leaves)
 
     def _add_boundary(self) -> None:
@@ -123,14 +123,6 @@ class GymnasiumWriter:
             **fields,
         }
         self._core.add(self._core.layout.nest.flatten(step), self._stream)
-
-
-def one_stream_of(target: Any, stream: int | None) -> tuple[Any, int]:
-    """What takes `add(leaves, stream)` for a buffer or an actor's writer, and that stream."""
-    core = getattr(target, "_core", None)
-    if core is None or not hasattr(core, "add"):
-        raise InvalidArgumentError(f"expected a replay_tf buffer or writer; got {target!r}")
-    return core, core.checked_stream(core.first_stream if stream is None else stream)
 
 
 def _unchanged(value: Any) -> Any:

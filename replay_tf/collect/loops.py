@@ -6,7 +6,7 @@ from typing import Any
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
 
 
-class Player:
+class EnvironmentLoop:
     def __init__(self) -> None:
         self._score = 0.0
 
@@ -23,7 +23,7 @@ class Player:
         raise NotImplementedError
 
 
-class GymnasiumPlayer(Player):
+class GymnasiumLoop(EnvironmentLoop):
     """For a Gymnasium environment, and a policy that is a function from observation to action."""
 
     def __init__(self, writer: GymnasiumWriter, environment: Any, policy: Callable) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import new_lock, tell_of_forks
+from replay_tf.core.support.saving import Manifest, count_in
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
 
@@ -48,6 +49,11 @@ class Pace:
     samples: int = 0
     add_wait_seconds: float = 0.0
     sample_wait_seconds: float = 0.0
+
+    @classmethod
+    def described(cls, counts: Manifest) -> "Pace":
+        waits = (limits.real_number(name, counts[name], 0) for name in counts if "wait" in name)
+        return cls(count_in(counts, "inserts"), count_in(counts, "samples"), *waits)
 
 
 class Throttle:

@@ -9,10 +9,11 @@ from PIL import Image, ImageDraw
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.sampling.views import Step, Window
+from replay_tf.core.kernels.keys import key_of
+from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.store.episodes import StoredEpisode
 from replay_tf.core.support.file_system import Location
-from replay_tf.inspection.figures import episodes_in
 
 _TRANSITIONS, _SHEET_COLUMNS = 12, 2
 _MOST_PANELS = 4
@@ -25,16 +26,16 @@ _BACKGROUND, _TEXT = (28, 28, 32), (235, 235, 235)
 def write_contact_sheet(shards: list[Buffer], path: Location) -> None:
     """Each transition is a step's frames, oldest first, and then the next step's newest."""
     leaf, random = _image_leaf(shards[0]), np.random.default_rng(0)
-    episodes = [episode for episode in episodes_in(shards) if episode.steps > 1]
+    episodes = [(shard, one) for shard, one in _episodes(shards) if len(one.positions) > 1]
     if not episodes:
         raise NotEnoughDataError("a contact sheet needs two consecutive steps, and there are none")
-    counts = np.array([episode.steps - 1 for episode in episodes])
+    counts = np.array([len(episode.positions) - 1 for _, episode in episodes])
     ranks = np.sort(random.choice(counts.sum(), min(_TRANSITIONS, counts.sum()), replace=False))
     cells = []
     for rank in ranks:
         number = np.searchsorted(np.cumsum(counts), rank, "right")
-        buffer, first_key, *_ = episodes[number]
-        key = first_key + (rank - counts[:number].sum()) * buffer.shape.streams
+        buffer, (stream, positions, *_) = episodes[number]
+        key = key_of(stream, positions[rank - counts[:number].sum()], buffer.options.num_streams)
         pair = {path: values[0] for path, values in _read(buffer, Window(2), [key]).items()}
         before, after = (_panels(leaf, stack, _PANEL_SIDE) for stack in _as_bytes(pair[leaf.path]))
         cells.append(_cell(before[-_MOST_PANELS:], after[-1], f"key {key}  {_caption(pair, 0)}"))
@@ -49,13 +50,11 @@ def write_contact_sheet(shards: list[Buffer], path: Location) -> None:
 
 def write_episode_gif(shards: list[Buffer], path: Location) -> None:
     """Each step's newest frame in the best complete episode, or else in the longest stretch."""
-    leaf, episodes = _image_leaf(shards[0]), list(episodes_in(shards))
+    leaf, episodes = _image_leaf(shards[0]), _episodes(shards)
     if not episodes:
         raise NotEnoughDataError("an animation needs steps, and there are none")
-    buffer, first_key, count, *_ = max(
-        episodes, key=lambda e: (e.is_complete, e.is_complete and (e.total_reward or 0), e.steps)
-    )
-    keys = first_key + np.arange(min(count, _MOST_GIF_STEPS)) * buffer.shape.streams
+    buffer, (stream, positions, *_) = max(episodes, key=lambda pair: _merit(pair[1]))
+    keys = key_of(stream, np.array(positions[:_MOST_GIF_STEPS]), buffer.options.num_streams)
     steps = _read(buffer, Step(), keys)
     pictures = []
     for time, stack in enumerate(_as_bytes(steps[leaf.path])):
@@ -63,6 +62,15 @@ def write_episode_gif(shards: list[Buffer], path: Location) -> None:
         pictures.append(_cell([panel], None, f"step {time}  {_caption(steps, time)}").quantize())
     timing = {"duration": _GIF_MILLISECONDS, "loop": 0}
     _save(pictures[0], path, "GIF", save_all=True, append_images=pictures[1:], **timing)
+
+
+def _episodes(shards: list[Buffer]) -> list[tuple[Buffer, StoredEpisode]]:
+    return [(shard, episode) for shard in shards for episode in shard.stored_episodes()]
+
+
+def _merit(episode: StoredEpisode) -> tuple:
+    reward = episode.is_complete and (episode.total_reward or 0)
+    return episode.is_complete, reward, len(episode.positions)
 
 
 def _save(image: Image.Image, path: Location, kind: str, **options: Any) -> None:
@@ -80,7 +88,7 @@ def _image_leaf(buffer: Buffer) -> Leaf:
 
 
 def _read(buffer: Buffer, view: Any, keys: Any) -> dict[str, np.ndarray]:
-    return dict(zip(buffer.layout.nest.paths(), buffer.get(buffer.recipe(view), keys)))
+    return dict(zip(buffer.layout.nest.paths(), buffer.get(buffer.plan(view), keys)))
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray:

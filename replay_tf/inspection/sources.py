@@ -4,7 +4,8 @@ import os
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.snapshots import files, sharded
+from replay_tf.core.snapshots import files
+from replay_tf.core.snapshots.buffers import read_shards
 from replay_tf.core.support.file_system import Location
 from replay_tf.training import run_folder
 from replay_tf.training.quiet import held_stderr
@@ -19,7 +20,7 @@ def open_shards(path: Location, name: str | None = None) -> tuple[str, list[Buff
     suffix = os.path.splitext(path.name)[1]
     is_checkpoint_file = suffix == ".index" or suffix.startswith(".data-")
     if path.is_file() and not is_checkpoint_file:
-        source, shards = str(path), files.read(path, sharded.loader_for_reading, progress=False)
+        source, shards = str(path), files.read(path, read_shards, progress=False)
     else:
         if not path.exists() and not path.with_ending(".index").exists():
             raise InvalidArgumentError(f"there is no run, checkpoint or saved buffer at {path}")
@@ -28,7 +29,7 @@ def open_shards(path: Location, name: str | None = None) -> tuple[str, list[Buff
         checkpoint = CheckpointFile(path)
         source, shards = (
             checkpoint.prefix,
-            checkpoint.load_snapshot(sharded.loader_for_reading, name),
+            checkpoint.load_snapshot(read_shards, name),
         )
     if not shards:
         raise SnapshotError(f"every shard in {source} was down, and had no snapshot")

@@ -8,20 +8,20 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError
-from replay_tf.core.sampling.samplers import require_prioritized
-from replay_tf.core.sampling.views import SampleInfo, View
-from replay_tf.core.state import Stats
+from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.sampling.views.base import SampleInfo, View
+from replay_tf.core.stats import Stats
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.datasets import batch_outputs, sample_dataset
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
-_Self = TypeVar("_Self", bound="Sampled")
+_Self = TypeVar("_Self", bound="BaseReplayBuffer")
 
 
-class Sampled(Checkpointed):
-    """Wraps a core: a `Buffer`, or an object with the same methods for sampling."""
+class BaseReplayBuffer(Checkpointed):
+    """What `ReplayBuffer` and `RayReplayBuffer` share."""
 
-    def __init__(self, core: Any) -> None:
+    def __init__(self, core: BatchSource) -> None:
         super().__init__(name="replay_buffer")
         self._core = core
         self._track_snapshot()
@@ -33,11 +33,11 @@ class Sampled(Checkpointed):
     @property
     def capacity(self) -> int:
         """In steps, over all streams."""
-        return self._core.shape.capacity
+        return self._core.options.capacity
 
     @property
     def num_streams(self) -> int:
-        return self._core.shape.streams
+        return self._core.options.num_streams
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class Sampled(Checkpointed):
         return self._core.size()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self.stats().summary()}, {self._core.sampler}>"
+        return f"<{type(self).__name__}: {self.stats().summary()}, {self._core.options.sampler}>"
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -66,57 +66,53 @@ class Sampled(Checkpointed):
 
     def sample_spec(self, view: View | None = None) -> Any:
         """The `TensorSpec`s of one item of this view, without the batch axis."""
-        recipe = self._core.recipe(view)
-        return recipe.nest.pack(tf.TensorSpec(spec.shape, spec.dtype) for spec in recipe.specs)[0]
+        plan = self._core.plan(view)
+        return plan.nest.pack(tf.TensorSpec(spec.shape, spec.dtype) for spec in plan.specs)[0]
 
     @unconverted
     def sample(self, batch_size: int, view: View | None = None) -> tuple[Any, SampleInfo]:
         """Draws a batch, as NumPy arrays; inside `tf.function`, as tensors."""
-        recipe = self._core.recipe(view)
-        count = recipe.checked_size(batch_size)
+        plan = self._core.plan(view)
+        count = plan.checked_size(batch_size)
         if not needs_op():
-            return recipe.nest.pack(self._core.sample(recipe, count))
-        outputs = batch_outputs(recipe, count)
-        tensors = call_op(
-            self._core, lambda core: core.sample(recipe, count), [], outputs, "sample"
-        )
-        return recipe.nest.pack(tensors)
+            return plan.nest.pack(self._core.sample(plan, count))
+        outputs = batch_outputs(plan, count)
+        tensors = call_op(self._core, lambda core: core.sample(plan, count), [], outputs, "sample")
+        return plan.nest.pack(tensors)
 
     @unconverted
     def get(self, keys: Any, view: View | None = None) -> tuple[Any, SampleInfo]:
         """The batch that starts at `keys`. It raises if the view cannot start at one of them."""
-        recipe = self._core.recipe(view)
+        plan = self._core.plan(view)
         if not needs_op([keys]):
-            return recipe.nest.pack(self._core.get(recipe, keys))
+            return plan.nest.pack(self._core.get(plan, keys))
         keys = tf.convert_to_tensor(keys)
-        outputs = batch_outputs(recipe, keys.shape.num_elements())
-        tensors = call_op(self._core, lambda core, at: core.get(recipe, at), [keys], outputs, "get")
-        return recipe.nest.pack(tensors)
+        outputs = batch_outputs(plan, keys.shape.num_elements())
+        tensors = call_op(self._core, lambda core, at: core.get(plan, at), [keys], outputs, "get")
+        return plan.nest.pack(tensors)
 
     def batches(
         self, batch_size: int, view: View | None = None
     ) -> Iterator[tuple[Any, SampleInfo]]:
         """What `sample` gives, endlessly. An error does not end it."""
-        core, recipe = self._core, self._core.recipe(view)
-        sample = core.batch_source(recipe, recipe.checked_size(batch_size))
-        return _Batches(lambda: recipe.nest.pack(sample(core)))
+        core, plan = self._core, self._core.plan(view)
+        sample = core.batch_sampler(plan, plan.checked_size(batch_size))
+        return _Batches(lambda: plan.nest.pack(sample(core)))
 
     @unconverted
     def as_dataset(
         self, batch_size: int, view: View | None = None, *, num_parallel_calls: int | None = None
     ) -> tf.data.Dataset:
         """What `sample` gives, as an endless dataset, with lists as tuples."""
-        recipe = self._core.recipe(view)
-        return sample_dataset(
-            self._core, recipe, recipe.checked_size(batch_size), num_parallel_calls
-        )
+        plan = self._core.plan(view)
+        return sample_dataset(self._core, plan, plan.checked_size(batch_size), num_parallel_calls)
 
     @unconverted
     def update_priorities(self, keys: Any, priorities: Any) -> tf.Tensor | None:
         """Of duplicate keys the last wins. Evicted keys are ignored, and counted."""
         if not needs_op([keys, priorities]):
             return self._core.update_priorities(keys, priorities)
-        require_prioritized(self._core.is_prioritized, "update_priorities")
+        self._core.options.require_prioritized("update_priorities")
         update = type(self._core).update_priorities
         return effect_op(self._core, update, [keys, priorities], "update_priorities")
 

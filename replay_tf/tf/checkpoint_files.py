@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.snapshots.stream import Loader
 from replay_tf.core.support.file_system import Location, PathLike, locate
+from replay_tf.core.support.saving import Reader
 from replay_tf.tf import checkpoint_paths
 from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
 
@@ -107,9 +107,9 @@ class CheckpointFile:
             )
         return found[name]
 
-    def load_snapshot(self, new_loader: Callable[[int], Loader], name: str | None = None) -> Any:
+    def load_snapshot(self, reader: Reader, name: str | None = None) -> Any:
         node = self.find(lambda node: ATTRIBUTE in node.children, "replay_tf buffer", name)
-        pieces = Reassembly(new_loader)
+        pieces = Reassembly(reader)
         for number in range(PIECES):
             pieces.take(number, node.value(ATTRIBUTE, str(number)))
         return pieces.result()

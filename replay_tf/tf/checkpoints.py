@@ -9,15 +9,16 @@ import secrets
 import struct
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, SnapshotError
+from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.snapshots import copies
-from replay_tf.core.snapshots.stream import Loader, Snapshot, damaged
+from replay_tf.core.snapshots.stream import Loader, Snapshot
+from replay_tf.core.support.saving import Reader, damaged
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 
 PIECES = 128
@@ -30,17 +31,15 @@ copyreg.pickle(Buffer, copies.reduced_buffer)
 class Checkpointed(RefusesValues):
     """A module that `tf.train.Checkpoint` saves and restores as one snapshot."""
 
+    _core: BatchSource
+
     def _track_snapshot(self) -> None:
         saver = _Saver(self)
         setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
         refuse_foreign_children(self, ATTRIBUTE)
 
-    def _capture(self) -> Snapshot:
-        raise NotImplementedError
-
-    def _restorer(self, size: int) -> Loader:
-        """A loader whose result is a function that completes the restore."""
-        raise NotImplementedError
+    def _saved_core(self) -> BatchSource:
+        return self._core
 
     def __bool__(self) -> bool:
         """True even when empty: `tf.train.Checkpoint` ignores a root that is false."""
@@ -50,8 +49,8 @@ class Checkpointed(RefusesValues):
 class Reassembly:
     """Takes the pieces of one save in any order, and feeds them to a loader in order."""
 
-    def __init__(self, new_loader: Callable[[int], Loader]) -> None:
-        self._new_loader = new_loader
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
         self._early: dict[int, memoryview] = {}
         self._fed = 0
         self._save: tuple[bytes, int] | None = None
@@ -72,7 +71,7 @@ class Reassembly:
         if len(piece) - _STAMP.size != _piece_bytes(size, number):
             raise damaged(f"piece {number} is truncated, or has the wrong length")
         if self._save is None:
-            self._save, self._loader = (save_id, size), self._new_loader(size)
+            self._save, self._loader = (save_id, size), Loader(size, self._reader)
         self._early[number] = memoryview(piece)[_STAMP.size :]
         while self._fed in self._early:
             self._loader.feed(self._early.pop(self._fed))
@@ -124,7 +123,7 @@ class _Saver:
     def serialize(self, number: int) -> bytes:
         save = self._saves.pop(threading.get_ident(), None)
         if save is None or save.has_given(number):
-            save = _Division(self._owner()._capture())
+            save = _Division(Snapshot(*self._owner()._saved_core().capture()))
         piece = save.give(number)
         if not save.is_complete:
             self._saves[threading.get_ident()] = save
@@ -133,7 +132,7 @@ class _Saver:
     def deserialize(self, number: int, piece: bytes) -> None:
         restore = self._restores.pop(threading.get_ident(), None)
         if restore is None or restore.has(number):
-            restore = Reassembly(self._owner()._restorer)
+            restore = Reassembly(self._owner()._saved_core().read)
         restore.take(number, piece)
         if restore.is_complete:
             restore.result()()

@@ -9,35 +9,36 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
+from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.limiter import nap_since
-from replay_tf.core.sampling.plans import Recipe
-from replay_tf.core.sampling.slabs import SlabPool
+from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.tf import interrupts, shortcuts
 from replay_tf.tf.ops import call_op, unconverted
 
 _WAIT_SLICE_SECONDS = 0.1
 
 
-def batch_outputs(recipe: Recipe, count: int | None) -> list[tuple[tuple, Any]]:
-    return [((count, *spec.shape), spec.dtype) for spec in recipe.specs]
+def batch_outputs(plan: BatchPlan, count: int | None) -> list[tuple[tuple, Any]]:
+    return [((count, *spec.shape), spec.dtype) for spec in plan.specs]
 
 
 def sample_dataset(
-    core: Any, recipe: Recipe, count: int, num_parallel_calls: Any
+    core: BatchSource, plan: BatchPlan, count: int, num_parallel_calls: Any
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
-    source, ticks = type(core).batch_source, None
-    if core.throttle:
-        core.throttle.check_batch(count)
-        source, ticks = _admitted_source, _admissions(core, recipe, count)
-    new_sampler = functools.partial(source, recipe, count)
-    outputs, pack = batch_outputs(recipe, count), recipe.nest.for_datasets().pack
+    new_sampler, ticks = functools.partial(type(core).batch_sampler, plan, count), None
+    if isinstance(core, Buffer) and core.options.rate_limiter:
+        core.check_batch(count)
+        new_sampler = functools.partial(Buffer.batch_sampler, plan, count, awaited=True)
+        ticks = _admissions(core, _Gate(plan, count, core.options.rate_limiter.timeout))
+    outputs, pack = batch_outputs(plan, count), plan.nest.for_datasets().pack
     return endless(core, new_sampler, outputs, pack, num_parallel_calls, ticks=ticks)
 
 
 def endless(
-    core: Any,
+    core: BatchSource,
     new_sampler: Callable[[], Callable[..., list[np.ndarray]]],
     outputs: list[tuple[tuple, Any]],
     pack: Callable[[list], Any],
@@ -51,10 +52,10 @@ def endless(
     sampler = new_sampler()
     reference = weakref.ref(sampler)
 
-    def sample(owner: Any, *values: np.ndarray) -> list[np.ndarray]:
+    def sample(owner: BatchSource, *values: np.ndarray) -> list[np.ndarray]:
         return (reference() or new_sampler())(owner, *values)
 
-    def tensors(owner: Any, _: Any) -> Any:
+    def tensors(owner: BatchSource, _: Any) -> Any:
         return pack(call_op(owner, sample, inputs, outputs, "sample"))
 
     if ticks is None:
@@ -66,7 +67,7 @@ def endless(
 
 def mapped(
     dataset: tf.data.Dataset,
-    core: Any,
+    core: BatchSource,
     function: Callable[..., Any],
     num_parallel_calls: Any = None,
     *,
@@ -98,17 +99,17 @@ class _Gate:
     It takes the batch's allowance, so that no other caller can leave the draw after it waiting.
     """
 
-    def __init__(self, recipe: Recipe, count: int) -> None:
-        self._recipe, self._count = recipe, count
+    def __init__(self, plan: BatchPlan, count: int, timeout: float) -> None:
+        self._plan, self._count, self._timeout = plan, count, timeout
         self._waited = 0.0
 
-    def __call__(self, core: Any) -> list[np.bool_]:
+    def __call__(self, core: Buffer) -> list[np.bool_]:
         waited, self._waited = self._waited, 0.0
         if not waited:
             interrupts.watch.forget_signals()
-        started, left = time.monotonic(), core.throttle.limiter.timeout - waited
+        started, left = time.monotonic(), self._timeout - waited
         try:
-            core.await_batch(self._recipe, self._count, min(left, _WAIT_SLICE_SECONDS))
+            core.await_batch(self._plan, self._count, min(left, _WAIT_SLICE_SECONDS))
         except ReplayTimeoutError:
             if left <= _WAIT_SLICE_SECONDS:
                 raise
@@ -119,17 +120,11 @@ class _Gate:
         return [np.True_]
 
 
-def _admitted_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
-    slabs = SlabPool()
-    return lambda core: core.sample_admitted(recipe, count, slabs)
-
-
-def _admissions(core: Any, recipe: Recipe, count: int) -> tf.data.Dataset:
+def _admissions(core: Buffer, gate: _Gate) -> tf.data.Dataset:
     """An element for each batch that the rate limiter lets through."""
     interrupts.watch.start()
-    gate = _Gate(recipe, count)
 
-    def is_ready(owner: Any, _: Any) -> tf.Tensor:
+    def is_ready(owner: BatchSource, _: Any) -> tf.Tensor:
         return call_op(owner, gate, [], [((), tf.bool)], "await_batch")[0]
 
     attempts = mapped(tf.data.Dataset.from_tensors(True).repeat(), core, is_ready)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.snapshots import copies, handles
+from replay_tf.core.snapshots import copies
+from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.store.handle_store import HandleStore
 from replay_tf.core.support.limits import whole_number
 from replay_tf.tf.checkpoints import EagerState
@@ -47,7 +48,7 @@ class FrameBuffer(EagerState):
 
     def decompress(self, observation: Iterable[int], split_axis: int = -1) -> np.ndarray:
         """Joins the frames with these handles along `split_axis`."""
-        return np.concatenate(self._store.read(observation), split_axis)
+        return np.concatenate(self._store.get(observation), split_axis)
 
     def on_delete(self, observation: Iterable[int], split_axis: int = -1) -> None:
         """Gives up one reference for each handle."""
@@ -57,13 +58,11 @@ class FrameBuffer(EagerState):
         self._store.clear()
 
     def serialize(self) -> bytes:
-        return b"".join(handles.capture(self._store))
+        return b"".join(Snapshot(*self._store.capture()))
 
     def deserialize(self, string_value: bytes) -> None:
         if not isinstance(string_value, bytes | bytearray) or string_value.startswith(
             _PICKLE_START
         ):
             raise foreign_checkpoint()
-        loader = handles.restorer(self._store, len(string_value))
-        loader.feed(string_value)
-        loader.result()()
+        loaded(self._store.read, string_value)()

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
+from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import Leaf
 
@@ -56,7 +57,7 @@ def needs_op(values: Sequence = ()) -> bool:
 
 
 def call_op(
-    core: Any,
+    core: BatchSource,
     function: Callable[..., Sequence],
     inputs: Sequence,
     outputs: Sequence[tuple[Sequence[int | None], Any]],
@@ -92,10 +93,12 @@ def call_op(
     return tensors
 
 
-def effect_op(core: Any, function: Callable[..., Any], inputs: Sequence, name: str) -> tf.Tensor:
+def effect_op(
+    core: BatchSource, function: Callable[..., Any], inputs: Sequence, name: str
+) -> tf.Tensor:
     """An op that runs `function(core, *inputs)` for its effect."""
 
-    def run(owner: Any, *arrays: np.ndarray) -> list:
+    def run(owner: BatchSource, *arrays: np.ndarray) -> list:
         function(owner, *arrays)
         return [np.True_]
 
@@ -119,7 +122,7 @@ def add_op(
 
     A caller with rules of its own gives `conform` for that check, and `add` for `Buffer.add`.
     """
-    count = core.shape.streams if stream is None else 1
+    count = core.options.num_streams if stream is None else 1
     inputs = []
     for leaf, value in zip(core.layout.leaves, leaves):
         if not any(map(tf.is_tensor, tf.nest.flatten(value))):

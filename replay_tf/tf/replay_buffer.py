@@ -6,19 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import acting
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
-from replay_tf.core.sampling import acting
+from replay_tf.core.options import Options
 from replay_tf.core.sampling.samplers import Sampler, Uniform
-from replay_tf.core.sampling.views import View
-from replay_tf.core.snapshots import buffers, files
-from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.tf.base_buffer import Sampled
+from replay_tf.core.sampling.views.base import View
+from replay_tf.core.snapshots import files
+from replay_tf.core.snapshots.buffers import read_new
+from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.support.file_system import PathLike
+from replay_tf.tf.base_buffer import BaseReplayBuffer
 from replay_tf.tf.checkpoints import refuse_tracing
 from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
 
 
-class ReplayBuffer(Sampled):
+class ReplayBuffer(BaseReplayBuffer):
     """A replay buffer that keeps each distinct frame once, compressed. Thread-safe.
 
     Args:
@@ -51,20 +55,8 @@ class ReplayBuffer(Sampled):
         rate_limiter: RateLimiter | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            Buffer(
-                data_spec,
-                capacity,
-                num_streams=num_streams,
-                sampler=sampler,
-                codec=codec,
-                frames=frames,
-                history=history,
-                max_bytes=max_bytes,
-                rate_limiter=rate_limiter,
-                seed=seed,
-            )
-        )
+        arguments = sampler, codec, frames, history, max_bytes, rate_limiter, seed
+        super().__init__(Buffer(Options(data_spec, capacity, num_streams, *arguments)))
 
     @unconverted
     def add_batch(self, step: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
@@ -95,7 +87,8 @@ class ReplayBuffer(Sampled):
         Pass its `step_type` unless every episode is added through to its LAST step.
         """
         core, layout = self._core, self._core.layout
-        acting.require_history(layout)
+        if not layout.history:
+            raise InvalidArgumentError("stack_observation needs a buffer made with history=")
         nest = layout.nest.children["observation"]
         leaves = nest.flatten(observation)
         if not needs_op(leaves):
@@ -114,22 +107,22 @@ class ReplayBuffer(Sampled):
 
     def starts(self, view: View | None = None) -> np.ndarray:
         """Every key that the view can start from: stream by stream, oldest first."""
-        return self._core.starts(self._core.recipe(view))
+        return self._core.starts(self._core.plan(view))
 
     def prefill(self) -> contextlib.AbstractContextManager:
         """A context in which adds neither wait for the rate limiter nor count towards its ratio."""
         return self._core.prefill()
 
     @unconverted
-    def save(self, path: files.PathLike, *, progress: bool = False) -> None:
+    def save(self, path: PathLike, *, progress: bool = False) -> None:
         """Writes a snapshot to one file, atomically, while other threads go on."""
         refuse_tracing()
-        files.write(self._capture(), path, progress)
+        files.write(Snapshot(*self._core.capture()), path, progress)
 
     @classmethod
     def load(
         cls,
-        path: files.PathLike,
+        path: PathLike,
         *,
         data_spec: Any = None,
         codec: Any = None,
@@ -141,15 +134,7 @@ class ReplayBuffer(Sampled):
         Pass `data_spec` to get your own classes back. Your own codec, or a sampler whose beta is a
         schedule, must be passed again.
         """
-        loader = functools.partial(
-            buffers.loader, data_spec=data_spec, codec=codec, sampler=sampler
-        )
+        read = functools.partial(read_new, data_spec=data_spec, codec=codec, sampler=sampler)
         buffer = cls.__new__(cls)
-        Sampled.__init__(buffer, files.read(path, loader, progress))
+        BaseReplayBuffer.__init__(buffer, files.read(path, read, progress))
         return buffer
-
-    def _capture(self) -> Snapshot:
-        return buffers.capture(self._core)
-
-    def _restorer(self, size: int) -> Loader:
-        return buffers.restorer(self._core, size)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
-from replay_tf.collect.loops import GymnasiumPlayer
+from replay_tf.collect.loops import GymnasiumLoop
 from replay_tf.training.environments import make_environment
 from replay_tf.training.networks import EpsilonGreedy, QNetwork, make_network
 from replay_tf.training.settings import Settings
@@ -28,14 +28,14 @@ class Actor:
         self._policy = EpsilonGreedy(self._network, int(environment.action_space.n), seed)
         clip = np.sign if settings.environment.clip_rewards else None
         writer = GymnasiumWriter(target, preprocess_reward=clip)
-        self._player = GymnasiumPlayer(writer, environment, self._policy)
+        self._loop = GymnasiumLoop(writer, environment, self._policy)
 
     def play(self, steps: int, epsilon: float, weights: list | None = None) -> list[float]:
         """Stores `steps` steps, and returns the scores of the games that ended in them."""
         self._policy.epsilon = epsilon
         if weights is not None:
             self._network.set_weights(weights)
-        scores = [self._player.step() for _ in range(steps)]
+        scores = [self._loop.step() for _ in range(steps)]
         if hasattr(self._target, "flush"):
             self._target.flush()
         return [score for score in scores if score is not None]

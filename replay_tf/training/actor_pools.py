@@ -20,14 +20,14 @@ _POLL_SECONDS = 0.2
 _STALL_SECONDS = 600
 
 
-class Crew(Protocol):
+class ActorPool(Protocol):
     def play(self, steps_left: int, epsilon: float) -> tuple[int, list[float]]:
         """Has at most `steps_left` more played. Returns the steps and scores that came in."""
 
     def close(self) -> None: ...
 
 
-class OwnProcess:
+class LocalActor:
     def __init__(self, settings: Settings, buffer: Any, network: Any, seed: int) -> None:
         from replay_tf.training.actor import Actor
 
@@ -42,7 +42,7 @@ class OwnProcess:
         pass
 
 
-class RemoteCrew:
+class RemoteActors:
     """Keeps each actor busy with a few hundred steps at a time, sent with the newest weights."""
 
     def __init__(self, settings: Settings, writers: Any, network: Any, seed: int) -> None:
@@ -93,19 +93,19 @@ class RemoteCrew:
 
 
 @contextlib.contextmanager
-def hired(settings: Settings, buffer: Any, network: Any, seed: int) -> Iterator[Crew]:
+def started(settings: Settings, buffer: Any, network: Any, seed: int) -> Iterator[ActorPool]:
     with contextlib.ExitStack() as stack:
-        crew: Crew
+        pool: ActorPool
         if not settings.actors.count:
-            crew = OwnProcess(settings, buffer, network, seed)
+            pool = LocalActor(settings, buffer, network, seed)
         elif settings.actors.ray_shards:
-            crew = RemoteCrew(settings, buffer, network, seed)
+            pool = RemoteActors(settings, buffer, network, seed)
         else:
-            crew = RemoteCrew(
+            pool = RemoteActors(
                 settings, stack.enter_context(replay_tf.ActorHub(buffer)), network, seed
             )
-        stack.callback(crew.close)
-        yield crew
+        stack.callback(pool.close)
+        yield pool
 
 
 def _ape_x_epsilon(stream: int, count: int) -> float:
@@ -113,7 +113,7 @@ def _ape_x_epsilon(stream: int, count: int) -> float:
     return 0.4 ** (1 + 7 * stream / max(count - 1, 1))
 
 
-class _Remote:
+class _LazyActor:
     """An `Actor` in a process of its own, which imports TensorFlow only at its first job."""
 
     def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
@@ -124,8 +124,8 @@ class _Remote:
         if self._actor is None:
             from replay_tf.training.quiet import held_stderr
 
-            for pool in ("INTRA", "INTER"):
-                os.environ.setdefault(f"TF_NUM_{pool}OP_THREADS", "1")
+            for kind in ("INTRA", "INTER"):
+                os.environ.setdefault(f"TF_NUM_{kind}OP_THREADS", "1")
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The accelerator is the learner's.
             with held_stderr():
                 from replay_tf.training.actor import Actor
@@ -134,7 +134,7 @@ class _Remote:
 
 
 class _ProcessWorker:
-    _remote: _Remote  # In the child.
+    _actor: _LazyActor  # In the child.
 
     def __init__(self, *arguments: Any) -> None:
         spawn = multiprocessing.get_context("spawn")
@@ -156,18 +156,18 @@ class _ProcessWorker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The learner decides when to stop.
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         atexit.register(os._exit, 0)  # A full shutdown makes ale-py complain of leaks.
-        cls._remote = _Remote(*arguments)
+        cls._actor = _LazyActor(*arguments)
 
     @classmethod
     def _play(cls, *job: Any) -> list[float]:
-        return cls._remote.play(*job)
+        return cls._actor.play(*job)
 
 
 class _RayWorker:
     def __init__(self, *arguments: Any) -> None:
         import ray
 
-        self._handle = ray.remote(num_cpus=0)(_Remote).remote(*arguments)
+        self._handle = ray.remote(num_cpus=0)(_LazyActor).remote(*arguments)
 
     def play(self, *job: Any) -> concurrent.futures.Future:
         return self._handle.play.remote(*job).future()

@@ -15,7 +15,7 @@ from tf_agents.trajectories import Trajectory
 from tqdm import tqdm
 
 import replay_tf
-from replay_tf.core.state import Stats
+from replay_tf.core.stats import Stats
 from replay_tf.core.support.file_system import Location
 from replay_tf.core.support.limits import readable_bytes
 from replay_tf.training import actor_pools, run_folder
@@ -82,9 +82,9 @@ class Run:
         seed = (options.seed + first_step) % 2**30
         self._started, self._summarised = time.monotonic(), first_step
         try:
-            with actor_pools.hired(self._settings, self.buffer, self._dqn.network, seed) as crew:
-                self._phase("warm-up", min(options.warmup_steps, options.steps), crew, stop)
-                self._phase("training", options.steps, crew, stop)
+            with actor_pools.started(self._settings, self.buffer, self._dqn.network, seed) as pool:
+                self._phase("warm-up", min(options.warmup_steps, options.steps), pool, stop)
+                self._phase("training", options.steps, pool, stop)
         finally:
             seconds = time.monotonic() - self._started
             if self._steps > int(self._saved_steps):
@@ -107,13 +107,15 @@ class Run:
             stats=self.buffer.stats(),
         )
 
-    def _phase(self, name: str, end: int, crew: actor_pools.Crew, stop: threading.Event) -> None:
+    def _phase(
+        self, name: str, end: int, pool: actor_pools.ActorPool, stop: threading.Event
+    ) -> None:
         options = self._settings.train
         if self._steps >= end:
             return
         with tqdm(desc=name, initial=self._steps, total=end, unit="step", mininterval=1) as bar:
             while self._steps < end and not stop.is_set():
-                steps, scores = crew.play(end - self._steps, self._epsilon())
+                steps, scores = pool.play(end - self._steps, self._epsilon())
                 self._steps += steps
                 self._scores += scores
                 self._learn()

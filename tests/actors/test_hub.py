@@ -202,8 +202,9 @@ def test_only_the_holder_of_a_writer_can_connect():
 
 def host(connection):
     from replay_tf.core.buffer import Buffer
+    from replay_tf.core.options import Options
 
-    connection.send(ActorHub(Buffer(INT, 9)).writer())
+    connection.send(ActorHub(Buffer(Options(INT, 9))).writer())
     connection.recv()
 
 

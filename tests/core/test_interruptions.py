@@ -20,7 +20,6 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.core import limiter
-from replay_tf.core.kernels.index import IDS_ISSUED
 from tests.helpers import (
     STACK,
     assert_same,
@@ -105,7 +104,7 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
         buffer = restore(ReplayBuffer(spec, 9999, max_bytes=120_000), data)
         for gamma in gammas:
             buffer.get(buffer.starts(MonteCarlo(gamma))[-1:], MonteCarlo(gamma))
-        ids = buffer._core.contents.storage.frames.holdings.index.totals[IDS_ISSUED]
+        ids = buffer._core._state.store.frames.identities.size
         with failing_at_line(count, KeyboardInterrupt) as raised:
             buffer.sample(2, MonteCarlo(1))
         check(buffer)
@@ -113,7 +112,7 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
         assert_same(stored.observation, images[stored.action])
         if not raised:
             break
-    assert buffer._core.contents.storage.frames.holdings.index.totals[IDS_ISSUED] < 0.8 * ids
+    assert buffer._core._state.store.frames.identities.size < 0.8 * ids
 
 
 @pytest.mark.parametrize("operation", ["sample", "update", "save", "restore"])

@@ -17,6 +17,7 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.options import Options
 from tests.helpers import INT, episode, filled, python, trajectory_spec
 
 
@@ -72,8 +73,9 @@ def test_a_suspension_does_not_run_out_the_timeout():
         import numpy as np
         from replay_tf import ArraySpec, RateLimiter
         from replay_tf.core.buffer import Buffer
+        from replay_tf.core.options import Options
 
-        buffer = Buffer(ArraySpec((), np.int32), 9, rate_limiter=RateLimiter(2, timeout=2))
+        buffer = Buffer(Options(ArraySpec((), np.int32), 9, rate_limiter=RateLimiter(2, timeout=2)))
         buffer.add([[7]])
 
         def suspend_then_add():
@@ -84,7 +86,7 @@ def test_a_suspension_does_not_run_out_the_timeout():
             buffer.add([[7]])
 
         threading.Thread(target=suspend_then_add).start()
-        buffer.sample(buffer.recipe(None), 1)
+        buffer.sample(buffer.plan(None), 1)
     """)
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:
         child.stdout.readline()
@@ -122,8 +124,8 @@ def run_schedule(seed):
     random = np.random.default_rng(seed)
     ratio, batch = random.choice([0.5, 1, 4]), int(random.choice([1, 2, 8]))
     tolerance = (batch + 2 * ratio) / 2 + random.choice([0, 0, 3])
-    buffer = Buffer(INT, 99, num_streams=2, rate_limiter=RateLimiter(2, ratio, tolerance))
-    recipe, balances = buffer.recipe(None), []
+    buffer = Buffer(Options(INT, 99, num_streams=2, rate_limiter=RateLimiter(2, ratio, tolerance)))
+    recipe, balances = buffer.plan(None), []
     buffer.add([[0, 0]])
 
     def work(call, pauses):
@@ -131,8 +133,10 @@ def run_schedule(seed):
             if pause:
                 time.sleep(pause)
             call()
-            with buffer.throttle._lock:
-                balances.append(buffer.throttle.pace.inserts * ratio - buffer.throttle.pace.samples)
+            with buffer._throttle._lock:
+                balances.append(
+                    buffer._throttle.pace.inserts * ratio - buffer._throttle.pace.samples
+                )
 
     jobs = [
         (lambda: buffer.add([[1, 1]]), 8),

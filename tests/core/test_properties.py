@@ -19,7 +19,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.core.store import frame_store
+from replay_tf.core.store import frame_index
 from tests.helpers import (
     FIRST,
     LAST,
@@ -182,7 +182,7 @@ class Budgeted:
         """Steps go only for a budget that is nearly used up, and from the longest streams."""
         oracle, used = self.oracle, self.buffer.stats().bytes_used
         before = np.array([len(oracle.stored(stream)) for stream in range(len(self.weights))])
-        oldest, end = self.buffer._core.bounds().T
+        oldest, end = self.buffer._core.bounds()
         assert end.tolist() == [len(steps) for steps in oracle.steps]
         oracle.forget_before(oldest.tolist())
         assert used <= self.budget
@@ -213,7 +213,7 @@ class Budgeted:
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_budget_holds_through_samples_uneven_streams_and_restores(seed, monkeypatch):
-    monkeypatch.setattr(frame_store, "_MOST_REBUILT", 100)  # As a large index does.
+    monkeypatch.setattr(frame_index, "_MOST_REBUILT", 100)  # As a large index does.
     run, views = (
         Budgeted(seed),
         [Window(3), NStep(2, 0.5), MonteCarlo(1), MonteCarlo(0), Episode(5)],

@@ -29,20 +29,19 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         from replay_tf import ArraySpec
         from replay_tf.benchmarks.measuring import repeating
         from replay_tf.core.buffer import Buffer
-        from replay_tf.core.snapshots import buffers
+        from replay_tf.core.options import Options
+        from replay_tf.core.snapshots.stream import Snapshot, loaded
 
         spec, random = ArraySpec((64, 64, 3), np.uint8), np.random.default_rng(0)
         images = np.tile(random.integers(0, 8, spec.shape, np.uint8), (3000, 1, 1, 1))
         images[:, :8] = random.integers(0, 8, images[:, :8].shape)
-        large, small = Buffer(spec, 3000), Buffer(spec, 20, codec="zstd")
+        large, small = Buffer(Options(spec, 3000)), Buffer(Options(spec, 20, codec="zstd"))
         for image in images:
             large.add([image])
-        data, fresh = b"".join(buffers.capture(large)), itertools.cycle(images)
+        data, fresh = b"".join(Snapshot(*large.capture())), itertools.cycle(images)
         with repeating(lambda: small.add([next(fresh)])):
             for _ in range(10):  # Each encodes the few steps that it keeps anew.
-                loader = buffers.restorer(small, len(data))
-                loader.feed(data)
-                loader.result()()
+                loaded(small.read, data)()
         small.check_invariants()
         known = {image.tobytes() for image in images}
         print(sum(image.tobytes() in known for image in small.gather_all()[0][0]))
@@ -80,11 +79,12 @@ def test_ctrl_c_anywhere_in_a_large_sample_leaves_the_next_one_working():
         import numpy as np
         from replay_tf import ArraySpec
         from replay_tf.core.buffer import Buffer
+        from replay_tf.core.options import Options
         from tests.helpers import signalled_everywhere
 
-        buffer = Buffer(ArraySpec((256, 256), np.uint8), 9)
+        buffer = Buffer(Options(ArraySpec((256, 256), np.uint8), 9))
         buffer.add([np.full((256, 256), 7, np.uint8)])
-        sample = lambda: buffer.sample(buffer.recipe(None), 64)[0]
+        sample = lambda: buffer.sample(buffer.plan(None), 64)[0]
         sample()
         for place, raised in signalled_everywhere(sample):
             faulthandler.dump_traceback_later(30, exit=True)
@@ -140,9 +140,10 @@ def test_another_threads_prefill_ends_in_a_forked_child():
         import os, threading
         from replay_tf import ArraySpec, RateLimiter, ReplayTimeoutError
         from replay_tf.core.buffer import Buffer
+        from replay_tf.core.options import Options
 
         limiter = RateLimiter(samples_per_insert=1, tolerance=1, timeout=0)
-        buffer = Buffer(ArraySpec((), "int32"), 99, rate_limiter=limiter)
+        buffer = Buffer(Options(ArraySpec((), "int32"), 99, rate_limiter=limiter))
         other = threading.Thread(target=(prefill := buffer.prefill()).__enter__)
         other.start()
         other.join()
@@ -166,13 +167,14 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
         from replay_tf import Prioritized, RateLimiter
         from replay_tf.benchmarks.measuring import repeating
         from replay_tf.core.buffer import Buffer
+        from replay_tf.core.options import Options
         from replay_tf.core.store.handle_store import HandleStore
         from tests.helpers import INT, STACK, sliding
 
         for codec in ("auto", zlib):
             options = {"codec": codec, "sampler": Prioritized(), "rate_limiter": RateLimiter()}
-            buffer, times = Buffer((INT, STACK), 50, **options), itertools.count()
-            source, store = buffer.batch_source(buffer.recipe(None), 2000), HandleStore(codec)
+            buffer, times = Buffer(Options((INT, STACK), 50, **options)), itertools.count()
+            source, store = buffer.batch_sampler(buffer.plan(None), 2000), HandleStore(codec)
 
             def add():
                 buffer.add([t := next(times), sliding(t)])

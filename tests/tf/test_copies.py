@@ -16,7 +16,7 @@ from replay_tf import (
     ReplayTimeoutError,
     Window,
 )
-from replay_tf.tf.base_buffer import Sampled
+from replay_tf.tf.base_buffer import BaseReplayBuffer
 from tests.helpers import INT, assert_same, check, everything, filled, run_python, sliding
 from tests.tf.test_checkpoints import SPEC, restore, save, steps, used
 
@@ -112,4 +112,4 @@ def test_a_pickle_of_a_restored_buffer_can_be_restored_in_a_new_process(tmp_path
 @each_way
 def test_a_buffer_whose_steps_are_elsewhere_says_that_it_cannot_be_copied(duplicate):
     with pytest.raises(ReplayError, match="cannot be copied or pickled"):
-        duplicate(Sampled(object()))
+        duplicate(BaseReplayBuffer(object()))

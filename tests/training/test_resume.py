@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from replay_tf import NStep
-from replay_tf.core.sampling.views import Step
+from replay_tf.core.sampling.views.windows import Step
 from replay_tf.training.config_files import load_settings
 from tests.helpers import FIRST, MID, assert_same, everything
 

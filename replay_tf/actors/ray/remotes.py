@@ -6,17 +6,10 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
-from replay_tf.actors.ray.shards import (
-    Blueprint,
-    NotStarted,
-    Resets,
-    Shard,
-    ray,
-    require_ray,
-    result_of,
-)
-from replay_tf.actors.ray.transfers import Shelf
+from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
+from replay_tf.actors.ray.transfers import Unpacker
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
+from replay_tf.core.options import Options
 
 _logger = logging.getLogger("replay_tf")
 _WATCH_SECONDS = 0.5
@@ -34,12 +27,11 @@ class RemoteShard:
     """A shard that is down may be dead, or only slow or out of reach, and then keeps its steps."""
 
     def __init__(
-        self, number: int, blueprint: Blueprint, shelf: Shelf, timeout: float, options: dict
+        self, number: int, options: Options, timeout: float, ray_options: dict, unpacker: Unpacker
     ) -> None:
-        self.number, self.streams, self.shelf = number, blueprint.streams, shelf
-        self.timeout = timeout
-        options = {**_placement(number), **options, "max_restarts": -1}
-        self.handle = ray.remote(Shard).options(**options).remote(blueprint)
+        self.number, self.timeout, self.unpacker = number, timeout, unpacker
+        ray_options = {**_placement(number), **ray_options, "max_restarts": -1}
+        self.handle = ray.remote(Shard).options(**ray_options).remote(options)
         self.is_up = True
         self._baseline = _Baseline(Resets(), [])
         self._lock = threading.Lock()  # Keeps `is_up` and calls in step with the baseline.

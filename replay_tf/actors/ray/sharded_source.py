@@ -1,27 +1,29 @@
-"""Sampling across shards, with the methods that `Buffer` has for it."""
+"""Sampling across shards, and saving and restoring them together."""
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from replay_tf.actors.ray.remotes import RemoteShard
-from replay_tf.actors.ray.shards import Blueprint, Draw, ShardRoute, require_ray
-from replay_tf.actors.ray.transfers import Shelf, merged
-from replay_tf.actors.writers import Format, Writer
-from replay_tf.core.compression.codec import CodecSet
+from replay_tf.actors.ray.remotes import PART_BYTES, RemoteShard
+from replay_tf.actors.ray.shards import Draw, ShardRoute, ray, require_ray
+from replay_tf.actors.ray.transfers import Unpacker, merged
+from replay_tf.actors.writers import Writer
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
+from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.kernels.keys import key_of, stream_and_position
+from replay_tf.core.options import Options, require_same
 from replay_tf.core.sampling import samplers
-from replay_tf.core.sampling.plans import Recipe, Recipes, Selection
-from replay_tf.core.sampling.samplers import Prioritized, Sampler
-from replay_tf.core.sampling.slabs import SlabPool, fresh_slab
-from replay_tf.core.state import Stats
-from replay_tf.core.store.staging import PRIORITY_BYTES
-from replay_tf.core.store.step_store import Shape
-from replay_tf.core.support import limits
+from replay_tf.core.sampling.plans import BatchPlan, planner
+from replay_tf.core.sampling.slabs import Allocate, SlabPool, fresh_slab
+from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.snapshots.buffers import SHARDED_KIND
+from replay_tf.core.stats import Stats
+from replay_tf.core.support.saving import Body, Captured, Manifest, Part, Reading, require_kind
 
 _IN_FLIGHT = 3
 _NO_DRAW = Draw(0.0, None)
@@ -35,40 +37,22 @@ class _Request:
     epoch: int
 
 
-class ShardedCore:
+class ShardedSource(BatchSource):
     """Stream s belongs to shard s % shards. Thread-safe."""
 
-    throttle = None
-
-    def __init__(
-        self,
-        shape: Shape,
-        shards: int,
-        sampler: Sampler,
-        codec: Any,
-        seed: Any,
-        timeout: float,
-        options: dict,
-    ) -> None:
-        self.shape, self.layout = shape, shape.layout
-        self.sampler = samplers.checked_sampler(sampler)
-        self.is_prioritized = isinstance(sampler, Prioritized)
-        self.recipe = Recipes(
-            self.layout, self.layout.row_bytes + PRIORITY_BYTES * self.is_prioritized
-        )
-        self.random = samplers.seeded_random(seed)
-        self.lock = threading.RLock()
-        self.epoch = 0  # Batches in flight from before a clear or a restore are dropped.
-        self._format = Format.of(self.layout, codec, self.is_prioritized)
+    def __init__(self, options: Options, shards: int, timeout: float, ray_options: dict) -> None:
+        self.options, self.layout, self._portable = options, options.layout, options.portable()
+        self.plan = planner(self.layout, options.is_prioritized)
+        self._random = samplers.seeded_random(options.seed)
+        self._lock = threading.RLock()
+        self._epoch = 0  # Batches in flight from before a clear or a restore are dropped.
         self._top_priority = 0.0
         self._is_closed = False
-        codecs = CodecSet(codec)
+        self._stream_counts = np.bincount(np.arange(options.num_streams) % shards)
         require_ray()
         self.shards = [
-            RemoteShard(
-                number, self._blueprint(number, shards), Shelf(codecs, shards), timeout, options
-            )
-            for number in range(shards)
+            RemoteShard(number, own, timeout, ray_options, Unpacker(options.codecs, shards))
+            for number, own in enumerate([*map(self._shard_options, self._stream_counts.tolist())])
         ]
         for shard, call in [(shard, shard.catch_up()) for shard in self.shards]:
             shard.insist(call)
@@ -76,12 +60,12 @@ class ShardedCore:
             shard.watch()
 
     def writer(self, stream: Any) -> Writer:
-        stream = limits.whole_number("stream", stream, 0, self.shape.streams - 1)
+        stream = self.options.checked_stream(stream)
         own, number = divmod(stream, len(self.shards))
         shard = self.shards[number]
-        return Writer(self._format, ShardRoute(shard.handle, own, shard.timeout), stream)
+        return Writer(self._portable, ShardRoute(shard.handle, own, shard.timeout), stream)
 
-    def ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
+    def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
         """Every shard's answer, or `otherwise` for one that is down."""
         calls = [shard.call(method, *arguments) if shard.is_up else None for shard in self.shards]
         return [
@@ -90,79 +74,78 @@ class ShardedCore:
         ]
 
     def size(self) -> int:
-        return sum(self.ask("size", otherwise=0))
+        return sum(self._ask("size", otherwise=0))
 
     def sample(
-        self, recipe: Recipe, count: int, allocate: Callable[[int], np.ndarray] = fresh_slab
+        self, plan: BatchPlan, count: int, allocate: Allocate = fresh_slab
     ) -> list[np.ndarray]:
         for _ in range(len(self.shards) + 2):  # Each failure takes a shard out of the draw.
-            selection, _ = self.collect(self.request(recipe, count, self.masses(recipe)))
+            selection, _ = self.collect(self.request(plan, count, self.masses(plan)))
             if selection:
-                return recipe.build(selection, self.sampler, allocate)
+                return plan.build(selection, self.options.sampler, allocate)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod
-    def batch_source(recipe: Recipe, count: int) -> Callable[[Any], list[np.ndarray]]:
-        return _Pipeline(recipe, count)
+    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list[np.ndarray]]:
+        return _Pipeline(plan, count)
 
-    def masses(self, recipe: Recipe) -> np.ndarray:
+    def masses(self, plan: BatchPlan) -> np.ndarray:
         self._check_open()
-        masses = np.array(self.ask("mass", recipe.view, otherwise=0.0))
+        masses = np.array(self._ask("mass", plan.view, otherwise=0.0))
         if not masses.any():
-            lacks = self.ask("shortage", recipe.view, otherwise="it is down")
+            lacks = self._ask("shortage", plan.view, otherwise="it is down")
             reasons = "; ".join(f"shard {number}: {lack}" for number, lack in enumerate(lacks))
-            raise NotEnoughDataError(f"cannot sample {recipe.view}: {reasons}")
+            raise NotEnoughDataError(f"cannot sample {plan.view}: {reasons}")
         return masses
 
-    def request(self, recipe: Recipe, count: int, masses: np.ndarray) -> _Request:
+    def request(self, plan: BatchPlan, count: int, masses: np.ndarray) -> _Request:
         """Asks each shard for the part of a batch that falls in its share of `masses`."""
         self._check_open()
         shares = masses / masses.sum()
         ends = np.cumsum(shares)
-        with self.lock:
-            fractions = samplers.draw_fractions(self.sampler, self.random, count)
+        with self._lock:
+            fractions = samplers.draw_fractions(self.options.sampler, self._random, count)
             owners = np.minimum(
                 np.searchsorted(ends, fractions, "right"), np.flatnonzero(shares)[-1]
             )
             within = np.clip((fractions - (ends - shares)[owners]) / shares[owners], 0, 1)
-            return _Request(owners, shares, self._calls("draw", recipe, owners, within), self.epoch)
+            return _Request(owners, shares, self._calls("draw", plan, owners, within), self._epoch)
 
     def collect(self, request: _Request) -> tuple[Selection | None, np.ndarray]:
         """The selection, unless a shard could not give its part, and each shard's mass."""
-        masses, shipments, schemes = np.zeros(len(self.shards)), [], []
+        masses, owners = np.zeros(len(self.shards)), request.owners
+        parts: list[Selection] = []
         for shard, call, lent in request.calls:
-            masses[shard.number], shipment = shard.answer(call, _NO_DRAW)
-            if shipment:
-                with self.lock:
-                    schemes.append([shard.shelf.scheme(sent, lent) for sent in shipment.schemes])
-                shipments.append(shipment)
-        owners = request.owners
-        if sum(len(part.frames) for part in shipments) < len(owners) or request.epoch != self.epoch:
+            masses[shard.number], packed = shard.answer(call, _NO_DRAW)
+            if packed:
+                with self._lock:
+                    parts.append(shard.unpacker.unpack(packed, lent))
+        if sum(len(part.keys) for part in parts) < len(owners) or request.epoch != self._epoch:
             return None, masses
-        selection = merged(shipments, schemes, np.argsort(np.argsort(owners, kind="stable")))
-        positions, own = np.divmod(selection.keys, self._stream_counts()[owners])
-        keys = positions * self.shape.streams + own * len(self.shards) + owners
+        selection = merged(parts, np.argsort(np.argsort(owners, kind="stable")))
+        own, positions = stream_and_position(selection.keys, self._stream_counts[owners])
+        keys = key_of(own * len(self.shards) + owners, positions, self.options.num_streams)
         if request.shares is None:
             chances = selection.probabilities / (masses.sum() or 1)
         else:
             chances = selection.probabilities * request.shares[owners] / masses[owners]
         return selection._replace(keys=keys, probabilities=chances), masses
 
-    def get(self, recipe: Recipe, keys: Any) -> list[np.ndarray]:
+    def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         owners, own_keys = self._routed(samplers.checked_keys(keys))
-        recipe.checked_size(len(owners))
-        with self.lock:
+        plan.checked_size(len(owners))
+        with self._lock:
             request = _Request(
-                owners, None, self._calls("get", recipe, owners, own_keys), self.epoch
+                owners, None, self._calls("get", plan, owners, own_keys), self._epoch
             )
         selection, _ = self.collect(request)
         if selection is None:
             raise InvalidArgumentError("some of the keys belong to a shard that is down")
-        return recipe.build(selection, self.sampler, fresh_slab)
+        return plan.build(selection, self.options.sampler)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Does not wait: a shard takes this process's calls in order."""
-        samplers.require_prioritized(self.is_prioritized, "update_priorities")
+        self.options.require_prioritized("update_priorities")
         owners, own_keys = self._routed(samplers.checked_keys(keys))
         priorities = samplers.checked_priorities(priorities, len(owners))
         self._top_priority = top = float(priorities.max(initial=self._top_priority))
@@ -172,25 +155,17 @@ class ShardedCore:
                 shard.call("update_priorities", own_keys[own], priorities[own], top)
 
     def stats(self) -> Stats:
-        return Stats.total(
-            [*filter(None, self.ask("stats"))], self.shape.capacity, self.shape.streams
-        )
+        parts = [part for part in self._ask("stats") if part]
+        return Stats.total(parts, self.options.capacity, self.options.num_streams)
 
     def clear(self) -> None:
-        with self.lock:
+        with self._lock:
             self._forget()
             self._await([shard.clear() for shard in self.shards])
 
-    def switch_to(self, snapshots: list[list], random: np.random.Generator) -> None:
-        """Completes a restore, once each shard has verified its snapshot."""
-        with self.lock:
-            self._forget()
-            self.random = random
-            self._await([shard.switch_to(own) for shard, own in zip(self.shards, snapshots)])
-
     def renew_snapshots(self) -> list[list]:
         """Each shard's snapshot: a new one or, with a warning, its last."""
-        with self.lock:
+        with self._lock:
             for shard in self.shards:
                 if self._is_closed and not shard.is_up:  # Nothing else watches for its return.
                     shard.check()
@@ -199,13 +174,56 @@ class ShardedCore:
                 shard.take_snapshot(begun)
             return [shard.snapshot for shard in self.shards]
 
+    def capture(self) -> Captured:
+        parts = [
+            Part(sum(size for _, size in snapshot), (ray.get(part) for part, _ in snapshot))
+            for snapshot in self.renew_snapshots()
+        ]
+        manifest = {"kind": SHARDED_KIND, "num_streams": self.options.num_streams}
+        manifest["random"] = samplers.random_state(self._random)
+        return {**manifest, "shards": [part.size for part in parts]}, parts
+
+    def read(self, manifest: Manifest, body: Body) -> Reading:
+        require_kind(manifest, SHARDED_KIND)
+        require_same("num_shards", len(self.shards), len(manifest["shards"]))
+        require_same("num_streams", self.options.num_streams, manifest["num_streams"])
+        random = samplers.restored_random(manifest["random"])
+        snapshots: list[list] = [[] for _ in self.shards]
+        for snapshot, size in zip(snapshots, manifest["shards"]):
+            for part in body.portions(size, PART_BYTES, "a shard"):
+                yield part
+                snapshot.append((ray.put(part), len(part)))
+        return functools.partial(self._verified, snapshots, random)
+
     def close(self) -> None:
         self._is_closed = True
         for shard in self.shards:
             shard.close()
 
+    def _verified(self, snapshots: list[list], random: np.random.Generator) -> Callable[[], None]:
+        """Has every shard load its part, and only then lets any of them switch to it."""
+        calls = [
+            shard.call("verify", *(part for part, _ in snapshot))
+            for shard, snapshot in zip(self.shards, snapshots)
+        ]
+        try:
+            for shard, call in zip(self.shards, calls):
+                shard.insist(call)
+        except BaseException:
+            for shard in self.shards:
+                shard.call("discard")
+            raise
+        return functools.partial(self._switch_to, snapshots, random)
+
+    def _switch_to(self, snapshots: list[list], random: np.random.Generator) -> None:
+        """Completes a restore, once each shard has verified its snapshot."""
+        with self._lock:
+            self._forget()
+            self._random = random
+            self._await([shard.switch_to(own) for shard, own in zip(self.shards, snapshots)])
+
     def _forget(self) -> None:
-        self.epoch += 1
+        self._epoch += 1
         self._top_priority = 0.0
 
     def _await(self, calls: list) -> None:
@@ -217,50 +235,46 @@ class ShardedCore:
         if self._is_closed:
             raise ClosedError("the buffer is closed")
 
-    def _blueprint(self, number: int, shards: int) -> Blueprint:
-        shape = self.shape
-        streams = len(range(number, shape.streams, shards))
-        budget = shape.max_bytes and shape.max_bytes * streams // shape.streams
-        alpha = self.sampler.alpha if isinstance(self.sampler, Prioritized) else None
-        return Blueprint(self._format, streams, streams * shape.stream_capacity, alpha, budget)
+    def _shard_options(self, streams: int) -> Options:
+        whole = self._portable
+        budget = whole.max_bytes and whole.max_bytes * streams // whole.num_streams
+        capacity = streams * whole.stream_capacity
+        return dataclasses.replace(whole, capacity=capacity, num_streams=streams, max_bytes=budget)
 
-    def _calls(self, method: str, recipe: Recipe, owners: np.ndarray, values: np.ndarray) -> list:
+    def _calls(self, method: str, plan: BatchPlan, owners: np.ndarray, values: np.ndarray) -> list:
         calls = []
         for shard in self.shards:
             if shard.is_up:
-                lent = shard.shelf.contents()
-                known = {name: book.count for name, book in lent.items()}
+                lent = shard.unpacker.lend()
+                known = {id: codec.book.count for id, codec in lent.items()}
                 own = values[owners == shard.number]
-                calls.append((shard, shard.call(method, recipe.view, own, known), lent))
+                calls.append((shard, shard.call(method, plan.view, own, known), lent))
         return calls
-
-    def _stream_counts(self) -> np.ndarray:
-        return np.array([shard.streams for shard in self.shards])
 
     def _routed(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each key's shard, and what that shard calls it."""
-        positions, streams = np.divmod(keys, self.shape.streams)
+        streams, positions = stream_and_position(keys, self.options.num_streams)
         own, owners = np.divmod(streams, len(self.shards))
-        return owners, positions * self._stream_counts()[owners] + own
+        return owners, key_of(own, positions, self._stream_counts[owners])
 
 
 class _Pipeline:
     """Keeps requests in flight, each shared out by the masses that came with the latest answer."""
 
-    def __init__(self, recipe: Recipe, count: int) -> None:
-        self._recipe, self._count, self._slabs = recipe, count, SlabPool()
+    def __init__(self, plan: BatchPlan, count: int) -> None:
+        self._plan, self._count, self._slabs = plan, count, SlabPool()
         self._requests: collections.deque[_Request] = collections.deque()
         self._lock = threading.Lock()
 
-    def __call__(self, core: ShardedCore) -> list[np.ndarray]:
-        recipe, count = self._recipe, self._count
+    def __call__(self, core: ShardedSource) -> list[np.ndarray]:
+        plan, count = self._plan, self._count
         with self._lock:
             if not self._requests:
-                self._requests.append(core.request(recipe, count, core.masses(recipe)))
+                self._requests.append(core.request(plan, count, core.masses(plan)))
             selection, masses = core.collect(self._requests.popleft())
             if selection is None:
                 self._requests.clear()
-                return core.sample(recipe, count, self._slabs)
+                return core.sample(plan, count, self._slabs)
             while len(self._requests) < _IN_FLIGHT:
-                self._requests.append(core.request(recipe, count, masses))
-        return recipe.build(selection, core.sampler, self._slabs)
+                self._requests.append(core.request(plan, count, masses))
+        return plan.build(selection, core.options.sampler, self._slabs)

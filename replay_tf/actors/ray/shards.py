@@ -4,23 +4,19 @@ import dataclasses
 import logging
 import secrets
 import time
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.ray.transfers import Shipment, ship
-from replay_tf.actors.writers import Format, StreamRestarted
+from replay_tf.actors.ray.transfers import PackedSelection
+from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.compression.codec import restored_codec
-from replay_tf.core.compression.copy_runs import Book
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
-from replay_tf.core.sampling.samplers import Prioritized, Uniform
-from replay_tf.core.sampling.views import View
-from replay_tf.core.snapshots import buffers
-from replay_tf.core.snapshots.stream import Snapshot
-from replay_tf.core.state import Stats
+from replay_tf.core.options import Options
+from replay_tf.core.sampling.views.base import Selection, View
+from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.stats import Stats
 
 try:
     import ray
@@ -44,31 +40,16 @@ _DEATHS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Blueprint:
-    format: Format
-    streams: int
-    capacity: int
-    alpha: float | None
-    max_bytes: int | None
-
-    def build(self) -> Buffer:
-        layout = self.format.plain_layout()
-        return Buffer(
-            layout.data_spec,
-            self.capacity,
-            num_streams=self.streams,
-            sampler=Uniform() if self.alpha is None else Prioritized(self.alpha),
-            codec=restored_codec(self.format.codec),
-            frames=layout.frames_argument(),
-            history=layout.history,
-            max_bytes=self.max_bytes,
-        )
-
-
 class Draw(NamedTuple):
     mass: float
-    shipment: Shipment | None  # In place of probabilities it has each start's own mass.
+    packed: PackedSelection | None  # In place of probabilities it has each start's own mass.
+
+    @classmethod
+    def of(cls, mass: float, selection: Selection | None, known: dict[str, int]) -> "Draw":
+        if selection is None:
+            return cls(mass, None)
+        weighed = selection._replace(probabilities=selection.probabilities * mass)
+        return cls(mass, PackedSelection.of(weighed, known))
 
 
 class Resets(NamedTuple):
@@ -85,14 +66,13 @@ class NotStarted(Exception):
 class Shard:
     """Ray calls it from one thread, in each caller's order."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._started: Buffer | None = None
         self._verified: Buffer | None = None
         self._resets = Resets()
         self._saving: Snapshot | None = None
         self._links: dict[int, tuple[str, ChunkDecoder]] = {}
-        self._book_names: weakref.WeakKeyDictionary[Book, str] = weakref.WeakKeyDictionary()
 
     @property
     def _buffer(self) -> Buffer:
@@ -124,7 +104,7 @@ class Shard:
     def connect(self, stream: int) -> str:
         buffer, name = self._buffer, secrets.token_hex(8)
         buffer.cut(stream)
-        self._links[stream] = name, ChunkDecoder(buffer.layout, buffer.codecs)
+        self._links[stream] = name, ChunkDecoder(buffer.options)
         return name
 
     def write(self, stream: int, name: str, chunk: bytes) -> None:
@@ -132,7 +112,7 @@ class Shard:
         owner, decoder = self._links[stream]
         if owner != name:
             raise ClosedError("another writer has taken over this stream")
-        decoder.decode(chunk).add_to(self._buffer, stream)
+        self._buffer.add_encoded(stream, decoder.decode(chunk))
 
     def vouch(self, stream: int) -> None:
         """Raises if the shard has gone back to a snapshot since the stream's writer connected."""
@@ -140,30 +120,23 @@ class Shard:
             raise NotStarted
 
     def mass(self, view: View) -> float:
-        return self._buffer.mass(self._buffer.recipe(view))
+        return self._buffer.mass(self._buffer.plan(view))
 
     def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
         """`known` says how many references the learner has of each book."""
-        buffer, mass = self._buffer, self.mass(view)
-        if not mass or not len(fractions):
-            buffer.contents.batches_drawn += 1  # Every shard counts every batch.
-            return Draw(mass, None)
-        selection = buffer.contents.draw(buffer.recipe(view), fractions.copy())
-        return Draw(mass, self._shipped(selection, mass, known))
+        plan, mass = self._buffer.plan(view), self.mass(view)
+        return Draw.of(mass, self._buffer.draw_share(plan, fractions), known)
 
     def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> Draw:
-        buffer, mass = self._buffer, self.mass(view)
-        if not len(keys):
-            return Draw(mass, None)
-        return Draw(mass, self._shipped(buffer.select(buffer.recipe(view), keys), mass, known))
+        plan, mass = self._buffer.plan(view), self.mass(view)
+        return Draw.of(mass, self._buffer.select(plan, keys) if len(keys) else None, known)
 
     def shortage(self, view: View) -> str | None:
-        return self._buffer.contents.shortage(self._buffer.recipe(view))
+        return self._buffer.shortage(self._buffer.plan(view))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray, top: float) -> None:
         self._buffer.update_priorities(keys, priorities)
-        largest = self._buffer.contents.storage.steps.rows.top_priority
-        largest[0] = max(largest[0], top)
+        self._buffer.raise_top_priority(top)
 
     def size(self) -> int:
         return self._buffer.size()
@@ -172,7 +145,7 @@ class Shard:
         return self._buffer.stats()
 
     def begin_save(self) -> int:
-        self._saving = buffers.capture(self._buffer)
+        self._saving = Snapshot(*self._buffer.capture())
         return self._saving.size
 
     def read(self, size: int) -> np.ndarray:
@@ -193,19 +166,10 @@ class Shard:
 
     def _loaded(self, parts: tuple[np.ndarray, ...]) -> Buffer:
         """No parts mean no steps."""
-        buffer = self._blueprint.build()
+        buffer = Buffer(self._options)
         if parts:
-            loader = buffers.restorer(buffer, sum(map(len, parts)))
-            for part in parts:
-                loader.feed(part)
-            loader.result()()
+            loaded(buffer.read, *parts)()
         return buffer
-
-    def _shipped(self, selection: Any, mass: float, known: dict[str, int]) -> Shipment:
-        def name(book: Book) -> str:
-            return self._book_names.setdefault(book, secrets.token_hex(8))
-
-        return ship(selection._replace(probabilities=selection.probabilities * mass), name, known)
 
 
 def require_ray() -> None:

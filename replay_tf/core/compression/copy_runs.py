@@ -1,10 +1,11 @@
-"""Books of reference frames, and the choice of which frames become references."""
+"""Frames as runs copied from a book, and the choice of which frames become its references."""
 
 import numpy as np
 
+from replay_tf.core.compression.codec import Book, Codec, StagedFrame
 from replay_tf.core.kernels import runs
-from replay_tf.core.kernels.stacks import locate_array
-from replay_tf.core.store.staging import StagedFrame
+from replay_tf.core.kernels.stacks import MAX_BOOK_BYTES, MAX_REFERENCES
+from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 
 LARGEST_BUDGET = 1 << 25
@@ -15,22 +16,19 @@ _FEWEST_REFERENCES = 16  # Large frames get a larger book, within the budget.
 _RENT_GROWTH = 0.06
 
 
-class Book:
-    """Raw frames of one size, end to end. It only grows, so payloads stay valid."""
+class CopyRuns(Codec):
+    """The side that reads, which outlives its book's `BookWriter`."""
 
-    def __init__(self, frame_bytes: int, capacity: int) -> None:
-        self.frame_bytes, self.capacity = frame_bytes, capacity
-        self.count = 0
-        self.array = memory.lazy_zeros(frame_bytes * capacity + runs.SLACK)
-        self.address = locate_array(self.array)
+    name = "runs"
+    book: Book
+    decode = staticmethod(runs.decode)
 
-    @property
-    def nbytes(self) -> int:
-        return self.count * self.frame_bytes
+    def __init__(self, book: Book) -> None:
+        self.book = book
 
-    def extend(self, frames: memoryview | bytes) -> None:
-        self.array.data[self.nbytes : self.nbytes + len(frames)] = frames
-        self.count += len(frames) // self.frame_bytes
+    def is_sound(self, sources: np.ndarray, size: int) -> bool:
+        book = self.book
+        return book.frame_bytes == size and not runs.count_invalid(sources, book.nbytes, size)
 
 
 def largest_book_bytes(frame_bytes: int) -> int:
@@ -39,10 +37,10 @@ def largest_book_bytes(frame_bytes: int) -> int:
 
 def book_capacity(frame_bytes: int, budget: int) -> int:
     """How many references fit in `budget` with their tables. With 0, use no book."""
-    cell_bytes = frame_bytes // runs.CELL * runs.MAX_REFERENCES
-    room = min((budget - cell_bytes) * 2 // 3, runs.MAX_BOOK_BYTES)
+    cell_bytes = frame_bytes // runs.CELL * MAX_REFERENCES
+    room = min((budget - cell_bytes) * 2 // 3, MAX_BOOK_BYTES)
     wanted = max(_BOOK_BYTES // frame_bytes, _FEWEST_REFERENCES)
-    return max(min(wanted, runs.MAX_REFERENCES, room // frame_bytes), 0)
+    return max(min(wanted, MAX_REFERENCES, room // frame_bytes), 0)
 
 
 class BookWriter:
@@ -50,10 +48,11 @@ class BookWriter:
 
     def __init__(self, frame_bytes: int, capacity: int) -> None:
         self.book = Book(frame_bytes, capacity)
-        self._cells = memory.lazy_zeros(frame_bytes // runs.CELL * runs.MAX_REFERENCES)
+        self.codec = CopyRuns(self.book)
+        self._cells = memory.lazy_zeros(frame_bytes // runs.CELL * MAX_REFERENCES)
         buckets = memory.power_of_two(max(frame_bytes * capacity // 16, 64))
         self._offsets = memory.lazy_zeros(buckets, np.int32)
-        self._references = self.book.array[: runs.SLACK]
+        self._references = self.book.array[:SLACK]
         self.table_bytes = self._cells.nbytes + self._offsets.nbytes
         self._rent_paid = 0
         self._usual_length = 0.0
@@ -64,13 +63,14 @@ class BookWriter:
 
     def add_reference(self, frame: StagedFrame) -> None:
         book = self.book
-        book.extend(frame.data)
-        self._references = book.array[: book.nbytes + runs.SLACK]
+        book.array.data[book.nbytes : book.nbytes + frame.size] = frame.data
+        book.count += 1
+        self._references = book.array[: book.nbytes + SLACK]
         runs.study(self._references, book.count - 1, frame.size, self._cells, self._offsets)
         self._rent_paid = 0
 
     def encode(self, frame: StagedFrame, limit: int) -> int:
-        """Writes the frame's payload and returns its length, or -1 if it would pass `limit`."""
+        """As `Codec.encode`."""
         return runs.encode(
             frame.address,
             frame.size,

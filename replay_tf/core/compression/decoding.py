@@ -1,21 +1,20 @@
-"""Turns sources back into frames, on two cores when the batch is large."""
+"""Turns payloads back into frames, on two cores when the batch is large."""
 
 import _thread
 import contextlib
-import ctypes
 import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from replay_tf.core.compression.encoder import Scheme
+from replay_tf.core.compression.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.runs import SLACK
-from replay_tf.core.kernels.stacks import ADDRESS, BOOK, LENGTH, RAW
+from replay_tf.core.kernels.stacks import RAW, TARGET
+from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 
 _SMALLEST_SHARED_BATCH = 3 << 20  # Waking another thread takes about as long as building 1 MB.
@@ -81,76 +80,65 @@ _second_core = _SecondCore()
 
 
 class Rebuilder:
-    """Builds the stacks of steps with so many frames of up to `frame_bytes`. Thread-safe."""
+    """Builds the TARGETs' stacks from frames[sample, time, slot] of these sizes. Thread-safe."""
 
-    def __init__(self, frame_bytes: int, frames_in_step: int) -> None:
-        self._places = frames_in_step
-        self._room = -(-(frame_bytes + SLACK) // memory.ALIGNMENT) * memory.ALIGNMENT
-        self._idle: list[tuple[np.ndarray, np.ndarray]] = []
+    def __init__(self, slot_sizes: np.ndarray, targets: list[tuple]) -> None:
+        self._sizes, self._targets = slot_sizes, np.array(targets, TARGET)
+        largest = int(slot_sizes.max(initial=0)) + SLACK
+        self._scratch_bytes = len(slot_sizes) * memory.padded(largest) + stacks.SPARE_BYTES
+        self._idle: list[tuple[np.ndarray, ...]] = []
 
-    def rebuild(self, sources: np.ndarray, targets: np.ndarray, size: int, owners: Any) -> None:
-        """Fills the targets' `size` bytes. `owners` keeps the payloads and the outputs alive."""
-        claimed = np.zeros(1, np.int64)
-        if size < _SMALLEST_SHARED_BATCH:
-            return self._work(sources, targets, claimed, owners)
-        job = _Job(functools.partial(self._work, sources, targets, claimed, owners))
+    def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: list[int]) -> None:
+        """Fills each target's output, which is at its offset in `slab`."""
+        sources, table = frames.sources, frames.table
+        table = codec_table(frames.codecs) if table is None else table
+        owners = [frames, slab]  # The second thread may outlast an interrupted caller.
+        if stacks.needs_python(sources, table):
+            owners.append(self._decompress(sources := sources.copy(), frames, table))
+        outputs = np.array(offsets, np.int64) + stacks.locate_array(slab)
+        arguments = sources, table, self._targets, outputs, np.zeros(1, np.int64)
+        if len(slab) < _SMALLEST_SHARED_BATCH:
+            return self._work(arguments, owners)
+        job = _Job(functools.partial(self._work, arguments, owners))
         _second_core.offer(job)
-        self._work(sources, targets, claimed, owners)
+        self._work(arguments, owners)
         job.finish()
 
-    def _work(self, sources: np.ndarray, targets: np.ndarray, claimed: np.ndarray, _: Any) -> None:
+    def _work(self, arguments: tuple, _owners: Any) -> None:
         try:
             scratch = self._idle.pop()
         except IndexError:
-            size = self._places * self._room + stacks.SPARE_BYTES
+            size, slots = self._scratch_bytes, len(self._sizes)
             space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
-            scratch = space, np.zeros((stacks.CACHE_ROWS, self._places), np.int64)
-        stacks.rebuild(sources, targets, claimed, *scratch)
+            scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
+        stacks.rebuild(*arguments, *scratch)
         self._idle.append(scratch)
 
-
-def run_codecs(sources: np.ndarray, sizes: np.ndarray, schemes: Sequence[Scheme]) -> list:
-    """Decompresses the frames that Python must, each once, and points their sources at them.
-
-    `sizes` broadcasts against the sources. Returns the frames, for the caller to keep alive.
-    """
-    pending = sources[..., BOOK] < 0
-    found = sources[pending]
-    _, firsts, repeats = np.unique(found[:, ADDRESS], return_index=True, return_inverse=True)
-    distinct_sizes = np.broadcast_to(sizes, pending.shape)[pending][firsts]
-    starts = np.cumsum(distinct_sizes) - distinct_sizes
-    frames = np.empty(int(distinct_sizes.sum()), np.uint8)
-    space = frames.data
-    for (address, length, book), start, size in zip(
-        found[firsts].tolist(), starts.tolist(), distinct_sizes.tolist()
-    ):
-        codec: Any = schemes[-book]
-        space[start : start + size] = codec.decompress(ctypes.string_at(address, length), size)
-    found[:, ADDRESS] = stacks.locate_array(frames) + starts[repeats]
-    found[:, LENGTH] = distinct_sizes[repeats]
-    found[:, BOOK] = RAW
-    sources[pending] = found
-    return [frames]
+    def _decompress(self, sources: np.ndarray, frames: Payloads, table: np.ndarray) -> np.ndarray:
+        """Decompresses the frames that Python must, each once, and points `sources` at them."""
+        pending = (sources["codec"] != RAW) & (table["decoder"][sources["codec"]] == 0)
+        found = sources[pending]
+        _, firsts, repeats = np.unique(found["address"], return_index=True, return_inverse=True)
+        sizes = np.broadcast_to(self._sizes, pending.shape)[pending][firsts]
+        distinct, decompressed = found[firsts], np.empty(sizes.sum(), np.uint8)
+        space, at = decompressed.data, 0
+        for (payload, codec), size in zip(
+            frames._replace(sources=distinct).listed(), sizes.tolist()
+        ):
+            space[at : at + size] = codec.decompress(payload, size)
+            at += size
+        distinct["length"], distinct["codec"] = sizes, RAW
+        lay_end_to_end(distinct, decompressed)
+        sources[pending] = distinct[repeats]
+        return decompressed
 
 
-def decoded_frames(
-    sources: np.ndarray, size: int, schemes: Sequence[Scheme]
-) -> Iterator[np.ndarray]:
-    """The frames of a list of sources, all of one size, as [frame, byte] arrays in turn."""
-    rebuilder = Rebuilder(size, 1)
-    portion = max(_PORTION_BYTES // size, 1)
-    for start in range(0, len(sources), portion):
-        part = sources[start : start + portion].copy()
-        unpacked = run_codecs(part, np.array(size), schemes)
-        frames = np.empty((len(part), size), np.uint8)
-        target = [0, 1, 0, 1, size, size, stacks.locate_array(frames.reshape(-1))]
-        targets = np.array([target], np.int64)
-        rebuilder.rebuild(part.reshape(len(part), 1, 1, -1), targets, 0, (unpacked, frames))
-        yield frames
-
-
-def packed_payloads(sources: np.ndarray) -> np.ndarray:
-    """The payloads of a list of sources, end to end."""
-    packed = np.empty(int(sources[:, LENGTH].sum()), np.uint8)
-    stacks.pack_payloads(np.ascontiguousarray(sources), packed)
-    return packed
+def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
+    """A list of frames of one size, as [frame, byte] arrays in turn."""
+    rebuilder = Rebuilder(np.array([size]), [(0, 1, 0, 1, size, size)])
+    step = max(_PORTION_BYTES // size, 1)
+    for start in range(0, len(frames.sources), step):
+        sources = frames.sources[start : start + step].reshape(-1, 1, 1)
+        decoded = np.empty(len(sources) * size, np.uint8)
+        rebuilder.rebuild(frames._replace(sources=sources), decoded, [0])
+        yield decoded.reshape(-1, size)

@@ -1,12 +1,10 @@
-"""Turns frames into payloads, choosing for each the scheme that suits it."""
+"""Turns frames into payloads, choosing for each the codec that suits it."""
 
-from replay_tf.core.compression import codec
-from replay_tf.core.compression.codec import Codec, CodecSet
-from replay_tf.core.compression.copy_runs import LARGEST_BUDGET, Book, BookWriter, book_capacity
-from replay_tf.core.store.staging import StagedFrame
+from replay_tf.core.compression.choice import AUTO, CodecChoice
+from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec, StagedFrame
+from replay_tf.core.compression.copy_runs import LARGEST_BUDGET, BookWriter, book_capacity
 
-Scheme = Book | Codec | None  # What it takes to decode a payload. None: it is the frame itself.
-Encoded = tuple[int, int, Scheme]  # A payload's address and length, and its scheme.
+Encoded = tuple[int, int, Codec]  # A payload's address and length, and its codec.
 
 _SMALLEST_COMPRESSED = 64
 # Runs decode ten times as fast as zstd, so they are kept until they are this share of the frame.
@@ -54,9 +52,9 @@ class _AutoEncoder:
             return encoded
         if self._zstd.is_due():
             encoded = _compressed(frame, self._fallback, int(frame.size * _WORST_ZSTD))
-            self._zstd.record(encoded[2] is not None)
+            self._zstd.record(encoded[2] is not UNCOMPRESSED)
             return encoded
-        return frame.address, frame.size, None
+        return frame.address, frame.size, UNCOMPRESSED
 
     def _as_runs(self, frame: StagedFrame) -> Encoded | None:
         writer = self.writer or self._open_book(frame)
@@ -73,7 +71,7 @@ class _AutoEncoder:
         elif writer.wants(length) if length >= 0 else self._is_rescue_due():
             writer.add_reference(frame)
             length = writer.encode(frame, self._limit)
-        return (frame.payload_address, length, writer.book) if length >= 0 else None
+        return (frame.payload_address, length, writer.codec) if length >= 0 else None
 
     def _is_rescue_due(self) -> bool:
         """A new kind of screen, or one that no book can help? Finds out, ever more rarely."""
@@ -109,9 +107,9 @@ class _AutoEncoder:
 class FrameEncoder:
     """Encodes frames of any size with one of the choices for `codec=`. Not thread-safe."""
 
-    def __init__(self, codec_set: CodecSet, book_budget: int = LARGEST_BUDGET) -> None:
-        self._codec = codec_set.general
-        self._is_auto = codec_set.name == codec.AUTO
+    def __init__(self, choice: CodecChoice, book_budget: int = LARGEST_BUDGET) -> None:
+        self.choice, self._codec = choice, choice.general
+        self._is_auto = choice.name == AUTO
         self._book_budget = book_budget
         self._by_size: dict[int, _AutoEncoder] = {}
 
@@ -119,8 +117,8 @@ class FrameEncoder:
         """The payload lies in `frame`, and is valid until that is filled again."""
         if frame.size in self._by_size:
             return self._by_size[frame.size].encode(frame)
-        if self._codec is None or frame.size < _SMALLEST_COMPRESSED:
-            return frame.address, frame.size, None
+        if frame.size < _SMALLEST_COMPRESSED:
+            return frame.address, frame.size, UNCOMPRESSED
         if not self._is_auto:
             return _compressed(frame, self._codec, frame.size - 1)
         capacity = book_capacity(frame.size, self._book_budget)
@@ -135,8 +133,7 @@ class FrameEncoder:
 
 
 def _compressed(frame: StagedFrame, codec: Codec, limit: int) -> Encoded:
-    payload = codec.compress(frame.data)
-    if not 0 < len(payload) <= limit:
-        return frame.address, frame.size, None
-    frame.payload[: len(payload)] = payload
-    return frame.payload_address, len(payload), codec
+    length = codec.encode(frame, limit)
+    if length < 0:
+        return frame.address, frame.size, UNCOMPRESSED
+    return frame.payload_address, length, codec

@@ -1,1 +1,1 @@
-"""Compiled kernels. They trust their arguments: the classes one level up do the checking."""
+"""Compiled code that several parts share. It trusts its arguments: its callers do the checking."""

@@ -1,21 +1,27 @@
 """Where rows lie: in blocks of one stream's consecutive rows, which are cut from shared pages.
 
-Each stream has a ring that lists its blocks, from that of its oldest row up to its ROOM_END.
+Each stream has a ring that lists its blocks, from that of its oldest row up to its `room_end`.
 """
 
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
-from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM
-from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, per_row, subroutine
+from replay_tf.core.kernels import sums
+from replay_tf.core.kernels.index import PAGE
+from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, per_row, record, subroutine
 from replay_tf.core.kernels.vectors import bytes_at, copy_bytes
+
+# A stream's positions: `open_start` is where its unfinished episode began, or else equals `next`.
+# Its ring starts at `ring` in `Rows.rings`, and its length is a power of two: `ring_mask` + 1.
+CURSOR = record(oldest="i8", next="i8", open_start="i8", room_end="i8", ring="i8", ring_mask="i8")
 
 
 class Rows(NamedTuple):
-    cursors: np.ndarray  # int64 [stream, CURSOR_FIELDS]
+    cursors: np.ndarray  # CURSOR [stream]
     rings: np.ndarray  # int64: for each block, its page << _PAGE_SHIFT | its offset there
-    pages: np.ndarray  # int64 [page, (BASE, ROOM, FILLED, LIVE)]
+    pages: np.ndarray  # PAGE [page]
     top_priority: np.ndarray  # float64 [1]
     priority_sum: np.ndarray  # As kernels/sums.py keeps it.
     open_page: int
@@ -31,10 +37,8 @@ class Rows(NamedTuple):
     priority: int
 
 
-# OPEN_START is where the unfinished episode began. It equals NEXT when there is none.
-# A stream's ring starts at RING, and its length is a power of two: RING_MASK + 1.
-OLDEST, NEXT, OPEN_START, ROOM_END, RING, RING_MASK = range(6)
-CURSOR_FIELDS = 6
+_NO_TABLES = np.zeros(0, CURSOR), np.zeros(0, np.int64), np.zeros(0, PAGE), np.zeros(0)
+ROWS_TYPE = numba.typeof(Rows._make([*_NO_TABLES, sums.new_sum(), *[0] * 10]))
 
 _PAGE_SHIFT = 40
 _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
@@ -42,12 +46,12 @@ _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
 
 @per_row
 def _cell(cursors: Any, stream: int, block: int) -> int:
-    return cursors[stream, RING] + (block & cursors[stream, RING_MASK])
+    return cursors[stream].ring + (block & cursors[stream].ring_mask)
 
 
 @per_row
 def _address(rows: Rows, cell: int) -> int:
-    return rows.pages[rows.rings[cell] >> _PAGE_SHIFT, BASE] + (rows.rings[cell] & _OFFSET_MASK)
+    return rows.pages[rows.rings[cell] >> _PAGE_SHIFT].address + (rows.rings[cell] & _OFFSET_MASK)
 
 
 @inlined
@@ -60,9 +64,9 @@ def row_at(rows: Rows, stream: int, position: int) -> Any:
 @per_row
 def _cut_block(rows: Rows, cell: int) -> None:
     page, size = rows.pages[rows.open_page], rows.row_bytes << rows.block_shift
-    rows.rings[cell] = rows.open_page << _PAGE_SHIFT | page[FILLED]
-    page[FILLED] += size
-    page[LIVE] += size
+    rows.rings[cell] = rows.open_page << _PAGE_SHIFT | page.filled
+    page.filled += size
+    page.live += size
 
 
 @subroutine
@@ -70,31 +74,30 @@ def has_room(rows: Rows, first_stream: int, streams: int, count: int) -> bool:
     """Whether `extend` can give each of these streams room for `count` more rows."""
     blocks, shift = 0, rows.block_shift
     for stream in range(first_stream, first_stream + streams):
-        last = (rows.cursors[stream, NEXT] + count - 1) >> shift
-        if last - (rows.cursors[stream, OLDEST] >> shift) > rows.cursors[stream, RING_MASK]:
+        last = (rows.cursors[stream].next + count - 1) >> shift
+        if last - (rows.cursors[stream].oldest >> shift) > rows.cursors[stream].ring_mask:
             return False
-        blocks += last + 1 - (rows.cursors[stream, ROOM_END] >> shift)
+        blocks += last + 1 - (rows.cursors[stream].room_end >> shift)
     page = rows.pages[rows.open_page]
-    return page[FILLED] + blocks * (rows.row_bytes << shift) <= page[ROOM]
+    return page.filled + blocks * (rows.row_bytes << shift) <= page.room
 
 
 @per_row
 def extend(rows: Rows, stream: int) -> None:
     """Gives the stream its next block."""
-    _cut_block(
-        rows, _cell(rows.cursors, stream, rows.cursors[stream, ROOM_END] >> rows.block_shift)
-    )
-    rows.cursors[stream, ROOM_END] += 1 << rows.block_shift
+    cursor = rows.cursors[stream]
+    _cut_block(rows, _cell(rows.cursors, stream, cursor.room_end >> rows.block_shift))
+    cursor.room_end += 1 << rows.block_shift
 
 
 @per_row
 def advance(rows: Rows, stream: int, oldest: int) -> None:
     """Makes `oldest` the stream's oldest row, and gives up the blocks before it."""
     shift = rows.block_shift
-    for block in range(rows.cursors[stream, OLDEST] >> shift, oldest >> shift):
+    for block in range(rows.cursors[stream].oldest >> shift, oldest >> shift):
         page = rows.rings[_cell(rows.cursors, stream, block)] >> _PAGE_SHIFT
-        rows.pages[page, LIVE] -= rows.row_bytes << shift
-    rows.cursors[stream, OLDEST] = oldest
+        rows.pages[page].live -= rows.row_bytes << shift
+    rows.cursors[stream].oldest = oldest
 
 
 @kernel
@@ -109,13 +112,13 @@ def empty_page(rows: Rows, page: int) -> None:
     shift, size = rows.block_shift, rows.row_bytes << rows.block_shift
     for stream in range(len(rows.cursors)):
         cursor = rows.cursors[stream]
-        for block in range(cursor[OLDEST] >> shift, cursor[ROOM_END] >> shift):
+        for block in range(cursor.oldest >> shift, cursor.room_end >> shift):
             cell = _cell(rows.cursors, stream, block)
             if rows.rings[cell] >> _PAGE_SHIFT == page:
                 source = bytes_at(_address(rows, cell), size)
                 _cut_block(rows, cell)
                 copy_bytes(bytes_at(_address(rows, cell), size), 0, source, 0, size)
-                rows.pages[page, LIVE] -= size
+                rows.pages[page].live -= size
 
 
 @kernel
@@ -123,7 +126,7 @@ def copy_rings(rows: Rows, cursors: np.ndarray, rings: np.ndarray) -> None:
     """Lists every block in `rings`, which is divided as `cursors` says."""
     shift = rows.block_shift
     for stream in range(len(cursors)):
-        for block in range(cursors[stream, OLDEST] >> shift, cursors[stream, ROOM_END] >> shift):
+        for block in range(cursors[stream].oldest >> shift, cursors[stream].room_end >> shift):
             rings[_cell(cursors, stream, block)] = rows.rings[_cell(rows.cursors, stream, block)]
 
 
@@ -136,9 +139,9 @@ def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, inwards: bool) -
     """
     stream, done, width = place[0], place[1], packed.shape[1]
     for number in range(len(packed)):
-        while rows.cursors[stream, OLDEST] + done == rows.cursors[stream, NEXT]:
+        while rows.cursors[stream].oldest + done == rows.cursors[stream].next:
             stream, done = stream + 1, 0
-        row = row_at(rows, stream, rows.cursors[stream, OLDEST] + done)
+        row = row_at(rows, stream, rows.cursors[stream].oldest + done)
         if inwards:
             copy_bytes(row, 0, packed[number], 0, width)
         else:

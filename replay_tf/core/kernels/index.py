@@ -4,30 +4,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
-from replay_tf.core.kernels.stacks import ADDRESS, BOOK, LENGTH
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
 from replay_tf.core.kernels.vectors import address_of, bytes_at, copy_bytes, prefetch
+
+IDENTITY = record(low="i8", high="i8", references="i8")  # The digest is two words.
+# An unused id has a length of 0, and lends its offset's bytes to the list of unused ids.
+PLACE = np.dtype(
+    {
+        "names": ["page", "offset", "length", "codec", "next_unused"],
+        "formats": ["i4"] * 5,
+        "offsets": [0, 4, 8, 12, 4],
+    }
+)
+# The list of unused ids holds each as one more than it is, and ends in 0.
+TOTALS = record(ids_issued="i8", first_unused="i8", frames="i8", references="i8", relisted="i8")
+PAGE = record(address="i8", room="i8", filled="i8", live="i8")  # The last three count bytes.
+CODEC = record(decoder="i8", book="i8", users="i8", peak_users="i8")  # Two addresses, or 0.
 
 
 class Index(NamedTuple):
-    identities: np.ndarray  # int64 [frame, (two words of digest, REFERENCES)]
-    places: np.ndarray  # int32 [frame, (PAGE, OFFSET, BYTES, SCHEME)]
+    identities: np.ndarray  # IDENTITY [frame]
+    places: np.ndarray  # PLACE [frame]
     table: np.ndarray  # int32, open addressing: a frame id plus one, or 0
-    next_table: np.ndarray  # Empty, or a larger table that lists the ids below RELISTED so far.
-    totals: np.ndarray  # int64 [TOTALS]
-    pages: np.ndarray  # int64 [page, (BASE, ROOM, FILLED, LIVE)]
-    schemes: np.ndarray  # int64 [scheme, (what a source has as its BOOK, USERS, PEAK_USERS)]
+    next_table: np.ndarray  # Empty, or a larger table that lists the ids below `relisted` so far.
+    totals: np.ndarray  # TOTALS [1]
+    codecs: np.ndarray  # CODEC [codec]
+    pages: np.ndarray  # PAGE [page]
+    open_page: int
 
-
-REFERENCES = 2
-# An unused id has 0 BYTES, and as its OFFSET the next unused id plus one.
-PAGE, OFFSET, BYTES, SCHEME = range(4)
-IDS_ISSUED, FIRST_UNUSED, FRAME_COUNT, REFERENCE_COUNT, OPEN_PAGE, RELISTED = range(6)
-TOTALS = 6
-BASE, ROOM, FILLED, LIVE = range(4)
-USERS, PEAK_USERS = 1, 2
-# A payload on its way in is a source with a scheme's number in place of its BOOK.
-PAYLOAD_SCHEME = BOOK
 
 MAX_LOAD = 0.6
 MAX_LOAD_WHILE_GROWING = 0.75
@@ -40,8 +44,8 @@ def _probe(index: Index, table: Any, low: int, high: int) -> int:
     mask = len(table) - 1
     cell = low & mask
     while table[cell]:
-        frame = table[cell] - 1
-        if index.identities[frame, 0] == low and index.identities[frame, 1] == high:
+        identity = index.identities[table[cell] - 1]
+        if identity.low == low and identity.high == high:
             break
         cell = (cell + 1) & mask
     return cell
@@ -49,7 +53,7 @@ def _probe(index: Index, table: Any, low: int, high: int) -> int:
 
 @subroutine
 def _cell_of(index: Index, table: Any, frame: int) -> int:
-    return _probe(index, table, index.identities[frame, 0], index.identities[frame, 1])
+    return _probe(index, table, index.identities[frame].low, index.identities[frame].high)
 
 
 @subroutine
@@ -58,7 +62,7 @@ def _unlist(index: Index, table: Any, frame: int) -> None:
     hole = _cell_of(index, table, frame)
     cell = (hole + 1) & mask
     while table[cell]:
-        home = index.identities[table[cell] - 1, 0]
+        home = index.identities[table[cell] - 1].low
         if (cell - home) & mask >= (cell - hole) & mask:
             table[hole] = table[cell]
             hole = cell
@@ -69,41 +73,42 @@ def _unlist(index: Index, table: Any, frame: int) -> None:
 @subroutine
 def _relist(index: Index, new_frame: int) -> None:
     """Keeps the next table up with a new frame, and lists a few more of the old ones in it."""
-    table, start = index.next_table, index.totals[RELISTED]
+    table, start = index.next_table, index.totals[0].relisted
     if new_frame < start:
         table[_cell_of(index, table, new_frame)] = new_frame + 1
-    index.totals[RELISTED] = min(start + _RELISTED_AT_ONCE, index.totals[IDS_ISSUED])
-    for frame in range(start, index.totals[RELISTED]):
-        if index.places[frame, BYTES]:
+    index.totals[0].relisted = min(start + _RELISTED_AT_ONCE, index.totals[0].ids_issued)
+    for frame in range(start, index.totals[0].relisted):
+        if index.places[frame].length:
             table[_cell_of(index, table, frame)] = frame + 1
 
 
 @subroutine
-def _place(index: Index, frame: int, address: int, length: int, scheme: int) -> None:
-    number = index.totals[OPEN_PAGE]
-    page = index.pages[number]
-    copy_bytes(bytes_at(page[BASE], page[ROOM]), page[FILLED], bytes_at(address, length), 0, length)
-    place = index.places[frame]
-    place[PAGE], place[OFFSET], place[BYTES], place[SCHEME] = number, page[FILLED], length, scheme
-    page[FILLED] += length
-    page[LIVE] += length
-    counts = index.schemes[scheme]
-    counts[USERS] += 1
-    counts[PEAK_USERS] = max(counts[PEAK_USERS], counts[USERS])
+def _place(index: Index, frame: int, source: Any) -> None:
+    page, place, length = index.pages[index.open_page], index.places[frame], source.length
+    payload = bytes_at(source.address, length)
+    copy_bytes(bytes_at(page.address, page.room), page.filled, payload, 0, length)
+    place.page, place.offset = index.open_page, page.filled
+    place.length, place.codec = length, source.codec
+    page.filled += length
+    page.live += length
+    codec = index.codecs[source.codec]
+    codec.users += 1
+    codec.peak_users = max(codec.peak_users, codec.users)
 
 
 @subroutine
 def _unplace(index: Index, frame: int) -> None:
-    index.pages[index.places[frame, PAGE], LIVE] -= index.places[frame, BYTES]
-    index.schemes[index.places[frame, SCHEME], USERS] -= 1
+    place = index.places[frame]
+    index.pages[place.page].live -= place.length
+    index.codecs[place.codec].users -= 1
 
 
 @subroutine
 def has_room(index: Index, frames: int, payload_bytes: int) -> bool:
-    page, count = index.pages[index.totals[OPEN_PAGE]], index.totals[FRAME_COUNT] + frames
+    page, count = index.pages[index.open_page], index.totals[0].frames + frames
     load = MAX_LOAD_WHILE_GROWING if len(index.next_table) else MAX_LOAD
     return (
-        page[FILLED] + payload_bytes <= page[ROOM]
+        page.filled + payload_bytes <= page.room
         and count <= len(index.places)
         and count <= load * len(index.table)
     )
@@ -111,29 +116,29 @@ def has_room(index: Index, frames: int, payload_bytes: int) -> bool:
 
 @subroutine
 def retain(index: Index, frame: int) -> None:
-    index.identities[frame, REFERENCES] += 1
-    index.totals[REFERENCE_COUNT] += 1
+    index.identities[frame].references += 1
+    index.totals[0].references += 1
 
 
 @subroutine
-def acquire(index: Index, digest: Any, payload: Any) -> Any:
-    """Takes a reference to the frame with this digest, storing `payload` if there is none.
+def acquire(index: Index, digest: Any, source: Any) -> Any:
+    """Takes a reference to the frame with this digest, storing the payload if there is none.
 
     Returns its id.
     """
-    cell = _probe(index, index.table, digest[0], digest[1])
+    totals, cell = index.totals[0], _probe(index, index.table, digest[0], digest[1])
     frame = index.table[cell] - 1
     if frame < 0:
-        frame = index.totals[FIRST_UNUSED] - 1
+        frame = totals.first_unused - 1
         if frame < 0:
-            frame = index.totals[IDS_ISSUED]
-            index.totals[IDS_ISSUED] += 1
+            frame = totals.ids_issued
+            totals.ids_issued += 1
         else:
-            index.totals[FIRST_UNUSED] = index.places[frame, OFFSET]
+            totals.first_unused = index.places[frame].next_unused
         index.table[cell] = frame + 1
-        index.identities[frame, 0], index.identities[frame, 1] = digest[0], digest[1]
-        index.totals[FRAME_COUNT] += 1
-        _place(index, frame, payload[ADDRESS], payload[LENGTH], payload[PAYLOAD_SCHEME])
+        index.identities[frame].low, index.identities[frame].high = digest[0], digest[1]
+        totals.frames += 1
+        _place(index, frame, source)
         if len(index.next_table):
             _relist(index, frame)
     retain(index, frame)
@@ -142,40 +147,37 @@ def acquire(index: Index, digest: Any, payload: Any) -> Any:
 
 @subroutine
 def release(index: Index, frame: int) -> None:
-    index.totals[REFERENCE_COUNT] -= 1
-    index.identities[frame, REFERENCES] -= 1
-    if index.identities[frame, REFERENCES] == 0:
+    totals, place = index.totals[0], index.places[frame]
+    totals.references -= 1
+    index.identities[frame].references -= 1
+    if index.identities[frame].references == 0:
         _unlist(index, index.table, frame)
-        if len(index.next_table) and frame < index.totals[RELISTED]:
+        if len(index.next_table) and frame < totals.relisted:
             _unlist(index, index.next_table, frame)
         _unplace(index, frame)
-        index.places[frame, BYTES] = 0
-        index.places[frame, OFFSET] = index.totals[FIRST_UNUSED]
-        index.totals[FIRST_UNUSED] = frame + 1
-        index.totals[FRAME_COUNT] -= 1
+        place.length, place.next_unused = 0, totals.first_unused
+        totals.first_unused = frame + 1
+        totals.frames -= 1
 
 
 @subroutine
 def renumber(index: Index, numbers: Any) -> None:
     """Closes the gaps between ids, and leaves each frame's new id at its old one in `numbers`."""
-    count, relisted = 0, 0
-    for frame in range(index.totals[IDS_ISSUED]):
-        if index.places[frame, BYTES]:
-            for field in range(index.identities.shape[1]):
-                index.identities[count, field] = index.identities[frame, field]
-            for field in range(index.places.shape[1]):
-                index.places[count, field] = index.places[frame, field]
+    totals, count, relisted = index.totals[0], 0, 0
+    for frame in range(totals.ids_issued):
+        if index.places[frame].length:
+            index.identities[count] = index.identities[frame]
+            index.places[count] = index.places[frame]
             numbers[frame] = count
             count += 1
-            relisted += frame < index.totals[RELISTED]
-    for frame in range(count, index.totals[IDS_ISSUED]):
-        index.identities[frame, REFERENCES] = 0
+            relisted += frame < totals.relisted
+    for frame in range(count, totals.ids_issued):
+        index.identities[frame].references = 0
     for table in (index.table, index.next_table):
         for cell in range(len(table)):
             if table[cell]:
                 table[cell] = numbers[table[cell] - 1] + 1
-    index.totals[IDS_ISSUED], index.totals[FIRST_UNUSED] = count, 0
-    index.totals[RELISTED] = relisted
+    totals.ids_issued, totals.first_unused, totals.relisted = count, 0, relisted
 
 
 @subroutine
@@ -185,21 +187,19 @@ def prefetch_place(index: Index, frame: int) -> None:
 
 @subroutine
 def describe(index: Index, frame: int, source: Any) -> None:
-    """Fills in the source of a frame. A negative id stands for a frame of zeros."""
-    if frame < 0:
-        source[ADDRESS] = source[LENGTH] = source[BOOK] = 0
-    else:
+    """Fills in the source of a frame. A negative id, or an unused one, has no payload."""
+    source.address = source.length = source.codec = 0
+    if frame >= 0 and index.places[frame].length:
         place = index.places[frame]
-        source[ADDRESS] = index.pages[place[PAGE], BASE] + place[OFFSET]
-        source[LENGTH] = place[BYTES]
-        source[BOOK] = index.schemes[place[SCHEME], 0]
+        source.address = index.pages[place.page].address + place.offset
+        source.length, source.codec = place.length, place.codec
 
 
 @kernel
 def find_missing(
-    index: Index, digests: np.ndarray, payloads: np.ndarray, seen: np.ndarray, missing: np.ndarray
+    index: Index, digests: np.ndarray, sources: np.ndarray, seen: np.ndarray, missing: np.ndarray
 ) -> int:
-    """Lists the first of each digest that is not stored, and blanks every payload.
+    """Lists the first of each digest that is not stored, and blanks every source.
 
     `seen` is scratch space, a power of two long and longer than `digests`.
     """
@@ -207,7 +207,7 @@ def find_missing(
         seen[cell] = -1
     count = 0
     for number in range(len(digests)):
-        payloads[number, LENGTH] = 0
+        sources[number].length = 0
         low, high = digests[number, 0], digests[number, 1]
         if index.table[_probe(index, index.table, low, high)]:
             continue
@@ -225,14 +225,14 @@ def filled_bytes(pages: np.ndarray) -> int:
     """Quicker than NumPy, for what a buffer with a budget asks at every add."""
     total = 0
     for page in pages:
-        total += page[FILLED]
+        total += page.filled
     return total
 
 
 @kernel
-def acquire_all(index: Index, digests: np.ndarray, payloads: np.ndarray, out: np.ndarray) -> None:
+def acquire_all(index: Index, digests: np.ndarray, sources: np.ndarray, out: np.ndarray) -> None:
     for number in range(len(digests)):
-        out[number] = acquire(index, digests[number], payloads[number])
+        out[number] = acquire(index, digests[number], sources[number])
 
 
 @kernel
@@ -248,19 +248,38 @@ def describe_all(index: Index, frames: np.ndarray, sources: np.ndarray) -> None:
 
 
 @kernel
-def move(index: Index, frames: np.ndarray, payloads: np.ndarray) -> None:
+def move(index: Index, frames: np.ndarray, sources: np.ndarray) -> None:
     """Gives each frame a new payload, in the open page."""
     for number in range(len(frames)):
-        payload = payloads[number]
         _unplace(index, frames[number])
-        _place(index, frames[number], payload[ADDRESS], payload[LENGTH], payload[PAYLOAD_SCHEME])
+        _place(index, frames[number], sources[number])
+
+
+@nogil_kernel
+def enter_all(index: Index, sources: np.ndarray) -> None:
+    """Gives an empty index an id for each source. Their payloads fill its pages, in order."""
+    totals, number = index.totals[0], len(index.pages) - 1
+    totals.ids_issued = len(sources)
+    for frame in range(len(sources) - 1, -1, -1):  # Backwards, to list the lowest unused id first.
+        source, place = sources[frame], index.places[frame]
+        if not source.length:
+            place.next_unused, totals.first_unused = totals.first_unused, frame + 1
+            continue
+        while index.pages[number].live == index.pages[number].filled:
+            number -= 1
+        page, codec = index.pages[number], index.codecs[source.codec]
+        place.page, place.offset = number, source.address - page.address
+        place.length, place.codec = source.length, source.codec
+        page.live += source.length
+        codec.users = codec.peak_users = codec.users + 1
+        totals.frames += 1
 
 
 @nogil_kernel
 def fill_table(index: Index) -> bool:
     """Lists every frame in an empty table. Returns False if two have the same digest."""
-    for frame in range(index.totals[IDS_ISSUED]):
-        if index.places[frame, BYTES]:
+    for frame in range(index.totals[0].ids_issued):
+        if index.places[frame].length:
             cell = _cell_of(index, index.table, frame)
             if index.table[cell]:
                 return False

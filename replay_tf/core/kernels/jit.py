@@ -1,34 +1,47 @@
 """The decorators that compile a kernel and cache it on disk."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import xxhash
+from numba.extending import register_jitable
 
 from replay_tf.core.kernels.cache import KernelCache
 
 Kernel = Callable[..., Any]
 
-# Numba drops a cached kernel only when its own file changes, though it inlines kernels from other
-# files. Naming every kernel after all the sources keeps an upgrade from running stale code.
-_FINGERPRINT = xxhash.xxh32_hexdigest(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    + bytes([bool(getattr(numba.config, "BOUNDSCHECK", False))])
-)
-
 # Kernels allocate nothing, so they can do without reference counting on every array argument.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    """Of all that a kernel in `folder` may call: the sources there, and those here.
+
+    Numba drops a cached kernel only when its own file changes, though it inlines others' code.
+    """
+    paths = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    is_checked = bool(getattr(numba.config, "BOUNDSCHECK", False))
+    return xxhash.xxh32_hexdigest(b"".join(map(Path.read_bytes, paths)) + bytes([is_checked]))
+
+
 def _compile(function: Kernel, **options: Any) -> Kernel:
-    function.__qualname__ += f"_{_FINGERPRINT}"
+    ending = f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
+    function.__qualname__ = function.__qualname__.removesuffix(ending) + ending
     compiled = numba.jit(nopython=True, **_OPTIONS, **options)(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
         compiled._cache = KernelCache(function)  # Where `cache=True` would put Numba's own.
     return compiled
+
+
+def record(**fields: Any) -> np.dtype:
+    """A table's row. Kernels write `table[n].field`, and Python `table["field"][n]`."""
+    return np.dtype(list(fields.items()))
 
 
 def kernel(function: Kernel) -> Kernel:
@@ -54,3 +67,8 @@ def per_row(function: Kernel) -> Kernel:
 def inlined(function: Kernel) -> Kernel:
     """For a subroutine that returns an array, which Numba otherwise counts references to."""
     return numba.jit(nopython=True, inline="always", **_OPTIONS)(function)
+
+
+def also_in_kernels(function: Kernel) -> Kernel:
+    """For a plain Python function that kernels call too."""
+    return register_jitable(**_OPTIONS)(function)

@@ -10,17 +10,17 @@ import numpy as np
 
 from replay_tf.core.kernels import blocks, sums
 from replay_tf.core.kernels import index as frames
-from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, ROOM_END, Rows, row_at
+from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.index import Index
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
-from replay_tf.core.kernels.stacks import LENGTH
+from replay_tf.core.kernels.jit import also_in_kernels, inlined, kernel, nogil_kernel, per_row
+from replay_tf.core.kernels.keys import key_of
 from replay_tf.core.kernels.vectors import (
+    address_of,
     copy_bytes,
+    int32s_at,
     load1,
-    load4,
     load_float64,
     store1,
-    store4,
     store_float64,
 )
 
@@ -43,18 +43,48 @@ def flags_at(rows: Rows, stream: int, position: int) -> int:
     return load1(row_at(rows, stream, position), 0)
 
 
-@subroutine
-def frame_in(row: Any, slot: int) -> int:
-    return (load4(row, IDS_OFFSET + 4 * slot) << 32) >> 32
+@per_row
+def has_successor(rows: Rows, stream: int, position: int) -> bool:
+    """Whether the next row is stored, and is of the same episode."""
+    following = position + 1
+    return following < rows.cursors[stream].next and not flags_at(rows, stream, following) & BEGINS
+
+
+@per_row
+def copy_row(rows: Rows, stream: int, position: int, out: Any) -> None:
+    copy_bytes(out, 0, row_at(rows, stream, position), 0, rows.row_bytes)
+
+
+@inlined
+def frame_ids(rows: Rows, row: Any) -> Any:
+    return int32s_at(address_of(row) + IDS_OFFSET, rows.slots)
+
+
+@also_in_kernels
+def carry_history(stack: Any, earlier: Any) -> None:
+    """Fills all but a stack's newest place from the stack before: with frames, or their ids."""
+    for place in range(len(stack) - 1):
+        stack[place] = earlier[place + 1]
+
+
+@per_row
+def _type_flags(step_type: int) -> int:
+    return (BEGINS | IS_FIRST) * (step_type == FIRST) | IS_BOUNDARY * (step_type == LAST)
+
+
+@per_row
+def _continues(rows: Rows, stream: int, flags: int) -> bool:
+    """Whether a step with these flags of its own, added now, is of the episode under way."""
+    cursor = rows.cursors[stream]
+    if flags & BEGINS or cursor.open_start == cursor.next:
+        return False
+    return flags & IS_BOUNDARY != 0 or not flags_at(rows, stream, cursor.next - 1) & IS_ENDING
 
 
 @per_row
 def _own_flags(rows: Rows, row: Any) -> int:
     """The flags that follow from the row's own fields."""
-    flags = 0
-    if rows.step_type:
-        step_type = load1(row, rows.step_type)
-        flags |= (BEGINS | IS_FIRST) * (step_type == FIRST) | IS_BOUNDARY * (step_type == LAST)
+    flags = _type_flags(load1(row, rows.step_type)) if rows.step_type else 0
     if rows.next_step_type and load1(row, rows.next_step_type) == LAST:
         flags |= IS_ENDING
     if rows.discount:
@@ -80,51 +110,44 @@ def give_priority(rows: Rows, row: Any, priority: float) -> None:
 @per_row
 def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     cursor = rows.cursors[stream]
-    oldest = max(cursor[OLDEST], cursor[NEXT] - keep)
-    for position in range(cursor[OLDEST], oldest):
+    oldest = max(cursor.oldest, cursor.next - keep)
+    for position in range(cursor.oldest, oldest):
         row = row_at(rows, stream, position)
-        for slot in range(rows.slots):
-            if frame_in(row, slot) != BLANK:
-                frames.release(index, frame_in(row, slot))
+        for frame in frame_ids(rows, row):
+            if frame != BLANK:
+                frames.release(index, frame)
         if rows.priority:
             sums.accumulate(rows.priority_sum, row, rows.priority, -1)
     blocks.advance(rows, stream, oldest)
 
 
 @per_row
-def _append(
-    rows: Rows, index: Index, stream: int, staged: Any, digests: Any, payloads: Any
-) -> None:
+def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, sources: Any) -> None:
     cursor = rows.cursors[stream]
-    position = cursor[NEXT]
-    if position >= cursor[ROOM_END]:
+    position = cursor.next
+    if position >= cursor.room_end:
         blocks.extend(rows, stream)
     row = row_at(rows, stream, position)
     copy_bytes(row, 0, staged, 0, rows.row_bytes)
-    flags = _own_flags(rows, row)
-    if cursor[OPEN_START] == position:
+    flags, ids = _own_flags(rows, row), frame_ids(rows, row)
+    if _continues(rows, stream, flags):
+        carry_history(ids, frame_ids(rows, row_at(rows, stream, position - 1)))
+    else:
         flags |= BEGINS
-    elif flags_at(rows, stream, position - 1) & IS_ENDING and not flags & IS_BOUNDARY:
-        flags |= BEGINS
+        ids[:] = BLANK
     store1(row, 0, flags)
-    for slot in range(rows.slots):
-        frame = frame_in(row, slot)
-        if frame != CARRIED:
-            frame = frames.acquire(index, digests[frame], payloads[frame])
-        else:
-            frame = (
-                BLANK if flags & BEGINS else frame_in(row_at(rows, stream, position - 1), slot + 1)
-            )
-            if frame != BLANK:
-                frames.retain(index, frame)
-        store4(row, IDS_OFFSET + 4 * slot, frame)
+    for slot, number in enumerate(frame_ids(rows, staged)):
+        if number != CARRIED:
+            ids[slot] = frames.acquire(index, digests[number], sources[number])
+        elif ids[slot] != BLANK:
+            frames.retain(index, ids[slot])
     if rows.priority:
         give_priority(rows, row, load_float64(row, rows.priority))
-    cursor[NEXT] = position + 1
+    cursor.next = position + 1
     if flags & IS_BOUNDARY:
-        cursor[OPEN_START] = position + 1
+        cursor.open_start = position + 1
     elif flags & BEGINS:
-        cursor[OPEN_START] = position
+        cursor.open_start = position
 
 
 @kernel
@@ -134,19 +157,19 @@ def commit(
     first_stream: int,
     staged: np.ndarray,
     digests: np.ndarray,
-    payloads: np.ndarray,
+    sources: np.ndarray,
     keys: np.ndarray,
 ) -> bool:
-    """Appends staged[stream, time], whose slots hold numbers into `digests` and `payloads`.
+    """Appends staged[stream, time], whose slots hold numbers into `digests` and `sources`.
 
     One call does it all, so no signal can split it. Without room it changes nothing and returns
     False. `keys` gets the key of each stream's last new step.
     """
     streams, times = staged.shape[0], staged.shape[1]
     new_frames = payload_bytes = 0
-    for payload in payloads:
-        new_frames += payload[LENGTH] > 0
-        payload_bytes += payload[LENGTH]
+    for source in sources:
+        new_frames += source.length > 0
+        payload_bytes += source.length
     if not frames.has_room(index, new_frames, payload_bytes):
         return False
     if not blocks.has_room(rows, first_stream, streams, times):
@@ -154,12 +177,23 @@ def commit(
     for number in range(streams):
         stream = first_stream + number
         for time in range(times):
-            _append(rows, index, stream, staged[number, time], digests, payloads)
-        keys[number] = (rows.cursors[stream, NEXT] - 1) * len(rows.cursors) + stream
+            _append(rows, index, stream, staged[number, time], digests, sources)
+        keys[number] = key_of(stream, rows.cursors[stream].next - 1, len(rows.cursors))
     # Only now: a frame that came without a payload may belong to a step that is leaving.
     for stream in range(first_stream, first_stream + streams):
         _evict(rows, index, stream, rows.capacity)
     return True
+
+
+@kernel
+def find_predecessors(
+    rows: Rows, streams: np.ndarray, step_types: np.ndarray, keys: np.ndarray
+) -> None:
+    """The key of the step whose episode each of these would continue if added now, or -1."""
+    for number, stream in enumerate(streams):
+        keys[number] = -1
+        if _continues(rows, stream, _type_flags(step_types[number])):
+            keys[number] = key_of(stream, rows.cursors[stream].next - 1, len(rows.cursors))
 
 
 @kernel
@@ -174,11 +208,11 @@ def renumber_frames(rows: Rows, index: Index, numbers: np.ndarray) -> None:
     """Gives the frames the lowest ids. `numbers` is scratch space, one for each id in use."""
     frames.renumber(index, numbers)
     for stream in range(len(rows.cursors)):
-        for position in range(rows.cursors[stream, OLDEST], rows.cursors[stream, NEXT]):
-            row = row_at(rows, stream, position)
+        for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
+            ids = frame_ids(rows, row_at(rows, stream, position))
             for slot in range(rows.slots):
-                if frame_in(row, slot) != BLANK:
-                    store4(row, IDS_OFFSET + 4 * slot, numbers[frame_in(row, slot)])
+                if ids[slot] != BLANK:
+                    ids[slot] = numbers[ids[slot]]
 
 
 @nogil_kernel
@@ -186,7 +220,7 @@ def write_priorities(rows: Rows, priorities: np.ndarray) -> None:
     """Gives steps that have no priority yet what `read_priorities` listed."""
     count = 0
     for stream in range(len(rows.cursors)):
-        for position in range(rows.cursors[stream, OLDEST], rows.cursors[stream, NEXT]):
+        for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
             give_priority(rows, row_at(rows, stream, position), priorities[count])
             count += 1
 
@@ -196,7 +230,7 @@ def read_priorities(rows: Rows, priorities: np.ndarray) -> None:
     """Lists the priorities of all steps, stream by stream."""
     count = 0
     for stream in range(len(rows.cursors)):
-        for position in range(rows.cursors[stream, OLDEST], rows.cursors[stream, NEXT]):
+        for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
             priorities[count] = load_float64(row_at(rows, stream, position), rows.priority)
             count += 1
 
@@ -208,19 +242,18 @@ def count_references(
     """Finds each frame's reference count and size. Returns False if the rows are not sound."""
     for stream in range(len(rows.cursors)):
         cursor = rows.cursors[stream]
-        for position in range(cursor[OLDEST], cursor[NEXT]):
+        for position in range(cursor.oldest, cursor.next):
             row = row_at(rows, stream, position)
             flags, own = load1(row, 0), _own_flags(rows, row)
             if flags != own and flags != own | BEGINS:
                 return False
-            if position > cursor[OPEN_START] and flags & BEGINS:
+            if position > cursor.open_start and flags & BEGINS:
                 return False
-            if position == cursor[OPEN_START] and not flags & BEGINS:
+            if position == cursor.open_start and not flags & BEGINS:
                 return False
-            if position >= cursor[OPEN_START] and flags & IS_BOUNDARY:
+            if position >= cursor.open_start and flags & IS_BOUNDARY:
                 return False
-            for slot in range(rows.slots):
-                frame = frame_in(row, slot)
+            for slot, frame in enumerate(frame_ids(rows, row)):
                 if frame == BLANK:
                     continue
                 if not 0 <= frame < len(sizes) or 0 != sizes[frame] != slot_sizes[slot]:

@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels.jit import nogil_kernel, subroutine
+from replay_tf.core.kernels.stacks import MAX_REFERENCES
 from replay_tf.core.kernels.vectors import (
     LANES,
+    SLACK,
     bytes_at,
     copy16,
     copy128,
@@ -34,11 +36,6 @@ _SAME_PLACE = 2  # One extra byte: the number of a reference.
 _ANYWHERE = 3  # Three extra bytes: an offset in the book.
 
 _MAX_LITERALS, _MAX_RUN = 15, 1023
-MAX_BOOK_BYTES = 1 << 24
-MAX_REFERENCES = 128
-
-# Copies are whole vectors, so this much past a frame, a payload or a book is touched.
-SLACK = 128
 
 CELL = 8  # The encoder keeps a one-byte hash of every CELL bytes of every reference.
 WAYS = 2  # Offsets kept for each hash of a few bytes.
@@ -60,9 +57,8 @@ def _next_shift(word: int, at: int, size: int, shift: int, previous: int) -> tup
     return (given if mode & 2 else kept), (shift if mode else previous)
 
 
-@subroutine
 def decode(payload: Any, book: Any, frame: Any, size: int) -> None:
-    """Decodes a payload that `encode` wrote or `is_valid` passed."""
+    """Decodes a payload that `encode` wrote or `count_invalid` passed."""
     read = at = shift = previous = 0
     while at < size:
         word = load8(payload, read)
@@ -82,7 +78,7 @@ def decode(payload: Any, book: Any, frame: Any, size: int) -> None:
 
 
 @subroutine
-def is_valid(payload: Any, length: int, book_bytes: int, size: int) -> bool:
+def _is_valid(payload: Any, length: int, book_bytes: int, size: int) -> bool:
     """Whether decoding stays inside the payload, the book and the frame, and fills the frame."""
     read = at = shift = previous = 0
     while at < size and read < length:
@@ -95,6 +91,15 @@ def is_valid(payload: Any, length: int, book_bytes: int, size: int) -> bool:
             return False
         at += run
     return at == size and read == length
+
+
+@nogil_kernel
+def count_invalid(sources: np.ndarray, book_bytes: int, size: int) -> int:
+    invalid = 0
+    for source in sources:
+        payload = bytes_at(source.address, source.length + SLACK)
+        invalid += not _is_valid(payload, source.length, book_bytes, size)
+    return invalid
 
 
 @subroutine

@@ -7,12 +7,15 @@ number when the stack axis is last, and the whole frame when it is first.
 from typing import Any
 
 import numpy as np
+from numba import types
 
-from replay_tf.core.kernels import runs
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
+from replay_tf.core.kernels.callbacks import Callbacks
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
 from replay_tf.core.kernels.vectors import (
+    BYTES,
     LANES,
     LINE,
+    SLACK,
     address_of,
     bytes_at,
     copy1,
@@ -30,17 +33,19 @@ from replay_tf.core.kernels.vectors import (
     weave4,
 )
 
-# A source says where a frame's payload is. An ADDRESS of 0 stands for a frame of zeros.
-ADDRESS, LENGTH, BOOK = range(3)
-SOURCE_FIELDS = 3
-RAW = 0  # As a BOOK: the payload is the frame. A negative BOOK names a codec that Python runs.
+# Where a frame's payload is, and its codec's number. With no payload, all three are 0.
+SOURCE = record(address="i8", length="i4", codec="i4")
+RAW = 0  # The number of the codec whose payload is the frame.
 
-# A target says which frames of each sample go to one output array.
-FIRST_TIME, TIMES, FIRST_SLOT, COUNT, SIZE, PIECE, OUTPUT = range(7)
+# Which frames of each sample go to one output array.
+TARGET = record(first_time="i8", times="i8", first_slot="i8", count="i8", size="i8", piece="i8")
 
+HELD_FRAME = record(key="i8", last_use="i8")  # What one place in the scratch space holds.
 SPARE_BYTES = 4 * LANES  # The last bytes of the scratch space hold words between two shuffles.
-_KEY, _STAMP, _PLANE = range(3)  # The rows of the table of what the scratch space holds.
-CACHE_ROWS = 3
+
+MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
+DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
+_decode = DECODERS.caller()
 
 
 @subroutine
@@ -92,115 +97,124 @@ def split(stacks: np.ndarray, frames: np.ndarray, count: int, size: int, piece: 
 
 
 @subroutine
-def _four_planes(cache: Any, first: int, count: int, size: int) -> Any:
+def _four(planes: Any, first: int, count: int, size: int) -> Any:
     return (
-        bytes_at(cache[_PLANE, first], size),
-        bytes_at(cache[_PLANE, first + 1], size),
-        bytes_at(cache[_PLANE, min(first + 2, count - 1)], size),
-        bytes_at(cache[_PLANE, min(first + 3, count - 1)], size),
+        bytes_at(planes[first], size),
+        bytes_at(planes[first + 1], size),
+        bytes_at(planes[min(first + 2, count - 1)], size),
+        bytes_at(planes[min(first + 3, count - 1)], size),
     )
 
 
 @subroutine
-def _weave(stack: Any, cache: Any, count: int, size: int, piece: int, scratch: Any) -> None:
+def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, scratch: Any) -> None:
+    """Interleaves the frames at the addresses in `planes`."""
     if piece != 1 or size < LANES or count == 1:
         for plane in range(count):
-            frame = bytes_at(cache[_PLANE, plane], size)
+            frame = bytes_at(planes[plane], size)
             _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
         return
-    planes = _four_planes(cache, 0, count, size)
+    four = _four(planes, 0, count, size)
     last = size - LANES
     if count == 4:
         for pixel in range(0, last, LANES):
-            weave4(stack, 4 * pixel, planes, pixel)
-        weave4(stack, 4 * last, planes, last)
+            weave4(stack, 4 * pixel, four, pixel)
+        weave4(stack, 4 * last, four, last)
         return
     spare = len(scratch) - SPARE_BYTES
     for step in range(0, size, LANES):
         pixel = min(step, last)
         if count == 3:
-            weave3(stack, 3 * pixel, planes, pixel)
+            weave3(stack, 3 * pixel, four, pixel)
         elif count == 2:
-            weave2(stack, 2 * pixel, planes, pixel)
+            weave2(stack, 2 * pixel, four, pixel)
         else:
             for group in range(0, count, 4):
                 plane = min(group, count - 4)
-                weave4(scratch, spare, _four_planes(cache, plane, count, size), pixel)
+                weave4(scratch, spare, _four(planes, plane, count, size), pixel)
                 for lane in range(LANES):
                     copy4(stack, (pixel + lane) * count + plane, scratch, spare + 4 * lane)
 
 
 @subroutine
-def _decoded(source: Any, size: int, scratch: Any, cache: Any, stamp: int) -> int:
+def _decoded(source: Any, codecs: Any, size: int, scratch: Any, held: Any, now: int) -> int:
     """The address of the frame's bytes, which are decoded unless the scratch space holds them."""
-    address = source[ADDRESS]
-    if address and source[BOOK] == RAW:
+    address = source.address
+    if address and source.codec == RAW:
         return address
     key = address if address else -size
     place = 0
-    for other in range(cache.shape[1]):
-        if cache[_KEY, other] == key:
+    for other in range(len(held)):
+        if held[other].key == key:
             place = other
             break
-        if cache[_STAMP, other] < cache[_STAMP, place]:
+        if held[other].last_use < held[place].last_use:
             place = other
-    room = (len(scratch) - SPARE_BYTES) // cache.shape[1]
-    frame = bytes_at(address_of(scratch) + place * room, size + runs.SLACK)
-    cache[_STAMP, place] = stamp
-    if cache[_KEY, place] != key:
-        cache[_KEY, place] = key
+    room = (len(scratch) - SPARE_BYTES) // len(held)
+    frame = bytes_at(address_of(scratch) + place * room, size + SLACK)
+    held[place].last_use = now
+    if held[place].key != key:
+        held[place].key = key
         if address:
-            payload = bytes_at(address, source[LENGTH] + runs.SLACK)
-            runs.decode(
-                payload, bytes_at(source[BOOK], runs.MAX_BOOK_BYTES + runs.SLACK), frame, size
-            )
+            codec, payload = codecs[source.codec], bytes_at(address, source.length + SLACK)
+            book = bytes_at(codec.book, MAX_BOOK_BYTES + SLACK)
+            _decode(codec.decoder, (payload, book, frame, size))
         else:
-            for at in range(size):
-                frame[at] = 0
+            frame[:size] = 0
     return address_of(frame)
 
 
 @subroutine
 def _prefetch_sample(sources: Any, sample: int) -> None:
     for time in range(min(sources.shape[1], 2)):
-        for slot in range(sources.shape[2]):
-            address = sources[sample, time, slot, ADDRESS]
-            for at in range(0, min(sources[sample, time, slot, LENGTH], 7 * LINE) + LINE, LINE):
-                prefetch(address + at)
+        for source in sources[sample, time]:
+            for at in range(0, min(source.length, 7 * LINE) + LINE, LINE):
+                prefetch(source.address + at)
 
 
 @nogil_kernel
 def rebuild(
     sources: np.ndarray,
+    codecs: np.ndarray,
     targets: np.ndarray,
+    outputs: np.ndarray,
     claimed: np.ndarray,
     scratch: np.ndarray,
-    cache: np.ndarray,
+    held: np.ndarray,
+    planes: np.ndarray,
 ) -> None:
-    """Builds the stacks of sources[sample, time, slot].
+    """Builds the stacks of sources[sample, time, slot], each target's at its address in `outputs`.
 
     Several threads may run this on one batch: each claims its next sample from `claimed`.
     """
-    for place in range(cache.shape[1]):
-        cache[_KEY, place] = cache[_STAMP, place] = 0
-    stamp = 0
+    for place in held:
+        place.key = place.last_use = 0
+    now = 0
     following = fetch_and_add(claimed, 1)
     while following < len(sources):
         sample, following = following, fetch_and_add(claimed, 1)
         if following < len(sources):
             _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
-            for target in targets:
-                row = time - target[FIRST_TIME]
-                if not 0 <= row < target[TIMES]:
+            for target, output in zip(targets, outputs):
+                row, count, size = time - target.first_time, target.count, target.size
+                if not 0 <= row < target.times:
                     continue
-                count, size = target[COUNT], target[SIZE]
                 for plane in range(count):
-                    stamp += 1
-                    source = sources[sample, time, target[FIRST_SLOT] + plane]
-                    cache[_PLANE, plane] = _decoded(source, size, scratch, cache, stamp)
-                start = target[OUTPUT] + (sample * target[TIMES] + row) * count * size
-                _weave(bytes_at(start, count * size), cache, count, size, target[PIECE], scratch)
+                    now += 1
+                    source = sources[sample, time, target.first_slot + plane]
+                    planes[plane] = _decoded(source, codecs, size, scratch, held, now)
+                start = output + (sample * target.times + row) * count * size
+                _weave(bytes_at(start, count * size), planes, count, size, target.piece, scratch)
+
+
+@kernel
+def needs_python(sources: np.ndarray, codecs: np.ndarray) -> bool:
+    """Whether any of the sources has a codec with no compiled decoder."""
+    for source in sources.flat:
+        if source.codec != RAW and not codecs[source.codec].decoder:
+            return True
+    return False
 
 
 @kernel
@@ -210,19 +224,9 @@ def locate_array(array: np.ndarray) -> int:
 
 
 @nogil_kernel
-def pack_payloads(sources: np.ndarray, packed: np.ndarray) -> None:
-    """Copies the payloads of a list of sources into `packed`, end to end."""
+def join_payloads(sources: np.ndarray, joined: np.ndarray) -> None:
+    """Copies the payloads of a list of sources into `joined`, end to end."""
     to = 0
     for source in sources:
-        copy_bytes(packed, to, bytes_at(source[ADDRESS], source[LENGTH]), 0, source[LENGTH])
-        to += source[LENGTH]
-
-
-@nogil_kernel
-def count_invalid(sources: np.ndarray, book_bytes: int, size: int) -> int:
-    """How many of a list of sources could not be decoded safely against a book of that length."""
-    invalid = 0
-    for source in sources:
-        payload = bytes_at(source[ADDRESS], source[LENGTH] + runs.SLACK)
-        invalid += not runs.is_valid(payload, source[LENGTH], book_bytes, size)
-    return invalid
+        copy_bytes(joined, to, bytes_at(source.address, source.length), 0, source.length)
+        to += source.length

@@ -5,27 +5,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.kernels import sums
-from replay_tf.core.kernels.blocks import NEXT, OLDEST, Rows, row_at
-from replay_tf.core.kernels.jit import kernel, subroutine
+from replay_tf.core.kernels.blocks import Rows, row_at
+from replay_tf.core.kernels.jit import kernel, record, subroutine
+from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
-from replay_tf.core.kernels.starts import is_start, settled_end, stream_at
-from replay_tf.core.kernels.vectors import (
-    address_of,
-    load_float64,
-    prefetch,
-)
+from replay_tf.core.kernels.starts import StartRule, is_start, settled_end, stream_at
+from replay_tf.core.kernels.vectors import address_of, load_float64, prefetch
 
 FAN_OUT = 8  # The children of a node fill one cache line.
+RANGE = record(start="i8", stop="i8")
 
 
 class Tree(NamedTuple):
     nodes: np.ndarray  # float64: the leaves, then each level above them; the root is last.
     levels: np.ndarray  # int64: where each level starts in `nodes`.
-    covered: np.ndarray  # int64 [stream, 2]: the range of positions that have their leaves set.
+    covered: Any  # RANGE [stream]: the positions that have their leaves set.
     firsts: np.ndarray  # int64 [stream + 1]: where each stream's leaves start. See `cell_of`.
-    kind: int
-    width: int
+    rule: StartRule
     alpha: float
+
+
+class Cache(NamedTuple):
+    """A value and a tag for each step, in cells like a tree's leaves. They start as zeros."""
+
+    firsts: np.ndarray
+    values: np.ndarray  # float64
+    tags: np.ndarray  # int64. Cells are reused, so a tag should say whose value it is.
 
 
 @subroutine
@@ -36,7 +41,7 @@ def cell_of(firsts: Any, stream: int, position: int) -> int:
 
 @subroutine
 def _mass(rows: Rows, tree: Tree, stream: int, position: int) -> float:
-    if not is_start(rows, stream, position, tree.kind):
+    if not is_start(rows, stream, position, tree.rule):
         return 0.0
     if not rows.priority:
         return 1.0
@@ -71,7 +76,7 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
 @subroutine
 def _fits(rows: Rows, firsts: Any) -> bool:
     for stream in range(len(rows.cursors)):
-        length = rows.cursors[stream, NEXT] - rows.cursors[stream, OLDEST]
+        length = rows.cursors[stream].next - rows.cursors[stream].oldest
         if length > firsts[stream + 1] - firsts[stream]:
             return False
     return True
@@ -92,11 +97,11 @@ def catch_up(rows: Rows, tree: Tree) -> float:
     if not _fits(rows, tree.firsts):
         return -1.0
     for stream in range(len(rows.cursors)):
-        start, stop = tree.covered[stream, 0], tree.covered[stream, 1]
-        oldest, end = rows.cursors[stream, OLDEST], settled_end(rows, stream, tree.kind, tree.width)
+        start, stop = tree.covered[stream].start, tree.covered[stream].stop
+        oldest, end = rows.cursors[stream].oldest, settled_end(rows, stream, tree.rule)
         _set_range(rows, tree, stream, start, min(stop, oldest), False)
         _set_range(rows, tree, stream, max(stop, oldest), end, True)
-        tree.covered[stream, 0], tree.covered[stream, 1] = oldest, end
+        tree.covered[stream].start, tree.covered[stream].stop = oldest, end
     return tree.nodes[len(tree.nodes) - 1]
 
 
@@ -127,9 +132,9 @@ def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
     for sample in range(len(keys)):
         targets[sample] = tree.nodes[keys[sample]] / root
         stream = stream_at(tree.firsts, keys[sample])
-        oldest, first = tree.covered[stream, 0], tree.firsts[stream]
+        oldest, first = tree.covered[stream].start, tree.firsts[stream]
         position = oldest + (keys[sample] - first - oldest) % (tree.firsts[stream + 1] - first)
-        keys[sample] = position * len(tree.covered) + stream
+        keys[sample] = key_of(stream, position, len(tree.covered))
 
 
 @kernel
@@ -137,9 +142,9 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, changed: np.ndarray) -> No
     """Follows new priorities for `keys`. `changed` is scratch space of the same length."""
     count = 0
     for key in keys:
-        position, stream = divmod(key, len(rows.cursors))
-        start = max(tree.covered[stream, 0], rows.cursors[stream, OLDEST])
-        if start <= position < tree.covered[stream, 1]:
+        stream, position = stream_and_position(key, len(rows.cursors))
+        start = max(tree.covered[stream].start, rows.cursors[stream].oldest)
+        if start <= position < tree.covered[stream].stop:
             changed[count] = cell_of(tree.firsts, stream, position)
             tree.nodes[changed[count]] = _mass(rows, tree, stream, position)
             count += 1
@@ -155,8 +160,8 @@ def set_priorities(rows: Rows, keys: np.ndarray, priorities: np.ndarray) -> int:
     """Writes priorities into the rows, in order. Returns how many keys were not stored."""
     ignored = 0
     for number in range(len(keys)):
-        position, stream = divmod(keys[number], len(rows.cursors))
-        if not rows.cursors[stream, OLDEST] <= position < rows.cursors[stream, NEXT]:
+        stream, position = stream_and_position(keys[number], len(rows.cursors))
+        if not rows.cursors[stream].oldest <= position < rows.cursors[stream].next:
             ignored += 1
             continue
         row = row_at(rows, stream, position)

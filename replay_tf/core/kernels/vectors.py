@@ -9,12 +9,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_BYTES = types.Array(types.uint8, 1, "C")
+BYTES = types.Array(types.uint8, 1, "C")
 
 LANES = 32
 LINE = 64  # Bytes in a cache line.
+SLACK = 128  # Copies are whole vectors, so this much past a frame, a payload or a book is touched.
 
 
 def _bytes_type(count: int) -> Any:
@@ -172,7 +174,7 @@ def _weaver(count: int) -> Any:
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             a, b, c, d = (
-                _Access(context, builder, [_BYTES], [plane, arguments[3]]).load(0, LANES)
+                _Access(context, builder, [BYTES], [plane, arguments[3]]).load(0, LANES)
                 for plane in cgutils.unpack_tuple(builder, arguments[2])
             )
             low = builder.shuffle_vector(a, b, _lanes(range(2 * LANES)))
@@ -217,23 +219,23 @@ def address_of(_: Any, array: Any) -> Any:
     return types.int64(array), emit
 
 
-@intrinsic
-def bytes_at(_: Any, address: Any, count: Any) -> Any:
-    """The memory at `address` as a byte array. The caller keeps its owner alive."""
+def _viewer(kind: Any) -> Any:
+    @intrinsic
+    def view(_: Any, address: Any, count: Any) -> Any:
+        """The memory at `address` as an array. The caller keeps its owner alive."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(_BYTES)(context, builder)
-        context.populate_array(
-            array,
-            data=builder.inttoptr(arguments[0], _I8.as_pointer()),
-            shape=[arguments[1]],
-            strides=[_I64(1)],
-            itemsize=_I64(1),
-            meminfo=None,
-        )
-        return array._getvalue()
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            array, size = context.make_array(kind)(context, builder), _I64(kind.dtype.bitwidth // 8)
+            data = builder.inttoptr(arguments[0], array.data.type)
+            populate_array(array, data, [arguments[1]], [size], size, meminfo=None)
+            return array._getvalue()
 
-    return _BYTES(types.int64, types.int64), emit
+        return kind(types.int64, types.int64), emit
+
+    return view
+
+
+bytes_at, int32s_at = _viewer(BYTES), _viewer(types.Array(types.int32, 1, "C", aligned=False))
 
 
 @intrinsic

@@ -2,17 +2,19 @@
 
 import logging
 import math
+from collections.abc import Generator, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.kernels import returns, starts, trees
-from replay_tf.core.kernels.blocks import NEXT, OLDEST
-from replay_tf.core.kernels.trees import FAN_OUT, Tree
+from replay_tf.core.kernels import starts, trees
+from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.kernels.starts import StartRule
+from replay_tf.core.kernels.trees import FAN_OUT, RANGE, Cache, Tree
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
-from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store.step_table import StepTable
 from replay_tf.core.support import limits, memory
+from replay_tf.core.support.saving import Body, Manifest, Part, count_in
 
 _logger = logging.getLogger("replay_tf")
 _SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
@@ -41,49 +43,44 @@ class Distribution:
     A table of None is counted in `bytes_used`, and is built at its next use.
     """
 
-    def __init__(self, steps: StepTable, sampler: Sampler, spans: np.ndarray | None = None) -> None:
+    def __init__(self, steps: StepTable, sampler: Sampler) -> None:
         self._steps = steps
         self._alpha = sampler.alpha if isinstance(sampler, Prioritized) else None
         self._streams = len(steps.rows.cursors)
-        self._trees: dict[tuple[int, int], Tree | None] = {}  # The least recently used first.
-        self._returns: dict[float, tuple[np.ndarray, ...] | None] = {}
-        self._cells = _Cells.of(np.ones(self._streams) if spans is None else spans)
+        self._trees: dict[StartRule, Tree | None] = {}  # The least recently used first.
+        self._caches: dict[Hashable, Cache | None] = {}
+        self._cells = _Cells.of(np.ones(self._streams))
         self._scratch = np.zeros(self._streams + 1, np.int64)
         self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
         self._swept_at = 0
         self._burst_room = 0  # The spare cells that bursts have lately called for.
         self._has_warned = False
 
-    @property
-    def spans(self) -> np.ndarray:
-        """Each stream's cells. They order a tree's leaves, so repeating its draws needs them."""
-        return np.diff(self._cells.firsts)
-
     def bytes_used(self) -> int:
-        if not (self._trees or self._returns):
+        if not (self._trees or self._caches):
             return 0
         firsts, levels = self._cells
         tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
-        return len(self._trees) * tree_bytes + len(self._returns) * 16 * int(firsts[-1])
+        return len(self._trees) * tree_bytes + len(self._caches) * 16 * int(firsts[-1])
 
-    def is_reserved(self, kind: int, width: int, gamma: float | None) -> bool:
+    def is_reserved(self, rule: StartRule, cache_key: Hashable) -> bool:
         """Whether `bytes_used` already counts what drawing such a view takes."""
-        return self._needs_no_tree(kind) or (
-            _tree_key(kind, width) in self._trees
-            and (gamma is None or gamma in self._returns)
+        return self._needs_no_tree(rule) or (
+            rule in self._trees
+            and (cache_key is None or cache_key in self._caches)
             and trees.fits(self._steps.rows, self._cells.firsts)
         )
 
-    def reserve(self, kind: int, width: int, gamma: float | None) -> None:
-        if not self._needs_no_tree(kind):
+    def reserve(self, rule: StartRule, cache_key: Hashable) -> None:
+        if not self._needs_no_tree(rule):
             self._cover_streams()
-            self._use(self._trees, _tree_key(kind, width))
-            if gamma is not None:
-                self._use(self._returns, gamma)
+            self._use(self._trees, rule)
+            if cache_key is not None:
+                self._use(self._caches, cache_key)
 
     def tidy(self) -> None:
         """Forgets the tables that were not used while all the steps were replaced."""
-        added = int(self._steps.rows.cursors[:, NEXT].sum())
+        added = int(self._steps.rows.cursors["next"].sum())
         if added - self._swept_at > len(self._steps):
             self._keep(self._used)
             self._used, self._swept_at = set(), added
@@ -92,42 +89,42 @@ class Distribution:
     def shrink(self, tolerance: float = 1 + _SLACK) -> None:
         """Follows streams that have become shorter, if the tables are so much too large."""
         lengths = self._steps.lengths()
-        for_bursts = np.minimum(self.spans, lengths + min(self._burst_room, _most_room(lengths)))
+        for_bursts = np.minimum(self._spans(), lengths + min(self._burst_room, _most_room(lengths)))
         spans = np.maximum(self._wanted_spans(), for_bursts)
         if self._cells.firsts[-1] > tolerance * spans.sum():
             self._lay_out(spans)
 
     def keep_latest(self) -> None:
         """Forgets the tables of all views but the last."""
-        self._keep({*list(self._trees)[-1:], *list(self._returns)[-1:]})
+        self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:]})
 
-    def mass(self, kind: int, width: int) -> float:
+    def mass(self, rule: StartRule) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
-        if self._needs_no_tree(kind):
-            return float(np.maximum(self._steps.lengths() - width + 1, 0).sum())
-        return self._tree(kind, width)[1]
+        if self._needs_no_tree(rule):
+            return float(np.maximum(self._steps.lengths() - rule.span + 1, 0).sum())
+        return self._tree(rule)[1]
 
-    def draw(
-        self, kind: int, width: int, fractions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray] | None:
+    def draw(self, rule: StartRule, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The keys and probabilities of the starts at `fractions`, which are overwritten."""
         keys = np.empty(len(fractions), np.int64)
-        if self._needs_no_tree(kind):
-            total = starts.draw_windows(self._steps.rows, width, fractions, self._scratch, keys)
+        if self._needs_no_tree(rule):
+            total = starts.draw_windows(
+                self._steps.rows.cursors, rule.span, fractions, self._scratch, keys
+            )
             fractions.fill(1 / (total or 1))
             return (keys, fractions) if total else None
-        tree, total = self._tree(kind, width)
+        tree, total = self._tree(rule)
         if not total:
             return None
         trees.descend(tree, fractions, keys)
         return keys, fractions
 
-    def probabilities(self, kind: int, width: int, keys: np.ndarray) -> np.ndarray:
+    def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
         """For keys that are starts."""
-        if self._needs_no_tree(kind):
-            return np.full(len(keys), 1 / max(self.mass(kind, width), 1))
-        tree, total = self._tree(kind, width)
-        positions, streams = np.divmod(keys, self._streams)
+        if self._needs_no_tree(rule):
+            return np.full(len(keys), 1 / max(self.mass(rule), 1))
+        tree, total = self._tree(rule)
+        streams, positions = stream_and_position(keys, self._streams)
         firsts, ends = tree.firsts[streams], tree.firsts[streams + 1]
         return tree.nodes[firsts + positions % (ends - firsts)] / (total or 1)
 
@@ -141,35 +138,42 @@ class Distribution:
         self._trees = held
         return ignored
 
-    def returns(self, layout: Layout, gamma: float, keys: np.ndarray) -> list[np.ndarray]:
-        """The returns of starts in finished episodes, and whether those were truncated."""
+    def cache(self, key: Hashable) -> Cache:
         self._cover_streams()
         firsts = self._cells.firsts
-        cache = self._returns[gamma] = self._use(self._returns, gamma) or (
-            firsts,
-            memory.lazy_zeros(int(firsts[-1]), np.float64),
-            memory.lazy_zeros(int(firsts[-1]), np.int64),
+        cache = self._caches[key] = self._use(self._caches, key) or Cache(
+            firsts, *(memory.lazy_zeros(int(firsts[-1]), kind) for kind in (np.float64, np.int64))
         )
-        found = [np.empty(len(keys)), np.empty(len(keys), np.bool_)]
-        fields = (layout.number_field(layout.under(name)[0]) for name in ("reward", "discount"))
-        returns.episode_returns(self._steps.rows, *fields, gamma, *cache, keys, *found)
-        return found
+        return cache
+
+    def capture(self) -> Part:
+        """Each stream's span of cells. They order a tree's leaves, and so its draws."""
+        return Part.of(self._spans())
+
+    def read(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
+        if "span" in manifest:  # Format 1 has one for all streams.
+            spans = np.full(self._streams, count_in(manifest, "span"))
+        else:
+            yield (spans := body.array((self._streams,), np.int64, "spans"))
+        self._lay_out(spans.clip(1, self._steps.rows.capacity))
 
     def check_invariants(self) -> None:
         for tree in filter(None, self._trees.values()):
-            fresh = self._new_tree(tree.kind, tree.width)
+            fresh = self._new_tree(tree.rule)
             if min(trees.catch_up(self._steps.rows, one) for one in (tree, fresh)) >= 0:
                 assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
 
-    def _needs_no_tree(self, kind: int) -> bool:
-        return self._alpha is None and kind == starts.WINDOW
+    def _needs_no_tree(self, rule: StartRule) -> bool:
+        return self._alpha is None and not rule.test and not rule.by_episodes
 
-    def _tree(self, kind: int, width: int) -> tuple[Tree, float]:
-        key = _tree_key(kind, width)
-        tree = self._use(self._trees, key)
+    def _spans(self) -> np.ndarray:
+        return np.diff(self._cells.firsts)
+
+    def _tree(self, rule: StartRule) -> tuple[Tree, float]:
+        tree = self._use(self._trees, rule)
         if tree is None or (total := trees.catch_up(self._steps.rows, tree)) < 0:
             self._cover_streams()
-            tree = self._trees[key] = self._new_tree(*key)
+            tree = self._trees[rule] = self._new_tree(rule)
             total = trees.catch_up(self._steps.rows, tree)
         return tree, total
 
@@ -190,12 +194,12 @@ class Distribution:
 
     def _keep(self, keys: set) -> None:
         self._trees = {key: tree for key, tree in self._trees.items() if key in keys}
-        self._returns = {key: cache for key, cache in self._returns.items() if key in keys}
+        self._caches = {key: cache for key, cache in self._caches.items() if key in keys}
 
     def _cover_streams(self) -> None:
         if trees.fits(self._steps.rows, self._cells.firsts):
             return
-        lengths, spans, wanted = self._steps.lengths(), self.spans, self._wanted_spans()
+        lengths, spans, wanted = self._steps.lengths(), self._spans(), self._wanted_spans()
         excess = np.maximum(lengths - spans, 0)
         # Streams take turns to get bursts of steps. If a burst is too small to pay for new tables,
         # every stream gets room for a few, or each turn would have them built again.
@@ -214,21 +218,17 @@ class Distribution:
         return np.minimum(lengths + spare, self._steps.rows.capacity)
 
     def _lay_out(self, spans: np.ndarray) -> None:
-        self._trees, self._returns = dict.fromkeys(self._trees), dict.fromkeys(self._returns)
+        self._trees, self._caches = dict.fromkeys(self._trees), dict.fromkeys(self._caches)
         self._cells = _Cells.of(spans)
 
-    def _new_tree(self, kind: int, width: int) -> Tree:
+    def _new_tree(self, rule: StartRule) -> Tree:
         firsts, levels = self._cells
         nodes = memory.lazy_zeros(int(levels[-1]) + 1, np.float64)
-        covered = self._steps.rows.cursors[:, [OLDEST, OLDEST]].copy()
+        covered = self._steps.rows.cursors["oldest"].repeat(2).view(RANGE)
         alpha = 1.0 if self._alpha is None else self._alpha
-        return Tree(nodes, levels, covered, firsts, kind, width, alpha)
+        return Tree(nodes, levels, covered, firsts, rule, alpha)
 
 
 def _most_room(lengths: np.ndarray) -> int:
     """For each stream. It keeps the tables in proportion to the steps."""
     return int(3 * lengths.mean())
-
-
-def _tree_key(kind: int, width: int) -> tuple[int, int]:
-    return kind, width if kind in (starts.WINDOW, starts.N_STEP) else 0

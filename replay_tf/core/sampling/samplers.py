@@ -58,19 +58,6 @@ def _needs_an_argument(function: Any) -> bool:
 Sampler = Uniform | Prioritized
 
 
-def checked_sampler(sampler: Any) -> Sampler:
-    if not isinstance(sampler, Uniform | Prioritized):
-        raise InvalidArgumentError(
-            f"sampler must be Uniform() or Prioritized(alpha, beta); got {sampler!r}"
-        )
-    return sampler
-
-
-def require_prioritized(is_prioritized: bool, user: str) -> None:
-    if not is_prioritized:
-        raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
-
-
 def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
     """Where along the total mass to draw, as fractions of it, in random order."""
     fractions = random.random(count)

@@ -1,12 +1,14 @@
 """Where the frames of a batch are written."""
 
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
 from replay_tf.core.support import memory
 from replay_tf.core.support.locks import new_lock
 
+Allocate = Callable[[int], np.ndarray]
 _KEPT_SLABS = 8
 
 

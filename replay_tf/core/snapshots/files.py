@@ -2,13 +2,13 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from replay_tf.core.errors import SnapshotError
 from replay_tf.core.snapshots.stream import MAGIC, Loader, Snapshot
-from replay_tf.core.support.file_system import Location, locate
-from replay_tf.core.support.file_system import PathLike as PathLike
+from replay_tf.core.support.file_system import Location, PathLike, locate
+from replay_tf.core.support.saving import Reader
 
 _READ_BYTES = 1 << 22
 
@@ -26,14 +26,14 @@ def write(snapshot: Snapshot, path: PathLike, progress: bool) -> None:
         target.write(counted_chunks())
 
 
-def read(path: PathLike, new_loader: Callable[[int], Loader], progress: bool) -> Any:
+def read(path: PathLike, reader: Reader, progress: bool) -> Any:
     source = locate(path)
     if not source.is_file():
         if source.exists():
             raise SnapshotError(f"{source} is not a file that `save` wrote")
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source.path)
     with source.opened() as (file, size):
-        loader = new_loader(size)
+        loader = Loader(size, reader)
         with _bar("loading", size, progress) as bar:
             while data := file.read(_READ_BYTES):
                 loader.feed(data)

@@ -1,17 +1,24 @@
 """A snapshot as a stream of bytes: header, JSON manifest, body and checksum."""
 
-import dataclasses
 import json
-import math
 import struct
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.support import memory
+from replay_tf.core.support.saving import (
+    MALFORMED,
+    Body,
+    Manifest,
+    Part,
+    Reader,
+    Reading,
+    as_bytes,
+    damaged,
+)
 
 MAGIC = b"REPLAYTF"
 VERSION = 2
@@ -21,27 +28,11 @@ _MAX_MANIFEST_BYTES = 1 << 24
 _COPY_BYTES = 1 << 20
 _NOTHING = memoryview(b"")
 
-# Yields arrays to be filled from the body, in order. It returns a function that runs only once the
-# checksum has held, and that returns the result.
-Reading = Generator[np.ndarray, None, Callable[[], Any]]
-
-
-@dataclasses.dataclass
-class Part:
-    """Some of a body. `chunks` is lazy, and reads only what can no longer change."""
-
-    size: int
-    chunks: Iterable[Any]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Part":
-        return cls(array.nbytes, [array])
-
 
 class Snapshot:
     """The bytes of a snapshot, produced as they are read. It can be read once."""
 
-    def __init__(self, manifest: dict[str, Any], parts: list[Part]) -> None:
+    def __init__(self, manifest: Manifest, parts: list[Part]) -> None:
         text = json.dumps(manifest, allow_nan=False).encode()
         self.size = HEADER.size + len(text) + sum(part.size for part in parts) + CHECKSUM_BYTES
         header = HEADER.pack(MAGIC, VERSION, len(text), self.size, xxhash.xxh3_64_intdigest(text))
@@ -64,26 +55,10 @@ class Snapshot:
         return pieces
 
 
-class Body:
-    """Hands out room for the body's arrays, but never more than the snapshot holds."""
-
-    def __init__(self, size: int) -> None:
-        self.left = size
-
-    def claim(self, size: int, what: str) -> None:
-        if not 0 <= size <= self.left:
-            raise damaged(f"it claims {size:,} bytes of {what}, but only {self.left:,} are left")
-        self.left -= size
-
-    def array(self, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
-        self.claim(math.prod(shape) * np.dtype(dtype).itemsize, what)
-        return memory.lazy_zeros(shape, dtype)
-
-
 class Loader:
     """Reads a snapshot of `size` bytes as they arrive, straight into their final places."""
 
-    def __init__(self, size: int, read: Callable[[dict[str, Any], Body], Reading]) -> None:
+    def __init__(self, size: int, read: Reader) -> None:
         self._checksum = xxhash.xxh3_128()
         self._steps = _parse(size, read, self._checksum)
         self._finish: Callable[[], Any] | None = None
@@ -91,7 +66,7 @@ class Loader:
         self._advance()
 
     def feed(self, data: Any) -> None:
-        data = _as_bytes(data)
+        data = as_bytes(data)
         while data:
             if not self._wanted:
                 raise damaged("it is longer than it says")
@@ -109,37 +84,29 @@ class Loader:
     def _advance(self) -> None:
         try:
             while not self._wanted and self._finish is None:
-                self._wanted = _as_bytes(_as_snapshot_errors(self._steps.__next__))
+                self._wanted = as_bytes(_as_snapshot_errors(self._steps.__next__))
         except StopIteration as stop:
             self._finish = stop.value
 
 
-def damaged(detail: str) -> SnapshotError:
-    return SnapshotError(f"the snapshot is damaged: {detail}")
-
-
-def count_in(manifest: Any, field: str, most: int = 1 << 62) -> int:
-    value = manifest[field]
-    if type(value) is not int or not 0 <= value <= most:
-        raise damaged(f"its {field} is {value!r:.40}")
-    return value
-
-
-def require_kind(manifest: dict[str, Any], kind: str) -> None:
-    if manifest["kind"] != kind:
-        raise SnapshotError(f"the snapshot is of a {manifest['kind']!s:.40}, not of a {kind}")
+def loaded(read: Reader, *pieces: Any) -> Any:
+    """The result of reading a snapshot that is all in memory."""
+    loader = Loader(sum(map(len, pieces)), read)
+    for piece in pieces:
+        loader.feed(piece)
+    return loader.result()
 
 
 def _checksummed(parts: list[Part]) -> Iterator[memoryview]:
     checksum = xxhash.xxh3_128()
     for part in parts:
-        for chunk in filter(None, map(_as_bytes, part.chunks)):
+        for chunk in filter(None, map(as_bytes, part.chunks)):
             checksum.update(chunk)
             yield chunk
     yield memoryview(checksum.digest())
 
 
-def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum: Any) -> Reading:
+def _parse(size: int, read: Reader, checksum: Any) -> Reading:
     if size < HEADER.size + CHECKSUM_BYTES:
         raise SnapshotError(f"the snapshot is truncated: it has only {size} bytes")
     header = np.empty(HEADER.size, np.uint8)
@@ -162,8 +129,7 @@ def _parse(size: int, read: Callable[[dict[str, Any], Body], Reading], checksum:
     if xxhash.xxh3_64_intdigest(text.data) != manifest_hash:
         raise damaged("its manifest fails its checksum")
     finish = yield from read(json.loads(text.tobytes()), body)
-    if body.left:
-        raise damaged(f"{body.left:,} of its bytes are unaccounted for")
+    body.check_finished()
     expected, found = checksum.digest(), np.empty(CHECKSUM_BYTES, np.uint8)
     yield found
     if found.tobytes() != expected:
@@ -179,18 +145,5 @@ def _as_snapshot_errors(step: Callable[[], Any]) -> Any:
         raise
     except InvalidArgumentError as error:
         raise SnapshotError(f"the snapshot cannot be loaded: {error}") from None
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except MALFORMED as error:
         raise damaged(f"{type(error).__name__}: {error!s:.200}") from error
-
-
-def _as_bytes(data: Any) -> memoryview:
-    if isinstance(data, np.ndarray):
-        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
-    return memoryview(data)

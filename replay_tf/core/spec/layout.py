@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
-from replay_tf.core.kernels import returns
+from replay_tf.core.kernels import numbers
 from replay_tf.core.kernels.rows import IDS_OFFSET
+from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
 from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.support import limits
@@ -96,6 +97,7 @@ class Layout:
             self.leaves.append(Leaf(path, spec, storage, depth, f"f{number}", self.slots))
             self.slots += self.leaves[-1].count
         self.step_bytes = sum(leaf.spec.nbytes for leaf in self.leaves)
+        self.sampled_bytes = sum(leaf.sampled_spec.nbytes for leaf in self.leaves)
         self.check_add_size(1)
         self.frame_leaves = [leaf for leaf in self.leaves if not leaf.is_column]
         self.columns = [leaf for leaf in self.leaves if leaf.is_column]
@@ -136,13 +138,13 @@ class Layout:
         fits = spec.dtype.kind in "iu" if field.endswith("step_type") else spec.dtype.kind != "c"
         return leaves[0] if fits and math.prod(spec.shape) == 1 else None
 
-    def number_field(self, leaf: Leaf) -> tuple[int, int, int]:
+    def number_field(self, leaf: Leaf) -> numbers.Field:
         """Where and how a column's first number is stored, as kernels take it."""
         dtype = leaf.spec.dtype
         if is_float(dtype):
-            kind = returns.FLOAT if dtype.kind == "f" else returns.BFLOAT
+            kind = numbers.FLOAT if dtype.kind == "f" else numbers.BFLOAT
         else:
-            kind = returns.SIGNED if dtype.kind == "i" else returns.UNSIGNED
+            kind = numbers.SIGNED if dtype.kind == "i" else numbers.UNSIGNED
         return self.offsets[leaf.path], dtype.itemsize, kind
 
     def require(self, user: str, *fields: str) -> None:
@@ -174,6 +176,12 @@ class Layout:
             "frames": self.frames_argument(),
             "history": self.history,
         }
+
+    @classmethod
+    def described(cls, description: Any, *, known: bool = False) -> "Layout":
+        """With `known`, TF-Agents' classes come back as themselves, which loads TensorFlow."""
+        spec = nests.rebuilt(description["spec"], ArraySpec.described, known=known)
+        return cls(spec, dict(description["frames"]), description["history"])
 
 
 def return_dtype(dtype: np.dtype) -> np.dtype:

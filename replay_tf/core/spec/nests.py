@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.support import known_types, limits
+from replay_tf.core.support import limits, providers
 
 _LEAF, _DICT, _LIST, _TUPLE, _NAMED, _RECORD = "leaf", "dict", "list", "tuple", "named", "record"
 
@@ -172,7 +172,7 @@ def rebuilt(
 ) -> Any:
     """The nest that `Nest.describe` described. No name in it is ever imported.
 
-    With `known`, registered classes come back as themselves, which loads their package.
+    With `known`, classes that we know come back as themselves, which loads their package.
     """
     if "leaf" in description:
         return read_leaf(description["leaf"])
@@ -187,10 +187,19 @@ def rebuilt(
         return collections.OrderedDict(items) if name == "OrderedDict" else items
     if kind in (_LIST, _TUPLE):
         return (list if kind == _LIST else tuple)(items.values())
-    container = known_types.find(package, name) if known else None
+    container = known_type(package, name) if known else None
     if container is None or getattr(container, "_fields", None) != tuple(items):
         container = _namedtuple(package, name, tuple(items))
     return container(*items.values())
+
+
+def known_type(package: str, name: str) -> type | None:
+    """A namedtuple class of another package, if that is one of those we know and is installed."""
+    service = f"types of {package}"
+    try:
+        return providers.load(service).BY_NAME.get(name) if service in providers.modules else None
+    except ImportError:
+        return None
 
 
 def named(path: str) -> str:

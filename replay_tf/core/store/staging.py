@@ -1,11 +1,15 @@
 """Checks a step and copies it into the form that is committed: rows, frames and digests."""
 
+from typing import NamedTuple
+
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from replay_tf.core.compression.codec import StagedFrame
+from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
-from replay_tf.core.kernels.runs import SLACK
+from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.support import memory
@@ -13,19 +17,12 @@ from replay_tf.core.support import memory
 PRIORITY_BYTES = 8
 
 
-class StagedFrame:
-    """A frame's bytes, with SLACK bytes after them, and as much room for its payload."""
+class EncodedSteps(NamedTuple):
+    """Steps of one stream that were staged, hashed and compressed elsewhere."""
 
-    __slots__ = ("address", "data", "payload", "payload_address", "size")
-
-    def __init__(self, data: np.ndarray, payload: np.ndarray) -> None:
-        self.size = len(data)
-        self.data, self.address = data.data, stacks.locate_array(data)
-        self.payload, self.payload_address = payload.data, stacks.locate_array(payload)
-
-    @classmethod
-    def blank(cls, size: int) -> "StagedFrame":
-        return cls(memory.lazy_zeros(size + SLACK)[:size], memory.lazy_zeros(size + SLACK))
+    rows: np.ndarray  # uint8 [time, byte], whose slots hold numbers into the other two.
+    digests: np.ndarray
+    frames: Payloads
 
 
 class Stage:
@@ -55,7 +52,7 @@ class Stage:
         ids[:, added_slots(layout)] = np.arange(len(self.frames)).reshape(count, -1)
         self._digest_bytes = bytearray(16 * len(self.frames))
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
-        self.payloads = np.zeros((len(self.frames), stacks.SOURCE_FIELDS), np.int64)
+        self.sources = np.zeros(len(self.frames), stacks.SOURCE)
 
     def fill(self, values: list) -> None:
         """Takes the leaves of a step, in order."""

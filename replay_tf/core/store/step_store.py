@@ -1,25 +1,24 @@
 """Steps and their frames together, within a capacity and a memory budget."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from replay_tf.core.compression.codec import CodecSet
-from replay_tf.core.compression.copy_runs import LARGEST_BUDGET, Book, largest_book_bytes
+from replay_tf.core.compression.choice import CodecChoice
+from replay_tf.core.compression.codec import Book
+from replay_tf.core.compression.copy_runs import LARGEST_BUDGET, largest_book_bytes
 from replay_tf.core.compression.encoder import FrameEncoder
-from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels import sums
-from replay_tf.core.kernels.index import IDS_ISSUED
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.store import frame_index
 from replay_tf.core.store.frame_store import FrameStore
-from replay_tf.core.store.pages import LARGEST_PAGE
+from replay_tf.core.store.pages import LARGEST_PAGE, PageAllocator
+from replay_tf.core.store.staging import EncodedSteps, frame_ids_in
 from replay_tf.core.store.step_table import StepTable
-from replay_tf.core.support import limits
+from replay_tf.core.support.saving import damaged
 
-_SMALLEST_BUDGET = 1 << 16
 _BUDGET_SHARES = 64  # A page, and a block for every stream, each take at most one share.
 _BOOK_SHARES = 12  # For the books that are being written, and as many for a snapshot's.
 _ACTORS_BOOK_SHARES = 4
@@ -27,77 +26,56 @@ _SPARE_INDEX_SHARES = 3
 _MOST_IN_A_CHUNK = 1 << 16  # Frames that arrive before those that they replace are evicted.
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """What a buffer holds, and how much of it."""
+class StepStore:
+    """Not thread-safe. Its `capacity` is that of one stream."""
 
-    layout: Layout
-    streams: int
-    stream_capacity: int
-    max_bytes: int | None
+    def __init__(
+        self,
+        layout: Layout,
+        streams: int,
+        capacity: int,
+        max_bytes: int | None,
+        prioritized: bool,
+        codecs: CodecChoice,
+        allocator: PageAllocator,
+    ) -> None:
+        def share(most: int, shares: float = 1) -> int:
+            return min(most, int(max_bytes * shares / _BUDGET_SHARES)) if max_bytes else most
 
-    @classmethod
-    def checked(cls, layout: Layout, capacity: Any, num_streams: Any, max_bytes: Any) -> "Shape":
-        streams = limits.whole_number("num_streams", num_streams, 1, limits.MAX_STREAMS)
-        steps = limits.whole_number("capacity", capacity, 1, limits.MAX_CAPACITY)
-        if steps < streams:
-            raise InvalidArgumentError(
-                f"capacity must be at least one step for each of {streams:,} streams; got {steps:,}"
-            )
-        layout.check_add_size(streams)
-        if max_bytes is not None:
-            sampled = sum(leaf.sampled_spec.nbytes for leaf in layout.leaves) + 64 * layout.slots
-            least = _SMALLEST_BUDGET + 4 * streams * (sampled + 256)
-            max_bytes = limits.whole_number("max_bytes", max_bytes, least, 1 << 62)
-        return cls(layout, streams, steps // streams, max_bytes)
-
-    @property
-    def capacity(self) -> int:
-        return self.streams * self.stream_capacity
-
-    def share(self, most: int, shares: float = 1) -> int:
-        """`most` bytes, or so many shares of the budget if that is less."""
-        if self.max_bytes is None:
-            return most
-        return min(most, int(self.max_bytes * shares / _BUDGET_SHARES))
-
-
-class Storage:
-    """Not thread-safe."""
-
-    def __init__(self, shape: Shape, codecs: CodecSet, prioritized: bool) -> None:
-        self.shape = shape
-        sizes = set(shape.layout.slot_sizes().tolist())
-        encoder = FrameEncoder(
-            codecs, shape.share(LARGEST_BUDGET, _BOOK_SHARES / max(len(sizes), 1))
-        )
-        most_frames = (shape.capacity + shape.streams) * shape.layout.slots + _MOST_IN_A_CHUNK
-        page_bytes = shape.share(LARGEST_PAGE)
-        self.frames = FrameStore(encoder, page_bytes, shape.share(most_frames, 2))
-        self.steps = StepTable(
-            shape.layout, shape.streams, shape.stream_capacity, prioritized, page_bytes
-        )
+        self._layout, sizes = layout, set(layout.slot_sizes().tolist())
+        encoder = FrameEncoder(codecs, share(LARGEST_BUDGET, _BOOK_SHARES / max(len(sizes), 1)))
+        most_frames = streams * (capacity + 1) * layout.slots + _MOST_IN_A_CHUNK
+        self.frames = FrameStore(encoder, allocator, share(LARGEST_PAGE), share(most_frames, 2))
+        self.steps = StepTable(layout, streams, capacity, prioritized, share(LARGEST_PAGE))
         # Each stream's actor writes books of its own, for which a small budget has no room.
-        needed = shape.streams * sum(map(largest_book_bytes, sizes))
-        self.takes_actors_books = shape.share(needed, _ACTORS_BOOK_SHARES) == needed
+        needed = streams * sum(map(largest_book_bytes, sizes))
+        self._takes_actors_books = share(needed, _ACTORS_BOOK_SHARES) == needed
 
     def bytes_used(self) -> int:
         return self.frames.bytes_used() + self.steps.bytes_used()
 
+    def adopt(self, steps: EncodedSteps) -> tuple[np.ndarray, np.ndarray, Payloads]:
+        """What `commit` takes, with only the frames that these rows use."""
+        staged = steps.rows[None].copy()
+        ids = frame_ids_in(staged, self._layout)
+        used, ids[ids >= 0] = np.unique(ids[ids >= 0], return_inverse=True)
+        digests, frames = steps.digests[used], steps.frames.at(used)
+        return staged, digests, self.frames.adopt(digests, frames, self._takes_actors_books)
+
     def commit(
-        self, stream: int, staged: np.ndarray, digests: np.ndarray, payloads: np.ndarray
+        self, stream: int, staged: np.ndarray, digests: np.ndarray, sources: np.ndarray
     ) -> tuple[np.ndarray, bool]:
         """Stores staged[stream, time] from `stream` on, all or nothing.
 
         Returns each stream's last key, and whether it is time to call `tidy`.
         """
         keys = np.empty(len(staged), np.int64)
-        arguments = (stream, staged, digests, payloads, keys)
-        if kernels.commit(self.steps.rows, self.frames.holdings.index, *arguments):
+        arguments = (stream, staged, digests, sources, keys)
+        if kernels.commit(self.steps.rows, self.frames.index, *arguments):
             return keys, False
-        self.frames.reserve(payloads)
+        self.frames.reserve(sources)
         self.steps.reserve(slice(stream, stream + len(staged)), staged.shape[1])
-        stored = kernels.commit(self.steps.rows, self.frames.holdings.index, *arguments)
+        stored = kernels.commit(self.steps.rows, self.frames.index, *arguments)
         assert stored, "room was reserved"
         return keys, True
 
@@ -106,18 +84,17 @@ class Storage:
         self.steps.tidy(thoroughly=thoroughly)
         self.frames.tidy(thoroughly=thoroughly)
         if thoroughly and (
-            self.frames.spare_index_bytes()
+            frame_index.spare_bytes(self.frames.index)
             > self.bytes_used() * _SPARE_INDEX_SHARES / _BUDGET_SHARES
         ):
             self.steps.unshare()
-            index = self.frames.holdings.index
-            numbers = np.empty(index.totals[IDS_ISSUED], np.int32)
-            kernels.renumber_frames(self.steps.rows, index, numbers)
+            numbers = np.empty(len(self.frames.identities), np.int32)
+            kernels.renumber_frames(self.steps.rows, self.frames.index, numbers)
             self.frames.shrink_index()
 
     def keep_newest(self, steps: int) -> None:
         """Of each stream."""
-        kernels.evict(self.steps.rows, self.frames.holdings.index, steps)
+        kernels.evict(self.steps.rows, self.frames.index, steps)
         self.tidy(thoroughly=True)
 
     def shed(self, used: int, budget: int, inherited: Sequence[Book]) -> bool:
@@ -137,19 +114,21 @@ class Storage:
             self.keep_newest(max(int(longest * max(share, 0.5)), 1))
         return excess > 0 or longest > 1
 
-    def count_references(self, frame_ids: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """Each frame id's reference count and size by the rows, unless they are unsound."""
-        references, sizes = np.zeros((2, frame_ids), np.int64)
-        slot_sizes = self.shape.layout.slot_sizes()
-        is_sound = kernels.count_references(self.steps.rows, slot_sizes, references, sizes)
-        return (references, sizes) if is_sound else None
+    def verify(self) -> None:
+        """Completes the reading of a snapshot's rows and frames."""
+        self.frames.verify(*self._count_references())
 
     def check_invariants(self) -> None:
         lengths = self.steps.lengths()
-        assert ((0 <= lengths) & (lengths <= self.shape.stream_capacity)).all(), "a wrong length"
-        counted = self.count_references(self.frames.holdings.index.totals[IDS_ISSUED])
-        assert counted is not None, "an unsound row"
-        self.frames.check_invariants(counted[0])
+        assert ((0 <= lengths) & (lengths <= self.steps.rows.capacity)).all(), "a wrong length"
+        self.frames.check_invariants(self._count_references()[0])
         self.steps.check_invariants()
         total = sums.value_of(self.steps.rows.priority_sum)
         assert np.isclose(total, self.steps.priorities().sum(), 1e-9, 0), "a wrong priority sum"
+
+    def _count_references(self) -> np.ndarray:
+        """By the rows: each frame id's reference count, and each one's size."""
+        counted = np.zeros((2, len(self.frames.identities)), np.int64)
+        if not kernels.count_references(self.steps.rows, self._layout.slot_sizes(), *counted):
+            raise damaged("a step is malformed")
+        return counted

@@ -1,18 +1,20 @@
 """The rows of every stream, and the pages that hold them."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 import numpy as np
 
 from replay_tf.core.kernels import blocks, sums
-from replay_tf.core.kernels.blocks import NEXT, OLDEST, OPEN_START, RING, RING_MASK, ROOM_END, Rows
-from replay_tf.core.kernels.index import BASE, FILLED, LIVE, ROOM, filled_bytes
-from replay_tf.core.kernels.rows import read_priorities
+from replay_tf.core.kernels.blocks import CURSOR, Rows
+from replay_tf.core.kernels.index import PAGE, filled_bytes
+from replay_tf.core.kernels.rows import read_priorities, write_priorities
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store import pages
 from replay_tf.core.store.staging import PRIORITY_BYTES
 from replay_tf.core.support import memory
+from replay_tf.core.support.saving import Body, Part, damaged
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 8, 1 << 17
 _ALL_OPEN_BLOCKS = 1 << 23
@@ -40,12 +42,12 @@ class StepTable:
             layout.offsets[field] if layout.scalar(field) else 0
             for field in ("step_type", "next_step_type", "discount")
         )
-        cursors = np.zeros((streams, blocks.CURSOR_FIELDS), np.int64)
-        cursors[:, RING] = np.arange(streams)
+        cursors = np.zeros(streams, CURSOR)
+        cursors["ring"] = np.arange(streams)
         self.rows = Rows(
             cursors=cursors,
             rings=np.zeros(streams, np.int64),
-            pages=np.zeros((1, 4), np.int64),
+            pages=np.zeros(1, PAGE),
             top_priority=np.array([_FIRST_PRIORITY]),
             priority_sum=sums.new_sum(),
             open_page=0,
@@ -60,7 +62,7 @@ class StepTable:
             priority=layout.row_bytes * prioritized,
         )
         self._block_bytes = row_bytes << self.rows.block_shift
-        self._largest_page = largest_page
+        self._largest_page, self._saved_row_bytes = largest_page, layout.row_bytes
         self._pages: dict[int, np.ndarray] = {}  # By address.
         self._reusable: set[int] = set()  # The pages of wide adds that no snapshot holds.
         self._spare = _NO_PAGE
@@ -68,8 +70,20 @@ class StepTable:
     def __len__(self) -> int:
         return int(self.lengths().sum())
 
+    @property
+    def top_priority(self) -> float:
+        """What a step gets that is added without one."""
+        return self.rows.top_priority.item()
+
+    def raise_top_priority(self, least: float) -> None:
+        self.rows.top_priority[0] = max(self.top_priority, least)
+
     def lengths(self) -> np.ndarray:
-        return self.rows.cursors[:, NEXT] - self.rows.cursors[:, OLDEST]
+        return self.rows.cursors["next"] - self.rows.cursors["oldest"]
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each stream, the position of its oldest step, and that of its next."""
+        return self.rows.cursors["oldest"].copy(), self.rows.cursors["next"].copy()
 
     def bytes_used(self) -> int:
         """Counts the open page as far as it is cut into blocks."""
@@ -84,17 +98,17 @@ class StepTable:
         return priorities
 
     def cut(self, streams: slice) -> None:
-        self.rows.cursors[streams, OPEN_START] = self.rows.cursors[streams, NEXT]
+        self.rows.cursors["open_start"][streams] = self.rows.cursors["next"][streams]
 
     def reserve(self, streams: slice, count: int) -> None:
         """Makes room for `count` more rows in each of these streams."""
         shift, cursors = self.rows.block_shift, self.rows.cursors[streams]
-        ends = (cursors[:, NEXT] + count - 1 >> shift) + 1
-        if (ends - (cursors[:, OLDEST] >> shift) > cursors[:, RING_MASK] + 1).any():
+        ends = (cursors["next"] + count - 1 >> shift) + 1
+        if (ends - (cursors["oldest"] >> shift) > cursors["ring_mask"] + 1).any():
             held = self._held_blocks()
-            held[streams] = ends - (cursors[:, OLDEST] >> shift)
+            held[streams] = ends - (cursors["oldest"] >> shift)
             self._divide_rings(_ring_sizes(held))
-        self._reserve_page(int((ends - (cursors[:, ROOM_END] >> shift)).sum()) * self._block_bytes)
+        self._reserve_page(int((ends - (cursors["room_end"] >> shift)).sum()) * self._block_bytes)
 
     def tidy(self, *, thoroughly: bool = False) -> None:
         """Wins back dead space. The blocks of slow streams are moved out of its way."""
@@ -103,7 +117,7 @@ class StepTable:
             page = pages.page_to_empty(self.rows.pages, self.rows.open_page, thoroughly)
             if page is None:
                 break
-            self._reserve_page(int(self.rows.pages[page, LIVE]), page)
+            self._reserve_page(int(self.rows.pages["live"][page]), page)
             blocks.empty_page(self.rows, page)
             self._drop_unused()
         if thoroughly:
@@ -115,28 +129,56 @@ class StepTable:
         """Copies every page, so that rows can be changed under the snapshots that hold them."""
         self._reusable.clear()
         for page in self.rows.pages:
-            if old_address := int(page[BASE]):
-                copy = memory.grown(self._pages[old_address], page[ROOM], page[FILLED])
+            if old_address := int(page["address"]):
+                copy = memory.grown(self._pages[old_address], page["room"], page["filled"])
                 self._pages[address := locate_array(copy)] = copy
-                page[BASE] = address
+                page["address"] = address
                 del self._pages[old_address]
 
-    def read_later(self, width: int) -> Iterator[np.ndarray]:
-        """The first `width` bytes of each row that is stored now, in portions of [row, byte].
+    def read_later(self) -> Iterator[np.ndarray]:
+        """The rows that are stored now, less their priorities, in portions of [row, byte].
 
         They come stream by stream, oldest first, and can be read without a lock.
         """
         self._reusable.clear()
         cursors, rings, table = (array.copy() for array in self.rows[:3])
         frozen = self.rows._replace(cursors=cursors, rings=rings, pages=table)
-        return _read(frozen, len(self), width, [*self._pages.values()])
+        return _read(frozen, len(self), self._saved_row_bytes, [*self._pages.values()])
 
-    def lay_out(self, positions: np.ndarray) -> None:
-        """Gives an unused table blank rows at [stream, (oldest, next, open start)], for `fill`."""
+    def capture(self) -> tuple[Part, Part, Part]:
+        """The streams' positions, the rows, and their priorities."""
+        cursors = self.rows.cursors
+        positions = np.stack([cursors["oldest"], cursors["next"], cursors["open_start"]], axis=1)
+        rows = Part(self._saved_row_bytes * len(self), self.read_later())
+        return Part.of(positions), rows, Part.of(self.priorities())
+
+    def read_positions(self, body: Body) -> Generator[np.ndarray, None, None]:
+        """Into a new table, as is `read_rows` after it."""
+        positions = body.array((len(self.rows.cursors), 3), np.int64, "cursors")
+        yield positions
+        oldest, end, open_start = positions.T
+        is_sound = (0 <= oldest) & (oldest <= end) & (end < (1 << 62) // len(positions))
+        is_sound &= (0 <= open_start) & (open_start <= end) & ((oldest < end) | (open_start == end))
+        if not is_sound.all():
+            raise damaged("a stream's positions are out of range")
+        body.claim(int((end - oldest).sum()) * self._saved_row_bytes, "steps")
+        self.lay_out(oldest, end, open_start)
+
+    def read_rows(self) -> Iterator[np.ndarray]:
+        place = np.zeros(2, np.int64)
+        for portion in _portions(len(self), self._saved_row_bytes):
+            yield portion
+            blocks.transfer(self.rows, place, portion, True)
+
+    def restore_priorities(self, priorities: np.ndarray, top: float) -> None:
+        self.rows.top_priority[0] = top
+        write_priorities(self.rows, priorities)
+
+    def lay_out(self, oldest: Any, end: Any, open_start: Any) -> None:
+        """Gives a new table's streams blank rows at these positions."""
         shift, cursors = self.rows.block_shift, self.rows.cursors
-        oldest, end, _ = positions.T
-        cursors[:, [OLDEST, NEXT, OPEN_START]] = positions
-        cursors[:, ROOM_END] = oldest >> shift << shift
+        cursors["oldest"], cursors["next"], cursors["open_start"] = oldest, end, open_start
+        cursors["room_end"] = oldest >> shift << shift
         counts = ((end - 1 >> shift) + 1 - (oldest >> shift)) * (end > oldest)
         self._divide_rings(_powers_of_two(counts))  # No more than the saved table can have had.
         streams = np.repeat(np.arange(len(counts)), counts)
@@ -149,27 +191,20 @@ class StepTable:
             self._reserve_page(len(part) * self._block_bytes)
             blocks.extend_all(self.rows, part)
 
-    def fill(self, width: int) -> Iterator[np.ndarray]:
-        """Yields arrays to be filled with what `read_later` gave."""
-        place = np.zeros(2, np.int64)
-        for portion in _portions(len(self), width):
-            yield portion
-            blocks.transfer(self.rows, place, portion, True)
-
     def check_invariants(self) -> None:
         rows, held = self.rows, self._held_blocks()
-        assert (held <= rows.cursors[:, RING_MASK] + 1).all(), "a ring is too short"
-        assert held.sum() * self._block_bytes == rows.pages[:, LIVE].sum(), "wrong page totals"
-        assert (rows.pages[:, FILLED] <= rows.pages[:, ROOM]).all(), "a page overflows"
-        assert set(rows.pages[:, BASE].tolist()) <= {0, *self._pages}, "a lost page"
+        assert (held <= rows.cursors["ring_mask"] + 1).all(), "a ring is too short"
+        assert held.sum() * self._block_bytes == rows.pages["live"].sum(), "wrong page totals"
+        assert (rows.pages["filled"] <= rows.pages["room"]).all(), "a page overflows"
+        assert set(rows.pages["address"].tolist()) <= {0, *self._pages}, "a lost page"
 
     def _held_blocks(self) -> np.ndarray:
         shift, cursors = self.rows.block_shift, self.rows.cursors
-        return (cursors[:, ROOM_END] >> shift) - (cursors[:, OLDEST] >> shift)
+        return (cursors["room_end"] >> shift) - (cursors["oldest"] >> shift)
 
     def _divide_rings(self, sizes: np.ndarray) -> None:
         cursors, rings = self.rows.cursors.copy(), memory.lazy_zeros(int(sizes.sum()), np.int64)
-        cursors[:, RING], cursors[:, RING_MASK] = np.cumsum(sizes) - sizes, sizes - 1
+        cursors["ring"], cursors["ring_mask"] = np.cumsum(sizes) - sizes, sizes - 1
         blocks.copy_rings(self.rows, cursors, rings)
         self.rows = self.rows._replace(cursors=cursors, rings=rings)
 
@@ -178,23 +213,21 @@ class StepTable:
         if pages.has_room(table, self.rows.open_page, size, emptied):
             return
         unit = max(size, self._block_bytes)
-        room = (
-            max(pages.page_bytes(int(table[:, LIVE].sum()), self._largest_page) // unit, 1) * unit
-        )
+        room = max(pages.page_bytes(int(table["live"].sum()), self._largest_page) // unit, 1) * unit
         page, self._spare = self._spare, _NO_PAGE
         if len(page) != room:
             page = memory.lazy_zeros(room) if size < _WIDE_ADD_BYTES else memory.bytes_to_fill(room)
         self._pages[address := locate_array(page)] = page
         if size >= _WIDE_ADD_BYTES:
             self._reusable.add(address)
-        number = int(np.argmin(np.append(table[:, ROOM], 0)))
-        table = pages.with_row(table, number, [address, len(page), 0, 0])
+        number = int(np.argmin(np.append(table["room"], 0)))
+        table = pages.with_row(table, number, (address, len(page), 0, 0))
         self.rows = self.rows._replace(pages=table, open_page=number)
 
     def _drop_unused(self) -> None:
         table = self.rows.pages
         table[~pages.pages_in_use(table, self.rows.open_page)] = 0
-        for address in self._pages.keys() - table[:, BASE].tolist():
+        for address in self._pages.keys() - table["address"].tolist():
             page = self._pages.pop(address)
             if address in self._reusable:
                 self._reusable.remove(address)

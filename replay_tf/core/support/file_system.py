@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import dataclasses
-import importlib
 import os
 import pathlib
 import re
@@ -14,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.support import providers
 
 PathLike = str | bytes | os.PathLike
 
@@ -170,8 +170,7 @@ def locate(path: PathLike, folder: Location | None = None) -> Location:
         text = text.removeprefix("file://")
     elif scheme := _SCHEME.match(text):
         if scheme[1] != "/":
-            # By name and only now: the core, and whoever has only local paths, needs no TensorFlow.
-            return importlib.import_module("replay_tf.tf.gfile").located(text)
+            return providers.load("urls").located(text)
         if isinstance(path, pathlib.PurePath):
             raise InvalidArgumentError(
                 f"{text} looks like a URL from which pathlib took a slash; pass it as a string"

@@ -46,9 +46,13 @@ def aligned(array: np.ndarray, size: int, alignment: int = ALIGNMENT) -> np.ndar
     return array[start : start + size]
 
 
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
 def grown(array: np.ndarray, length: int, used: int) -> np.ndarray:
-    larger = lazy_zeros((length, *array.shape[1:]), array.dtype)
-    larger[:used] = array[:used]
+    larger = lazy_zeros(length, array.dtype)
+    larger[:used].view(np.uint8)[:] = array[:used].view(np.uint8)  # Faster than field by field.
     return larger
 
 

@@ -86,7 +86,7 @@ def test_a_million_updates_leave_the_total_exact_and_zeros_undrawn():
         priorities[keys] = 10 ** random.uniform(-8, 8, 500) * (random.random(500) < 0.7)
         buffer.update_priorities(keys, priorities[keys])
         assert priorities[buffer.sample(16)[1].keys].all()
-    total = buffer._core.contents.distribution.mass(0, 1)
+    total = buffer._core.mass(buffer._core.plan(None))
     assert total == pytest.approx(math.fsum(priorities), rel=1e-12)
     check(buffer)
 
@@ -119,12 +119,12 @@ def test_streams_that_get_bursts_in_turn_seldom_rebuild_the_tree(budget, monkeyp
     monkeypatch.setattr(
         Distribution, "_new_tree", lambda *a: visited.append(len(buffer)) or new_tree(*a)
     )
-    encoder = ChunkEncoder(buffer._core.layout, "auto")
+    encoder = ChunkEncoder(buffer._core.options)
     for t in range(64):
         encoder.add([t])
-    burst = ChunkDecoder(buffer._core.layout, buffer._core.codecs).decode(encoder.take())
+    burst = ChunkDecoder(buffer._core.options).decode(encoder.take())
     for turn in range(2000):
-        burst.add_to(buffer._core, turn % 256)
+        buffer._core.add_encoded(turn % 256, burst)
         buffer.sample(1)
     assert sum(visited) < 20 * 64 * 2000
     assert len(buffer) > 0.6 * min(64 * 2000, (budget or math.inf) / (13 + 9.2))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay_tf import ActorHub, ArraySpec, MonteCarlo, NStep, Prioritized, ReplayBuffer
-from replay_tf.core.snapshots import buffers
+from replay_tf.core.snapshots.stream import Snapshot
 from tests.helpers import (
     INT,
     assert_same,
@@ -158,7 +158,7 @@ def test_a_save_under_way_keeps_its_steps_while_the_index_shrinks():
     spec = trajectory_spec(ArraySpec((16, 32), np.uint8))
     steps = [s._replace(observation=frame(t, (16, 32))) for t, s in enumerate(episode([1]) * 900)]
     buffer = filled(ReplayBuffer(spec, 9999, max_bytes=150_000), steps)
-    expected, snapshot = everything(buffer), buffers.capture(buffer._core)
+    expected, snapshot = everything(buffer), Snapshot(*buffer._core.capture())
     for gamma in np.linspace(0, 1, 8):
         buffer.sample(1, MonteCarlo(gamma))
     assert 100 < len(buffer) < 0.6 * len(expected.action)
@@ -169,7 +169,7 @@ def test_wide_adds_reuse_their_memory_but_not_that_of_a_save_under_way():
     spec, streams = ArraySpec((256,), np.float32), 1100
     rows = np.random.default_rng(0).random((9, streams, 256), np.float32)
     buffer = filled(ReplayBuffer(spec, streams, num_streams=streams), rows[:4])
-    snapshot = buffers.capture(buffer._core)
+    snapshot = Snapshot(*buffer._core.capture())
     assert_same(everything(filled(buffer, rows[4:])), rows[8])
     assert_same(everything(restore(buffer, b"".join(snapshot))), rows[3])
 

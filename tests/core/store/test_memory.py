@@ -5,7 +5,6 @@ import pytest
 
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.benchmarks.workloads import Workload
-from replay_tf.core.compression.copy_runs import Book
 from tests.helpers import STACK, assert_same, check, everything, filled, frame, sliding
 
 IMAGE = ArraySpec((48, 48), np.uint8)
@@ -53,7 +52,7 @@ def test_frames_that_recur_for_ever_pin_no_dead_space():
 def test_references_are_renewed_when_the_screens_change_and_freed_with_their_users():
     def books():
         return {
-            s for s in buffer._core.contents.storage.frames.holdings.schemes if isinstance(s, Book)
+            codec.book for codec in buffer._core._state.store.frames._tables.codecs if codec.book
         }
 
     def screens(game, count):

@@ -245,19 +245,19 @@ def test_bad_settings_are_refused_with_their_cause(spec, options, message):
 
 @pytest.mark.parametrize("capacity", [3000, 1260])  # With the second, frames leave meanwhile.
 def test_a_large_index_grows_a_little_at_each_add(capacity, monkeypatch):
-    monkeypatch.setattr("replay_tf.core.store.frame_store._MOST_REBUILT", 100)
+    monkeypatch.setattr("replay_tf.core.store.frame_index._MOST_REBUILT", 100)
     buffer = ReplayBuffer(ArraySpec((2,), np.int64), capacity, frames={"": "whole"})
-    store, sizes, places = buffer._core.contents.storage.frames, [], set()
+    store, sizes, places = buffer._core._state.store.frames, [], set()
     for t in range(4500):
         buffer.add_batch([t, 0] if t % 50 else [0, 0])
         if t > 128:
-            places.add(id(store.holdings.index.places))
-        if size := len(store.holdings.index.next_table):
+            places.add(id(store.index.places))
+        if size := len(store.index.next_table):
             sizes.append(size)
             if t < 1400:
                 check(buffer)
     check(buffer)
-    assert sizes.count(4096) > 50 and len(store.holdings.index.table) >= 4096 and len(places) <= 2
+    assert sizes.count(4096) > 50 and len(store.index.table) >= 4096 and len(places) <= 2
     assert everything(buffer)[:, 0].tolist() == [t * (t % 50 > 0) for t in range(4500)][-capacity:]
 
 
@@ -307,9 +307,10 @@ def test_an_empty_buffer_of_a_million_steps_takes_no_memory_and_no_tensorflow():
     code = """
         import sys, psutil, replay_tf
         from replay_tf.core.buffer import Buffer
+        from replay_tf.core.options import Options
         before = psutil.Process().memory_info().rss
         spec = replay_tf.ArraySpec((84, 84, 4), "uint8")
-        buffer = Buffer(spec, 1_000_000, sampler=replay_tf.Prioritized())
+        buffer = Buffer(Options(spec, 1_000_000, sampler=replay_tf.Prioritized()))
         print(psutil.Process().memory_info().rss - before < 20e6, "tensorflow" in sys.modules)
     """
     assert run_python(code).split() == ["True", "False"]

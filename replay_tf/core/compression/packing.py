@@ -1,0 +1,131 @@
+"""Compressed frames as bytes: the one encoding that snapshots, actors and Ray's shards share.
+
+It is a description of each codec, for a manifest, and then an entry for each frame, the codecs'
+books, and the payloads. Over a connection, the references that have crossed before are left out.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.compression.choice import WITH_BOOKS, CodecChoice
+from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
+from replay_tf.core.compression.copy_runs import CopyRuns
+from replay_tf.core.compression.payloads import Payloads, joined, lay_end_to_end
+from replay_tf.core.kernels.stacks import MAX_BOOK_BYTES, MAX_REFERENCES, SOURCE
+from replay_tf.core.kernels.vectors import SLACK
+from replay_tf.core.support import memory
+from replay_tf.core.support.saving import Body, Part, as_bytes, count_in, damaged
+
+_ENTRY = np.dtype([("length", "<i4"), ("codec", "<i4")])
+_PORTION_BYTES = 1 << 22
+
+
+def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list, list[Part]]:
+    """The codecs' descriptions, and parts of which the last is the payloads.
+
+    Over a connection, `known` says how many references the other end has of each book, by its id.
+    """
+    descriptions: list = []
+    parts = [Part(_ENTRY.itemsize * len(frames.sources), _entries(frames.sources))]
+    for codec in frames.codecs:
+        descriptions.append(None if codec is UNCOMPRESSED else {"codec": codec.name})
+        if book := codec.book:
+            first, count, size = (known or {}).get(book.id, 0), book.count, book.frame_bytes
+            descriptions[-1].update(frame_bytes=size, references=count)
+            if known is not None:
+                descriptions[-1].update(id=book.id, capacity=book.capacity, known=first)
+            parts.append(Part.of(book.array[first * size : count * size]))
+    total = int(frames.sources["length"].sum(dtype=np.int64))
+    return descriptions, [*parts, Part(total, _payloads(frames))]
+
+
+def unpack(
+    descriptions: list,
+    count: int,
+    body: Body,
+    choice: CodecChoice,
+    *,
+    held: dict[str, Codec] | None = None,
+    page_bytes: Callable[[int], int] = lambda total: total,
+    allocate: Callable[[int], np.ndarray] = functools.partial(np.empty, dtype=np.uint8),  # noqa: B008
+) -> Generator[np.ndarray, None, Payloads]:
+    """Reads `count` frames, into arrays of about `page_bytes`. Check them before decoding them.
+
+    Over a connection, `held` has the codecs that have crossed, by their books' ids, and gets more.
+    """
+    entries, codecs, owners = body.array((count,), _ENTRY, "frame table"), [], []
+    yield entries
+    for described in descriptions:
+        codecs.append((yield from _read_codec(described, body, choice, held)))
+    is_usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
+    if entries.view(np.int32).min(initial=0) < 0 or not is_usable[np.r_[0, entries["codec"]]].all():
+        raise damaged("its frame table is out of range")
+    sources, total = memory.lazy_zeros(count, SOURCE), int(entries["length"].sum(dtype=np.int64))
+    sources["length"], sources["codec"] = entries["length"], entries["codec"]
+    body.claim(total, "frames")
+    for portion in _portions(sources, page_bytes(total)):
+        owners.append(allocate(int(portion["length"].sum(dtype=np.int64)) + SLACK))
+        lay_end_to_end(portion, owners[-1])
+        yield owners[-1][:-SLACK]
+    return Payloads(sources, codecs, owners)
+
+
+def unpack_message(
+    descriptions: list, count: int, data: bytes, choice: CodecChoice, held: dict[str, Codec]
+) -> Payloads:
+    """As `unpack`, for parts that are all in `data`."""
+    body, rest = Body(len(data)), memoryview(data)
+    reading = unpack(descriptions, count, body, choice, held=held)
+    try:
+        while True:
+            room = as_bytes(next(reading))
+            room[:], rest = rest[: len(room)], rest[len(room) :]
+    except StopIteration as stop:
+        body.check_finished()
+        return stop.value
+
+
+def _read_codec(
+    described: Any, body: Body, choice: CodecChoice, held: dict[str, Codec] | None
+) -> Generator[np.ndarray, None, Codec]:
+    if described is None:
+        return UNCOMPRESSED
+    if "references" not in described:
+        return choice.named(described["codec"])
+    kind = WITH_BOOKS[described.get("codec", CopyRuns.name)]  # Format 1 does not name it.
+    capacity = count_in(described, "references" if held is None else "capacity", MAX_REFERENCES)
+    size = count_in(described, "frame_bytes", MAX_BOOK_BYTES // capacity)
+    codec: Any = None if held is None else held.get(described["id"])
+    codec = codec or kind(Book(size, capacity, None if held is None else described["id"]))
+    book, count = codec.book, count_in(described, "references", codec.book.capacity)
+    first = 0 if held is None else count_in(described, "known", min(count, book.count))
+    body.claim((count - first) * book.frame_bytes, "reference frames")
+    # Another message in flight may have brought some of them already.
+    yield np.empty((min(count, book.count) - first) * book.frame_bytes, np.uint8)
+    yield book.array[book.nbytes : count * book.frame_bytes]
+    book.count = max(count, book.count)
+    if held is not None:
+        held[book.id] = codec
+    return codec
+
+
+def _entries(sources: np.ndarray) -> Iterator[np.ndarray]:
+    yield sources[["length", "codec"]].astype(_ENTRY)
+
+
+def _payloads(frames: Payloads) -> Iterator[np.ndarray]:
+    """It holds the frames' owners, so that the payloads outlive their eviction."""
+    yield from map(joined, _portions(frames.sources, _PORTION_BYTES))
+
+
+def _portions(sources: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Slices whose payloads take about `size` bytes."""
+    ends, first = np.cumsum(sources["length"], dtype=np.int64), 0
+    while first < len(ends):
+        start = ends[first - 1] if first else 0
+        stop = max(int(np.searchsorted(ends, start + size, "right")), first + 1)
+        yield sources[first:stop]
+        first = stop

@@ -1,0 +1,73 @@
+"""The two things that a public class can wrap, as its `_core`."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.options import Options
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.stats import Stats
+from replay_tf.core.support.saving import Body, Captured, Manifest, Reading
+
+
+@runtime_checkable
+class StepSink(Protocol):
+    """What takes steps, as flat lists of leaves: a `Buffer`, or an actor's end of a stream."""
+
+    layout: Layout
+
+    def one_stream(self, stream: int | None) -> int:
+        """Checks the stream that a writer was given, or chooses one."""
+
+    def add(self, leaves: list, stream: Any = None, priorities: Any = None) -> Any: ...
+
+
+@runtime_checkable
+class BatchSource(Protocol):
+    """What gives batches, as flat lists of arrays: a `Buffer`, or shards on a cluster."""
+
+    options: Options
+    layout: Layout
+    plan: Callable[[Any], BatchPlan]  # Of a view.
+
+    def sample(self, plan: BatchPlan, count: int) -> list[np.ndarray]:
+        """For a `count` that the plan has checked."""
+
+    @staticmethod
+    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list[np.ndarray]]:
+        """A function that samples one batch after another from the source that it is given."""
+
+    def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]: ...
+
+    def update_priorities(self, keys: Any, priorities: Any) -> Any: ...
+
+    def size(self) -> int: ...
+
+    def stats(self) -> Stats: ...
+
+    def clear(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+    def capture(self) -> Captured: ...
+
+    def read(self, manifest: Manifest, body: Body) -> Reading:
+        """Its result is a function that puts what was captured in this source."""
+
+
+def sink_of(target: Any) -> StepSink:
+    return core_of(target, StepSink, "buffer or writer")
+
+
+def source_of(target: Any) -> BatchSource:
+    return core_of(target, BatchSource, "buffer")
+
+
+def core_of(target: Any, kind: type, expected: str) -> Any:
+    core = getattr(target, "_core", target)
+    if not isinstance(core, kind):
+        raise InvalidArgumentError(f"expected a replay_tf {expected}; got {target!r}")
+    return core

@@ -1,0 +1,16 @@
+"""A step's key, from its stream and its position there, and back. For numbers and for arrays."""
+
+from typing import Any
+
+from replay_tf.core.kernels.jit import also_in_kernels
+
+
+@also_in_kernels
+def key_of(stream: Any, position: Any, num_streams: Any) -> Any:
+    return position * num_streams + stream
+
+
+@also_in_kernels
+def stream_and_position(key: Any, num_streams: Any) -> tuple[Any, Any]:
+    position, stream = divmod(key, num_streams)
+    return stream, position

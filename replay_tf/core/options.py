@@ -1,0 +1,162 @@
+"""What a buffer is made with, whichever class its user calls."""
+
+import dataclasses
+from typing import Any
+
+from replay_tf.core.compression import choice
+from replay_tf.core.compression.choice import CodecChoice
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.nests import named
+from replay_tf.core.support import limits
+from replay_tf.core.support.saving import Manifest, misfit
+
+_SMALLEST_BUDGET = 1 << 16
+_SCHEDULE = "schedule"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """Checked when it is made. `ReplayBuffer` documents the fields."""
+
+    data_spec: Any
+    capacity: int  # Rounded down to a multiple of the streams.
+    num_streams: int = 1
+    sampler: Sampler = Uniform()
+    codec: Any = choice.AUTO
+    frames: Any = None
+    history: int | None = None
+    max_bytes: int | None = None
+    rate_limiter: RateLimiter | None = None
+    seed: int | None = None
+    layout: Layout = dataclasses.field(init=False)
+    codecs: CodecChoice = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        layout, budget = Layout(self.data_spec, self.frames, self.history), self.max_bytes
+        streams = limits.whole_number("num_streams", self.num_streams, 1, limits.MAX_STREAMS)
+        steps = limits.whole_number("capacity", self.capacity, 1, limits.MAX_CAPACITY)
+        if steps < streams:
+            raise InvalidArgumentError(
+                f"capacity must be at least one step for each of {streams:,} streams; got {steps:,}"
+            )
+        layout.check_add_size(streams)
+        if budget is not None:
+            least = _SMALLEST_BUDGET + 4 * streams * (
+                layout.sampled_bytes + 64 * layout.slots + 256
+            )
+            budget = limits.whole_number("max_bytes", budget, least, 1 << 62)
+        if not isinstance(self.sampler, Uniform | Prioritized):
+            raise InvalidArgumentError(
+                f"sampler must be Uniform() or Prioritized(alpha, beta); got {self.sampler!r}"
+            )
+        vars(self).update(capacity=steps - steps % streams, num_streams=streams, max_bytes=budget)
+        vars(self).update(layout=layout, codecs=CodecChoice(self.codec))
+
+    def __reduce__(self) -> tuple:
+        given = {**vars(self), "codec": choice.picklable(self.codec)}
+        return Options, tuple(given[field.name] for field in dataclasses.fields(self) if field.init)
+
+    @property
+    def stream_capacity(self) -> int:
+        return self.capacity // self.num_streams
+
+    @property
+    def is_prioritized(self) -> bool:
+        return isinstance(self.sampler, Prioritized)
+
+    def require_prioritized(self, user: str) -> None:
+        if not self.is_prioritized:
+            raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
+
+    def checked_stream(self, stream: Any) -> int:
+        return limits.whole_number("stream", stream, 0, self.num_streams - 1)
+
+    def portable(self) -> "Options":
+        """For an actor or a shard: they unpickle without TensorFlow, and hold no schedule."""
+        return self.described(self.describe(), codec=self.codec, is_bare=True)
+
+    def describe(self) -> Manifest:
+        sampler: Any = None
+        if isinstance(self.sampler, Prioritized):
+            beta = _SCHEDULE if callable(self.sampler.beta) else self.sampler.beta
+            sampler = {"alpha": self.sampler.alpha, "beta": beta}
+        return {
+            "layout": self.layout.describe(),
+            "num_streams": self.num_streams,
+            "capacity": self.capacity,
+            "max_bytes": self.max_bytes,
+            "codec": self.codecs.name,
+            "sampler": sampler,
+            "rate_limiter": self.rate_limiter and dataclasses.asdict(self.rate_limiter),
+        }
+
+    @classmethod
+    def described(
+        cls,
+        manifest: Manifest,
+        *,
+        data_spec: Any = None,
+        codec: Any = None,
+        sampler: Sampler | None = None,
+        is_bare: bool = False,
+    ) -> "Options":
+        """Bare options have no rate limiter, no schedule for beta, and no TF-Agents classes."""
+        stored = Layout.described(manifest["layout"], known=data_spec is None and not is_bare)
+        if data_spec is not None:
+            _check_specs(Layout(data_spec), stored)
+        if codec is None and manifest["codec"] not in choice.BUILT_IN:
+            raise choice.missing_codec(manifest["codec"])
+        limiter = None if is_bare else manifest["rate_limiter"]
+        return cls(
+            stored.data_spec if data_spec is None else data_spec,
+            manifest["capacity"],
+            manifest["num_streams"],
+            _described_sampler(manifest["sampler"], is_bare) if sampler is None else sampler,
+            manifest["codec"] if codec is None else codec,
+            stored.frames_argument(),
+            stored.history,
+            manifest["max_bytes"],
+            None if limiter is None else RateLimiter(**limiter),
+        )
+
+    def check_fit(self, manifest: Manifest) -> None:
+        """Raises unless steps that were saved with those options can be restored with these."""
+        stored = Layout.described(manifest["layout"])
+        _check_specs(self.layout, stored)
+        require_same("num_streams", self.num_streams, manifest["num_streams"])
+        require_same("history", self.layout.history, stored.history)
+        for mine, theirs in zip(self.layout.leaves, stored.leaves):
+            require_same(f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
+
+
+def require_same(what: str, mine: Any, saved: Any) -> None:
+    if mine != saved:
+        raise misfit(f"{what} is {saved!r} in the snapshot, but {mine!r} in the buffer")
+
+
+def _check_specs(ours: Layout, stored: Layout) -> None:
+    mine, theirs = ({leaf.path: leaf.spec for leaf in side.leaves} for side in (ours, stored))
+    for path in {**theirs, **mine}:
+        if mine.get(path) != theirs.get(path):
+            raise misfit(
+                f"{named(path)} is {theirs.get(path, 'missing')} in the snapshot, "
+                f"but {mine.get(path, 'missing')} in the buffer"
+            )
+    if list(mine) != list(theirs):
+        raise misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
+
+
+def _described_sampler(described: Any, is_bare: bool) -> Sampler:
+    if described is None:
+        return Uniform()
+    if described["beta"] != _SCHEDULE:
+        return Prioritized(described["alpha"], described["beta"])
+    if is_bare:
+        return Prioritized(described["alpha"], 0)
+    raise InvalidArgumentError(
+        "its beta was a schedule, which is not saved; pass it again as "
+        f"sampler=Prioritized(alpha={described['alpha']!r}, beta=...)"
+    )

@@ -1,0 +1,1 @@
+"""One class for each view, which says where its items start and what they hold."""

@@ -1,0 +1,113 @@
+"""What a view is, and the outputs that views have in common."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.kernels.blocks import Rows
+from replay_tf.core.kernels.rows import copy_row
+from replay_tf.core.kernels.trees import Cache
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.support import limits
+
+
+class SampleInfo(NamedTuple):
+    """For each item: its start's key, the chance of drawing it, and its importance weight."""
+
+    keys: Any
+    probabilities: Any
+    weights: Any
+
+
+class Rules(NamedTuple):
+    width: int  # How many rows are copied for an item.
+    needs: str  # What the buffer must hold, for an error to say.
+    # A step is judged, for good, once `span` rows from it are stored (0: never for that) or,
+    # with `by_episodes`, once its episode has ended.
+    span: int = 0
+    by_episodes: bool = False
+    setting: int = 0  # Any number that the view's compiled methods need.
+    cache_key: Hashable = None  # If there is one, `look_up` is called with the cache of that name.
+
+
+class Selection(NamedTuple):
+    """All that is read under the lock. The batch is built from it afterwards."""
+
+    keys: np.ndarray
+    probabilities: np.ndarray
+    rows: np.ndarray  # uint8 [sample, time, byte]
+    lengths: np.ndarray  # What `copy_rows` returned.
+    looked_up: list[np.ndarray]
+    frames: Payloads  # [sample, time, slot], for the times whose frames are wanted.
+    batches_drawn: int  # This one included.
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One array of a batch: a leaf at a time or at all times, or else something computed."""
+
+    shape: tuple[int, ...]  # Without the batch axis.
+    dtype: Any
+    leaf: Leaf | None = None
+    time: int | None = None
+    compute: Callable[[Selection], np.ndarray] | None = None
+
+
+class View:
+    """Subclasses are frozen dataclasses. Their static methods are compiled, as kernels are."""
+
+    # A static method `is_start(rows, stream, position, setting)` that judges a step. Without it,
+    # each is a start.
+    is_start: Any = None
+
+    def rules(self) -> Rules:
+        raise NotImplementedError
+
+    def outputs(self, layout: Layout) -> Any:
+        """An item, as a nest of `Output`s. It raises if the layout does not suit the view."""
+        raise NotImplementedError
+
+    @staticmethod
+    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
+        """Fills out[time] with stored rows, or with BLANK frame ids. Returns how many count."""
+        for time in range(len(out)):
+            copy_row(rows, stream, position + time, out[time])
+        return len(out)
+
+    def look_up(
+        self, layout: Layout, rows: Rows, cache: Cache, keys: np.ndarray
+    ) -> list[np.ndarray]:
+        """Arrays for `Selection.looked_up`, found under the lock."""
+        raise NotImplementedError
+
+    def _check_steps(self, field: str) -> None:
+        name = f"{type(self).__name__}'s {field}"
+        steps = limits.whole_number(name, getattr(self, field), 1, limits.MAX_VIEW_STEPS)
+        object.__setattr__(self, field, steps)
+
+    def _check_fraction(self, field: str) -> None:
+        value = limits.real_number(f"{type(self).__name__}'s {field}", getattr(self, field), 0, 1)
+        object.__setattr__(self, field, value)
+
+
+def at_time(leaf: Leaf, time: int) -> Output:
+    return Output(leaf.sampled_spec.shape, leaf.spec.dtype, leaf, time)
+
+
+def at_all_times(layout: Layout, width: int) -> Any:
+    return layout.nest.pack(
+        Output((width, *leaf.sampled_spec.shape), leaf.spec.dtype, leaf) for leaf in layout.leaves
+    )
+
+
+def filled(spec: ArraySpec, value: float) -> Output:
+    def compute(found: Selection) -> np.ndarray:
+        array = np.empty((len(found.keys), *spec.shape), spec.dtype)
+        array.fill(value)
+        return array
+
+    return Output(spec.shape, spec.dtype, compute=compute)

@@ -1,0 +1,60 @@
+"""Whole episodes."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_tf.core.kernels.blocks import Rows
+from replay_tf.core.kernels.rows import (
+    BLANK,
+    IS_FIRST,
+    copy_row,
+    flags_at,
+    frame_ids,
+    has_successor,
+)
+from replay_tf.core.sampling.views.base import Output, Rules, View, at_all_times
+from replay_tf.core.spec.layout import Layout
+
+
+class EpisodeBatch(NamedTuple):
+    trajectory: Any
+    mask: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode(View):
+    """A finished episode, padded with zeros. A longer one gives its first `max_steps` steps."""
+
+    max_steps: int
+
+    def __post_init__(self) -> None:
+        self._check_steps("max_steps")
+
+    def rules(self) -> Rules:
+        needs = "a finished episode whose FIRST step is still stored"
+        return Rules(self.max_steps, needs, by_episodes=True)
+
+    def outputs(self, layout: Layout) -> Any:
+        layout.require("Episode", "step_type")
+        steps = self.max_steps
+        mask = Output(
+            (steps,), bool, compute=lambda found: np.arange(steps) < found.lengths[:, None]
+        )
+        return EpisodeBatch(at_all_times(layout, steps), mask)
+
+    @staticmethod
+    def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
+        return flags_at(rows, stream, position) & IS_FIRST != 0
+
+    @staticmethod
+    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
+        length = 1
+        while length < len(out) and has_successor(rows, stream, position + length - 1):
+            length += 1
+        for time in range(length):
+            copy_row(rows, stream, position + time, out[time])
+        for time in range(length, len(out)):
+            frame_ids(rows, out[time])[:] = BLANK
+        return length
