@@ -1,15 +1,17 @@
 """Reads gin configs as people save and type them, and says in one line what is wrong with one."""
 
 import ast
-import codecs
+import contextlib
 import dataclasses
 import importlib
+import io
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import gin
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
@@ -17,9 +19,11 @@ from replay_tf.core.support.file_system import Location, locate
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
+# cp1256 has cp1252's quotes and no gaps, so a comment in some other encoding does no harm.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1256"]
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
 _BINDING = re.compile(r"\s*([\w./]+\.\w+)\s*=(?!=)\s*(.*)")
-_MACRO = re.compile(r"^\s*(\w+)\s*=", re.MULTILINE)
+_MACRO = re.compile(r"\s*(\w+)\s*=")
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "}
 )
@@ -32,6 +36,7 @@ _GROUPS = {
 _BINDINGS = [
     f"{name}.{field.name}" for name, kind in _KINDS.items() for field in dataclasses.fields(kind)
 ]
+_offered: dict[str, tuple[str, str]] = {}  # By alias: where a text is from, and the text.
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -45,17 +50,19 @@ def shipped_configs() -> dict[str, Path]:
 def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     """From a shipped config's name or a file's path, and then `bindings`."""
     gin.clear_config()
-    _parse_file(_found(config), depth=0)
-    for binding in bindings:
-        if (macro := _MACRO.match(binding)) and macro[1].islower():
-            raise _unknown(f"--gin_param={binding}", macro[1])
-        _parse([_quoted(binding.translate(_TYPOGRAPHY))], f"--gin_param={binding}")
     try:
+        gin.parse_config_file(_offer_file(_found(config), depth=0))
+        for binding in bindings:
+            where = f"--gin_param={binding}".replace("\n", " ")
+            if (macro := _MACRO.match(binding)) and macro[1].islower():
+                raise _unknown(where, macro[1])
+            gin.parse_config_file(_offer([_quoted(binding.translate(_TYPOGRAPHY))], where))
         gin.finalize()  # Checks that every macro has a value.
         groups = {name: make() for name, make in _GROUPS.items()}
     except (ValueError, TypeError) as error:
-        raise InvalidArgumentError(_first_line(error)) from None
+        raise InvalidArgumentError(str(error).strip().partition("\n")[0]) from None
     finally:
+        _offered.clear()
         gin.clear_config()
     # gin makes subclasses, which could not be sent to an actor process.
     return Settings(**{name: _KINDS[name](**vars(group)) for name, group in groups.items()})
@@ -75,53 +82,56 @@ def _found(name: str, folder: Location | None = None) -> Location:
     )
 
 
-def _parse_file(path: Location, depth: int) -> None:
+def _offer_file(path: Location, depth: int) -> str:
     data = path.read_bytes(_MAX_BYTES + 1)
     if depth > _MAX_INCLUDES or len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
-    text = _decoded(data).translate(_TYPOGRAPHY)
-    for name in _MACRO.findall("\n".join(text.splitlines())):
-        if any(binding.endswith(f".{name}") for binding in _BINDINGS) and f"%{name}" not in text:
-            raise _unknown(str(path), name)
+    # Judged as prose, a short config is misread. With no sample, the first encoding that fits wins.
+    matches = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    text = str(matches.best()).translate(_TYPOGRAPHY)
     if not text.strip():
         raise InvalidArgumentError(f"{path} is empty")
     lines = text.splitlines()
-    pending: list[str] = []
     for number, line in enumerate(lines):
         if included := _INCLUDE.fullmatch(line):
-            _parse(pending, str(path))
-            _parse_file(_found(included[2], path.parent), depth + 1)
-            pending = [""] * (number + 1)  # Keeps the line numbers of later errors.
-        else:
-            pending.append(line)
-    _parse(pending, str(path))
+            lines[number] = f"include '{_offer_file(_found(included[2], path.parent), depth + 1)}'"
+        elif (macro := _MACRO.match(line)) and f"%{macro[1]}" not in text:
+            if any(binding.endswith(f".{macro[1]}") for binding in _BINDINGS):
+                raise _unknown(str(path), macro[1])
+    return _offer(lines, str(path))
 
 
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def _parse(lines: list[str], where: str) -> None:
+def _offer(lines: list[str], where: str) -> str:
+    """Returns the alias under which gin can read the lines."""
     for number, line in enumerate(lines):
         if binding := _BINDING.match(line):
             lines[number] = line.lstrip()
             if binding[1] not in _BINDINGS:
                 raise _unknown(where, binding[1])
+    # gin's own readers come first: they would open a real path, and log an unknown package.
+    alias = f"replay_tf/<config {len(_offered)}>"
+    _offered[alias] = where, "\n".join(lines).rstrip("\x1a") + "\n"
+    return alias
+
+
+@gin.config.register_file_reader(_offered.__contains__)
+@contextlib.contextmanager
+def _read_offered(alias: str) -> Iterator[io.StringIO]:
+    where, text = _offered[alias]
     try:
-        gin.parse_config("\n".join(lines).rstrip("\x1a") + "\n")
+        yield io.StringIO(text)
+    except InvalidArgumentError:  # From an included file, which it names.
+        raise
     except SyntaxError as error:
-        text = (error.text or "").strip()
+        text = (error.text or "").strip()[:100]  # A binary file's line can be very long.
         raise InvalidArgumentError(
             f"{where}, line {error.lineno}: cannot read {text!r}; write group.setting = value, "
             "with quotes around text"
         ) from None
     except (ValueError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
-        raise InvalidArgumentError(f"{where}: {_first_line(error)}") from None
+        raise InvalidArgumentError(f"{where}: {error}") from None
 
 
 def _unknown(where: str, name: str) -> InvalidArgumentError:
@@ -142,7 +152,3 @@ def _quoted(binding: str) -> str:
         except (ValueError, SyntaxError):
             return f"{parts[1]} = {value!r}"
     return binding
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

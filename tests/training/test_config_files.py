@@ -1,5 +1,6 @@
 import codecs
 
+import gin
 import pytest
 
 from replay_tf import InvalidArgumentError
@@ -19,6 +20,8 @@ def test_every_shipped_config_loads_by_name(name):
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode("cp1252"),
         TEXT.encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.replace("café", "モジュール名").encode("shift_jis"),
         TEXT.replace("'qbert'", "“qbert”").replace(" = ", "\xa0=\xa0").encode(),
         TEXT.replace("environment", "\tenvironment").rstrip().encode(),
     ],
@@ -29,6 +32,34 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     path.write_bytes(data)
     expected = load_settings("dqn_pong", ["environment.game='qbert'", "network.dense=(7,)"])
     assert load_settings(str(path)) == expected != load_settings("dqn_pong")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("start", ["", "\xa0", "# €5 ½ ©\n", "# coding: cp1252\n"])
+def test_a_short_config_is_not_taken_for_another_encoding(tmp_path, encoding, start):
+    (tmp_path / "short.gin").write_text(f"{start}environment.game='à’", encoding)
+    assert load_settings(str(tmp_path / "short")).environment.game == "à"
+
+
+@pytest.mark.parametrize("data", [b"\xff", b"\x89PNG\r\n", bytes(9999), b"\x81\0" * 9999], ids=len)
+def test_a_binary_file_gets_one_short_line(tmp_path, data):
+    (tmp_path / "bad.gin").write_bytes(data)
+    with pytest.raises(InvalidArgumentError, match=r"^.*bad\.gin.{,500}\Z"):
+        load_settings(str(tmp_path / "bad.gin"))
+
+
+def test_an_include_starts_from_its_file_but_not_in_a_user_s_own_gin(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "base.gin").write_text("train.steps = 11")
+    (tmp_path / "sub/base.gin").write_text("train.steps = 22", "utf-16")
+    (tmp_path / "sub/top.gin").write_text("train.steps = 5\n  include 'base.gin'")
+    assert load_settings("sub/top").train.steps == 22 and not caplog.records
+    with pytest.raises(OSError, match="Unable to open"):
+        gin.parse_config_file("dqn_pong.gin")
+    (tmp_path / "sub/base.gin").write_text("\ntrain.steps 22")
+    with pytest.raises(InvalidArgumentError, match=r"^sub.base\.gin, line 2: .*\Z"):
+        load_settings("sub/top")
 
 
 def test_bindings_work_after_a_shell_has_taken_their_quotes():
@@ -56,6 +87,7 @@ def test_bindings_work_after_a_shell_has_taken_their_quotes():
         ("network.dense = (1,", "bad.gin"),
         ("agent.gamma = %MISSING", "MISSING"),
         ("include 'bad.gin'", "includes itself"),
+        pytest.param("#" * (2**20 + 1), "too large", id="large"),
         ("include 'dqn_pnog.gin'", "did you mean 'dqn_pong'"),
     ],
 )
