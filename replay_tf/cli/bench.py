@@ -12,28 +12,23 @@ from replay_tf.benchmarks import suites
 from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options
 from replay_tf.benchmarks.workloads import GAMES
-from replay_tf.cli.arguments import parse
 from replay_tf.core.errors import nearest
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import local_path
 from replay_tf.training.atari import rom_name
 
 
-def main(arguments: list[str]) -> int:
-    values = flags.FlagValues()
+def define_flags(values: flags.FlagValues) -> None:
     more = ",".join(suites.ENDURANCE)
-    flags.DEFINE_list(
-        "suites", ",".join(suites.USUAL), f"what to run; there are also {more}", values
-    )
-    flags.DEFINE_list("games", ",".join(GAMES), "ALE games", values)
-    flags.DEFINE_float(
-        "scale", 1.0, "of every count of steps; targets hold at 1", flag_values=values
-    )
+    flags.DEFINE_list("suites", list(suites.USUAL), f"what to run; there are also {more}", values)
+    flags.DEFINE_list("games", list(GAMES), "ALE games", values)
+    flags.DEFINE_float("scale", 1.0, "of all counts of steps; targets need 1", flag_values=values)
     flags.DEFINE_bool("reverb", False, "include Reverb, in a loopback-only namespace", values)
     flags.DEFINE_string("output", "bench-results", "the folder for the JSON and the chart", values)
     flags.DEFINE_string("recordings", str(default_folder()), "where frames are cached", values)
-    if parse(values, arguments, __doc__) is None:
-        return 0
+
+
+def run(values: flags.FlagValues) -> None:
     for name in values.suites:
         if name not in suites.SUITES:
             meant = nearest(name, suites.SUITES)
@@ -44,4 +39,3 @@ def main(arguments: list[str]) -> int:
     scale = limits.real_number("--scale", values.scale, 0, 100)
     options = Options(str(local_path(values.recordings)), games, scale, values.reverb)
     print(suites.run(values.suites, options, local_path(values.output)).as_markdown())
-    return 0

@@ -9,7 +9,6 @@ from typing import Any
 
 from absl import flags
 
-from replay_tf.cli.arguments import parse
 from replay_tf.core.support.file_system import locate
 from replay_tf.core.support.limits import readable_bytes
 from replay_tf.inspection import pictures
@@ -18,17 +17,16 @@ from replay_tf.inspection.sources import open_shards
 from replay_tf.training.quiet import held_stderr
 
 
-def main(arguments: list[str]) -> int:
-    values = flags.FlagValues()
+def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "print JSON", values)
     flags.DEFINE_string("png", None, "write a contact sheet of sampled transitions", values)
     flags.DEFINE_string("gif", None, "write an animation of the best episode", values)
     flags.DEFINE_string("name", None, "which buffer, if a checkpoint holds several", values)
-    paths = parse(values, arguments, __doc__, positional=1)
-    if paths is None:
-        return 0
+
+
+def run(values: flags.FlagValues, target: str) -> None:
     with held_stderr():  # A path with a scheme loads TensorFlow.
-        path = locate(paths[0])
+        path = locate(target)
         png, gif = (locate(given) if given else None for given in (values.png, values.gif))
     source, shards = open_shards(path, values.name)
     figures = {"source": source, **figures_of(shards)}
@@ -37,7 +35,6 @@ def main(arguments: list[str]) -> int:
         pictures.write_contact_sheet(shards, png)
     if gif:
         pictures.write_episode_gif(shards, gif)
-    return 0
 
 
 def _table(figures: dict[str, Any]) -> str:
@@ -72,11 +69,7 @@ def _table(figures: dict[str, Any]) -> str:
 
 
 def _spread(spread: dict[str, float] | None) -> str | None:
-    return (
-        None
-        if spread is None
-        else ", ".join(f"{name} {value:,.6g}" for name, value in spread.items())
-    )
+    return ", ".join(f"{name} {value:,.6g}" for name, value in spread.items()) if spread else None
 
 
 def _printable(text: str) -> str:

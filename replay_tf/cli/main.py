@@ -1,9 +1,11 @@
 """Dispatches `replay-tf COMMAND` to the module of that name, which is imported only then."""
 
 import importlib
+import inspect
 import sys
 
 from absl import flags
+from absl.flags import argparse_flags
 
 import replay_tf
 from replay_tf.core.errors import nearest
@@ -20,7 +22,13 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 def main(argv: list[str]) -> int:
     """Runs the command that `argv` names and returns its exit status."""
     if not argv or argv[0] in ("-h", "--help", "help"):
-        print(_usage(), file=sys.stdout if argv else sys.stderr)
+        parser = argparse_flags.ArgumentParser(
+            prog="replay-tf", add_help=False, inherited_absl_flags=None
+        )
+        commands = parser.add_subparsers(metavar="COMMAND [FLAGS]", help="each takes --help")
+        for name, summary in COMMANDS.items():
+            commands.add_parser(name, help=summary, inherited_absl_flags=None)  # type: ignore
+        parser.print_help(sys.stdout if argv else sys.stderr)
         return 0 if argv else _MISUSED
     command, *arguments = argv
     if command not in COMMANDS:
@@ -28,7 +36,7 @@ def main(argv: list[str]) -> int:
         return _fail(f"unknown command {command!r}; did you mean {meant!r}?", _MISUSED)
     quiet_libraries()
     try:
-        return importlib.import_module(f"replay_tf.cli.{command}").main(arguments)
+        _run_command(command, arguments)
     except flags.Error as error:
         return _fail(f"{error} (see replay-tf {command} --help)", _MISUSED)
     except (replay_tf.ReplayError, OSError) as error:
@@ -38,6 +46,7 @@ def main(argv: list[str]) -> int:
         return _FAILED
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)
+    return 0
 
 
 def run() -> None:
@@ -45,9 +54,24 @@ def run() -> None:
     sys.exit(main(sys.argv[1:]))
 
 
-def _usage() -> str:
-    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
-    return f"usage: replay-tf COMMAND [FLAGS]\n\n{commands}\n\nEach command takes --help."
+def _run_command(command: str, arguments: list[str]) -> None:
+    module = importlib.import_module(f"replay_tf.cli.{command}")
+    values = flags.FlagValues()  # Not the global ones, to which libraries add theirs.
+    module.define_flags(values)
+    if {"-h", "--help"}.intersection(arguments):
+        print(module.__doc__, values.get_help(include_special_flags=False), sep="")
+        return
+    try:  # argparse would refuse --json=false, -name=x and --name -x.
+        rest = values([command, *arguments])[1:]
+    except flags.UnrecognizedFlagError as error:
+        meant = nearest(error.flagname, values)
+        raise flags.Error(f"unknown flag --{error.flagname}; did you mean --{meant}?") from None
+    except ValueError as error:  # As for --nojson=1.
+        raise flags.Error(error) from None
+    expected = len(inspect.signature(module.run).parameters) - 1  # Those after `values`.
+    if len(rest) != expected:
+        raise flags.Error(f"expected {expected} argument(s) besides flags; got {rest}")
+    module.run(values, *rest)
 
 
 def _fail(message: str, status: int) -> int:

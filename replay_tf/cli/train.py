@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from replay_tf.cli.arguments import parse
 from replay_tf.core.support.file_system import Location, locate
 from replay_tf.core.support.limits import readable_bytes
 from replay_tf.tf.legacy_keras import prefer_keras_2
@@ -27,17 +26,15 @@ if TYPE_CHECKING:
     from replay_tf.training.run import Outcome
 
 
-def main(arguments: list[str]) -> int:
-    values = flags.FlagValues()
+def define_flags(values: flags.FlagValues) -> None:
     names = ", ".join(shipped_configs())
     flags.DEFINE_string("config", None, f"a gin file, or one of {names}", values, required=True)
     flags.DEFINE_string("root_dir", None, "the run's folder", values, required=True)
     flags.DEFINE_string("steps", None, "the run's total of environment steps", values)
-    flags.DEFINE_multi_string(
-        "gin_param", [], "a binding such as environment.game=breakout", values
-    )
-    if parse(values, arguments, __doc__) is None:
-        return 0
+    flags.DEFINE_multi_string("gin_param", [], "a binding, such as environment.game=qbert", values)
+
+
+def run(values: flags.FlagValues) -> None:
     total = [] if values.steps is None else [f"train.steps = {values.steps.replace(',', '')}"]
     prefer_keras_2()
     with held_stderr():  # A path with a scheme is enough to load TensorFlow.
@@ -48,11 +45,10 @@ def main(arguments: list[str]) -> int:
         from replay_tf.training.run import Run
     quiet_loggers()
     with connected(settings.actors):
-        run = Run(settings, root)
+        training = Run(settings, root)
         with _stopping_on_signals() as stop:
-            outcome = run.train(stop)
+            outcome = training.train(stop)
     print(_report(outcome, root, stop.is_set()))
-    return 0
 
 
 @contextlib.contextmanager
