@@ -39,16 +39,14 @@ class _Watch:
         """Does nothing off the main thread, or if the program has its own wakeup socket."""
         if self._sockets or threading.current_thread() is not threading.main_thread():
             return
+        if (theirs := signal.set_wakeup_fd(-1)) != -1:
+            signal.set_wakeup_fd(theirs)
+            return
         sockets = socket.socketpair()
         for end in sockets:
             end.setblocking(False)
-        theirs = signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
-        if theirs == -1:
-            self._sockets = sockets
-        else:
-            signal.set_wakeup_fd(theirs)
-            for end in sockets:
-                end.close()
+        signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
+        self._sockets = sockets
 
     def forget_signals(self) -> None:
         self._has_signal()

@@ -1,4 +1,5 @@
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -6,6 +7,7 @@ import time
 import pytest
 
 from replay_tf import Prioritized, RateLimiter, ReplayBuffer
+from replay_tf.tf import interrupts
 from tests.helpers import STACK, python, run_python, signalled_everywhere, sliding
 
 PREFETCHING = """
@@ -57,6 +59,16 @@ def test_ctrl_c_arrives_as_itself_wherever_in_a_batch_it_lands(options):
     assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
     assert (next(iterator)[0].numpy() == sliding(0)).all()
     buffer._core.check_invariants()
+
+
+def test_a_program_keeps_its_own_wakeup_socket():
+    with socket.socket() as own:
+        own.setblocking(False)
+        usual = signal.set_wakeup_fd(own.fileno())
+        try:
+            interrupts._Watch().start()
+        finally:
+            assert signal.set_wakeup_fd(usual) == own.fileno()
 
 
 def test_a_handler_s_exit_status_is_kept_unless_tensorflow_discards_it():
