@@ -44,38 +44,30 @@ if TYPE_CHECKING:
     from replay_tf.tf.replay_buffer import ReplayBuffer as ReplayBuffer
     from replay_tf.tf.summaries import write_summaries as write_summaries
 
-_MODULE_OF = {
-    "ActorHub": "actors.hub",
-    "ArraySpec": "core.spec.arrays",
-    "ClosedError": "core.errors",
-    "Collector": "collect.collector",
-    "Episode": "core.sampling.views.episode",
-    "FrameBuffer": "tf.frame_buffer",
-    "GymnasiumWriter": "collect.gymnasium_writer",
-    "InvalidArgumentError": "core.errors",
-    "InvalidStepError": "core.errors",
-    "MonteCarlo": "core.sampling.views.monte_carlo",
-    "NStep": "core.sampling.views.n_step",
-    "NotEnoughDataError": "core.errors",
-    "Observer": "agents.learner",
-    "Prioritized": "core.sampling.samplers",
-    "PyHashedReplayBuffer": "agents.py_hashed",
-    "RateLimiter": "core.limiter",
-    "RayReplayBuffer": "actors.ray.buffer",
-    "ReplayBuffer": "tf.replay_buffer",
-    "ReplayError": "core.errors",
-    "ReplayTimeoutError": "core.errors",
-    "SampleInfo": "core.sampling.views.base",
-    "SnapshotError": "core.errors",
-    "Step": "core.sampling.views.windows",
-    "TFHashedReplayBuffer": "agents.tf_hashed",
-    "Uniform": "core.sampling.samplers",
-    "Window": "core.sampling.views.windows",
-    "gymnasium_spec": "collect.gymnasium_writer",
-    "import_checkpoint": "agents.importer",
-    "learner_arguments": "agents.learner",
-    "write_summaries": "tf.summaries",
+_NAMES_IN = {
+    "actors.hub": "ActorHub",
+    "actors.ray.buffer": "RayReplayBuffer",
+    "agents.importer": "import_checkpoint",
+    "agents.learner": "Observer learner_arguments",
+    "agents.py_hashed": "PyHashedReplayBuffer",
+    "agents.tf_hashed": "TFHashedReplayBuffer",
+    "collect.collector": "Collector",
+    "collect.gymnasium_writer": "GymnasiumWriter gymnasium_spec",
+    "core.errors": "ClosedError InvalidArgumentError InvalidStepError NotEnoughDataError "
+    "ReplayError ReplayTimeoutError SnapshotError",
+    "core.limiter": "RateLimiter",
+    "core.sampling.samplers": "Prioritized Uniform",
+    "core.sampling.views.base": "SampleInfo",
+    "core.sampling.views.episode": "Episode",
+    "core.sampling.views.monte_carlo": "MonteCarlo",
+    "core.sampling.views.n_step": "NStep",
+    "core.sampling.views.windows": "Step Window",
+    "core.spec.arrays": "ArraySpec",
+    "tf.frame_buffer": "FrameBuffer",
+    "tf.replay_buffer": "ReplayBuffer",
+    "tf.summaries": "write_summaries",
 }
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names.split()}
 
 # The names that need a package which may be absent. Using one then raises a helpful ImportError.
 _PACKAGE_FOR = {
@@ -87,20 +79,14 @@ _PACKAGE_FOR = {
 
 __all__ = [name for name in _MODULE_OF if name not in _PACKAGE_FOR]
 
-_providers.modules.update(
-    {
-        "urls": "replay_tf.tf.gfile",
-        "time step loops": "replay_tf.agents.time_step_loop",
-        "types of tf_agents": "replay_tf.agents.types",
-    }
-)
+_providers.modules["urls"] = "replay_tf.tf.gfile"
+_providers.modules["time step loops"] = "replay_tf.agents.time_step_loop"
+_providers.modules["types of tf_agents"] = "replay_tf.agents.types"
 
 # The other classes that users are handed, and so may have pickled.
 _HOME_OF = {
     **_MODULE_OF,
-    **dict.fromkeys(
-        ["Trajectory", "Transition", "TimeStep", "PolicyStep"], "core.spec.trajectories"
-    ),
+    **dict.fromkeys("Trajectory Transition TimeStep PolicyStep".split(), "core.spec.trajectories"),
     "EpisodeBatch": "core.sampling.views.episode",
     "MonteCarloBatch": "core.sampling.views.monte_carlo",
     "Stats": "core.stats",
@@ -113,7 +99,7 @@ def _load(name: str, homes: dict[str, str] = _HOME_OF) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
 
 
-# Version 0.1 had those classes in these modules, which its pickles name.
+# Older pickles look for those classes in these modules.
 for _old in (f"{__name__}.core.{name}" for name in ("contents", "samplers", "specs", "views")):
     vars(sys.modules.setdefault(_old, types.ModuleType(_old)))["__getattr__"] = _load
 

@@ -20,15 +20,8 @@ from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.kernels.rows import CARRIED, TOP_PRIORITY
 from replay_tf.core.options import Options
-from replay_tf.core.spec.layout import Layout
-from replay_tf.core.store.staging import (
-    PRIORITY_BYTES,
-    EncodedSteps,
-    Stage,
-    added_slots,
-    frame_ids_in,
-    priorities_in,
-)
+from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
+from replay_tf.core.store.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import MALFORMED, as_bytes
 
@@ -63,7 +56,6 @@ class ChunkEncoder:
         self._stage = Stage(layout, 1)
         self._encoder = FrameEncoder(options.codecs)
         self._compressor = zstandard.ZstdCompressor(level=1)
-        self._slots = added_slots(layout)
         self._sent = _Recent(layout)
         self._known: dict[str, int] = {}  # How many references of each open book have crossed.
         self._rows: list[bytes] = []
@@ -96,11 +88,12 @@ class ChunkEncoder:
 
     def take(self) -> bytes:
         """The steps added since the last call, as one chunk."""
-        used = self._used[: len(self._rows) * len(self._slots)]
+        slots = self._layout.added_slots
+        used = self._used[: len(self._rows) * len(slots)]
         numbers = {digest: number for number, digest in enumerate(dict.fromkeys(used))}
         rows = np.frombuffer(bytearray().join(self._rows), np.uint8).reshape(len(self._rows), -1)
         ids = np.array([numbers[digest] for digest in used], np.int32)
-        frame_ids_in(rows, self._layout)[:, self._slots] = ids.reshape(len(rows), len(self._slots))
+        frame_ids_in(rows, self._layout)[:, slots] = ids.reshape(len(rows), len(slots))
         frames = Payloads.of([self._new.get(digest, (b"", UNCOMPRESSED)) for digest in numbers])
         codecs, parts = packing.pack(frames, self._known)
         self._known |= {codec.book.id: codec.book.count for codec in frames.codecs if codec.book}
@@ -122,9 +115,8 @@ class ChunkDecoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._slots = added_slots(layout)
-        self._carried = np.setdiff1d(np.arange(layout.slots), self._slots)
-        self._sizes = layout.slot_sizes()[self._slots]
+        self._carried = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
+        self._sizes = layout.slot_sizes()[layout.added_slots]
         self._choice = options.codecs
         self._decompressor = zstandard.ZstdDecompressor()
         self._held: dict[str, Codec] = {}
@@ -155,7 +147,7 @@ class ChunkDecoder:
 
     def _checked(self, steps: EncodedSteps) -> EncodedSteps:
         ids, priorities = frame_ids_in(steps.rows, self._layout), priorities_in(steps.rows)
-        added, frames = ids[:, self._slots], steps.frames
+        added, frames = ids[:, self._layout.added_slots], steps.frames
         sizes = np.zeros(len(frames.sources), np.int64)
         sizes[added] = self._sizes
         is_priority = (0 <= priorities) & (priorities <= limits.MAX_PRIORITY)

@@ -1,7 +1,6 @@
 """The learner's end of the streams that actor processes on this machine write."""
 
 import contextlib
-import logging
 import threading
 import time
 from typing import Any
@@ -10,10 +9,9 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.sockets import STORED, Channel, HubRoute, Listener
 from replay_tf.actors.writers import Writer
 from replay_tf.core.buffer import buffer_of
-from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
+from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.support import limits
 
-_logger = logging.getLogger("replay_tf")
 _GREETING_SECONDS = 10.0
 
 
@@ -83,7 +81,7 @@ class ActorHub:
             try:
                 channel = self._listener.accept(_GREETING_SECONDS)
             except OSError as error:  # Out of file descriptors, say, until a writer leaves.
-                _logger.warning("The hub cannot accept a writer: %s", error)
+                logger.warning("The hub cannot accept a writer: %s", error)
                 time.sleep(1)
                 continue
             if channel:
@@ -91,9 +89,7 @@ class ActorHub:
                 with self._lock:
                     self._sessions.add(session)
                 name = "replay_tf-writer"
-                threading.Thread(
-                    target=self._serve, args=(session,), name=name, daemon=True
-                ).start()
+                threading.Thread(None, self._serve, name, (session,), daemon=True).start()
 
     def _serve(self, session: _Session) -> None:
         channel = session.channel
@@ -104,7 +100,7 @@ class ActorHub:
         except (ReplayError, MemoryError) as error:
             session.ending = str(error) or type(error).__name__
             if not isinstance(error, ClosedError):
-                _logger.warning("The hub dropped a writer: %s", session.ending)
+                logger.warning("The hub dropped a writer: %s", session.ending)
         except OSError:
             pass  # The writer has gone, or the hub is ending the session.
         finally:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +9,11 @@ import numpy as np
 
 from replay_tf.agents.pickles import read_frames
 from replay_tf.core.buffer import Buffer, buffer_of
-from replay_tf.core.errors import SnapshotError
+from replay_tf.core.errors import SnapshotError, warn_if_left_out
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.spec.nests import named
 from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.checkpoint_files import CheckpointFile, Node
-
-_logger = logging.getLogger("replay_tf")
 
 
 @dataclasses.dataclass
@@ -35,12 +32,7 @@ def import_checkpoint(path: PathLike, buffer: Any, *, name: str | None = None) -
     node = CheckpointFile(path).find(_is_buffer, "TF-Agents buffer", name)
     saved = _tf_buffer(node, core) if "_last_id" in node.children else _python_buffer(node, core)
     kept = saved.rows[-core.options.stream_capacity :]
-    if len(kept) < len(saved.rows):
-        _logger.warning(
-            "The checkpoint holds %d steps, more than the buffer has room for; kept the newest %d.",
-            saved.rows.size,
-            kept.size,
-        )
+    warn_if_left_out("checkpoint", saved.rows.size, kept.size)
     with core.prefill():
         core.cut()
         for rows in kept:

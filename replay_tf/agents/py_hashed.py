@@ -1,7 +1,6 @@
 """The drop-in for TF-Agents' `PyHashedReplayBuffer` and `PyUniformReplayBuffer`."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import Request, request_of
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import NotEnoughDataError
+from replay_tf.core.errors import NotEnoughDataError, logger
 from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.slabs import Allocate, fresh_slab
@@ -22,7 +21,6 @@ from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
-_logger = logging.getLogger("replay_tf")
 _adds = LenientAdds(broadcasts=True)
 
 
@@ -52,7 +50,7 @@ class _Sampler:
     def _zeros(self, core: Buffer, request: Request) -> list[np.ndarray]:
         if not self._has_warned:
             self._has_warned = True
-            _logger.warning("The replay buffer is empty: giving zeros, marked as LAST steps.")
+            logger.warning("The replay buffer is empty: giving zeros, marked as LAST steps.")
         return [
             np.full(shape, LAST if leaf.path.endswith("step_type") else 0, dtype)
             for leaf, (shape, dtype) in zip(core.layout.leaves, request.outputs())
@@ -80,9 +78,8 @@ class PyHashedReplayBuffer(DropIn):
         max_bytes: int | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
-            Options(data_spec, capacity, codec=codec, frames=frames, max_bytes=max_bytes, seed=seed)
-        )
+        given = {"codec": codec, "frames": frames, "max_bytes": max_bytes, "seed": seed}
+        super().__init__(Options(data_spec, capacity, **given))
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
         self._sample = _Sampler()
 
@@ -137,7 +134,7 @@ class PyHashedReplayBuffer(DropIn):
             return _adds.op(core, leaves)
         keys = _adds.add(core, leaves)
         if self._log_interval and keys[0] % self._log_interval == 0:
-            _logger.info("Effective Replay buffer frame count: %d", self.stats().unique_frames)
+            logger.info("Effective Replay buffer frame count: %d", self.stats().unique_frames)
         return None
 
     @unconverted

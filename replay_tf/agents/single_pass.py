@@ -82,9 +82,8 @@ class SinglePass:
     def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
         first, count, start, length = part.tolist()
         streams = _range(first, first + count)
-        arrays = core.get(
-            core.plan(Window(length)), key_of(streams, start, core.options.num_streams)
-        )
+        keys = key_of(streams, start, core.options.num_streams)
+        arrays = core.get(core.plan(Window(length)), keys)
         ids = streams[:, None] * core.options.stream_capacity + _range(start, start + length)
         arrays = [*arrays[: len(self._request.specs)], ids]
         return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])

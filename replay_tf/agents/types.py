@@ -1,13 +1,5 @@
 """The classes of TF-Agents that views return and that `load` gives back."""
 
-from tf_agents.trajectories import policy_step, time_step, trajectory
+from tf_agents.trajectories import PolicyStep, TimeStep, Trajectory, Transition
 
-BY_NAME: dict[str, type] = {
-    kind.__name__: kind
-    for kind in (
-        trajectory.Trajectory,
-        trajectory.Transition,
-        time_step.TimeStep,
-        policy_step.PolicyStep,
-    )
-}
+BY_NAME = {kind.__name__: kind for kind in (Trajectory, Transition, TimeStep, PolicyStep)}

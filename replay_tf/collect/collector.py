@@ -3,15 +3,14 @@
 import collections
 import statistics
 import threading
-import time
 from typing import Any
 
 from tqdm import tqdm
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
 from replay_tf.collect.loops import EnvironmentLoop, GymnasiumLoop
+from replay_tf.core import errors
 from replay_tf.core.buffer import buffer_of
-from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, ReplayTimeoutError
 from replay_tf.core.support import limits, providers
 
 _RECENT_GAMES = 100
@@ -42,7 +41,7 @@ class Collector:
             writer = GymnasiumWriter(buffer, stream, **preprocessing)
             self._loop = GymnasiumLoop(writer, environment, policy)
         else:
-            raise InvalidArgumentError(
+            raise errors.InvalidArgumentError(
                 "Collector takes a Gymnasium environment and a function, or a PyEnvironment and a "
                 f"PyPolicy without preprocessing; got {environment!r} and {policy!r}"
             )
@@ -64,14 +63,15 @@ class Collector:
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        self._join()
         if kind is None:
-            self._raise_failure()
+            self.stop()
+        else:
+            self._join()
 
     def warm_up(self, steps: int, *, progress: bool = True) -> None:
         """Plays on the calling thread, past the rate limiter. Call it before `start`."""
         if self._thread:
-            raise InvalidArgumentError("warm_up must come before start, or after stop")
+            raise errors.InvalidArgumentError("warm_up must come before start, or after stop")
         count = limits.whole_number("steps", steps, 0, limits.MAX_CAPACITY)
         with self._core.prefill():
             for _ in tqdm(range(count), "warm-up", unit="step", disable=not progress):
@@ -80,15 +80,14 @@ class Collector:
     def start(self) -> None:
         if self._thread is None:
             self._is_stopping = False
-            self._thread = threading.Thread(
-                target=self._run, name="replay_tf-collector", daemon=True
-            )
+            self._thread = threading.Thread(None, self._run, "replay_tf-collector", daemon=True)
             self._thread.start()
 
     def stop(self) -> None:
         """Finishes the step that is under way. The buffer stays open."""
         self._join()
-        self._raise_failure()
+        if self._failure:
+            raise errors.collection_failure(self._failure) from self._failure
 
     def _step(self) -> None:
         score = self._loop.step()
@@ -103,7 +102,7 @@ class Collector:
             with self._core.patient(lambda: self._is_stopping):
                 while not self._is_stopping:
                     self._step()
-        except ClosedError:
+        except errors.ClosedError:
             pass
         except BaseException as error:
             self._failure = error
@@ -112,15 +111,9 @@ class Collector:
     def _join(self) -> None:
         if self._thread:
             self._is_stopping = True
-            started = time.monotonic()
             self._core.wake()
             self._thread.join(_STOP_SECONDS)
             if self._thread.is_alive():
-                waited = time.monotonic() - started
-                raise ReplayTimeoutError(f"the environment or the policy is stuck: {waited:.0f} s")
+                stuck = f"the environment or the policy is stuck: {_STOP_SECONDS:.0f} s"
+                raise errors.ReplayTimeoutError(stuck)
             self._thread = None
-
-    def _raise_failure(self) -> None:
-        if self._failure:
-            kind = type(self._failure).__name__
-            raise ReplayError(f"collection failed: {kind}: {self._failure}") from self._failure

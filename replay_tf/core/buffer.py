@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
+from replay_tf.core import errors
 from replay_tf.core.interfaces import BatchSource, StepSink, core_of
 from replay_tf.core.kernels.keys import key_of
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
@@ -30,7 +29,6 @@ from replay_tf.core.support.locks import new_lock
 from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, require_kind
 
 SNAPSHOT_KIND = "replay buffer"
-_logger = logging.getLogger("replay_tf")
 _STEPS_BEFORE_SHARING_HINT = 4000
 _Result = TypeVar("_Result")
 
@@ -80,19 +78,17 @@ class Buffer(StepSink, BatchSource):
 
     def add_encoded(self, stream: int, steps: EncodedSteps) -> None:
         """In as many turns as the rate limiter calls for."""
-        while count := len(rows := steps.rows):
+        while count := len(steps.rows):
             self._check_open()
             counted = 0
             if self._throttle:
                 count, counted = self._throttle.admit_inserts(1, count, self.size)
             try:
                 with self._write_lock:
-                    staged, digests, frames = self._state.store.adopt(
-                        steps._replace(rows=rows[:count])
-                    )
+                    staged, digests, frames = self._state.store.adopt(steps, count)
                     with self._lock:
                         self._state.commit(stream, staged, digests, frames.sources)
-                    steps, counted = steps._replace(rows=rows[count:]), 0
+                    steps, counted = steps._replace(rows=steps.rows[count:]), 0
             finally:
                 if self._throttle:
                     self._throttle.settle(unused_inserts=counted)
@@ -133,7 +129,7 @@ class Buffer(StepSink, BatchSource):
         assert self._throttle is not None
         try:
             self._throttle.admit_samples(count, self.size, lambda: self.shortage(plan), timeout)
-        except ClosedError:
+        except errors.ClosedError:
             self._check_open()  # A failure says more than that the buffer was closed for it.
             raise
 
@@ -157,7 +153,7 @@ class Buffer(StepSink, BatchSource):
         plan.checked_size(len(keys), least=0)
         with self._lock:
             if reason := self._state.why_no_start(plan, keys):
-                raise InvalidArgumentError(reason)
+                raise errors.InvalidArgumentError(reason)
             chances = self._state.distribution.probabilities(plan.start_rule, keys)
             return self._state.select(plan, keys, chances)
 
@@ -271,10 +267,8 @@ class Buffer(StepSink, BatchSource):
 
     def _new_store(self) -> StepStore:
         options = self.options
-        sizes = options.num_streams, options.stream_capacity, options.max_bytes
-        return StepStore(
-            self.layout, *sizes, options.is_prioritized, options.codecs, self._allocator
-        )
+        sizes = self.layout, options.num_streams, options.stream_capacity, options.max_bytes
+        return StepStore(*sizes, options.is_prioritized, options.codecs, self._allocator)
 
     def _replace(self, state: State, pace: Pace) -> None:
         with self._write_lock, self._lock:
@@ -287,10 +281,9 @@ class Buffer(StepSink, BatchSource):
 
     def _check_open(self) -> None:
         if self._failure is not None:
-            kind = type(self._failure).__name__
-            raise ReplayError(f"collection failed: {kind}: {self._failure}") from self._failure
+            raise errors.collection_failure(self._failure) from self._failure
         if self._is_closed:
-            raise ClosedError("the buffer is closed")
+            raise errors.ClosedError("the buffer is closed")
 
     def _add(self, leaves: list, first: int, count: int, priorities: Any) -> np.ndarray:
         with self._write_lock:
@@ -309,17 +302,15 @@ class Buffer(StepSink, BatchSource):
             with self._lock:
                 return self._state.commit(first, stage.rows, stage.digests, stage.sources)
 
-    def _with_tables(
-        self, function: Callable[..., _Result], plan: BatchPlan, *more: Any
-    ) -> _Result:
-        """Calls `function(state, plan, *more)` once the view's tables fit the budget."""
+    def _with_tables(self, ask: Callable[..., _Result], plan: BatchPlan, *more: Any) -> _Result:
+        """Calls `ask(state, plan, *more)` once the view's tables fit the budget."""
         with self._lock:
             if self._state.has_room_for(plan):
-                return function(self._state, plan, *more)
+                return ask(self._state, plan, *more)
         # Making room evicts, which must not come between a writer's encoding and its commit.
         with self._write_lock, self._lock:
             self._state.make_room_for(plan)
-            return function(self._state, plan, *more)
+            return ask(self._state, plan, *more)
 
     def _draw(self, state: State, plan: BatchPlan, count: int) -> Selection:
         sampler = self.options.sampler
@@ -327,13 +318,13 @@ class Buffer(StepSink, BatchSource):
         if selection is None:
             # A failed call leaves the random sequence alone, however often it is retried.
             samplers.take_back_fractions(sampler, state.random, count)
-            raise NotEnoughDataError(f"cannot sample {plan.view}: {state.shortage(plan)}")
+            raise errors.NotEnoughDataError(f"cannot sample {plan.view}: {state.shortage(plan)}")
         return selection
 
     def _watch_sharing(self, steps: int, is_shared: bool) -> None:
         self._steps_until_hint = 0 if is_shared else max(self._steps_until_hint - steps, 0)
         if not is_shared and not self._steps_until_hint:
-            _logger.warning(
+            errors.logger.warning(
                 "No frame has repeated in %d steps, with frames=%r. If these leaves are stacks of "
                 "frames, name their stack axis with frames=.",
                 _STEPS_BEFORE_SHARING_HINT,

@@ -1,7 +1,10 @@
-"""The errors that replay_tf raises."""
+"""The errors that replay_tf raises, and where its warnings go."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+
+logger = logging.getLogger("replay_tf")
 
 
 class ReplayError(Exception):
@@ -30,6 +33,16 @@ class ReplayTimeoutError(ReplayError, TimeoutError):
 
 class ClosedError(ReplayError):
     """The buffer, or the other end of a connection to it, has been closed."""
+
+
+def collection_failure(cause: BaseException) -> ReplayError:
+    return ReplayError(f"collection failed: {type(cause).__name__}: {cause}")
+
+
+def warn_if_left_out(source: str, held: int, kept: int) -> None:
+    if kept < held:
+        message = "The %s holds %d steps, more than the buffer has room for; kept the newest %d."
+        logger.warning(message, source, held, kept)
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:

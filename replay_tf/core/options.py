@@ -44,9 +44,8 @@ class Options:
             )
         layout.check_add_size(streams)
         if budget is not None:
-            least = _SMALLEST_BUDGET + 4 * streams * (
-                layout.sampled_bytes + 64 * layout.slots + 256
-            )
+            step_bytes = layout.sampled_bytes + 64 * layout.slots + 256
+            least = _SMALLEST_BUDGET + 4 * streams * step_bytes
             budget = limits.whole_number("max_bytes", budget, least, 1 << 62)
         if not isinstance(self.sampler, Uniform | Prioritized):
             raise InvalidArgumentError(

@@ -1,11 +1,11 @@
 """Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from replay_tf.core.compression.codec import Book
+from replay_tf.core.errors import logger, warn_if_left_out
 from replay_tf.core.kernels import starts, sums
 from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.stacks import SOURCE
@@ -21,7 +21,6 @@ from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, count_in
 
-_logger = logging.getLogger("replay_tf")
 _COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates")
 _LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
 
@@ -95,18 +94,12 @@ class State:
 
     def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray) -> Selection:
         """For keys that are starts."""
-        rows, frames, rules, times = (
-            self.steps.rows,
-            self.store.frames,
-            plan.rules,
-            plan.frame_times,
-        )
+        rows, frames, rules = self.steps.rows, self.store.frames, plan.rules
         copies = np.zeros((len(keys), rules.width, rows.row_bytes), np.uint8)
         lengths = np.empty(len(keys), np.int64)
-        sources = np.empty((len(keys), len(times), rows.slots), SOURCE)
-        starts.gather(
-            rows, frames.index, plan.copier, rules.setting, times, keys, copies, lengths, sources
-        )
+        sources = np.empty((len(keys), len(plan.frame_times), rows.slots), SOURCE)
+        reading = plan.copier, rules.setting, plan.frame_times
+        starts.gather(rows, frames.index, *reading, keys, copies, lengths, sources)
         found = []
         if rules.cache_key is not None:
             cache = self.distribution.cache(rules.cache_key)
@@ -162,41 +155,33 @@ class State:
         return manifest, [positions, self.distribution.capture(), *rows, *frames]
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
-        """Fills a new state with what `capture` gave, and then fits it to the options."""
+        """Fills a new state with what `capture` gave."""
         self.counters = {name: count_in(manifest, name) for name in _COUNTERS}
         self.random = samplers.restored_random(manifest["random"])
         yield from self.steps.read_positions(body)
         yield from self.distribution.read(manifest, body)
         yield from self.steps.read_rows()
-        saved_steps, had_priorities = len(self.steps), manifest["sampler"] is not None
-        yield (priorities := body.array((saved_steps * had_priorities,), np.float64, "priorities"))
+        count = 0 if manifest["sampler"] is None else len(self.steps)
+        yield (priorities := body.array((count,), np.float64, "priorities"))
         yield from self.store.frames.read(manifest["store"], body)
+        return lambda: self._fit(manifest, priorities)
 
-        def finish() -> None:
-            self.store.verify()
-            if self._options.is_prioritized:
-                top = limits.real_number(
-                    "top_priority", manifest["top_priority"], 0, limits.MAX_PRIORITY
-                )
-                given = priorities if had_priorities else top
-                self.steps.restore_priorities(samplers.checked_priorities(given, saved_steps), top)
-            elif had_priorities:
-                _logger.warning(
-                    "The snapshot's priorities are dropped: the buffer samples uniformly."
-                )
-            if self.steps.lengths().max() > self._options.stream_capacity:
-                self.store.keep_newest(self._options.stream_capacity)
-            self.distribution.shrink(_LARGEST_SPANS)
-            self.tidy([book for book, *_ in self.store.frames.closed_books()])
-            if len(self.steps) < saved_steps:
-                _logger.warning(
-                    "The snapshot holds %d steps, more than the buffer has room for; "
-                    "kept the newest %d.",
-                    saved_steps,
-                    len(self.steps),
-                )
-
-        return finish
+    def _fit(self, manifest: Manifest, priorities: np.ndarray) -> None:
+        """Checks what was read, and fits it to this buffer's sampler, capacity and budget."""
+        self.store.verify()
+        saved_steps, had_priorities = len(self.steps), manifest["sampler"] is not None
+        if self._options.is_prioritized:
+            top = manifest["top_priority"]
+            top = limits.real_number("top_priority", top, 0, limits.MAX_PRIORITY)
+            given = samplers.checked_priorities(priorities if had_priorities else top, saved_steps)
+            self.steps.restore_priorities(given, top)
+        elif had_priorities:
+            logger.warning("The snapshot's priorities are dropped: the buffer samples uniformly.")
+        if self.steps.lengths().max() > self._options.stream_capacity:
+            self.store.keep_newest(self._options.stream_capacity)
+        self.distribution.shrink(_LARGEST_SPANS)
+        self.tidy([book for book, *_ in self.store.frames.closed_books()])
+        warn_if_left_out("snapshot", saved_steps, len(self.steps))
 
     def _weigh(self) -> int:
         self._store_bytes = self.store.bytes_used()

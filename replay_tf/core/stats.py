@@ -34,13 +34,10 @@ class Stats:
             name: sum(getattr(part, name) for part in parts) for name in names
         }
         for name in ("mean_sample_age", "mean_priority"):
-            totals[name] = sum(getattr(part, name) * part.steps for part in parts) / max(
-                totals["steps"], 1
-            )
+            weighted = sum(getattr(part, name) * part.steps for part in parts)
+            totals[name] = weighted / max(totals["steps"], 1)
         top = max((part.max_priority for part in parts), default=0.0)
-        return cls(
-            **{**totals, "max_priority": top, "capacity": capacity, "num_streams": num_streams}
-        )
+        return cls(**totals | dict(max_priority=top, capacity=capacity, num_streams=num_streams))
 
     def summary(self) -> str:
         used, plain = map(limits.readable_bytes, (self.bytes_used, self.bytes_uncompressed))

@@ -3,7 +3,6 @@
 import atexit
 import concurrent.futures
 import contextlib
-import logging
 import multiprocessing
 import os
 import signal
@@ -12,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import replay_tf
+from replay_tf.core.errors import logger
 from replay_tf.training.settings import Settings
 
-_logger = logging.getLogger("replay_tf")
 _MAX_RESTARTS = 5
 _POLL_SECONDS = 0.2
 _STALL_SECONDS = 600
@@ -87,7 +86,7 @@ class RemoteActors:
         self._restarts += 1
         if self._restarts > _MAX_RESTARTS * len(self._workers):
             raise replay_tf.ReplayError(f"actors keep failing; the last with {error!r}") from error
-        _logger.warning("Actor %d failed with %.200r; starting another.", stream, error)
+        logger.warning("Actor %d failed with %.200r; starting another.", stream, error)
         self._workers[stream].stop()
         self._workers[stream] = self._start(stream)
 

@@ -37,9 +37,8 @@ class RayReplayBuffer(BaseReplayBuffer):
         shard_options: dict[str, Any] | None = None,
     ) -> None:
         streams = num_shards if num_streams is None else num_streams
-        options = Options(
-            data_spec, capacity, streams, sampler, codec, frames, history, max_bytes, seed=seed
-        )
+        storing = sampler, codec, frames, history, max_bytes
+        options = Options(data_spec, capacity, streams, *storing, seed=seed)
         shards = limits.whole_number("num_shards", num_shards, 1, options.num_streams)
         seconds = limits.real_number("timeout", timeout, 0.001)
         super().__init__(ShardedSource(options, shards, seconds, shard_options or {}))

@@ -1,17 +1,15 @@
 """The learner's hold on one shard: its calls, its last snapshot, and its return after a death."""
 
 import contextlib
-import logging
 import threading
 import weakref
 from typing import Any, NamedTuple
 
 from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
 from replay_tf.actors.ray.transfers import Unpacker
-from replay_tf.core.errors import ReplayError, ReplayTimeoutError
+from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
 
-_logger = logging.getLogger("replay_tf")
 _WATCH_SECONDS = 0.5
 PART_BYTES = 1 << 24
 
@@ -52,7 +50,7 @@ class RemoteShard:
         except (NotStarted, ReplayTimeoutError) as error:
             if self.is_up:
                 self.is_up = False
-                _logger.warning(
+                logger.warning(
                     "Shard %d is down (%s); sampling goes on without it. If it has died, it will "
                     "return from its last snapshot, without what was written since.",
                     self.number,
@@ -93,7 +91,7 @@ class RemoteShard:
         if parts is not None:
             self._baseline = self._baseline._replace(snapshot=parts)
             return
-        _logger.warning(
+        logger.warning(
             "Shard %d is down and gave no snapshot: a checkpoint saved now holds %s.",
             self.number,
             "its last one, which is stale" if self.snapshot else "none of its steps",
@@ -122,7 +120,7 @@ class RemoteShard:
                 if resets != self._baseline.resets:
                     return
                 self.is_up = True
-            _logger.warning("Shard %d is back.", self.number)
+            logger.warning("Shard %d is back.", self.number)
 
     def _fetched(self, begun: Any) -> list[tuple[Any, int]] | None:
         size, parts = self.answer(begun), []
@@ -155,5 +153,5 @@ def _watch(reference: "weakref.ref[RemoteShard]", stop: threading.Event) -> None
             shard.check()
         except Exception as error:
             if ray.is_initialized():
-                _logger.warning("Shard %d cannot be brought back: %r", shard.number, error)
+                logger.warning("Shard %d cannot be brought back: %r", shard.number, error)
         del shard

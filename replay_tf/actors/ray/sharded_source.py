@@ -50,9 +50,10 @@ class ShardedSource(BatchSource):
         self._is_closed = False
         self._stream_counts = np.bincount(np.arange(options.num_streams) % shards)
         require_ray()
+        all_options = [self._shard_options(count) for count in self._stream_counts.tolist()]
         self.shards = [
             RemoteShard(number, own, timeout, ray_options, Unpacker(options.codecs, shards))
-            for number, own in enumerate([*map(self._shard_options, self._stream_counts.tolist())])
+            for number, own in enumerate(all_options)
         ]
         for shard, call in [(shard, shard.catch_up()) for shard in self.shards]:
             shard.insist(call)
@@ -64,14 +65,6 @@ class ShardedSource(BatchSource):
         own, number = divmod(stream, len(self.shards))
         shard = self.shards[number]
         return Writer(self._portable, ShardRoute(shard.handle, own, shard.timeout), stream)
-
-    def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
-        """Every shard's answer, or `otherwise` for one that is down."""
-        calls = [shard.call(method, *arguments) if shard.is_up else None for shard in self.shards]
-        return [
-            otherwise if call is None else shard.answer(call, otherwise)
-            for shard, call in zip(self.shards, calls)
-        ]
 
     def size(self) -> int:
         return sum(self._ask("size", otherwise=0))
@@ -105,9 +98,8 @@ class ShardedSource(BatchSource):
         ends = np.cumsum(shares)
         with self._lock:
             fractions = samplers.draw_fractions(self.options.sampler, self._random, count)
-            owners = np.minimum(
-                np.searchsorted(ends, fractions, "right"), np.flatnonzero(shares)[-1]
-            )
+            last = np.flatnonzero(shares)[-1]
+            owners = np.minimum(np.searchsorted(ends, fractions, "right"), last)
             within = np.clip((fractions - (ends - shares)[owners]) / shares[owners], 0, 1)
             return _Request(owners, shares, self._calls("draw", plan, owners, within), self._epoch)
 
@@ -135,9 +127,8 @@ class ShardedSource(BatchSource):
         owners, own_keys = self._routed(samplers.checked_keys(keys))
         plan.checked_size(len(owners))
         with self._lock:
-            request = _Request(
-                owners, None, self._calls("get", plan, owners, own_keys), self._epoch
-            )
+            calls = self._calls("get", plan, owners, own_keys)
+            request = _Request(owners, None, calls, self._epoch)
         selection, _ = self.collect(request)
         if selection is None:
             raise InvalidArgumentError("some of the keys belong to a shard that is down")
@@ -199,6 +190,14 @@ class ShardedSource(BatchSource):
         self._is_closed = True
         for shard in self.shards:
             shard.close()
+
+    def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
+        """Every shard's answer, or `otherwise` for one that is down."""
+        calls = [shard.call(method, *arguments) if shard.is_up else None for shard in self.shards]
+        return [
+            otherwise if call is None else shard.answer(call, otherwise)
+            for shard, call in zip(self.shards, calls)
+        ]
 
     def _verified(self, snapshots: list[list], random: np.random.Generator) -> Callable[[], None]:
         """Has every shard load its part, and only then lets any of them switch to it."""

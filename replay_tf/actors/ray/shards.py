@@ -1,7 +1,6 @@
 """One shard of a `RayReplayBuffer`: a core buffer in a Ray actor. Imports no TensorFlow."""
 
 import dataclasses
-import logging
 import secrets
 import time
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
 from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
+from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.views.base import Selection, View
 from replay_tf.core.snapshots.stream import Snapshot, loaded
@@ -23,7 +22,6 @@ try:
 except ImportError as error:
     raise ImportError("RayReplayBuffer needs Ray: pip install ray", name="ray") from error
 
-_logger = logging.getLogger("replay_tf")
 _MOST_UNCONFIRMED = 4
 
 # Ray reports a lost actor by the cause of its death, and these share no base but `RayError`.
@@ -242,5 +240,5 @@ class _ShardLink:
                 result_of(self._unconfirmed.pop(0), self._route.timeout)
             except NotStarted:
                 message = "the shard went back to a snapshot, and lost the steps written since"
-                _logger.warning("A writer reconnects: %s.", message)
+                logger.warning("A writer reconnects: %s.", message)
                 raise StreamRestarted(message) from None

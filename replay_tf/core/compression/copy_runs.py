@@ -71,15 +71,8 @@ class BookWriter:
 
     def encode(self, frame: StagedFrame, limit: int) -> int:
         """As `Codec.encode`."""
-        return runs.encode(
-            frame.address,
-            frame.size,
-            self._references,
-            self._cells,
-            self._offsets,
-            frame.payload_address,
-            limit,
-        )
+        tables = self._references, self._cells, self._offsets
+        return runs.encode(frame.address, frame.size, *tables, frame.payload_address, limit)
 
     def wants(self, length: int) -> bool:
         """Whether a frame whose payload came to `length` should become a reference."""

@@ -4,7 +4,6 @@ It is a description of each codec, for a manifest, and then an entry for each fr
 books, and the payloads. Over a connection, the references that have crossed before are left out.
 """
 
-import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -47,13 +46,13 @@ def unpack(
     count: int,
     body: Body,
     choice: CodecChoice,
-    *,
+    page_bytes: Callable[[int], int],
+    allocate: Callable[[int], np.ndarray],
     held: dict[str, Codec] | None = None,
-    page_bytes: Callable[[int], int] = lambda total: total,
-    allocate: Callable[[int], np.ndarray] = functools.partial(np.empty, dtype=np.uint8),  # noqa: B008
 ) -> Generator[np.ndarray, None, Payloads]:
-    """Reads `count` frames, into arrays of about `page_bytes`. Check them before decoding them.
+    """Reads `count` frames, which are not safe to decode before `Payloads.is_sound` says so.
 
+    Payloads go into arrays from `allocate`, of about `page_bytes(all payloads' bytes)` each.
     Over a connection, `held` has the codecs that have crossed, by their books' ids, and gets more.
     """
     entries, codecs, owners = body.array((count,), _ENTRY, "frame table"), [], []
@@ -78,7 +77,8 @@ def unpack_message(
 ) -> Payloads:
     """As `unpack`, for parts that are all in `data`."""
     body, rest = Body(len(data)), memoryview(data)
-    reading = unpack(descriptions, count, body, choice, held=held)
+    in_one_array = lambda total: total, lambda size: np.empty(size, np.uint8)
+    reading = unpack(descriptions, count, body, choice, *in_one_array, held)
     try:
         while True:
             room = as_bytes(next(reading))

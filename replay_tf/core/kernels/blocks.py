@@ -131,8 +131,8 @@ def copy_rings(rows: Rows, cursors: np.ndarray, rings: np.ndarray) -> None:
 
 
 @nogil_kernel
-def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, inwards: bool) -> None:
-    """Copies the start of the next rows to packed[row, byte], or from it.
+def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, start: int, inwards: bool) -> None:
+    """Copies the next rows, from byte `start` on, to packed[row, byte], or from it.
 
     Rows count stream by stream, oldest first. `place` is a stream and how many of its rows are
     done, and moves on.
@@ -143,8 +143,8 @@ def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, inwards: bool) -
             stream, done = stream + 1, 0
         row = row_at(rows, stream, rows.cursors[stream].oldest + done)
         if inwards:
-            copy_bytes(row, 0, packed[number], 0, width)
+            copy_bytes(row, start, packed[number], 0, width)
         else:
-            copy_bytes(packed[number], 0, row, 0, width)
+            copy_bytes(packed[number], 0, row, start, width)
         done += 1
     place[0], place[1] = stream, done

@@ -217,21 +217,11 @@ def renumber_frames(rows: Rows, index: Index, numbers: np.ndarray) -> None:
 
 @nogil_kernel
 def write_priorities(rows: Rows, priorities: np.ndarray) -> None:
-    """Gives steps that have no priority yet what `read_priorities` listed."""
+    """For steps that have none yet: stream by stream, oldest first."""
     count = 0
     for stream in range(len(rows.cursors)):
         for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
             give_priority(rows, row_at(rows, stream, position), priorities[count])
-            count += 1
-
-
-@nogil_kernel
-def read_priorities(rows: Rows, priorities: np.ndarray) -> None:
-    """Lists the priorities of all steps, stream by stream."""
-    count = 0
-    for stream in range(len(rows.cursors)):
-        for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
-            priorities[count] = load_float64(row_at(rows, stream, position), rows.priority)
             count += 1
 
 

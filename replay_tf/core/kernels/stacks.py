@@ -9,29 +9,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from replay_tf.core.kernels import vectors
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
-from replay_tf.core.kernels.vectors import (
-    BYTES,
-    LANES,
-    LINE,
-    SLACK,
-    address_of,
-    bytes_at,
-    copy1,
-    copy2,
-    copy4,
-    copy8,
-    copy_bytes,
-    fetch_and_add,
-    prefetch,
-    unweave2,
-    unweave3,
-    unweave4,
-    weave2,
-    weave3,
-    weave4,
-)
+from replay_tf.core.kernels.vectors import BYTES, LANES, LINE, SLACK, address_of, bytes_at
 
 # Where a frame's payload is, and its codec's number. With no payload, all three are 0.
 SOURCE = record(address="i8", length="i4", codec="i4")
@@ -54,19 +35,19 @@ def _copy_pieces(
 ) -> None:
     if piece == 1:
         for index in range(count):
-            copy1(target, to + index * to_step, source, at + index * at_step)
+            vectors.copy1(target, to + index * to_step, source, at + index * at_step)
     elif piece == 2:
         for index in range(count):
-            copy2(target, to + index * to_step, source, at + index * at_step)
+            vectors.copy2(target, to + index * to_step, source, at + index * at_step)
     elif piece == 4:
         for index in range(count):
-            copy4(target, to + index * to_step, source, at + index * at_step)
+            vectors.copy4(target, to + index * to_step, source, at + index * at_step)
     elif piece == 8:
         for index in range(count):
-            copy8(target, to + index * to_step, source, at + index * at_step)
+            vectors.copy8(target, to + index * to_step, source, at + index * at_step)
     else:
         for index in range(count):
-            copy_bytes(target, to + index * to_step, source, at + index * at_step, piece)
+            vectors.copy_bytes(target, to + index * to_step, source, at + index * at_step, piece)
 
 
 @nogil_kernel
@@ -83,17 +64,17 @@ def split(stacks: np.ndarray, frames: np.ndarray, count: int, size: int, piece: 
             pixel = min(step, size - LANES)
             to, at = start + pixel, start + pixel * count
             if count == 4:
-                unweave4(frames, to, stacks, at, size)
+                vectors.unweave4(frames, to, stacks, at, size)
             elif count == 3:
-                unweave3(frames, to, stacks, at, size)
+                vectors.unweave3(frames, to, stacks, at, size)
             elif count == 2:
-                unweave2(frames, to, stacks, at, size)
+                vectors.unweave2(frames, to, stacks, at, size)
             else:
                 for group in range(0, count, 4):
                     plane = min(group, count - 4)
                     for lane in range(LANES):
-                        copy4(stacks, spare + 4 * lane, stacks, at + lane * count + plane)
-                    unweave4(frames, to + plane * size, stacks, spare, size)
+                        vectors.copy4(stacks, spare + 4 * lane, stacks, at + lane * count + plane)
+                    vectors.unweave4(frames, to + plane * size, stacks, spare, size)
 
 
 @subroutine
@@ -118,22 +99,22 @@ def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, scratch: 
     last = size - LANES
     if count == 4:
         for pixel in range(0, last, LANES):
-            weave4(stack, 4 * pixel, four, pixel)
-        weave4(stack, 4 * last, four, last)
+            vectors.weave4(stack, 4 * pixel, four, pixel)
+        vectors.weave4(stack, 4 * last, four, last)
         return
     spare = len(scratch) - SPARE_BYTES
     for step in range(0, size, LANES):
         pixel = min(step, last)
         if count == 3:
-            weave3(stack, 3 * pixel, four, pixel)
+            vectors.weave3(stack, 3 * pixel, four, pixel)
         elif count == 2:
-            weave2(stack, 2 * pixel, four, pixel)
+            vectors.weave2(stack, 2 * pixel, four, pixel)
         else:
             for group in range(0, count, 4):
                 plane = min(group, count - 4)
-                weave4(scratch, spare, _four(planes, plane, count, size), pixel)
+                vectors.weave4(scratch, spare, _four(planes, plane, count, size), pixel)
                 for lane in range(LANES):
-                    copy4(stack, (pixel + lane) * count + plane, scratch, spare + 4 * lane)
+                    vectors.copy4(stack, (pixel + lane) * count + plane, scratch, spare + 4 * lane)
 
 
 @subroutine
@@ -169,7 +150,7 @@ def _prefetch_sample(sources: Any, sample: int) -> None:
     for time in range(min(sources.shape[1], 2)):
         for source in sources[sample, time]:
             for at in range(0, min(source.length, 7 * LINE) + LINE, LINE):
-                prefetch(source.address + at)
+                vectors.prefetch(source.address + at)
 
 
 @nogil_kernel
@@ -190,9 +171,9 @@ def rebuild(
     for place in held:
         place.key = place.last_use = 0
     now = 0
-    following = fetch_and_add(claimed, 1)
+    following = vectors.fetch_and_add(claimed, 1)
     while following < len(sources):
-        sample, following = following, fetch_and_add(claimed, 1)
+        sample, following = following, vectors.fetch_and_add(claimed, 1)
         if following < len(sources):
             _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
@@ -228,5 +209,5 @@ def join_payloads(sources: np.ndarray, joined: np.ndarray) -> None:
     """Copies the payloads of a list of sources into `joined`, end to end."""
     to = 0
     for source in sources:
-        copy_bytes(joined, to, bytes_at(source.address, source.length), 0, source.length)
+        vectors.copy_bytes(joined, to, bytes_at(source.address, source.length), 0, source.length)
         to += source.length

@@ -73,8 +73,9 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
         start += count
 
 
-@subroutine
-def _fits(rows: Rows, firsts: Any) -> bool:
+@kernel
+def fits(rows: Rows, firsts: np.ndarray) -> bool:
+    """Whether every stream has a cell for each of its steps."""
     for stream in range(len(rows.cursors)):
         length = rows.cursors[stream].next - rows.cursors[stream].oldest
         if length > firsts[stream + 1] - firsts[stream]:
@@ -83,18 +84,12 @@ def _fits(rows: Rows, firsts: Any) -> bool:
 
 
 @kernel
-def fits(rows: Rows, firsts: np.ndarray) -> bool:
-    """Whether every stream has a cell for each of its steps."""
-    return _fits(rows, firsts)
-
-
-@kernel
 def catch_up(rows: Rows, tree: Tree) -> float:
     """Follows the adds and evictions since the last call. Returns the total mass.
 
     Returns -1 instead, and does nothing, if a stream has outgrown its leaves.
     """
-    if not _fits(rows, tree.firsts):
+    if not fits(rows, tree.firsts):
         return -1.0
     for stream in range(len(rows.cursors)):
         start, stop = tree.covered[stream].start, tree.covered[stream].stop

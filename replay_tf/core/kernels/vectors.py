@@ -19,10 +19,6 @@ LINE = 64  # Bytes in a cache line.
 SLACK = 128  # Copies are whole vectors, so this much past a frame, a payload or a book is touched.
 
 
-def _bytes_type(count: int) -> Any:
-    return ir.VectorType(_I8, count)
-
-
 def _lanes(order: Any) -> Any:
     order = list(order)
     return ir.Constant(ir.VectorType(_I32, len(order)), order)
@@ -47,55 +43,35 @@ class _Access:
         return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())
 
     def load(self, argument: int, width: int, kind: Any = None, skip: Any = None) -> Any:
-        kind = kind or _bytes_type(width)
+        kind = kind or ir.VectorType(_I8, width)
         return self._builder.load(self.pointer(argument, kind, width, skip), align=1, typ=kind)
 
     def store(self, argument: int, width: int, value: Any, skip: Any = None) -> None:
         self._builder.store(value, self.pointer(argument, value.type, width, skip), align=1)
 
 
-def _loader(width: int) -> Any:
+def _accessors(kind: Any) -> tuple[Any, Any]:
+    """To load and to store a number of this kind, as an int64 or a float64."""
+    width, wide = kind.bitwidth // 8, types.float64 if kind in types.real_domain else types.int64
+
     @intrinsic
     def load(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             access = _Access(context, builder, signature.args, arguments)
-            return builder.zext(access.load(0, width, ir.IntType(8 * width)), _I64)
+            value = access.load(0, width, context.get_value_type(kind))
+            return context.cast(builder, value, kind, wide)
 
-        return types.int64(array, types.int64), emit
+        return wide(array, types.int64), emit
 
-    return load
-
-
-def _float_loader(width: int, kind: Any) -> Any:
-    @intrinsic
-    def load(_: Any, array: Any, offset: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            value = _Access(context, builder, signature.args, arguments).load(0, width, kind)
-            return builder.fpext(value, ir.DoubleType())
-
-        return types.float64(array, types.int64), emit
-
-    return load
-
-
-@intrinsic
-def store_float64(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _Access(context, builder, signature.args, arguments).store(0, 8, arguments[2])
-
-    return types.void(array, types.int64, types.float64), emit
-
-
-def _storer(width: int) -> Any:
     @intrinsic
     def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            word = builder.trunc(arguments[2], ir.IntType(8 * width))
-            _Access(context, builder, signature.args, arguments).store(0, width, word)
+            narrow = context.cast(builder, arguments[2], wide, kind)
+            _Access(context, builder, signature.args, arguments).store(0, width, narrow)
 
-        return types.void(array, types.int64, types.int64), emit
+        return types.void(array, types.int64, wide), emit
 
-    return store
+    return load, store
 
 
 def _copier(width: int) -> Any:
@@ -110,9 +86,11 @@ def _copier(width: int) -> Any:
     return copy
 
 
-load1, load4, load8 = _loader(1), _loader(4), _loader(8)
-load_float32, load_float64 = _float_loader(4, ir.FloatType()), _float_loader(8, ir.DoubleType())
-store1, store4 = _storer(1), _storer(4)
+load1, store1 = _accessors(types.uint8)
+load4, store4 = _accessors(types.uint32)
+load8, _ = _accessors(types.int64)
+load_float32, _ = _accessors(types.float32)
+load_float64, store_float64 = _accessors(types.float64)
 copy1, copy2, copy4, copy8, copy16, copy128 = (_copier(n) for n in (1, 2, 4, 8, 16, 128))
 
 

@@ -1,12 +1,12 @@
 """Draws starts, and keeps the tables that are derived from the rows to do so."""
 
-import logging
 import math
 from collections.abc import Generator, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.errors import logger
 from replay_tf.core.kernels import starts, trees
 from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.starts import StartRule
@@ -16,7 +16,6 @@ from replay_tf.core.store.step_table import StepTable
 from replay_tf.core.support import limits, memory
 from replay_tf.core.support.saving import Body, Manifest, Part, count_in
 
-_logger = logging.getLogger("replay_tf")
 _SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
 _FEWEST_SPARE_CELLS = 64
 
@@ -108,9 +107,8 @@ class Distribution:
         """The keys and probabilities of the starts at `fractions`, which are overwritten."""
         keys = np.empty(len(fractions), np.int64)
         if self._needs_no_tree(rule):
-            total = starts.draw_windows(
-                self._steps.rows.cursors, rule.span, fractions, self._scratch, keys
-            )
+            cursors = self._steps.rows.cursors
+            total = starts.draw_windows(cursors, rule.span, fractions, self._scratch, keys)
             fractions.fill(1 / (total or 1))
             return (keys, fractions) if total else None
         tree, total = self._tree(rule)
@@ -185,7 +183,7 @@ class Distribution:
             del tables[oldest]
             if not self._has_warned:
                 self._has_warned = True
-                _logger.warning(
+                logger.warning(
                     "More than %d views are in use. Sampling one that is not among the latest %d "
                     "takes a pass over every step.",
                     *[limits.MAX_VIEWS_IN_USE] * 2,

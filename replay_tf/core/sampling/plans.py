@@ -17,7 +17,6 @@ from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.store.staging import PRIORITY_BYTES
 from replay_tf.core.support import limits, memory
 
 _ALL = slice(None)
@@ -33,17 +32,15 @@ class BatchPlan:
         self.nest = Nest.of((view.outputs(layout), _INFO), outputs, "", -3, 4 * limits.MAX_LEAVES)
         self.specs = [ArraySpec(output.shape, output.dtype) for output in outputs]
         self.view, self.rules = view, (rules := view.rules())
-        test, self.copier = (
-            START_TESTS.address_of(view.is_start),
-            ROW_COPIERS.address_of(view.copy_rows),
-        )
+        self.copier = ROW_COPIERS.address_of(view.copy_rows)
+        test = START_TESTS.address_of(view.is_start)
         self.start_rule = StartRule(test, rules.setting, rules.span, rules.by_episodes)
         # Only the frames of these rows are looked up.
         times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
         self.frame_times = np.arange(rules.width)
         if None not in times:
             self.frame_times = np.unique(self.frame_times[list(times)])
-        self._row_dtype = layout.row_dtype(layout.row_bytes + PRIORITY_BYTES * prioritized)
+        self._row_dtype = layout.row_dtype(prioritized)
         self._item_bytes = (
             sum(spec.nbytes for spec in self.specs)
             + rules.width * self._row_dtype.itemsize

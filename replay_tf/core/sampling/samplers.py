@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels import draws
+from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import freed_in_forks
 
@@ -62,7 +62,7 @@ def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) ->
     """Where along the total mass to draw, as fractions of it, in random order."""
     fractions = random.random(count)
     if isinstance(sampler, Prioritized):
-        draws.stratify(fractions, random.random(count))
+        _stratify(fractions, random.random(count))
     return fractions
 
 
@@ -100,7 +100,7 @@ def importance_weights(
     if isinstance(sampler, Uniform):
         return np.ones(len(probabilities), np.float32)
     weights = np.empty(len(probabilities), np.float32)
-    draws.weigh(probabilities, sampler._beta_at(batches_drawn), weights)
+    _weigh(probabilities, sampler._beta_at(batches_drawn), weights)
     return weights
 
 
@@ -132,3 +132,23 @@ def checked_priorities(priorities: Any, count: int) -> np.ndarray:
             f"number {bad} is {array[bad]}"
         )
     return array
+
+
+@kernel
+def _stratify(fractions: np.ndarray, uniforms: np.ndarray) -> None:
+    """Moves each fraction into its own equal share of the range from 0 to 1, and shuffles them."""
+    for number in range(len(fractions)):
+        fraction = (fractions[number] + number) / len(fractions)
+        other = min(int(uniforms[number] * (number + 1)), number)
+        fractions[number] = fractions[other]
+        fractions[other] = fraction
+
+
+@kernel
+def _weigh(probabilities: np.ndarray, beta: float, weights: np.ndarray) -> None:
+    least = 1.0
+    for chance in probabilities:
+        least = min(least, chance) if chance > 0 else least
+    for number in range(len(weights)):
+        chance = probabilities[number]
+        weights[number] = (least / chance) ** beta if chance > 0 else 0

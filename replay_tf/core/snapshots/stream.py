@@ -9,16 +9,8 @@ import numpy as np
 import xxhash
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.support.saving import (
-    MALFORMED,
-    Body,
-    Manifest,
-    Part,
-    Reader,
-    Reading,
-    as_bytes,
-    damaged,
-)
+from replay_tf.core.support import saving
+from replay_tf.core.support.saving import Manifest, Part, Reader, Reading, as_bytes, damaged
 
 MAGIC = b"REPLAYTF"
 VERSION = 2
@@ -123,7 +115,7 @@ def _parse(size: int, read: Reader, checksum: Any) -> Reading:
         raise SnapshotError(f"the snapshot is truncated: it has {size:,} of {stated_size:,} bytes")
     if size > stated_size or version < 1 or manifest_bytes > _MAX_MANIFEST_BYTES:
         raise damaged("its header does not fit it")
-    body = Body(size - HEADER.size - CHECKSUM_BYTES)
+    body = saving.Body(size - HEADER.size - CHECKSUM_BYTES)
     text = body.array((manifest_bytes,), np.uint8, "manifest")
     yield text
     if xxhash.xxh3_64_intdigest(text.data) != manifest_hash:
@@ -145,5 +137,5 @@ def _as_snapshot_errors(step: Callable[[], Any]) -> Any:
         raise
     except InvalidArgumentError as error:
         raise SnapshotError(f"the snapshot cannot be loaded: {error}") from None
-    except MALFORMED as error:
+    except saving.MALFORMED as error:
         raise damaged(f"{type(error).__name__}: {error!s:.200}") from error

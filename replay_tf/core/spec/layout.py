@@ -16,6 +16,7 @@ from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.support import limits
 
 WHOLE, COLUMN = "whole", "column"
+PRIORITY_BYTES = 8
 
 _SMALLEST_IMAGE, _SMALLEST_FLAT_IMAGE = 512, 4096
 _SMALLEST_FRAME = 128  # Below this a frame's index entry outweighs what sharing saves.
@@ -100,6 +101,11 @@ class Layout:
         self.sampled_bytes = sum(leaf.sampled_spec.nbytes for leaf in self.leaves)
         self.check_add_size(1)
         self.frame_leaves = [leaf for leaf in self.leaves if not leaf.is_column]
+        self.added_slots = [  # Those that a step brings frames for. History fills the others.
+            leaf.first_slot + slot
+            for leaf in self.frame_leaves
+            for slot in range(leaf.count - leaf.added_frames, leaf.count)
+        ]
         self.columns = [leaf for leaf in self.leaves if leaf.is_column]
         self.offsets: dict[str, int] = {}
         self.row_bytes = IDS_OFFSET + 4 * self.slots
@@ -109,14 +115,14 @@ class Layout:
         if self.history:
             self.require("history", "step_type", "observation")
 
-    def row_dtype(self, row_bytes: int) -> np.dtype:
-        """The columns of a row of `row_bytes`, which may have a priority after them."""
+    def row_dtype(self, with_priority: bool) -> np.dtype:
+        """The columns of a row, which may have a priority after them."""
         return np.dtype(
             {
                 "names": [leaf.field for leaf in self.columns],
                 "formats": [(leaf.spec.dtype, leaf.spec.shape) for leaf in self.columns],
                 "offsets": list(self.offsets.values()),
-                "itemsize": row_bytes,
+                "itemsize": self.row_bytes + PRIORITY_BYTES * with_priority,
             }
         )
 

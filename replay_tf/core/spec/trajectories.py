@@ -1,32 +1,10 @@
 """Tuples with the fields of TF-Agents' classes, for programs without TF-Agents."""
 
-from typing import Any, NamedTuple
+from collections import namedtuple
 
-
-class Trajectory(NamedTuple):
-    step_type: Any
-    observation: Any
-    action: Any
-    policy_info: Any
-    next_step_type: Any
-    reward: Any
-    discount: Any
-
-
-class TimeStep(NamedTuple):
-    step_type: Any
-    reward: Any
-    discount: Any
-    observation: Any
-
-
-class PolicyStep(NamedTuple):
-    action: Any
-    state: Any
-    info: Any
-
-
-class Transition(NamedTuple):
-    time_step: Any
-    action_step: Any
-    next_time_step: Any
+Trajectory = namedtuple(
+    "Trajectory", "step_type observation action policy_info next_step_type reward discount"
+)
+TimeStep = namedtuple("TimeStep", "step_type reward discount observation")
+PolicyStep = namedtuple("PolicyStep", "action state info")
+Transition = namedtuple("Transition", "time_step action_step next_time_step")

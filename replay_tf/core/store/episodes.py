@@ -19,7 +19,7 @@ class StoredEpisode(NamedTuple):
 
 def stored_episodes(table: StepTable, layout: Layout) -> Iterator[StoredEpisode]:
     """Stream by stream, oldest first."""
-    reward, dtype = layout.scalar("reward"), layout.row_dtype(layout.row_bytes)
+    reward, dtype = layout.scalar("reward"), layout.row_dtype(with_priority=False)
     parts = [
         (rows[:, 0].copy(), rows.view(dtype)[reward.field].flatten() if reward else rows[:0, 0])
         for rows in table.read_later()

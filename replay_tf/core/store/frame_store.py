@@ -162,14 +162,8 @@ class FrameStore:
             pages.append(self._allocator.allocate(size))
             return pages[-1].data
 
-        frames = yield from packing.unpack(
-            manifest["schemes"],
-            ids,
-            body,
-            self._encoder.choice,
-            page_bytes=self._page_bytes,
-            allocate=allocate,
-        )
+        choice, paged = self._encoder.choice, (self._page_bytes, allocate)
+        frames = yield from packing.unpack(manifest["schemes"], ids, body, choice, *paged)
         rows = [(locate_array(page.data), *[len(page.data) - SLACK] * 2, 0) for page in pages]
         index = frame_index.with_entries_for(self.index, ids, self._most_frames)._replace(
             codecs=codec_table(frames.codecs), pages=np.array([(0, 0, 0, 0), *rows], PAGE)
@@ -255,9 +249,8 @@ class FrameStore:
         index, pages, _ = self._tables
         in_use, table = paging.pages_in_use(index.pages, index.open_page), index.pages.copy()
         table[~in_use] = 0
-        self._tables = _Tables(
-            index._replace(pages=table), _only(pages, in_use), self._codecs_in_use()
-        )
+        index = index._replace(pages=table)
+        self._tables = _Tables(index, _only(pages, in_use), self._codecs_in_use())
 
 
 def _digests(frames: Payloads, size: int) -> np.ndarray:

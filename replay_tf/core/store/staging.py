@@ -11,10 +11,8 @@ from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import conformed
-from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
 from replay_tf.core.support import memory
-
-PRIORITY_BYTES = 8
 
 
 class EncodedSteps(NamedTuple):
@@ -30,11 +28,10 @@ class Stage:
 
     def __init__(self, layout: Layout, count: int) -> None:
         self._layout, self._count = layout, count
-        row_bytes = layout.row_bytes + PRIORITY_BYTES
-        self.rows = np.zeros((count, 1, row_bytes), np.uint8)
+        self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
-        columns = self.rows.view(layout.row_dtype(row_bytes))[:, 0, 0]
+        columns = self.rows.view(layout.row_dtype(with_priority=True))[:, 0, 0]
         self._splits: list[tuple] = []
         self._inlets: list[tuple] = []
         frames_of_streams: list[list[StagedFrame]] = [[] for _ in range(count)]
@@ -49,7 +46,7 @@ class Stage:
         self._frame_data = [frame.data for frame in self.frames]
         ids = frame_ids_in(self.rows, layout)[:, 0]
         ids[:] = CARRIED
-        ids[:, added_slots(layout)] = np.arange(len(self.frames)).reshape(count, -1)
+        ids[:, layout.added_slots] = np.arange(len(self.frames)).reshape(count, -1)
         self._digest_bytes = bytearray(16 * len(self.frames))
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
         self.sources = np.zeros(len(self.frames), stacks.SOURCE)
@@ -83,15 +80,6 @@ class Stage:
             inlet = memory.lazy_zeros(total + stacks.SPARE_BYTES)
             self._splits.append((inlet, planes, leaf.added_frames, size, leaf.piece_bytes))
         return inlet[:total].view(leaf.spec.dtype).reshape(self._count, *leaf.spec.shape)
-
-
-def added_slots(layout: Layout) -> list[int]:
-    """The slots that a step brings frames for. History fills the others."""
-    return [
-        leaf.first_slot + slot
-        for leaf in layout.frame_leaves
-        for slot in range(leaf.count - leaf.added_frames, leaf.count)
-    ]
 
 
 def frame_ids_in(rows: np.ndarray, layout: Layout) -> np.ndarray:

@@ -54,9 +54,9 @@ class StepStore:
     def bytes_used(self) -> int:
         return self.frames.bytes_used() + self.steps.bytes_used()
 
-    def adopt(self, steps: EncodedSteps) -> tuple[np.ndarray, np.ndarray, Payloads]:
-        """What `commit` takes, with only the frames that these rows use."""
-        staged = steps.rows[None].copy()
+    def adopt(self, steps: EncodedSteps, count: int) -> tuple[np.ndarray, np.ndarray, Payloads]:
+        """What `commit` takes, for the first `count` rows and the frames that they use."""
+        staged = steps.rows[None, :count].copy()
         ids = frame_ids_in(staged, self._layout)
         used, ids[ids >= 0] = np.unique(ids[ids >= 0], return_inverse=True)
         digests, frames = steps.digests[used], steps.frames.at(used)

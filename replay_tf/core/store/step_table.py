@@ -8,11 +8,10 @@ import numpy as np
 from replay_tf.core.kernels import blocks, sums
 from replay_tf.core.kernels.blocks import CURSOR, Rows
 from replay_tf.core.kernels.index import PAGE, filled_bytes
-from replay_tf.core.kernels.rows import read_priorities, write_priorities
+from replay_tf.core.kernels.rows import write_priorities
 from replay_tf.core.kernels.stacks import locate_array
-from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
 from replay_tf.core.store import pages
-from replay_tf.core.store.staging import PRIORITY_BYTES
 from replay_tf.core.support import memory
 from replay_tf.core.support.saving import Body, Part, damaged
 
@@ -92,10 +91,9 @@ class StepTable:
 
     def priorities(self) -> np.ndarray:
         """Stream by stream, oldest first. Empty unless the buffer is prioritized."""
-        priorities = np.empty(len(self) if self.rows.priority else 0)
-        if self.rows.priority:
-            read_priorities(self.rows, priorities)
-        return priorities
+        packed = np.empty((len(self) if self.rows.priority else 0, PRIORITY_BYTES), np.uint8)
+        blocks.transfer(self.rows, np.zeros(2, np.int64), packed, self.rows.priority, False)
+        return packed.view(np.float64)[:, 0]
 
     def cut(self, streams: slice) -> None:
         self.rows.cursors["open_start"][streams] = self.rows.cursors["next"][streams]
@@ -168,7 +166,7 @@ class StepTable:
         place = np.zeros(2, np.int64)
         for portion in _portions(len(self), self._saved_row_bytes):
             yield portion
-            blocks.transfer(self.rows, place, portion, True)
+            blocks.transfer(self.rows, place, portion, 0, True)
 
     def restore_priorities(self, priorities: np.ndarray, top: float) -> None:
         self.rows.top_priority[0] = top
@@ -253,5 +251,5 @@ def _read(rows: Rows, count: int, width: int, _pages: list) -> Iterator[np.ndarr
     """`_pages` is held here so that the rows outlive their eviction."""
     place = np.zeros(2, np.int64)
     for portion in _portions(count, width):
-        blocks.transfer(rows, place, portion, False)
+        blocks.transfer(rows, place, portion, 0, False)
         yield portion

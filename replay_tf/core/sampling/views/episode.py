@@ -1,7 +1,8 @@
 """Whole episodes."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,7 @@ from replay_tf.core.kernels.rows import (
 from replay_tf.core.sampling.views.base import Output, Rules, View, at_all_times
 from replay_tf.core.spec.layout import Layout
 
-
-class EpisodeBatch(NamedTuple):
-    trajectory: Any
-    mask: Any
+EpisodeBatch = namedtuple("EpisodeBatch", "trajectory mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +36,9 @@ class Episode(View):
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("Episode", "step_type")
-        steps = self.max_steps
-        mask = Output(
-            (steps,), bool, compute=lambda found: np.arange(steps) < found.lengths[:, None]
-        )
-        return EpisodeBatch(at_all_times(layout, steps), mask)
+        times = np.arange(self.max_steps)
+        mask = Output(times.shape, bool, compute=lambda found: times < found.lengths[:, None])
+        return EpisodeBatch(at_all_times(layout, self.max_steps), mask)
 
     @staticmethod
     def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:

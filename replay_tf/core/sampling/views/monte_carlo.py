@@ -1,7 +1,8 @@
 """Steps with the returns of their episodes."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,7 @@ from replay_tf.core.sampling.views.base import Output, Rules, View, at_all_times
 from replay_tf.core.sampling.views.n_step import NStep
 from replay_tf.core.spec.layout import Layout, return_dtype
 
-
-class MonteCarloBatch(NamedTuple):
-    trajectory: Any
-    returns: Any
-    truncated: Any
+MonteCarloBatch = namedtuple("MonteCarloBatch", "trajectory returns truncated")
 
 
 @dataclasses.dataclass(frozen=True)
