@@ -1,37 +1,128 @@
 import ast
+import graphlib
+import re
 import shutil
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 
 import pytest
 
 import replay_tf
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["cli", "benchmarks", "inspection", "training", "actors", "agents", "tf", "core"]
+CORE = "snapshots acting buffer interfaces state options limiter stats"
+CORE += " sampling store compression spec support kernels errors"
+LAYERS = [
+    *"cli benchmarks inspection training actors agents collect tf".split(),
+    *(f"core.{name}" for name in CORE.split()),
+]
+BANNED = {"core": {"tensorflow", "tf_agents"}} | dict.fromkeys(
+    ["tf", "collect", "actors"], {"tf_agents"}
+)
+# These work out what to import as they run: a command, a trial, a provider, a user's codec.
+IMPORT_BY_VARIABLE = {
+    "cli.main",
+    "benchmarks.isolation",
+    "core.support.providers",
+    "core.compression.choice",
+}
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT / "replay_tf").with_suffix("").parts): path.read_text("utf-8")
+    for path in (ROOT / "replay_tf").glob("*/**/*.py")
+}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports_of(module, source):
+    """The dotted names that it imports, reaches through `replay_tf`, or spells in a string."""
+    tree, package = ast.parse(source), f"replay_tf.{module}".rpartition(".")[0]
+    aliases = {"replay_tf"}
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            aliases |= {one.asname for one in node.names if one.name == "replay_tf"}
+            yield from (one.name for one in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{parent}.{one.name}" for one in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"replay_tf\.[\w.]+", str(node.value)):
+            yield node.value
+        elif isinstance(node, ast.Call) and re.search(
+            "(import_module|__import__)$", ast.unparse(node.func)
+        ):
+            yield node.args[0].value if isinstance(node.args[0], ast.Constant) else "?"
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node).partition(".")[0] in aliases:
+            yield f"replay_tf.{ast.unparse(node).partition('.')[2]}"
+
+
+def module_of(name):
+    """Which of the library's modules a dotted name is in, if any."""
+    package, _, inside = name.partition(".")
+    inside = replay_tf._MODULE_OF.get(inside.partition(".")[0], inside)
+    while package == "replay_tf" and inside:
+        for module in (inside, f"{inside}.__init__"):
+            if module in SOURCES:
+                return module
+        inside = inside.rpartition(".")[0]
+    return None
+
+
+def rank(module):
+    if module == "core.__init__":
+        return len(LAYERS)
+    [found] = (at for at, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}."))
+    return found
+
+
+def forbidden_imports(module, source):
+    return {
+        name
+        for name in imports_of(module, source)
+        if name.partition(".")[0] in BANNED.get(module.partition(".")[0], ())
+        or (name == "?" and module not in IMPORT_BY_VARIABLE)
+        or (module_of(name) and rank(module_of(name)) < rank(module))
+    }
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
-    above = LAYERS[: LAYERS.index(layer)]
-    banned = {
-        "core": {"tensorflow", "tf_agents"},
-        "tf": {"tf_agents"},
-        "actors": {"tf_agents"},
-    }.get(layer, ())
-    paths = list((ROOT / "replay_tf" / layer).rglob("*.py"))
-    assert paths
-    for path in paths:
-        for package, *inside in imports_of(path):
-            assert package not in banned, path
-            assert package != "replay_tf" or not inside or inside[0] not in above, path
+    modules = [module for module in SOURCES if rank(module) == LAYERS.index(layer)]
+    assert modules
+    for module in modules:
+        assert not forbidden_imports(module, SOURCES[module]), module
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import tensorflow.compat.v1",
+        "from replay_tf.core.sampling import plans",
+        "from replay_tf.core import buffer",
+        "from .. import limiter",
+        "from replay_tf import Window",
+        "import replay_tf; replay_tf.ReplayBuffer",
+        "import replay_tf as ours; ours.core.buffer.Buffer",
+        "importlib.import_module('replay_tf.tf.gfile')",
+        "importlib.import_module(f'replay_tf.{name}')",
+        "__import__('tf_agents')",
+        "LATER = 'replay_tf.agents.types'",
+    ],
+)
+def test_each_way_to_import_upwards_is_seen(line):
+    assert forbidden_imports("core.store.pages", line)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    needs = {
+        module: {module_of(name) for name in imports_of(module, source)} - {module}
+        for module, source in SOURCES.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) > len(SOURCES)
+
+
+def test_no_module_reaches_into_a_core():
+    reaching = re.compile(r"(core|buffer|shard|source|owner)\._(?!core\b|_)\w+")
+    found = {module: reaching.findall(source) for module, source in SOURCES.items()}
+    assert not {module for module, reaches in found.items() if reaches}
 
 
 def test_every_public_name_loads_and_is_in_the_manual():
@@ -75,7 +166,8 @@ def test_it_works_where_no_kernel_cache_can_be_written(tmp_path):
         ROOT / "replay_tf", tmp_path / "replay_tf", ignore=shutil.ignore_patterns("__pycache__")
     )
     # A file in a folder's place stops root too, as permissions would not.
-    (blocked := tmp_path / "replay_tf/core/kernels/__pycache__").touch()
+    for folder in list(tmp_path.glob("replay_tf/**/")):
+        (blocked := folder / "__pycache__").touch()
     code = """
         import sys
         sys.path.insert(0, sys.argv[1])

@@ -94,18 +94,18 @@ class State:
 
     def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray) -> Selection:
         """For keys that are starts."""
-        rows, frames, rules = self.steps.rows, self.store.frames, plan.rules
+        rows, rules, batches = self.steps.rows, plan.rules, self.counters["batches_drawn"]
         copies = np.zeros((len(keys), rules.width, rows.row_bytes), np.uint8)
         lengths = np.empty(len(keys), np.int64)
         sources = np.empty((len(keys), len(plan.frame_times), rows.slots), SOURCE)
         reading = plan.copier, rules.setting, plan.frame_times
-        starts.gather(rows, frames.index, *reading, keys, copies, lengths, sources)
+        is_compiled = starts.gather(self.store.tables(), *reading, keys, copies, lengths, sources)
         found = []
         if rules.cache_key is not None:
             cache = self.distribution.cache(rules.cache_key)
             found = plan.view.look_up(self._options.layout, rows, cache, keys)
-        payloads, batches = frames.payloads_at(sources), self.counters["batches_drawn"]
-        return Selection(keys, chances, copies, lengths, found, payloads, batches)
+        frames = self.store.frames.payloads_at(sources, is_compiled)
+        return Selection(keys, chances, copies, lengths, found, frames, batches)
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         keys = np.empty(len(self.steps), np.int64)

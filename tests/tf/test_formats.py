@@ -4,12 +4,14 @@ For a new version, add a folder with `python -m tests.tf.test_formats`. Never re
 """
 
 import hashlib
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer
 from replay_tf.core.snapshots.stream import VERSION
 from tests.helpers import STACK, assert_same, check, episode, everything, sliding, trajectory_spec
@@ -49,6 +51,25 @@ def test_a_released_format_opens_whole(version):
         check(buffer)
         assert_same(everything(buffer), everything(example()))
         assert_same(buffer.sample(8, NStep(2, 0.5)), example().sample(8, NStep(2, 0.5)))
+
+
+def test_views_specs_and_batches_that_the_first_release_pickled_still_load():
+    class OnlyOurs(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert module.startswith("replay_tf.") or (module, name) == ("numpy", "dtype")
+            return super().find_class(module, name)
+
+    with open(FIXTURES / "format_1" / "values.pickle", "rb") as file:
+        *values, stats, error = OnlyOurs(file).load()
+    assert values[:9] == [
+        *(replay_tf.Step(), replay_tf.Window(2), NStep(3, 0.5), replay_tf.MonteCarlo(0.5)),
+        *(replay_tf.Episode(4), replay_tf.Uniform(), Prioritized(0.5, 1), replay_tf.RateLimiter(3)),
+        ArraySpec((2,), np.uint8),
+    ]
+    info, trajectory, transition, monte_carlo, padded = values[9:]
+    assert (info.weights, trajectory.reward, monte_carlo.returns, padded.mask) == (3, 5, 2, 2)
+    assert (transition.time_step.observation, transition.action_step.info) == (4, 3)
+    assert stats.unique_frames == 5 and type(error) is replay_tf.SnapshotError
 
 
 if __name__ == "__main__":

@@ -92,11 +92,10 @@ class Rebuilder:
         """Fills each target's output, which is at its offset in `slab`."""
         sources, table = frames.sources, frames.table
         table = codec_table(frames.codecs) if table is None else table
-        owners = [frames, slab]  # The second thread may outlast an interrupted caller.
-        if stacks.needs_python(sources, table):
+        owners: list = [frames]  # The second thread may outlast an interrupted caller.
+        if not (frames.is_compiled or table["decoder"][1:].all()):
             owners.append(self._decompress(sources := sources.copy(), frames, table))
-        outputs = np.array(offsets, np.int64) + stacks.locate_array(slab)
-        arguments = sources, table, self._targets, outputs, np.zeros(1, np.int64)
+        arguments = sources, table, self._targets, slab, np.array(offsets), np.zeros(1, np.int64)
         if len(slab) < _SMALLEST_SHARED_BATCH:
             return self._work(arguments, owners)
         job = _Job(functools.partial(self._work, arguments, owners))

@@ -18,6 +18,7 @@ class Payloads(NamedTuple):
     codecs: Sequence[Codec]  # By number. UNCOMPRESSED is the first, and fills unused places.
     owners: Any  # Keeps the payloads alive, and SLACK bytes after each.
     table: np.ndarray | None = None  # The `codec_table` of the codecs, if it is at hand.
+    is_compiled: bool = False  # It is known that no source needs `Codec.decompress`.
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":

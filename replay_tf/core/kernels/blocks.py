@@ -19,6 +19,8 @@ CURSOR = record(oldest="i8", next="i8", open_start="i8", room_end="i8", ring="i8
 
 
 class Rows(NamedTuple):
+    """The busiest kernels take it as a plain tuple, which Numba passes a microsecond sooner."""
+
     cursors: np.ndarray  # CURSOR [stream]
     rings: np.ndarray  # int64: for each block, its page << _PAGE_SHIFT | its offset there
     pages: np.ndarray  # PAGE [page]

@@ -152,8 +152,7 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
 
 @kernel
 def commit(
-    rows: Rows,
-    index: Index,
+    tables: tuple,
     first_stream: int,
     staged: np.ndarray,
     digests: np.ndarray,
@@ -165,6 +164,7 @@ def commit(
     One call does it all, so no signal can split it. Without room it changes nothing and returns
     False. `keys` gets the key of each stream's last new step.
     """
+    rows, index = Rows(*tables[0]), Index(*tables[1])
     streams, times = staged.shape[0], staged.shape[1]
     new_frames = payload_bytes = 0
     for source in sources:

@@ -158,13 +158,14 @@ def rebuild(
     sources: np.ndarray,
     codecs: np.ndarray,
     targets: np.ndarray,
-    outputs: np.ndarray,
+    slab: np.ndarray,
+    offsets: np.ndarray,
     claimed: np.ndarray,
     scratch: np.ndarray,
     held: np.ndarray,
     planes: np.ndarray,
 ) -> None:
-    """Builds the stacks of sources[sample, time, slot], each target's at its address in `outputs`.
+    """Builds the stacks of sources[sample, time, slot], each target's at its offset in `slab`.
 
     Several threads may run this on one batch: each claims its next sample from `claimed`.
     """
@@ -177,7 +178,7 @@ def rebuild(
         if following < len(sources):
             _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
-            for target, output in zip(targets, outputs):
+            for target, offset in zip(targets, offsets):
                 row, count, size = time - target.first_time, target.count, target.size
                 if not 0 <= row < target.times:
                     continue
@@ -185,17 +186,8 @@ def rebuild(
                     now += 1
                     source = sources[sample, time, target.first_slot + plane]
                     planes[plane] = _decoded(source, codecs, size, scratch, held, now)
-                start = output + (sample * target.times + row) * count * size
+                start = address_of(slab) + offset + (sample * target.times + row) * count * size
                 _weave(bytes_at(start, count * size), planes, count, size, target.piece, scratch)
-
-
-@kernel
-def needs_python(sources: np.ndarray, codecs: np.ndarray) -> bool:
-    """Whether any of the sources has a codec with no compiled decoder."""
-    for source in sources.flat:
-        if source.codec != RAW and not codecs[source.codec].decoder:
-            return True
-    return False
 
 
 @kernel

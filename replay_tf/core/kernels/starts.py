@@ -11,7 +11,8 @@ from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.kernels.rows import frame_ids
+from replay_tf.core.kernels.rows import copy_row, frame_ids
+from replay_tf.core.kernels.stacks import RAW
 from replay_tf.core.kernels.vectors import LINE, address_of, prefetch
 
 _ARGUMENTS = ROWS_TYPE, types.int64, types.int64, types.int64  # And stream, position, setting.
@@ -93,8 +94,7 @@ def draw_windows(
 
 @kernel
 def gather(
-    rows: Rows,
-    index: Index,
+    tables: tuple,
     copier: int,
     setting: int,
     frame_times: np.ndarray,
@@ -102,11 +102,13 @@ def gather(
     out: np.ndarray,
     lengths: np.ndarray,
     sources: np.ndarray,
-) -> None:
+) -> bool:
     """Copies each start's rows into the zeros of out[sample, time], and finds their frames.
 
-    sources[sample, n, slot] gets those of the row at frame_times[n].
+    sources[sample, n, slot] gets those of the row at frame_times[n]. Returns whether all of them
+    can be decoded without Python.
     """
+    rows, index, is_compiled = Rows(*tables[0]), Index(*tables[1]), True
     for key in keys:
         stream, position = stream_and_position(key, len(rows.cursors))
         first = address_of(row_at(rows, stream, position))
@@ -114,7 +116,12 @@ def gather(
             prefetch(first + at)
     for sample in range(len(keys)):
         stream, position = stream_and_position(keys[sample], len(rows.cursors))
-        lengths[sample] = _copy_rows(copier, (rows, stream, position, setting, out[sample]))
+        if copier:
+            lengths[sample] = _copy_rows(copier, (rows, stream, position, setting, out[sample]))
+        else:
+            lengths[sample] = out.shape[1]
+            for time in range(out.shape[1]):
+                copy_row(rows, stream, position + time, out[sample, time])
         if rows.slots:  # A stream's frames mostly have consecutive ids, so these two lead to all.
             frames.prefetch_place(index, frame_ids(rows, out[sample, 0])[0])
             frames.prefetch_place(index, frame_ids(rows, out[sample, -1])[-1])
@@ -122,3 +129,6 @@ def gather(
         for number, time in enumerate(frame_times):
             for slot, frame in enumerate(frame_ids(rows, out[sample, time])):
                 frames.describe(index, frame, sources[sample, number, slot])
+                codec = sources[sample, number, slot].codec
+                is_compiled &= codec == RAW or index.codecs[codec].decoder != 0
+    return is_compiled

@@ -74,22 +74,22 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
 
 
 @kernel
-def fits(rows: Rows, firsts: np.ndarray) -> bool:
+def fits(cursors: np.ndarray, firsts: np.ndarray) -> bool:
     """Whether every stream has a cell for each of its steps."""
-    for stream in range(len(rows.cursors)):
-        length = rows.cursors[stream].next - rows.cursors[stream].oldest
-        if length > firsts[stream + 1] - firsts[stream]:
+    for stream, cursor in enumerate(cursors):
+        if cursor.next - cursor.oldest > firsts[stream + 1] - firsts[stream]:
             return False
     return True
 
 
 @kernel
-def catch_up(rows: Rows, tree: Tree) -> float:
+def catch_up(row_fields: tuple, tree_fields: tuple) -> float:
     """Follows the adds and evictions since the last call. Returns the total mass.
 
     Returns -1 instead, and does nothing, if a stream has outgrown its leaves.
     """
-    if not fits(rows, tree.firsts):
+    rows, tree = Rows(*row_fields), Tree(*tree_fields)
+    if not fits(rows.cursors, tree.firsts):
         return -1.0
     for stream in range(len(rows.cursors)):
         start, stop = tree.covered[stream].start, tree.covered[stream].stop
@@ -101,8 +101,9 @@ def catch_up(rows: Rows, tree: Tree) -> float:
 
 
 @kernel
-def descend(tree: Tree, targets: np.ndarray, keys: np.ndarray) -> None:
+def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
     """Finds the starts at these fractions of the total mass, and leaves their chances there."""
+    tree = Tree(*tree_fields)
     root = tree.nodes[len(tree.nodes) - 1]
     for sample in range(len(keys)):
         keys[sample] = 0

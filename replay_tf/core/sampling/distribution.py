@@ -67,7 +67,7 @@ class Distribution:
         return self._needs_no_tree(rule) or (
             rule in self._trees
             and (cache_key is None or cache_key in self._caches)
-            and trees.fits(self._steps.rows, self._cells.firsts)
+            and trees.fits(self._steps.rows.cursors, self._cells.firsts)
         )
 
     def reserve(self, rule: StartRule, cache_key: Hashable) -> None:
@@ -114,7 +114,7 @@ class Distribution:
         tree, total = self._tree(rule)
         if not total:
             return None
-        trees.descend(tree, fractions, keys)
+        trees.descend(tree[:], fractions, keys)
         return keys, fractions
 
     def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
@@ -158,7 +158,7 @@ class Distribution:
     def check_invariants(self) -> None:
         for tree in filter(None, self._trees.values()):
             fresh = self._new_tree(tree.rule)
-            if min(trees.catch_up(self._steps.rows, one) for one in (tree, fresh)) >= 0:
+            if min(trees.catch_up(self._steps.rows[:], one[:]) for one in (tree, fresh)) >= 0:
                 assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
 
     def _needs_no_tree(self, rule: StartRule) -> bool:
@@ -169,10 +169,10 @@ class Distribution:
 
     def _tree(self, rule: StartRule) -> tuple[Tree, float]:
         tree = self._use(self._trees, rule)
-        if tree is None or (total := trees.catch_up(self._steps.rows, tree)) < 0:
+        if tree is None or (total := trees.catch_up(self._steps.rows[:], tree[:])) < 0:
             self._cover_streams()
             tree = self._trees[rule] = self._new_tree(rule)
-            total = trees.catch_up(self._steps.rows, tree)
+            total = trees.catch_up(self._steps.rows[:], tree[:])
         return tree, total
 
     def _use(self, tables: dict, key: Any) -> Any:
@@ -195,7 +195,7 @@ class Distribution:
         self._caches = {key: cache for key, cache in self._caches.items() if key in keys}
 
     def _cover_streams(self) -> None:
-        if trees.fits(self._steps.rows, self._cells.firsts):
+        if trees.fits(self._steps.rows.cursors, self._cells.firsts):
             return
         lengths, spans, wanted = self._steps.lengths(), self._spans(), self._wanted_spans()
         excess = np.maximum(lengths - spans, 0)

@@ -54,7 +54,6 @@ class FrameStore:
 
     @property
     def index(self) -> Index:
-        """For a kernel that works on rows and frames at once."""
         return self._tables.index
 
     @property
@@ -101,10 +100,10 @@ class FrameStore:
                 sources[own], sources["codec"][own] = foreign.sources[own], self._number_of(codec)
         return Payloads(sources, self._tables.codecs, owners)
 
-    def payloads_at(self, sources: np.ndarray) -> Payloads:
+    def payloads_at(self, sources: np.ndarray, is_compiled: bool = False) -> Payloads:
         """For sources that a kernel has just found in the index."""
         index, pages, codecs = self._tables
-        return Payloads(sources, codecs, pages, index.codecs)
+        return Payloads(sources, codecs, pages, index.codecs, is_compiled)
 
     def payloads_of(self, frames: np.ndarray) -> Payloads:
         sources = memory.lazy_zeros(len(frames), SOURCE)

@@ -54,6 +54,10 @@ class StepStore:
     def bytes_used(self) -> int:
         return self.frames.bytes_used() + self.steps.bytes_used()
 
+    def tables(self) -> tuple:
+        """The `Rows` and the `Index`, for a kernel that works on both."""
+        return self.steps.rows[:], self.frames.index[:]
+
     def adopt(self, steps: EncodedSteps, count: int) -> tuple[np.ndarray, np.ndarray, Payloads]:
         """What `commit` takes, for the first `count` rows and the frames that they use."""
         staged = steps.rows[None, :count].copy()
@@ -71,11 +75,11 @@ class StepStore:
         """
         keys = np.empty(len(staged), np.int64)
         arguments = (stream, staged, digests, sources, keys)
-        if kernels.commit(self.steps.rows, self.frames.index, *arguments):
+        if kernels.commit(self.tables(), *arguments):
             return keys, False
         self.frames.reserve(sources)
         self.steps.reserve(slice(stream, stream + len(staged)), staged.shape[1])
-        stored = kernels.commit(self.steps.rows, self.frames.index, *arguments)
+        stored = kernels.commit(self.tables(), *arguments)
         assert stored, "room was reserved"
         return keys, True
 

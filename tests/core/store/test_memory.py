@@ -1,10 +1,17 @@
 """By the buffer's own count. `replay-tf bench` compares that with resident memory."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.benchmarks.workloads import Workload
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.options import Options
+from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.store.pages import PageAllocator
 from tests.helpers import STACK, assert_same, check, everything, filled, frame, sliding
 
 IMAGE = ArraySpec((48, 48), np.uint8)
@@ -81,3 +88,26 @@ def test_clear_gives_the_memory_back():
     buffer = filled(ReplayBuffer(STACK, 999), map(sliding, range(999)))
     buffer.clear()
     assert (buffer.stats().unique_frames, buffer.stats().bytes_used < 1000) == (0, True)
+
+
+def test_every_page_of_payloads_comes_from_the_allocator_under_an_id_of_its_own():
+    given, alive = [], weakref.WeakValueDictionary()
+
+    class Watching(PageAllocator):
+        def allocate(self, size):
+            page = super().allocate(size)
+            given.append(page.id)
+            alive[page.id] = page.data
+            return page
+
+    images = np.random.default_rng(0).integers(0, 256, (300, 64, 64), np.uint8)
+    buffer = Buffer(Options(ArraySpec((64, 64), np.uint8), 40, codec="none"), Watching())
+    for _ in range(2):
+        buffer.clear()
+        for image in images:
+            buffer.add([image])
+        loaded(buffer.read, b"".join(Snapshot(*buffer.capture())))()
+        gc.collect()
+        held = b"".join(page.tobytes() for page in alive.values())
+        assert all(image.tobytes() in held for image in images[-40:]) and len(alive) < 6
+    assert len(set(given)) == len(given) > 30

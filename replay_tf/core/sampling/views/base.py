@@ -8,7 +8,6 @@ import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.rows import copy_row
 from replay_tf.core.kernels.trees import Cache
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout, Leaf
@@ -63,6 +62,9 @@ class View:
     # A static method `is_start(rows, stream, position, setting)` that judges a step. Without it,
     # each is a start.
     is_start: Any = None
+    # A static method `copy_rows(rows, stream, position, setting, out)` that fills each out[time]
+    # with a row, or BLANK frame ids, and returns how many count. Without it, consecutive rows.
+    copy_rows: Any = None
 
     def rules(self) -> Rules:
         raise NotImplementedError
@@ -70,13 +72,6 @@ class View:
     def outputs(self, layout: Layout) -> Any:
         """An item, as a nest of `Output`s. It raises if the layout does not suit the view."""
         raise NotImplementedError
-
-    @staticmethod
-    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
-        """Fills out[time] with stored rows, or with BLANK frame ids. Returns how many count."""
-        for time in range(len(out)):
-            copy_row(rows, stream, position + time, out[time])
-        return len(out)
 
     def look_up(
         self, layout: Layout, rows: Rows, cache: Cache, keys: np.ndarray

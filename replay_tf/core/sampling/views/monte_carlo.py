@@ -51,17 +51,17 @@ class MonteCarlo(View):
     ) -> list[np.ndarray]:
         found = [np.empty(len(keys)), np.empty(len(keys), np.bool_)]
         fields = (layout.number_field(layout.under(name)[0]) for name in ("reward", "discount"))
-        _episode_returns(rows, *fields, self.gamma, cache, keys, *found)
+        _episode_returns(rows[:], *fields, self.gamma, cache[:], keys, *found)
         return found
 
 
 @kernel
 def _episode_returns(
-    rows: Rows,
+    row_fields: tuple,
     reward: Field,
     discount: Field,
     gamma: float,
-    cache: Cache,
+    cache: tuple,
     keys: np.ndarray,
     returns: np.ndarray,
     truncated: np.ndarray,
@@ -70,7 +70,7 @@ def _episode_returns(
 
     A tag is twice (position + 1), plus 1 if the episode was truncated.
     """
-    firsts, known, tags = cache
+    rows, (firsts, known, tags) = Rows(*row_fields), cache
     for sample in range(len(keys)):
         stream, position = stream_and_position(keys[sample], len(rows.cursors))
         cell = cell_of(firsts, stream, position)

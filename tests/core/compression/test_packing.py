@@ -1,0 +1,55 @@
+"""The encoding of compressed frames, as a connection uses it."""
+
+import numpy as np
+import pytest
+
+from replay_tf import SnapshotError
+from replay_tf.core.compression import packing
+from replay_tf.core.compression.choice import CodecChoice
+from replay_tf.core.compression.codec import UNCOMPRESSED, StagedFrame
+from replay_tf.core.compression.copy_runs import BookWriter
+from replay_tf.core.compression.decoding import decoded_frames
+from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.support.saving import as_bytes
+from tests.helpers import assert_same
+
+SIZE = 600
+CHOICE = CodecChoice("auto")
+
+
+def message(writer, frames, known):
+    """Of these frames three ways: as runs from a book that they join, with zstd, and raw."""
+    staged, listed = StagedFrame.blank(SIZE), []
+    for frame in frames:
+        staged.data[:] = frame.data
+        writer.add_reference(staged)
+        listed += [
+            (bytes(staged.payload[: writer.encode(staged, SIZE)]), writer.codec),
+            (CHOICE.general.compress(frame.data), CHOICE.general),
+            (frame.tobytes(), UNCOMPRESSED),
+        ]
+    codecs, parts = packing.pack(Payloads.of(listed), {writer.book.id: known})
+    return codecs, len(listed), b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_messages_in_flight_arrive_in_any_order_with_only_the_references_not_known(seed):
+    random, writer, held = np.random.default_rng(seed), BookWriter(SIZE, 40), {}
+    for _ in range(4):
+        known, batches = writer.book.count, random.integers(0, 256, (3, 2, SIZE), np.uint8)
+        messages = [message(writer, frames, known) for frames in batches]
+        assert len(messages[0][2]) < 7 * SIZE
+        for number in random.permutation(3):
+            frames = packing.unpack_message(*messages[number], CHOICE, held)
+            assert_same(next(decoded_frames(frames, SIZE)), batches[number].repeat(3, axis=0))
+        assert [codec.book.count for codec in held.values()] == [writer.book.count]
+
+
+def test_a_message_that_relies_on_references_which_never_came_is_refused():
+    writer, frames = (
+        BookWriter(SIZE, 40),
+        np.random.default_rng(0).integers(0, 256, (2, SIZE), np.uint8),
+    )
+    message(writer, frames[:1], 0)
+    with pytest.raises(SnapshotError, match="known"):
+        packing.unpack_message(*message(writer, frames[1:], 1), CHOICE, {})

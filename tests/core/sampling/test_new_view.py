@@ -1,0 +1,82 @@
+"""A view that the library has never heard of is one class, and works wherever its own do."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from replay_tf import (
+    ArraySpec,
+    InvalidArgumentError,
+    NotEnoughDataError,
+    Prioritized,
+    ReplayBuffer,
+    Uniform,
+)
+from replay_tf.core.kernels.rows import BLANK, copy_row, frame_ids, has_successor
+from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
+from tests.helpers import STACK, assert_same, check, episode, filled, sliding, trajectory_spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Leap(View):
+    """From every `n`-th position: its observation, and the one `n` steps on in its episode."""
+
+    n: int
+
+    def rules(self):
+        return Rules(2, "a leap", span=self.n + 1, by_episodes=True, setting=self.n)
+
+    def outputs(self, layout):
+        [seen] = layout.under("observation")
+        landed = Output((), bool, compute=lambda found: found.lengths == 2)
+        return {"before": at_time(seen, 0), "after": at_time(seen, 1), "landed": landed}
+
+    @staticmethod
+    def is_start(rows, stream, position, n):
+        return position % n == 0
+
+    @staticmethod
+    def copy_rows(rows, stream, position, n, out):
+        copy_row(rows, stream, position, out[0])
+        for step in range(position, position + n):
+            if not has_successor(rows, stream, step):
+                frame_ids(rows, out[1])[:] = BLANK
+                return 1
+        copy_row(rows, stream, position + n, out[1])
+        return 2
+
+
+STEPS = [one._replace(observation=sliding(t)) for t, one in enumerate(episode([1] * 4) * 9)]
+
+
+def expected(keys, n):
+    landed = keys % 5 + n < 5
+    after = [sliding(key + n) * is_there for key, is_there in zip(keys, landed)]
+    return {"before": np.stack([*map(sliding, keys)]), "after": np.stack(after), "landed": landed}
+
+
+@pytest.mark.parametrize("sampler", [Uniform(), Prioritized()])
+@pytest.mark.parametrize("n", [2, 3])
+def test_it_is_sampled_by_its_own_rule(sampler, n):
+    buffer = ReplayBuffer(trajectory_spec(STACK), 30, sampler=sampler, seed=0)
+    filled(buffer, STEPS[:44])
+    starts = [key for key in range(14, 44 - n) if key % n == 0]
+    assert buffer.starts(Leap(n)).tolist() == starts
+    assert_same(buffer.get(starts, Leap(n))[0], expected(np.array(starts), n))
+    # A boundary step has a priority of 0.
+    drawable = [key for key in starts if sampler == Uniform() or key % 5 != 4]
+    for items, info in (buffer.sample(300, Leap(n)), next(iter(buffer.as_dataset(300, Leap(n))))):
+        assert_same(items, expected(np.array(info.keys), n))
+        assert np.unique(info.keys).tolist() == drawable
+        np.testing.assert_allclose(info.probabilities, 1 / len(drawable), rtol=1e-6)
+    check(buffer)
+
+
+def test_errors_say_what_it_needs():
+    buffer = ReplayBuffer(trajectory_spec(ArraySpec((), np.int32)), 30)
+    filled(buffer, episode([1] * 4)[:2])
+    with pytest.raises(NotEnoughDataError, match=r"Leap\(n=2\): have 2 steps, need a leap"):
+        buffer.sample(1, Leap(2))
+    with pytest.raises(InvalidArgumentError, match="key 1: it needs the start of a leap"):
+        buffer.get([1], Leap(2))
