@@ -2,6 +2,7 @@ import ast
 import graphlib
 import re
 import shutil
+import sys
 from importlib.util import find_spec, resolve_name
 
 import pytest
@@ -15,9 +16,8 @@ LAYERS = [
     *"cli benchmarks inspection training actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
 ]
-BANNED = {"core": {"tensorflow", "tf_agents"}} | dict.fromkeys(
-    ["tf", "collect", "actors"], {"tf_agents"}
-)
+CORE_NEEDS = "replay_tf cramjam llvmlite ml_dtypes numba numpy tqdm xxhash zstandard".split()
+WITHOUT_TF_AGENTS = {"tf", "collect", "actors"}
 # These work out what to import as they run: a command, a trial, a provider, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",
@@ -73,12 +73,19 @@ def rank(module):
     return found
 
 
+def may_use(layer, package):
+    if layer == "core":
+        return package in CORE_NEEDS or package in sys.stdlib_module_names
+    return package != "tf_agents" or layer not in WITHOUT_TF_AGENTS
+
+
 def forbidden_imports(module, source):
     return {
         name
         for name in imports_of(module, source)
-        if name.partition(".")[0] in BANNED.get(module.partition(".")[0], ())
-        or (name == "?" and module not in IMPORT_BY_VARIABLE)
+        if (name == "?" and module not in IMPORT_BY_VARIABLE)
+        or name.endswith("*")
+        or (name != "?" and not may_use(module.partition(".")[0], name.partition(".")[0]))
         or (module_of(name) and rank(module_of(name)) < rank(module))
     }
 
@@ -97,7 +104,10 @@ def test_imports_run_one_way(layer):
         "import tensorflow.compat.v1",
         "from replay_tf.core.sampling import plans",
         "from replay_tf.core import buffer",
+        "import keras",
         "from .. import limiter",
+        "from replay_tf import *",
+        "importlib.import_module('.tf.gfile', 'replay_tf')",
         "from replay_tf import Window",
         "import replay_tf; replay_tf.ReplayBuffer",
         "import replay_tf as ours; ours.core.buffer.Buffer",
@@ -120,9 +130,11 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_module_reaches_into_a_core():
-    reaching = re.compile(r"(core|buffer|shard|source|owner)\._(?!core\b|_)\w+")
-    found = {module: reaching.findall(source) for module, source in SOURCES.items()}
-    assert not {module for module, reaches in found.items() if reaches}
+    insides = {"_state", "_throttle", "_stages", "_lock", "_write_lock", "_tables", "_encoder"}
+    for module, source in SOURCES.items():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Attribute) and node.attr in insides:
+                assert ast.unparse(node.value) == "self", (module, ast.unparse(node))
 
 
 def test_every_public_name_loads_and_is_in_the_manual():

@@ -117,7 +117,7 @@ class ChunkDecoder:
         self._layout = layout = options.layout
         self._carried = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
         self._sizes = layout.slot_sizes()[layout.added_slots]
-        self._choice = options.codecs
+        self._named = lambda _: options.codecs.general  # A copy's name may differ.
         self._decompressor = zstandard.ZstdDecompressor()
         self._held: dict[str, Codec] = {}
         self._received = _Recent(layout)
@@ -136,7 +136,7 @@ class ChunkDecoder:
         rows = np.frombuffer(plain, np.uint8, steps * width, manifest_bytes).reshape(steps, width)
         digests = np.frombuffer(chunk, np.int64, 2 * count, at).reshape(count, 2)
         packed = plain[manifest_bytes + rows.nbytes :] + chunk[at + digests.nbytes :]
-        new = packing.unpack_message(codecs, count, packed, self._choice, self._held)
+        new = packing.unpack_message(codecs, count, packed, self._named, self._held)
         self._held = {id: self._held[id] for id in open_books}
         frames = []
         for digest, frame in zip(_split(digests.tobytes()), new.listed()):

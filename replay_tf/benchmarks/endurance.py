@@ -20,6 +20,7 @@ from replay_tf.benchmarks.measuring import (
 )
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.workloads import Workload
+from replay_tf.core.buffer import buffer_of
 
 _CAMERA = replay_tf.ArraySpec((256, 256), np.uint8)
 _SMALL = {
@@ -147,7 +148,7 @@ def _small_step(number: int) -> dict[str, Any]:
 
 def _is_whole(buffer: Any) -> bool:
     """Whether it has the newest steps, each with its own frames and its own priority."""
-    buffer._core.check_invariants()
+    buffer_of(buffer).check_invariants()
     added = buffer.stats().steps_added
     numbers = np.arange(max(added - _SMALL_CAPACITY, 0), added)
     steps, info = buffer.get(buffer.starts())

@@ -18,6 +18,7 @@ import replay_tf
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.benchmarks.report import Options, Report
+from replay_tf.core.buffer import buffer_of
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.trajectories import Trajectory
 
@@ -83,7 +84,7 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
                 trial.weigh()
                 time.sleep(0.002)
     for buffer in trial.buffers:
-        buffer._core.check_invariants()
+        buffer_of(buffer).check_invariants()
     faulthandler.cancel_dump_traceback_later()
     extremes = {"fullest": max(trial.fullness), "least compression": min(trial.compression)}
     return {**trial.counts, **extremes, "longest call s": longest}
@@ -234,7 +235,7 @@ class _Trial:
     def _load(self) -> int:
         self._any_buffer().save(f"{self._folder}/file")
         loaded = replay_tf.ReplayBuffer.load(f"{self._folder}/file")
-        loaded._core.check_invariants()
+        buffer_of(loaded).check_invariants()
         for keys in np.array_split(loaded.starts(), len(loaded) // 256 + 1):
             self.counts["steps checked in files"] += self._check(loaded.get(keys)[0])
         return 1

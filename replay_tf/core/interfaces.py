@@ -55,7 +55,7 @@ class BatchSource(Protocol):
     def capture(self) -> Captured: ...
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
-        """Its result is a function that puts what was captured in this source."""
+        """The function that it returns checks all, and returns one that puts it in place."""
 
 
 def sink_of(target: Any) -> StepSink:

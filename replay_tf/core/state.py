@@ -97,7 +97,7 @@ class State:
         rows, rules, batches = self.steps.rows, plan.rules, self.counters["batches_drawn"]
         copies = np.zeros((len(keys), rules.width, rows.row_bytes), np.uint8)
         lengths = np.empty(len(keys), np.int64)
-        sources = np.empty((len(keys), len(plan.frame_times), rows.slots), SOURCE)
+        sources = np.empty((len(keys), plan.frame_rows, rows.slots), SOURCE)
         reading = plan.copier, rules.setting, plan.frame_times
         is_compiled = starts.gather(self.store.tables(), *reading, keys, copies, lengths, sources)
         found = []

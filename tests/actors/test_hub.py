@@ -119,6 +119,20 @@ def test_a_frame_crosses_once_even_if_the_buffer_has_dropped_it(codec):
     check(buffer)
 
 
+class NamedByAddress:
+    compress, decompress = staticmethod(zlib.compress), staticmethod(zlib.decompress)
+
+    def name(self):
+        """A method, so that its text is not the same in a copy."""
+
+
+def test_an_actors_copy_of_a_codec_may_have_another_name():
+    buffer = replay_tf.ReplayBuffer(STACK, 2, codec=NamedByAddress())
+    with ActorHub(buffer) as hub, pickle.loads(pickle.dumps(hub.writer())) as writer:
+        writer.add_batch(sliding(0))
+    assert_same(everything(buffer)[0], sliding(0))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_steps_through_a_writer_equal_steps_added_directly(seed):
     random, spec = (

@@ -20,6 +20,8 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.core import limiter
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.options import Options
 from tests.helpers import (
     STACK,
     assert_same,
@@ -113,6 +115,24 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
         if not raised:
             break
     assert buffer._core._state.store.frames.identities.size < 0.8 * ids
+
+
+def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywhere(monkeypatch):
+    monkeypatch.setattr("replay_tf.core.store.frame_index._MOST_REBUILT", 50)
+    spec, wide = ArraySpec((), np.int64), np.arange(80) + 1000
+    for count in itertools.count(0, 5):
+        buffer = Buffer(Options(spec, 80 * 200, num_streams=80, frames={"": "whole"}))
+        for t in itertools.count():
+            index = buffer._state.store.frames.index
+            if len(index.next_table) and index.totals["relisted"] == t:
+                break
+            buffer.add([t], 0)
+        with failing_at_line(count, KeyboardInterrupt) as raised:
+            buffer.add([wide])
+        buffer.check_invariants()
+        if not raised:
+            break
+    assert len(buffer._state.store.frames.index.table) > len(index.next_table)
 
 
 @pytest.mark.parametrize("operation", ["sample", "update", "save", "restore"])

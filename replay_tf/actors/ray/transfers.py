@@ -35,7 +35,7 @@ class Unpacker:
     """Keeps copies of one shard's books, so that each reference crosses once."""
 
     def __init__(self, choice: CodecChoice, shards: int) -> None:
-        self._choice, self._room = choice, _KEPT_BOOK_BYTES // shards
+        self._named, self._room = choice.named, _KEPT_BOOK_BYTES // shards
         self._codecs: collections.OrderedDict[str, Any] = collections.OrderedDict()
 
     def lend(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class Unpacker:
 
     def unpack(self, packed: PackedSelection, lent: dict[str, Any]) -> Selection:
         bare, numbers, codecs, count, data = packed
-        frames = packing.unpack_message(codecs, count, data, self._choice, self._codecs | lent)
+        frames = packing.unpack_message(codecs, count, data, self._named, self._codecs | lent)
         for codec in frames.codecs:
             if codec.book:
                 self._codecs[codec.book.id] = codec

@@ -48,8 +48,12 @@ class Codec:
     book: Book | None = None  # What its payloads refer to. Such a codec is made as `kind(book)`.
 
     # A static method `decode(payload, book, frame, size)`, which is compiled and runs without the
-    # GIL. It fills `size` bytes of `frame`; each array has SLACK more. Without it, `decompress`.
+    # GIL. It fills `size` bytes. Each array ends in SLACK spare bytes. Without it, `decompress`.
     decode: Any = None
+
+    def __init_subclass__(cls) -> None:
+        if cls.decode and cls.is_sound is Codec.is_sound:
+            raise TypeError(f"{cls.__name__} has a compiled `decode`, and so needs `is_sound`")
 
     def compress(self, frame: memoryview) -> Any:
         raise NotImplementedError
@@ -67,8 +71,8 @@ class Codec:
         return len(payload)
 
     def is_sound(self, sources: np.ndarray, size: int) -> bool:
-        """Whether payloads from outside are safe to decode. Compiled code needs its own answer."""
-        return self.decode is None
+        """Whether the payloads at a list of SOURCEs, from a file or an actor, decode safely."""
+        return True
 
     def check_size(self, got: int, size: int) -> None:
         if got != size:

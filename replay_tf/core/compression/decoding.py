@@ -18,7 +18,7 @@ from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 
 _SMALLEST_SHARED_BATCH = 3 << 20  # Waking another thread takes about as long as building 1 MB.
-_PORTION_BYTES = 1 << 22
+_PORTION_BYTES = 1 << 21
 
 
 def _usable_cores() -> int:

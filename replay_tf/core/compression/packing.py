@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.compression.choice import WITH_BOOKS, CodecChoice
+from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
-from replay_tf.core.compression.copy_runs import CopyRuns
 from replay_tf.core.compression.payloads import Payloads, joined, lay_end_to_end
 from replay_tf.core.kernels.stacks import MAX_BOOK_BYTES, MAX_REFERENCES, SOURCE
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 from replay_tf.core.support.saving import Body, Part, as_bytes, count_in, damaged
 
+_Named = Callable[[str], Codec]  # Finds a codec that has no book.
 _ENTRY = np.dtype([("length", "<i4"), ("codec", "<i4")])
+_UNNAMED = "runs"  # What a book with no codec's name is for.
 _PORTION_BYTES = 1 << 22
 
 
@@ -34,6 +35,8 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
         if book := codec.book:
             first, count, size = (known or {}).get(book.id, 0), book.count, book.frame_bytes
             descriptions[-1].update(frame_bytes=size, references=count)
+            if codec.name == _UNNAMED:
+                del descriptions[-1]["codec"]
             if known is not None:
                 descriptions[-1].update(id=book.id, capacity=book.capacity, known=first)
             parts.append(Part.of(book.array[first * size : count * size]))
@@ -45,7 +48,7 @@ def unpack(
     descriptions: list,
     count: int,
     body: Body,
-    choice: CodecChoice,
+    named: _Named,
     page_bytes: Callable[[int], int],
     allocate: Callable[[int], np.ndarray],
     held: dict[str, Codec] | None = None,
@@ -58,9 +61,10 @@ def unpack(
     entries, codecs, owners = body.array((count,), _ENTRY, "frame table"), [], []
     yield entries
     for described in descriptions:
-        codecs.append((yield from _read_codec(described, body, choice, held)))
-    is_usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
-    if entries.view(np.int32).min(initial=0) < 0 or not is_usable[np.r_[0, entries["codec"]]].all():
+        codecs.append((yield from _read_codec(described, body, named, held)))
+    is_usable = [(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)]
+    is_known = np.isin(np.append(entries["codec"], 0), np.flatnonzero(is_usable)).all()
+    if not is_known or (entries["length"] < 0).any():
         raise damaged("its frame table is out of range")
     sources, total = memory.lazy_zeros(count, SOURCE), int(entries["length"].sum(dtype=np.int64))
     sources["length"], sources["codec"] = entries["length"], entries["codec"]
@@ -73,12 +77,12 @@ def unpack(
 
 
 def unpack_message(
-    descriptions: list, count: int, data: bytes, choice: CodecChoice, held: dict[str, Codec]
+    descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Codec]
 ) -> Payloads:
     """As `unpack`, for parts that are all in `data`."""
     body, rest = Body(len(data)), memoryview(data)
     in_one_array = lambda total: total, lambda size: np.empty(size, np.uint8)
-    reading = unpack(descriptions, count, body, choice, *in_one_array, held)
+    reading = unpack(descriptions, count, body, named, *in_one_array, held)
     try:
         while True:
             room = as_bytes(next(reading))
@@ -89,13 +93,13 @@ def unpack_message(
 
 
 def _read_codec(
-    described: Any, body: Body, choice: CodecChoice, held: dict[str, Codec] | None
+    described: Any, body: Body, named: _Named, held: dict[str, Codec] | None
 ) -> Generator[np.ndarray, None, Codec]:
     if described is None:
         return UNCOMPRESSED
     if "references" not in described:
-        return choice.named(described["codec"])
-    kind = WITH_BOOKS[described.get("codec", CopyRuns.name)]  # Format 1 does not name it.
+        return named(described["codec"])
+    kind = WITH_BOOKS[described.get("codec", _UNNAMED)]
     capacity = count_in(described, "references" if held is None else "capacity", MAX_REFERENCES)
     size = count_in(described, "frame_bytes", MAX_BOOK_BYTES // capacity)
     codec: Any = None if held is None else held.get(described["id"])

@@ -12,6 +12,7 @@ import xxhash
 from numba.extending import register_jitable
 
 from replay_tf.core.kernels.cache import KernelCache
+from replay_tf.core.kernels.vectors import IS_CHECKED
 
 Kernel = Callable[..., Any]
 
@@ -26,8 +27,7 @@ def _fingerprint(folder: Path) -> str:
     Numba drops a cached kernel only when its own file changes, though it inlines others' code.
     """
     paths = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
-    is_checked = bool(getattr(numba.config, "BOUNDSCHECK", False))
-    return xxhash.xxh32_hexdigest(b"".join(map(Path.read_bytes, paths)) + bytes([is_checked]))
+    return xxhash.xxh32_hexdigest(b"".join(map(Path.read_bytes, paths)) + bytes([IS_CHECKED]))
 
 
 def _compile(function: Kernel, **options: Any) -> Kernel:

@@ -8,25 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels import blocks, sums
-from replay_tf.core.kernels import index as frames
+from replay_tf.core.kernels import blocks, sums, vectors
+from replay_tf.core.kernels import index as lookup
 from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import also_in_kernels, inlined, kernel, nogil_kernel, per_row
 from replay_tf.core.kernels.keys import key_of
-from replay_tf.core.kernels.vectors import (
-    address_of,
-    copy_bytes,
-    int32s_at,
-    load1,
-    load_float64,
-    store1,
-    store_float64,
-)
+from replay_tf.core.kernels.vectors import copy_bytes, load1, load_float64, store1, store_float64
 
 FIRST, MID, LAST = 0, 1, 2  # Step types, as in TF-Agents and dm_env.
 
-BEGINS = 1  # Nothing that follows episodes may link this row to the one before.
+BEGINS = 1  # The first row of an episode, or the first after a cut. IS_FIRST is its step type.
 IS_FIRST = 2
 IS_BOUNDARY = 4
 IS_ENDING = 8  # The next step type is LAST.
@@ -52,12 +44,15 @@ def has_successor(rows: Rows, stream: int, position: int) -> bool:
 
 @per_row
 def copy_row(rows: Rows, stream: int, position: int, out: Any) -> None:
+    cursor = rows.cursors[stream]
+    if vectors.IS_CHECKED and not cursor.oldest <= position < cursor.next:
+        raise IndexError("that row is not stored")
     copy_bytes(out, 0, row_at(rows, stream, position), 0, rows.row_bytes)
 
 
 @inlined
 def frame_ids(rows: Rows, row: Any) -> Any:
-    return int32s_at(address_of(row) + IDS_OFFSET, rows.slots)
+    return vectors.int32s_at(vectors.address_of(row) + IDS_OFFSET, rows.slots)
 
 
 @also_in_kernels
@@ -115,7 +110,7 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
         row = row_at(rows, stream, position)
         for frame in frame_ids(rows, row):
             if frame != BLANK:
-                frames.release(index, frame)
+                lookup.release(index, frame)
         if rows.priority:
             sums.accumulate(rows.priority_sum, row, rows.priority, -1)
     blocks.advance(rows, stream, oldest)
@@ -138,9 +133,9 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
     store1(row, 0, flags)
     for slot, number in enumerate(frame_ids(rows, staged)):
         if number != CARRIED:
-            ids[slot] = frames.acquire(index, digests[number], sources[number])
+            ids[slot] = lookup.acquire(index, digests[number], sources[number])
         elif ids[slot] != BLANK:
-            frames.retain(index, ids[slot])
+            lookup.retain(index, ids[slot])
     if rows.priority:
         give_priority(rows, row, load_float64(row, rows.priority))
     cursor.next = position + 1
@@ -170,7 +165,7 @@ def commit(
     for source in sources:
         new_frames += source.length > 0
         payload_bytes += source.length
-    if not frames.has_room(index, new_frames, payload_bytes):
+    if not lookup.has_room(index, new_frames, payload_bytes):
         return False
     if not blocks.has_room(rows, first_stream, streams, times):
         return False
@@ -206,7 +201,7 @@ def evict(rows: Rows, index: Index, keep: int) -> None:
 @kernel
 def renumber_frames(rows: Rows, index: Index, numbers: np.ndarray) -> None:
     """Gives the frames the lowest ids. `numbers` is scratch space, one for each id in use."""
-    frames.renumber(index, numbers)
+    lookup.renumber(index, numbers)
     for stream in range(len(rows.cursors)):
         for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
             ids = frame_ids(rows, row_at(rows, stream, position))

@@ -21,7 +21,7 @@ RAW = 0  # The number of the codec whose payload is the frame.
 # Which frames of each sample go to one output array.
 TARGET = record(first_time="i8", times="i8", first_slot="i8", count="i8", size="i8", piece="i8")
 
-HELD_FRAME = record(key="i8", last_use="i8")  # What one place in the scratch space holds.
+HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
 SPARE_BYTES = 4 * LANES  # The last bytes of the scratch space hold words between two shuffles.
 
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
@@ -123,10 +123,10 @@ def _decoded(source: Any, codecs: Any, size: int, scratch: Any, held: Any, now: 
     address = source.address
     if address and source.codec == RAW:
         return address
-    key = address if address else -size
+    tag = address if address else -size
     place = 0
     for other in range(len(held)):
-        if held[other].key == key:
+        if held[other].tag == tag:
             place = other
             break
         if held[other].last_use < held[place].last_use:
@@ -134,8 +134,8 @@ def _decoded(source: Any, codecs: Any, size: int, scratch: Any, held: Any, now: 
     room = (len(scratch) - SPARE_BYTES) // len(held)
     frame = bytes_at(address_of(scratch) + place * room, size + SLACK)
     held[place].last_use = now
-    if held[place].key != key:
-        held[place].key = key
+    if held[place].tag != tag:
+        held[place].tag = tag
         if address:
             codec, payload = codecs[source.codec], bytes_at(address, source.length + SLACK)
             book = bytes_at(codec.book, MAX_BOOK_BYTES + SLACK)
@@ -170,7 +170,7 @@ def rebuild(
     Several threads may run this on one batch: each claims its next sample from `claimed`.
     """
     for place in held:
-        place.key = place.last_use = 0
+        place.tag = place.last_use = 0
     now = 0
     following = vectors.fetch_and_add(claimed, 1)
     while following < len(sources):

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from replay_tf.core.kernels import index as frames
+from replay_tf.core.kernels import index as lookup
 from replay_tf.core.kernels.blocks import ROWS_TYPE, Rows, row_at
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.kernels.rows import copy_row, frame_ids
+from replay_tf.core.kernels.rows import BLANK, copy_row, frame_ids
 from replay_tf.core.kernels.stacks import RAW
 from replay_tf.core.kernels.vectors import LINE, address_of, prefetch
 
@@ -26,7 +26,7 @@ class StartRule(NamedTuple):
 
     test: int  # The address of the view's `is_start`, or 0 if every step is one.
     setting: int
-    span: int
+    reach: int
     by_episodes: bool
 
 
@@ -35,7 +35,7 @@ def settled_end(rows: Rows, stream: int, rule: StartRule) -> int:
     """Before this position it is known for good which steps are starts. None after it is yet."""
     cursor = rows.cursors[stream]
     end = max(cursor.oldest, cursor.open_start) if rule.by_episodes else cursor.oldest
-    return max(end, cursor.next - rule.span + 1) if rule.span else end
+    return max(end, cursor.next - rule.reach + 1) if rule.reach else end
 
 
 @per_row
@@ -78,12 +78,12 @@ def stream_at(firsts: Any, rank: int) -> int:
 
 @kernel
 def draw_windows(
-    cursors: np.ndarray, span: int, uniforms: np.ndarray, firsts: np.ndarray, keys: np.ndarray
+    cursors: np.ndarray, reach: int, uniforms: np.ndarray, firsts: np.ndarray, keys: np.ndarray
 ) -> int:
     """Draws evenly from all windows, and returns how many there are. `firsts` is scratch space."""
     total = firsts[0] = 0
     for stream, cursor in enumerate(cursors):
-        total += max(cursor.next - cursor.oldest - span + 1, 0)
+        total += max(cursor.next - cursor.oldest - reach + 1, 0)
         firsts[stream + 1] = total
     for number in range(len(keys) if total else 0):
         rank = min(int(uniforms[number] * total), total - 1)
@@ -105,8 +105,8 @@ def gather(
 ) -> bool:
     """Copies each start's rows into the zeros of out[sample, time], and finds their frames.
 
-    sources[sample, n, slot] gets those of the row at frame_times[n]. Returns whether all of them
-    can be decoded without Python.
+    sources[sample, n, slot] gets those of the row at frame_times[n], or else at n. Returns whether
+    all of them can be decoded without Python.
     """
     rows, index, is_compiled = Rows(*tables[0]), Index(*tables[1]), True
     for key in keys:
@@ -117,18 +117,21 @@ def gather(
     for sample in range(len(keys)):
         stream, position = stream_and_position(keys[sample], len(rows.cursors))
         if copier:
+            for row in out[sample]:
+                frame_ids(rows, row)[:] = BLANK
             lengths[sample] = _copy_rows(copier, (rows, stream, position, setting, out[sample]))
         else:
             lengths[sample] = out.shape[1]
             for time in range(out.shape[1]):
                 copy_row(rows, stream, position + time, out[sample, time])
         if rows.slots:  # A stream's frames mostly have consecutive ids, so these two lead to all.
-            frames.prefetch_place(index, frame_ids(rows, out[sample, 0])[0])
-            frames.prefetch_place(index, frame_ids(rows, out[sample, -1])[-1])
+            lookup.prefetch_place(index, frame_ids(rows, out[sample, 0])[0])
+            lookup.prefetch_place(index, frame_ids(rows, out[sample, -1])[-1])
     for sample in range(len(keys)):
-        for number, time in enumerate(frame_times):
+        for number in range(sources.shape[1]):
+            time = frame_times[number] if len(frame_times) else number
             for slot, frame in enumerate(frame_ids(rows, out[sample, time])):
-                frames.describe(index, frame, sources[sample, number, slot])
+                lookup.describe(index, frame, sources[sample, number, slot])
                 codec = sources[sample, number, slot].codec
                 is_compiled &= codec == RAW or index.codecs[codec].decoder != 0
     return is_compiled

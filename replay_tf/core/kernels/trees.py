@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_tf.core.kernels import sums
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import kernel, record, subroutine
+from replay_tf.core.kernels.jit import also_in_kernels, kernel, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
 from replay_tf.core.kernels.starts import StartRule, is_start, settled_end, stream_at
@@ -33,8 +33,8 @@ class Cache(NamedTuple):
     tags: np.ndarray  # int64. Cells are reused, so a tag should say whose value it is.
 
 
-@subroutine
-def cell_of(firsts: Any, stream: int, position: int) -> int:
+@also_in_kernels
+def cell_of(firsts: Any, stream: Any, position: Any) -> Any:
     """A step's place in a table, where each stream has a ring of cells."""
     return firsts[stream] + position % (firsts[stream + 1] - firsts[stream])
 

@@ -14,6 +14,7 @@ from numba.np.arrayobj import populate_array
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES = types.Array(types.uint8, 1, "C")
 
+IS_CHECKED = bool(getattr(config, "BOUNDSCHECK", False))
 LANES = 32
 LINE = 64  # Bytes in a cache line.
 SLACK = 128  # Copies are whole vectors, so this much past a frame, a payload or a book is touched.
@@ -37,7 +38,7 @@ class _Access:
         offset = self._values[argument + 1]
         if skip is not None:
             offset = builder.add(offset, skip)
-        if getattr(config, "BOUNDSCHECK", False):
+        if IS_CHECKED:
             for index in (offset, builder.add(offset, _I64(width - 1))):
                 cgutils.do_boundscheck(context, builder, index, array.nitems)
         return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())

@@ -100,7 +100,7 @@ class Distribution:
     def mass(self, rule: StartRule) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
         if self._needs_no_tree(rule):
-            return float(np.maximum(self._steps.lengths() - rule.span + 1, 0).sum())
+            return float(np.maximum(self._steps.lengths() - rule.reach + 1, 0).sum())
         return self._tree(rule)[1]
 
     def draw(self, rule: StartRule, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -108,7 +108,7 @@ class Distribution:
         keys = np.empty(len(fractions), np.int64)
         if self._needs_no_tree(rule):
             cursors = self._steps.rows.cursors
-            total = starts.draw_windows(cursors, rule.span, fractions, self._scratch, keys)
+            total = starts.draw_windows(cursors, rule.reach, fractions, self._scratch, keys)
             fractions.fill(1 / (total or 1))
             return (keys, fractions) if total else None
         tree, total = self._tree(rule)
@@ -122,9 +122,8 @@ class Distribution:
         if self._needs_no_tree(rule):
             return np.full(len(keys), 1 / max(self.mass(rule), 1))
         tree, total = self._tree(rule)
-        streams, positions = stream_and_position(keys, self._streams)
-        firsts, ends = tree.firsts[streams], tree.firsts[streams + 1]
-        return tree.nodes[firsts + positions % (ends - firsts)] / (total or 1)
+        cells = trees.cell_of(tree.firsts, *stream_and_position(keys, self._streams))
+        return tree.nodes[cells] / (total or 1)
 
     def update(self, keys: np.ndarray, priorities: np.ndarray) -> int:
         """Returns how many keys were not stored."""

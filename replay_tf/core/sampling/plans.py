@@ -30,21 +30,26 @@ class BatchPlan:
         outputs: list[Output] = []
         # A batch wraps the data spec in a few more levels, and may hold it twice.
         self.nest = Nest.of((view.outputs(layout), _INFO), outputs, "", -3, 4 * limits.MAX_LEAVES)
-        self.specs = [ArraySpec(output.shape, output.dtype) for output in outputs]
         self.view, self.rules = view, (rules := view.rules())
+        self.specs = [
+            ArraySpec((rules.width,) * bool(out.leaf and out.time is None) + out.shape, out.dtype)
+            for out in outputs
+        ]
         self.copier = ROW_COPIERS.address_of(view.copy_rows)
-        test = START_TESTS.address_of(view.is_start)
-        self.start_rule = StartRule(test, rules.setting, rules.span, rules.by_episodes)
-        # Only the frames of these rows are looked up.
+        test, reach = START_TESTS.address_of(view.is_start), rules.reach
+        reach = reach if reach or rules.by_episodes else rules.width
+        self.start_rule = StartRule(test, rules.setting, reach, rules.by_episodes)
+        # The rows whose frames are wanted. If that is all of them, none is listed.
         times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
-        self.frame_times = np.arange(rules.width)
-        if None not in times:
-            self.frame_times = np.unique(self.frame_times[list(times)])
+        self.frame_times = np.unique(
+            np.array([*times] * (None not in times), np.int64) % rules.width
+        )
+        self.frame_rows = len(self.frame_times) or rules.width
         self._row_dtype = layout.row_dtype(prioritized)
         self._item_bytes = (
             sum(spec.nbytes for spec in self.specs)
             + rules.width * self._row_dtype.itemsize
-            + len(self.frame_times) * layout.slots * SOURCE.itemsize
+            + self.frame_rows * layout.slots * SOURCE.itemsize
         )
         self._columns: list[tuple] = []
         self._computed: list[tuple] = []

@@ -46,7 +46,7 @@ def shrunk(index: Index, most_frames: int) -> Index:
 
 
 def with_room_for(index: Index, frames: int, most_frames: int) -> Index:
-    index = with_next_table_if_ready(index)
+    """It may reset the totals' `relisted`, so a next table that is ready must be in use first."""
     if frames > len(index.places):
         index = with_entries_for(index, frames, most_frames)
     load = frames / len(index.table)

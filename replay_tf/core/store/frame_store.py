@@ -112,6 +112,7 @@ class FrameStore:
 
     def reserve(self, sources: np.ndarray) -> bool:
         """Makes room for these payloads as new frames. Returns whether that took a new page."""
+        self._use(frame_index.with_next_table_if_ready(self.index))
         count = len(self) + int(np.count_nonzero(sources["length"]))
         self._use(frame_index.with_room_for(self.index, count, self._most_frames))
         return self._reserve_page(sources)
@@ -161,8 +162,8 @@ class FrameStore:
             pages.append(self._allocator.allocate(size))
             return pages[-1].data
 
-        choice, paged = self._encoder.choice, (self._page_bytes, allocate)
-        frames = yield from packing.unpack(manifest["schemes"], ids, body, choice, *paged)
+        named, paged = self._encoder.choice.named, (self._page_bytes, allocate)
+        frames = yield from packing.unpack(manifest["schemes"], ids, body, named, *paged)
         rows = [(locate_array(page.data), *[len(page.data) - SLACK] * 2, 0) for page in pages]
         index = frame_index.with_entries_for(self.index, ids, self._most_frames)._replace(
             codecs=codec_table(frames.codecs), pages=np.array([(0, 0, 0, 0), *rows], PAGE)

@@ -66,9 +66,12 @@ def test_its_frames_travel_in_snapshots_and_from_actors(tmp_path):
 
 
 def test_compiled_code_gets_no_payload_from_outside_unless_its_codec_vouches_for_it():
-    class Trusting(Stretches):
-        is_sound = Codec.is_sound
+    class Overrunning(Stretches):
+        def compress(self, frame):
+            return super().compress(frame) + b"\x01\x00"
 
-    data = snapshot_of(filled(ReplayBuffer(SPEC, 99, codec=Trusting()), STEPS))
+    data = snapshot_of(filled(ReplayBuffer(SPEC, 99, codec=Overrunning()), STEPS))
     with pytest.raises(SnapshotError, match="payload is malformed"):
-        restore(ReplayBuffer(SPEC, 99, codec=Trusting()), data)
+        restore(ReplayBuffer(SPEC, 99, codec=Stretches()), data)
+    with pytest.raises(TypeError, match="needs `is_sound`"):
+        type("Trusting", (Codec,), {"decode": staticmethod(Stretches.decode)})

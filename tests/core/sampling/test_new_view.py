@@ -1,19 +1,23 @@
 """A view that the library has never heard of is one class, and works wherever its own do."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from replay_tf import (
     ArraySpec,
+    Episode,
     InvalidArgumentError,
     NotEnoughDataError,
+    NStep,
     Prioritized,
     ReplayBuffer,
     Uniform,
+    Window,
 )
-from replay_tf.core.kernels.rows import BLANK, copy_row, frame_ids, has_successor
+from replay_tf.core.kernels.rows import copy_row, has_successor
 from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
 from tests.helpers import STACK, assert_same, check, episode, filled, sliding, trajectory_spec
 
@@ -25,7 +29,7 @@ class Leap(View):
     n: int
 
     def rules(self):
-        return Rules(2, "a leap", span=self.n + 1, by_episodes=True, setting=self.n)
+        return Rules(2, "a leap", reach=self.n + 1, by_episodes=True, setting=self.n)
 
     def outputs(self, layout):
         [seen] = layout.under("observation")
@@ -41,7 +45,6 @@ class Leap(View):
         copy_row(rows, stream, position, out[0])
         for step in range(position, position + n):
             if not has_successor(rows, stream, step):
-                frame_ids(rows, out[1])[:] = BLANK
                 return 1
         copy_row(rows, stream, position + n, out[1])
         return 2
@@ -80,3 +83,34 @@ def test_errors_say_what_it_needs():
         buffer.sample(1, Leap(2))
     with pytest.raises(InvalidArgumentError, match="key 1: it needs the start of a leap"):
         buffer.get([1], Leap(2))
+
+
+def test_a_view_that_says_only_its_width_reads_whole_windows():
+    @dataclasses.dataclass(frozen=True)
+    class Ends(View):
+        def rules(self):
+            return Rules(3, "three steps")
+
+        def outputs(self, layout):
+            return [at_time(layout.leaves[0], time) for time in (-1, 0)]
+
+    buffer = filled(ReplayBuffer(STACK, 9, seed=0), map(sliding, range(5)))
+    (last, first), info = buffer.sample(99, Ends())
+    assert np.unique(info.keys).tolist() == [0, 1, 2]
+    assert_same([first, last], [np.stack([*map(sliding, info.keys + n)]) for n in (0, 2)])
+
+
+def test_the_widest_views_cost_nothing_until_they_are_drawn():
+    buffer, views = (
+        ReplayBuffer(trajectory_spec(STACK), 9),
+        (Window, Episode, lambda n: NStep(n, 1)),
+    )
+    for view in views:
+        buffer.sample_spec(view(2))  # Loads its kernels.
+    tracemalloc.start()
+    try:
+        for view in views:
+            buffer.sample_spec(view(1 << 24))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()

@@ -25,9 +25,9 @@ class SampleInfo(NamedTuple):
 class Rules(NamedTuple):
     width: int  # How many rows are copied for an item.
     needs: str  # What the buffer must hold, for an error to say.
-    # A step is judged, for good, once `span` rows from it are stored (0: never for that) or,
-    # with `by_episodes`, once its episode has ended.
-    span: int = 0
+    # A step is judged once `reach` rows from it are stored or, with `by_episodes`, once its
+    # episode has ended. With neither, the reach is the width.
+    reach: int = 0
     by_episodes: bool = False
     setting: int = 0  # Any number that the view's compiled methods need.
     cache_key: Hashable = None  # If there is one, `look_up` is called with the cache of that name.
@@ -49,21 +49,21 @@ class Selection(NamedTuple):
 class Output:
     """One array of a batch: a leaf at a time or at all times, or else something computed."""
 
-    shape: tuple[int, ...]  # Without the batch axis.
+    shape: tuple[int, ...]  # Without the batch axis, or a leaf's time axis.
     dtype: Any
     leaf: Leaf | None = None
-    time: int | None = None
+    time: int | None = None  # For a leaf: one of the rows, or with None all of them.
     compute: Callable[[Selection], np.ndarray] | None = None
 
 
 class View:
     """Subclasses are frozen dataclasses. Their static methods are compiled, as kernels are."""
 
-    # A static method `is_start(rows, stream, position, setting)` that judges a step. Without it,
-    # each is a start.
+    # A static method `is_start(rows, stream, position, setting)` that judges a step. The answer is
+    # kept, so it must not depend on earlier rows, which may be evicted. Without it, all are starts.
     is_start: Any = None
-    # A static method `copy_rows(rows, stream, position, setting, out)` that fills each out[time]
-    # with a row, or BLANK frame ids, and returns how many count. Without it, consecutive rows.
+    # A static method `copy_rows(rows, stream, position, setting, out)` that copies stored rows to
+    # out[time]. The rest stay zeros. It returns any int64. Without it, consecutive rows are read.
     copy_rows: Any = None
 
     def rules(self) -> Rules:
@@ -89,14 +89,12 @@ class View:
         object.__setattr__(self, field, value)
 
 
-def at_time(leaf: Leaf, time: int) -> Output:
+def at_time(leaf: Leaf, time: int | None) -> Output:
     return Output(leaf.sampled_spec.shape, leaf.spec.dtype, leaf, time)
 
 
-def at_all_times(layout: Layout, width: int) -> Any:
-    return layout.nest.pack(
-        Output((width, *leaf.sampled_spec.shape), leaf.spec.dtype, leaf) for leaf in layout.leaves
-    )
+def whole_steps(layout: Layout, time: int | None = None) -> Any:
+    return layout.nest.pack(at_time(leaf, time) for leaf in layout.leaves)
 
 
 def filled(spec: ArraySpec, value: float) -> Output:

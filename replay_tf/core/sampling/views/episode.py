@@ -7,15 +7,8 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.rows import (
-    BLANK,
-    IS_FIRST,
-    copy_row,
-    flags_at,
-    frame_ids,
-    has_successor,
-)
-from replay_tf.core.sampling.views.base import Output, Rules, View, at_all_times
+from replay_tf.core.kernels.rows import IS_FIRST, copy_row, flags_at, has_successor
+from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
 
 EpisodeBatch = namedtuple("EpisodeBatch", "trajectory mask")
@@ -36,9 +29,9 @@ class Episode(View):
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("Episode", "step_type")
-        times = np.arange(self.max_steps)
-        mask = Output(times.shape, bool, compute=lambda found: times < found.lengths[:, None])
-        return EpisodeBatch(at_all_times(layout, self.max_steps), mask)
+        size = self.max_steps
+        mask = Output((size,), bool, compute=lambda found: np.arange(size) < found.lengths[:, None])
+        return EpisodeBatch(whole_steps(layout), mask)
 
     @staticmethod
     def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
@@ -51,6 +44,4 @@ class Episode(View):
             length += 1
         for time in range(length):
             copy_row(rows, stream, position + time, out[time])
-        for time in range(length, len(out)):
-            frame_ids(rows, out[time])[:] = BLANK
         return length

@@ -13,7 +13,7 @@ from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.numbers import Field, number_in
 from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, IS_TERMINAL, flags_at, has_successor
 from replay_tf.core.kernels.trees import Cache, cell_of
-from replay_tf.core.sampling.views.base import Output, Rules, View, at_all_times
+from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.sampling.views.n_step import NStep
 from replay_tf.core.spec.layout import Layout, return_dtype
 
@@ -41,7 +41,7 @@ class MonteCarlo(View):
             raise InvalidArgumentError("MonteCarlo needs the field 'reward' to be one number")
         dtype = return_dtype(reward.spec.dtype)
         return MonteCarloBatch(
-            at_all_times(layout, 2),
+            whole_steps(layout),
             Output((), dtype, compute=lambda found: found.looked_up[0].astype(dtype)),
             Output((), bool, compute=lambda found: found.looked_up[1]),
         )

@@ -40,7 +40,7 @@ class NStep(View):
 
     def rules(self) -> Rules:
         needs = f"{self.n + 1:,} consecutive steps of one episode, or a finished episode"
-        return Rules(self.n + 1, needs, span=self.n + 1, by_episodes=True)
+        return Rules(self.n + 1, needs, reach=self.n + 1, by_episodes=True)
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("NStep", "step_type", "observation", "action", "reward", "discount")

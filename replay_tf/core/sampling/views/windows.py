@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from replay_tf.core.sampling.views.base import Rules, View, at_all_times, at_time
+from replay_tf.core.sampling.views.base import Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
 
 
@@ -15,7 +15,7 @@ class Step(View):
         return Window(1).rules()
 
     def outputs(self, layout: Layout) -> Any:
-        return layout.nest.pack(at_time(leaf, 0) for leaf in layout.leaves)
+        return whole_steps(layout, time=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Window(View):
         self._check_steps("n")
 
     def rules(self) -> Rules:
-        return Rules(self.n, f"{self.n:,} consecutive step(s) in one stream", span=self.n)
+        return Rules(self.n, f"{self.n:,} consecutive step(s) in one stream")
 
     def outputs(self, layout: Layout) -> Any:
-        return at_all_times(layout, self.n)
+        return whole_steps(layout)
