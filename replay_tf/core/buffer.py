@@ -245,7 +245,8 @@ class Buffer(StepSink, BatchSource):
     def capture(self) -> Captured:
         """The buffer as it is now. Writers are held up only while references are taken."""
         with self._lock:
-            (state, parts), pace = self._state.capture(), dataclasses.asdict(self._pace())
+            finish, pace = self._state.capture(), dataclasses.asdict(self._pace())
+        state, parts = finish()
         return {"kind": SNAPSHOT_KIND, **self.options.describe(), **state, "pace": pace}, parts
 
     def read(self, manifest: Manifest, body: Body) -> Reading:

@@ -1,6 +1,6 @@
 """Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -148,11 +148,18 @@ class State:
             sample_wait_seconds=pace.sample_wait_seconds,
         )
 
-    def capture(self) -> Captured:
-        (positions, *rows), (store, frames) = self.steps.capture(), self.store.frames.capture()
-        manifest = {"store": store, "top_priority": self.steps.top_priority, **self.counters}
-        manifest["random"] = samplers.random_state(self.random)
-        return manifest, [positions, self.distribution.capture(), *rows, *frames]
+    def capture(self) -> Callable[[], Captured]:
+        """The result does the slow part, and needs no lock."""
+        (positions, *rows), pack_frames = self.steps.capture(), self.store.frames.capture()
+        parts = [positions, self.distribution.capture(), *rows]
+        own: Manifest = {"top_priority": self.steps.top_priority, **self.counters}
+        own["random"] = samplers.random_state(self.random)
+
+        def finish() -> Captured:
+            store, frames = pack_frames()
+            return {"store": store, **own}, [*parts, *frames]
+
+        return finish
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """Fills a new state with what `capture` gave."""

@@ -42,8 +42,6 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
 
 def _spread(values: list) -> dict[str, float] | None:
     finite = [value for value in values if np.isfinite(value)]
-    return (
-        {"min": min(finite), "mean": sum(finite) / len(finite), "max": max(finite)}
-        if finite
-        else None
-    )
+    if not finite:
+        return None
+    return {"min": min(finite), "mean": sum(finite) / len(finite), "max": max(finite)}

@@ -27,10 +27,7 @@ def open_shards(path: Location, name: str | None = None) -> tuple[str, list[Buff
         with held_stderr():
             from replay_tf.tf.checkpoint_files import CheckpointFile
         checkpoint = CheckpointFile(path)
-        source, shards = (
-            checkpoint.prefix,
-            checkpoint.load_snapshot(read_shards, name),
-        )
+        source, shards = checkpoint.prefix, checkpoint.load_snapshot(read_shards, name)
     if not shards:
         raise SnapshotError(f"every shard in {source} was down, and had no snapshot")
     return source, shards

@@ -21,12 +21,9 @@ def why_unreadable(location: Location) -> str | None:
 
 def why_unsafe(location: Location) -> str | None:
     """Why a `CheckpointManager` must not be given this folder, if that is so."""
-    is_alone = isinstance(location, LocalLocation) and set(glob.glob(location.path)) <= {
-        location.path
-    }
-    return why_unreadable(location) or (
-        None if is_alone else _as_pattern(location.path, _WILDCARDS)
-    )
+    path = location.path
+    is_alone = isinstance(location, LocalLocation) and set(glob.glob(path)) <= {path}
+    return why_unreadable(location) or (None if is_alone else _as_pattern(path, _WILDCARDS))
 
 
 def _as_pattern(path: str, characters: str) -> str | None:

@@ -62,9 +62,9 @@ def unpack(
     yield entries
     for described in descriptions:
         codecs.append((yield from _read_codec(described, body, named, held)))
-    is_usable = [(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)]
-    is_known = np.isin(np.append(entries["codec"], 0), np.flatnonzero(is_usable)).all()
-    if not is_known or (entries["length"] < 0).any():
+    usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
+    is_listed = entries["codec"].max(initial=0) < len(codecs) and codecs[0] is UNCOMPRESSED
+    if not (is_listed and (entries.view(np.int32) >= 0).all() and usable[entries["codec"]].all()):
         raise damaged("its frame table is out of range")
     sources, total = memory.lazy_zeros(count, SOURCE), int(entries["length"].sum(dtype=np.int64))
     sources["length"], sources["codec"] = entries["length"], entries["codec"]

@@ -1,6 +1,6 @@
 """Compressed frames in memory."""
 
-import ctypes
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +22,10 @@ class Payloads(NamedTuple):
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":
-        codecs = list(dict.fromkeys([UNCOMPRESSED, *(codec for _, codec in frames)]))
-        joined = bytearray().join([*(payload for payload, _ in frames), bytes(SLACK)])
-        sources, owner = np.empty(len(frames), SOURCE), np.frombuffer(joined, np.uint8)
-        sources["length"] = [len(payload) for payload, _ in frames]
-        sources["codec"] = [codecs.index(codec) for _, codec in frames]
+        payloads, used = zip(*frames) if frames else ((), ())
+        codecs, sources = list(dict.fromkeys([UNCOMPRESSED, *used])), np.empty(len(frames), SOURCE)
+        sources["length"], sources["codec"] = [*map(len, payloads)], [*map(codecs.index, used)]
+        owner = np.frombuffer(bytearray().join([*payloads, bytes(SLACK)]), np.uint8)
         lay_end_to_end(sources, owner)
         return cls(sources, codecs, owner)
 
@@ -45,8 +44,9 @@ class Payloads(NamedTuple):
 
     def listed(self) -> Iterator[tuple[bytes, Codec]]:
         """Copies, as `of` takes them."""
-        for address, length, codec in self.sources.tolist():
-            yield ctypes.string_at(address, length), self.codecs[codec]
+        read = io.BytesIO(joined(self.sources).data).read
+        codecs = map(self.codecs.__getitem__, self.sources["codec"].tolist())
+        return zip(map(read, self.sources["length"].tolist()), codecs)
 
     def distinct(self) -> tuple["Payloads", np.ndarray]:
         """A list of each payload once, with no unused codec, and every source's number in it."""
@@ -83,7 +83,7 @@ def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
 def lay_end_to_end(sources: np.ndarray, space: np.ndarray) -> None:
     """Gives a list of sources with lengths their addresses in `space`."""
     lengths = sources["length"]
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    starts = lengths.cumsum(dtype=np.int64) - lengths
     sources["address"] = (stacks.locate_array(space) + starts) * (lengths > 0)
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, record, subroutine
 from replay_tf.core.kernels.vectors import address_of, bytes_at, copy_bytes, prefetch
 
 IDENTITY = record(low="i8", high="i8", references="i8")  # The digest is two words.
@@ -185,7 +185,7 @@ def prefetch_place(index: Index, frame: int) -> None:
     prefetch(address_of(index.places) + frame * index.places.strides[0])
 
 
-@subroutine
+@per_row
 def describe(index: Index, frame: int, source: Any) -> None:
     """Fills in the source of a frame. A negative id, or an unused one, has no payload."""
     source.address = source.length = source.codec = 0

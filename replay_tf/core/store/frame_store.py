@@ -1,6 +1,6 @@
 """The frame store: each distinct frame once, reference-counted, its payload in a page."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from replay_tf.core.compression.decoding import decoded_frames
 from replay_tf.core.compression.encoder import FrameEncoder
 from replay_tf.core.compression.payloads import Payloads, codec_table, joined
 from replay_tf.core.kernels import index as kernels
-from replay_tf.core.kernels.index import PAGE, Index
+from replay_tf.core.kernels.index import PAGE, PLACE, Index
 from replay_tf.core.kernels.stacks import SOURCE, locate_array
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.store import frame_index
@@ -106,9 +106,7 @@ class FrameStore:
         return Payloads(sources, codecs, pages, index.codecs, is_compiled)
 
     def payloads_of(self, frames: np.ndarray) -> Payloads:
-        sources = memory.lazy_zeros(len(frames), SOURCE)
-        kernels.describe_all(self.index, frames, sources)
-        return self.payloads_at(sources)
+        return self.payloads_at(_sources(self.index, frames))
 
     def reserve(self, sources: np.ndarray) -> bool:
         """Makes room for these payloads as new frames. Returns whether that took a new page."""
@@ -148,11 +146,17 @@ class FrameStore:
         for frame, source in zip(frames, self._encoded_anew(self.payloads_of(frames), book)):
             self._move(np.array([frame]), source)
 
-    def capture(self) -> Captured:
-        """It copies only where each payload is."""
-        frames = self.payloads_of(np.arange(len(self.identities)))
-        descriptions, parts = packing.pack(frames._replace(codecs=self._codecs_in_use()))
-        return {"ids": len(frames.sources), "schemes": descriptions}, parts
+    def capture(self) -> Callable[[], Captured]:
+        """It copies only where each payload is. The result does the rest, and needs no lock."""
+        (index, pages, _), codecs, ids = self._tables, self._codecs_in_use(), len(self.identities)
+        places = index.places[:ids].view(np.uint8).copy().view(PLACE)  # Faster than by fields.
+
+        def pack() -> Captured:
+            sources = _sources(index._replace(places=places), np.arange(ids))
+            descriptions, parts = packing.pack(Payloads(sources, codecs, pages))
+            return {"ids": ids, "schemes": descriptions}, parts
+
+        return pack
 
     def read(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
         """Fills a new store with what `capture` gave. Use it only after `verify`."""
@@ -251,6 +255,11 @@ class FrameStore:
         table[~in_use] = 0
         index = index._replace(pages=table)
         self._tables = _Tables(index, _only(pages, in_use), self._codecs_in_use())
+
+
+def _sources(index: Index, frames: np.ndarray) -> np.ndarray:
+    kernels.describe_all(index, frames, sources := np.empty(len(frames), SOURCE))
+    return sources
 
 
 def _digests(frames: Payloads, size: int) -> np.ndarray:

@@ -87,7 +87,7 @@ class HandleStore:
     def capture(self) -> Captured:
         """Each frame's reference count and size, and then the frames."""
         with self._lock:
-            store, parts = self._frames.capture()
+            store, parts = self._frames.capture()()
             references = self._frames.identities["references"]
             counts = np.stack([references, self._sizes[: len(references)] * (references > 0)])
             kinds = [kind.describe() for kind in self._kinds]
