@@ -29,7 +29,6 @@ _MAX_STEPS, _MAX_BYTES = 128, 1 << 20  # A chunk is full at either.
 MAX_CHUNK_BYTES = limits.MAX_ADD_BYTES * 3
 
 _HEADER = struct.Struct("<4I")  # Steps, frames, bytes of manifest, bytes to decompress.
-_DIGEST_BYTES = 16
 
 
 class _Recent(dict):
@@ -72,9 +71,8 @@ class ChunkEncoder:
 
     def add(self, leaves: list, priority: float = TOP_PRIORITY) -> None:
         stage = self._stage
-        stage.fill(leaves)
+        digests = stage.fill(leaves)
         stage.priorities[0] = priority
-        digests = _split(stage.digests.tobytes())
         for digest, frame in zip(digests, stage.frames):
             if digest not in self._new and digest not in self._sent:
                 _, length, codec = self._encoder.encode(frame)
@@ -139,7 +137,7 @@ class ChunkDecoder:
         new = packing.unpack_message(codecs, count, packed, self._named, self._held)
         self._held = {id: self._held[id] for id in open_books}
         frames = []
-        for digest, frame in zip(_split(digests.tobytes()), new.listed()):
+        for digest, frame in zip(digests.view("V16")[:, 0].tolist(), new.listed()):
             frames.append(frame if frame[0] else self._received[digest])
             self._received.use(digest, frames[-1])
         self._received.trim()
@@ -158,7 +156,3 @@ class ChunkDecoder:
         if not ((sizes[added] == self._sizes).all() and all(are_sound)):
             raise ValueError("a payload does not fit its frame")
         return steps
-
-
-def _split(digests: bytes) -> list[bytes]:
-    return [digests[at : at + _DIGEST_BYTES] for at in range(0, len(digests), _DIGEST_BYTES)]

@@ -51,8 +51,8 @@ class Stage:
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
         self.sources = np.zeros(len(self.frames), stacks.SOURCE)
 
-    def fill(self, values: list) -> None:
-        """Takes the leaves of a step, in order."""
+    def fill(self, values: list) -> list[bytes]:
+        """Takes the leaves of a step, in order. Returns the digests that `digests` also holds."""
         for value, (inlet, dtype, batched, plain, scalar_type, leaf) in zip(values, self._inlets):
             kind = type(value)
             if kind is not scalar_type and not (
@@ -64,7 +64,8 @@ class Stage:
             inlet[...] = value
         for arguments in self._splits:
             stacks.split(*arguments)
-        self._digest_bytes[:] = b"".join(map(xxh3_128_digest, self._frame_data))
+        self._digest_bytes[:] = b"".join(digests := [*map(xxh3_128_digest, self._frame_data)])
+        return digests
 
     def _inlet(self, leaf: Leaf, frames_of_streams: list[list[StagedFrame]]) -> np.ndarray:
         """Makes room for a leaf's frames, and returns the array that its values are put in."""
