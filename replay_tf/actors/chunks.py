@@ -137,7 +137,7 @@ class ChunkDecoder:
         new = packing.unpack_message(codecs, count, packed, self._named, self._held)
         self._held = {id: self._held[id] for id in open_books}
         frames = []
-        for digest, frame in zip(digests.view("V16")[:, 0].tolist(), new.listed()):
+        for digest, frame in zip(digests.view("V16")[:, 0].tolist(), new):
             frames.append(frame if frame[0] else self._received[digest])
             self._received.use(digest, frames[-1])
         self._received.trim()

@@ -137,9 +137,8 @@ class HubRoute:
 class _HubLink:
     def __init__(self, route: HubRoute) -> None:
         self._timeout = route.timeout
-        connection = socket.socket(
-            socket.AF_UNIX if isinstance(route.address, str) else socket.AF_INET
-        )
+        family = socket.AF_UNIX if isinstance(route.address, str) else socket.AF_INET
+        connection = socket.socket(family)
         self._channel = Channel(connection, route.timeout)
         self._unconfirmed = 0
         try:

@@ -32,9 +32,8 @@ def learner_arguments(buffer: Any, batch_size: int, view: View, *, prefetch: int
                 "the agent reports no td_error in its LossInfo, so it cannot set priorities"
             )
         keys = experience[1].keys
-        buffer.update_priorities(
-            keys, tf.reduce_max(tf.reshape(abs(errors), [tf.size(keys), -1]), 1)
-        )
+        largest = tf.reduce_max(tf.reshape(abs(errors), [tf.size(keys), -1]), 1)
+        buffer.update_priorities(keys, largest)
 
     is_prioritized = source_of(buffer).options.is_prioritized
     if not is_prioritized:

@@ -24,9 +24,8 @@ def gymnasium_spec(
     if preprocess_observation is not None:
         observation = preprocess_observation(observation)
     step_type, number = np.int32(0), np.float32(0)
-    example = Trajectory(
-        step_type, observation, _member_of(action_space), (), step_type, number, number
-    )
+    action = _member_of(action_space)
+    example = Trajectory(step_type, observation, action, (), step_type, number, number)
     leaves: list = []
     nest = Nest.of(example, leaves)
     return nest.pack(spec_of(path, np.asarray(leaf)) for path, leaf in zip(nest.paths(), leaves))
@@ -50,9 +49,8 @@ class GymnasiumWriter:
         self._core = sink_of(buffer)
         self._stream = self._core.one_stream(stream)
         layout = self._core.layout
-        layout.require(
-            "GymnasiumWriter", *(field for field in Trajectory._fields if field != "policy_info")
-        )
+        needed = (field for field in Trajectory._fields if field != "policy_info")
+        layout.require("GymnasiumWriter", *needed)
         self._observed = layout.nest.children["observation"]
         self._blank = {
             field: nest.pack(

@@ -9,11 +9,8 @@ from replay_tf.core.interfaces import BatchSource, source_of
 from replay_tf.core.stats import Stats
 from replay_tf.tf.ops import call_op, needs_op, unconverted
 
-_NAMES = [
-    *(field.name for field in dataclasses.fields(Stats)),
-    "references_per_frame",
-    "compression",
-]
+_RATIOS = ["references_per_frame", "compression"]
+_NAMES = [field.name for field in dataclasses.fields(Stats)] + _RATIOS
 
 
 @unconverted

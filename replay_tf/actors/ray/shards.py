@@ -221,9 +221,8 @@ class _ShardLink:
     def send(self, chunk: bytes) -> None:
         self._confirm(_MOST_UNCONFIRMED - 1)
         require_ray()
-        self._unconfirmed.append(
-            self._route.shard.write.remote(self._route.stream, self._name, chunk)
-        )
+        call = self._route.shard.write.remote(self._route.stream, self._name, chunk)
+        self._unconfirmed.append(call)
 
     def wait(self) -> None:
         if self._unconfirmed:  # They may have been stored, and then lost.

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import ctypes
 import functools
 import os
 import queue
@@ -121,10 +122,9 @@ class Rebuilder:
         sizes = np.broadcast_to(self._sizes, pending.shape)[pending][firsts]
         distinct, decompressed = found[firsts], np.empty(sizes.sum(), np.uint8)
         space, at = decompressed.data, 0
-        for (payload, codec), size in zip(
-            frames._replace(sources=distinct).listed(), sizes.tolist()
-        ):
-            space[at : at + size] = codec.decompress(payload, size)
+        for (address, length, codec), size in zip(distinct.tolist(), sizes.tolist()):
+            payload = ctypes.string_at(address, length)
+            space[at : at + size] = frames.codecs[codec].decompress(payload, size)
             at += size
         distinct["length"], distinct["codec"] = sizes, RAW
         lay_end_to_end(distinct, decompressed)

@@ -4,6 +4,7 @@ It is a description of each codec, for a manifest, and then an entry for each fr
 books, and the payloads. Over a connection, the references that have crossed before are left out.
 """
 
+import io
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
-from replay_tf.core.compression.payloads import Payloads, joined, lay_end_to_end
+from replay_tf.core.compression.payloads import Payloads, joined, lay_end_to_end, total_length
+from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.stacks import MAX_BOOK_BYTES, MAX_REFERENCES, SOURCE
 from replay_tf.core.kernels.vectors import SLACK
-from replay_tf.core.support import memory
 from replay_tf.core.support.saving import Body, Part, as_bytes, count_in, damaged
 
 _Named = Callable[[str], Codec]  # Finds a codec that has no book.
@@ -40,8 +41,7 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
             if known is not None:
                 descriptions[-1].update(id=book.id, capacity=book.capacity, known=first)
             parts.append(Part.of(book.array[first * size : count * size]))
-    total = int(frames.sources["length"].sum(dtype=np.int64))
-    return descriptions, [*parts, Part(total, _payloads(frames))]
+    return descriptions, [*parts, Part(total_length(frames.sources), _payloads(frames))]
 
 
 def unpack(
@@ -51,45 +51,59 @@ def unpack(
     named: _Named,
     page_bytes: Callable[[int], int],
     allocate: Callable[[int], np.ndarray],
-    held: dict[str, Codec] | None = None,
 ) -> Generator[np.ndarray, None, Payloads]:
     """Reads `count` frames, which are not safe to decode before `Payloads.is_sound` says so.
 
     Payloads go into arrays from `allocate`, of about `page_bytes(all payloads' bytes)` each.
-    Over a connection, `held` has the codecs that have crossed, by their books' ids, and gets more.
     """
-    entries, codecs, owners = body.array((count,), _ENTRY, "frame table"), [], []
-    yield entries
-    for described in descriptions:
-        codecs.append((yield from _read_codec(described, body, named, held)))
-    usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
-    is_listed = entries["codec"].max(initial=0) < len(codecs) and codecs[0] is UNCOMPRESSED
-    if not (is_listed and (entries.view(np.int32) >= 0).all() and usable[entries["codec"]].all()):
-        raise damaged("its frame table is out of range")
-    sources, total = memory.lazy_zeros(count, SOURCE), int(entries["length"].sum(dtype=np.int64))
-    sources["length"], sources["codec"] = entries["length"], entries["codec"]
-    body.claim(total, "frames")
-    for portion in _portions(sources, page_bytes(total)):
-        owners.append(allocate(int(portion["length"].sum(dtype=np.int64)) + SLACK))
-        lay_end_to_end(portion, owners[-1])
-        yield owners[-1][:-SLACK]
-    return Payloads(sources, codecs, owners)
+    frames = yield from _read_tables(descriptions, count, body, named, None)
+    for portion in _portions(frames.sources, page_bytes(total_length(frames.sources))):
+        frames.owners.append(space := allocate(total_length(portion) + SLACK))
+        lay_end_to_end(portion, space)
+        yield space[:-SLACK]
+    return frames
 
 
 def unpack_message(
     descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Codec]
-) -> Payloads:
-    """As `unpack`, for parts that are all in `data`."""
-    body, rest = Body(len(data)), memoryview(data)
-    in_one_array = lambda total: total, lambda size: np.empty(size, np.uint8)
-    reading = unpack(descriptions, count, body, named, *in_one_array, held)
+) -> list[tuple[bytes, Codec]]:
+    """As `unpack`, for a message that is all in `data`. It gives what `Payloads.of` takes.
+
+    `held` has the codecs that have crossed before, by their books' ids, and gets the new ones.
+    """
+    body, file = Body(len(data)), io.BytesIO(data)
+    reading = _read_tables(descriptions, count, body, named, held)
     try:
         while True:
-            room = as_bytes(next(reading))
-            room[:], rest = rest[: len(room)], rest[len(room) :]
+            file.readinto(as_bytes(next(reading)))
     except StopIteration as stop:
         body.check_finished()
-        return stop.value
+        sources, codecs, *_ = stop.value
+        return [(file.read(length), codecs[codec]) for _, length, codec in sources.tolist()]
+
+
+def _read_tables(
+    descriptions: list, count: int, body: Body, named: _Named, held: dict[str, Codec] | None
+) -> Generator[np.ndarray, None, Payloads]:
+    """All but the payloads, whose sources have no addresses yet."""
+    entries, codecs = body.array((count,), _ENTRY, "frame table"), []
+    yield entries
+    for described in descriptions:
+        codecs.append((yield from _read_codec(described, body, named, held)))
+    usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
+    if not (usable[0] and _copy_if_sound(entries, usable, sources := np.empty(count, SOURCE))):
+        raise damaged("its frame table is out of range")
+    body.claim(total_length(sources), "frames")
+    return Payloads(sources, codecs, [])
+
+
+@kernel
+def _copy_if_sound(entries: np.ndarray, usable: np.ndarray, sources: np.ndarray) -> bool:
+    for entry, source in zip(entries, sources):
+        if entry.length < 0 or not (0 <= entry.codec < len(usable) and usable[entry.codec]):
+            return False
+        source.length, source.codec = entry.length, entry.codec
+    return True
 
 
 def _read_codec(

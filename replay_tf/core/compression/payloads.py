@@ -1,6 +1,5 @@
 """Compressed frames in memory."""
 
-import io
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +8,9 @@ import numpy as np
 from replay_tf.core.compression.codec import UNCOMPRESSED, Codec
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.index import CODEC
+from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.stacks import DECODERS, RAW, SOURCE
-from replay_tf.core.kernels.vectors import SLACK
+from replay_tf.core.kernels.vectors import SLACK, address_of
 
 
 class Payloads(NamedTuple):
@@ -42,12 +42,6 @@ class Payloads(NamedTuple):
     def at(self, numbers: Any) -> "Payloads":
         return self._replace(sources=self.sources[numbers])
 
-    def listed(self) -> Iterator[tuple[bytes, Codec]]:
-        """Copies, as `of` takes them."""
-        read = io.BytesIO(joined(self.sources).data).read
-        codecs = map(self.codecs.__getitem__, self.sources["codec"].tolist())
-        return zip(map(read, self.sources["length"].tolist()), codecs)
-
     def distinct(self) -> tuple["Payloads", np.ndarray]:
         """A list of each payload once, with no unused codec, and every source's number in it."""
         flat = self.sources.reshape(-1)
@@ -61,10 +55,12 @@ class Payloads(NamedTuple):
     def groups(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """The numbers of frames of one codec and one size, and that size, unless it is 0."""
         groups = sizes * len(self.codecs) + self.sources["codec"]
-        order = np.argsort(groups, kind="stable")
-        for frames in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
-            if len(frames) and sizes[frames[0]]:
-                yield frames, int(sizes[frames[0]])
+        order = groups.argsort(kind="stable")
+        groups = groups[order]
+        stops = [*((groups[1:] != groups[:-1]).nonzero()[0] + 1).tolist(), len(order)]
+        for start, stop in zip([0, *stops], stops):
+            if stop and (size := int(sizes[order[start]])):
+                yield order[start:stop], size
 
     def is_sound(self, size: int) -> bool:
         """For one of the `groups`: whether it is safe to decode."""
@@ -80,15 +76,24 @@ def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
     return np.array(rows, CODEC)
 
 
+@kernel
 def lay_end_to_end(sources: np.ndarray, space: np.ndarray) -> None:
     """Gives a list of sources with lengths their addresses in `space`."""
-    lengths = sources["length"]
-    starts = lengths.cumsum(dtype=np.int64) - lengths
-    sources["address"] = (stacks.locate_array(space) + starts) * (lengths > 0)
+    address = address_of(space)
+    for source in sources:
+        source.address = address if source.length else 0
+        address += source.length
+
+
+@kernel
+def total_length(sources: np.ndarray) -> int:
+    total = 0
+    for source in sources:
+        total += source.length
+    return total
 
 
 def joined(sources: np.ndarray) -> np.ndarray:
     """A copy of the payloads of a list of sources, end to end."""
-    copy = np.empty(sources["length"].sum(dtype=np.int64), np.uint8)
-    stacks.join_payloads(sources, copy)
+    stacks.join_payloads(sources, copy := np.empty(total_length(sources), np.uint8))
     return copy

@@ -130,9 +130,8 @@ def lanes_holding(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = _Access(context, builder, signature.args, arguments).load(0, LANES)
         one = builder.insert_element(vector, builder.trunc(arguments[2], _I8), _I32(0))
-        same = builder.icmp_unsigned(
-            "==", vector, builder.shuffle_vector(one, one, _lanes([0] * LANES))
-        )
+        everywhere = builder.shuffle_vector(one, one, _lanes([0] * LANES))
+        same = builder.icmp_unsigned("==", vector, everywhere)
         return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
 
     return types.int64(array, types.int64, types.int64), emit

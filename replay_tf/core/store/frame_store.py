@@ -10,7 +10,7 @@ from replay_tf.core.compression import packing
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec, StagedFrame
 from replay_tf.core.compression.decoding import decoded_frames
 from replay_tf.core.compression.encoder import FrameEncoder
-from replay_tf.core.compression.payloads import Payloads, codec_table, joined
+from replay_tf.core.compression.payloads import Payloads, codec_table, joined, total_length
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import PAGE, PLACE, Index
 from replay_tf.core.kernels.stacks import SOURCE, locate_array
@@ -237,7 +237,7 @@ class FrameStore:
         return paging.page_bytes(live_bytes, self._largest_page)
 
     def _reserve_page(self, sources: np.ndarray, emptied: int | None = None) -> bool:
-        (index, pages, codecs), size = self._tables, int(sources["length"].sum(dtype=np.int64))
+        (index, pages, codecs), size = self._tables, total_length(sources)
         if paging.has_room(index.pages, index.open_page, size, emptied):
             return False
         room = max(self._page_bytes(int(index.pages["live"].sum())), size)

@@ -34,15 +34,13 @@ class Stage:
         columns = self.rows.view(layout.row_dtype(with_priority=True))[:, 0, 0]
         self._splits: list[tuple] = []
         self._inlets: list[tuple] = []
-        frames_of_streams: list[list[StagedFrame]] = [[] for _ in range(count)]
+        by_stream: list[list[StagedFrame]] = [[] for _ in range(count)]
         for leaf in layout.leaves:
-            inlet = columns[leaf.field] if leaf.is_column else self._inlet(leaf, frames_of_streams)
-            plain_shape = leaf.spec.shape if count == 1 else None
-            scalar_type = leaf.spec.dtype.type if plain_shape == () else None
-            self._inlets.append(
-                (inlet, leaf.spec.dtype, inlet.shape, plain_shape, scalar_type, leaf)
-            )
-        self.frames = [frame for frames in frames_of_streams for frame in frames]
+            inlet = columns[leaf.field] if leaf.is_column else self._inlet(leaf, by_stream)
+            plain = leaf.spec.shape if count == 1 else None
+            scalar_type = leaf.spec.dtype.type if plain == () else None
+            self._inlets.append((inlet, leaf.spec.dtype, inlet.shape, plain, scalar_type, leaf))
+        self.frames = [frame for frames in by_stream for frame in frames]
         self._frame_data = [frame.data for frame in self.frames]
         ids = frame_ids_in(self.rows, layout)[:, 0]
         ids[:] = CARRIED
@@ -67,15 +65,13 @@ class Stage:
         self._digest_bytes[:] = b"".join(digests := [*map(xxh3_128_digest, self._frame_data)])
         return digests
 
-    def _inlet(self, leaf: Leaf, frames_of_streams: list[list[StagedFrame]]) -> np.ndarray:
+    def _inlet(self, leaf: Leaf, by_stream: list[list[StagedFrame]]) -> np.ndarray:
         """Makes room for a leaf's frames, and returns the array that its values are put in."""
         size, total = leaf.frame_bytes, self._count * leaf.spec.nbytes
         planes = memory.lazy_zeros(total + SLACK)[:total]
         payloads = memory.lazy_zeros((total // size, size + SLACK))
         for number, plane in enumerate(planes.reshape(-1, size)):
-            frames_of_streams[number // leaf.added_frames].append(
-                StagedFrame(plane, payloads[number])
-            )
+            by_stream[number // leaf.added_frames].append(StagedFrame(plane, payloads[number]))
         inlet = planes
         if leaf.added_frames > 1 and leaf.piece_bytes < size:
             inlet = memory.lazy_zeros(total + stacks.SPARE_BYTES)
