@@ -41,10 +41,9 @@ class BatchPlan:
         self.start_rule = StartRule(test, rules.setting, reach, rules.by_episodes)
         # The rows whose frames are wanted. If that is all of them, none is listed.
         times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
-        self.frame_times = np.unique(
-            np.array([*times] * (None not in times), np.int64) % rules.width
-        )
-        self.frame_rows = len(self.frame_times) or rules.width
+        listed = [] if None in times else sorted({time % rules.width for time in times})
+        self.frame_times = np.array(listed, np.int64)
+        self.frame_rows = len(listed) or rules.width
         self._row_dtype = layout.row_dtype(prioritized)
         self._item_bytes = (
             sum(spec.nbytes for spec in self.specs)
@@ -62,7 +61,8 @@ class BatchPlan:
                 self._columns.append((number, leaf.field, (_ALL, _ALL if time is None else time)))
             else:
                 self._stacks.append((number, spec.shape, spec.dtype, spec.nbytes))
-                first = np.searchsorted(self.frame_times, (time or 0) % rules.width)
+                row = (time or 0) % rules.width
+                first = listed.index(row) if listed else row
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
                 targets.append((first, rules.width if time is None else 1, *frames))
         self._rebuilder = Rebuilder(layout.slot_sizes(), targets)

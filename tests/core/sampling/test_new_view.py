@@ -85,19 +85,21 @@ def test_errors_say_what_it_needs():
         buffer.get([1], Leap(2))
 
 
-def test_a_view_that_says_only_its_width_reads_whole_windows():
+@pytest.mark.parametrize("times", [(-1, 0), (1,), (2, None, -2)])
+def test_a_view_that_says_only_its_width_reads_any_rows_of_whole_windows(times):
     @dataclasses.dataclass(frozen=True)
-    class Ends(View):
+    class Picks(View):
         def rules(self):
             return Rules(3, "three steps")
 
         def outputs(self, layout):
-            return [at_time(layout.leaves[0], time) for time in (-1, 0)]
+            return [at_time(layout.leaves[0], time) for time in times]
 
     buffer = filled(ReplayBuffer(STACK, 9, seed=0), map(sliding, range(5)))
-    (last, first), info = buffer.sample(99, Ends())
+    items, info = buffer.sample(99, Picks())
     assert np.unique(info.keys).tolist() == [0, 1, 2]
-    assert_same([first, last], [np.stack([*map(sliding, info.keys + n)]) for n in (0, 2)])
+    windows = np.array([[sliding(key + time) for time in range(3)] for key in info.keys])
+    assert_same(items, [windows if time is None else windows[:, time] for time in times])
 
 
 def test_the_widest_views_cost_nothing_until_they_are_drawn():
