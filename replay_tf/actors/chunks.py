@@ -5,6 +5,7 @@ frames but their payloads; each frame's digest; and the payloads. A frame that c
 no payload: both ends remember the same ones.
 """
 
+import io
 import itertools
 import json
 import struct
@@ -136,9 +137,9 @@ class ChunkDecoder:
         packed = plain[manifest_bytes + rows.nbytes :] + chunk[at + digests.nbytes :]
         new = packing.unpack_message(codecs, count, packed, self._named, self._held)
         self._held = {id: self._held[id] for id in open_books}
-        frames = []
-        for digest, frame in zip(digests.view("V16")[:, 0].tolist(), new):
-            frames.append(frame if frame[0] else self._received[digest])
+        frames, read, names = [], io.BytesIO(new.owners).read, digests.view("V16")[:, 0].tolist()
+        for digest, (_, length, codec) in zip(names, new.sources.tolist()):
+            frames.append((read(length), new.codecs[codec]) if length else self._received[digest])
             self._received.use(digest, frames[-1])
         self._received.trim()
         return self._checked(EncodedSteps(rows, digests, Payloads.of(frames)))

@@ -44,8 +44,7 @@ class Unpacker:
 
     def unpack(self, packed: PackedSelection, lent: dict[str, Any]) -> Selection:
         bare, numbers, codecs, count, data = packed
-        held = self._codecs | lent
-        frames = Payloads.of(packing.unpack_message(codecs, count, data, self._named, held))
+        frames = packing.unpack_message(codecs, count, data, self._named, self._codecs | lent)
         for codec in frames.codecs:
             if codec.book:
                 self._codecs[codec.book.id] = codec

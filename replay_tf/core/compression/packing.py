@@ -66,8 +66,8 @@ def unpack(
 
 def unpack_message(
     descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Codec]
-) -> list[tuple[bytes, Codec]]:
-    """As `unpack`, for a message that is all in `data`. It gives what `Payloads.of` takes.
+) -> Payloads:
+    """As `unpack`, for a message that is all in `data`. Their one owner has them end to end.
 
     `held` has the codecs that have crossed before, by their books' ids, and gets the new ones.
     """
@@ -78,8 +78,9 @@ def unpack_message(
             file.readinto(as_bytes(next(reading)))
     except StopIteration as stop:
         body.check_finished()
-        sources, codecs, *_ = stop.value
-        return [(file.read(length), codecs[codec]) for _, length, codec in sources.tolist()]
+        space = np.frombuffer(bytearray(file.read() + bytes(SLACK)), np.uint8)
+        lay_end_to_end(stop.value.sources, space)
+        return stop.value._replace(owners=space)
 
 
 def _read_tables(

@@ -40,7 +40,7 @@ def test_messages_in_flight_arrive_in_any_order_with_only_the_references_not_kno
         messages = [message(writer, frames, known) for frames in batches]
         assert len(messages[0][2]) < 7 * SIZE
         for number in random.permutation(3):
-            frames = Payloads.of(packing.unpack_message(*messages[number], CHOICE.named, held))
+            frames = packing.unpack_message(*messages[number], CHOICE.named, held)
             assert_same(next(decoded_frames(frames, SIZE)), batches[number].repeat(3, axis=0))
         assert [codec.book.count for codec in held.values()] == [writer.book.count]
 
