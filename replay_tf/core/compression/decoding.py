@@ -86,7 +86,7 @@ class Rebuilder:
     def __init__(self, slot_sizes: np.ndarray, targets: list[tuple]) -> None:
         self._sizes, self._targets = slot_sizes, np.array(targets, TARGET)
         largest = int(slot_sizes.max(initial=0)) + SLACK
-        self._scratch_bytes = len(slot_sizes) * memory.padded(largest) + stacks.SPARE_BYTES
+        self._scratch_bytes = len(slot_sizes) * memory.padded(largest)
         self._idle: list[tuple[np.ndarray, ...]] = []
 
     def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: list[int]) -> None:
@@ -134,7 +134,7 @@ class Rebuilder:
 
 def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     """A list of frames of one size, as [frame, byte] arrays in turn."""
-    rebuilder = Rebuilder(np.array([size]), [(0, 1, 0, 1, size, size)])
+    rebuilder = Rebuilder(np.array([size]), [stacks.target_of(0, 1, 0, 1, size, size)])
     step = max(_PORTION_BYTES // size, 1)
     for start in range(0, len(frames.sources), step):
         sources = frames.sources[start : start + step].reshape(-1, 1, 1)

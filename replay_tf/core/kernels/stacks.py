@@ -4,29 +4,44 @@ A stack is `count` frames of `size` bytes, interleaved in pieces of `piece` byte
 number when the stack axis is last, and the whole frame when it is first.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from replay_tf.core.kernels import vectors
+from replay_tf.core.kernels import vectors, weaving
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
-from replay_tf.core.kernels.vectors import BYTES, LANES, LINE, SLACK, address_of, bytes_at
+from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes_at
 
 # Where a frame's payload is, and its codec's number. With no payload, all three are 0.
 SOURCE = record(address="i8", length="i4", codec="i4")
 RAW = 0  # The number of the codec whose payload is the frame.
 
 # Which frames of each sample go to one output array.
-TARGET = record(first_time="i8", times="i8", first_slot="i8", count="i8", size="i8", piece="i8")
+TARGET = record(
+    first_time="i8", times="i8", first_slot="i8", count="i8", size="i8", piece="i8", weaver="i8"
+)
 
 HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
-SPARE_BYTES = 4 * LANES  # The last bytes of the scratch space hold words between two shuffles.
 
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
-_decode = DECODERS.caller()
+_decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
+
+
+def target_of(
+    first_time: int, times: int, first_slot: int, count: int, size: int, piece: int
+) -> tuple:
+    """A TARGET, whose vector code this compiles."""
+    return first_time, times, first_slot, count, size, piece, weaving.weaver(count, size, piece)
+
+
+def splitter(count: int, size: int, piece: int) -> Callable[[np.ndarray, np.ndarray, int], None]:
+    """A function `split(stacks, frames, size)`, which deals out every stack in `stacks`."""
+    return weaving.splitter(count, size, piece) or functools.partial(_split, count, piece)
 
 
 @subroutine
@@ -51,70 +66,22 @@ def _copy_pieces(
 
 
 @nogil_kernel
-def split(stacks: np.ndarray, frames: np.ndarray, count: int, size: int, piece: int) -> None:
-    """Deals out every stack in `stacks`, whose last SPARE_BYTES are scratch space."""
-    spare = len(stacks) - SPARE_BYTES
-    for start in range(0, spare, count * size):
-        if piece != 1 or size < LANES:
-            for plane in range(count):
-                to, at = start + plane * size, start + plane * piece
-                _copy_pieces(frames, to, piece, stacks, at, count * piece, piece, size // piece)
-            continue
-        for step in range(0, size, LANES):
-            pixel = min(step, size - LANES)
-            to, at = start + pixel, start + pixel * count
-            if count == 4:
-                vectors.unweave4(frames, to, stacks, at, size)
-            elif count == 3:
-                vectors.unweave3(frames, to, stacks, at, size)
-            elif count == 2:
-                vectors.unweave2(frames, to, stacks, at, size)
-            else:
-                for group in range(0, count, 4):
-                    plane = min(group, count - 4)
-                    for lane in range(LANES):
-                        vectors.copy4(stacks, spare + 4 * lane, stacks, at + lane * count + plane)
-                    vectors.unweave4(frames, to + plane * size, stacks, spare, size)
-
-
-@subroutine
-def _four(planes: Any, first: int, count: int, size: int) -> Any:
-    return (
-        bytes_at(planes[first], size),
-        bytes_at(planes[first + 1], size),
-        bytes_at(planes[min(first + 2, count - 1)], size),
-        bytes_at(planes[min(first + 3, count - 1)], size),
-    )
-
-
-@subroutine
-def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, scratch: Any) -> None:
-    """Interleaves the frames at the addresses in `planes`."""
-    if piece != 1 or size < LANES or count == 1:
+def _split(count: int, piece: int, stacks: np.ndarray, frames: np.ndarray, size: int) -> None:
+    for start in range(0, len(stacks), count * size):
         for plane in range(count):
-            frame = bytes_at(planes[plane], size)
-            _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
+            to, at = start + plane * size, start + plane * piece
+            _copy_pieces(frames, to, piece, stacks, at, count * piece, piece, size // piece)
+
+
+@subroutine
+def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, weaver: int) -> None:
+    """Interleaves the frames at the addresses in `planes`."""
+    if weaver:
+        _weave_vectors(weaver, (stack, planes, size))
         return
-    four = _four(planes, 0, count, size)
-    last = size - LANES
-    if count == 4:
-        for pixel in range(0, last, LANES):
-            vectors.weave4(stack, 4 * pixel, four, pixel)
-        vectors.weave4(stack, 4 * last, four, last)
-        return
-    spare = len(scratch) - SPARE_BYTES
-    for step in range(0, size, LANES):
-        pixel = min(step, last)
-        if count == 3:
-            vectors.weave3(stack, 3 * pixel, four, pixel)
-        elif count == 2:
-            vectors.weave2(stack, 2 * pixel, four, pixel)
-        else:
-            for group in range(0, count, 4):
-                plane = min(group, count - 4)
-                vectors.weave4(scratch, spare, _four(planes, plane, count, size), pixel)
-                for lane in range(LANES):
-                    vectors.copy4(stack, (pixel + lane) * count + plane, scratch, spare + 4 * lane)
+    for plane in range(count):
+        frame = bytes_at(planes[plane], size)
+        _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
 
 
 @subroutine
@@ -131,7 +98,7 @@ def _decoded(source: Any, codecs: Any, size: int, scratch: Any, held: Any, now: 
             break
         if held[other].last_use < held[place].last_use:
             place = other
-    room = (len(scratch) - SPARE_BYTES) // len(held)
+    room = len(scratch) // len(held)
     frame = bytes_at(address_of(scratch) + place * room, size + SLACK)
     held[place].last_use = now
     if held[place].tag != tag:
@@ -187,7 +154,9 @@ def rebuild(
                     source = sources[sample, time, target.first_slot + plane]
                     planes[plane] = _decoded(source, codecs, size, scratch, held, now)
                 start = address_of(slab) + offset + (sample * target.times + row) * count * size
-                _weave(bytes_at(start, count * size), planes, count, size, target.piece, scratch)
+                _weave(
+                    bytes_at(start, count * size), planes, count, size, target.piece, target.weaver
+                )
 
 
 @kernel

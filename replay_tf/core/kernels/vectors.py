@@ -145,49 +145,6 @@ def trailing_zeros(_: Any, word: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-def _weaver(count: int) -> Any:
-    @intrinsic
-    def weave(_: Any, target: Any, to: Any, planes: Any, at: Any) -> Any:
-        """Interleaves LANES bytes from each of the first `count` of four planes."""
-
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            a, b, c, d = (
-                _Access(context, builder, [BYTES], [plane, arguments[3]]).load(0, LANES)
-                for plane in cgutils.unpack_tuple(builder, arguments[2])
-            )
-            low = builder.shuffle_vector(a, b, _lanes(range(2 * LANES)))
-            high = builder.shuffle_vector(c, d, _lanes(range(2 * LANES)))
-            order = (plane * LANES + lane for lane in range(LANES) for plane in range(count))
-            woven = builder.shuffle_vector(low, high, _lanes(order))
-            _Access(context, builder, signature.args, arguments).store(0, count * LANES, woven)
-
-        return types.void(target, types.int64, planes, types.int64), emit
-
-    return weave
-
-
-def _unweaver(count: int) -> Any:
-    @intrinsic
-    def unweave(_: Any, target: Any, to: Any, source: Any, at: Any, stride: Any) -> Any:
-        """Deals `count` * LANES bytes out to `count` planes that lie `stride` apart."""
-
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            access = _Access(context, builder, signature.args, arguments)
-            woven = access.load(2, count * LANES)
-            for plane in range(count):
-                order = _lanes(range(plane, count * LANES, count))
-                skip = builder.mul(arguments[4], _I64(plane))
-                access.store(0, LANES, builder.shuffle_vector(woven, woven, order), skip)
-
-        return types.void(target, types.int64, source, types.int64, types.int64), emit
-
-    return unweave
-
-
-weave2, weave3, weave4 = _weaver(2), _weaver(3), _weaver(4)
-unweave2, unweave3, unweave4 = _unweaver(2), _unweaver(3), _unweaver(4)
-
-
 @intrinsic
 def address_of(_: Any, array: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_tf.core.compression.decoding import Rebuilder
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.stacks import SOURCE
+from replay_tf.core.kernels.stacks import SOURCE, target_of
 from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
 from replay_tf.core.sampling.samplers import Sampler, importance_weights
 from replay_tf.core.sampling.slabs import Allocate, fresh_slab
@@ -64,7 +64,7 @@ class BatchPlan:
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
-                targets.append((first, rules.width if time is None else 1, *frames))
+                targets.append(target_of(first, rules.width if time is None else 1, *frames))
         self._rebuilder = Rebuilder(layout.slot_sizes(), targets)
 
     def checked_size(self, batch_size: Any, least: int = 1) -> int:

@@ -60,8 +60,8 @@ class Stage:
             ):
                 value = conformed(leaf.path, leaf.spec, value, self._count, leaf.is_image)
             inlet[...] = value
-        for arguments in self._splits:
-            stacks.split(*arguments)
+        for split, woven, planes, size in self._splits:
+            split(woven, planes, size)
         self._digest_bytes[:] = b"".join(digests := [*map(xxh3_128_digest, self._frame_data)])
         return digests
 
@@ -74,8 +74,9 @@ class Stage:
             by_stream[number // leaf.added_frames].append(StagedFrame(plane, payloads[number]))
         inlet = planes
         if leaf.added_frames > 1 and leaf.piece_bytes < size:
-            inlet = memory.lazy_zeros(total + stacks.SPARE_BYTES)
-            self._splits.append((inlet, planes, leaf.added_frames, size, leaf.piece_bytes))
+            inlet = memory.lazy_zeros(total)
+            split = stacks.splitter(leaf.added_frames, size, leaf.piece_bytes)
+            self._splits.append((split, inlet, planes, size))
         return inlet[:total].view(leaf.spec.dtype).reshape(self._count, *leaf.spec.shape)
 
 
