@@ -68,6 +68,15 @@ def sliding(t):
     return stack(t, t + 1, t + 2)
 
 
+def tinted(number, shape=(24, 24)):
+    """As `frame`, in colour."""
+    return frame(number, shape)[..., None] + np.array([0, 70, 140], np.uint8)
+
+
+def colour_sliding(t, images=2, shape=(24, 24)):
+    return np.concatenate([tinted(t + at, shape) for at in range(images)], -1)
+
+
 def filled(buffer, steps):
     for one in steps:
         buffer.add_batch(one)

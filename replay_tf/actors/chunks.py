@@ -16,12 +16,13 @@ import zstandard
 
 from replay_tf.core.compression import packing
 from replay_tf.core.compression.codec import UNCOMPRESSED, Codec
-from replay_tf.core.compression.encoder import FrameEncoder
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.errors import ReplayError
-from replay_tf.core.kernels.rows import CARRIED, TOP_PRIORITY
+from replay_tf.core.kernels.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
 from replay_tf.core.options import Options
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
+from replay_tf.core.store.colour import ColourJudge
+from replay_tf.core.store.encoders import encoder_for
 from replay_tf.core.store.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import MALFORMED, as_bytes
@@ -36,7 +37,7 @@ class _Recent(dict):
     """The frames of the latest chunks, by digest, least recently used first."""
 
     def __init__(self, layout: Layout) -> None:
-        largest = int(layout.slot_sizes().max(initial=1))
+        largest = max(layout.sizes_at_once(), default=1)
         self._room = max(2 * layout.slots, min(1024, (1 << 23) // largest))
 
     def use(self, digest: bytes, value: Any) -> None:
@@ -53,46 +54,43 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1)
-        self._encoder = FrameEncoder(options.codecs)
+        self._stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self._encoder = encoder_for(layout, options.codecs)
         self._compressor = zstandard.ZstdCompressor(level=1)
         self._sent = _Recent(layout)
         self._known: dict[str, int] = {}  # How many references of each open book have crossed.
-        self._rows: list[bytes] = []
-        self._used: list[bytes] = []  # The digest in each added slot of each row.
+        self._steps: list[tuple[bytes, list[bytes]]] = []  # Each row, and its frames' digests.
         self._new: dict[bytes, tuple[bytes, Codec]] = {}
         self._bytes = 0
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._steps)
 
     @property
     def is_full(self) -> bool:
-        return len(self._rows) >= _MAX_STEPS or self._bytes >= _MAX_BYTES
+        return len(self._steps) >= _MAX_STEPS or self._bytes >= _MAX_BYTES
 
     def add(self, leaves: list, priority: float = TOP_PRIORITY) -> None:
         stage = self._stage
-        digests = stage.fill(leaves)
+        frames = stage.fill(leaves)
         stage.priorities[0] = priority
-        for digest, frame in zip(digests, stage.frames):
+        for digest, frame in zip(frames.names, frames.staged):
             if digest not in self._new and digest not in self._sent:
                 _, length, codec = self._encoder.encode(frame)
                 payload = bytes(frame.data if codec is UNCOMPRESSED else frame.payload[:length])
                 self._new[digest] = payload, codec
                 self._bytes += length
-        # In this order, so that an interruption leaves at most some digests too many.
-        self._used[len(self._rows) * len(digests) :] = digests
-        self._rows.append(stage.rows.tobytes())
+        self._steps.append((stage.rows.tobytes(), frames.names))
         self._bytes += stage.rows.nbytes
 
     def take(self) -> bytes:
         """The steps added since the last call, as one chunk."""
-        slots = self._layout.added_slots
-        used = self._used[: len(self._rows) * len(slots)]
+        used = [digest for _, digests in self._steps for digest in digests]
         numbers = {digest: number for number, digest in enumerate(dict.fromkeys(used))}
-        rows = np.frombuffer(bytearray().join(self._rows), np.uint8).reshape(len(self._rows), -1)
-        ids = np.array([numbers[digest] for digest in used], np.int32)
-        frame_ids_in(rows, self._layout)[:, slots] = ids.reshape(len(rows), len(slots))
+        joined = bytearray().join([row for row, _ in self._steps])
+        rows = np.frombuffer(joined, np.uint8).reshape(len(self._steps), -1)
+        ids = frame_ids_in(rows, self._layout)
+        ids[ids >= 0] = [numbers[digest] for digest in used]
         frames = Payloads.of([self._new.get(digest, (b"", UNCOMPRESSED)) for digest in numbers])
         codecs, parts = packing.pack(frames, self._known)
         self._known |= {codec.book.id: codec.book.count for codec in frames.codecs if codec.book}
@@ -105,7 +103,7 @@ class ChunkEncoder:
         for digest in numbers:
             self._sent.use(digest, None)
         self._sent.trim()
-        self._rows, self._used, self._new, self._bytes = [], [], {}, 0
+        self._steps, self._new, self._bytes = [], {}, 0
         return b"".join([header, squeezed, *numbers, *parts[-1].chunks])
 
 
@@ -115,7 +113,7 @@ class ChunkDecoder:
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
         self._carried = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
-        self._sizes = layout.slot_sizes()[layout.added_slots]
+        self._leaves = layout.slot_ranges()
         self._named = lambda _: options.codecs.general  # A copy's name may differ.
         self._decompressor = zstandard.ZstdDecompressor()
         self._held: dict[str, Codec] = {}
@@ -146,14 +144,18 @@ class ChunkDecoder:
 
     def _checked(self, steps: EncodedSteps) -> EncodedSteps:
         ids, priorities = frame_ids_in(steps.rows, self._layout), priorities_in(steps.rows)
-        added, frames = ids[:, self._layout.added_slots], steps.frames
-        sizes = np.zeros(len(frames.sources), np.int64)
-        sizes[added] = self._sizes
+        frames, counted = steps.frames, np.zeros((2, len(steps.digests)), np.int64)
         is_priority = (0 <= priorities) & (priorities <= limits.MAX_PRIORITY)
         is_priority |= priorities == TOP_PRIORITY
-        if (added < 0).any() or (ids[:, self._carried] != CARRIED).any() or not is_priority.all():
+        if (
+            (ids == BLANK).any()
+            or (ids[:, self._carried] != CARRIED).any()
+            or not is_priority.all()
+        ):
             raise ValueError("a row is out of range")
-        are_sound = (frames.at(own).is_sound(size) for own, size in frames.groups(sizes))
-        if not ((sizes[added] == self._sizes).all() and all(are_sound)):
+        (added := ids.copy())[:, self._carried] = BLANK
+        if not count_staged(added, self._leaves, *counted):
+            raise ValueError("a row's slots do not fit its frames")
+        if not all(frames.at(own).is_sound(size) for own, size in frames.groups(counted[1])):
             raise ValueError("a payload does not fit its frame")
         return steps

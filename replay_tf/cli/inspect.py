@@ -57,15 +57,19 @@ def _table(figures: dict[str, Any]) -> str:
         ("history", figures["history"]),
     ]
     for number, (path, leaf) in enumerate(figures["spec"].items()):
-        kept = {"column": "", "whole": ", one frame"}.get(
-            leaf["frames"], f", frames along axis {leaf['frames']}"
-        )
+        kept = _kept(leaf["frames"])
         lines.append(
             ("spec" * (number == 0), f"{path or 'step'}: {leaf['dtype']}{leaf['shape']}{kept}")
         )
     return "\n".join(
         f"{name:15}{_printable(str(text))}" for name, text in lines if text is not None
     )
+
+
+def _kept(frames: Any) -> str:
+    if isinstance(frames, tuple):
+        return f", images of {frames[1]} channels along axis {frames[0]}"
+    return {"column": "", "whole": ", one frame"}.get(frames, f", frames along axis {frames}")
 
 
 def _spread(spread: dict[str, float] | None) -> str | None:

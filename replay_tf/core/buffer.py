@@ -21,6 +21,7 @@ from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.state import State
 from replay_tf.core.stats import Stats
+from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.episodes import StoredEpisode, stored_episodes
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.store.staging import EncodedSteps, Stage
@@ -48,10 +49,12 @@ class Buffer(StepSink, BatchSource):
         # is held briefly.
         self._write_lock, self._lock = new_lock(), new_lock()
         self._stages: dict[int, Stage] = {}
+        self._judge = ColourJudge(self.layout, options.num_streams)
         self._is_closed = False
         self._failure: BaseException | None = None
-        has_images = self.layout.frame_leaves and not self.layout.history
-        self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if has_images else 0
+        has_stacks = not all(leaf.is_one_colour_image for leaf in self.layout.frame_leaves)
+        is_watched = has_stacks and not self.layout.history
+        self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if is_watched else 0
 
     def size(self) -> int:
         with self._lock:
@@ -291,17 +294,17 @@ class Buffer(StepSink, BatchSource):
             if self._is_closed:
                 self._check_open()
             if count not in self._stages:
-                self._stages[count] = Stage(self.layout, count)
+                self._stages[count] = Stage(self.layout, count, self._judge)
             stage = self._stages[count]
-            stage.fill(leaves)
+            frames = stage.fill(leaves)
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
-            if stage.frames:
+            if frames.staged:
                 store = self._state.store.frames
-                new = store.encode_missing(stage.frames, stage.digests, stage.sources)
+                new = store.encode_missing(frames.staged, frames.digests, frames.sources)
                 if self._steps_until_hint:
-                    self._watch_sharing(count, is_shared=new < len(stage.frames))
+                    self._watch_sharing(count, is_shared=new < len(frames.staged))
             with self._lock:
-                return self._state.commit(first, stage.rows, stage.digests, stage.sources)
+                return self._state.commit(first, stage.rows, frames.digests, frames.sources)
 
     def _with_tables(self, ask: Callable[..., _Result], plan: BatchPlan, *more: Any) -> _Result:
         """Calls `ask(state, plan, *more)` once the view's tables fit the budget."""

@@ -27,7 +27,7 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
             leaf.path: {
                 "shape": list(leaf.spec.shape),
                 "dtype": leaf.spec.dtype.name,
-                "frames": leaf.storage,
+                "frames": leaf.storage if leaf.is_judged else leaf.frames_argument,
             }
             for leaf in first.layout.leaves
         },

@@ -114,8 +114,10 @@ def _panels(leaf: Leaf, stack: np.ndarray, side: int) -> list[Image.Image]:
         if planes.shape[0] < planes.shape[2]:
             planes = np.moveaxis(planes, 0, 2)
         depth = 3 if planes.shape[2] % 3 == 0 else 1
+        depth = leaf.channels if leaf.channels > 1 else depth
         for first in range(0, planes.shape[2], depth):
-            pixels = np.broadcast_to(planes[..., first : first + depth], (*planes.shape[:2], 3))
+            shown = 3 if min(depth, planes.shape[2] - first) >= 3 else 1
+            pixels = np.broadcast_to(planes[..., first : first + shown], (*planes.shape[:2], 3))
             scale = max(side // max(pixels.shape[:2]), 1)
             panels.append(Image.fromarray(pixels.repeat(scale, 0).repeat(scale, 1)))
     return panels

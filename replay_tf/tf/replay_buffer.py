@@ -31,8 +31,9 @@ class ReplayBuffer(BaseReplayBuffer):
         num_streams: how many environments add steps. No sample mixes two of them.
         sampler: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: "auto", "none", "zstd", "snappy", or an object with `compress` and `decompress`.
-        frames: how leaves are split into frames, where inference is not wanted: a stack axis,
-            "whole" or "column", for every image leaf or in a dict by path ("observation/pixels").
+        frames: how leaves are split into frames, where inference is not wanted: a stack axis, a
+            pair (axis, channels) for images of several channels, "whole" or "column"; for every
+            image leaf, or in a dict by path ("observation/pixels").
         history: with k, steps hold single frames and samples hold stacks of the last k.
         max_bytes: a memory budget, met by evicting the oldest steps.
         rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.

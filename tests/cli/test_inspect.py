@@ -87,6 +87,12 @@ def test_a_checkpoint_under_a_wildcard_can_be_read(tmp_path):
     assert main(["inspect", prefix]) == 0
 
 
+def test_it_names_the_channels_that_were_given(tmp_path, capsys):
+    example(frames=(-1, 3)).save(tmp_path / "file")
+    assert main(["inspect", str(tmp_path / "file")]) == 0
+    assert "images of 3 channels along axis 2" in capsys.readouterr().out
+
+
 def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):
     ReplayBuffer({"\x1b[2J": INT}, 5).save(tmp_path / "file")
     assert main(["inspect", str(tmp_path / "file")]) == 0
@@ -102,6 +108,8 @@ def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):
         ((4, 24, 24), {}),
         ((24, 24, 9), {}),
         ((2, 24, 24, 3), {}),
+        ((24, 24, 8), {"frames": (-1, 4)}),
+        ((4, 24, 24), {"frames": (0, 2)}),
         ((24, 24), {"history": 2}),
     ],
 )

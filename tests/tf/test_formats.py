@@ -12,12 +12,27 @@ import pytest
 import tensorflow as tf
 
 import replay_tf
-from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer
+from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
 from replay_tf.core.snapshots.stream import VERSION
-from tests.helpers import STACK, assert_same, check, episode, everything, sliding, trajectory_spec
+from tests.helpers import (
+    STACK,
+    assert_same,
+    check,
+    colour_sliding,
+    episode,
+    everything,
+    mapped,
+    restore,
+    sliding,
+    stack,
+    stacked,
+    tinted,
+    trajectory_spec,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPEC = trajectory_spec({"screen": STACK, "radar": ArraySpec((32, 32), np.uint8)})
+COLOUR_SPEC = {"judged": ArraySpec((24, 24, 6), np.uint8), "said": ArraySpec((8, 24, 24), np.uint8)}
 
 
 def empty():
@@ -32,6 +47,20 @@ def example():
         radar = (noise & (15, 255)[t % 2]).reshape(32, 32)
         seen = {"screen": sliding(t), "radar": radar}
         buffer.add_batch(one._replace(observation=seen), stream=t // 4 % 2, priorities=t + 1)
+    return buffer
+
+
+def empty_colour():
+    return ReplayBuffer(COLOUR_SPEC, 6, frames={"said": (0, 4)})
+
+
+def colour_example():
+    """Its judged leaf holds colour images, and then planes."""
+    buffer = empty_colour()
+    for t in range(8):
+        judged = colour_sliding(t) if t < 5 else stack(*range(t, t + 6))
+        said = np.moveaxis(stack(*range(4 * t, 4 * t + 8)), -1, 0)
+        buffer.add_batch({"judged": judged, "said": said})
     return buffer
 
 
@@ -51,6 +80,27 @@ def test_a_released_format_opens_whole(version):
         check(buffer)
         assert_same(everything(buffer), everything(example()))
         assert_same(buffer.sample(8, NStep(2, 0.5)), example().sample(8, NStep(2, 0.5)))
+
+
+def test_colour_images_open_whole(tmp_path):
+    colour_example().save(tmp_path / "colour.replay")
+    for path in (tmp_path / "colour.replay", *FIXTURES.glob("format_*/colour.replay")):
+        for buffer in (ReplayBuffer.load(path), restore(empty_colour(), path.read_bytes())):
+            check(buffer)
+            assert_same(everything(buffer), everything(colour_example()))
+            assert buffer._core.layout.frames_argument() == {"judged": None, "said": (0, 4)}
+
+
+def test_the_first_format_goes_on_in_colour():
+    path = FIXTURES / "format_1" / "buffer.replay"
+    said = ReplayBuffer(SPEC, 16, num_streams=2, frames={"observation/screen": (-1, 3)})
+    for buffer in (ReplayBuffer.load(path), restore(said, path.read_bytes())):
+        last = mapped(lambda leaf: leaf[-1], everything(buffer))
+        new = last._replace(observation={**last.observation, "screen": tinted(0)})
+        (key,) = buffer.add_batch(new, stream=1)
+        assert_same(buffer.get([key - 2], Window(2))[0], stacked([stacked([last, new])]))
+        assert buffer.stats().frame_references == 4 * len(buffer) - 2
+        check(buffer)
 
 
 def test_views_specs_and_batches_that_the_first_release_pickled_still_load():
@@ -76,5 +126,6 @@ if __name__ == "__main__":
     target = FIXTURES / f"format_{VERSION}"
     target.mkdir()
     example().save(target / "buffer.replay")
+    colour_example().save(target / "colour.replay")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
     tf.train.Checkpoint(**saved).write(str(target / "ckpt"))

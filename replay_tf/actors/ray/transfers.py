@@ -9,6 +9,7 @@ import numpy as np
 from replay_tf.core.compression import packing
 from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.kernels.stacks import JOINED
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.support.saving import as_bytes
 
@@ -18,6 +19,7 @@ _KEPT_BOOK_BYTES = 1 << 30
 class PackedSelection(NamedTuple):
     selection: Selection  # Without its frames.
     numbers: np.ndarray  # int32 [sample, time, slot]: which of the packed frames each one is.
+    joined: np.ndarray  # The number of the packed frame, if any, that stands for JOINED.
     codecs: list
     frame_count: int
     data: bytes
@@ -28,7 +30,8 @@ class PackedSelection(NamedTuple):
         codecs, parts = packing.pack(frames, known)
         data = b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks)
         bare = selection._replace(frames=Payloads(np.empty(0), (), None))
-        return cls(bare, numbers.astype(np.int32), codecs, len(frames.sources), data)
+        joined = np.flatnonzero(frames.sources["address"] == JOINED)
+        return cls(bare, numbers.astype(np.int32), joined, codecs, len(frames.sources), data)
 
 
 class Unpacker:
@@ -43,8 +46,9 @@ class Unpacker:
         return dict(self._codecs)
 
     def unpack(self, packed: PackedSelection, lent: dict[str, Any]) -> Selection:
-        bare, numbers, codecs, count, data = packed
+        bare, numbers, joined, codecs, count, data = packed
         frames = packing.unpack_message(codecs, count, data, self._named, self._codecs | lent)
+        frames.sources["address"][joined] = JOINED
         for codec in frames.codecs:
             if codec.book:
                 self._codecs[codec.book.id] = codec

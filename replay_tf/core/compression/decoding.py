@@ -83,10 +83,9 @@ _second_core = _SecondCore()
 class Rebuilder:
     """Builds the TARGETs' stacks from frames[sample, time, slot] of these sizes. Thread-safe."""
 
-    def __init__(self, slot_sizes: np.ndarray, targets: list[tuple]) -> None:
+    def __init__(self, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int) -> None:
         self._sizes, self._targets = slot_sizes, np.array(targets, TARGET)
-        largest = int(slot_sizes.max(initial=0)) + SLACK
-        self._scratch_bytes = len(slot_sizes) * memory.padded(largest)
+        self._scratch_bytes = len(slot_sizes) * memory.padded(largest_frame + SLACK)
         self._idle: list[tuple[np.ndarray, ...]] = []
 
     def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: list[int]) -> None:
@@ -119,7 +118,7 @@ class Rebuilder:
         pending = (sources["codec"] != RAW) & (table["decoder"][sources["codec"]] == 0)
         found = sources[pending]
         _, firsts, repeats = np.unique(found["address"], return_index=True, return_inverse=True)
-        sizes = np.broadcast_to(self._sizes, pending.shape)[pending][firsts]
+        sizes = stacks.frame_sizes(sources, self._sizes)[pending][firsts]
         distinct, decompressed = found[firsts], np.empty(sizes.sum(), np.uint8)
         space, at = decompressed.data, 0
         for (address, length, codec), size in zip(distinct.tolist(), sizes.tolist()):
@@ -134,7 +133,7 @@ class Rebuilder:
 
 def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     """A list of frames of one size, as [frame, byte] arrays in turn."""
-    rebuilder = Rebuilder(np.array([size]), [stacks.target_of(0, 1, 0, 1, size, size)])
+    rebuilder = Rebuilder(np.array([size]), [stacks.target_of(0, 1, 0, 1, size, size, 1)], size)
     step = max(_PORTION_BYTES // size, 1)
     for start in range(0, len(frames.sources), step):
         sources = frames.sources[start : start + step].reshape(-1, 1, 1)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.kernels.stacks import JOINED
 from replay_tf.core.kernels.vectors import address_of, bytes_at, copy_bytes, prefetch
 
 IDENTITY = record(low="i8", high="i8", references="i8")  # The digest is two words.
@@ -188,7 +189,8 @@ def prefetch_place(index: Index, frame: int) -> None:
 @per_row
 def describe(index: Index, frame: int, source: Any) -> None:
     """Fills in the source of a frame. A negative id, or an unused one, has no payload."""
-    source.address = source.length = source.codec = 0
+    source.address = JOINED if frame == JOINED else 0
+    source.length = source.codec = 0
     if frame >= 0 and index.places[frame].length:
         place = index.places[frame]
         source.address = index.pages[place.page].address + place.offset

@@ -2,6 +2,9 @@
 
 A row is a byte of flags, an int32 frame id for each slot, the small leaves, and, in a prioritized
 buffer, a float64 priority. A step's position counts from the first step of its stream.
+
+An image of several slices is one frame. Its id is in the first of their slots, and JOINED is in the
+others. In one row, all the images of a leaf have as many slices.
 """
 
 from typing import Any
@@ -12,8 +15,17 @@ from replay_tf.core.kernels import blocks, sums, vectors
 from replay_tf.core.kernels import index as lookup
 from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.index import Index
-from replay_tf.core.kernels.jit import also_in_kernels, inlined, kernel, nogil_kernel, per_row
+from replay_tf.core.kernels.jit import (
+    also_in_kernels,
+    inlined,
+    kernel,
+    nogil_kernel,
+    per_row,
+    record,
+    subroutine,
+)
 from replay_tf.core.kernels.keys import key_of
+from replay_tf.core.kernels.stacks import JOINED
 from replay_tf.core.kernels.vectors import copy_bytes, load1, load_float64, store1, store_float64
 
 FIRST, MID, LAST = 0, 1, 2  # Step types, as in TF-Agents and dm_env.
@@ -28,6 +40,9 @@ IDS_OFFSET = 1
 BLANK = -1  # As a frame id: zeros.
 CARRIED = -2  # On the way in: the frame in the next slot of the row before.
 TOP_PRIORITY = -1.0  # On the way in: the largest priority so far.
+
+# A leaf's slots, the size of a slice, and how many may be joined.
+SLOT_RANGE = record(first="i8", count="i8", size="i8", most_channels="i8")
 
 
 @per_row
@@ -109,7 +124,7 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     for position in range(cursor.oldest, oldest):
         row = row_at(rows, stream, position)
         for frame in frame_ids(rows, row):
-            if frame != BLANK:
+            if frame >= 0:
                 lookup.release(index, frame)
         if rows.priority:
             sums.accumulate(rows.priority_sum, row, rows.priority, -1)
@@ -132,7 +147,9 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
         ids[:] = BLANK
     store1(row, 0, flags)
     for slot, number in enumerate(frame_ids(rows, staged)):
-        if number != CARRIED:
+        if number == JOINED:
+            ids[slot] = JOINED
+        elif number != CARRIED:
             ids[slot] = lookup.acquire(index, digests[number], sources[number])
         elif ids[slot] != BLANK:
             lookup.retain(index, ids[slot])
@@ -206,7 +223,7 @@ def renumber_frames(rows: Rows, index: Index, numbers: np.ndarray) -> None:
         for position in range(rows.cursors[stream].oldest, rows.cursors[stream].next):
             ids = frame_ids(rows, row_at(rows, stream, position))
             for slot in range(rows.slots):
-                if ids[slot] != BLANK:
+                if ids[slot] >= 0:
                     ids[slot] = numbers[ids[slot]]
 
 
@@ -220,9 +237,42 @@ def write_priorities(rows: Rows, priorities: np.ndarray) -> None:
             count += 1
 
 
+@subroutine
+def _count_row(ids: Any, leaves: Any, references: Any, sizes: Any) -> bool:
+    for leaf in leaves:
+        channels = 1
+        while channels < leaf.count and ids[leaf.first + channels] == JOINED:
+            channels += 1
+        if channels > leaf.most_channels or leaf.count % channels:
+            return False
+        size = leaf.size * channels
+        for slot in range(leaf.count):
+            frame = ids[leaf.first + slot]
+            if slot % channels:
+                if frame != JOINED:
+                    return False
+            elif frame != BLANK or channels > 1:
+                if not 0 <= frame < len(sizes) or 0 != sizes[frame] != size:
+                    return False
+                references[frame] += 1
+                sizes[frame] = size
+    return True
+
+
+@kernel
+def count_staged(
+    ids: np.ndarray, leaves: np.ndarray, references: np.ndarray, sizes: np.ndarray
+) -> bool:
+    """As `count_references`, for ids[time, slot]."""
+    is_sound = True
+    for row in ids:
+        is_sound &= _count_row(row, leaves, references, sizes)
+    return is_sound
+
+
 @nogil_kernel
 def count_references(
-    rows: Rows, slot_sizes: np.ndarray, references: np.ndarray, sizes: np.ndarray
+    rows: Rows, leaves: np.ndarray, references: np.ndarray, sizes: np.ndarray
 ) -> bool:
     """Finds each frame's reference count and size. Returns False if the rows are not sound."""
     for stream in range(len(rows.cursors)):
@@ -238,11 +288,6 @@ def count_references(
                 return False
             if position >= cursor.open_start and flags & IS_BOUNDARY:
                 return False
-            for slot, frame in enumerate(frame_ids(rows, row)):
-                if frame == BLANK:
-                    continue
-                if not 0 <= frame < len(sizes) or 0 != sizes[frame] != slot_sizes[slot]:
-                    return False
-                references[frame] += 1
-                sizes[frame] = slot_sizes[slot]
+            if not _count_row(frame_ids(rows, row), leaves, references, sizes):
+                return False
     return True

@@ -1,7 +1,8 @@
 """Splits stacks into frames, and rebuilds whole batches of stacks from stored payloads.
 
 A stack is `count` frames of `size` bytes, interleaved in pieces of `piece` bytes. A piece is one
-number when the stack axis is last, and the whole frame when it is first.
+number when the stack axis is last, and the whole frame when it is first. Where each `channels`
+of them are joined into one image, it is a shorter stack of larger frames, in larger pieces.
 """
 
 import functools
@@ -19,10 +20,19 @@ from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes
 # Where a frame's payload is, and its codec's number. With no payload, all three are 0.
 SOURCE = record(address="i8", length="i4", codec="i4")
 RAW = 0  # The number of the codec whose payload is the frame.
+JOINED = -3  # As a frame id, or a source's address: this slice is in the frame of the slot before.
 
 # Which frames of each sample go to one output array.
 TARGET = record(
-    first_time="i8", times="i8", first_slot="i8", count="i8", size="i8", piece="i8", weaver="i8"
+    first_time="i8",
+    times="i8",
+    first_slot="i8",
+    count="i8",
+    size="i8",
+    piece="i8",
+    weaver="i8",  # The address of the vector code for slices, or 0.
+    channels="i8",
+    image_weaver="i8",  # The same for images of so many channels. Others are woven slowly.
 )
 
 HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
@@ -33,10 +43,21 @@ _decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
 
 
 def target_of(
-    first_time: int, times: int, first_slot: int, count: int, size: int, piece: int
+    first_time: int, times: int, first_slot: int, count: int, size: int, piece: int, channels: int
 ) -> tuple:
     """A TARGET, whose vector code this compiles."""
-    return first_time, times, first_slot, count, size, piece, weaving.weaver(count, size, piece)
+    of_slices = weaving.weaver(count, size, piece)
+    of_images = weaving.weaver(count // channels, size * channels, piece * channels)
+    return first_time, times, first_slot, count, size, piece, of_slices, channels, of_images
+
+
+def frame_sizes(sources: np.ndarray, slot_sizes: np.ndarray) -> np.ndarray:
+    """The size of the frame at each of sources[..., slot] that has one."""
+    sizes = np.broadcast_to(slot_sizes, sources.shape).flatten()
+    firsts = np.flatnonzero(sources["address"] != JOINED)
+    if len(firsts) < len(sizes):
+        sizes[firsts] = np.add.reduceat(sizes, firsts)
+    return sizes.reshape(sources.shape)
 
 
 def splitter(count: int, size: int, piece: int) -> Callable[[np.ndarray, np.ndarray, int], None]:
@@ -79,20 +100,23 @@ def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, weaver: i
     if weaver:
         _weave_vectors(weaver, (stack, planes, size))
         return
+    piece = piece if count > 1 else size
     for plane in range(count):
         frame = bytes_at(planes[plane], size)
         _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
 
 
 @subroutine
-def _decoded(source: Any, codecs: Any, size: int, scratch: Any, held: Any, now: int) -> int:
+def _decoded(
+    source: Any, codecs: Any, size: int, scratch: Any, held: Any, places: int, now: int
+) -> int:
     """The address of the frame's bytes, which are decoded unless the scratch space holds them."""
     address = source.address
     if address and source.codec == RAW:
         return address
     tag = address if address else -size
     place = 0
-    for other in range(len(held)):
+    for other in range(places):
         if held[other].tag == tag:
             place = other
             break
@@ -146,17 +170,23 @@ def rebuild(
             _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
             for target, offset in zip(targets, offsets):
-                row, count, size = time - target.first_time, target.count, target.size
+                row, slots, first = time - target.first_time, target.count, target.first_slot
                 if not 0 <= row < target.times:
                     continue
+                own, channels = sources[sample, time], 1
+                while channels < slots and own[first + channels].address == JOINED:
+                    channels += 1
+                count, size, places, weaver = slots, target.size, len(held), target.weaver
+                if channels > 1:  # Fewer places keep the larger frames in the processor's cache.
+                    count, size, places = count // channels, size * channels, places // channels
+                    weaver = target.image_weaver if channels == target.channels else 0
                 for plane in range(count):
                     now += 1
-                    source = sources[sample, time, target.first_slot + plane]
-                    planes[plane] = _decoded(source, codecs, size, scratch, held, now)
+                    source = own[first + plane * channels]
+                    planes[plane] = _decoded(source, codecs, size, scratch, held, places, now)
                 start = address_of(slab) + offset + (sample * target.times + row) * count * size
-                _weave(
-                    bytes_at(start, count * size), planes, count, size, target.piece, target.weaver
-                )
+                stack = bytes_at(start, count * size)
+                _weave(stack, planes, count, size, target.piece * channels, weaver)
 
 
 @kernel

@@ -64,8 +64,11 @@ class BatchPlan:
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
-                targets.append(target_of(first, rules.width if time is None else 1, *frames))
-        self._rebuilder = Rebuilder(layout.slot_sizes(), targets)
+                targets.append(
+                    target_of(first, rules.width if time is None else 1, *frames, leaf.channels)
+                )
+        sizes = (leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
+        self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max(sizes, default=0))
 
     def checked_size(self, batch_size: Any, least: int = 1) -> int:
         count = limits.whole_number("batch_size", batch_size, least, limits.MAX_BATCH_BYTES)

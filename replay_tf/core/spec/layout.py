@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.kernels import numbers
-from replay_tf.core.kernels.rows import IDS_OFFSET
+from replay_tf.core.kernels.rows import IDS_OFFSET, SLOT_RANGE
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
 from replay_tf.core.spec.nests import Nest, named
@@ -17,6 +17,7 @@ from replay_tf.core.support import limits
 
 WHOLE, COLUMN = "whole", "column"
 PRIORITY_BYTES = 8
+COLOURS = 3
 
 _SMALLEST_IMAGE, _SMALLEST_FLAT_IMAGE = 512, 4096
 _SMALLEST_FRAME = 128  # Below this a frame's index entry outweighs what sharing saves.
@@ -25,11 +26,16 @@ _DEEPEST_INFERRED_STACK = 32
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """One leaf. Unless it is a column, it is sampled as `count` frames of `frame_bytes`."""
+    """One leaf. Unless it is a column, it is sampled as `count` slices of `frame_bytes`.
+
+    Each slice has a slot, and is a frame, unless a step's slices are joined into images.
+    """
 
     path: str
     spec: ArraySpec
     storage: int | str  # A stack axis, WHOLE or COLUMN.
+    channels: int  # How many slices make one image.
+    is_judged: bool  # Each step's content decides whether they are joined. Otherwise they are.
     history: int | None  # How many frames of the past make up the sampled leaf.
     field: str  # Its name in the row dtype, if it is a column.
     first_slot: int
@@ -41,6 +47,10 @@ class Leaf:
     @property
     def is_image(self) -> bool:
         return not self.is_column and len(self.spec.shape) > 1
+
+    @property
+    def is_one_colour_image(self) -> bool:
+        return self.added_frames == self.channels > 1
 
     @property
     def added_frames(self) -> int:
@@ -63,6 +73,26 @@ class Leaf:
             return self.frame_bytes
         after = self.spec.shape[self.storage + 1 :] if isinstance(self.storage, int) else ()
         return math.prod(after) * self.spec.dtype.itemsize
+
+    @property
+    def most_channels(self) -> int:
+        """That a stored step may have joined: it may come from a buffer with another `frames=`."""
+        fitting = limits.MAX_FRAME_BYTES // self.frame_bytes
+        return min(self.added_frames, limits.MAX_CHANNELS, fitting)
+
+    @property
+    def frames_argument(self) -> Any:
+        """As `frames=` would say it outright, or None if the content decides."""
+        if self.is_judged:
+            return None
+        return self.storage if self.channels == 1 else (self.storage, self.channels)
+
+    def frame_spec(self, channels: int) -> ArraySpec:
+        """Of a frame of so many slices, whose bytes are in the leaf's own order."""
+        shape = list(self.spec.shape)
+        if isinstance(self.storage, int):
+            shape[self.storage : self.storage + 1] = [channels] if channels > 1 else []
+        return ArraySpec(tuple(shape), self.spec.dtype)
 
     @property
     def sampled_spec(self) -> ArraySpec:
@@ -95,7 +125,7 @@ class Layout:
             spec = spec_of(path, leaf)
             depth = self.history if path in with_history else None
             storage = _storage(path, spec, choices.get(path), frames, depth)
-            self.leaves.append(Leaf(path, spec, storage, depth, f"f{number}", self.slots))
+            self.leaves.append(Leaf(path, spec, *storage, depth, f"f{number}", self.slots))
             self.slots += self.leaves[-1].count
         self.step_bytes = sum(leaf.spec.nbytes for leaf in self.leaves)
         self.sampled_bytes = sum(leaf.sampled_spec.nbytes for leaf in self.leaves)
@@ -129,6 +159,27 @@ class Layout:
     def slot_sizes(self) -> np.ndarray:
         sizes = [leaf.frame_bytes for leaf in self.frame_leaves for _ in range(leaf.count)]
         return np.array(sizes, np.int64)
+
+    def slot_ranges(self) -> np.ndarray:
+        """The frame leaves as kernels take them."""
+        ranges = [
+            (leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.most_channels)
+            for leaf in self.frame_leaves
+        ]
+        return np.array(ranges, SLOT_RANGE)
+
+    def frame_specs(self) -> list[ArraySpec]:
+        """Every kind of frame that an add may store. A snapshot may bring others."""
+        specs = (
+            leaf.frame_spec(channels)
+            for leaf in self.frame_leaves
+            for channels in [1] * leaf.is_judged + [leaf.channels]
+        )
+        return list(dict.fromkeys(specs))
+
+    def sizes_at_once(self) -> set[int]:
+        """Frames' sizes, for budgets: a leaf has one at a time, and this takes the larger."""
+        return {leaf.frame_bytes * leaf.channels for leaf in self.frame_leaves}
 
     def under(self, field: str) -> list[Leaf]:
         """The leaves of one top-level field."""
@@ -172,14 +223,19 @@ class Layout:
                 f"the limit is {limits.MAX_ADD_BYTES:,}"
             )
 
-    def frames_argument(self) -> dict[str, int | str]:
-        """The value of `frames=` that gives this layout, whatever inference may come to do."""
-        return {leaf.path: leaf.storage for leaf in self.leaves}
+    def frames_argument(self) -> dict[str, Any]:
+        """The value of `frames=` that gives this layout."""
+        return {leaf.path: leaf.frames_argument for leaf in self.leaves}
 
     def describe(self) -> dict[str, Any]:
         return {
             "spec": self.nest.describe(leaf.spec.describe() for leaf in self.leaves),
-            "frames": self.frames_argument(),
+            "frames": {leaf.path: leaf.storage for leaf in self.leaves},
+            "channels": {
+                leaf.path: leaf.channels
+                for leaf in self.leaves
+                if isinstance(leaf.storage, int) and not leaf.is_judged
+            },
             "history": self.history,
         }
 
@@ -187,7 +243,14 @@ class Layout:
     def described(cls, description: Any, *, known: bool = False) -> "Layout":
         """With `known`, TF-Agents' classes come back as themselves, which loads TensorFlow."""
         spec = nests.rebuilt(description["spec"], ArraySpec.described, known=known)
-        return cls(spec, dict(description["frames"]), description["history"])
+        frames, history = dict(description["frames"]), description["history"]
+        said = dict(description.get("channels", {}))  # Format 1 has none: the content decides.
+        for leaf in cls(spec, frames, history).leaves:
+            if leaf.path in said:
+                frames[leaf.path] = leaf.storage, said[leaf.path]
+            elif _may_be_colour(leaf.spec) and leaf.storage == _inferred_storage(leaf.spec):
+                frames[leaf.path] = None
+        return cls(spec, frames, history)
 
 
 def return_dtype(dtype: np.dtype) -> np.dtype:
@@ -210,12 +273,13 @@ def _choices(frames: Any, paths: list[str]) -> Mapping[str, Any]:
 
 def _storage(
     path: str, spec: ArraySpec, choice: Any, frames: Any, history: int | None
-) -> int | str:
-    is_image = spec.nbytes >= (_SMALLEST_IMAGE if len(spec.shape) > 1 else _SMALLEST_FLAT_IMAGE)
-    if choice is None and is_image and not isinstance(frames, Mapping):
+) -> tuple[int | str, int, bool]:
+    """A `Leaf`'s `storage`, `channels` and `is_judged`."""
+    if choice is None and _is_large(spec) and not isinstance(frames, Mapping):
         choice = frames
+    channels, is_judged = 1, False
     if spec.nbytes == 0:
-        return COLUMN
+        return COLUMN, channels, is_judged
     if history:
         if choice not in (None, WHOLE):
             raise InvalidArgumentError(
@@ -223,25 +287,53 @@ def _storage(
             )
         choice = WHOLE
     elif choice is None:
-        choice = _inferred_storage(spec) if is_image else COLUMN
+        choice, is_judged = _inferred_storage(spec), _may_be_colour(spec)
+        channels = COLOURS if is_judged else 1
     elif choice not in (WHOLE, COLUMN):
-        rank = len(spec.shape)
-        if isinstance(choice, bool) or choice not in range(-rank, rank):
-            raise InvalidArgumentError(
-                f"frames for {named(path)} must be {WHOLE!r}, {COLUMN!r} or an axis of "
-                f"{spec.shape}; got {choice!r}"
-            )
-        choice = int(choice) % rank
+        choice, channels = _axis_and_channels(path, spec, choice)
     count = spec.shape[choice] if isinstance(choice, int) else 1
-    if count > limits.MAX_STACK or spec.nbytes // count > limits.MAX_FRAME_BYTES:
+    size = spec.nbytes // count * channels
+    if count > limits.MAX_STACK or size > limits.MAX_FRAME_BYTES:
         raise InvalidArgumentError(
-            f"{named(path)} would be {count:,} frame(s) of {spec.nbytes // count:,} bytes; "
-            f"the limit is {limits.MAX_STACK} frames of {limits.MAX_FRAME_BYTES:,} bytes"
+            f"{named(path)} would be {count // channels:,} frame(s) of {size:,} bytes; the limit "
+            f"is {limits.MAX_STACK // channels} frames of {limits.MAX_FRAME_BYTES:,} bytes"
         )
-    return choice
+    return choice, channels, is_judged
+
+
+def _axis_and_channels(path: str, spec: ArraySpec, choice: Any) -> tuple[int, int]:
+    is_pair = isinstance(choice, tuple | list) and len(choice) == 2
+    (axis, channels), rank = choice if is_pair else (choice, 1), len(spec.shape)
+    if isinstance(axis, bool) or axis not in range(-rank, rank):
+        raise InvalidArgumentError(
+            f"frames for {named(path)} must be {WHOLE!r}, {COLUMN!r}, an axis of {spec.shape} or "
+            f"a pair (axis, channels); got {choice!r}"
+        )
+    axis, name = int(axis) % rank, f"the channels in frames for {named(path)}"
+    channels = limits.whole_number(name, channels, 1, limits.MAX_CHANNELS)
+    if spec.shape[axis] % channels:
+        raise InvalidArgumentError(
+            f"{name} must divide {spec.shape[axis]}, the length of axis {axis} of {spec.shape}; "
+            f"got {channels}"
+        )
+    return axis, channels
+
+
+def _is_large(spec: ArraySpec) -> bool:
+    return spec.nbytes >= (_SMALLEST_IMAGE if len(spec.shape) > 1 else _SMALLEST_FLAT_IMAGE)
+
+
+def _may_be_colour(spec: ArraySpec) -> bool:
+    axis = _inferred_storage(spec)
+    if len(spec.shape) != 3 or not isinstance(axis, int):
+        return False
+    images, rest = divmod(spec.shape[axis], COLOURS)
+    return not rest and spec.nbytes // images <= limits.MAX_FRAME_BYTES
 
 
 def _inferred_storage(spec: ArraySpec) -> int | str:
+    if not _is_large(spec):
+        return COLUMN
     shape = spec.shape
     if len(shape) < 3:
         return WHOLE

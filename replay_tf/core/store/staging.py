@@ -1,5 +1,6 @@
 """Checks a step and copies it into the form that is committed: rows, frames and digests."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from replay_tf.core.compression.codec import StagedFrame
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
+from replay_tf.core.kernels.stacks import JOINED
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
+from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.support import memory
 
 
@@ -23,34 +26,86 @@ class EncodedSteps(NamedTuple):
     frames: Payloads
 
 
+class _Slicing:
+    """One leaf of each stream, as frames of `channels` slices."""
+
+    def __init__(self, leaf: Leaf, channels: int, woven: np.ndarray) -> None:
+        self.leaf, self.channels, self.woven = leaf, channels, woven
+        size, count = leaf.frame_bytes * channels, leaf.added_frames // channels
+        self.bytes, self.split = woven, None
+        if count > 1 and leaf.piece_bytes < leaf.frame_bytes:
+            self.bytes = _space(len(woven))
+            split = stacks.splitter(count, size, leaf.piece_bytes * channels)
+            self.split = functools.partial(split, woven, self.bytes, size)
+        payloads = memory.lazy_zeros((len(woven) // size, size + SLACK))
+        frames = [*map(StagedFrame, self.bytes.reshape(-1, size), payloads)]
+        self.by_stream = [frames[first : first + count] for first in range(0, len(frames), count)]
+
+
+class Frames:
+    """The frames of a staged step, with one way of slicing each leaf."""
+
+    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing]) -> None:
+        self.slicings = slicings
+        # In the order of the rows' slots, since only the first of equal frames gets a payload.
+        streams = zip(*(slicing.by_stream for slicing in slicings))
+        self.staged = [frame for stream in streams for leaf in stream for frame in leaf]
+        self._splits = [slicing.split for slicing in slicings if slicing.split]
+        self._data = [frame.data for frame in self.staged]
+        self._digest_bytes = bytearray(16 * len(self.staged))
+        self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
+        self.sources = np.zeros(len(self.staged), stacks.SOURCE)
+        self.names: list[bytes] = []  # The digests again.
+        self.ids = np.full((count, layout.slots), CARRIED, np.int32)
+        for slicing in slicings:
+            end = slicing.leaf.first_slot + slicing.leaf.count
+            added = self.ids[:, end - slicing.leaf.added_frames : end]
+            added[:] = JOINED
+            added[:, :: slicing.channels] = 0
+        self.ids[self.ids == 0] = np.arange(len(self.staged))
+
+    def take_in(self) -> None:
+        """Splits and hashes what has been put in the leaves."""
+        for split in self._splits:
+            split()
+        self.names = [*map(xxh3_128_digest, self._data)]
+        self._digest_bytes[:] = b"".join(self.names)
+
+
 class Stage:
     """Reusable space for one step of each of `count` streams. Not thread-safe."""
 
-    def __init__(self, layout: Layout, count: int) -> None:
-        self._layout, self._count = layout, count
+    def __init__(self, layout: Layout, count: int, judge: ColourJudge) -> None:
+        self._layout, self._count, self._judge = layout, count, judge
         self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
         columns = self.rows.view(layout.row_dtype(with_priority=True))[:, 0, 0]
-        self._splits: list[tuple] = []
         self._inlets: list[tuple] = []
-        by_stream: list[list[StagedFrame]] = [[] for _ in range(count)]
+        slicings = []
         for leaf in layout.leaves:
-            inlet = columns[leaf.field] if leaf.is_column else self._inlet(leaf, by_stream)
+            if leaf.is_column:
+                inlet = columns[leaf.field]
+            else:
+                woven = _space(count * leaf.spec.nbytes)
+                slicings.append(_Slicing(leaf, 1 if leaf.is_judged else leaf.channels, woven))
+                inlet = woven.view(leaf.spec.dtype).reshape(count, *leaf.spec.shape)
             plain = leaf.spec.shape if count == 1 else None
             scalar_type = leaf.spec.dtype.type if plain == () else None
             self._inlets.append((inlet, leaf.spec.dtype, inlet.shape, plain, scalar_type, leaf))
-        self.frames = [frame for frames in by_stream for frame in frames]
-        self._frame_data = [frame.data for frame in self.frames]
-        ids = frame_ids_in(self.rows, layout)[:, 0]
-        ids[:] = CARRIED
-        ids[:, layout.added_slots] = np.arange(len(self.frames)).reshape(count, -1)
-        self._digest_bytes = bytearray(16 * len(self.frames))
-        self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
-        self.sources = np.zeros(len(self.frames), stacks.SOURCE)
+        self._first = first = Frames(layout, count, slicings)
+        self._ids = frame_ids_in(self.rows, layout)[:, 0]
+        self._ids[:] = first.ids
+        digests = first.digests.reshape(count, len(first.digests) // count, 2)
+        self._judged = [
+            (number, digests, int(first.ids[0, slicing.leaf.first_slot]), slicing.bytes)
+            for number, slicing in enumerate(slicings)
+            if slicing.leaf.is_judged
+        ]
+        self._latest: tuple[list[int], Frames] = [], first  # With its colour leaves' numbers.
 
-    def fill(self, values: list) -> list[bytes]:
-        """Takes the leaves of a step, in order. Returns the digests that `digests` also holds."""
+    def fill(self, values: list) -> Frames:
+        """Takes the leaves of a step, in order. The slots of `rows` get its frames' numbers."""
         for value, (inlet, dtype, batched, plain, scalar_type, leaf) in zip(values, self._inlets):
             kind = type(value)
             if kind is not scalar_type and not (
@@ -60,24 +115,28 @@ class Stage:
             ):
                 value = conformed(leaf.path, leaf.spec, value, self._count, leaf.is_image)
             inlet[...] = value
-        for split, woven, planes, size in self._splits:
-            split(woven, planes, size)
-        self._digest_bytes[:] = b"".join(digests := [*map(xxh3_128_digest, self._frame_data)])
-        return digests
+        frames = self._first
+        frames.take_in()
+        if self._judged:
+            if colour := [leaf[0] for leaf in self._judged if self._judge.is_colour(*leaf)]:
+                (frames := self._in_colour(colour)).take_in()
+            self._ids[:] = frames.ids
+        return frames
 
-    def _inlet(self, leaf: Leaf, by_stream: list[list[StagedFrame]]) -> np.ndarray:
-        """Makes room for a leaf's frames, and returns the array that its values are put in."""
-        size, total = leaf.frame_bytes, self._count * leaf.spec.nbytes
-        planes = memory.lazy_zeros(total + SLACK)[:total]
-        payloads = memory.lazy_zeros((total // size, size + SLACK))
-        for number, plane in enumerate(planes.reshape(-1, size)):
-            by_stream[number // leaf.added_frames].append(StagedFrame(plane, payloads[number]))
-        inlet = planes
-        if leaf.added_frames > 1 and leaf.piece_bytes < size:
-            inlet = memory.lazy_zeros(total)
-            split = stacks.splitter(leaf.added_frames, size, leaf.piece_bytes)
-            self._splits.append((split, inlet, planes, size))
-        return inlet[:total].view(leaf.spec.dtype).reshape(self._count, *leaf.spec.shape)
+    def _in_colour(self, numbers: list[int]) -> Frames:
+        if numbers != self._latest[0]:
+            slicings = [
+                _Slicing(slicing.leaf, slicing.leaf.channels, slicing.woven)
+                if number in numbers
+                else slicing
+                for number, slicing in enumerate(self._first.slicings)
+            ]
+            self._latest = numbers, Frames(self._layout, self._count, slicings)
+        return self._latest[1]
+
+
+def _space(size: int) -> np.ndarray:
+    return memory.lazy_zeros(size + SLACK)[:size]
 
 
 def frame_ids_in(rows: np.ndarray, layout: Layout) -> np.ndarray:

@@ -6,13 +6,13 @@ import numpy as np
 
 from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.compression.codec import Book
-from replay_tf.core.compression.copy_runs import LARGEST_BUDGET, largest_book_bytes
-from replay_tf.core.compression.encoder import FrameEncoder
+from replay_tf.core.compression.copy_runs import largest_book_bytes
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels import sums
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store import frame_index
+from replay_tf.core.store.encoders import encoder_for
 from replay_tf.core.store.frame_store import FrameStore
 from replay_tf.core.store.pages import LARGEST_PAGE, PageAllocator
 from replay_tf.core.store.staging import EncodedSteps, frame_ids_in
@@ -42,13 +42,13 @@ class StepStore:
         def share(most: int, shares: float = 1) -> int:
             return min(most, int(max_bytes * shares / _BUDGET_SHARES)) if max_bytes else most
 
-        self._layout, sizes = layout, set(layout.slot_sizes().tolist())
-        encoder = FrameEncoder(codecs, share(LARGEST_BUDGET, _BOOK_SHARES / max(len(sizes), 1)))
+        self._layout = layout
+        encoder = encoder_for(layout, codecs, max_bytes and share(max_bytes, _BOOK_SHARES))
         most_frames = streams * (capacity + 1) * layout.slots + _MOST_IN_A_CHUNK
         self.frames = FrameStore(encoder, allocator, share(LARGEST_PAGE), share(most_frames, 2))
         self.steps = StepTable(layout, streams, capacity, prioritized, share(LARGEST_PAGE))
         # Each stream's actor writes books of its own, for which a small budget has no room.
-        needed = streams * sum(map(largest_book_bytes, sizes))
+        needed = streams * sum(map(largest_book_bytes, layout.sizes_at_once()))
         self._takes_actors_books = share(needed, _ACTORS_BOOK_SHARES) == needed
 
     def bytes_used(self) -> int:
@@ -133,6 +133,6 @@ class StepStore:
     def _count_references(self) -> np.ndarray:
         """By the rows: each frame id's reference count, and each one's size."""
         counted = np.zeros((2, len(self.frames.identities)), np.int64)
-        if not kernels.count_references(self.steps.rows, self._layout.slot_sizes(), *counted):
+        if not kernels.count_references(self.steps.rows, self._layout.slot_ranges(), *counted):
             raise damaged("a step is malformed")
         return counted

@@ -12,6 +12,7 @@ from replay_tf.core.errors import InvalidArgumentError
 
 MAX_FRAME_BYTES = 1 << 28
 MAX_STACK = 256
+MAX_CHANNELS = 16  # Slices of a stack that make one image.
 MAX_LEAVES = 4096
 MAX_NESTING = 32
 MAX_RANK = 16

@@ -25,10 +25,12 @@ from tests.helpers import (
     STACK,
     assert_same,
     code_blocks,
+    colour_sliding,
     episode,
     filled,
     run_python,
     sliding,
+    stack,
     trajectory_spec,
 )
 
@@ -129,6 +131,24 @@ def items_probabilities_and_weights_match_a_single_buffer(cluster):
                 assert_same(items, expected)
                 np.testing.assert_allclose(info[1:], expected_info[1:], rtol=1e-6)
         assert len(sharded) == sharded.stats().steps == len(single)
+        sharded.close()
+
+
+def colour_and_grey_steps_cross_in_one_batch(cluster):
+    spec = trajectory_spec(replay_tf.ArraySpec((24, 24, 6), np.uint8))
+    observers = colour_sliding, lambda t: stack(*range(t, t + 6))
+    for codec in ("auto", "zstd"):
+        sharded = replay_tf.RayReplayBuffer(spec, 36, num_shards=2, num_streams=2, codec=codec)
+        single = replay_tf.ReplayBuffer(spec, 36, num_streams=2)
+        for stream, observe in enumerate(observers):
+            own = [one._replace(observation=observe(t)) for t, one in enumerate(episode([1] * 4))]
+            filled(sharded.writer(stream), own).close()
+            for one in own:
+                single.add_batch(one, stream=stream)
+        assert sharded.stats().unique_frames == 6 + 10
+        for view in (Window(2), Episode(7)):
+            items, info = sharded.sample(16, view)
+            assert_same(items, single.get(info.keys, view)[0])
         sharded.close()
 
 
@@ -355,6 +375,7 @@ def a_shard_moves_when_its_node_dies(cluster):
 
 SCENARIOS = [
     items_probabilities_and_weights_match_a_single_buffer,
+    colour_and_grey_steps_cross_in_one_batch,
     frequencies_match_a_single_buffer,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,

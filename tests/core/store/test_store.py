@@ -163,11 +163,12 @@ def test_real_frames_come_back_exactly_from_a_fraction_of_their_size(seaquest, c
 
 def test_no_sharing_is_logged_once(caplog):
     random = np.random.default_rng(0)
-    unshared, shared = ReplayBuffer(STACK, 10), ReplayBuffer(STACK, 10)
+    unshared, shared = ReplayBuffer(ArraySpec((24, 24, 4), np.uint8), 10), ReplayBuffer(STACK, 10)
     with caplog.at_level(logging.WARNING, "replay_tf"):
         filled(shared, map(sliding, range(4100)))
-        assert not caplog.records
-        filled(unshared, random.integers(0, 256, (8200, *STACK.shape), np.uint8))
+        filled(ReplayBuffer(STACK, 10), random.integers(0, 256, (4100, *STACK.shape), np.uint8))
+        assert not caplog.records  # A colour image is no stack.
+        filled(unshared, random.integers(0, 256, (8200, 24, 24, 4), np.uint8))
     assert ["frames=" in record.message for record in caplog.records] == [True]
 
 
@@ -235,6 +236,12 @@ def nested(depth):
         (INT, {"max_bytes": 10}, "max_bytes must be at least"),
         (SPEC, {"frames": {"imag": 0}}, "did you mean 'image'"),
         (SPEC, {"frames": 3}, "an axis of"),
+        (SPEC, {"frames": (3, 3)}, r"an axis of .* or a pair \(axis, channels\); got \(3, 3\)"),
+        (SPEC, {"frames": [-1, 3, 1]}, "or a pair"),
+        (SPEC, {"frames": (-1, 2)}, "'image' must divide 3, the length of axis 2"),
+        (SPEC, {"frames": {"image": (-1, 0)}}, "channels .*'image' must be at least 1"),
+        (SPEC, {"frames": (0, 24)}, "channels .* must be at most 16"),
+        (SPEC, {"frames": (-1, "rgb")}, "channels .* must be a whole number"),
         (SPEC, {"history": 4}, r"lacks \['step_type', 'observation'\]"),
     ],
 )
