@@ -11,6 +11,7 @@ WITH_TF_AGENTS = 'python_version < "3.12"'
 WITHOUT_TF_AGENTS = 'python_version >= "3.12"'
 
 TEST_REQUIREMENTS = [
+    "av",
     "cramjam",
     "matplotlib",
     "psutil",
@@ -56,9 +57,16 @@ setup(
         "snappy": ["cramjam>=2.5"],
         "ray": ["ray"],
         "bench": [
+            "av",
             "cpprb",
+            "crafter",
+            'dm-control; python_version < "3.13"',  # It needs labmaze, which has no later wheels.
             "matplotlib",
+            "pillow>=9.1",
             "psutil",
+            "vizdoom",
+            # Later ones bring pygame-ce, which overwrites the pygame that TF-Agents pins.
+            f"vizdoom<1.3; {WITH_TF_AGENTS}",
             f'dm-reverb==0.14.0; {WITH_TF_AGENTS} and sys_platform == "linux"'
             ' and platform_machine == "x86_64"',
         ],
