@@ -69,25 +69,3 @@ def test_the_printed_recipe_is_the_manuals_for_the_installed_tensorflow(tmp_path
     assert printed == re.findall("pip install .*", recipe)
     (keras,) = (line for line in printed if "tf-keras" in line)
     assert "--no-deps" in keras and "tf-keras==2.19.*" in keras
-
-
-def test_the_benchmark_skips_its_drawn_scenes_without_opencv(tmp_path):
-    code = """
-        import sys
-        sys.modules["cv2"] = None
-        from replay_tf.benchmarks import comparison, report, workloads
-        measured, found = [], report.Report()
-
-        def memory(peer, names, options, steps):
-            step = workloads.Workload.in_folder(names[0], options.folder).example()
-            measured.append(step.observation.shape)
-            return {"resident": 1, "frames": 1}
-
-        comparison._memory, comparison.available = memory, lambda *_: []
-        comparison._speed = comparison._times_beside_uniform = lambda *_: {}
-        comparison.workloads(report.Options(sys.argv[1], ("pong",), 0), found)
-        print(measured, found.notes)
-    """
-    output = run_python(code, tmp_path)
-    assert output.startswith("[(4, 84, 84), (84, 84, 4), (17,)]")
-    assert "Skipped the scenes that OpenCV draws" in output

@@ -8,7 +8,7 @@ from typing import Any
 import replay_tf
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.local_ray import local_cluster
-from replay_tf.benchmarks.measuring import interleaved, spec_like
+from replay_tf.benchmarks.measuring import freeze_heap, interleaved, spec_like
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.roster import OURS, REVERB, available
 from replay_tf.benchmarks.workloads import Workload
@@ -53,6 +53,7 @@ def _write(target: Any, workload: Workload, part: int, steps: int, line: Any, se
         from replay_tf.benchmarks.peers import reverb_observer
 
         target, own = reverb_observer(target), [Trajectory(*step) for step in own]
+    freeze_heap()
     for lap in (own[:100], own[100:]):  # The first loads the code on both sides.
         for step in lap:
             target(step)
@@ -82,6 +83,7 @@ def _throughput(name: str, game: str, folder: str, steps: int) -> dict[str, floa
     ]
     for writer in writers:
         writer.start()
+    freeze_heap()
     line.wait(_WAIT_SECONDS)
     started, cpu = time.perf_counter(), time.process_time()
     line.wait(_WAIT_SECONDS)

@@ -12,6 +12,7 @@ import numpy as np
 import replay_tf
 from replay_tf.benchmarks.isolation import command_for, isolated
 from replay_tf.benchmarks.measuring import (
+    freeze_heap,
     peak_growth,
     repeating,
     resident_bytes,
@@ -193,6 +194,7 @@ def _save_large(folder: str, steps: int) -> dict[str, float]:
     for _ in range(steps):
         add()
     found = {}
+    freeze_heap()
     with repeating(write_slowly):
         with peak_growth() as growth:
             found["save(path) s"] = seconds(lambda: buffer.save(f"{folder}/file"))
@@ -211,6 +213,7 @@ def _restore_large(folder: str, steps: int) -> dict[str, float]:
     import tensorflow as tf
 
     buffer = replay_tf.ReplayBuffer(_CAMERA, steps)
+    freeze_heap()
     with peak_growth() as growth:
         taken = seconds(lambda: tf.train.Checkpoint(replay=buffer).restore(f"{folder}/c-1"))
         if len(buffer) != steps:

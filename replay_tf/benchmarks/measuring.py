@@ -1,7 +1,11 @@
 """Clocks and scales."""
 
 import contextlib
+import ctypes
+import functools
 import gc
+import math
+import platform
 import statistics
 import threading
 import time
@@ -13,7 +17,7 @@ from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
 
 _SETTLE_SECONDS, _MOST_SETTLES = 0.01, 100
-_WARM_CALLS = 5
+_WARM_CALLS, _MOST_GROWTH = 5, 16
 
 
 def resident_bytes() -> int:
@@ -21,6 +25,14 @@ def resident_bytes() -> int:
 
     gc.collect()
     return psutil.Process().memory_info().rss
+
+
+def trimmed_resident_bytes() -> int:
+    """Without the free memory that malloc keeps, which moves by some MB from run to run."""
+    resident_bytes()  # Its garbage, and that of its import, must be free before the trim.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return resident_bytes()
 
 
 @contextlib.contextmanager
@@ -36,24 +48,66 @@ def peak_growth() -> Iterator[Callable[[], int]]:
     yield growth
 
 
+def freeze_heap() -> None:
+    """Call before timing: a full collection, with TensorFlow loaded, takes some 200 ms."""
+    gc.collect()
+    gc.freeze()
+
+
 def seconds(call: Callable[[], Any]) -> float:
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
 
 
+class Traced:
+    """A dataset that is read in a loop inside `tf.function`, as TF-Agents' `Learner` does."""
+
+    def __init__(self, dataset: Any) -> None:
+        import tensorflow as tf
+
+        def read(iterator: Any, count: tf.Tensor) -> tf.Tensor:
+            def read_one(done: tf.Tensor) -> list[tf.Tensor]:
+                # The result depends on every element, so no optimizer can leave one out.
+                with tf.control_dependencies(tf.nest.flatten(next(iterator))):
+                    return [done + 1]
+
+            return tf.while_loop(lambda done: done < count, read_one, [0])[0]
+
+        self.dataset = dataset
+        signature = [tf.data.IteratorSpec(dataset.element_spec), tf.TensorSpec((), tf.int32)]
+        self.read = tf.function(read, signature, autograph=False).get_concrete_function()
+
+    def turn(self, budget: float) -> float:
+        """Microseconds an element, in one call that is long enough to hide the call's own cost."""
+        import tensorflow as tf
+
+        iterator, count = iter(self.dataset), _WARM_CALLS
+        self.read(iterator, tf.constant(count))
+        while (
+            taken := seconds(functools.partial(self.read, iterator, tf.constant(count)))
+        ) < budget:
+            count = math.ceil(count * min(1.3 * budget / taken, _MOST_GROWTH))
+        return taken / count * 1e6
+
+
 def interleaved(
-    sources: Mapping[str, Any], repeats: int, budget: float = 0.1
-) -> dict[str, list[float]]:
-    """Microseconds for each call, or each element of a dataset, in every repeat.
+    sources: Mapping[Any, Any], repeats: int, budget: float = 0.1
+) -> dict[Any, list[float]]:
+    """Microseconds for each call, or each element of a dataset or a `Traced`, in every repeat.
 
     They take turns of `budget` seconds or more. A dataset gets a new iterator each turn: one that
     lived on would read ahead in the others' turns, slowing them, and then live off its queue.
     """
-    times: dict[str, list[float]] = {name: [] for name in sources}
+    times: dict[Any, list[float]] = {name: [] for name in sources}
     for _ in range(repeats):
         for name, source in sources.items():
-            times[name].append(_turn(source if callable(source) else iter(source).__next__, budget))
+            freeze_heap()
+            if isinstance(source, Traced):
+                each = source.turn(budget)
+            else:
+                each = _turn(source if callable(source) else iter(source).__next__, budget)
+            times[name].append(each)
             _await_quiet()
     return times
 

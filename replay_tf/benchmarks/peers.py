@@ -22,7 +22,7 @@ class Peer:
 
     buffer: Any
 
-    def prepared(self, step: Trajectory, following: Trajectory) -> Any:
+    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
         """The argument of `add`, in the form that a driver would already have it in."""
         return step
 
@@ -57,7 +57,7 @@ class Ours(Peer):
 
 
 class _TfAgents(Peer):
-    def prepared(self, step: Trajectory, following: Trajectory) -> Any:
+    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
         from tf_agents import trajectories
 
         return trajectories.Trajectory(
@@ -74,7 +74,7 @@ class PyHashed(_TfAgents):
 
         self.buffer = PyHashedReplayBuffer(tf_agents_spec(example, as_arrays=True), capacity)
 
-    def prepared(self, step: Trajectory, following: Trajectory) -> Any:
+    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
         # It keeps views of what it is given, which must not be shared with the other buffers.
         return super().prepared(step._replace(observation=step.observation.copy()), following)
 
@@ -126,7 +126,7 @@ class Reverb(Peer):
         self.buffer = ReverbReplayBuffer(spec, self.TABLE, 2, local_server=self.server)
         self._observer = reverb_observer(self.server.port)
 
-    def prepared(self, step: Trajectory, following: Trajectory) -> Any:
+    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
         from tf_agents import trajectories
 
         return trajectories.Trajectory(*step)
@@ -161,8 +161,8 @@ class Cpprb(Peer):
         stacked = "obs" if observation.shape[2:] == (4,) else None
         self.buffer = cpprb.ReplayBuffer(capacity, fields, next_of="obs", stack_compress=stacked)
 
-    def prepared(self, step: Trajectory, following: Trajectory) -> Any:
-        if step.step_type == LAST:
+    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
+        if step.step_type == LAST or following is None:
             return None
         fields = (
             step.observation,

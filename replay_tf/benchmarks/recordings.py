@@ -1,22 +1,28 @@
 """Frames from random play, recorded once and cached on disk. Imports no TensorFlow.
 
 A recording is a folder of numbered parts. Each part holds whole episodes and is seeded by its
-number, so a recording can be interrupted or extended and always comes out the same.
+number, so a recording can be interrupted or extended.
 """
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import zstandard
 
-from replay_tf.benchmarks.scene import SCENES, Scene
+from replay_tf.benchmarks.isolation import isolated
+from replay_tf.benchmarks.simulators import SIMULATORS
 from replay_tf.training.atari import Atari
+
+# A frame, and values in the order of COLUMNS, for each step.
+Episode = Iterable[tuple[np.ndarray, tuple]]
 
 FIRST, MID, LAST = 0, 1, 2
 COLUMNS = {
@@ -27,7 +33,7 @@ COLUMNS = {
     "discount": np.float32,
 }
 # Parts start small, so that a short recording is quick, and double up to the largest size.
-_SMALLEST_PART, _LARGEST_PART = 250, 8_000
+_SMALLEST_PART, _LARGEST_PART, _LARGEST_SIMULATED_PART = 250, 8_000, 2_000
 
 
 def default_folder() -> Path:
@@ -38,13 +44,18 @@ def default_folder() -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """Random play of the ALE game or the scene called `name`.
+    """Random play of the ALE game or the simulator called `name`.
 
     It has one row for each step that a TF-Agents driver would write, boundary steps included.
     """
 
     name: str
     folder: Path = dataclasses.field(default_factory=default_folder)
+
+    def has(self, steps: int) -> bool:
+        """Whether that many are cached."""
+        paths = itertools.takewhile(Path.exists, map(self._path, itertools.count()))
+        return sum(map(_length, paths)) >= steps
 
     def extend(self, steps: int) -> Iterator[int]:
         """Records until at least `steps` are cached, yielding the total after each new part."""
@@ -55,8 +66,7 @@ class Recording:
             missing = not self._path(number).exists()
             if missing:
                 self._record(number)
-            with np.load(self._path(number)) as part:
-                total += len(part["step_type"])
+            total += _length(self._path(number))
             if missing:
                 yield total
 
@@ -79,17 +89,20 @@ class Recording:
         return self.folder / self.name / f"{number:05}.npz"
 
     def _record(self, number: int) -> None:
-        environment = (
-            Scene(tracking=SCENES[self.name], seed=number)
-            if self.name in SCENES
-            else Atari(self.name, seed=number, stack=1)
-        )
-        steps = min(_SMALLEST_PART << number, _LARGEST_PART)
+        if self.name in SIMULATORS:
+            with tempfile.TemporaryDirectory() as scratch:
+                isolated(_simulate, self.name, str(self.folder.absolute()), number, scratch)
+        else:
+            episodes = map(_play_episode, itertools.repeat(Atari(self.name, seed=number, stack=1)))
+            self.write_part(number, episodes, _LARGEST_PART)
+
+    def write_part(self, number: int, episodes: Iterator[Episode], largest: int) -> None:
+        steps = min(_SMALLEST_PART << number, largest)
         rows: list[tuple] = []
         packed = io.BytesIO()
         with zstandard.ZstdCompressor(level=3).stream_writer(packed, closefd=False) as frames:
             while len(rows) < steps:
-                for frame, row in _play_episode(environment):
+                for frame, row in next(episodes):
                     frames.write(frame.tobytes())
                     rows.append(row)
         arrays: dict = {
@@ -109,8 +122,25 @@ class Recording:
         unfinished.replace(path)
 
 
-def _play_episode(environment: gymnasium.Env) -> Iterator[tuple[np.ndarray, tuple]]:
-    """(frame, values in the order of COLUMNS) for each step of one episode."""
+def episode_of(frames: list[np.ndarray] | np.ndarray) -> Episode:
+    """With no actions or rewards, which take the same room whatever they are."""
+    types = [FIRST, *[MID] * (len(frames) - 2), LAST, FIRST]
+    return zip(frames, ((now, 0, then, 0.0, 1.0) for now, then in itertools.pairwise(types)))
+
+
+def _length(path: Path) -> int:
+    with np.load(path) as part:
+        return len(part["step_type"])
+
+
+def _simulate(name: str, folder: str, number: int, scratch: str) -> None:
+    os.chdir(scratch)
+    with contextlib.closing(SIMULATORS[name].episodes(number)) as played:
+        episodes = map(episode_of, played)
+        Recording(name, Path(folder)).write_part(number, episodes, _LARGEST_SIMULATED_PART)
+
+
+def _play_episode(environment: gymnasium.Env) -> Episode:
     frame, _ = environment.reset()
     step_type = FIRST
     while step_type != LAST:

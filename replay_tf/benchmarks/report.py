@@ -8,6 +8,7 @@ import platform
 import sys
 from typing import Any
 
+from replay_tf.benchmarks.clips import Clip
 from replay_tf.benchmarks.recordings import Recording
 from replay_tf.benchmarks.workloads import GAMES, Workload
 
@@ -18,6 +19,8 @@ class Options:
     games: tuple[str, ...] = GAMES
     scale: float = 1.0  # Of every count of steps or trials. The targets are stated for 1.
     reverb: bool = False
+    quick: bool = False  # One peer, and no long runs.
+    clips: tuple[Clip, ...] = ()
 
     def scaled(self, count: int, least: int = 300) -> int:
         return max(round(count * self.scale), least)

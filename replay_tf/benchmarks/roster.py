@@ -19,6 +19,8 @@ def available(names: list[str], options: Options, report: Report) -> list[str]:
 
 
 def _can_run(name: str, options: Options, report: Report) -> bool:
+    if options.quick and name not in (OURS, TF_UNIFORM):
+        return False
     if name == REVERB:
         if not options.reverb or loopback_prefix() is None:
             report.note(

@@ -1,4 +1,4 @@
-"""The suites at a million steps, and the cost of first use."""
+"""The suites at a million steps and with long windows, and the cost of first use."""
 
 import tempfile
 from pathlib import Path
@@ -11,13 +11,22 @@ from xxhash import xxh3_64_intdigest
 import replay_tf
 from replay_tf.benchmarks.first_use import first_use
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import interleaved, ratio, resident_bytes, seconds, spec_like
+from replay_tf.benchmarks.measuring import (
+    Traced,
+    freeze_heap,
+    interleaved,
+    ratio,
+    resident_bytes,
+    seconds,
+    spec_like,
+)
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.trials import BATCHES, numbered, read_through
 from replay_tf.benchmarks.workloads import VECTORS, Workload
 
 _MILLION = 1_000_000
 _REPEATS = 15
+_WINDOW_STEPS, _WINDOW_REPEATS = 10_000, 7
 
 
 def million(options: Options, report: Report) -> None:
@@ -62,6 +71,16 @@ def priorities(options: Options, report: Report) -> None:
         report.at_least("draw and update: speed over cpprb", factor, 1)
 
 
+def windows(options: Options, report: Report) -> None:
+    """A large batch, as a recurrent agent draws it, from `sample` and from the dataset."""
+    steps, game = options.scaled(_WINDOW_STEPS), options.main_game
+    options.record(game, steps)
+    times = isolated(_long_windows, game, options.folder, steps)
+    for name, own in times.items():
+        figures = {"ms": median(own) / 1e3, "over the eager dataset": ratio(own, times["dataset"])}
+        report.row(f"64 of Window(80), {game}", name, figures)
+
+
 def startup(options: Options, report: Report) -> None:
     """What first use adds to a process that has imported TensorFlow."""
     with tempfile.TemporaryDirectory() as cache:
@@ -100,6 +119,7 @@ def _uniform_run(game: str, folder: str, steps: int) -> dict[str, Any]:
     found = {"resident": resident, "uncompressed": buffer.stats().bytes_uncompressed}
     weighted = replay_tf.ReplayBuffer(buffer.data_spec, steps, sampler=replay_tf.Prioritized())
     with tempfile.TemporaryDirectory() as target:
+        freeze_heap()
         found["save"] = seconds(lambda: tf.train.Checkpoint(replay=buffer).save(f"{target}/c"))
         found["restore"] = seconds(
             lambda: tf.train.Checkpoint(replay=weighted).restore(f"{target}/c-1")
@@ -125,6 +145,17 @@ def _require_exact(buffer: Any, workload: Workload, steps: int) -> None:
         stored = map(xxh3_64_intdigest, buffer.get(keys)[0].observation)
         if any(mine != theirs for mine, theirs in zip(stored, recorded)):
             raise replay_tf.ReplayError(f"a step near {keys[0]} did not come back exactly")
+
+
+def _long_windows(game: str, folder: str, steps: int) -> dict[str, list[float]]:
+    buffer, view = _filled(Workload.in_folder(game, folder), steps), replay_tf.Window(80)
+    dataset = buffer.as_dataset(64, view)
+    calls = {
+        "sample()": lambda: buffer.sample(64, view),
+        "dataset": dataset,
+        "dataset, traced": Traced(dataset),
+    }
+    return interleaved(calls, _WINDOW_REPEATS)
 
 
 def _draws_and_updates(steps: int, with_cpprb: bool) -> dict[str, list[float]]:

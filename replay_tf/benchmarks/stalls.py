@@ -9,7 +9,7 @@ import numpy as np
 
 import replay_tf
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import interleaved, seconds
+from replay_tf.benchmarks.measuring import freeze_heap, interleaved, seconds
 from replay_tf.benchmarks.report import Options, Report
 
 _NUMBER = replay_tf.ArraySpec((), np.int32)
@@ -79,6 +79,7 @@ def _longest_add(frames: int) -> dict[str, float]:
     stack = np.arange(depth).repeat(4).reshape(spec.shape)
     for count in (max(steps // 50, 2), steps):  # The first run loads the kernels.
         buffer, times = replay_tf.ReplayBuffer(spec, count * 19 // 20, frames=0), np.zeros(count)
+        freeze_heap()
         for number in range(count):
             stack += depth
             times[number] = seconds(lambda: buffer.add_batch(stack))  # noqa: B023
@@ -97,6 +98,7 @@ def _wide_adds(streams: int) -> dict[str, float]:
         "add of 1 KB to many streams": lambda: buffer.add_batch(rows),
         "the same into a NumPy ring": lambda: np.copyto(ring[next(places)], rows),
     }
+    freeze_heap()
     return {
         f"{name}, {phase}": 1e3 * fmean(seconds(call) for _ in range(length))
         for phase in ("filling", "full")
@@ -115,5 +117,6 @@ def _wide_restore(streams: int) -> dict[str, float]:
     checkpoint = tf.train.Checkpoint(replay=buffer)
     with tempfile.TemporaryDirectory() as folder:
         path = checkpoint.write(f"{folder}/ckpt")
+        freeze_heap()
         times = [seconds(lambda: checkpoint.read(path)) for _ in range(_REPEATS)]
     return {"restore of bandits": median(times) * 1e3}

@@ -16,7 +16,7 @@ from ale_py import roms
 
 import replay_tf
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import repeating
+from replay_tf.benchmarks.measuring import freeze_heap, repeating
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
@@ -74,6 +74,7 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         trial = _Trial(played, folder)
         jobs = trial.jobs()
+        freeze_heap()
         with trial.hub, repeating(*(trial.counted(*job) for job in jobs)):
             deadline, longest = time.monotonic() + seconds, 0.0
             while time.monotonic() < deadline or len(trial.finished_at) < len(jobs):

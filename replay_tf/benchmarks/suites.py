@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from replay_tf.benchmarks import (
     chart,
+    clips,
+    colour,
     comparison,
     distributed,
     endurance,
@@ -22,6 +25,8 @@ Suite = Callable[[Options, Report], None]
 
 USUAL: dict[str, Suite] = {
     "atari": comparison.atari,
+    "colour": colour.colour,
+    "windows": scale.windows,
     "workloads": comparison.workloads,
     "switch": comparison.switch,
     "million": scale.million,
@@ -39,17 +44,35 @@ ENDURANCE: dict[str, Suite] = {
     "stress": stress.stress,
 }
 SUITES = USUAL | ENDURANCE
+QUICK = ("atari", "colour", "windows")
 
 
-def run(names: list[str], options: Options, output: Path) -> Report:
+def run(
+    names: list[str],
+    options: Options,
+    output: Path,
+    clip_paths: Sequence[Path] = (),
+    video_size: tuple[int, int] = clips.VIDEO_SIZE,
+) -> Report:
     """Writes results.json and chart.png to `output`, anew after each suite."""
+    with tempfile.TemporaryDirectory() as scratch:
+        most = options.scaled(colour.STEPS)
+        own = tuple(
+            clips.prepare(path, video_size, most, Path(scratch, f"{number}{clips.SUFFIX}"))
+            for number, path in enumerate(clip_paths)
+        )
+        return _run(names, dataclasses.replace(options, clips=own), output)
+
+
+def _run(names: list[str], options: Options, output: Path) -> Report:
     output.mkdir(parents=True, exist_ok=True)
     report = Report()
+    settings = {"machine": machine(), "scale": options.scale, "quick": options.quick}
     for name in names:
         print(f"running {name}".ljust(60), file=sys.stderr)
         SUITES[name](options, report)
-        results = {"machine": machine(), "scale": options.scale, **dataclasses.asdict(report)}
+        results = {**settings, **dataclasses.asdict(report)}
         (output / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
-        if name == "atari" and report.has("matplotlib", "the chart"):
-            chart.draw(report.tables[comparison.SUMMARY], output / "chart.png")
+        if (rows := chart.rows_to_draw(report.tables)) and report.has("matplotlib", "the chart"):
+            chart.draw(rows, output / "chart.png")
     return report

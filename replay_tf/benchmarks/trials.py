@@ -1,7 +1,9 @@
 """The measurements of buffers side by side. Each function is run in a fresh process."""
 
+import collections
 import functools
 import itertools
+import math
 import statistics
 import tempfile
 import time
@@ -13,15 +15,27 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 import replay_tf
-from replay_tf.benchmarks.measuring import interleaved, resident_bytes, seconds, spec_like
+from replay_tf.benchmarks.measuring import (
+    Traced,
+    freeze_heap,
+    interleaved,
+    seconds,
+    spec_like,
+    trimmed_resident_bytes,
+)
 from replay_tf.benchmarks.roster import MEMCPY, OURS, OURS_16_STREAMS, OURS_PREFETCHED
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.core.spec.trajectories import Trajectory
 
 BATCHES = (32, 256)
-_BLOCK = 500  # The buffers take turns to add this many steps.
+TRACED, EAGER = MODES = ("traced", "eager")
+_BLOCK, _FEWEST_BLOCKS = 500, 7  # The buffers take turns to add a block of steps.
 _STREAMS = 16
-_READER_STEPS = 30_000
+_WARM_STEPS, _READER_STEPS = 10_000, 30_000
+
+
+def reading(batch: int, mode: str) -> str:
+    return f"{mode} {batch}x2"
 
 
 def numbered(workloads: Iterable[Workload], steps: int) -> Iterator[Trajectory]:
@@ -44,18 +58,19 @@ def memory(peer_name: str, names: list[str], folder: str, steps: int) -> dict[st
 
     def used(count: int) -> Any:
         peer = PEERS[peer_name](workloads[0].example(), count * len(workloads))
-        for step, following in itertools.pairwise(numbered(workloads, count)):
+        for step, following in _pairs(workloads, count):
             peer.add(peer.prepared(step, following))
         peer.finish_adding()
         for _ in itertools.islice(peer.datasets(BATCHES[0])["plain"](), 10):
             pass
         return peer
 
-    used(min(steps, 200)).close()
+    # It runs the same code on the same frames, and stays, so that none of its memory is reused.
+    warm = used(min(steps, _WARM_STEPS // len(workloads)))
     read_through(workloads[0], steps)
-    before = resident_bytes()
+    before = trimmed_resident_bytes()
     peer = used(steps)
-    figures = {"resident": (resident_bytes() - before) / (steps * len(workloads))}
+    figures = {"resident": (trimmed_resident_bytes() - before) / (steps * len(workloads))}
     if peer_name == OURS:
         stats = peer.buffer.stats()
         figures |= {
@@ -63,24 +78,35 @@ def memory(peer_name: str, names: list[str], folder: str, steps: int) -> dict[st
             "frames": stats.unique_frames / stats.steps,
         }
     peer.close()
+    warm.close()
     return figures
 
 
 def speed(
-    peer_names: list[str], name: str, folder: str, steps: int, repeats: int, saves: bool
+    peer_names: list[str],
+    name: str,
+    folder: str,
+    steps: int,
+    repeats: int,
+    saves: bool,
+    extras: bool = False,
 ) -> dict[str, dict]:
-    """For each buffer: microseconds in each repeat, and whether what it sampled was exact."""
+    """For each buffer: microseconds in each repeat, and whether what it sampled was exact.
+
+    The extras are a memcpy, and our buffer with 16 streams and with prefetch.
+    """
     from replay_tf.benchmarks.peers import PEERS
 
     workload = Workload.in_folder(name, folder)
     peers = {peer: PEERS[peer](workload.example(), steps) for peer in peer_names}
-    results: dict[str, dict] = {peer: {} for peer in (*peers, OURS_PREFETCHED, MEMCPY)}
-    digests = _fill(peers, workload, steps, results)
+    results: dict[str, dict] = collections.defaultdict(dict)
+    digests = _fill(peers, workload, steps, extras, results)
     for batch in BATCHES:
-        _time_batches(peers, batch, repeats, digests, results)
+        _time_batches(peers, batch, repeats, extras, digests, results)
     for peer_name, peer in peers.items():
         if saves:
             with tempfile.TemporaryDirectory() as target:
+                freeze_heap()
                 results[peer_name]["save"] = seconds(functools.partial(peer.save, Path(target)))
                 files = (path for path in Path(target).rglob("*") if path.is_file())
                 results[peer_name]["file"] = sum(path.stat().st_size for path in files) / steps
@@ -88,27 +114,34 @@ def speed(
     return results
 
 
-def _fill(peers: dict[str, Any], workload: Workload, steps: int, results: dict) -> list[int]:
+def _pairs(workloads: list[Workload], steps: int) -> Iterator[tuple[Any, Any]]:
+    """Each step with the next, which for the last is None."""
+    return itertools.pairwise(itertools.chain(numbered(workloads, steps), [None]))
+
+
+def _fill(
+    peers: dict[str, Any], workload: Workload, steps: int, extras: bool, results: dict
+) -> list[int]:
     """Returns each observation's hash."""
-    wide = replay_tf.ReplayBuffer(spec_like(workload.example()), steps, num_streams=_STREAMS)
-    results[OURS_16_STREAMS] = {}
+    if extras:
+        wide = replay_tf.ReplayBuffer(spec_like(workload.example()), steps, num_streams=_STREAMS)
     digests: list[int] = []
-    pairs = itertools.pairwise(numbered([workload], steps + 1))
-    while block := list(itertools.islice(pairs, min(_BLOCK, steps // 3))):
-        digests[-1:] = [
-            xxh3_64_intdigest(step.observation) for step in (block[0][0], *(b for _, b in block))
-        ]
+    pairs = _pairs([workload], steps)
+    while block := list(itertools.islice(pairs, min(_BLOCK, math.ceil(steps / _FEWEST_BLOCKS)))):
+        digests += [xxh3_64_intdigest(step.observation) for step, _ in block]
         turns = {
             name: (peer.add, [peer.prepared(*pair) for pair in block], 1)
             for name, peer in peers.items()
         }
-        length = len(block) // _STREAMS
-        groups = ([step for step, _ in block[at::length][:_STREAMS]] for at in range(length))
-        batches = [
-            Trajectory(*map(np.stack, zip(*group)))._replace(policy_info=()) for group in groups
-        ]
-        turns[OURS_16_STREAMS] = (wide.add_batch, batches, _STREAMS)
+        if extras:
+            length = len(block) // _STREAMS
+            groups = ([step for step, _ in block[at::length][:_STREAMS]] for at in range(length))
+            batches = [
+                Trajectory(*map(np.stack, zip(*group)))._replace(policy_info=()) for group in groups
+            ]
+            turns[OURS_16_STREAMS] = (wide.add_batch, batches, _STREAMS)
         for name, (add, arguments, width) in turns.items():
+            freeze_heap()
             started = time.perf_counter()
             for argument in arguments:
                 add(argument)
@@ -120,24 +153,37 @@ def _fill(peers: dict[str, Any], workload: Workload, steps: int, results: dict) 
 
 
 def _time_batches(
-    peers: dict[str, Any], batch: int, repeats: int, digests: list[int], results: dict
+    peers: dict[str, Any], batch: int, repeats: int, extras: bool, digests: list[int], results: dict
 ) -> None:
-    calls: dict[str, Any] = {}
-    for name, peer in peers.items():
-        ways = {way: make() for way, make in peer.datasets(batch).items()}
-        pilot = interleaved(ways, min(repeats, 2), budget=0.04)
-        way = min(ways, key=lambda way: statistics.median(pilot[way]))  # noqa: B023
-        calls[name] = ways[way]
-        numbers, observations = peer.unpacked(next(iter(calls[name])))
+    """Every way of every buffer takes all the turns, and in each mode the fastest one counts."""
+    import tensorflow as tf
+
+    ways = {
+        name: {way: make() for way, make in peer.datasets(batch).items()}
+        for name, peer in peers.items()
+    }
+    if extras:
+        ways[OURS_PREFETCHED] = {"prefetch": ways[OURS]["plain"].prefetch(3)}
+    sources = {
+        (name, mode, way): Traced(dataset) if mode == TRACED else dataset
+        for mode in MODES
+        for name in ways
+        for way, dataset in ways[name].items()
+    }
+    if extras:
+        _, observations = peers[OURS].unpacked(next(iter(ways[OURS]["plain"])))
+        copy = functools.partial(np.copyto, np.empty_like(observations), observations)
+        sources[MEMCPY, EAGER, "plain"] = copy
+    times = interleaved(sources, repeats)
+    for (name, mode, way), own in times.items():
+        what, found = reading(batch, mode), results[name]
+        if what not in found or statistics.median(own) < statistics.median(found[what]):
+            found |= {what: own, f"way, {what}": way}
+    for (name, peer), mode in itertools.product(peers.items(), MODES):
+        iterator = iter(ways[name][results[name][f"way, {reading(batch, mode)}"]])
+        read = tf.function(lambda one: next(one), autograph=False) if mode == TRACED else next
         is_exact = all(
             [xxh3_64_intdigest(observation) for observation in pair] == digests[number : number + 2]
-            for number, pair in zip(numbers, observations)
+            for number, pair in zip(*peer.unpacked(read(iterator)))
         )
-        results[name] |= {
-            f"way {batch}": way,
-            "exact": results[name].get("exact", True) and is_exact,
-        }
-    calls[OURS_PREFETCHED] = calls[OURS].prefetch(3)
-    calls[MEMCPY] = functools.partial(np.copyto, np.empty_like(observations), observations)
-    for name, times in interleaved(calls, repeats).items():
-        results[name][f"batch {batch}"] = times
+        results[name]["exact"] = results[name].get("exact", True) and is_exact

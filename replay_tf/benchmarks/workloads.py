@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from replay_tf.benchmarks import clips
 from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
-from replay_tf.benchmarks.scene import SCENES
+from replay_tf.benchmarks.simulators import SIMULATORS
 from replay_tf.core.spec.trajectories import Trajectory
 
 GAMES = (
@@ -24,6 +25,7 @@ GAMES = (
     "riverraid",
     "zaxxon",
 )
+QUICK_GAMES = ("pong", "seaquest", "enduro")  # From the easiest to compress to the hardest.
 NOISE, VECTORS = "noise", "vectors"
 CHANNEL_FIRST = ", channel-first"
 _SYNTHETIC_EPISODE_STEPS = 1_000
@@ -32,7 +34,7 @@ _VECTOR_SIZE = 17  # As in HalfCheetah.
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """An ALE game (84x84x4), a rendered scene (84x84x9), `NOISE` (84x84x4) or `VECTORS` (17)."""
+    """An ALE game (84x84x4), a simulator, a clip's path, `NOISE` (84x84x4) or `VECTORS` (17)."""
 
     name: str
     folder: Path = dataclasses.field(default_factory=default_folder)
@@ -45,29 +47,47 @@ class Workload:
 
     @property
     def recording(self) -> Recording | None:
-        """Where the frames come from, unless they are generated."""
-        return None if self.name in (NOISE, VECTORS) else Recording(self.name, self.folder)
+        """Where the frames come from, unless they are generated or the user's."""
+        if self.name in (NOISE, VECTORS) or self._is_clip:
+            return None
+        return Recording(self.name, self.folder)
 
     def steps(self, count: int) -> Iterator[Trajectory]:
         """The first `count` steps, unbatched. An episode opens with its first frame repeated."""
-        depth = 3 if self.name in SCENES else 4
+        depth = self._depth
         stack: collections.deque = collections.deque(maxlen=depth)
         for frame, columns in itertools.islice(self._rows(), count):
             stack.extend([frame] * (depth if columns["step_type"] == FIRST else 1))
             yield Trajectory(observation=self._observation(stack), policy_info=(), **columns)
 
+    def frames(self, count: int) -> Iterator[np.ndarray]:
+        """The newest image of each of those steps."""
+        return (frame for frame, _ in itertools.islice(self._rows(), count))
+
     def example(self) -> Trajectory:
         """One step, to take shapes and dtypes from."""
         return next(self.steps(1))
 
+    @property
+    def _is_clip(self) -> bool:
+        return self.name.endswith(clips.SUFFIX)
+
+    @property
+    def _depth(self) -> int:
+        if self.name in SIMULATORS:
+            return SIMULATORS[self.name].stack
+        return 1 if self.name == VECTORS or self._is_clip else 4
+
     def _observation(self, stack: collections.deque) -> np.ndarray:
-        if self.name == VECTORS:
-            return stack[-1]
+        if len(stack) == 1:
+            return stack[0]
         if self.channel_first:
-            return np.array(stack)
+            return np.array([plane.T for frame in stack for plane in np.atleast_3d(frame).T])
         return np.dstack(stack)
 
     def _rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
+        if self._is_clip:
+            return clips.rows(self.name)
         return self.recording.rows() if self.recording else self._generated_rows()
 
     def _generated_rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:

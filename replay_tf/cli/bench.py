@@ -1,17 +1,18 @@
-"""usage: replay-tf bench [--suites=...] [--games=...] [--scale=1] [--reverb] [--output=DIR]
+"""usage: replay-tf bench [--quick] [--clip=FILE ...] [--suites=...] [--games=...] [--reverb]
 
-Measures memory and speed beside other replay buffers, on frames that it records once. A full run
-takes 35 minutes, and the first 25 minutes more; --games=pong --suites=atari takes a few.
+Measures memory and speed beside other replay buffers, on Atari and colour frames that it records
+once. A full run takes about an hour, and the first 40 minutes more; --quick takes a few minutes.
 """
 
 import importlib.util
+import re
 
 from absl import flags
 
-from replay_tf.benchmarks import suites
+from replay_tf.benchmarks import clips, suites
 from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options
-from replay_tf.benchmarks.workloads import GAMES
+from replay_tf.benchmarks.workloads import GAMES, QUICK_GAMES
 from replay_tf.core.errors import nearest
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import local_path
@@ -22,6 +23,12 @@ def define_flags(values: flags.FlagValues) -> None:
     more = ",".join(suites.ENDURANCE)
     flags.DEFINE_list("suites", list(suites.USUAL), f"what to run; there are also {more}", values)
     flags.DEFINE_list("games", list(GAMES), "ALE games", values)
+    quick = f"one peer, and by default {','.join(suites.QUICK)} on {','.join(QUICK_GAMES)}"
+    flags.DEFINE_bool("quick", False, quick, values)
+    own = "a video, or a .npy of [time, ...] frames, for the colour suite"
+    flags.DEFINE_multi_string("clip", [], own, values)
+    size = "{}x{}".format(*clips.VIDEO_SIZE)
+    flags.DEFINE_string("video_size", size, "HEIGHTxWIDTH that a video is resized to", values)
     flags.DEFINE_float("scale", 1.0, "of all counts of steps; targets need 1", flag_values=values)
     flags.DEFINE_bool("reverb", False, "include Reverb, in a loopback-only namespace", values)
     flags.DEFINE_string("output", "bench-results", "the folder for the JSON and the chart", values)
@@ -29,13 +36,27 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
+    if values.quick:
+        values.set_default("suites", list(suites.QUICK))
+        values.set_default("games", list(QUICK_GAMES))
+    if values.quick and values.reverb:
+        raise flags.Error("--quick leaves out Reverb, so it cannot go with --reverb")
+    if values.clip and "colour" not in values.suites:
+        raise flags.Error("--clip needs the colour suite")
+    if not (size := re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,4})", values.video_size)):
+        raise flags.Error(f"--video_size must be like 96x128; got {values.video_size!r}")
     for name in values.suites:
         if name not in suites.SUITES:
             meant = nearest(name, suites.SUITES)
             raise flags.Error(f"unknown suite {name!r}; did you mean {meant!r}?")
     if importlib.util.find_spec("psutil") is None:
         raise ImportError("the benchmarks need psutil; the `bench` extra has it and the peers")
+    needs_av = any(not clip.endswith(clips.SUFFIX) for clip in values.clip)
+    if needs_av and importlib.util.find_spec("av") is None:
+        raise ImportError("reading a video needs av, which the `bench` extra has")
     games = tuple(map(rom_name, values.games or GAMES))
     scale = limits.real_number("--scale", values.scale, 0, 100)
-    options = Options(str(local_path(values.recordings)), games, scale, values.reverb)
-    print(suites.run(values.suites, options, local_path(values.output)).as_markdown())
+    options = Options(str(local_path(values.recordings)), games, scale, values.reverb, values.quick)
+    output, paths = local_path(values.output), list(map(local_path, values.clip))
+    names = list(dict.fromkeys(values.suites))
+    print(suites.run(names, options, output, paths, (int(size[1]), int(size[2]))).as_markdown())

@@ -1,13 +1,20 @@
 """That the benchmark runs and checks what it samples. Its figures are no business of a test."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from replay_tf.benchmarks import peers, stress, trials
+from replay_tf.benchmarks import clips, colour, peers, stress, trials
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.report import Report
+from replay_tf.benchmarks.measuring import Traced, interleaved
+from replay_tf.benchmarks.png import mean_png_bytes
+from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
+from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.simulators import SIMULATORS
+from replay_tf.benchmarks.workloads import Workload
 from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS
 
@@ -26,6 +33,125 @@ def test_a_small_run_gives_a_table_json_and_a_chart(tmp_path, recordings, capsys
     assert summary["replay_tf"]["exact"] and ("TFUniformReplayBuffer" in summary) == HAS_TF_AGENTS
     assert "Skipped Reverb" in output and "resident B/step at" in output
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.long
+def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
+    tmp_path, monkeypatch, capsys
+):
+    for simulator in SIMULATORS.values():
+        monkeypatch.setitem(sys.modules, simulator.package, None)
+    monkeypatch.chdir(tmp_path)
+    np.save("depth.npy", np.random.default_rng(0).integers(4000, size=(40, 24, 32), dtype="u2"))
+    options = "--quick --suites=colour --clip=depth.npy --scale=0.001 --recordings=none --output=."
+    assert main(["bench", *options.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    memory, speed = (results["tables"][f"Colour: {what}"] for what in ("memory", "speed"))
+    assert list(memory) == ["depth.npy", "geometric mean"]
+    assert memory["depth.npy"].items() >= {"steps": 40, "observation": "uint16 24x32"}.items()
+    assert memory["depth.npy"]["PNG B/step"] > 24 * 32 and speed["depth.npy"]["exact"]
+    assert len(results["targets"]) == (5 if HAS_TF_AGENTS else 1)
+    assert "Skipped crafter" in capsys.readouterr().out and (tmp_path / "chart.png").exists()
+
+
+def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
+    seen = []
+
+    def noted(number):
+        seen.append(int(number))
+        return number
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    numbers = tf.data.Dataset.counter().map(lambda n: tf.numpy_function(noted, [n], tf.int64))
+    traced = Traced(numbers.with_options(options))
+    traced.read(iter(traced.dataset), tf.constant(17))
+    assert seen == list(range(17))
+    assert len(interleaved({"traced": traced}, 3, budget=0.01)["traced"]) == 3
+    assert seen.count(0) == 1 + 3
+
+
+def test_an_array_is_played_once_as_it_is(tmp_path):
+    frames = np.asfortranarray(np.arange(12 * 6).reshape(12, 2, 3), ">u2")
+    np.save(tmp_path / "clip.npy", frames)
+    clip = clips.prepare(tmp_path / "clip.npy", (8, 8), 1000, tmp_path / "unused.npy")
+    steps = list(Workload(clip.path).steps(1000))
+    assert clip.frames == 12 and [step.step_type for step in steps] == [FIRST, *[MID] * 10, LAST]
+    assert np.array_equal([step.observation for step in steps], frames)
+    assert steps[0].observation.dtype == np.uint16 and steps[0].observation.flags.c_contiguous
+
+
+def test_a_video_is_resized(tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(str(tmp_path / "red.mp4"), "w") as video:
+        stream = video.add_stream("mpeg4", width=64, height=48)
+        red = av.VideoFrame.from_ndarray(np.full((48, 64, 3), (200, 0, 0), np.uint8), "rgb24")
+        for frame in [red] * 12 + [None]:
+            video.mux(stream.encode(frame))
+    clip = clips.prepare(tmp_path / "red.mp4", (10, 20), 1000, tmp_path / "decoded.npy")
+    frames = np.array(list(Workload(clip.path).frames(1000)))
+    assert frames.shape == (12, 10, 20, 3) and np.allclose(frames, (200, 0, 0), atol=8)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("absent.npy", None),
+        ("empty.npy", b""),
+        ("text.npy", b"no array is in here"),
+        ("text.mp4", b"no video is in here"),
+        ("empty.mp4", b""),
+        ("pickled.npy", np.full((20, 2), None)),
+        ("words.npy", np.full((20, 2), "a")),
+        ("flat.npy", np.zeros(20)),
+        ("short.npy", np.zeros((2, 8, 8))),
+    ],
+)
+def test_a_bad_clip_gets_one_line_before_anything_runs(tmp_path, capsys, name, content):
+    if name.endswith(".mp4"):
+        pytest.importorskip("av")
+    if isinstance(content, bytes):
+        (tmp_path / name).write_bytes(content)
+    elif content is not None:
+        np.save(tmp_path / name, content)
+    assert main(["bench", f"--clip={tmp_path / name}", f"--output={tmp_path}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name in line
+
+
+def test_png_is_a_yardstick_only_for_what_it_holds_exactly():
+    image = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    assert mean_png_bytes([image]) == mean_png_bytes([np.moveaxis(image, -1, 0)]) > image.nbytes
+    assert mean_png_bytes([image[..., 0].astype(np.int32)]) is None
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("walker_walk", (84, 84, 9)), ("crafter", (64, 64, 3)), ("health_gathering", (72, 96, 3))],
+)
+def test_a_simulator_is_recorded_and_leaves_no_other_file(tmp_path, monkeypatch, name, shape):
+    if not Report().has(SIMULATORS[name].package, name):
+        pytest.skip("needs the bench extra")
+    monkeypatch.chdir(tmp_path)
+    Options("frames").record(name, 1)
+    first, second = (step.observation for step in Workload(name, tmp_path / "frames").steps(2))
+    assert first.shape == shape and first.any() and (first != second).any()
+    assert [path.name for path in tmp_path.iterdir()] == ["frames"]
+
+
+def test_a_cached_recording_needs_no_simulator_and_stacks_either_way(tmp_path, monkeypatch):
+    for simulator in SIMULATORS.values():
+        monkeypatch.setitem(sys.modules, simulator.package, None)
+    frames = np.random.default_rng(0).integers(256, size=(300, 4, 5, 3), dtype=np.uint8)
+    Recording("walker_walk", tmp_path).write_part(0, iter([episode_of(frames)]), 300)
+    found = list(colour.runnable(Options(str(tmp_path), scale=0), Report()))
+    last, first = (
+        list(Workload.in_folder(name, str(tmp_path)).steps(3))[-1].observation
+        for _, name, _ in found
+    )
+    assert np.array_equal(last, np.dstack(frames[:3]))
+    assert np.array_equal(first, np.moveaxis(last, -1, 0))
 
 
 @pytest.mark.long
