@@ -15,14 +15,14 @@ import numpy as np
 import zstandard
 
 from replay_tf.core.compression import packing
-from replay_tf.core.compression.codec import UNCOMPRESSED, Codec
+from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
+from replay_tf.core.compression.encoder import encoder_for
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.kernels.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
 from replay_tf.core.options import Options
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
 from replay_tf.core.store.colour import ColourJudge
-from replay_tf.core.store.encoders import encoder_for
 from replay_tf.core.store.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import MALFORMED, as_bytes
@@ -116,7 +116,7 @@ class ChunkDecoder:
         self._leaves = layout.slot_ranges()
         self._named = lambda _: options.codecs.general  # A copy's name may differ.
         self._decompressor = zstandard.ZstdDecompressor()
-        self._held: dict[str, Codec] = {}
+        self._held: dict[str, Book] = {}
         self._received = _Recent(layout)
 
     def decode(self, chunk: bytes) -> EncodedSteps:

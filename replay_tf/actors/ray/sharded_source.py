@@ -245,7 +245,7 @@ class ShardedSource(BatchSource):
         for shard in self.shards:
             if shard.is_up:
                 lent = shard.unpacker.lend()
-                known = {id: codec.book.count for id, codec in lent.items()}
+                known = {id: book.count for id, book in lent.items()}
                 own = values[owners == shard.number]
                 calls.append((shard, shard.call(method, plan.view, own, known), lent))
         return calls

@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core.compression import packing
 from replay_tf.core.compression.choice import CodecChoice
+from replay_tf.core.compression.codec import Book
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels.stacks import JOINED
 from replay_tf.core.sampling.views.base import Selection
@@ -39,22 +40,22 @@ class Unpacker:
 
     def __init__(self, choice: CodecChoice, shards: int) -> None:
         self._named, self._room = choice.named, _KEPT_BOOK_BYTES // shards
-        self._codecs: collections.OrderedDict[str, Any] = collections.OrderedDict()
+        self._books: collections.OrderedDict[str, Book] = collections.OrderedDict()
 
-    def lend(self) -> dict[str, Any]:
-        """The codecs by their books' ids. Give them back with the answer that relies on them."""
-        return dict(self._codecs)
+    def lend(self) -> dict[str, Book]:
+        """The books by their ids. Give them back with the answer that relies on them."""
+        return dict(self._books)
 
-    def unpack(self, packed: PackedSelection, lent: dict[str, Any]) -> Selection:
+    def unpack(self, packed: PackedSelection, lent: dict[str, Book]) -> Selection:
         bare, numbers, joined, codecs, count, data = packed
-        frames = packing.unpack_message(codecs, count, data, self._named, self._codecs | lent)
+        frames = packing.unpack_message(codecs, count, data, self._named, self._books | lent)
         frames.sources["address"][joined] = JOINED
         for codec in frames.codecs:
             if codec.book:
-                self._codecs[codec.book.id] = codec
-                self._codecs.move_to_end(codec.book.id)
-        while sum(kept.book.nbytes for kept in self._codecs.values()) > self._room:
-            self._codecs.popitem(last=False)
+                self._books[codec.book.id] = codec.book
+                self._books.move_to_end(codec.book.id)
+        while sum(kept.nbytes for kept in self._books.values()) > self._room:
+            self._books.popitem(last=False)
         return bare._replace(frames=frames.at(numbers))
 
 

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from replay_tf.core.compression import differences
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
 from replay_tf.core.compression.copy_runs import CopyRuns
 from replay_tf.core.compression.snappy import Snappy
@@ -14,7 +15,8 @@ from replay_tf.core.compression.zstd import Zstd
 from replay_tf.core.errors import InvalidArgumentError, nearest
 
 _PLAIN: dict[str, Callable[[], Codec]] = {kind.name: kind for kind in (Zstd, Snappy)}
-WITH_BOOKS: dict[str, Callable[[Book], Codec]] = {CopyRuns.name: CopyRuns}
+WITH_BOOKS: dict[str, Callable[[Book], Codec]] = {kind.name: kind for kind in differences.CODECS}
+WITH_BOOKS[CopyRuns.name] = CopyRuns
 AUTO = "auto"
 BUILT_IN = (AUTO, UNCOMPRESSED.name, *_PLAIN)
 

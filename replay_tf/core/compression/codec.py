@@ -1,7 +1,9 @@
 """What a codec is, what it works on, and the one that leaves a frame as it is."""
 
 import secrets
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from replay_tf.core.errors import ReplayError
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
+
+_Codec = TypeVar("_Codec", bound="Codec")
 
 
 class StagedFrame:
@@ -35,6 +39,11 @@ class Book:
         self.count = 0
         self.array = memory.lazy_zeros(frame_bytes * capacity + SLACK)
         self.address = locate_array(self.array)
+        self._codecs: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+    def codec(self, kind: Callable[["Book"], _Codec]) -> _Codec:
+        """Its one codec of this kind. Codecs of several kinds may share a book."""
+        return self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self))
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +54,7 @@ class Codec:
     """Turns frames into payloads and back, exactly. Several threads may decode at once."""
 
     name: str  # Snapshots keep it.
-    book: Book | None = None  # What its payloads refer to. Such a codec is made as `kind(book)`.
+    book: Book | None = None  # What its payloads refer to. Such a codec comes from `book.codec`.
 
     # A static method `decode(payload, book, frame, size)`, which is compiled and runs without the
     # GIL. It fills `size` bytes. Each array ends in SLACK spare bytes. Without it, `decompress`.
@@ -70,6 +79,13 @@ class Codec:
         frame.payload[: len(payload)] = payload
         return len(payload)
 
+    def encoded(self, frame: StagedFrame, limit: int) -> "Encoded":
+        """The frame as it is, if its payload would pass `limit`."""
+        length = self.encode(frame, limit)
+        if length < 0:
+            return frame.address, frame.size, UNCOMPRESSED
+        return frame.payload_address, length, self
+
     def is_sound(self, sources: np.ndarray, size: int) -> bool:
         """Whether the payloads at a list of SOURCEs, from a file or an actor, decode safely."""
         return True
@@ -92,3 +108,4 @@ class Uncompressed(Codec):
 
 
 UNCOMPRESSED = Uncompressed()
+Encoded = tuple[int, int, Codec]  # A payload's address and length, and its codec.

@@ -31,9 +31,12 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
     """
     descriptions: list = []
     parts = [Part(_ENTRY.itemsize * len(frames.sources), _entries(frames.sources))]
-    for codec in frames.codecs:
+    firsts: dict[Book, int] = {}  # The number of the codec that each book is described with.
+    for number, codec in enumerate(frames.codecs):
         descriptions.append(None if codec is UNCOMPRESSED else {"codec": codec.name})
-        if book := codec.book:
+        if (book := codec.book) and firsts.setdefault(book, number) < number:
+            descriptions[-1]["book_of"] = firsts[book]
+        elif book:
             first, count, size = (known or {}).get(book.id, 0), book.count, book.frame_bytes
             descriptions[-1].update(frame_bytes=size, references=count)
             if codec.name == _UNNAMED:
@@ -65,11 +68,11 @@ def unpack(
 
 
 def unpack_message(
-    descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Codec]
+    descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Book]
 ) -> Payloads:
     """As `unpack`, for a message that is all in `data`. Their one owner has them end to end.
 
-    `held` has the codecs that have crossed before, by their books' ids, and gets the new ones.
+    `held` has the books that have crossed before, by their ids, and gets the new ones.
     """
     body, file = Body(len(data)), io.BytesIO(data)
     reading = _read_tables(descriptions, count, body, named, held)
@@ -84,13 +87,22 @@ def unpack_message(
 
 
 def _read_tables(
-    descriptions: list, count: int, body: Body, named: _Named, held: dict[str, Codec] | None
+    descriptions: list, count: int, body: Body, named: _Named, held: dict[str, Book] | None
 ) -> Generator[np.ndarray, None, Payloads]:
     """All but the payloads, whose sources have no addresses yet."""
-    entries, codecs = body.array((count,), _ENTRY, "frame table"), []
-    yield entries
+    yield (entries := body.array((count,), _ENTRY, "frame table"))
+    codecs: list[Codec] = []
     for described in descriptions:
-        codecs.append((yield from _read_codec(described, body, named, held)))
+        book = None
+        if described is None:
+            codecs.append(UNCOMPRESSED)
+            continue
+        if "references" in described:
+            book = yield from _read_book(described, body, held)
+        elif "book_of" in described:
+            book = codecs[count_in(described, "book_of")].book
+        name = described.get("codec", _UNNAMED)
+        codecs.append(book.codec(WITH_BOOKS[name]) if book else named(name))
     usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
     if not (usable[0] and _copy_if_sound(entries, usable, sources := np.empty(count, SOURCE))):
         raise damaged("its frame table is out of range")
@@ -107,19 +119,14 @@ def _copy_if_sound(entries: np.ndarray, usable: np.ndarray, sources: np.ndarray)
     return True
 
 
-def _read_codec(
-    described: Any, body: Body, named: _Named, held: dict[str, Codec] | None
-) -> Generator[np.ndarray, None, Codec]:
-    if described is None:
-        return UNCOMPRESSED
-    if "references" not in described:
-        return named(described["codec"])
-    kind = WITH_BOOKS[described.get("codec", _UNNAMED)]
+def _read_book(
+    described: Any, body: Body, held: dict[str, Book] | None
+) -> Generator[np.ndarray, None, Book]:
     capacity = count_in(described, "references" if held is None else "capacity", MAX_REFERENCES)
     size = count_in(described, "frame_bytes", MAX_BOOK_BYTES // capacity)
-    codec: Any = None if held is None else held.get(described["id"])
-    codec = codec or kind(Book(size, capacity, None if held is None else described["id"]))
-    book, count = codec.book, count_in(described, "references", codec.book.capacity)
+    book = None if held is None else held.get(described["id"])
+    book = book or Book(size, capacity, None if held is None else described["id"])
+    count = count_in(described, "references", book.capacity)
     first = 0 if held is None else count_in(described, "known", min(count, book.count))
     body.claim((count - first) * book.frame_bytes, "reference frames")
     # Another message in flight may have brought some of them already.
@@ -127,8 +134,8 @@ def _read_codec(
     yield book.array[book.nbytes : count * book.frame_bytes]
     book.count = max(count, book.count)
     if held is not None:
-        held[book.id] = codec
-    return codec
+        held[book.id] = book
+    return book
 
 
 def _entries(sources: np.ndarray) -> Iterator[np.ndarray]:

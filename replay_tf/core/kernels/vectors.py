@@ -25,7 +25,7 @@ def _lanes(order: Any) -> Any:
     return ir.Constant(ir.VectorType(_I32, len(order)), order)
 
 
-class _Access:
+class Access:
     """Emits the loads and stores of one intrinsic, whose arguments come as (array, offset)."""
 
     def __init__(self, context: Any, builder: Any, kinds: Any, arguments: Any) -> None:
@@ -58,7 +58,7 @@ def _accessors(kind: Any) -> tuple[Any, Any]:
     @intrinsic
     def load(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            access = _Access(context, builder, signature.args, arguments)
+            access = Access(context, builder, signature.args, arguments)
             value = access.load(0, width, context.get_value_type(kind))
             return context.cast(builder, value, kind, wide)
 
@@ -68,7 +68,7 @@ def _accessors(kind: Any) -> tuple[Any, Any]:
     def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             narrow = context.cast(builder, arguments[2], wide, kind)
-            _Access(context, builder, signature.args, arguments).store(0, width, narrow)
+            Access(context, builder, signature.args, arguments).store(0, width, narrow)
 
         return types.void(array, types.int64, wide), emit
 
@@ -79,7 +79,7 @@ def _copier(width: int) -> Any:
     @intrinsic
     def copy(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            access = _Access(context, builder, signature.args, arguments)
+            access = Access(context, builder, signature.args, arguments)
             access.store(0, width, access.load(2, width))
 
         return types.void(target, types.int64, source, types.int64), emit
@@ -92,7 +92,7 @@ load4, store4 = _accessors(types.uint32)
 load8, _ = _accessors(types.int64)
 load_float32, _ = _accessors(types.float32)
 load_float64, store_float64 = _accessors(types.float64)
-copy1, copy2, copy4, copy8, copy16, copy128 = (_copier(n) for n in (1, 2, 4, 8, 16, 128))
+copy1, copy2, copy4, copy8, copy16, copy32, copy128 = map(_copier, (1, 2, 4, 8, 16, 32, 128))
 
 
 @intrinsic
@@ -100,7 +100,7 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -
     """memcpy."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = _Access(context, builder, signature.args, arguments)
+        access = Access(context, builder, signature.args, arguments)
         with builder.if_then(builder.icmp_signed(">", arguments[4], _I64(0))):
             for argument in (0, 2):  # Emitted for the bounds check on the last byte alone.
                 access.pointer(argument, _I8, 1, builder.sub(arguments[4], _I64(1)))
@@ -116,7 +116,7 @@ def equal_lanes(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> A
     """A mask with bit i set where byte i of the next LANES is the same on both sides."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, signature.args, arguments)
+        access = Access(context, builder, signature.args, arguments)
         same = builder.icmp_unsigned("==", access.load(0, LANES), access.load(2, LANES))
         return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
 
@@ -128,7 +128,7 @@ def lanes_holding(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """A mask with bit i set where byte i of the next LANES equals `value`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = _Access(context, builder, signature.args, arguments).load(0, LANES)
+        vector = Access(context, builder, signature.args, arguments).load(0, LANES)
         one = builder.insert_element(vector, builder.trunc(arguments[2], _I8), _I32(0))
         everywhere = builder.shuffle_vector(one, one, _lanes([0] * LANES))
         same = builder.icmp_unsigned("==", vector, everywhere)
@@ -171,6 +171,30 @@ def _viewer(kind: Any) -> Any:
 
 
 bytes_at, int32s_at = _viewer(BYTES), _viewer(types.Array(types.int32, 1, "C", aligned=False))
+
+
+@intrinsic(prefer_literal=True)
+def local_words(_: Any, count: Any) -> Any:
+    """An array of so many int64, a constant number, which lasts until its maker returns."""
+    kind = types.Array(types.int64, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, data = (
+            context.make_array(kind)(context, builder),
+            cgutils.alloca_once(builder, _I64, count.literal_value),
+        )
+        populate_array(array, data, [_I64(count.literal_value)], [_I64(8)], _I64(8), meminfo=None)
+        return array._getvalue()
+
+    return (kind(count), emit) if isinstance(count, types.IntegerLiteral) else None
+
+
+@intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

@@ -44,7 +44,7 @@ class FrameStore:
         largest_page: int = paging.LARGEST_PAGE,
         most_frames: int = MOST_SET_ASIDE,
     ) -> None:
-        self._encoder, self._allocator = encoder, allocator
+        self.encoder, self._allocator = encoder, allocator
         self._largest_page, self._most_frames = largest_page, min(most_frames, MOST_SET_ASIDE)
         self._tables = _Tables(frame_index.empty(), (None,), (UNCOMPRESSED,))
         self._seen, self._missing = np.zeros(1, np.int64), np.zeros(0, np.int64)
@@ -66,9 +66,9 @@ class FrameStore:
         index, _, codecs = self._tables
         used = frame_index.bytes_used(index) + kernels.filled_bytes(index.pages)
         books = {codec.book for codec in codecs if codec.book}
-        for writer in self._encoder.writers():
+        for writer in self.encoder.writers():
             books.add(writer.book)
-            used += writer.table_bytes
+            used += writer.runs.table_bytes
         return used + sum([book.nbytes for book in books])
 
     def shrink_index(self) -> None:
@@ -127,22 +127,24 @@ class FrameStore:
             page = paging.page_to_empty(self.index.pages, self.index.open_page, thoroughly)
             if page is None:
                 break
-            frames = self._frames_where("page", page)
+            frames = self._frames_where("page", [page])
             self._move(frames, self.payloads_of(frames).sources, page)
             self._drop_unused()
 
     def closed_books(self) -> list[tuple[Book, int, int]]:
         """The books in use that the encoder is not writing, with their users now and at most."""
-        open_books = self._encoder.open_books()
-        return [
-            (codec.book, users, peak)
-            for codec, (*_, users, peak) in zip(self._tables.codecs, self.index.codecs.tolist())
-            if users and codec.book and codec.book not in open_books
-        ]
+        open_books = self.encoder.open_books()
+        counts: dict[Book, tuple[Book, int, int]] = {}
+        for codec, (*_, users, peak) in zip(self._tables.codecs, self.index.codecs.tolist()):
+            if users and (book := codec.book) and book not in open_books:
+                _, other_users, other_peak = counts.get(book, (book, 0, 0))
+                counts[book] = book, users + other_users, peak + other_peak
+        return list(counts.values())
 
     def retire(self, book: Book) -> None:
         """Encodes the users of a closed book anew, so that the next `tidy` drops it."""
-        frames = self._frames_where("codec", [one.book for one in self._tables.codecs].index(book))
+        codecs = [number for number, one in enumerate(self._tables.codecs) if one.book is book]
+        frames = self._frames_where("codec", codecs)
         for frame, source in zip(frames, self._encoded_anew(self.payloads_of(frames), book)):
             self._move(np.array([frame]), source)
 
@@ -166,7 +168,7 @@ class FrameStore:
             pages.append(self._allocator.allocate(size))
             return pages[-1].data
 
-        named, paged = self._encoder.choice.named, (self._page_bytes, allocate)
+        named, paged = self.encoder.choice.named, (self._page_bytes, allocate)
         frames = yield from packing.unpack(manifest["schemes"], ids, body, named, *paged)
         rows = [(locate_array(page.data), *[len(page.data) - SLACK] * 2, 0) for page in pages]
         index = frame_index.with_entries_for(self.index, ids, self._most_frames)._replace(
@@ -197,7 +199,7 @@ class FrameStore:
         self._tables = self._tables._replace(index=index)
 
     def _encode(self, frame: StagedFrame) -> tuple[int, int, int]:
-        address, length, codec = self._encoder.encode(frame)
+        address, length, codec = self.encoder.encode(frame)
         return address, length, self._number_of(codec)
 
     def _number_of(self, codec: Codec) -> int:
@@ -224,9 +226,9 @@ class FrameStore:
         count = kernels.find_missing(self.index, digests, sources, self._seen, self._missing)
         return self._missing[:count].tolist()
 
-    def _frames_where(self, field: str, value: int) -> np.ndarray:
+    def _frames_where(self, field: str, values: list[int]) -> np.ndarray:
         places = self.index.places[: len(self.identities)]
-        frames = np.flatnonzero(places[field] == value)
+        frames = np.flatnonzero(np.logical_or.reduce([places[field] == value for value in values]))
         return frames[places["length"][frames] > 0]
 
     def _move(self, frames: np.ndarray, sources: np.ndarray, emptied: int | None = None) -> None:

@@ -124,6 +124,7 @@ class HandleStore:
         if kind not in self._kinds:
             limits.whole_number("the number of frame shapes", len(self._kinds) + 1, 1, _MAX_KINDS)
             self._kinds.append(kind)
+        self._frames.encoder.expect(kind)
         return self._kinds.index(kind)
 
     def _opened(self, handles: Iterable[int]) -> tuple[np.ndarray, list[ArraySpec]]:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replay_tf.core.compression.books import largest_book_bytes
 from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.compression.codec import Book
-from replay_tf.core.compression.copy_runs import largest_book_bytes
+from replay_tf.core.compression.encoder import encoder_for
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels import sums
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store import frame_index
-from replay_tf.core.store.encoders import encoder_for
 from replay_tf.core.store.frame_store import FrameStore
 from replay_tf.core.store.pages import LARGEST_PAGE, PageAllocator
 from replay_tf.core.store.staging import EncodedSteps, frame_ids_in

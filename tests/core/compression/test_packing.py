@@ -5,9 +5,9 @@ import pytest
 
 from replay_tf import SnapshotError
 from replay_tf.core.compression import packing
+from replay_tf.core.compression.books import BookWriter
 from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.compression.codec import UNCOMPRESSED, StagedFrame
-from replay_tf.core.compression.copy_runs import BookWriter
 from replay_tf.core.compression.decoding import decoded_frames
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.support.saving import as_bytes
@@ -24,7 +24,10 @@ def message(writer, frames, known):
         staged.data[:] = frame.data
         writer.add_reference(staged)
         listed += [
-            (bytes(staged.payload[: writer.encode(staged, SIZE)]), writer.codec),
+            (
+                bytes(staged.payload[: writer.runs.encode(staged, writer.references, SIZE)]),
+                writer.runs.codec,
+            ),
             (CHOICE.general.compress(frame.data), CHOICE.general),
             (frame.tobytes(), UNCOMPRESSED),
         ]
@@ -42,7 +45,7 @@ def test_messages_in_flight_arrive_in_any_order_with_only_the_references_not_kno
         for number in random.permutation(3):
             frames = packing.unpack_message(*messages[number], CHOICE.named, held)
             assert_same(next(decoded_frames(frames, SIZE)), batches[number].repeat(3, axis=0))
-        assert [codec.book.count for codec in held.values()] == [writer.book.count]
+        assert [book.count for book in held.values()] == [writer.book.count]
 
 
 def test_a_message_that_relies_on_references_which_never_came_is_refused():
