@@ -16,7 +16,7 @@ from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError, logger
 from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import Options
-from replay_tf.core.sampling.slabs import Allocate, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
@@ -35,7 +35,7 @@ class _Sampler:
         core: Buffer,
         *sizes: np.ndarray,
         request: Request,
-        allocate: Allocate = fresh_slab,
+        allocate: Allocate | None = None,
     ) -> list[np.ndarray]:
         request = request.resolved(core, sizes)
         try:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.slabs import Allocate, SlabPool, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate, SlabPool
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.support import limits
 
@@ -45,13 +45,11 @@ class Request:
             plan = core.plan(Step() if self.steps is None else Window(self.steps or 1))
             self._plan = plan, plan.checked_size(1 if self.batch is None else self.batch, 0)
 
-    def new_allocator(self) -> Allocate:
+    def new_allocator(self) -> Allocate | None:
         """For a run of batches. A pool serves only one size."""
-        if None in self.outer_shape:
-            return fresh_slab
-        return SlabPool()
+        return None if None in self.outer_shape else SlabPool()
 
-    def sample(self, core: Buffer, allocate: Allocate) -> list[np.ndarray]:
+    def sample(self, core: Buffer, allocate: Allocate | None) -> list[np.ndarray]:
         """The leaves and then the info of a resolved request, all with a batch axis."""
         if self._plan is None:
             self.prepare(core)

@@ -18,7 +18,7 @@ from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
 from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.options import Options
-from replay_tf.core.sampling.slabs import Allocate, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
@@ -128,7 +128,7 @@ class TFHashedReplayBuffer(DropIn):
     ) -> tuple[Any, BufferInfo]:
         request, sizes = self._request(sample_batch_size, num_steps)
         request.prepare(self._core)
-        sample = _Sampler(request, fresh_slab)
+        sample = _Sampler(request, None)
         try:
             tensors = call_op(self._core, sample, sizes, _outputs(request), "sample")
         except InvalidArgumentError as error:  # Eagerly, an op's exception comes as it is.
@@ -158,7 +158,7 @@ class TFHashedReplayBuffer(DropIn):
 class _Sampler:
     """The callback of a sampling op."""
 
-    def __init__(self, request: Request, allocate: Allocate) -> None:
+    def __init__(self, request: Request, allocate: Allocate | None) -> None:
         self._request, self._allocate = request, allocate
 
     def __call__(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:

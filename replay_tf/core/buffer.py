@@ -16,7 +16,7 @@ from replay_tf.core.limiter import Pace, Throttle
 from replay_tf.core.options import Options
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.slabs import Allocate, SlabPool, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.state import State
@@ -103,7 +103,7 @@ class Buffer(StepSink, BatchSource):
         self.wake()
 
     def sample(
-        self, plan: BatchPlan, count: int, allocate: Allocate = fresh_slab, awaited: bool = False
+        self, plan: BatchPlan, count: int, allocate: Allocate | None = None, awaited: bool = False
     ) -> list[np.ndarray]:
         """An `awaited` batch has already been through `await_batch`."""
         if not awaited:
@@ -112,7 +112,7 @@ class Buffer(StepSink, BatchSource):
                 self.await_batch(plan, count)
         try:
             selection = self._with_tables(self._draw, plan, count)
-            return plan.build(selection, self.options.sampler, allocate)
+            return plan.build(selection, self.options.sampler, allocate or plan.slabs)
         except BaseException:
             if self._throttle:
                 self._throttle.settle(unused_samples=count)

@@ -19,7 +19,7 @@ from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.options import Options, require_same
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.slabs import Allocate, SlabPool, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.snapshots.buffers import SHARDED_KIND
 from replay_tf.core.stats import Stats
@@ -70,12 +70,12 @@ class ShardedSource(BatchSource):
         return sum(self._ask("size", otherwise=0))
 
     def sample(
-        self, plan: BatchPlan, count: int, allocate: Allocate = fresh_slab
+        self, plan: BatchPlan, count: int, allocate: Allocate | None = None
     ) -> list[np.ndarray]:
         for _ in range(len(self.shards) + 2):  # Each failure takes a shard out of the draw.
             selection, _ = self.collect(self.request(plan, count, self.masses(plan)))
             if selection:
-                return plan.build(selection, self.options.sampler, allocate)
+                return plan.build(selection, self.options.sampler, allocate or plan.slabs)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod

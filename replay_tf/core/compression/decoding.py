@@ -1,13 +1,8 @@
-"""Turns payloads back into frames, on two cores when the batch is large."""
+"""Turns payloads back into frames, on several cores when the batch is large."""
 
-import _thread
-import contextlib
 import ctypes
 import functools
-import os
-import queue
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,67 +12,11 @@ from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.stacks import RAW, TARGET
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
+from replay_tf.core.support.cores import helpers
 
-_SMALLEST_SHARED_BATCH = 3 << 20  # Waking another thread takes about as long as building 1 MB.
+_BYTES_FOR_A_HELPER = 1 << 19  # Fewer are built in the time that it takes to wake.
+_SPINS = 1 << 16  # Some 100 µs, in which helpers mostly finish. To sleep and wake takes as long.
 _PORTION_BYTES = 1 << 21
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class _Job:
-    """Work that the second thread joins in, unless it is over by the time that thread is free."""
-
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._work: Callable[[], None] | None = work
-        self._lock = threading.Lock()
-        self._error: Exception | None = None
-
-    def run(self) -> None:
-        with self._lock:
-            try:
-                if self._work:
-                    self._work()
-            except Exception as error:
-                self._error = error
-
-    def finish(self) -> None:
-        with self._lock:
-            self._work = None
-        if self._error:
-            raise self._error
-
-
-class _SecondCore:
-    """One thread for the whole process, started on first use and again after a fork.
-
-    Executors and `Thread.start` take locks in Python code, where a Ctrl-C can leave one held.
-    """
-
-    def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._exists, self._is_started = _usable_cores() > 1, False
-
-    def offer(self, job: _Job) -> None:
-        if self._exists:
-            with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
-                if not self._is_started:
-                    _thread.start_new_thread(self._serve, ())
-                    self._is_started = True
-                self._jobs.put(job)
-
-    def _serve(self) -> None:
-        while True:
-            self._jobs.get().run()
-
-
-_second_core = _SecondCore()
 
 
 class Rebuilder:
@@ -92,26 +31,32 @@ class Rebuilder:
         """Fills each target's output, which is at its offset in `slab`."""
         sources, table = frames.sources, frames.table
         table = codec_table(frames.codecs) if table is None else table
-        owners: list = [frames]  # The second thread may outlast an interrupted caller.
+        owners: list = [frames]  # A helper may outlast an interrupted caller.
         if not (frames.is_compiled or table["decoder"][1:].all()):
             owners.append(self._decompress(sources := sources.copy(), frames, table))
-        arguments = sources, table, self._targets, slab, np.array(offsets), np.zeros(1, np.int64)
-        if len(slab) < _SMALLEST_SHARED_BATCH:
-            return self._work(arguments, owners)
-        job = _Job(functools.partial(self._work, arguments, owners))
-        _second_core.offer(job)
-        self._work(arguments, owners)
-        job.finish()
+        arguments = sources, table, self._targets, slab, np.array(offsets), np.zeros(2, np.int64)
+        wanted = min(len(slab) // _BYTES_FOR_A_HELPER, len(sources) - 1)
+        jobs = (
+            helpers.offer(functools.partial(self._work, arguments, owners, 0), wanted)
+            if wanted > 0
+            else ()
+        )
+        is_built = self._work(arguments, owners, _SPINS)
+        for job in jobs:
+            job.cancel()
+        for job in () if is_built else jobs:
+            job.wait()
 
-    def _work(self, arguments: tuple, _owners: Any) -> None:
+    def _work(self, arguments: tuple, _owners: Any, spins: int) -> bool:
         try:
             scratch = self._idle.pop()
         except IndexError:
             size, slots = self._scratch_bytes, len(self._sizes)
             space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
             scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
-        stacks.rebuild(*arguments, *scratch)
+        is_built = stacks.rebuild(*arguments, spins, *scratch)
         self._idle.append(scratch)
+        return is_built
 
     def _decompress(self, sources: np.ndarray, frames: Payloads, table: np.ndarray) -> np.ndarray:
         """Decompresses the frames that Python must, each once, and points `sources` at them."""

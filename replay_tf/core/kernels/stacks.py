@@ -151,21 +151,24 @@ def rebuild(
     targets: np.ndarray,
     slab: np.ndarray,
     offsets: np.ndarray,
-    claimed: np.ndarray,
+    progress: np.ndarray,
+    spins: int,
     scratch: np.ndarray,
     held: np.ndarray,
     planes: np.ndarray,
-) -> None:
+) -> bool:
     """Builds the stacks of sources[sample, time, slot], each target's at its offset in `slab`.
 
-    Several threads may run this on one batch: each claims its next sample from `claimed`.
+    Several threads may run this on one batch: `progress` counts the samples that are claimed, and
+    those that are built. Returns whether all are built, having looked up to `spins` times.
     """
     for place in held:
         place.tag = place.last_use = 0
-    now = 0
+    claimed, built, now, own_samples = progress[:1], progress[1:], 0, 0
     following = vectors.fetch_and_add(claimed, 1)
     while following < len(sources):
         sample, following = following, vectors.fetch_and_add(claimed, 1)
+        own_samples += 1
         if following < len(sources):
             _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
@@ -187,6 +190,11 @@ def rebuild(
                 start = address_of(slab) + offset + (sample * target.times + row) * count * size
                 stack = bytes_at(start, count * size)
                 _weave(stack, planes, count, size, target.piece * channels, weaver)
+    vectors.fetch_and_add(built, own_samples)
+    for _ in range(spins):  # noqa: SIM110
+        if vectors.fetch_and_add(built, 0) == len(sources):
+            return True
+    return False
 
 
 @kernel

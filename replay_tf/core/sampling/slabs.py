@@ -9,7 +9,7 @@ from replay_tf.core.support import memory
 from replay_tf.core.support.locks import new_lock
 
 Allocate = Callable[[int], np.ndarray]
-_KEPT_SLABS = 8
+_LARGEST_FRESH = 1 << 22  # The system's allocator reuses smaller ones well enough.
 
 
 def fresh_slab(size: int) -> np.ndarray:
@@ -22,8 +22,8 @@ class SlabPool:
     A pool serves batches of one size. Thread-safe.
     """
 
-    def __init__(self) -> None:
-        self._lock = new_lock()
+    def __init__(self, kept: int = 8) -> None:
+        self._kept, self._lock = kept, new_lock()
         # Polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
         self._leases: list[tuple[np.ndarray, weakref.ref]] = []
 
@@ -34,5 +34,20 @@ class SlabPool:
             slab = self._leases.pop(idle[-1])[0] if idle else memory.huge_paged(size)
             # An array made from a memoryview is the base of every view of it, so it outlives them.
             lent = np.frombuffer(slab.data, np.uint8)
-            self._leases = [*self._leases[1 - _KEPT_SLABS :], (slab, weakref.ref(lent))]
+            self._leases = [*self._leases[1 - self._kept :], (slab, weakref.ref(lent))]
             return lent
+
+
+class RecurringSlabs:
+    """For batches of any size. The last two large sizes get a small pool when they come again."""
+
+    def __init__(self) -> None:
+        self._pools: list[tuple[int, SlabPool]] = []  # Replaced whole, so it needs no lock.
+
+    def __call__(self, size: int) -> np.ndarray:
+        if size <= _LARGEST_FRESH:
+            return fresh_slab(size)
+        if pool := dict(self._pools).get(size):
+            return pool(size)
+        self._pools = [*self._pools[-1:], (size, SlabPool(kept=2))]
+        return fresh_slab(size)

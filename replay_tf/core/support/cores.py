@@ -1,0 +1,74 @@
+"""Threads that join in a caller's work, on the cores that the process may use.
+
+Executors and `Thread.start` take locks in Python code, where a Ctrl-C can leave one held.
+"""
+
+import _thread
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+MOST_CORES = 8  # More would wait for memory, and a learner wants some too.
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Job:
+    """One thread's part in some work, which is left out if that is over before it begins."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        with self._lock:
+            try:
+                if work := self._work:
+                    work()
+            except Exception as error:
+                self._error = error
+
+    def cancel(self) -> None:
+        self._work = None
+
+    def wait(self) -> None:
+        """After `cancel`."""
+        with self._lock:
+            if self._error:
+                raise self._error
+
+
+class _Helpers:
+    """For the whole process. They are started as they are needed, and again after a fork."""
+
+    def __init__(self) -> None:
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self.most, self._started = min(usable_cores(), MOST_CORES) - 1, 0
+
+    def offer(self, work: Callable[[], object], count: int) -> list[Job]:
+        """Has up to `count` threads call `work`, as soon as they are free."""
+        jobs = [Job(work) for _ in range(min(count, self.most))]
+        with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+            while self._started < len(jobs):
+                _thread.start_new_thread(self._serve, ())
+                self._started += 1
+            for job in jobs:
+                self._jobs.put(job)
+        return jobs
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().run()
+
+
+helpers = _Helpers()
