@@ -13,6 +13,7 @@ import numpy as np
 from replay_tf import Episode, MonteCarlo, NStep, Window
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.benchmarks.isolation import isolated
+from replay_tf.benchmarks.payload_fuzzing import fuzz_payloads
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
@@ -31,6 +32,7 @@ from replay_tf.core.support.saving import Part
 
 _MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]
+_VARIANTS, _COLOUR = 5, 4
 _VIEWS = [Window(2), NStep(3, 0.9), MonteCarlo(0.9), Episode(6)]
 
 
@@ -45,7 +47,7 @@ def fuzz_in_checked_process(trials: int) -> dict[str, float]:
     return isolated(_fuzz, trials, NUMBA_BOUNDSCHECK="1")
 
 
-def _steps(random: np.random.Generator, count: int) -> Iterator[list]:
+def _steps(random: np.random.Generator, count: int, is_colour: bool) -> Iterator[list]:
     background = random.integers(0, 4, (24, 24), np.uint8).repeat(2, axis=1)
     for time_step in range(count):
         image = background.copy()
@@ -54,14 +56,17 @@ def _steps(random: np.random.Generator, count: int) -> Iterator[list]:
         image[top : top + noisy_rows] = random.integers(
             0, (256, 3)[time_step % 4 == 1], (noisy_rows, 48)
         )
+        if is_colour:
+            image = np.dstack([image, image + 40, image + 90])
         yield [min(time_step % 7, 1) + (time_step % 7 == 6), image, 0, 1, 1.0, time_step % 7 != 5]
 
 
 def _new_buffer(variant: int) -> Buffer:
     whole, real = ArraySpec((), np.int32), ArraySpec((), np.float32)
-    spec = Trajectory(whole, ArraySpec((24, 48), np.uint8), whole, (), whole, real, real)
+    shape = (24, 48, 3) if variant == _COLOUR else (24, 48)
+    spec = Trajectory(whole, ArraySpec(shape, np.uint8), whole, (), whole, real, real)
     sampler: Any = Prioritized() if variant % 2 else Uniform()
-    codec, history = ("auto", "auto", "auto", "zstd")[variant], (None, 3)[variant // 2]
+    codec, history = "zstd" if variant == 3 else "auto", 3 if variant in (2, 3) else None
     return Buffer(BufferOptions(spec, 40, 2, sampler, codec, history=history, seed=0))
 
 
@@ -105,14 +110,14 @@ def _mutated(snapshot: bytes, random: np.random.Generator) -> bytes:
     return b"".join(Snapshot(manifest, [Part(len(body), [body])]))
 
 
-def _exercise(buffer: Buffer, random: np.random.Generator) -> None:
+def _exercise(buffer: Buffer, variant: int, random: np.random.Generator) -> None:
     for view in _VIEWS:
         try:
             buffer.sample(buffer.plan(view), 8)
         except (NotEnoughDataError, InvalidArgumentError):
             continue
-    if buffer.layout.step_bytes == _new_buffer(0).layout.step_bytes:
-        for step in _steps(random, 4):
+    if buffer.layout.step_bytes == _new_buffer(variant).layout.step_bytes:
+        for step in _steps(random, 4, variant == _COLOUR):
             try:
                 buffer.add(step, 0)
             except ValueError:  # The mutation gave it another spec.
@@ -123,7 +128,7 @@ def _exercise(buffer: Buffer, random: np.random.Generator) -> None:
 def _try_chunk(variant: int, random: np.random.Generator) -> None:
     buffer = _new_buffer(variant)
     encoder = ChunkEncoder(buffer.options)
-    for step in _steps(random, 5):
+    for step in _steps(random, 5, variant == _COLOUR):
         encoder.add(step)
     try:
         chunk = _scrambled(encoder.take(), random)
@@ -140,25 +145,25 @@ def _fuzz(trials: int) -> dict[str, float]:
 
     logging.disable()
     random, originals = np.random.default_rng(0), []
-    for variant in range(4):
+    for variant in range(_VARIANTS):
         buffer = _new_buffer(variant)
-        for number, step in enumerate(_steps(random, 60)):
+        for number, step in enumerate(_steps(random, 60, variant == _COLOUR)):
             buffer.add(step, number // 30)
         originals.append(b"".join(Snapshot(*buffer.capture())))
-        _exercise(loaded(read_new, originals[-1]), random)
+        _exercise(loaded(read_new, originals[-1]), variant, random)
     cap = psutil.Process().memory_info().vms + _MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     counts: dict[str, float] = collections.Counter(refused=0, loaded=0)  # type: ignore[assignment]
     for trial in range(trials):
-        data, started = _mutated(originals[trial % 4], random), time.perf_counter()
+        data, started = _mutated(originals[trial % _VARIANTS], random), time.perf_counter()
         try:
             buffer = loaded(read_new, data)
         except SnapshotError:
             counts["refused"] += 1
         else:
             counts["loaded"] += 1
-            _exercise(buffer, random)
+            _exercise(buffer, trial % _VARIANTS, random)
         counts["slowest s"] = max(counts["slowest s"], time.perf_counter() - started)
         if trial % 4 == 0:
-            _try_chunk(trial // 4 % 3, random)
-    return counts
+            _try_chunk((0, 1, 2, _COLOUR)[trial // 4 % 4], random)
+    return {**counts, **fuzz_payloads(20 * trials, _scrambled)}

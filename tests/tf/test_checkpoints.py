@@ -300,6 +300,7 @@ def test_the_last_checkpoint_survives_a_kill():
 def test_mutated_snapshots_are_refused_or_load_soundly_with_bounds_checks_on():
     found = fuzz_in_checked_process(1000)
     assert found["refused"] > 300 and found["loaded"] > 100
+    assert found["payloads refused"] > 5000 and found["payloads decoded"] > 1000
 
 
 def test_a_frame_buffer_keeps_its_handles_through_a_checkpoint(tmp_path):

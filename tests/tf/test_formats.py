@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
+from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.snapshots.stream import VERSION
 from tests.helpers import (
     STACK,
@@ -64,6 +65,24 @@ def colour_example():
     return buffer
 
 
+def picture_example():
+    """It holds every kind of differences, and runs from earlier in a frame."""
+    shapes = {"grey": (20, 40), "rgb": (20, 40, 3), "rgba": (20, 40, 4), "planes": (3, 21, 40)}
+    spec = {name: ArraySpec(shape, np.uint8) for name, shape in shapes.items()}
+    spec |= {"depth": ArraySpec((20, 40), np.uint16), "tiles": ArraySpec((22, 40, 3), np.uint8)}
+    buffer = ReplayBuffer(spec, 4, frames="whole")
+    for t in range(12):
+        noise = np.frombuffer(hashlib.shake_128(bytes([t])).digest(4000), np.uint8)
+        pixels = {name: noise & 7 if name != "tiles" else noise[:21] for name in spec}
+        buffer.add_batch(
+            {
+                name: np.resize(pixels[name], one.shape).astype(one.dtype)
+                for name, one in spec.items()
+            }
+        )
+    return buffer
+
+
 def frames():
     buffer = FrameBuffer()
     return buffer, tf.Variable(buffer.compress(sliding(0)))
@@ -89,6 +108,15 @@ def test_colour_images_open_whole(tmp_path):
             check(buffer)
             assert_same(everything(buffer), everything(colour_example()))
             assert buffer._core.layout.frames_argument() == {"judged": None, "said": (0, 4)}
+
+
+def test_pictures_open_whole():
+    buffer = ReplayBuffer.load(FIXTURES / "format_2" / "pictures.replay")
+    check(buffer)
+    assert_same(everything(buffer), everything(picture_example()))
+    assert {codec.name for codec in buffer._core._state.store.frames._tables.codecs} >= {
+        *WITH_BOOKS
+    }
 
 
 def test_the_first_format_goes_on_in_colour():
@@ -127,5 +155,6 @@ if __name__ == "__main__":
     target.mkdir()
     example().save(target / "buffer.replay")
     colour_example().save(target / "colour.replay")
+    picture_example().save(target / "pictures.replay")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
     tf.train.Checkpoint(**saved).write(str(target / "ckpt"))

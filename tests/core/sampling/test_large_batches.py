@@ -1,0 +1,36 @@
+"""Batches that several threads build, in memory that is used again."""
+
+import numpy as np
+import pytest
+
+from replay_tf import ReplayBuffer, Window
+from replay_tf.core.support.cores import MOST_CORES, helpers
+from tests.helpers import assert_same, filled, spec_like
+
+
+@pytest.fixture(scope="module")
+def steps(colour_screens):
+    return np.stack(colour_screens[:60])
+
+
+@pytest.fixture
+def buffer(steps):
+    return filled(ReplayBuffer(spec_like(steps[0]), 99, seed=0), steps)
+
+
+def test_more_threads_than_cores_build_exact_batches(buffer, steps, monkeypatch):
+    monkeypatch.setattr(helpers, "most", MOST_CORES - 1)
+    for size in (1, 2, 9, 100) * 10:
+        items, info = buffer.sample(size, Window(3))
+        assert_same(items, steps[np.add.outer(info.keys, range(3))])
+    assert helpers._started == MOST_CORES - 1
+
+
+def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, monkeypatch):
+    monkeypatch.setattr(helpers, "most", 0)  # A late one would hold a slab for a moment more.
+    size = (5 << 20) // steps[0].nbytes
+    addresses = [buffer.sample(size)[0].ctypes.data for _ in range(5)]
+    assert len(set(addresses[1:])) == 1 and len(buffer._core.plan(None).slabs._pools) == 1
+    held = [(items[3:], info.keys[3:]) for items, info in (buffer.sample(size) for _ in range(5))]
+    for items, keys in held:
+        assert_same(items, steps[keys])
