@@ -14,7 +14,7 @@ from replay_tf.benchmarks.workloads import CHANNEL_FIRST
 from replay_tf.core.errors import ReplayError
 
 COLOUR = "Colour"
-STEPS = 10_000
+_STEPS, _QUICK_STEPS = 10_000, 5_000
 
 
 def colour(options: Options, report: Report) -> None:
@@ -43,9 +43,13 @@ def colour(options: Options, report: Report) -> None:
             report.at_least(f"{name}, worst workload", min(row[column] for row in rows), 0.4)
 
 
+def most_steps(options: Options) -> int:
+    return options.scaled(_QUICK_STEPS if options.quick else _STEPS)
+
+
 def runnable(options: Options, report: Report) -> Iterator[tuple[str, str, int]]:
     """The label, name and steps of each that can run here."""
-    steps = options.scaled(STEPS)
+    steps = most_steps(options)
     for name in SIMULATORS:
         if _is_recorded(name, steps, options, report):
             layouts = (name, name + CHANNEL_FIRST) if name == WALKER else (name,)

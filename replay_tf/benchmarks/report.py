@@ -19,7 +19,7 @@ class Options:
     games: tuple[str, ...] = GAMES
     scale: float = 1.0  # Of every count of steps or trials. The targets are stated for 1.
     reverb: bool = False
-    quick: bool = False  # One peer, and no long runs.
+    quick: bool = False  # One peer, and fewer steps and turns.
     clips: tuple[Clip, ...] = ()
 
     def scaled(self, count: int, least: int = 300) -> int:

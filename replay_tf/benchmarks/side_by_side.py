@@ -17,7 +17,7 @@ from replay_tf.core.errors import ReplayError
 MEAN = "geometric mean"
 RESIDENT, PNG, OVER_PNG = "resident B/step", "PNG B/step", "resident over PNG"
 UNCOMPRESSED = "observation B"
-_REPEATS = 7
+_REPEATS, _QUICK_REPEATS = 7, 5
 
 
 def titles(kind: str) -> tuple[str, str]:
@@ -42,7 +42,7 @@ def speed(
     saves: bool = False,
     extras: bool = False,
 ) -> dict:
-    repeats = min(options.scaled(10 * _REPEATS, 1), _REPEATS)
+    repeats = min(options.scaled(10 * _REPEATS, 1), _QUICK_REPEATS if options.quick else _REPEATS)
     arguments = (peers, name, options.folder, steps, repeats, saves, extras)
     results = isolated(trials.speed, *arguments, loopback_only=REVERB in peers)
     if not results[OURS]["exact"]:

@@ -56,7 +56,7 @@ def run(
 ) -> Report:
     """Writes results.json and chart.png to `output`, anew after each suite."""
     with tempfile.TemporaryDirectory() as scratch:
-        most = options.scaled(colour.STEPS)
+        most = colour.most_steps(options)
         own = tuple(
             clips.prepare(path, video_size, most, Path(scratch, f"{number}{clips.SUFFIX}"))
             for number, path in enumerate(clip_paths)
