@@ -14,6 +14,7 @@ from replay_tf.core.errors import ClosedError
 from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import Leaf
+from replay_tf.tf.thread_states import keep_thread_state
 
 _Function = TypeVar("_Function", bound=Callable)
 
@@ -77,6 +78,7 @@ def call_op(
     @unconverted
     def callback(*arrays: np.ndarray) -> Sequence:
         calls.running.append(None)
+        keep_thread_state()
         try:
             owner = reference()
             if owner is None:

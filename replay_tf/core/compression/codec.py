@@ -59,6 +59,7 @@ class Codec:
     # A static method `decode(payload, book, frame, size)`, which is compiled and runs without the
     # GIL. It fills `size` bytes. Each array ends in SLACK spare bytes. Without it, `decompress`.
     decode: Any = None
+    spills = True  # Whether `decode` may write to the frame's spare bytes.
 
     def __init_subclass__(cls) -> None:
         if cls.decode and cls.is_sound is Codec.is_sound:

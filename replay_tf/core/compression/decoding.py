@@ -27,25 +27,18 @@ class Rebuilder:
         self._scratch_bytes = len(slot_sizes) * memory.padded(largest_frame + SLACK)
         self._idle: list[tuple[np.ndarray, ...]] = []
 
-    def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: list[int]) -> None:
+    def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: np.ndarray) -> None:
         """Fills each target's output, which is at its offset in `slab`."""
         sources, table = frames.sources, frames.table
         table = codec_table(frames.codecs) if table is None else table
         owners: list = [frames]  # A helper may outlast an interrupted caller.
         if not (frames.is_compiled or table["decoder"][1:].all()):
             owners.append(self._decompress(sources := sources.copy(), frames, table))
-        arguments = sources, table, self._targets, slab, np.array(offsets), np.zeros(2, np.int64)
+        arguments = sources, table, self._targets, slab, offsets, np.zeros(2, np.int64)
         wanted = min(len(slab) // _BYTES_FOR_A_HELPER, len(sources) - 1)
-        jobs = (
-            helpers.offer(functools.partial(self._work, arguments, owners, 0), wanted)
-            if wanted > 0
-            else ()
-        )
+        job = helpers.offer(functools.partial(self._work, arguments, owners, 0), wanted)
         is_built = self._work(arguments, owners, _SPINS)
-        for job in jobs:
-            job.cancel()
-        for job in () if is_built else jobs:
-            job.wait()
+        job.finish(wait=not is_built)
 
     def _work(self, arguments: tuple, _owners: Any, spins: int) -> bool:
         try:
@@ -53,7 +46,8 @@ class Rebuilder:
         except IndexError:
             size, slots = self._scratch_bytes, len(self._sizes)
             space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
-            scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
+            held, planes = np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
+            scratch = space, held, planes, memory.lazy_zeros(stacks.LARGEST_STREAMED_STACK)
         is_built = stacks.rebuild(*arguments, spins, *scratch)
         self._idle.append(scratch)
         return is_built
@@ -83,5 +77,5 @@ def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     for start in range(0, len(frames.sources), step):
         sources = frames.sources[start : start + step].reshape(-1, 1, 1)
         decoded = np.empty(len(sources) * size, np.uint8)
-        rebuilder.rebuild(frames._replace(sources=sources), decoded, [0])
+        rebuilder.rebuild(frames._replace(sources=sources), decoded, np.zeros(1, np.int64))
         yield decoded.reshape(-1, size)

@@ -18,6 +18,7 @@ _encoder = functools.cache(differences.encoder)
 class _Differences(Codec):
     book: Book
     kind: int
+    spills = False
 
     def __init__(self, book: Book) -> None:
         self.book = book

@@ -70,7 +70,13 @@ class Payloads(NamedTuple):
 def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
     """The codecs as kernels take them."""
     rows = [
-        (DECODERS.address_of(codec.decode), codec.book.address if codec.book else 0, 0, 0)
+        (
+            DECODERS.address_of(codec.decode),
+            codec.book.address if codec.book else 0,
+            codec.spills,
+            0,
+            0,
+        )
         for codec in codecs
     ]
     return np.array(rows, CODEC)

@@ -37,6 +37,10 @@ TARGET = record(
 
 HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
 
+# The cache cannot hold a larger batch and the one before it, so it is written past the cache.
+_SMALLEST_STREAMED = 1 << 23
+LARGEST_STREAMED_STACK = 1 << 18
+
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
 _decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
@@ -107,6 +111,23 @@ def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, weaver: i
 
 
 @subroutine
+def _decode_into(frame: Any, size: int, source: Any, codec: Any) -> None:
+    payload = bytes_at(source.address, source.length + SLACK)
+    _decode(codec.decoder, (payload, bytes_at(codec.book, MAX_BOOK_BYTES + SLACK), frame, size))
+
+
+@subroutine
+def _stream(address: int, source: Any) -> None:
+    """Copies without first fetching the target's old bytes, and without filling the cache."""
+    target, head = bytes_at(address, len(source)), min(-address % LINE, len(source))
+    tail = len(source) - (len(source) - head) % LINE
+    vectors.copy_bytes(target, 0, source, 0, head)
+    for at in range(head, tail, LINE):
+        vectors.stream_line(target, at, source, at)
+    vectors.copy_bytes(target, tail, source, tail, len(source) - tail)
+
+
+@subroutine
 def _decoded(
     source: Any, codecs: Any, size: int, scratch: Any, held: Any, places: int, now: int
 ) -> int:
@@ -128,9 +149,7 @@ def _decoded(
     if held[place].tag != tag:
         held[place].tag = tag
         if address:
-            codec, payload = codecs[source.codec], bytes_at(address, source.length + SLACK)
-            book = bytes_at(codec.book, MAX_BOOK_BYTES + SLACK)
-            _decode(codec.decoder, (payload, book, frame, size))
+            _decode_into(frame, size, source, codecs[source.codec])
         else:
             frame[:size] = 0
     return address_of(frame)
@@ -156,6 +175,7 @@ def rebuild(
     scratch: np.ndarray,
     held: np.ndarray,
     planes: np.ndarray,
+    woven: np.ndarray,
 ) -> bool:
     """Builds the stacks of sources[sample, time, slot], each target's at its offset in `slab`.
 
@@ -183,13 +203,27 @@ def rebuild(
                 if channels > 1:  # Fewer places keep the larger frames in the processor's cache.
                     count, size, places = count // channels, size * channels, places // channels
                     weaver = target.image_weaver if channels == target.channels else 0
+                start = address_of(slab) + offset + (sample * target.times + row) * count * size
+                is_streamed = len(slab) >= _SMALLEST_STREAMED and count * size <= len(woven)
+                if count == 1 and own[first].codec != RAW and not is_streamed:
+                    # What spills may fall only on this sample's later frames, which come next.
+                    codec, room = codecs[own[first].codec], (target.times - row) * size
+                    if room >= size + SLACK * codec.spills:
+                        _decode_into(bytes_at(start, room), size, own[first], codec)
+                        continue
                 for plane in range(count):
                     now += 1
                     source = own[first + plane * channels]
                     planes[plane] = _decoded(source, codecs, size, scratch, held, places, now)
-                start = address_of(slab) + offset + (sample * target.times + row) * count * size
-                stack = bytes_at(start, count * size)
-                _weave(stack, planes, count, size, target.piece * channels, weaver)
+                piece = target.piece * channels
+                if not is_streamed:
+                    _weave(bytes_at(start, count * size), planes, count, size, piece, weaver)
+                elif count == 1 or piece == size:
+                    for plane in range(count):
+                        _stream(start + plane * size, bytes_at(planes[plane], size))
+                else:
+                    _weave(woven[: count * size], planes, count, size, piece, weaver)
+                    _stream(start, woven[: count * size])
     vectors.fetch_and_add(built, own_samples)
     for _ in range(spins):  # noqa: SIM110
         if vectors.fetch_and_add(built, 0) == len(sources):

@@ -112,6 +112,19 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -
 
 
 @intrinsic
+def stream_line(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Copies a LINE to an aligned place, past the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        access = Access(context, builder, signature.args, arguments)
+        line = access.load(2, LINE)
+        store = builder.store(line, access.pointer(0, line.type, LINE), align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(target, types.int64, source, types.int64), emit
+
+
+@intrinsic
 def equal_lanes(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
     """A mask with bit i set where byte i of the next LANES is the same on both sides."""
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,13 @@ from replay_tf.core.support import limits, memory
 
 _ALL = slice(None)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
+
+
+class _SlabShape(NamedTuple):
+    samples: int
+    size: int
+    arrays: list[tuple]  # Each one's number in the batch, shape, dtype and offset.
+    offsets: np.ndarray
 
 
 class BatchPlan:
@@ -61,7 +68,7 @@ class BatchPlan:
             elif leaf.is_column:
                 self._columns.append((number, leaf.field, (_ALL, _ALL if time is None else time)))
             else:
-                self._stacks.append((number, spec.shape, spec.dtype, spec.nbytes))
+                self._stacks.append((number, spec))
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
@@ -70,6 +77,7 @@ class BatchPlan:
                 )
         sizes = (leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
         self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max(sizes, default=0))
+        self._latest_slab = self._slab_shape(0)
 
     def checked_size(self, batch_size: Any, least: int = 1) -> int:
         count = limits.whole_number("batch_size", batch_size, least, limits.MAX_BATCH_BYTES)
@@ -93,14 +101,22 @@ class BatchPlan:
         for number, compute in self._computed:
             arrays[number] = compute(selection)
         if self._stacks:
-            count, offsets = len(rows), [0]
-            for *_, size in self._stacks:
-                offsets.append(offsets[-1] + memory.padded(count * size))
-            slab = allocate(offsets.pop())
-            for (number, shape, dtype, _), offset in zip(self._stacks, offsets):
-                arrays[number] = np.ndarray((count, *shape), dtype, slab, offset)
-            self._rebuilder.rebuild(selection.frames, slab, offsets)
+            if (shape := self._latest_slab).samples != len(rows):
+                shape = self._latest_slab = self._slab_shape(len(rows))
+            slab = allocate(shape.size)
+            for number, array_shape, dtype, offset in shape.arrays:
+                arrays[number] = np.ndarray(array_shape, dtype, slab, offset)
+            self._rebuilder.rebuild(selection.frames, slab, shape.offsets)
         return [*arrays, selection.keys, selection.probabilities.astype(np.float32), weights]
+
+    def _slab_shape(self, count: int) -> _SlabShape:
+        arrays, size = [], 0
+        for number, spec in self._stacks:
+            arrays.append((number, (count, *spec.shape), spec.dtype, size))
+            size += memory.padded(count * spec.nbytes)
+        return _SlabShape(
+            count, size, arrays, np.array([offset for *_, offset in arrays], np.int64)
+        )
 
 
 def planner(layout: Layout, prioritized: bool) -> Callable[[View | None], BatchPlan]:

@@ -97,10 +97,11 @@ def importance_weights(
     sampler: Sampler, probabilities: np.ndarray, batches_drawn: int
 ) -> np.ndarray:
     """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
-    if isinstance(sampler, Uniform):
-        return np.ones(len(probabilities), np.float32)
     weights = np.empty(len(probabilities), np.float32)
-    _weigh(probabilities, sampler._beta_at(batches_drawn), weights)
+    if isinstance(sampler, Uniform):
+        weights.fill(1)
+    else:
+        _weigh(probabilities, sampler._beta_at(batches_drawn), weights)
     return weights
 
 

@@ -29,12 +29,18 @@ class SlabPool:
 
     def __call__(self, size: int) -> np.ndarray:
         with self._lock:
-            idle = [at for at, (_, lease) in enumerate(self._leases) if lease() is None]
+            leases = self._leases
             # The one used last is the likeliest to be in the cache still.
-            slab = self._leases.pop(idle[-1])[0] if idle else memory.huge_paged(size)
+            for at in range(len(leases) - 1, -1, -1):
+                if leases[at][1]() is None:
+                    slab = leases.pop(at)[0]
+                    break
+            else:
+                slab = memory.huge_paged(size)
+                del leases[: 1 - self._kept]
             # An array made from a memoryview is the base of every view of it, so it outlives them.
             lent = np.frombuffer(slab.data, np.uint8)
-            self._leases = [*self._leases[1 - self._kept :], (slab, weakref.ref(lent))]
+            leases.append((slab, weakref.ref(lent)))
             return lent
 
 

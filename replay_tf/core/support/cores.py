@@ -4,7 +4,6 @@ Executors and `Thread.start` take locks in Python code, where a Ctrl-C can leave
 """
 
 import _thread
-import contextlib
 import os
 import queue
 import threading
@@ -18,29 +17,28 @@ def usable_cores() -> int:
 
 
 class Job:
-    """One thread's part in some work, which is left out if that is over before it begins."""
+    """Work that helpers join in, unless it is over by the time they are free."""
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = work
-        self._lock = threading.Lock()
+        self._under_way: list[threading.Lock] = []  # Each helper holds one while it works.
         self._error: Exception | None = None
 
     def run(self) -> None:
-        with self._lock:
+        with (lock := threading.Lock()):
+            self._under_way.append(lock)
             try:
                 if work := self._work:
                     work()
             except Exception as error:
                 self._error = error
 
-    def cancel(self) -> None:
+    def finish(self, *, wait: bool) -> None:
         self._work = None
-
-    def wait(self) -> None:
-        """After `cancel`."""
-        with self._lock:
-            if self._error:
-                raise self._error
+        for lock in self._under_way if wait else ():
+            with lock:
+                if self._error:
+                    raise self._error
 
 
 class _Helpers:
@@ -55,16 +53,18 @@ class _Helpers:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self.most, self._started = min(usable_cores(), MOST_CORES) - 1, 0
 
-    def offer(self, work: Callable[[], object], count: int) -> list[Job]:
+    def offer(self, work: Callable[[], object], count: int) -> Job:
         """Has up to `count` threads call `work`, as soon as they are free."""
-        jobs = [Job(work) for _ in range(min(count, self.most))]
-        with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
-            while self._started < len(jobs):
-                _thread.start_new_thread(self._serve, ())
+        job = Job(work)
+        for number in range(min(count, self.most)):
+            if number >= self._started:
+                try:
+                    _thread.start_new_thread(self._serve, ())
+                except RuntimeError:  # The interpreter is shutting down.
+                    break
                 self._started += 1
-            for job in jobs:
-                self._jobs.put(job)
-        return jobs
+            self._jobs.put(job)
+        return job
 
     def _serve(self) -> None:
         while True:
