@@ -9,13 +9,15 @@ import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.stacks import RAW, TARGET
+from replay_tf.core.kernels.stacks import RAW, TARGET, target_of
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 from replay_tf.core.support.cores import helpers
 
 _BYTES_FOR_A_HELPER = 1 << 19  # Fewer are built in the time that it takes to wake.
 _SPINS = 1 << 16  # Some 100 µs, in which helpers mostly finish. To sleep and wake takes as long.
+# The cache cannot hold a larger batch and the one before it, so it is written past the cache.
+_SMALLEST_STREAMED = 1 << 23
 _PORTION_BYTES = 1 << 21
 
 
@@ -23,7 +25,12 @@ class Rebuilder:
     """Builds the TARGETs' stacks from frames[sample, time, slot] of these sizes. Thread-safe."""
 
     def __init__(self, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int) -> None:
-        self._sizes, self._targets = slot_sizes, np.array(targets, TARGET)
+        """Each of `targets` is the arguments of `target_of`, but for the last."""
+        self._sizes = slot_sizes
+        self._targets = functools.cache(
+            lambda is_streamed: np.array([target_of(*one, is_streamed) for one in targets], TARGET)
+        )
+        self._targets(False)
         self._scratch_bytes = len(slot_sizes) * memory.padded(largest_frame + SLACK)
         self._idle: list[tuple[np.ndarray, ...]] = []
 
@@ -34,7 +41,8 @@ class Rebuilder:
         owners: list = [frames]  # A helper may outlast an interrupted caller.
         if not (frames.is_compiled or table["decoder"][1:].all()):
             owners.append(self._decompress(sources := sources.copy(), frames, table))
-        arguments = sources, table, self._targets, slab, offsets, np.zeros(2, np.int64)
+        targets = self._targets(len(slab) >= _SMALLEST_STREAMED)
+        arguments = sources, table, targets, slab, offsets, np.zeros(2, np.int64)
         wanted = min(len(slab) // _BYTES_FOR_A_HELPER, len(sources) - 1)
         job = helpers.offer(functools.partial(self._work, arguments, owners, 0), wanted)
         is_built = self._work(arguments, owners, _SPINS)
@@ -46,8 +54,7 @@ class Rebuilder:
         except IndexError:
             size, slots = self._scratch_bytes, len(self._sizes)
             space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
-            held, planes = np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
-            scratch = space, held, planes, memory.lazy_zeros(stacks.LARGEST_STREAMED_STACK)
+            scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
         is_built = stacks.rebuild(*arguments, spins, *scratch)
         self._idle.append(scratch)
         return is_built
@@ -72,7 +79,7 @@ class Rebuilder:
 
 def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     """A list of frames of one size, as [frame, byte] arrays in turn."""
-    rebuilder = Rebuilder(np.array([size]), [stacks.target_of(0, 1, 0, 1, size, size, 1)], size)
+    rebuilder = Rebuilder(np.array([size]), [(0, 1, 0, 1, size, size, 1)], size)
     step = max(_PORTION_BYTES // size, 1)
     for start in range(0, len(frames.sources), step):
         sources = frames.sources[start : start + step].reshape(-1, 1, 1)

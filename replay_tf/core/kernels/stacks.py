@@ -33,13 +33,10 @@ TARGET = record(
     weaver="i8",  # The address of the vector code for slices, or 0.
     channels="i8",
     image_weaver="i8",  # The same for images of so many channels. Others are woven slowly.
+    is_streamed="i8",  # Its stacks are written past the cache.
 )
 
 HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
-
-# The cache cannot hold a larger batch and the one before it, so it is written past the cache.
-_SMALLEST_STREAMED = 1 << 23
-LARGEST_STREAMED_STACK = 1 << 18
 
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
@@ -47,12 +44,30 @@ _decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
 
 
 def target_of(
-    first_time: int, times: int, first_slot: int, count: int, size: int, piece: int, channels: int
+    first_time: int,
+    times: int,
+    first_slot: int,
+    count: int,
+    size: int,
+    piece: int,
+    channels: int,
+    is_streamed: bool,
 ) -> tuple:
     """A TARGET, whose vector code this compiles."""
-    of_slices = weaving.weaver(count, size, piece)
-    of_images = weaving.weaver(count // channels, size * channels, piece * channels)
-    return first_time, times, first_slot, count, size, piece, of_slices, channels, of_images
+    of_slices = weaving.weaver(count, size, piece, is_streamed)
+    of_images = weaving.weaver(count // channels, size * channels, piece * channels, is_streamed)
+    return (
+        first_time,
+        times,
+        first_slot,
+        count,
+        size,
+        piece,
+        of_slices,
+        channels,
+        of_images,
+        is_streamed,
+    )
 
 
 def frame_sizes(sources: np.ndarray, slot_sizes: np.ndarray) -> np.ndarray:
@@ -118,7 +133,6 @@ def _decode_into(frame: Any, size: int, source: Any, codec: Any) -> None:
 
 @subroutine
 def _stream(address: int, source: Any) -> None:
-    """Copies without first fetching the target's old bytes, and without filling the cache."""
     target, head = bytes_at(address, len(source)), min(-address % LINE, len(source))
     tail = len(source) - (len(source) - head) % LINE
     vectors.copy_bytes(target, 0, source, 0, head)
@@ -175,7 +189,6 @@ def rebuild(
     scratch: np.ndarray,
     held: np.ndarray,
     planes: np.ndarray,
-    woven: np.ndarray,
 ) -> bool:
     """Builds the stacks of sources[sample, time, slot], each target's at its offset in `slab`.
 
@@ -204,8 +217,7 @@ def rebuild(
                     count, size, places = count // channels, size * channels, places // channels
                     weaver = target.image_weaver if channels == target.channels else 0
                 start = address_of(slab) + offset + (sample * target.times + row) * count * size
-                is_streamed = len(slab) >= _SMALLEST_STREAMED and count * size <= len(woven)
-                if count == 1 and own[first].codec != RAW and not is_streamed:
+                if count == 1 and own[first].codec != RAW and not target.is_streamed:
                     # What spills may fall only on this sample's later frames, which come next.
                     codec, room = codecs[own[first].codec], (target.times - row) * size
                     if room >= size + SLACK * codec.spills:
@@ -216,14 +228,11 @@ def rebuild(
                     source = own[first + plane * channels]
                     planes[plane] = _decoded(source, codecs, size, scratch, held, places, now)
                 piece = target.piece * channels
-                if not is_streamed:
-                    _weave(bytes_at(start, count * size), planes, count, size, piece, weaver)
-                elif count == 1 or piece == size:
+                if target.is_streamed and (count == 1 or piece == size):
                     for plane in range(count):
                         _stream(start + plane * size, bytes_at(planes[plane], size))
                 else:
-                    _weave(woven[: count * size], planes, count, size, piece, weaver)
-                    _stream(start, woven[: count * size])
+                    _weave(bytes_at(start, count * size), planes, count, size, piece, weaver)
     vectors.fetch_and_add(built, own_samples)
     for _ in range(spins):  # noqa: SIM110
         if vectors.fetch_and_add(built, 0) == len(sources):

@@ -111,6 +111,12 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -
     return types.void(target, types.int64, source, types.int64, types.int64), emit
 
 
+def store_past_cache(builder: Any, vector: Any, pointer: Any) -> None:
+    """Emits a store of bytes to a multiple of their count. It does not fetch what was there."""
+    store = builder.store(vector, pointer, align=vector.type.count)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
 @intrinsic
 def stream_line(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
     """Copies a LINE to an aligned place, past the cache."""
@@ -118,8 +124,7 @@ def stream_line(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         access = Access(context, builder, signature.args, arguments)
         line = access.load(2, LINE)
-        store = builder.store(line, access.pointer(0, line.type, LINE), align=LINE)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        store_past_cache(builder, line, access.pointer(0, line.type, LINE))
 
     return types.void(target, types.int64, source, types.int64), emit
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import Kernel, nogil_kernel
-from replay_tf.core.kernels.vectors import BYTES, IS_CHECKED, LANES
+from replay_tf.core.kernels.vectors import BYTES, IS_CHECKED, LANES, store_past_cache
 
 # Takes a stack to fill, its frames' addresses, and the size of each.
 WEAVERS = Callbacks(types.void(BYTES, types.int64[::1], types.int64))
@@ -29,9 +29,14 @@ _Byte = tuple[int, int]  # Which input a byte comes from, and where it lies in t
 _Load = Callable[[int, int, int], Any]  # Emits a load from an input, at an offset, of a width.
 
 
-def weaver(count: int, size: int, piece: int) -> int:
-    """The address of one of the WEAVERS, or 0 if vectors do not suit such a stack."""
-    return WEAVERS.address_of(_weaver(count, piece)) if _suits(count, size, piece) else 0
+def weaver(count: int, size: int, piece: int, is_streamed: bool = False) -> int:
+    """The address of one of the WEAVERS, or 0 if vectors do not suit such a stack.
+
+    Streamed stacks lie end to end from an aligned address, and may be written past the cache.
+    """
+    if not _suits(count, size, piece):
+        return 0
+    return WEAVERS.address_of(_weaver(count, piece, is_streamed and count * size % _HALF == 0))
 
 
 def splitter(count: int, size: int, piece: int) -> Kernel | None:
@@ -46,16 +51,16 @@ def _suits(count: int, size: int, piece: int) -> bool:
 
 
 @functools.cache
-def _weaver(count: int, piece: int) -> Kernel:
+def _weaver(count: int, piece: int, is_streamed: bool) -> Kernel:
     block = math.lcm(piece, LANES)
 
     def weave(stack: Any, frames: Any, size: int) -> None:
         sources = _addresses(frames, count)
         for at in range(0, size - block, block):
-            _weave_block(stack, at * count, sources, at, size, piece)
-        _weave_block(stack, (size - block) * count, sources, size - block, size, piece)
+            _weave_block(stack, at * count, sources, at, size, piece, is_streamed)
+        _weave_block(stack, (size - block) * count, sources, size - block, size, piece, is_streamed)
 
-    weave.__qualname__ = f"weave_{count}_by_{piece}"
+    weave.__qualname__ = f"weave_{count}_by_{piece}" + "_streamed" * is_streamed
     return weave
 
 
@@ -87,9 +92,12 @@ def _addresses(_: Any, array: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _weave_block(_: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any) -> Any:
+def _weave_block(
+    _: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any, is_streamed: Any
+) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        output = _Block.in_array(context, builder, *arguments[:2])
+        kind = _StreamedBlock if is_streamed.literal_value else _Block
+        output = kind.in_array(context, builder, *arguments[:2])
         inputs = [
             _Block(context, builder, builder.inttoptr(address, _I8.as_pointer()), *arguments[3:5])
             for address in cgutils.unpack_tuple(builder, arguments[2])
@@ -101,7 +109,9 @@ def _weave_block(_: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, p
             order = _woven_order(len(inputs), piece.literal_value)
             output.fill(inputs, len(order) // len(inputs), order)
 
-    return types.void(stack, types.int64, frames, types.int64, types.int64, piece), emit
+    return types.void(
+        stack, types.int64, frames, types.int64, types.int64, piece, is_streamed
+    ), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -157,6 +167,17 @@ class _Block:
             for index in (at, builder.add(at, _I64(kind.count - 1))):
                 cgutils.do_boundscheck(self._context, builder, index, self._size)
         return builder.bitcast(builder.gep(self._data, [at]), kind.as_pointer())
+
+
+class _StreamedBlock(_Block):
+    def store(self, offset: int, vector: Any) -> None:
+        # As words, or LLVM joins the shuffle and the store into a store of its own.
+        builder, count = self._builder, vector.type.count // 8
+        words = builder.bitcast(vector, ir.VectorType(_I64, count))
+        for at in range(0, count, _HALF // 8):
+            part = _shuffled(builder, words, words, range(at, at + _HALF // 8))
+            half = builder.bitcast(part, ir.VectorType(_I8, _HALF))
+            store_past_cache(builder, half, self._pointer(offset + 8 * at, half.type))
 
 
 def _shuffled(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_tf.core.compression.decoding import Rebuilder
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.stacks import SOURCE, target_of
+from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
 from replay_tf.core.sampling.samplers import Sampler, importance_weights
 from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, fresh_slab
@@ -72,9 +72,7 @@ class BatchPlan:
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
-                targets.append(
-                    target_of(first, rules.width if time is None else 1, *frames, leaf.channels)
-                )
+                targets.append((first, rules.width if time is None else 1, *frames, leaf.channels))
         sizes = (leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
         self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max(sizes, default=0))
         self._latest_slab = self._slab_shape(0)

@@ -34,3 +34,11 @@ def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, m
     held = [(items[3:], info.keys[3:]) for items, info in (buffer.sample(size) for _ in range(5))]
     for items, keys in held:
         assert_same(items, steps[keys])
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (84, 84, 9), (9, 83, 85), (83, 85, 3), (41, 43, 6)])
+def test_batches_that_are_written_past_the_cache_are_exact_at_any_alignment(steps, shape):
+    stacks = np.stack([np.resize(step, shape) for step in steps])
+    buffer = filled(ReplayBuffer(spec_like(stacks[0]), 99), stacks)
+    items, info = buffer.sample((9 << 20) // stacks[:2].nbytes, Window(2))
+    assert_same(items, stacks[np.add.outer(info.keys, range(2))])
