@@ -23,6 +23,7 @@ from replay_tf.core.kernels.rows import BLANK, CARRIED, TOP_PRIORITY, count_stag
 from replay_tf.core.options import Options
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
 from replay_tf.core.store.colour import ColourJudge
+from replay_tf.core.store.frame_index import salts
 from replay_tf.core.store.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import MALFORMED, as_bytes
@@ -158,4 +159,4 @@ class ChunkDecoder:
             raise ValueError("a row's slots do not fit its frames")
         if not all(frames.at(own).is_sound(size) for own, size in frames.groups(counted[1])):
             raise ValueError("a payload does not fit its frame")
-        return steps
+        return steps._replace(digests=steps.digests ^ salts(counted[1]))

@@ -16,7 +16,7 @@ from replay_tf.core.limiter import Pace, Throttle
 from replay_tf.core.options import Options
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.slabs import Allocate, SlabPool
+from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.state import State
@@ -40,6 +40,7 @@ class Buffer(StepSink, BatchSource):
     def __init__(self, options: Options, allocator: PageAllocator | None = None) -> None:
         self.options, self.layout = options, options.layout
         self.plan = planner(self.layout, options.is_prioritized)
+        self._slabs = RecurringSlabs()
         self._allocator = allocator or PageAllocator()
         self._throttle: Throttle | None = None
         if options.rate_limiter is not None:
@@ -112,7 +113,7 @@ class Buffer(StepSink, BatchSource):
                 self.await_batch(plan, count)
         try:
             selection = self._with_tables(self._draw, plan, count)
-            return plan.build(selection, self.options.sampler, allocate or plan.slabs)
+            return plan.build(selection, self.options.sampler, allocate or self._slabs)
         except BaseException:
             if self._throttle:
                 self._throttle.settle(unused_samples=count)
@@ -236,12 +237,14 @@ class Buffer(StepSink, BatchSource):
             new = State(self.options, store, old.random)
             new.counters = dict(old.counters)
             self._replace(new, dataclasses.replace(self._pace(), inserts=0, samples=0))
+        self._slabs.release()
         self.wake()
 
     def close(self, failure: BaseException | None = None) -> None:
         """Ends adding and sampling. With a `failure`, those raise it from now on."""
         self._failure = self._failure or failure
         self._is_closed = True
+        self._slabs.release()
         if self._throttle:
             self._throttle.close()
 

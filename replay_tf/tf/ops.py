@@ -78,8 +78,8 @@ def call_op(
     @unconverted
     def callback(*arrays: np.ndarray) -> Sequence:
         calls.running.append(None)
-        keep_thread_state()
         try:
+            keep_thread_state()
             owner = reference()
             if owner is None:
                 raise ClosedError("the buffer has been deleted; keep a reference to it")

@@ -8,8 +8,9 @@ import collections
 import ctypes
 import threading
 
-# A state that is kept outlives its thread, at some 20 KB. So only busy threads keep theirs.
-_CALLS_BEFORE_KEEPING, _MOST_KEPT = 16, 256
+# A kept state outlives its thread, at some 20 KB. So only busy threads keep theirs, and the more
+# have done so, the busier the next must be: a billion calls keep no more than 2,300.
+_CALLS_BEFORE_KEEPING = 16
 _MOST_COUNTED = 4096
 
 
@@ -23,12 +24,12 @@ _kept: list[int] = []
 
 
 def keep_thread_state() -> None:
-    if _local.is_kept or len(_kept) >= _MOST_KEPT:
+    if _local.is_kept:
         return
     if len(_calls) > _MOST_COUNTED:
         _calls.clear()
     _calls[thread := threading.get_native_id()] += 1
-    if _calls[thread] > _CALLS_BEFORE_KEEPING:
+    if _calls[thread] > _CALLS_BEFORE_KEEPING + len(_kept) ** 2 // 4:
         ctypes.pythonapi.PyGILState_Ensure()  # Never released, so its count never falls to 0.
         _local.is_kept = True
         _kept.append(thread)

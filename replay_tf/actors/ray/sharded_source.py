@@ -19,7 +19,7 @@ from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.options import Options, require_same
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.slabs import Allocate, SlabPool
+from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.snapshots.buffers import SHARDED_KIND
 from replay_tf.core.stats import Stats
@@ -43,6 +43,7 @@ class ShardedSource(BatchSource):
     def __init__(self, options: Options, shards: int, timeout: float, ray_options: dict) -> None:
         self.options, self.layout, self._portable = options, options.layout, options.portable()
         self.plan = planner(self.layout, options.is_prioritized)
+        self._slabs = RecurringSlabs()
         self._random = samplers.seeded_random(options.seed)
         self._lock = threading.RLock()
         self._epoch = 0  # Batches in flight from before a clear or a restore are dropped.
@@ -75,7 +76,7 @@ class ShardedSource(BatchSource):
         for _ in range(len(self.shards) + 2):  # Each failure takes a shard out of the draw.
             selection, _ = self.collect(self.request(plan, count, self.masses(plan)))
             if selection:
-                return plan.build(selection, self.options.sampler, allocate or plan.slabs)
+                return plan.build(selection, self.options.sampler, allocate or self._slabs)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod
@@ -150,6 +151,7 @@ class ShardedSource(BatchSource):
         return Stats.total(parts, self.options.capacity, self.options.num_streams)
 
     def clear(self) -> None:
+        self._slabs.release()
         with self._lock:
             self._forget()
             self._await([shard.clear() for shard in self.shards])
@@ -188,6 +190,7 @@ class ShardedSource(BatchSource):
 
     def close(self) -> None:
         self._is_closed = True
+        self._slabs.release()
         for shard in self.shards:
             shard.close()
 

@@ -30,6 +30,10 @@ class _Backoff:
         self._patience, self._goodwill = patience, goodwill
         self._failures = self._skips = 0
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failures > self._patience
+
     def is_due(self) -> bool:
         self._skips -= 1
         return self._skips < 0
@@ -77,9 +81,13 @@ class AutoEncoder:
     def _with_book(self, frame: StagedFrame) -> Encoded | None:
         if (writer := self.writer) is None:
             return self._open_book(frame)
-        encoded, is_full = self._as_runs(writer, frame), writer.is_full
-        if not is_full and (writer.wants(encoded[1]) if encoded else self._is_rescue_due()):
-            return self._as_reference(writer, frame)
+        tries_runs, is_full = self._runs.is_due(), writer.is_full
+        if not tries_runs and (not self._predictor or self._differences.is_failing):
+            encoded = None  # Noise, which references would not help.
+        else:
+            encoded = self._as_runs(writer, frame) if tries_runs else None
+            if not is_full and (writer.wants(encoded[1]) if encoded else self._is_rescue_due()):
+                return self._as_reference(writer, frame)
         encoded = encoded or self._as_differences(writer, frame)
         cost = encoded[1] if encoded else frame.size
         if not self._searches_frames:
@@ -88,8 +96,6 @@ class AutoEncoder:
         return self._open_book(frame) if is_full and self._has_drifted(cost) else encoded
 
     def _as_runs(self, writer: BookWriter, frame: StagedFrame) -> Encoded | None:
-        if not self._runs.is_due():
-            return None
         if self._searches_frames:
             writer.runs.search_frames_too()
         self._runs_limit *= _FADING

@@ -25,10 +25,10 @@ class Rebuilder:
     """Builds the TARGETs' stacks from frames[sample, time, slot] of these sizes. Thread-safe."""
 
     def __init__(self, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int) -> None:
-        """Each of `targets` is the arguments of `target_of`, but for the last."""
+        """Each of `targets` is the arguments of `target_of`, but for the first."""
         self._sizes = slot_sizes
         self._targets = functools.cache(
-            lambda is_streamed: np.array([target_of(*one, is_streamed) for one in targets], TARGET)
+            lambda is_streamed: np.array([target_of(is_streamed, *one) for one in targets], TARGET)
         )
         self._targets(False)
         self._scratch_bytes = len(slot_sizes) * memory.padded(largest_frame + SLACK)

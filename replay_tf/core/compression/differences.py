@@ -48,9 +48,9 @@ class Predictor(NamedTuple):
 
     @classmethod
     def of(cls, spec: ArraySpec) -> "Predictor | None":
-        """If it is that of an image, in numbers of 8 or 16 bits."""
+        """If it is that of an image, in whole numbers of 8 or 16 bits."""
         shape, width = [length for length in spec.shape if length != 1], spec.dtype.itemsize
-        if len(shape) < 2 or width > 2:
+        if len(shape) < 2 or width > 2 or spec.dtype.kind not in "biu":
             return None
         channels = shape.pop() if len(shape) > 2 and shape[-1] <= _MOST_CHANNELS else 1
         kind = WORDS if width == 2 else {3: RGB, 4: RGBA}.get(channels, GREY)

@@ -38,12 +38,15 @@ TARGET = record(
 
 HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
 
+_FEWEST_CLAIMED_AHEAD = 24  # In a smaller batch, claiming two samples would leave cores idle.
+
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
 _decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
 
 
 def target_of(
+    is_streamed: bool,
     first_time: int,
     times: int,
     first_slot: int,
@@ -51,7 +54,6 @@ def target_of(
     size: int,
     piece: int,
     channels: int,
-    is_streamed: bool,
 ) -> tuple:
     """A TARGET, whose vector code this compiles."""
     of_slices = weaving.weaver(count, size, piece, is_streamed)
@@ -198,12 +200,15 @@ def rebuild(
     for place in held:
         place.tag = place.last_use = 0
     claimed, built, now, own_samples = progress[:1], progress[1:], 0, 0
-    following = vectors.fetch_and_add(claimed, 1)
-    while following < len(sources):
-        sample, following = following, vectors.fetch_and_add(claimed, 1)
+    following = -1
+    while (sample := following if following >= 0 else vectors.fetch_and_add(claimed, 1)) < len(
+        sources
+    ):
         own_samples += 1
-        if following < len(sources):
-            _prefetch_sample(sources, following)
+        if len(sources) >= _FEWEST_CLAIMED_AHEAD:
+            following = vectors.fetch_and_add(claimed, 1)
+            if following < len(sources):
+                _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
             for target, offset in zip(targets, offsets):
                 row, slots, first = time - target.first_time, target.count, target.first_slot

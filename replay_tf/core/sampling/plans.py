@@ -11,7 +11,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
 from replay_tf.core.sampling.samplers import Sampler, importance_weights
-from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, fresh_slab
+from replay_tf.core.sampling.slabs import Allocate, fresh_slab
 from replay_tf.core.sampling.views.base import Output, SampleInfo, Selection, View, filled
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
@@ -33,8 +33,7 @@ class _SlabShape(NamedTuple):
 class BatchPlan:
     """Thread-safe."""
 
-    def __init__(self, layout: Layout, prioritized: bool, slabs: Allocate, view: View) -> None:
-        self.slabs = slabs  # For a `sample` that brings none of its own.
+    def __init__(self, layout: Layout, prioritized: bool, view: View) -> None:
         outputs: list[Output] = []
         # A batch wraps the data spec in a few more levels, and may hold it twice.
         self.nest = Nest.of((view.outputs(layout), _INFO), outputs, "", -3, 4 * limits.MAX_LEAVES)
@@ -121,7 +120,7 @@ def planner(layout: Layout, prioritized: bool) -> Callable[[View | None], BatchP
     """A thread-safe function that gives a view's plan, and keeps those in recent use."""
     # Uniform windows need no table, and so come on top of the limit.
     cached = functools.lru_cache(4 * limits.MAX_VIEWS_IN_USE)
-    plan_of = cached(functools.partial(BatchPlan, layout, prioritized, RecurringSlabs()))
+    plan_of = cached(functools.partial(BatchPlan, layout, prioritized))
 
     def plan(view: View | None) -> BatchPlan:
         if not isinstance(view, View) and view is not None:

@@ -50,6 +50,9 @@ class RecurringSlabs:
     def __init__(self) -> None:
         self._pools: list[tuple[int, SlabPool]] = []  # Replaced whole, so it needs no lock.
 
+    def release(self) -> None:
+        self._pools = []
+
     def __call__(self, size: int) -> np.ndarray:
         if size <= _LARGEST_FRESH:
             return fresh_slab(size)

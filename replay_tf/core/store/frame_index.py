@@ -1,6 +1,8 @@
 """Sizes the frame index. A large one must not stall an add as it grows."""
 
 import contextlib
+import secrets
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,15 @@ _ENTRY_BYTES = IDENTITY.itemsize + PLACE.itemsize
 # Up to this many frames, an add can afford to copy the whole index, or to fill a new table.
 _MOST_REBUILT = 1 << 18
 _NO_TABLE = np.zeros(0, np.int32)
+_SECRET = secrets.randbits(63) | 1
+
+
+def salts(sizes: Any) -> np.ndarray:
+    """What the digests of frames of these sizes are xored with, before they meet an index.
+
+    No digest that an actor sends can then stand for a stored frame of another size.
+    """
+    return np.multiply.outer(np.asarray(sizes, np.int64), [0, _SECRET])
 
 
 def empty() -> Index:

@@ -275,7 +275,7 @@ def _digests(frames: Payloads, size: int) -> np.ndarray:
         raise
     except Exception as error:  # Each codec has errors of its own.
         raise damaged(f"a frame cannot be decompressed: {error!r:.200}") from error
-    return np.frombuffer(digests, np.int64).reshape(-1, 2)
+    return np.frombuffer(digests, np.int64).reshape(-1, 2) ^ frame_index.salts(size)
 
 
 # In the tuples of pages and of codecs, whatever is at number 0 also marks a vacant place.

@@ -15,6 +15,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.store.frame_index import salts
 from replay_tf.core.store.frame_store import FrameStore
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.support import limits, memory, saving
@@ -52,6 +53,7 @@ class HandleStore:
                 frame.data[:] = array.astype(array.dtype.newbyteorder("=")).tobytes()
             joined = bytearray().join(xxh3_128_digest(frame.data) for frame in staged)
             digests = np.frombuffer(joined, np.int64).reshape(-1, 2)
+            digests ^= salts([frame.size for frame in staged])
             sources = np.zeros(len(staged), SOURCE)
             self._frames.encode_missing(staged, digests, sources)
             has_grown = self._frames.reserve(sources)

@@ -15,6 +15,7 @@ from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
 from replay_tf.core.store.colour import ColourJudge
+from replay_tf.core.store.frame_index import salts
 from replay_tf.core.support import memory
 
 
@@ -54,8 +55,9 @@ class Frames:
         self._data = [frame.data for frame in self.staged]
         self._digest_bytes = bytearray(16 * len(self.staged))
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
+        self._salts = salts([frame.size for frame in self.staged])
         self.sources = np.zeros(len(self.staged), stacks.SOURCE)
-        self.names: list[bytes] = []  # The digests again.
+        self.names: list[bytes] = []  # The digests without their salts.
         self.ids = np.full((count, layout.slots), CARRIED, np.int32)
         for slicing in slicings:
             end = slicing.leaf.first_slot + slicing.leaf.count
@@ -70,6 +72,7 @@ class Frames:
             split()
         self.names = [*map(xxh3_128_digest, self._data)]
         self._digest_bytes[:] = b"".join(self.names)
+        self.digests ^= self._salts
 
 
 class Stage:

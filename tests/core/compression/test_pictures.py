@@ -6,8 +6,10 @@ import pickle
 import numpy as np
 import pytest
 from PIL import Image
+from xxhash import xxh3_128_digest
 
 from replay_tf import ActorHub, ArraySpec, FrameBuffer, ReplayBuffer
+from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.core.compression.books import BookWriter
 from replay_tf.core.compression.codec import StagedFrame
 from replay_tf.core.compression.decoding import decoded_frames
@@ -163,3 +165,16 @@ def test_a_frame_buffer_predicts_images_too(colour_screens):
     handles = [frames.add_frame(image) for image in images]
     assert len(frames.serialize()) < 0.7 * images.nbytes
     assert_same(np.stack([frames.decompress([handle]) for handle in handles]), images)
+
+
+def test_a_chunk_cannot_pass_an_image_off_as_a_stored_plane(colour_screens):
+    image = filmed(colour_screens, 1)[0]
+    grey = image[..., :1].repeat(3, -1)
+    buffer = filled(ReplayBuffer(spec_like(image), 9), [grey])
+    (encoder := ChunkEncoder(buffer._core.options)).add([image])
+    chunk, own = encoder.take(), xxh3_128_digest(image)
+    assert own in chunk
+    forged = chunk.replace(own, xxh3_128_digest(image[..., 0].copy()))
+    buffer._core.add_encoded(0, ChunkDecoder(buffer._core.options).decode(forged))
+    assert_same(everything(buffer), np.stack([grey, image]))
+    check(buffer)

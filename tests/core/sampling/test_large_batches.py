@@ -1,5 +1,7 @@
 """Batches that several threads build, in memory that is used again."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -30,10 +32,21 @@ def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, m
     monkeypatch.setattr(helpers, "most", 0)  # A late one would hold a slab for a moment more.
     size = (5 << 20) // steps[0].nbytes
     addresses = [buffer.sample(size)[0].ctypes.data for _ in range(5)]
-    assert len(set(addresses[1:])) == 1 and len(buffer._core.plan(None).slabs._pools) == 1
+    assert len(set(addresses[1:])) == 1
     held = [(items[3:], info.keys[3:]) for items, info in (buffer.sample(size) for _ in range(5))]
     for items, keys in held:
         assert_same(items, steps[keys])
+
+
+@pytest.mark.parametrize("end", [ReplayBuffer.clear, ReplayBuffer.close])
+def test_that_memory_is_given_back(buffer, steps, monkeypatch, end):
+    monkeypatch.setattr(helpers, "most", 0)
+    size = (5 << 20) // steps[0].nbytes
+    buffer.sample(size)
+    slab = weakref.ref(buffer.sample(size)[0].base.base.obj)
+    assert slab() is not None
+    end(buffer)
+    assert slab() is None
 
 
 @pytest.mark.parametrize("shape", [(84, 84, 4), (84, 84, 9), (9, 83, 85), (83, 85, 3), (41, 43, 6)])

@@ -69,8 +69,9 @@ def test_references_are_renewed_when_the_screens_change_and_freed_with_their_use
             yield noise(0) if t % 500 == 0 else screen
 
     buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
-    first = filled(buffer, screens(0, 4000)).stats().bytes_used
+    first = filled(buffer, screens(0, 6000)).stats().bytes_used
     old_books = books()
+    assert all(book.count == book.capacity for book in old_books)  # Or it would take new screens.
     last = filled(buffer, screens(1, 4000)).stats().bytes_used
     assert old_books and not old_books & books()
     assert last < 1.5 * first
