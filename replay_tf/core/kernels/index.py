@@ -41,12 +41,12 @@ _RELISTED_AT_ONCE = 16  # For each new frame, so that the next table is ready at
 
 
 @subroutine
-def _probe(index: Index, table: Any, low: int, high: int) -> int:
+def _probe(identities: Any, table: Any, low: int, high: int) -> int:
     """The table cell that holds this digest, or else the empty one where it belongs."""
     mask = len(table) - 1
     cell = low & mask
     while table[cell]:
-        identity = index.identities[table[cell] - 1]
+        identity = identities[table[cell] - 1]
         if identity.low == low and identity.high == high:
             break
         cell = (cell + 1) & mask
@@ -55,7 +55,9 @@ def _probe(index: Index, table: Any, low: int, high: int) -> int:
 
 @subroutine
 def _cell_of(index: Index, table: Any, frame: int) -> int:
-    return _probe(index, table, index.identities[frame].low, index.identities[frame].high)
+    return _probe(
+        index.identities, table, index.identities[frame].low, index.identities[frame].high
+    )
 
 
 @subroutine
@@ -128,7 +130,7 @@ def acquire(index: Index, digest: Any, source: Any) -> Any:
 
     Returns its id.
     """
-    totals, cell = index.totals[0], _probe(index, index.table, digest[0], digest[1])
+    totals, cell = index.totals[0], _probe(index.identities, index.table, digest[0], digest[1])
     frame = index.table[cell] - 1
     if frame < 0:
         frame = totals.first_unused - 1
@@ -200,11 +202,17 @@ def describe(index: Index, frame: int, source: Any) -> None:
 
 @kernel
 def find_missing(
-    index: Index, digests: np.ndarray, sources: np.ndarray, seen: np.ndarray, missing: np.ndarray
+    identities: np.ndarray,
+    table: np.ndarray,
+    digests: np.ndarray,
+    sources: np.ndarray,
+    seen: np.ndarray,
+    missing: np.ndarray,
 ) -> int:
     """Lists the first of each digest that is not stored, and blanks every source.
 
-    `seen` is scratch space, a power of two long and longer than `digests`.
+    `seen` is scratch space, a power of two long and longer than `digests`. It takes two of the
+    index's arrays and not all, since passing each costs more than the search.
     """
     for cell in range(len(seen)):
         seen[cell] = -1
@@ -212,7 +220,7 @@ def find_missing(
     for number in range(len(digests)):
         sources[number].length = 0
         low, high = digests[number, 0], digests[number, 1]
-        if index.table[_probe(index, index.table, low, high)]:
+        if table[_probe(identities, table, low, high)]:
             continue
         cell = low & (len(seen) - 1)
         while seen[cell] >= 0 and (digests[seen[cell], 0] != low or digests[seen[cell], 1] != high):

@@ -223,7 +223,8 @@ class FrameStore:
         if len(self._missing) < len(digests):
             self._seen = np.zeros(memory.power_of_two(2 * len(digests)), np.int64)
             self._missing = np.zeros(len(digests), np.int64)
-        count = kernels.find_missing(self.index, digests, sources, self._seen, self._missing)
+        index, scratch = self._tables.index, (self._seen, self._missing)
+        count = kernels.find_missing(index.identities, index.table, digests, sources, *scratch)
         return self._missing[:count].tolist()
 
     def _frames_where(self, field: str, values: list[int]) -> np.ndarray:
