@@ -49,7 +49,10 @@ def test_that_memory_is_given_back(buffer, steps, monkeypatch, end):
     assert slab() is None
 
 
-@pytest.mark.parametrize("shape", [(84, 84, 4), (84, 84, 9), (9, 83, 85), (83, 85, 3), (41, 43, 6)])
+@pytest.mark.parametrize(
+    "shape",
+    [(84, 84, 4), (84, 84, 9), (9, 83, 85), (83, 85, 3), (41, 43, 6), (34, 34, 4), (20, 28, 9)],
+)
 def test_batches_that_are_written_past_the_cache_are_exact_at_any_alignment(steps, shape):
     stacks = np.stack([np.resize(step, shape) for step in steps])
     buffer = filled(ReplayBuffer(spec_like(stacks[0]), 99), stacks)
