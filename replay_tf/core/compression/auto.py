@@ -17,6 +17,7 @@ _TRUSTED_STREAK = 64  # After so many successes, a failure is taken for a new ki
 _USUAL_FRAMES = 1024
 _FRESH_FRAMES = 2048  # After a book fills, these show what its payloads should cost.
 _DRIFT_TOLERANCE = 1.25
+_JUMP_TOLERANCE = 2.5  # Over what payloads cost while the book filled.
 _MOST_RELUCTANCE = 64
 
 
@@ -90,9 +91,13 @@ class AutoEncoder:
                 return self._as_reference(writer, frame)
         encoded = encoded or self._as_differences(writer, frame)
         cost = encoded[1] if encoded else frame.size
-        if not self._searches_frames:
+        # An old book that does badly is replaced instead. The search would hide that it is stale.
+        if not self._searches_frames and self._frames_seen < _FRESH_FRAMES:
             self._usual_cost += (cost - self._usual_cost) / _USUAL_FRAMES
             self._searches_frames = self._usual_cost > self._good_runs
+        if not is_full:
+            self._filling_frames += 1
+            self._filling_bytes += cost
         return self._open_book(frame) if is_full and self._has_drifted(cost) else encoded
 
     def _as_runs(self, writer: BookWriter, frame: StagedFrame) -> Encoded | None:
@@ -143,7 +148,7 @@ class AutoEncoder:
         return encoded
 
     def _forget_costs(self) -> None:
-        self._frames_seen = 0
+        self._frames_seen = self._filling_frames = self._filling_bytes = 0
         self._fresh_cost = self._excess = 0.0
 
     def _has_drifted(self, cost: int) -> bool:
@@ -153,6 +158,8 @@ class AutoEncoder:
             self._fresh_cost += (cost - self._fresh_cost) / self._frames_seen
         # A book that never fitted must go too: the screens may have changed as it filled.
         fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, self._worst_runs)
+        if self._filling_frames >= _FRESH_FRAMES:
+            fair_cost = min(fair_cost, self._filling_bytes / self._filling_frames * _JUMP_TOLERANCE)
         self._excess = max(self._excess + cost - fair_cost, 0.0)
         # It goes once the excess has cost as much as a new book will, or more if the last did too.
         return self._excess > self._frame_bytes * self._capacity * self._reluctance

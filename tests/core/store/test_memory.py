@@ -56,12 +56,11 @@ def test_frames_that_recur_for_ever_pin_no_dead_space():
     check(buffer)
 
 
-def test_references_are_renewed_when_the_screens_change_and_freed_with_their_users():
-    def books():
-        return {
-            codec.book for codec in buffer._core._state.store.frames._tables.codecs if codec.book
-        }
+def books(buffer):
+    return {codec.book for codec in buffer._core._state.store.frames._tables.codecs if codec.book}
 
+
+def test_references_are_renewed_when_the_screens_change_and_freed_with_their_users():
     def screens(game, count):
         for t in range(count):
             screen = noise(game)
@@ -70,12 +69,42 @@ def test_references_are_renewed_when_the_screens_change_and_freed_with_their_use
 
     buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
     first = filled(buffer, screens(0, 6000)).stats().bytes_used
-    old_books = books()
+    old_books = books(buffer)
     assert all(book.count == book.capacity for book in old_books)  # Or it would take new screens.
     last = filled(buffer, screens(1, 4000)).stats().bytes_used
-    assert old_books and not old_books & books()
+    assert old_books and not old_books & books(buffer)
     assert last < 1.5 * first
     assert_same(everything(buffer), np.stack(list(screens(1, 4000))[-1500:]))
+    check(buffer)
+
+
+def with_new_rows(background, t, rows):
+    screen = background.copy()
+    screen[t % 40 : t % 40 + rows] = noise(1000 + t)[:rows]
+    return screen
+
+
+def test_references_are_renewed_though_the_new_screens_could_be_copied_from_themselves():
+    buffer = filled(ReplayBuffer(IMAGE, 1500), (with_new_rows(noise(0), t, 5) for t in range(9000)))
+    (old,) = books(buffer)
+    assert old.count == old.capacity
+    tiled = np.tile(noise(1)[:3], (16, 1))
+    filled(buffer, (with_new_rows(tiled, t, 1) for t in range(2500)))
+    assert old not in books(buffer)
+    check(buffer)
+
+
+def test_references_are_renewed_when_the_screens_change_just_as_the_book_fills():
+    buffer = ReplayBuffer(IMAGE, 300, max_bytes=1_000_000)
+    for t in range(9000):
+        buffer.add_batch(with_new_rows(noise(0), t, 1))
+        (old,) = books(buffer)
+        if old.count == old.capacity - 1:
+            break
+    # The book has room for only one of these, and the other costs a third of its size.
+    scenes = noise(1), np.vstack([noise(1)[:32], noise(2)[32:]])
+    filled(buffer, (with_new_rows(scenes[t % 2], t, 1) for t in range(2000)))
+    assert old.count == old.capacity and old not in books(buffer)
     check(buffer)
 
 
