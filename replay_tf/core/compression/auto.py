@@ -157,9 +157,10 @@ class AutoEncoder:
         if self._frames_seen <= _FRESH_FRAMES:
             self._fresh_cost += (cost - self._fresh_cost) / self._frames_seen
         # A book that never fitted must go too: the screens may have changed as it filled.
-        fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, self._worst_runs)
+        most = self._worst_runs if self._searches_frames else self._good_runs
         if self._filling_frames >= _FRESH_FRAMES:
-            fair_cost = min(fair_cost, self._filling_bytes / self._filling_frames * _JUMP_TOLERANCE)
+            most = min(most, self._filling_bytes / self._filling_frames * _JUMP_TOLERANCE)
+        fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, most)
         self._excess = max(self._excess + cost - fair_cost, 0.0)
         # It goes once the excess has cost as much as a new book will, or more if the last did too.
         return self._excess > self._frame_bytes * self._capacity * self._reluctance

@@ -108,6 +108,31 @@ def test_references_are_renewed_when_the_screens_change_just_as_the_book_fills()
     check(buffer)
 
 
+def test_a_full_book_stays_though_it_filled_on_somewhat_quieter_screens():
+    buffer, seen, rows = ReplayBuffer(IMAGE, 300, max_bytes=1_000_000), set(), 1
+    for t in range(12_000):
+        buffer.add_batch(with_new_rows(noise(0), t, rows))
+        seen |= books(buffer)
+        if any(book.count == book.capacity for book in seen):
+            rows = 2
+    assert rows == 2 and len(seen) == 1
+
+
+def test_screens_just_too_dear_for_the_book_are_searched_in_the_end():
+    def screens(count, new_bytes, period):
+        for _ in range(count):
+            screen = background.copy()
+            screen[:new_bytes] = np.resize(random.integers(0, 256, period), new_bytes)
+            yield screen.reshape(84, 84)
+
+    random = np.random.default_rng(0)
+    background = random.integers(0, 256, 84 * 84, np.uint8)
+    buffer = ReplayBuffer(ArraySpec((84, 84), np.uint8), 3000)
+    before = filled(buffer, screens(11_000, 1000, 1000)).stats().bytes_used
+    after = filled(buffer, screens(14_000, 1200, 100)).stats().bytes_used
+    assert after < 0.7 * before
+
+
 def test_noise_costs_little_more_than_its_raw_frames():
     buffer = ReplayBuffer(ArraySpec((84, 84, 4), np.uint8), 3000)
     stats = filled(buffer, (step.observation for step in Workload("noise").steps(3000))).stats()
