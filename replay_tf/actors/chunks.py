@@ -129,7 +129,8 @@ class ChunkDecoder:
     def _decode(self, chunk: bytes) -> EncodedSteps:
         steps, count, manifest_bytes, squeezed_bytes = _HEADER.unpack_from(chunk)
         at, width = _HEADER.size + squeezed_bytes, self._layout.row_bytes + PRIORITY_BYTES
-        plain = self._decompressor.decompress(chunk[_HEADER.size : at])
+        # As a stream, since the one-shot call allocates whatever size the bytes claim.
+        plain = self._decompressor.decompressobj().decompress(chunk[_HEADER.size : at])
         codecs, open_books = json.loads(plain[:manifest_bytes])
         rows = np.frombuffer(plain, np.uint8, steps * width, manifest_bytes).reshape(steps, width)
         digests = np.frombuffer(chunk, np.int64, 2 * count, at).reshape(count, 2)

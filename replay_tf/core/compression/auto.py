@@ -157,7 +157,7 @@ class AutoEncoder:
         if self._frames_seen <= _FRESH_FRAMES:
             self._fresh_cost += (cost - self._fresh_cost) / self._frames_seen
         # A book that never fitted must go too: the screens may have changed as it filled.
-        most = self._worst_runs if self._searches_frames else self._good_runs
+        most: float = self._worst_runs if self._searches_frames else self._good_runs
         if self._filling_frames >= _FRESH_FRAMES:
             most = min(most, self._filling_bytes / self._filling_frames * _JUMP_TOLERANCE)
         fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, most)
