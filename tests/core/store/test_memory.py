@@ -56,6 +56,12 @@ def test_frames_that_recur_for_ever_pin_no_dead_space():
     check(buffer)
 
 
+def with_new_rows(background, t, rows):
+    screen = background.copy()
+    screen[t % 40 : t % 40 + rows] = noise(1000 + t)[:rows]
+    return screen
+
+
 def books(buffer):
     return {codec.book for codec in buffer._core._state.store.frames._tables.codecs if codec.book}
 
@@ -63,9 +69,7 @@ def books(buffer):
 def test_references_are_renewed_when_the_screens_change_and_freed_with_their_users():
     def screens(game, count):
         for t in range(count):
-            screen = noise(game)
-            screen[t % 40] = noise(1000 + t)[0]
-            yield noise(0) if t % 500 == 0 else screen
+            yield noise(0) if t % 500 == 0 else with_new_rows(noise(game), t, 1)
 
     buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
     first = filled(buffer, screens(0, 6000)).stats().bytes_used
@@ -76,12 +80,6 @@ def test_references_are_renewed_when_the_screens_change_and_freed_with_their_use
     assert last < 1.5 * first
     assert_same(everything(buffer), np.stack(list(screens(1, 4000))[-1500:]))
     check(buffer)
-
-
-def with_new_rows(background, t, rows):
-    screen = background.copy()
-    screen[t % 40 : t % 40 + rows] = noise(1000 + t)[:rows]
-    return screen
 
 
 def test_references_are_renewed_though_the_new_screens_could_be_copied_from_themselves():
