@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from replay_tf.collect.collector import Collector as Collector
     from replay_tf.collect.gymnasium_writer import GymnasiumWriter as GymnasiumWriter
     from replay_tf.collect.gymnasium_writer import gymnasium_spec as gymnasium_spec
+    from replay_tf.collect.vector_writer import VectorWriter as VectorWriter
     from replay_tf.core.errors import ClosedError as ClosedError
     from replay_tf.core.errors import InvalidArgumentError as InvalidArgumentError
     from replay_tf.core.errors import InvalidStepError as InvalidStepError
@@ -35,12 +36,15 @@ if TYPE_CHECKING:
     from replay_tf.core.sampling.samplers import Uniform as Uniform
     from replay_tf.core.sampling.views.base import SampleInfo as SampleInfo
     from replay_tf.core.sampling.views.episode import Episode as Episode
+    from replay_tf.core.sampling.views.hindsight import Hindsight as Hindsight
     from replay_tf.core.sampling.views.monte_carlo import MonteCarlo as MonteCarlo
     from replay_tf.core.sampling.views.n_step import NStep as NStep
+    from replay_tf.core.sampling.views.sequence import Sequence as Sequence
     from replay_tf.core.sampling.views.windows import Step as Step
     from replay_tf.core.sampling.views.windows import Window as Window
     from replay_tf.core.spec.arrays import ArraySpec as ArraySpec
     from replay_tf.tf.frame_buffer import FrameBuffer as FrameBuffer
+    from replay_tf.tf.mixture import Mixture as Mixture
     from replay_tf.tf.replay_buffer import ReplayBuffer as ReplayBuffer
     from replay_tf.tf.summaries import write_summaries as write_summaries
 
@@ -53,17 +57,21 @@ _NAMES_IN = {
     "agents.tf_hashed": "TFHashedReplayBuffer",
     "collect.collector": "Collector",
     "collect.gymnasium_writer": "GymnasiumWriter gymnasium_spec",
+    "collect.vector_writer": "VectorWriter",
     "core.errors": "ClosedError InvalidArgumentError InvalidStepError NotEnoughDataError "
     "ReplayError ReplayTimeoutError SnapshotError",
     "core.limiter": "RateLimiter",
     "core.sampling.samplers": "Prioritized Uniform",
     "core.sampling.views.base": "SampleInfo",
     "core.sampling.views.episode": "Episode",
+    "core.sampling.views.hindsight": "Hindsight",
     "core.sampling.views.monte_carlo": "MonteCarlo",
     "core.sampling.views.n_step": "NStep",
+    "core.sampling.views.sequence": "Sequence",
     "core.sampling.views.windows": "Step Window",
     "core.spec.arrays": "ArraySpec",
     "tf.frame_buffer": "FrameBuffer",
+    "tf.mixture": "Mixture",
     "tf.replay_buffer": "ReplayBuffer",
     "tf.summaries": "write_summaries",
 }

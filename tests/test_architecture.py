@@ -10,7 +10,7 @@ import pytest
 import replay_tf
 from tests.helpers import ROOT, run_python
 
-CORE = "snapshots acting buffer interfaces state options limiter stats"
+CORE = "snapshots mixture acting buffer interfaces state options limiter stats"
 CORE += " sampling store compression spec support kernels errors"
 LAYERS = [
     *"cli benchmarks inspection training actors agents collect tf".split(),

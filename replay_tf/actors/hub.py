@@ -37,7 +37,7 @@ class ActorHub:
     """
 
     def __init__(self, buffer: Any, *, timeout: float = 600.0) -> None:
-        self._buffer = buffer_of(buffer)
+        self._buffer = buffer_of(buffer, "ActorHub")
         self._timeout = limits.real_number("timeout", timeout, 0.001)
         self._options = self._buffer.options.portable()
         self._listener = Listener()

@@ -10,7 +10,7 @@ from replay_tf.actors.chunks import ChunkEncoder
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError
 from replay_tf.core.interfaces import StepSink
 from replay_tf.core.kernels.rows import TOP_PRIORITY
-from replay_tf.core.options import Options
+from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import samplers
 
 _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
@@ -113,7 +113,7 @@ class _Sender(StepSink):
     def add(self, leaves: list, stream: int | None = None, priorities: Any = None) -> None:
         priority = TOP_PRIORITY
         if priorities is not None:
-            self._options.require_prioritized("priorities=")
+            require_prioritized(self._options.is_prioritized, "priorities=")
             priority = samplers.checked_priorities(np.asarray(priorities), 1)[0]
         _, encoder = self.connect()
         encoder.add(leaves, priority)

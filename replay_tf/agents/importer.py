@@ -28,7 +28,7 @@ def import_checkpoint(path: PathLike, buffer: Any, *, name: str | None = None) -
     `path` is a checkpoint or its folder. If that holds several buffers, `name` chooses one by its
     path in the checkpoint. Everything is checked before the first step is added.
     """
-    core = buffer_of(buffer)
+    core = buffer_of(buffer, "import_checkpoint")
     node = CheckpointFile(path).find(_is_buffer, "TF-Agents buffer", name)
     saved = _tf_buffer(node, core) if "_last_id" in node.children else _python_buffer(node, core)
     kept = saved.rows[-core.options.stream_capacity :]

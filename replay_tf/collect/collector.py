@@ -8,7 +8,9 @@ from typing import Any
 from tqdm import tqdm
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
-from replay_tf.collect.loops import EnvironmentLoop, GymnasiumLoop
+from replay_tf.collect.loops import GymnasiumLoop, Loop
+from replay_tf.collect.vector_loop import VectorLoop
+from replay_tf.collect.vector_writer import VectorWriter, is_vector
 from replay_tf.core import errors
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.support import limits, providers
@@ -18,18 +20,24 @@ _STOP_SECONDS = 30.0
 
 
 class Collector:
-    """Plays one environment into one stream of `buffer`, paced by its rate limiter.
+    """Plays an environment into `buffer`, paced by its rate limiter.
 
-    It takes a Gymnasium environment and a function from observation to action, with the keyword
-    arguments of `GymnasiumWriter`; or a TF-Agents `PyEnvironment` and `PyPolicy`. If the thread
-    fails, the buffer's samples and `stop` raise its exception.
+    It takes a Gymnasium environment, or a vector of them, and a function from observations to
+    actions, with the keyword arguments of `GymnasiumWriter`; or a TF-Agents `PyEnvironment` and
+    `PyPolicy`. If the thread fails, the buffer's samples and `stop` raise its exception.
     """
 
     def __init__(
-        self, buffer: Any, environment: Any, policy: Any, *, stream: int = 0, **preprocessing: Any
+        self,
+        buffer: Any,
+        environment: Any,
+        policy: Any,
+        *,
+        stream: int | None = None,
+        **preprocessing: Any,
     ) -> None:
-        self._core = buffer_of(buffer)
-        self._loop: EnvironmentLoop
+        self._core = buffer_of(buffer, "Collector")
+        self._loop: Loop
         if (
             hasattr(environment, "time_step_spec")
             and hasattr(policy, "action")
@@ -37,6 +45,9 @@ class Collector:
         ):
             loops = providers.load("time step loops")
             self._loop = loops.TimeStepLoop(buffer, stream, environment, policy)
+        elif callable(policy) and is_vector(environment):
+            writers = VectorWriter(buffer, environment, stream, **preprocessing)
+            self._loop = VectorLoop(writers, environment, policy)
         elif callable(policy) and hasattr(environment, "observation_space"):
             writer = GymnasiumWriter(buffer, stream, **preprocessing)
             self._loop = GymnasiumLoop(writer, environment, policy)
@@ -69,13 +80,15 @@ class Collector:
             self._join()
 
     def warm_up(self, steps: int, *, progress: bool = True) -> None:
-        """Plays on the calling thread, past the rate limiter. Call it before `start`."""
+        """Plays at least `steps` on the calling thread, past the rate limiter, before `start`."""
         if self._thread:
             raise errors.InvalidArgumentError("warm_up must come before start, or after stop")
         count = limits.whole_number("steps", steps, 0, limits.MAX_CAPACITY)
-        with self._core.prefill():
-            for _ in tqdm(range(count), "warm-up", unit="step", disable=not progress):
-                self._step()
+        goal = self.steps + count
+        bar = tqdm(desc="warm-up", total=count, unit="step", disable=not progress)
+        with self._core.prefill(), bar:
+            while self.steps < goal:
+                bar.update(min(goal - self.steps, self._step()))
 
     def start(self) -> None:
         if self._thread is None:
@@ -89,13 +102,14 @@ class Collector:
         if self._failure:
             raise errors.collection_failure(self._failure) from self._failure
 
-    def _step(self) -> None:
-        score = self._loop.step()
-        self.steps += 1
-        if score is not None:
+    def _step(self) -> int:
+        steps, scores = self._loop.play()
+        self.steps += steps
+        for score in scores:
             self._scores.append(score)
             self.max_score = score if self.max_score is None else max(score, self.max_score)
             self.episodes += 1
+        return steps
 
     def _run(self) -> None:
         try:

@@ -1,25 +1,24 @@
 """Turns a plain Gymnasium loop's resets and steps into stored steps. Imports no Gymnasium."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from replay_tf.collect.step_format import Preprocessor, StepFormat
 from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.interfaces import sink_of
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
-from replay_tf.core.spec.arrays import ArraySpec, conformed, spec_of
+from replay_tf.core.spec.arrays import ArraySpec, spec_of
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
 
-_Function = Callable[[Any], Any]
-
 
 def gymnasium_spec(
-    observation_space: Any, action_space: Any, preprocess_observation: _Function | None = None
+    observation_space: Any, action_space: Any, preprocess_observation: Preprocessor | None = None
 ) -> Trajectory:
-    """The data spec for a `GymnasiumWriter`, from Box, Discrete, Multi*, Dict and Tuple spaces."""
+    """The data spec for the Gymnasium writers, from Box, Discrete, Multi*, Dict or Tuple."""
     observation = _member_of(observation_space)
     if preprocess_observation is not None:
         observation = preprocess_observation(observation)
@@ -35,7 +34,7 @@ class GymnasiumWriter:
     """Writes one environment's episodes to one stream of a buffer, or to an actor's writer.
 
     `reset` and `step` return the observation to act on: preprocessed, and stacked if the buffer has
-    `history`.
+    `history`. An environment that resets itself, as a vector's do, needs `VectorWriter`.
     """
 
     def __init__(
@@ -43,21 +42,17 @@ class GymnasiumWriter:
         buffer: Any,
         stream: int | None = None,
         *,
-        preprocess_observation: _Function | None = None,
-        preprocess_reward: _Function | None = None,
+        preprocess_observation: Preprocessor | None = None,
+        preprocess_reward: Preprocessor | None = None,
     ) -> None:
         self._core = sink_of(buffer)
         self._stream = self._core.one_stream(stream)
-        layout = self._core.layout
-        needed = (field for field in Trajectory._fields if field != "policy_info")
-        layout.require("GymnasiumWriter", *needed)
-        self._observed = layout.nest.children["observation"]
-        self._blank = {
-            field: nest.pack(
-                np.zeros(leaf.spec.shape, leaf.spec.dtype) for leaf in layout.under(field)
-            )
-            for field, nest in layout.nest.children.items()
-        }
+        self._format = form = StepFormat(self._core.layout, 1, "GymnasiumWriter")
+        self._types, self._next_types = (
+            [form.spread(field, kind) for kind in (FIRST, MID, LAST)]
+            for field in ("step_type", "next_step_type")
+        )
+        self._discounts = [form.spread("discount", number) for number in (0, 1)]
         self._preprocess_observation = preprocess_observation or _unchanged
         self._preprocess_reward = preprocess_reward or _unchanged
         # A step is stored once its outcome is known, so the latest observation waits here.
@@ -74,17 +69,32 @@ class GymnasiumWriter:
         return self._for_acting(leaves)
 
     def step(
-        self, action: Any, reward: Any, observation: Any, terminated: bool, truncated: bool
+        self,
+        action: Any,
+        reward: Any,
+        observation: Any,
+        terminated: bool,
+        truncated: bool,
+        *,
+        policy_info: Any = None,
     ) -> Any:
         """Records that `action` earned `reward` and led to `observation`."""
         if self._waiting is None:
             raise InvalidStepError("no episode is under way: call reset(observation) first")
         if np.size(terminated) != 1 or np.size(truncated) != 1:
-            raise InvalidStepError("terminated and truncated must each be one bool, for one stream")
-        leaves = self._prepared(observation)
+            raise InvalidStepError(
+                "terminated and truncated must each be one bool, for one stream; "
+                "VectorWriter takes a vector environment"
+            )
+        form, leaves = self._format, self._prepared(observation)
         following = LAST if terminated or truncated else MID
-        reward = self._preprocess_reward(reward)
-        self._add(following, action=action, reward=reward, discount=np.float32(not terminated))
+        self._add(
+            following,
+            action=form.flat("action", action),
+            reward=form.flat("reward", self._preprocess_reward(reward)),
+            discount=self._discounts[not terminated],
+            **form.policy_info(policy_info),
+        )
         self._waiting, self._step_type = leaves, following
         acting = self._for_acting(leaves)
         if following == LAST:
@@ -93,34 +103,25 @@ class GymnasiumWriter:
 
     def _prepared(self, observation: Any) -> list[np.ndarray]:
         """Checked copies, since an environment may reuse its arrays."""
-        values = self._observed.flatten(self._preprocess_observation(observation))
-        return [
-            conformed(leaf.path, leaf.spec, value, 1, leaf.is_image).reshape(leaf.spec.shape).copy()
-            for leaf, value in zip(self._core.layout.under("observation"), values)
-        ]
+        leaves = self._format.checked("observation", self._preprocess_observation(observation))
+        return [leaf[0, ...].copy() for leaf in leaves]
 
     def _for_acting(self, leaves: list[np.ndarray]) -> Any:
-        depth = self._core.layout.history
-        if depth:
+        if depth := self._format.history:
             if self._step_type == FIRST:
                 self._stacks = [np.zeros((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
             leaves = self._stacks = list(map(next_stack, self._stacks, leaves))
-        return self._observed.pack(leaf.copy() for leaf in leaves)
+        return self._format.observed.pack(leaf.copy() for leaf in leaves)
 
     def _add_boundary(self) -> None:
         self._step_type = LAST
-        self._add(FIRST, discount=np.float32(1))
+        self._add(FIRST, discount=self._discounts[1])
         self._waiting = None
 
-    def _add(self, next_step_type: int, **fields: Any) -> None:
-        step = {
-            **self._blank,
-            "step_type": np.int32(self._step_type),
-            "observation": self._observed.pack(self._waiting or ()),
-            "next_step_type": np.int32(next_step_type),
-            **fields,
-        }
-        self._core.add(self._core.layout.nest.flatten(step), self._stream)
+    def _add(self, following: int, **fields: Any) -> None:
+        fields.update(step_type=self._types[self._step_type], observation=self._waiting)
+        leaves = self._format.leaves(next_step_type=self._next_types[following], **fields)
+        self._core.add(leaves, self._stream)
 
 
 def _unchanged(value: Any) -> Any:

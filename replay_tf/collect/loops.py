@@ -1,14 +1,27 @@
 """Plays an environment one step at a time, stores the steps and keeps the score of whole games."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
 
 
-class EnvironmentLoop:
+class Loop(Protocol):
+    def play(self) -> tuple[int, list[float]]:
+        """Acts once. Returns how many steps that took, and the scores of the games it ended."""
+
+
+class EnvironmentLoop(Loop):
+    """For one environment."""
+
     def __init__(self) -> None:
         self._score = 0.0
+
+    def play(self) -> tuple[int, list[float]]:
+        score = self.step()
+        return 1, [] if score is None else [score]
 
     def step(self) -> float | None:
         """Takes one action. Returns the game's score if that ended it."""
@@ -41,7 +54,7 @@ class GymnasiumLoop(EnvironmentLoop):
         self._observation = None if terminated or truncated else acting
         is_game_over = bool(truncated or terminated and self._is_game_over(info))
         self._lives = None if terminated or truncated else info.get("lives")
-        return float(reward), is_game_over
+        return float(np.sum(reward)), is_game_over
 
     def _reset(self) -> dict[str, Any]:
         observation, info = self._environment.reset()

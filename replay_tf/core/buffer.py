@@ -9,23 +9,26 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replay_tf.core import errors
-from replay_tf.core.interfaces import BatchSource, StepSink, core_of
+from replay_tf.core.interfaces import StepSink, StoredSource, core_of
 from replay_tf.core.kernels.keys import key_of
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
 from replay_tf.core.limiter import Pace, Throttle
-from replay_tf.core.options import Options
+from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
+from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.state import State
 from replay_tf.core.stats import Stats
+from replay_tf.core.store.changes import Changes, checked_values
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.episodes import StoredEpisode, stored_episodes
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.store.staging import EncodedSteps, Stage
 from replay_tf.core.store.step_store import StepStore
+from replay_tf.core.support import memory
 from replay_tf.core.support.locks import new_lock
 from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, require_kind
 
@@ -34,11 +37,12 @@ _STEPS_BEFORE_SHARING_HINT = 4000
 _Result = TypeVar("_Result")
 
 
-class Buffer(StepSink, BatchSource):
+class Buffer(StepSink, StoredSource):
     """Thread-safe."""
 
     def __init__(self, options: Options, allocator: PageAllocator | None = None) -> None:
         self.options, self.layout = options, options.layout
+        self.is_prioritized = options.is_prioritized
         self.plan = planner(self.layout, options.is_prioritized)
         self._slabs = RecurringSlabs()
         self._allocator = allocator or PageAllocator()
@@ -50,6 +54,7 @@ class Buffer(StepSink, BatchSource):
         # is held briefly.
         self._write_lock, self._lock = new_lock(), new_lock()
         self._stages: dict[int, Stage] = {}
+        self.changes = Changes(self.layout)
         self._judge = ColourJudge(self.layout, options.num_streams)
         self._is_closed = False
         self._failure: BaseException | None = None
@@ -68,17 +73,22 @@ class Buffer(StepSink, BatchSource):
         """Adds one step to `stream`, or one to every stream."""
         first, count = self.one_stream(stream), self.options.num_streams if stream is None else 1
         if priorities is not None:
-            self.options.require_prioritized("priorities=")
+            require_prioritized(self.is_prioritized, "priorities=")
             priorities = samplers.checked_priorities(priorities, count)
-        if self._throttle is None:
-            return self._add(leaves, first, count, priorities)
-        self._check_open()
-        _, counted = self._throttle.admit_inserts(count, count, self.size)
-        try:
-            keys, counted = self._add(leaves, first, count, priorities), 0
-        finally:
-            self._throttle.settle(unused_inserts=counted)
-        return keys
+        return self._paced_add(leaves, _range(first, count), count, priorities)
+
+    def add_chosen(self, leaves: list, first: int, chosen: np.ndarray, waits: bool = True) -> None:
+        """Adds leaf[n] to the stream `first` + n, for each of the chosen n, which ascend.
+
+        Unless it `waits`, it only counts towards the rate limiter's ratio.
+        """
+        count = len(leaves[0])
+        if len(chosen) < count:
+            # The last is repeated up to a power of two, so that a few stages serve every number.
+            count = min(memory.power_of_two(len(chosen)), count)
+            padded = chosen.take(np.arange(count), mode="clip")
+            leaves = [leaf.take(padded, 0) for leaf in leaves]
+        self._paced_add(leaves, chosen + first, count, None, waits)
 
     def add_encoded(self, stream: int, steps: EncodedSteps) -> None:
         """In as many turns as the rate limiter calls for."""
@@ -91,7 +101,7 @@ class Buffer(StepSink, BatchSource):
                 with self._write_lock:
                     staged, digests, frames = self._state.store.adopt(steps, count)
                     with self._lock:
-                        self._state.commit(stream, staged, digests, frames.sources)
+                        self._state.commit(_range(stream, 1), staged, digests, frames.sources)
                     steps, counted = steps._replace(rows=steps.rows[count:]), 0
             finally:
                 if self._throttle:
@@ -115,22 +125,37 @@ class Buffer(StepSink, BatchSource):
             selection = self._with_tables(self._draw, plan, count)
             return plan.build(selection, self.options.sampler, allocate or self._slabs)
         except BaseException:
-            if self._throttle:
-                self._throttle.settle(unused_samples=count)
+            self.refund(count)
             raise
+
+    def draw(self, plan: BatchPlan, count: int) -> Selection:
+        """A part of someone else's batch, for which they have called `await_batch`."""
+        self._check_open()
+        return self._with_tables(self._draw, plan, count)
+
+    def refund(self, count: int) -> None:
+        """Takes back what `await_batch` counted."""
+        if self._throttle:
+            self._throttle.settle(unused_samples=count)
+
+    def permutation(self, count: int) -> np.ndarray:
+        """From the buffer's own generator, which is seeded and saved."""
+        return self._state.random.permutation(count)
 
     @staticmethod
     def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
         slabs = SlabPool()
         return lambda buffer: buffer.sample(plan, count, slabs, awaited)
 
-    def check_batch(self, count: int) -> None:
-        if self._throttle:
-            self._throttle.check_batch(count)
+    def patience(self, count: int) -> float | None:
+        if self._throttle is None:
+            return None
+        self._throttle.check_batch(count)
+        return self._throttle.limiter.timeout
 
     def await_batch(self, plan: BatchPlan, count: int, timeout: float | None = None) -> None:
-        """Waits until the rate limiter lets such a batch be sampled, and counts it."""
-        assert self._throttle is not None
+        if self._throttle is None:
+            return
         try:
             self._throttle.admit_samples(count, self.size, lambda: self.shortage(plan), timeout)
         except errors.ClosedError:
@@ -156,13 +181,22 @@ class Buffer(StepSink, BatchSource):
         keys = samplers.checked_keys(keys)
         plan.checked_size(len(keys), least=0)
         with self._lock:
-            if reason := self._state.why_no_start(plan, keys):
-                raise errors.InvalidArgumentError(reason)
             chances = self._state.distribution.probabilities(plan.start_rule, keys)
+            if len(strays := keys[chances < 0]):
+                raise errors.InvalidArgumentError(self._state.why_no_start(plan, strays[0]))
             return self._state.select(plan, keys, chances)
 
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         return plan.build(self.select(plan, keys), self.options.sampler)
+
+    def get_remaining(self, plan: BatchPlan, keys: np.ndarray, count: int, chance: float) -> tuple:
+        """A batch of the first `count` keys that are still starts, and how many keys it used up."""
+        self._check_open()
+        with self._lock:
+            numbers = self._state.first_starts(plan, keys, count)
+            selection = self._state.select(plan, keys[numbers], np.full(len(numbers), chance))
+        used = numbers[-1] + 1 if len(numbers) == count else len(keys)
+        return plan.build(selection, samplers.Uniform(), self._slabs), used
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         with self._lock:
@@ -197,12 +231,27 @@ class Buffer(StepSink, BatchSource):
         return plan.build(selection, self.options.sampler)[: len(self.layout.leaves)]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
-        self.options.require_prioritized("update_priorities")
+        require_prioritized(self.is_prioritized, "update_priorities")
         keys = samplers.checked_keys(keys)
         priorities = samplers.checked_priorities(priorities, len(keys))
         with self._lock:
             ignored = self._state.distribution.update(keys, priorities)
             self._state.counters["ignored_updates"] += ignored
+        self.wake()
+
+    def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
+        """For values that `changes.by_leaf` gave."""
+        flat = samplers.checked_keys(keys, may_be_padding=True)
+        arrays = checked_values(values, np.shape(keys))
+        if not (len(flat) and arrays):
+            return
+        with self._write_lock:
+            change = self.changes.staged(arrays, len(flat))
+            if (frames := change.frames).staged:
+                store = self._state.store.frames
+                store.encode_missing(frames.staged, frames.digests, frames.sources)
+            with self._lock:
+                self._state.rewrite(flat, change)
         self.wake()
 
     def raise_top_priority(self, least: float) -> None:
@@ -292,7 +341,21 @@ class Buffer(StepSink, BatchSource):
         if self._is_closed:
             raise errors.ClosedError("the buffer is closed")
 
-    def _add(self, leaves: list, first: int, count: int, priorities: Any) -> np.ndarray:
+    def _paced_add(
+        self, leaves: list, streams: np.ndarray, count: int, priorities: Any, waits: bool = True
+    ) -> np.ndarray:
+        if self._throttle is None:
+            return self._add(leaves, streams, count, priorities)
+        self._check_open()
+        _, counted = self._throttle.admit_inserts(len(streams), len(streams), self.size, waits)
+        try:
+            keys, counted = self._add(leaves, streams, count, priorities), 0
+        finally:
+            self._throttle.settle(unused_inserts=counted)
+        return keys
+
+    def _add(self, leaves: list, streams: np.ndarray, count: int, priorities: Any) -> np.ndarray:
+        """The leaves hold `count` steps. Any past those for `streams` are repeats, and left out."""
         with self._write_lock:
             if self._is_closed:
                 self._check_open()
@@ -307,7 +370,7 @@ class Buffer(StepSink, BatchSource):
                 if self._steps_until_hint:
                     self._watch_sharing(count, is_shared=new < len(frames.staged))
             with self._lock:
-                return self._state.commit(first, stage.rows, frames.digests, frames.sources)
+                return self._state.commit(streams, stage.rows, frames.digests, frames.sources)
 
     def _with_tables(self, ask: Callable[..., _Result], plan: BatchPlan, *more: Any) -> _Result:
         """Calls `ask(state, plan, *more)` once the view's tables fit the budget."""
@@ -339,5 +402,12 @@ class Buffer(StepSink, BatchSource):
             )
 
 
-def buffer_of(target: Any) -> Buffer:
+def _range(first: int, count: int) -> np.ndarray:
+    return np.arange(first, first + count, dtype=np.int64)
+
+
+def buffer_of(target: Any, user: str = "this") -> Buffer:
+    core = getattr(target, "_core", None)
+    if isinstance(core, StoredSource) and not isinstance(core, Buffer):
+        raise errors.not_on_ray(user)
     return core_of(target, Buffer, "buffer in this process")

@@ -39,6 +39,10 @@ def collection_failure(cause: BaseException) -> ReplayError:
     return ReplayError(f"collection failed: {type(cause).__name__}: {cause}")
 
 
+def not_on_ray(user: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{user} needs a buffer in this process, and does not work on Ray")
+
+
 def warn_if_left_out(source: str, held: int, kept: int) -> None:
     if kept < held:
         message = "The %s holds %d steps, more than the buffer has room for; kept the newest %d."

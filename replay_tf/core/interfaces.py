@@ -1,4 +1,4 @@
-"""The two things that a public class can wrap, as its `_core`."""
+"""The things that a public class can wrap, as its `_core`."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
@@ -27,30 +27,48 @@ class StepSink(Protocol):
 
 @runtime_checkable
 class BatchSource(Protocol):
-    """What gives batches, as flat lists of arrays: a `Buffer`, or shards on a cluster."""
+    """What gives batches, as flat lists of arrays: a `StoredSource`, or a mixture of buffers."""
 
-    options: Options
     layout: Layout
+    is_prioritized: bool
     plan: Callable[[Any], BatchPlan]  # Of a view.
 
     def sample(self, plan: BatchPlan, count: int) -> list[np.ndarray]:
         """For a `count` that the plan has checked."""
 
     @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list[np.ndarray]]:
-        """A function that samples one batch after another from the source that it is given."""
+    def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
+        """A function that samples one batch after another from the source that it is given.
 
-    def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]: ...
+        An `awaited` batch has already been through `await_batch`.
+        """
+
+    def patience(self, count: int) -> float | None:
+        """How long such a batch waits for a rate limiter, if there is one. It may refuse it."""
+        return None
+
+    def await_batch(self, plan: BatchPlan, count: int, timeout: float | None = None) -> None:
+        """Waits until any rate limiter lets such a batch be sampled, and counts it."""
+        return None
 
     def update_priorities(self, keys: Any, priorities: Any) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class StoredSource(BatchSource, Protocol):
+    """One that has steps of its own: a `Buffer`, or shards on a cluster."""
+
+    options: Options
+
+    def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]: ...
 
     def size(self) -> int: ...
 
     def stats(self) -> Stats: ...
 
     def clear(self) -> Any: ...
-
-    def close(self) -> None: ...
 
     def capture(self) -> Captured: ...
 
@@ -63,7 +81,11 @@ def sink_of(target: Any) -> StepSink:
 
 
 def source_of(target: Any) -> BatchSource:
-    return core_of(target, BatchSource, "buffer")
+    return core_of(target, BatchSource, "buffer or mixture")
+
+
+def stored_source_of(target: Any) -> StoredSource:
+    return core_of(target, StoredSource, "buffer")
 
 
 def core_of(target: Any, kind: type, expected: str) -> Any:

@@ -95,7 +95,9 @@ class Throttle:
                     f"samples each need a tolerance of at least {needed:g}"
                 )
 
-    def admit_inserts(self, least: int, most: int, size: Callable[[], int]) -> tuple[int, int]:
+    def admit_inserts(
+        self, least: int, most: int, size: Callable[[], int], waits: bool = True
+    ) -> tuple[int, int]:
         """Waits until `least` steps may be added. Returns how many may, and how many count."""
         ratio = self.limiter.samples_per_insert
         is_in_a_hurry = self._patient_threads.get(threading.get_ident())
@@ -107,7 +109,7 @@ class Throttle:
             earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
             needed_anyway = least if self._starved else 0
             admitted = min(most, max(free + max(int(earned + 1e-9), 0), needed_anyway))
-            if is_in_a_hurry and is_in_a_hurry():
+            if not waits or is_in_a_hurry and is_in_a_hurry():
                 admitted = most
             counted = max(admitted - free, 0)
             if admitted >= least:

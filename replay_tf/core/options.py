@@ -66,10 +66,6 @@ class Options:
     def is_prioritized(self) -> bool:
         return isinstance(self.sampler, Prioritized)
 
-    def require_prioritized(self, user: str) -> None:
-        if not self.is_prioritized:
-            raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
-
     def checked_stream(self, stream: Any) -> int:
         return limits.whole_number("stream", stream, 0, self.num_streams - 1)
 
@@ -129,6 +125,11 @@ class Options:
         require_same("history", self.layout.history, stored.history)
         for mine, theirs in zip(self.layout.leaves, stored.leaves):
             require_same(f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
+
+
+def require_prioritized(is_prioritized: bool, user: str) -> None:
+    if not is_prioritized:
+        raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
 
 
 def require_same(what: str, mine: Any, saved: Any) -> None:

@@ -1,5 +1,6 @@
 """Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,14 +15,16 @@ from replay_tf.core.options import Options
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.distribution import Distribution
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.sampling.views.base import Lookup, Selection
 from replay_tf.core.stats import Stats
+from replay_tf.core.store.changes import StagedChange
 from replay_tf.core.store.frame_index import total
 from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, count_in
 
 _COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates")
+_NUMBERS = "reward", "discount"
 _LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
 
 
@@ -42,12 +45,21 @@ class State:
         stored = self._store_bytes if self._budget else self.store.bytes_used()
         return stored + self.distribution.bytes_used()
 
-    def commit(self, stream: int, *staged: np.ndarray) -> np.ndarray:
-        """As `StepStore.commit`, within the budget."""
-        keys, is_untidy = self.store.commit(stream, *staged)
+    def commit(self, streams: np.ndarray, *staged: np.ndarray) -> np.ndarray:
+        """As `StepStore.commit`, within the budget. Returns the keys."""
+        if self.store.commit(streams, *staged) or self._budget and self._weigh() > self._budget:
+            self.tidy()
+        return streams
+
+    def rewrite(self, keys: np.ndarray, change: StagedChange) -> None:
+        """As `StepStore.rewrite`, with all that is derived from the rows."""
+        layout, rewrite = self._options.layout, functools.partial(self.store.rewrite, keys, change)
+        rewards, discounts = ({*change.leaves} & {*layout.under(name)} for name in _NUMBERS)
+        if rewards or discounts:
+            self.distribution.empty_caches()
+        is_untidy = self.distribution.following(rewrite, keys, True) if discounts else rewrite()
         if is_untidy or self._budget and self._weigh() > self._budget:
             self.tidy()
-        return keys
 
     def tidy(self, inherited: Sequence[Book] = ()) -> None:
         """Wins back dead space, then gives up the oldest steps until `max_bytes` holds."""
@@ -63,12 +75,12 @@ class State:
     def has_room_for(self, plan: BatchPlan) -> bool:
         """Whether drawing this view keeps within the budget."""
         return self._budget is None or (
-            self.distribution.is_reserved(plan.start_rule, plan.rules.cache_key)
+            self.distribution.is_reserved(plan.start_rule, plan.cache_key)
             and self.distribution.bytes_used() <= self._budgeted_table_bytes
         )
 
     def make_room_for(self, plan: BatchPlan) -> None:
-        self.distribution.reserve(plan.start_rule, plan.rules.cache_key)
+        self.distribution.reserve(plan.start_rule, plan.cache_key)
         self.tidy()
 
     def mass(self, plan: BatchPlan) -> float:
@@ -101,22 +113,30 @@ class State:
         reading = plan.copier, rules.setting, plan.frame_times
         is_compiled = starts.gather(self.store.tables(), *reading, keys, copies, lengths, sources)
         found = []
-        if rules.cache_key is not None:
-            cache = self.distribution.cache(rules.cache_key)
-            found = plan.view.look_up(self._options.layout, rows, cache, keys)
+        if plan.cache_key is not None:
+            cache = self.distribution.cache(plan.cache_key)
+            found = plan.look_up(Lookup(rows, cache, keys, copies, self.random))
+        if rules.edits_rows and rows.slots:
+            is_compiled = starts.find_frames(self.store.tables(), plan.frame_times, copies, sources)
         frames = self.store.frames.payloads_at(sources, is_compiled)
-        return Selection(keys, chances, copies, lengths, found, frames, batches)
+        return Selection(keys, chances, copies, lengths, found, frames, batches, len(rows.cursors))
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         keys = np.empty(len(self.steps), np.int64)
         return keys[: starts.list_starts(self.steps.rows, plan.start_rule, keys)]
 
-    def why_no_start(self, plan: BatchPlan, keys: np.ndarray) -> str | None:
-        """What is wrong with the first of `keys` that the view cannot start from, if any."""
-        bad = starts.find_non_start(self.steps.rows, plan.start_rule, keys)
-        if bad < 0:
-            return None
-        key, (oldest, end) = keys[bad], self.steps.bounds()
+    def first_starts(self, plan: BatchPlan, keys: np.ndarray, count: int) -> np.ndarray:
+        """The places in `keys` of the first `count` that are starts, or of all that are."""
+        reach = count
+        while True:
+            chances = self.distribution.probabilities(plan.start_rule, keys[:reach])
+            numbers = np.flatnonzero(chances >= 0)
+            if len(numbers) >= count or reach >= len(keys):
+                return numbers[:count]
+            reach *= 2
+
+    def why_no_start(self, plan: BatchPlan, key: int) -> str:
+        oldest, end = self.steps.bounds()
         stream, position = stream_and_position(key, len(end))
         if position < oldest[stream]:
             return f"key {key} has been evicted"
@@ -165,7 +185,7 @@ class State:
         """Fills a new state with what `capture` gave."""
         self.counters = {name: count_in(manifest, name) for name in _COUNTERS}
         self.random = samplers.restored_random(manifest["random"])
-        yield from self.steps.read_positions(body)
+        yield from self.steps.read_positions(manifest, body)
         yield from self.distribution.read(manifest, body)
         yield from self.steps.read_rows()
         count = 0 if manifest["sampler"] is None else len(self.steps)

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, SnapshotError
-from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.interfaces import StoredSource
 from replay_tf.core.snapshots import copies
 from replay_tf.core.snapshots.stream import Loader, Snapshot
 from replay_tf.core.support.saving import Reader, damaged
@@ -31,14 +31,14 @@ copyreg.pickle(Buffer, copies.reduced_buffer)
 class Checkpointed(RefusesValues):
     """A module that `tf.train.Checkpoint` saves and restores as one snapshot."""
 
-    _core: BatchSource
+    _core: StoredSource
 
     def _track_snapshot(self) -> None:
         saver = _Saver(self)
         setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
         refuse_foreign_children(self, ATTRIBUTE)
 
-    def _saved_core(self) -> BatchSource:
+    def _saved_core(self) -> StoredSource:
         return self._core
 
     def __bool__(self) -> bool:

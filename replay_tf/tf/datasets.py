@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.limiter import nap_since
@@ -29,10 +28,9 @@ def sample_dataset(
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
     new_sampler, ticks = functools.partial(type(core).batch_sampler, plan, count), None
-    if isinstance(core, Buffer) and core.options.rate_limiter:
-        core.check_batch(count)
-        new_sampler = functools.partial(Buffer.batch_sampler, plan, count, awaited=True)
-        ticks = _admissions(core, _Gate(plan, count, core.options.rate_limiter.timeout))
+    if (timeout := core.patience(count)) is not None:
+        new_sampler = functools.partial(new_sampler, awaited=True)
+        ticks = _admissions(core, _Gate(plan, count, timeout))
     outputs, pack = batch_outputs(plan, count), plan.nest.for_datasets().pack
     return endless(core, new_sampler, outputs, pack, num_parallel_calls, ticks=ticks)
 
@@ -103,7 +101,7 @@ class _Gate:
         self._plan, self._count, self._timeout = plan, count, timeout
         self._waited = 0.0
 
-    def __call__(self, core: Buffer) -> list[np.bool_]:
+    def __call__(self, core: BatchSource) -> list[np.bool_]:
         waited, self._waited = self._waited, 0.0
         if not waited:
             interrupts.watch.forget_signals()
@@ -120,7 +118,7 @@ class _Gate:
         return [np.True_]
 
 
-def _admissions(core: Buffer, gate: _Gate) -> tf.data.Dataset:
+def _admissions(core: BatchSource, gate: _Gate) -> tf.data.Dataset:
     """An element for each batch that the rate limiter lets through."""
     interrupts.watch.start()
 

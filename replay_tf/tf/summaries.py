@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from replay_tf.core.interfaces import BatchSource, source_of
+from replay_tf.core.interfaces import StoredSource, stored_source_of
 from replay_tf.core.stats import Stats
 from replay_tf.tf.ops import call_op, needs_op, unconverted
 
@@ -18,14 +18,14 @@ def write_summaries(buffer: Any, step: Any = None, *, name: str = "replay") -> N
     """Writes every field of `buffer.stats()`, and two ratios, to the default summary writer."""
     if needs_op():
         outputs = [((), tf.float64)] * len(_NAMES)
-        values = call_op(source_of(buffer), _values, [], outputs, "stats")
+        values = call_op(stored_source_of(buffer), _values, [], outputs, "stats")
     else:
-        values = _values(source_of(buffer))
+        values = _values(stored_source_of(buffer))
     for field, value in zip(_NAMES, values):
         tf.summary.scalar(f"{name}/{field}", value, step)
 
 
-def _values(core: BatchSource) -> list[float]:
+def _values(core: StoredSource) -> list[float]:
     stats = core.stats()
     sharing = stats.frame_references / max(stats.unique_frames, 1)
     compression = stats.bytes_uncompressed / max(stats.bytes_used, 1)

@@ -11,13 +11,20 @@ import numpy as np
 
 from replay_tf.actors.ray.remotes import PART_BYTES, RemoteShard
 from replay_tf.actors.ray.shards import Draw, ShardRoute, ray, require_ray
-from replay_tf.actors.ray.transfers import Unpacker, merged
+from replay_tf.actors.ray.transfers import Unpacker
 from replay_tf.actors.writers import Writer
-from replay_tf.core.errors import ClosedError, InvalidArgumentError, NotEnoughDataError, ReplayError
-from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.errors import (
+    ClosedError,
+    InvalidArgumentError,
+    NotEnoughDataError,
+    ReplayError,
+    not_on_ray,
+)
+from replay_tf.core.interfaces import StoredSource
 from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.options import Options, require_same
+from replay_tf.core.options import Options, require_prioritized, require_same
 from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling.merging import merged
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
@@ -37,12 +44,13 @@ class _Request:
     epoch: int
 
 
-class ShardedSource(BatchSource):
+class ShardedSource(StoredSource):
     """Stream s belongs to shard s % shards. Thread-safe."""
 
     def __init__(self, options: Options, shards: int, timeout: float, ray_options: dict) -> None:
         self.options, self.layout, self._portable = options, options.layout, options.portable()
-        self.plan = planner(self.layout, options.is_prioritized)
+        self.is_prioritized = options.is_prioritized
+        self.plan = functools.partial(_portable_plan, planner(self.layout, self.is_prioritized))
         self._slabs = RecurringSlabs()
         self._random = samplers.seeded_random(options.seed)
         self._lock = threading.RLock()
@@ -80,7 +88,7 @@ class ShardedSource(BatchSource):
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list[np.ndarray]]:
+    def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
         return _Pipeline(plan, count)
 
     def masses(self, plan: BatchPlan) -> np.ndarray:
@@ -115,14 +123,15 @@ class ShardedSource(BatchSource):
                     parts.append(shard.unpacker.unpack(packed, lent))
         if sum(len(part.keys) for part in parts) < len(owners) or request.epoch != self._epoch:
             return None, masses
-        selection = merged(parts, np.argsort(np.argsort(owners, kind="stable")))
+        selection = merged(parts, np.argsort(owners, kind="stable"), parts[0].rows.shape[2])
         own, positions = stream_and_position(selection.keys, self._stream_counts[owners])
         keys = key_of(own * len(self.shards) + owners, positions, self.options.num_streams)
         if request.shares is None:
             chances = selection.probabilities / (masses.sum() or 1)
         else:
             chances = selection.probabilities * request.shares[owners] / masses[owners]
-        return selection._replace(keys=keys, probabilities=chances), masses
+        streams = self.options.num_streams
+        return selection._replace(keys=keys, probabilities=chances, num_streams=streams), masses
 
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         owners, own_keys = self._routed(samplers.checked_keys(keys))
@@ -137,7 +146,7 @@ class ShardedSource(BatchSource):
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Does not wait: a shard takes this process's calls in order."""
-        self.options.require_prioritized("update_priorities")
+        require_prioritized(self.is_prioritized, "update_priorities")
         owners, own_keys = self._routed(samplers.checked_keys(keys))
         priorities = samplers.checked_priorities(priorities, len(owners))
         self._top_priority = top = float(priorities.max(initial=self._top_priority))
@@ -258,6 +267,12 @@ class ShardedSource(BatchSource):
         streams, positions = stream_and_position(keys, self.options.num_streams)
         own, owners = np.divmod(streams, len(self.shards))
         return owners, key_of(own, positions, self._stream_counts[owners])
+
+
+def _portable_plan(plan_of: Callable[[Any], BatchPlan], view: Any) -> BatchPlan:
+    if not getattr(view, "is_portable", True):
+        raise not_on_ray(type(view).__name__)
+    return plan_of(view)
 
 
 class _Pipeline:

@@ -1,7 +1,6 @@
 """Selections on their way from shards to the learner, with their frames still compressed."""
 
 import collections
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,14 +56,3 @@ class Unpacker:
         while sum(kept.nbytes for kept in self._books.values()) > self._room:
             self._books.popitem(last=False)
         return bare._replace(frames=frames.at(numbers))
-
-
-def merged(selections: Sequence[Selection], order: np.ndarray) -> Selection:
-    """One selection of all their samples, rearranged by `order`."""
-
-    def joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate(arrays)[order]
-
-    *arrays, looked_up, frames, batches_drawn = zip(*selections)
-    others = [*map(joined, zip(*looked_up))], Payloads.concatenated(frames).at(order)
-    return Selection._make([*map(joined, arrays), *others, max(batches_drawn)])

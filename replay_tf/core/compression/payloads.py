@@ -29,16 +29,6 @@ class Payloads(NamedTuple):
         lay_end_to_end(sources, owner)
         return cls(sources, codecs, owner)
 
-    @classmethod
-    def concatenated(cls, parts: Sequence["Payloads"]) -> "Payloads":
-        codecs: list[Codec] = [UNCOMPRESSED]
-        sources = []
-        for part in parts:
-            sources.append(part.sources.copy())
-            sources[-1]["codec"] += (len(codecs) - 1) * (part.sources["codec"] != RAW)
-            codecs += part.codecs[1:]
-        return cls(np.concatenate(sources), codecs, parts)
-
     def at(self, numbers: Any) -> "Payloads":
         return self._replace(sources=self.sources[numbers])
 

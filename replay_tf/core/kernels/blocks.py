@@ -11,11 +11,20 @@ import numpy as np
 from replay_tf.core.kernels import sums
 from replay_tf.core.kernels.index import PAGE
 from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.vectors import bytes_at, copy_bytes
 
-# A stream's positions: `open_start` is where its unfinished episode began, or else equals `next`.
-# Its ring starts at `ring` in `Rows.rings`, and its length is a power of two: `ring_mask` + 1.
-CURSOR = record(oldest="i8", next="i8", open_start="i8", room_end="i8", ring="i8", ring_mask="i8")
+CURSOR = record(
+    oldest="i8",
+    next="i8",
+    open_start="i8",  # Where the unfinished episode began, or else `next`.
+    evicted_start="i8",  # Where the latest episode began whose first row is gone.
+    known_start="i8",  # An episode began here, and goes on at least to before `known_end`.
+    known_end="i8",
+    room_end="i8",
+    ring="i8",  # Where the stream's ring starts in `Rows.rings`.
+    ring_mask="i8",  # Its length, a power of two, less 1.
+)
 
 
 class Rows(NamedTuple):
@@ -35,12 +44,13 @@ class Rows(NamedTuple):
     step_type: int
     next_step_type: int
     discount: int
-    discount_bytes: int
+    discount_bytes: int  # Of all its numbers, and then of each.
+    discount_size: int
     priority: int
 
 
 _NO_TABLES = np.zeros(0, CURSOR), np.zeros(0, np.int64), np.zeros(0, PAGE), np.zeros(0)
-ROWS_TYPE = numba.typeof(Rows._make([*_NO_TABLES, sums.new_sum(), *[0] * 10]))
+ROWS_TYPE = numba.typeof(Rows._make([*_NO_TABLES, sums.new_sum(), *[0] * 11]))
 
 _PAGE_SHIFT = 40
 _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
@@ -72,10 +82,10 @@ def _cut_block(rows: Rows, cell: int) -> None:
 
 
 @subroutine
-def has_room(rows: Rows, first_stream: int, streams: int, count: int) -> bool:
+def has_room(rows: Rows, streams: Any, count: int) -> bool:
     """Whether `extend` can give each of these streams room for `count` more rows."""
     blocks, shift = 0, rows.block_shift
-    for stream in range(first_stream, first_stream + streams):
+    for stream in streams:
         last = (rows.cursors[stream].next + count - 1) >> shift
         if last - (rows.cursors[stream].oldest >> shift) > rows.cursors[stream].ring_mask:
             return False
@@ -121,6 +131,16 @@ def empty_page(rows: Rows, page: int) -> None:
                 _cut_block(rows, cell)
                 copy_bytes(bytes_at(_address(rows, cell), size), 0, source, 0, size)
                 rows.pages[page].live -= size
+
+
+@kernel
+def mark_pages(rows: Rows, keys: np.ndarray, marks: np.ndarray) -> None:
+    """Marks the page of each of these steps that is stored."""
+    for key in keys:
+        stream, position = stream_and_position(key, len(rows.cursors))
+        if rows.cursors[stream].oldest <= position < rows.cursors[stream].next:
+            cell = _cell(rows.cursors, stream, position >> rows.block_shift)
+            marks[rows.rings[cell] >> _PAGE_SHIFT] = True
 
 
 @kernel

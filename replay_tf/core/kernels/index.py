@@ -108,8 +108,12 @@ def _unplace(index: Index, frame: int) -> None:
 
 
 @subroutine
-def has_room(index: Index, frames: int, payload_bytes: int) -> bool:
-    page, count = index.pages[index.open_page], index.totals[0].frames + frames
+def has_room_for(index: Index, sources: Any) -> bool:
+    """Those that have a payload are new frames."""
+    page, count, payload_bytes = index.pages[index.open_page], index.totals[0].frames, 0
+    for source in sources:
+        count += source.length > 0
+        payload_bytes += source.length
     load = MAX_LOAD_WHILE_GROWING if len(index.next_table) else MAX_LOAD
     return (
         page.filled + payload_bytes <= page.room

@@ -14,3 +14,9 @@ def key_of(stream: Any, position: Any, num_streams: Any) -> Any:
 def stream_and_position(key: Any, num_streams: Any) -> tuple[Any, Any]:
     position, stream = divmod(key, num_streams)
     return stream, position
+
+
+@also_in_kernels
+def key_after(key: Any, steps: Any, num_streams: Any) -> Any:
+    """The key of the step that comes so many later in the same stream."""
+    return key + steps * num_streams

@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels.jit import subroutine
+from replay_tf.core.kernels.jit import record, subroutine
 from replay_tf.core.kernels.vectors import load1, load_float32, load_float64
 
-# How a number is stored in a row. A field is (offset, bytes, one of these).
 UNSIGNED, SIGNED, FLOAT, BFLOAT = range(4)
-Field = tuple[int, int, int]
+NUMBER = record(offset="i8", size="i8", kind="i8")  # Where and how one is stored in a row.
 
 
 @subroutine
-def number_in(row: Any, field: Field) -> float:
-    offset, size, kind = field
+def number_in(row: Any, number: Any) -> float:
+    offset, size, kind = number.offset, number.size, number.kind
     if kind == FLOAT and size > 2:
         return load_float32(row, offset) if size == 4 else load_float64(row, offset)
     bits = 0

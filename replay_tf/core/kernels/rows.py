@@ -34,7 +34,7 @@ BEGINS = 1  # The first row of an episode, or the first after a cut. IS_FIRST is
 IS_FIRST = 2
 IS_BOUNDARY = 4
 IS_ENDING = 8  # The next step type is LAST.
-IS_TERMINAL = 16  # The discount is zero.
+_RETIRED = 16  # Format 1 marks a discount of zero with it.
 
 IDS_OFFSET = 1
 BLANK = -1  # As a frame id: zeros.
@@ -55,6 +55,33 @@ def has_successor(rows: Rows, stream: int, position: int) -> bool:
     """Whether the next row is stored, and is of the same episode."""
     following = position + 1
     return following < rows.cursors[stream].next and not flags_at(rows, stream, following) & BEGINS
+
+
+@per_row
+def is_terminal(rows: Rows, row: Any) -> bool:
+    """Whether every number of the row's discount is zero."""
+    bits = 0
+    for at in range(rows.discount_bytes):
+        holds_sign = (at + 1) % rows.discount_size == 0  # -0.0 is zero too.
+        bits |= load1(row, rows.discount + at) & (0x7F if holds_sign else 0xFF)
+    return bits == 0
+
+
+@subroutine
+def episode_start(rows: Rows, stream: int, position: int) -> int:
+    """Where a stored step's episode began, even if that row is gone. It is quickest in order."""
+    cursor = rows.cursors[stream]
+    if position >= cursor.open_start:
+        return cursor.open_start
+    start = position
+    while not cursor.known_start <= start < cursor.known_end:
+        if start < cursor.oldest or flags_at(rows, stream, start) & BEGINS:
+            cursor.known_start = start if start >= cursor.oldest else cursor.evicted_start
+            cursor.known_end = position + 1
+            break
+        start -= 1
+    cursor.known_end = max(cursor.known_end, position + 1)
+    return cursor.known_start
 
 
 @per_row
@@ -97,11 +124,6 @@ def _own_flags(rows: Rows, row: Any) -> int:
     flags = _type_flags(load1(row, rows.step_type)) if rows.step_type else 0
     if rows.next_step_type and load1(row, rows.next_step_type) == LAST:
         flags |= IS_ENDING
-    if rows.discount:
-        bits = load1(row, rows.discount + rows.discount_bytes - 1) & 0x7F  # -0.0 is zero too.
-        for at in range(rows.discount, rows.discount + rows.discount_bytes - 1):
-            bits |= load1(row, at)
-        flags |= IS_TERMINAL * (bits == 0)
     return flags
 
 
@@ -123,6 +145,8 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     oldest = max(cursor.oldest, cursor.next - keep)
     for position in range(cursor.oldest, oldest):
         row = row_at(rows, stream, position)
+        if load1(row, 0) & BEGINS:
+            cursor.evicted_start = position
         for frame in frame_ids(rows, row):
             if frame >= 0:
                 lookup.release(index, frame)
@@ -164,36 +188,23 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
 
 @kernel
 def commit(
-    tables: tuple,
-    first_stream: int,
-    staged: np.ndarray,
-    digests: np.ndarray,
-    sources: np.ndarray,
-    keys: np.ndarray,
+    tables: tuple, staged: np.ndarray, digests: np.ndarray, sources: np.ndarray, streams: np.ndarray
 ) -> bool:
-    """Appends staged[stream, time], whose slots hold numbers into `digests` and `sources`.
+    """Appends staged[n, time] to streams[n]. Its slots hold numbers into `digests` and `sources`.
 
     One call does it all, so no signal can split it. Without room it changes nothing and returns
-    False. `keys` gets the key of each stream's last new step.
+    False. Otherwise each of `streams` becomes the key of its last new step.
     """
-    rows, index = Rows(*tables[0]), Index(*tables[1])
-    streams, times = staged.shape[0], staged.shape[1]
-    new_frames = payload_bytes = 0
-    for source in sources:
-        new_frames += source.length > 0
-        payload_bytes += source.length
-    if not lookup.has_room(index, new_frames, payload_bytes):
+    rows, index, times = Rows(*tables[0]), Index(*tables[1]), staged.shape[1]
+    if not (lookup.has_room_for(index, sources) and blocks.has_room(rows, streams, times)):
         return False
-    if not blocks.has_room(rows, first_stream, streams, times):
-        return False
-    for number in range(streams):
-        stream = first_stream + number
+    for number, stream in enumerate(streams):
         for time in range(times):
             _append(rows, index, stream, staged[number, time], digests, sources)
-        keys[number] = key_of(stream, rows.cursors[stream].next - 1, len(rows.cursors))
     # Only now: a frame that came without a payload may belong to a step that is leaving.
-    for stream in range(first_stream, first_stream + streams):
+    for number, stream in enumerate(streams):
         _evict(rows, index, stream, rows.capacity)
+        streams[number] = key_of(stream, rows.cursors[stream].next - 1, len(rows.cursors))
     return True
 
 
@@ -279,7 +290,7 @@ def count_references(
         cursor = rows.cursors[stream]
         for position in range(cursor.oldest, cursor.next):
             row = row_at(rows, stream, position)
-            flags, own = load1(row, 0), _own_flags(rows, row)
+            flags, own = load1(row, 0) & ~_RETIRED, _own_flags(rows, row)
             if flags != own and flags != own | BEGINS:
                 return False
             if position > cursor.open_start and flags & BEGINS:

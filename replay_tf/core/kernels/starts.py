@@ -11,7 +11,7 @@ from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.kernels.rows import BLANK, copy_row, frame_ids
+from replay_tf.core.kernels.rows import BEGINS, BLANK, copy_row, flags_at, frame_ids
 from replay_tf.core.kernels.stacks import RAW
 from replay_tf.core.kernels.vectors import LINE, address_of, prefetch
 
@@ -28,6 +28,17 @@ class StartRule(NamedTuple):
     setting: int
     reach: int
     by_episodes: bool
+    lead: int
+
+
+@subroutine
+def first_whole(rows: Rows, stream: int, rule: StartRule, least: int) -> int:
+    """Steps before this position have lost rows that lead up to them. It is `least` or more."""
+    cursor = rows.cursors[stream]
+    position, end = max(least, cursor.oldest), min(cursor.oldest + rule.lead, cursor.next)
+    while position < end and not flags_at(rows, stream, position) & BEGINS:
+        position += 1
+    return position
 
 
 @subroutine
@@ -48,22 +59,11 @@ def is_start(rows: Rows, stream: int, position: int, rule: StartRule) -> bool:
 def list_starts(rows: Rows, rule: StartRule, keys: np.ndarray) -> int:
     count = 0
     for stream in range(len(rows.cursors)):
-        for position in range(rows.cursors[stream].oldest, settled_end(rows, stream, rule)):
+        for position in range(first_whole(rows, stream, rule, 0), settled_end(rows, stream, rule)):
             if is_start(rows, stream, position, rule):
                 keys[count] = key_of(stream, position, len(rows.cursors))
                 count += 1
     return count
-
-
-@kernel
-def find_non_start(rows: Rows, rule: StartRule, keys: np.ndarray) -> int:
-    """The index of the first key that the view cannot start from, or -1."""
-    for number in range(len(keys)):
-        stream, position = stream_and_position(keys[number], len(rows.cursors))
-        is_settled = rows.cursors[stream].oldest <= position < settled_end(rows, stream, rule)
-        if not (is_settled and is_start(rows, stream, position, rule)):
-            return number
-    return -1
 
 
 @subroutine
@@ -105,10 +105,9 @@ def gather(
 ) -> bool:
     """Copies each start's rows into the zeros of out[sample, time], and finds their frames.
 
-    sources[sample, n, slot] gets those of the row at frame_times[n], or else at n. Returns whether
-    all of them can be decoded without Python.
+    It returns what `find_frames` does.
     """
-    rows, index, is_compiled = Rows(*tables[0]), Index(*tables[1]), True
+    rows, index = Rows(*tables[0]), Index(*tables[1])
     for key in keys:
         stream, position = stream_and_position(key, len(rows.cursors))
         first = address_of(row_at(rows, stream, position))
@@ -127,7 +126,19 @@ def gather(
         if rows.slots:  # A stream's frames mostly have consecutive ids, so these two lead to all.
             lookup.prefetch_place(index, frame_ids(rows, out[sample, 0])[0])
             lookup.prefetch_place(index, frame_ids(rows, out[sample, -1])[-1])
-    for sample in range(len(keys)):
+    return find_frames(tables, frame_times, out, sources)
+
+
+@kernel
+def find_frames(
+    tables: tuple, frame_times: np.ndarray, out: np.ndarray, sources: np.ndarray
+) -> bool:
+    """sources[sample, n, slot] gets those of the row out[sample, frame_times[n]], or else at n.
+
+    Returns whether all of them can be decoded without Python.
+    """
+    rows, index, is_compiled = Rows(*tables[0]), Index(*tables[1]), True
+    for sample in range(len(out)):
         for number in range(sources.shape[1]):
             time = frame_times[number] if len(frame_times) else number
             for slot, frame in enumerate(frame_ids(rows, out[sample, time])):

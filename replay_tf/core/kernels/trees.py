@@ -9,7 +9,7 @@ from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.jit import also_in_kernels, kernel, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
-from replay_tf.core.kernels.starts import StartRule, is_start, settled_end, stream_at
+from replay_tf.core.kernels.starts import StartRule, first_whole, is_start, settled_end, stream_at
 from replay_tf.core.kernels.vectors import address_of, load_float64, prefetch
 
 FAN_OUT = 8  # The children of a node fill one cache line.
@@ -26,10 +26,10 @@ class Tree(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """A value and a tag for each step, in cells like a tree's leaves. They start as zeros."""
+    """Some values and a tag for each step, in cells like a tree's leaves. They start as zeros."""
 
     firsts: np.ndarray
-    values: np.ndarray  # float64
+    values: np.ndarray  # float64 [cell, value]
     tags: np.ndarray  # int64. Cells are reused, so a tag should say whose value it is.
 
 
@@ -40,8 +40,8 @@ def cell_of(firsts: Any, stream: Any, position: Any) -> Any:
 
 
 @subroutine
-def _mass(rows: Rows, tree: Tree, stream: int, position: int) -> float:
-    if not is_start(rows, stream, position, tree.rule):
+def _mass(rows: Rows, tree: Tree, stream: int, position: int, is_known_start: bool) -> float:
+    if not (is_known_start or is_start(rows, stream, position, tree.rule)):
         return 0.0
     if not rows.priority:
         return 1.0
@@ -64,7 +64,8 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
         first = cell_of(tree.firsts, stream, start)
         count = min(stop - start, tree.firsts[stream + 1] - first)
         for step in range(count):
-            tree.nodes[first + step] = _mass(rows, tree, stream, start + step) if stored else 0.0
+            mass = _mass(rows, tree, stream, start + step, False) if stored else 0.0
+            tree.nodes[first + step] = mass
         last = first + count - 1
         for level in range(1, len(tree.levels)):
             first, last = first // FAN_OUT, last // FAN_OUT
@@ -93,7 +94,8 @@ def catch_up(row_fields: tuple, tree_fields: tuple) -> float:
         return -1.0
     for stream in range(len(rows.cursors)):
         start, stop = tree.covered[stream].start, tree.covered[stream].stop
-        oldest, end = rows.cursors[stream].oldest, settled_end(rows, stream, tree.rule)
+        oldest = first_whole(rows, stream, tree.rule, start)
+        end = max(settled_end(rows, stream, tree.rule), oldest)
         _set_range(rows, tree, stream, start, min(stop, oldest), False)
         _set_range(rows, tree, stream, max(stop, oldest), end, True)
         tree.covered[stream].start, tree.covered[stream].stop = oldest, end
@@ -134,15 +136,31 @@ def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
 
 
 @kernel
-def refresh(rows: Rows, tree: Tree, keys: np.ndarray, changed: np.ndarray) -> None:
-    """Follows new priorities for `keys`. `changed` is scratch space of the same length."""
+def find_masses(rows: Rows, tree: Tree, keys: np.ndarray, masses: np.ndarray) -> None:
+    """From a tree that has caught up. A key that is no start gets -1."""
+    for number, key in enumerate(keys):
+        stream, position = stream_and_position(key, len(rows.cursors))
+        masses[number] = -1
+        if tree.covered[stream].start <= position < tree.covered[stream].stop:
+            mass = tree.nodes[cell_of(tree.firsts, stream, position)]
+            if mass or is_start(rows, stream, position, tree.rule):
+                masses[number] = mass
+
+
+@kernel
+def refresh(rows: Rows, tree: Tree, keys: np.ndarray, anew: bool, changed: np.ndarray) -> None:
+    """Follows new priorities for `keys` or, judging them `anew`, new fields.
+
+    `changed` is scratch space of the same length.
+    """
     count = 0
     for key in keys:
         stream, position = stream_and_position(key, len(rows.cursors))
         start = max(tree.covered[stream].start, rows.cursors[stream].oldest)
         if start <= position < tree.covered[stream].stop:
-            changed[count] = cell_of(tree.firsts, stream, position)
-            tree.nodes[changed[count]] = _mass(rows, tree, stream, position)
+            cell = changed[count] = cell_of(tree.firsts, stream, position)
+            is_known_start = tree.nodes[cell] > 0 and not anew
+            tree.nodes[cell] = _mass(rows, tree, stream, position, is_known_start)
             count += 1
     for level in range(1, len(tree.levels)):
         for number in range(count):

@@ -1,8 +1,9 @@
 """Draws starts, and keeps the tables that are derived from the rows to do so."""
 
+import functools
 import math
-from collections.abc import Generator, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,12 @@ from replay_tf.core.support.saving import Body, Manifest, Part, count_in
 
 _SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
 _FEWEST_SPARE_CELLS = 64
+_Result = TypeVar("_Result")
+
+
+class CacheKey(NamedTuple):
+    name: Hashable
+    width: int  # Values for each step.
 
 
 class _Cells(NamedTuple):
@@ -47,7 +54,7 @@ class Distribution:
         self._alpha = sampler.alpha if isinstance(sampler, Prioritized) else None
         self._streams = len(steps.rows.cursors)
         self._trees: dict[StartRule, Tree | None] = {}  # The least recently used first.
-        self._caches: dict[Hashable, Cache | None] = {}
+        self._caches: dict[CacheKey, Cache | None] = {}
         self._cells = _Cells.of(np.ones(self._streams))
         self._scratch = np.zeros(self._streams + 1, np.int64)
         self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
@@ -60,9 +67,10 @@ class Distribution:
             return 0
         firsts, levels = self._cells
         tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
-        return len(self._trees) * tree_bytes + len(self._caches) * 16 * int(firsts[-1])
+        cell_bytes = sum([8 + 8 * key.width for key in self._caches])
+        return len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
 
-    def is_reserved(self, rule: StartRule, cache_key: Hashable) -> bool:
+    def is_reserved(self, rule: StartRule, cache_key: CacheKey | None) -> bool:
         """Whether `bytes_used` already counts what drawing such a view takes."""
         return self._needs_no_tree(rule) or (
             rule in self._trees
@@ -70,7 +78,7 @@ class Distribution:
             and trees.fits(self._steps.rows.cursors, self._cells.firsts)
         )
 
-    def reserve(self, rule: StartRule, cache_key: Hashable) -> None:
+    def reserve(self, rule: StartRule, cache_key: CacheKey | None) -> None:
         if not self._needs_no_tree(rule):
             self._cover_streams()
             self._use(self._trees, rule)
@@ -118,28 +126,39 @@ class Distribution:
         return keys, fractions
 
     def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
-        """For keys that are starts."""
+        """A key that is no start gets a negative one."""
         if self._needs_no_tree(rule):
-            return np.full(len(keys), 1 / max(self.mass(rule), 1))
-        tree, total = self._tree(rule)
-        cells = trees.cell_of(tree.firsts, *stream_and_position(keys, self._streams))
-        return tree.nodes[cells] / (total or 1)
+            streams, positions = stream_and_position(keys, self._streams)
+            oldest, end = (self._steps.rows.cursors[name][streams] for name in ("oldest", "next"))
+            is_start = (oldest <= positions) & (positions <= end - rule.reach)
+            return np.where(is_start, 1 / max(self.mass(rule), 1), -1.0)
+        (tree, total), masses = self._tree(rule), np.empty(len(keys))
+        trees.find_masses(self._steps.rows, tree, keys, masses)
+        return np.divide(masses, total or 1, masses, where=masses > 0)
 
     def update(self, keys: np.ndarray, priorities: np.ndarray) -> int:
         """Returns how many keys were not stored."""
+        change = functools.partial(trees.set_priorities, self._steps.rows, keys, priorities)
+        return self.following(change, keys, anew=False)
+
+    def following(self, change: Callable[[], _Result], keys: np.ndarray, anew: bool) -> _Result:
+        """Makes a change to these steps. With `anew` it may decide which of them are starts."""
         # Set aside, so that an interruption drops the trees rather than leave them stale.
         held, self._trees = self._trees, dict.fromkeys(self._trees)
-        ignored = trees.set_priorities(self._steps.rows, keys, priorities)
+        result = change()
         for tree in filter(None, held.values()):
-            trees.refresh(self._steps.rows, tree, keys, np.empty_like(keys))
+            trees.refresh(self._steps.rows, tree, keys, anew, np.empty_like(keys))
         self._trees = held
-        return ignored
+        return result
 
-    def cache(self, key: Hashable) -> Cache:
+    def empty_caches(self) -> None:
+        self._caches = dict.fromkeys(self._caches)
+
+    def cache(self, key: CacheKey) -> Cache:
         self._cover_streams()
-        firsts = self._cells.firsts
+        firsts, cells = self._cells.firsts, int(self._cells.firsts[-1])
         cache = self._caches[key] = self._use(self._caches, key) or Cache(
-            firsts, *(memory.lazy_zeros(int(firsts[-1]), kind) for kind in (np.float64, np.int64))
+            firsts, memory.lazy_zeros((cells, key.width), float), memory.lazy_zeros(cells, np.int64)
         )
         return cache
 
@@ -161,7 +180,7 @@ class Distribution:
                 assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
 
     def _needs_no_tree(self, rule: StartRule) -> bool:
-        return self._alpha is None and not rule.test and not rule.by_episodes
+        return self._alpha is None and not (rule.test or rule.by_episodes or rule.lead)
 
     def _spans(self) -> np.ndarray:
         return np.diff(self._cells.firsts)

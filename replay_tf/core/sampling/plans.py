@@ -10,6 +10,7 @@ from replay_tf.core.compression.decoding import Rebuilder
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
+from replay_tf.core.sampling.distribution import CacheKey
 from replay_tf.core.sampling.samplers import Sampler, importance_weights
 from replay_tf.core.sampling.slabs import Allocate, fresh_slab
 from replay_tf.core.sampling.views.base import Output, SampleInfo, Selection, View, filled
@@ -45,7 +46,12 @@ class BatchPlan:
         self.copier = ROW_COPIERS.address_of(view.copy_rows)
         test, reach = START_TESTS.address_of(view.is_start), rules.reach
         reach = reach if reach or rules.by_episodes else rules.width
-        self.start_rule = StartRule(test, rules.setting, reach, rules.by_episodes)
+        self.start_rule = StartRule(test, rules.setting, reach, rules.by_episodes, rules.lead)
+        self.cache_key: CacheKey | None = None
+        if rules.cache_key is not None:
+            self.cache_key = CacheKey(rules.cache_key, view.cache_width(layout))
+            self.look_up = view.looker(layout)
+        self._layout = layout
         # The rows whose frames are wanted. If that is all of them, none is listed.
         times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
         listed = [] if None in times else sorted({time % rules.width for time in times})
@@ -104,7 +110,10 @@ class BatchPlan:
             for number, array_shape, dtype, offset in shape.arrays:
                 arrays[number] = np.ndarray(array_shape, dtype, slab, offset)
             self._rebuilder.rebuild(selection.frames, slab, shape.offsets)
-        return [*arrays, selection.keys, selection.probabilities.astype(np.float32), weights]
+        arrays += [selection.keys, selection.probabilities.astype(np.float32), weights]
+        if self.view.complete:
+            self.view.complete(self._layout, self.nest.pack(arrays)[0], selection)
+        return arrays
 
     def _slab_shape(self, count: int) -> _SlabShape:
         arrays, size = [], 0
@@ -125,8 +134,8 @@ def planner(layout: Layout, prioritized: bool) -> Callable[[View | None], BatchP
     def plan(view: View | None) -> BatchPlan:
         if not isinstance(view, View) and view is not None:
             raise InvalidArgumentError(
-                "view must be one of Step(), Window(n), NStep(n, gamma), MonteCarlo(gamma) and "
-                f"Episode(max_steps); got {view!r}"
+                "view must be one of Step(), Window(n), NStep(n, gamma), MonteCarlo(gamma), "
+                f"Episode(max_steps), Sequence(length) and Hindsight(reward_fn); got {view!r}"
             )
         return plan_of(view or Step())
 

@@ -36,7 +36,7 @@ class Prioritized:
         object.__setattr__(self, "alpha", alpha)
         if not callable(self.beta):
             object.__setattr__(self, "beta", limits.real_number("beta", self.beta, 0))
-        object.__setattr__(self, "_beta_takes_count", _needs_an_argument(self.beta))
+        object.__setattr__(self, "_beta_takes_count", needs_an_argument(self.beta))
 
     def _beta_at(self, batches_drawn: int) -> float:
         if not callable(self.beta):
@@ -45,7 +45,7 @@ class Prioritized:
         return limits.real_number("the value that beta returned", value, 0)
 
 
-def _needs_an_argument(function: Any) -> bool:
+def needs_an_argument(function: Any) -> bool:
     try:
         inspect.signature(function).bind()
     except TypeError:
@@ -105,13 +105,17 @@ def importance_weights(
     return weights
 
 
-def checked_keys(keys: Any) -> np.ndarray:
-    array = np.asarray(keys)
+def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
+    try:
+        array = np.asarray(keys)
+    except ValueError as error:
+        raise InvalidArgumentError(f"keys must be an array of integers: {error}") from None
     if array.size and array.dtype.kind not in "iu":
         raise InvalidArgumentError(f"keys must be integers; got {array.dtype}")
     array = array.astype(np.int64).reshape(-1)
-    if array.size and array.min() < 0:
-        raise InvalidArgumentError(f"keys are never negative; got {array.min()}")
+    if array.size and array.min() < -may_be_padding:
+        padding = ", but for the -1 of padding" * may_be_padding
+        raise InvalidArgumentError(f"keys are never negative{padding}; got {array.min()}")
     return array
 
 

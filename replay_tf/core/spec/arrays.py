@@ -68,7 +68,13 @@ def check_shape(path: str, spec: ArraySpec, shape: tuple[int, ...], count: int) 
 
 
 def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool) -> np.ndarray:
-    """`value` as `count` arrays of the spec. Only a float's precision may be lost on the way."""
+    """`value` as `count` arrays of the spec."""
+    array = as_numbers(path, spec, value)
+    check_shape(path, spec, array.shape, count)
+    return cast_to(path, spec, array, is_image)
+
+
+def as_numbers(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
     try:
         array = _as_array(value)
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -76,7 +82,11 @@ def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool
     if array.dtype.kind not in "biufc" and not is_float(array.dtype):
         got = f"an array of {array.dtype}" if array.ndim else f"{value!r:.80}"
         raise InvalidStepError(f"{named(path)} must be an array of {spec}; got {got}")
-    check_shape(path, spec, array.shape, count)
+    return array
+
+
+def cast_to(path: str, spec: ArraySpec, array: np.ndarray, is_image: bool) -> np.ndarray:
+    """Only a float's precision may be lost on the way to the spec's dtype."""
     if array.dtype == spec.dtype:
         return array
     rounds = is_float(spec.dtype) or spec.dtype.kind == "c"

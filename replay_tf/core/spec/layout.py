@@ -9,6 +9,7 @@ import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.kernels import numbers
+from replay_tf.core.kernels.rewriting import MOVE
 from replay_tf.core.kernels.rows import IDS_OFFSET, SLOT_RANGE
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
@@ -43,6 +44,11 @@ class Leaf:
     @property
     def is_column(self) -> bool:
         return self.storage == COLUMN
+
+    @property
+    def holds_numbers(self) -> bool:
+        """That kernels can read."""
+        return self.is_column and self.spec.dtype.kind != "c"
 
     @property
     def is_image(self) -> bool:
@@ -195,14 +201,34 @@ class Layout:
         fits = spec.dtype.kind in "iu" if field.endswith("step_type") else spec.dtype.kind != "c"
         return leaves[0] if fits and math.prod(spec.shape) == 1 else None
 
-    def number_field(self, leaf: Leaf) -> numbers.Field:
-        """Where and how a column's first number is stored, as kernels take it."""
+    def numbers(self, leaf: Leaf) -> np.ndarray:
+        """A column's numbers as kernels take them, in the leaf's shape."""
         dtype = leaf.spec.dtype
+        found = np.empty(leaf.spec.shape, numbers.NUMBER)
+        found["size"] = dtype.itemsize
+        places = np.arange(found.size).reshape(found.shape)
+        found["offset"] = self.offsets[leaf.path] + dtype.itemsize * places
         if is_float(dtype):
-            kind = numbers.FLOAT if dtype.kind == "f" else numbers.BFLOAT
+            found["kind"] = numbers.FLOAT if dtype.kind == "f" else numbers.BFLOAT
         else:
-            kind = numbers.SIGNED if dtype.kind == "i" else numbers.UNSIGNED
-        return self.offsets[leaf.path], dtype.itemsize, kind
+            found["kind"] = numbers.SIGNED if dtype.kind == "i" else numbers.UNSIGNED
+        return found
+
+    def moves(self, sources: "Layout", pairs: list[tuple[Leaf, Leaf]]) -> np.ndarray:
+        """For kernels that copy leaves of `sources` to leaves here that are stored alike."""
+        moves = [
+            (sources.offsets[source.path], self.offsets[target.path], target.spec.nbytes, True)
+            if target.is_column
+            else (source.first_slot, target.first_slot, target.count, False)
+            for source, target in pairs
+        ]
+        return np.array(moves, MOVE)
+
+    def discounts(self) -> list[Leaf]:
+        """The leaves of the field 'discount', if they are real columns of one dtype."""
+        leaves = self.under("discount")
+        fits = all(leaf.holds_numbers and leaf.spec.nbytes for leaf in leaves)
+        return leaves if fits and len({leaf.spec.dtype for leaf in leaves}) == 1 else []
 
     def require(self, user: str, *fields: str) -> None:
         missing = [field for field in fields if field not in self.nest.children]
@@ -211,10 +237,12 @@ class Layout:
                 f"{user} needs the fields {list(fields)} at the top of data_spec, "
                 f"which lacks {missing}"
             )
-        for field in {"step_type", "discount"}.intersection(fields):
-            if self.scalar(field) is None:
-                kind = "integer" if field == "step_type" else "number"
-                raise InvalidArgumentError(f"{user} needs the field '{field}' to be one {kind}")
+        if "step_type" in fields and self.scalar("step_type") is None:
+            raise InvalidArgumentError(f"{user} needs the field 'step_type' to be one integer")
+        if "discount" in fields and not self.discounts():
+            raise InvalidArgumentError(
+                f"{user} needs the field 'discount' to hold a few real numbers of one dtype"
+            )
 
     def check_add_size(self, streams: int) -> None:
         if streams * self.step_bytes > limits.MAX_ADD_BYTES:

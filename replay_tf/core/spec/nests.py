@@ -71,6 +71,10 @@ class Nest:
             return [self.path]
         return [path for child in self.children.values() for path in child.paths()]
 
+    def descendants(self) -> list["Nest"]:
+        """Itself, and all that is below it."""
+        return [self, *(part for child in self.children.values() for part in child.descendants())]
+
     def routes(self) -> list[tuple]:
         """For each leaf, the keys that lead to it. A path is ambiguous where a key has a slash."""
         if self.is_leaf:

@@ -11,8 +11,10 @@ from replay_tf.core.compression.encoder import encoder_for
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels import sums
+from replay_tf.core.kernels.rewriting import rewrite
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store import frame_index
+from replay_tf.core.store.changes import StagedChange
 from replay_tf.core.store.frame_store import FrameStore
 from replay_tf.core.store.pages import LARGEST_PAGE, PageAllocator
 from replay_tf.core.store.staging import EncodedSteps, frame_ids_in
@@ -67,21 +69,32 @@ class StepStore:
         return staged, digests, self.frames.adopt(digests, frames, self._takes_actors_books)
 
     def commit(
-        self, stream: int, staged: np.ndarray, digests: np.ndarray, sources: np.ndarray
-    ) -> tuple[np.ndarray, bool]:
-        """Stores staged[stream, time] from `stream` on, all or nothing.
+        self, streams: np.ndarray, staged: np.ndarray, digests: np.ndarray, sources: np.ndarray
+    ) -> bool:
+        """Stores staged[n, time] in streams[n], which becomes its last key; all or nothing.
 
-        Returns each stream's last key, and whether it is time to call `tidy`.
+        Returns whether it is time to call `tidy`.
         """
-        keys = np.empty(len(staged), np.int64)
-        arguments = (stream, staged, digests, sources, keys)
-        if kernels.commit(self.tables(), *arguments):
-            return keys, False
+        if kernels.commit(self.tables(), staged, digests, sources, streams):
+            return False
         self.frames.reserve(sources)
-        self.steps.reserve(slice(stream, stream + len(staged)), staged.shape[1])
-        stored = kernels.commit(self.tables(), *arguments)
+        self.steps.reserve(streams, staged.shape[1])
+        stored = kernels.commit(self.tables(), staged, digests, sources, streams)
         assert stored, "room was reserved"
-        return keys, True
+        return True
+
+    def rewrite(self, keys: np.ndarray, change: StagedChange) -> bool:
+        """As `commit`, for new leaves of stored steps."""
+        self.steps.unshare(keys)
+        frames = change.frames
+        scratch = np.empty(len(frames.digests), np.int32)
+        arguments = keys, change.moves, change.rows, frames.digests, frames.sources, scratch
+        if rewrite(self.tables(), *arguments):
+            return False
+        self.frames.reserve(frames.sources)
+        stored = rewrite(self.tables(), *arguments)
+        assert stored, "room was reserved"
+        return True
 
     def tidy(self, *, thoroughly: bool = False) -> None:
         """Wins back dead space and, `thoroughly`, the index's spare room."""

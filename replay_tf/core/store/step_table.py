@@ -1,5 +1,6 @@
 """The rows of every stream, and the pages that hold them."""
 
+import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
 from replay_tf.core.store import pages
 from replay_tf.core.support import memory
-from replay_tf.core.support.saving import Body, Part, damaged
+from replay_tf.core.support.saving import Body, Manifest, Part, damaged
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 8, 1 << 17
 _ALL_OPEN_BLOCKS = 1 << 23
@@ -22,10 +23,18 @@ _PORTION_BYTES = 1 << 20
 _WIDE_ADD_BYTES = 1 << 20  # Fresh memory for this much takes longer to map than to fill.
 _NO_PAGE = np.zeros(0, np.uint8)
 _FIRST_PRIORITY = 1.0
+_SAVED_POSITIONS = ["oldest", "next", "open_start", "evicted_start"]
+
+
+class _Lease:
+    """Lives for as long as a reader may look at these pages, and keeps them."""
+
+    def __init__(self, held: dict[int, np.ndarray]) -> None:
+        self.pages = held
 
 
 class StepTable:
-    """Not thread-safe. Stored rows are never overwritten, so a snapshot just holds their pages."""
+    """Not thread-safe. A snapshot just holds the pages, so `unshare` them to change a row."""
 
     def __init__(
         self, layout: Layout, streams: int, capacity: int, prioritized: bool, largest_page: int
@@ -37,10 +46,11 @@ class StepTable:
             max(capacity // _BLOCKS_WANTED, 16),
             capacity,
         )
-        step_type, next_step_type, discount = (
+        step_type, next_step_type = (
             layout.offsets[field] if layout.scalar(field) else 0
-            for field in ("step_type", "next_step_type", "discount")
+            for field in ("step_type", "next_step_type")
         )
+        discounts = layout.discounts()
         cursors = np.zeros(streams, CURSOR)
         cursors["ring"] = np.arange(streams)
         self.rows = Rows(
@@ -56,8 +66,9 @@ class StepTable:
             slots=layout.slots,
             step_type=step_type,
             next_step_type=next_step_type,
-            discount=discount,
-            discount_bytes=layout.under("discount")[0].spec.nbytes if discount else 0,
+            discount=layout.offsets[discounts[0].path] if discounts else 0,
+            discount_bytes=sum(leaf.spec.nbytes for leaf in discounts),
+            discount_size=discounts[0].spec.dtype.itemsize if discounts else 0,
             priority=layout.row_bytes * prioritized,
         )
         self._block_bytes = row_bytes << self.rows.block_shift
@@ -65,6 +76,7 @@ class StepTable:
         self._pages: dict[int, np.ndarray] = {}  # By address.
         self._reusable: set[int] = set()  # The pages of wide adds that no snapshot holds.
         self._spare = _NO_PAGE
+        self._leases: list[weakref.ref[_Lease]] = []
 
     def __len__(self) -> int:
         return int(self.lengths().sum())
@@ -98,7 +110,7 @@ class StepTable:
     def cut(self, streams: slice) -> None:
         self.rows.cursors["open_start"][streams] = self.rows.cursors["next"][streams]
 
-    def reserve(self, streams: slice, count: int) -> None:
+    def reserve(self, streams: np.ndarray, count: int) -> None:
         """Makes room for `count` more rows in each of these streams."""
         shift, cursors = self.rows.block_shift, self.rows.cursors[streams]
         ends = (cursors["next"] + count - 1 >> shift) + 1
@@ -123,11 +135,18 @@ class StepTable:
             if 2 * sizes.sum() <= len(self.rows.rings):
                 self._divide_rings(sizes)
 
-    def unshare(self) -> None:
-        """Copies every page, so that rows can be changed under the snapshots that hold them."""
-        self._reusable.clear()
-        for page in self.rows.pages:
-            if old_address := int(page["address"]):
+    def unshare(self, keys: np.ndarray | None = None) -> None:
+        """Copies the pages, of these steps or of all, that a snapshot has yet to read."""
+        leases = self._live_leases()
+        if not leases:
+            return
+        is_wanted = np.full(len(self.rows.pages), keys is None)
+        if keys is not None:
+            blocks.mark_pages(self.rows, keys, is_wanted)
+        for number in np.flatnonzero(is_wanted):
+            page = self.rows.pages[number]
+            old_address = int(page["address"])
+            if any(old_address in lease.pages for lease in leases):
                 copy = memory.grown(self._pages[old_address], page["room"], page["filled"])
                 self._pages[address := locate_array(copy)] = copy
                 page["address"] = address
@@ -141,26 +160,31 @@ class StepTable:
         self._reusable.clear()
         cursors, rings, table = (array.copy() for array in self.rows[:3])
         frozen = self.rows._replace(cursors=cursors, rings=rings, pages=table)
-        return _read(frozen, len(self), self._saved_row_bytes, [*self._pages.values()])
+        lease = _Lease(dict(self._pages))
+        self._leases = [*map(weakref.ref, [*self._live_leases(), lease])]
+        return _read(frozen, len(self), self._saved_row_bytes, lease)
 
     def capture(self) -> tuple[Part, Part, Part]:
         """The streams' positions, the rows, and their priorities."""
-        cursors = self.rows.cursors
-        positions = np.stack([cursors["oldest"], cursors["next"], cursors["open_start"]], axis=1)
+        positions = np.stack([self.rows.cursors[field] for field in _SAVED_POSITIONS], axis=1)
         rows = Part(self._saved_row_bytes * len(self), self.read_later())
         return Part.of(positions), rows, Part.of(self.priorities())
 
-    def read_positions(self, body: Body) -> Generator[np.ndarray, None, None]:
+    def read_positions(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
         """Into a new table, as is `read_rows` after it."""
-        positions = body.array((len(self.rows.cursors), 3), np.int64, "cursors")
-        yield positions
-        oldest, end, open_start = positions.T
+        # Format 1, which has a span, lacks the last, so episodes count from the oldest step.
+        fields = len(_SAVED_POSITIONS) - ("span" in manifest)
+        yield (positions := body.array((len(self.rows.cursors), fields), np.int64, "cursors"))
+        oldest, end, open_start, evicted_start = positions.T[np.arange(4) % fields]
         is_sound = (0 <= oldest) & (oldest <= end) & (end < (1 << 62) // len(positions))
         is_sound &= (0 <= open_start) & (open_start <= end) & ((oldest < end) | (open_start == end))
+        is_sound &= (0 <= evicted_start) & (evicted_start <= oldest)
         if not is_sound.all():
             raise damaged("a stream's positions are out of range")
         body.claim(int((end - oldest).sum()) * self._saved_row_bytes, "steps")
         self.lay_out(oldest, end, open_start)
+        evicted_start = np.where(open_start < oldest, open_start, evicted_start)
+        self.rows.cursors["evicted_start"] = evicted_start
 
     def read_rows(self) -> Iterator[np.ndarray]:
         place = np.zeros(2, np.int64)
@@ -195,6 +219,9 @@ class StepTable:
         assert held.sum() * self._block_bytes == rows.pages["live"].sum(), "wrong page totals"
         assert (rows.pages["filled"] <= rows.pages["room"]).all(), "a page overflows"
         assert set(rows.pages["address"].tolist()) <= {0, *self._pages}, "a lost page"
+
+    def _live_leases(self) -> list[_Lease]:
+        return [lease for reference in self._leases if (lease := reference())]
 
     def _held_blocks(self) -> np.ndarray:
         shift, cursors = self.rows.block_shift, self.rows.cursors
@@ -247,8 +274,8 @@ def _portions(count: int, width: int) -> Iterator[np.ndarray]:
         yield np.empty((min(step, count - start), width), np.uint8)
 
 
-def _read(rows: Rows, count: int, width: int, _pages: list) -> Iterator[np.ndarray]:
-    """`_pages` is held here so that the rows outlive their eviction."""
+def _read(rows: Rows, count: int, width: int, _lease: _Lease) -> Iterator[np.ndarray]:
+    """`_lease` is held here so that the rows outlive their eviction."""
     place = np.zeros(2, np.int64)
     for portion in _portions(count, width):
         blocks.transfer(rows, place, portion, 0, False)

@@ -21,6 +21,7 @@ MAX_CAPACITY = 1 << 40
 MAX_ADD_BYTES = 1 << 30  # One step of every stream.
 MAX_BATCH_BYTES = 1 << 33
 MAX_VIEW_STEPS = 1 << 24
+MAX_EPOCHS = 1 << 31
 MAX_VIEWS_IN_USE = 16  # Past this, sampling is slow but not refused.
 # Together these two keep the sum of priority ** alpha finite.
 MAX_PRIORITY = float(np.finfo(np.float32).max)

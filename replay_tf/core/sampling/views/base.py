@@ -1,12 +1,13 @@
 """What a view is, and the outputs that views have in common."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.blocks import Rows
 from replay_tf.core.kernels.trees import Cache
 from replay_tf.core.spec.arrays import ArraySpec
@@ -29,8 +30,10 @@ class Rules(NamedTuple):
     # episode has ended. With neither, the reach is the width.
     reach: int = 0
     by_episodes: bool = False
+    lead: int = 0  # A step is a start only while so many before it in its episode are stored.
     setting: int = 0  # Any number that the view's compiled methods need.
-    cache_key: Hashable = None  # If there is one, `look_up` is called with the cache of that name.
+    cache_key: Hashable = None  # If there is one, the view's `looker` gets the cache of that name.
+    edits_rows: bool = False  # The `looker` changes the copied rows, and perhaps their frames.
 
 
 class Selection(NamedTuple):
@@ -43,6 +46,17 @@ class Selection(NamedTuple):
     looked_up: list[np.ndarray]
     frames: Payloads  # [sample, time, slot], for the times whose frames are wanted.
     batches_drawn: int  # This one included.
+    num_streams: Any  # That the keys were made with: one number, or [sample, 1].
+
+
+class Lookup(NamedTuple):
+    """What a view's `looker` works with."""
+
+    rows: Rows
+    cache: Cache
+    keys: np.ndarray
+    copies: np.ndarray  # As `Selection.rows`.
+    random: np.random.Generator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +79,10 @@ class View:
     # A static method `copy_rows(rows, stream, position, setting, out)` that copies stored rows to
     # out[time]. The rest stay zeros. It returns any int64. Without it, consecutive rows are read.
     copy_rows: Any = None
+    # A method `complete(layout, items, selection)`, to change a batch's arrays once all are built.
+    complete: Any = None
+    # Whether it, and all that it needs, can go to a shard.
+    is_portable = True
 
     def rules(self) -> Rules:
         raise NotImplementedError
@@ -73,20 +91,29 @@ class View:
         """An item, as a nest of `Output`s. It raises if the layout does not suit the view."""
         raise NotImplementedError
 
-    def look_up(
-        self, layout: Layout, rows: Rows, cache: Cache, keys: np.ndarray
-    ) -> list[np.ndarray]:
-        """Arrays for `Selection.looked_up`, found under the lock."""
+    def cache_width(self, layout: Layout) -> int:
+        """How many values its cache has for each step."""
+        return 1
+
+    def looker(self, layout: Layout) -> Callable[[Lookup], list[np.ndarray]]:
+        """A function that finds the arrays for `Selection.looked_up`, under the lock."""
         raise NotImplementedError
 
-    def _check_steps(self, field: str) -> None:
+    def _check_steps(self, field: str, least: int = 1) -> None:
         name = f"{type(self).__name__}'s {field}"
-        steps = limits.whole_number(name, getattr(self, field), 1, limits.MAX_VIEW_STEPS)
+        steps = limits.whole_number(name, getattr(self, field), least, limits.MAX_VIEW_STEPS)
         object.__setattr__(self, field, steps)
 
     def _check_fraction(self, field: str) -> None:
         value = limits.real_number(f"{type(self).__name__}'s {field}", getattr(self, field), 0, 1)
         object.__setattr__(self, field, value)
+
+    def _check_choice(self, field: str, choices: Sequence[str]) -> None:
+        value = getattr(self, field)
+        if not isinstance(value, str) or value not in choices:
+            raise InvalidArgumentError(
+                f"{type(self).__name__}'s {field} must be one of {list(choices)}; got {value!r}"
+            )
 
 
 def at_time(leaf: Leaf, time: int | None) -> Output:

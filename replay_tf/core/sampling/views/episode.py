@@ -7,25 +7,32 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.rows import IS_FIRST, copy_row, flags_at, has_successor
+from replay_tf.core.kernels.rows import IS_FIRST, LAST, copy_row, flags_at, has_successor
+from replay_tf.core.kernels.vectors import store1
 from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
 
 EpisodeBatch = namedtuple("EpisodeBatch", "trajectory mask")
+_PADDINGS = "zeros", "boundary"
 
 
 @dataclasses.dataclass(frozen=True)
 class Episode(View):
-    """A finished episode, padded with zeros. A longer one gives its first `max_steps` steps."""
+    """A finished episode, padded. A longer one gives its first `max_steps` steps.
+
+    The `padding` is "zeros", or "boundary": zeros whose `step_type` is LAST, which agents skip.
+    """
 
     max_steps: int
+    padding: str = "zeros"
 
     def __post_init__(self) -> None:
         self._check_steps("max_steps")
+        self._check_choice("padding", _PADDINGS)
 
     def rules(self) -> Rules:
         needs = "a finished episode whose FIRST step is still stored"
-        return Rules(self.max_steps, needs, by_episodes=True)
+        return Rules(self.max_steps, needs, by_episodes=True, setting=_PADDINGS.index(self.padding))
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("Episode", "step_type")
@@ -38,10 +45,12 @@ class Episode(View):
         return flags_at(rows, stream, position) & IS_FIRST != 0
 
     @staticmethod
-    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
+    def copy_rows(rows: Rows, stream: int, position: int, padding: int, out: np.ndarray) -> int:
         length = 1
         while length < len(out) and has_successor(rows, stream, position + length - 1):
             length += 1
         for time in range(length):
             copy_row(rows, stream, position + time, out[time])
+        for time in range(length, len(out) if padding else 0):
+            store1(out[time], rows.step_type, LAST)
         return length

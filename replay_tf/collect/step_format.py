@@ -1,0 +1,69 @@
+"""What the Gymnasium writers share: from an environment's values to the leaves of steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidStepError, logger
+from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.trajectories import Trajectory
+
+Preprocessor = Callable[[Any], Any]
+
+
+class StepFormat:
+    """For `count` steps at a time. A field's value here is a list of leaves, each [count, ...]."""
+
+    def __init__(self, layout: Layout, count: int, user: str) -> None:
+        layout.require(user, *(field for field in Trajectory._fields if field != "policy_info"))
+        self.count, self.history, self._user = count, layout.history, user
+        self._nests = layout.nest.children
+        self.observed = self._nests["observation"]
+        self._leaves = {field: layout.under(field) for field in self._nests}
+        self._blank = {field: self.zeros(field) for field in self._nests}
+        self._has_warned = not self._leaves.get("policy_info")
+
+    def zeros(self, field: str) -> list[np.ndarray]:
+        specs = (leaf.spec for leaf in self._leaves[field])
+        return [np.zeros((self.count, *spec.shape), spec.dtype) for spec in specs]
+
+    def flat(self, field: str, value: Any) -> list:
+        """Left for the add to check."""
+        return self._nests[field].flatten(value)
+
+    def checked(self, field: str, value: Any, count: int | None = None) -> list[np.ndarray]:
+        """They may be the caller's own arrays."""
+        count, values = count or self.count, self.flat(field, value)
+        return [
+            conformed(leaf.path, leaf.spec, one, count, leaf.is_image).reshape(
+                count, *leaf.spec.shape
+            )
+            for leaf, one in zip(self._leaves[field], values)
+        ]
+
+    def spread(self, field: str, numbers: Any) -> list[np.ndarray]:
+        """Each step's one number, in every place of the field."""
+        arrays = self.zeros(field)
+        for array in arrays:
+            array.T[...] = numbers
+        return arrays
+
+    def policy_info(self, value: Any) -> dict[str, list[np.ndarray]]:
+        """As an argument for `leaves`."""
+        if value is None:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "%s fills the field 'policy_info' with zeros; pass step(..., policy_info=).",
+                    self._user,
+                )
+            return {}
+        if "policy_info" not in self._nests:
+            raise InvalidStepError("policy_info= was given, but data_spec has no such field")
+        return {"policy_info": self.checked("policy_info", value)}
+
+    def leaves(self, **fields: list[np.ndarray]) -> list[np.ndarray]:
+        """Of whole steps. The other fields are zeros."""
+        return [leaf for field, blank in self._blank.items() for leaf in fields.get(field, blank)]

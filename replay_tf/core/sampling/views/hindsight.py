@@ -1,0 +1,191 @@
+"""Transitions whose goals are swapped for ones that were achieved."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.kernels.blocks import Rows, row_at
+from replay_tf.core.kernels.jit import kernel, subroutine
+from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.kernels.rows import (
+    BEGINS,
+    BLANK,
+    IS_BOUNDARY,
+    flags_at,
+    frame_ids,
+    has_successor,
+    is_terminal,
+)
+from replay_tf.core.kernels.trees import cell_of
+from replay_tf.core.kernels.vectors import copy_bytes
+from replay_tf.core.sampling.views.base import Lookup, Rules, Selection, View
+from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
+from replay_tf.core.spec.arrays import ArraySpec, as_numbers, cast_to
+from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.spec.nests import Nest
+
+_STRATEGIES = "future", "final", "episode"
+_FUTURE, _FINAL, _EPISODE = range(3)
+_GOALS = "achieved_goal", "desired_goal"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hindsight(View):
+    """A transition of a finished episode, as `NStep(1, 1.0)` gives it.
+
+    For `share` of a batch, the `desired_goal` becomes the `achieved_goal` after an action of the
+    same episode: this or a later one ("future"), the last ("final"), or any ("episode"). Their
+    rewards are from `reward_fn(next_achieved_goals, goals, {})`, which gets the whole batch.
+    """
+
+    reward_fn: Callable[[Any, Any, dict], Any] = dataclasses.field(hash=False)
+    _: dataclasses.KW_ONLY
+    strategy: str = "future"
+    share: float = 0.8
+
+    is_start, copy_rows = staticmethod(NStep.is_start), staticmethod(NStep.copy_rows)
+    is_portable = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward_fn):
+            raise InvalidArgumentError(
+                f"Hindsight's reward_fn must be a function; got {self.reward_fn!r}"
+            )
+        self._check_choice("strategy", _STRATEGIES)
+        self._check_fraction("share")
+
+    def rules(self) -> Rules:
+        needs = "a finished episode"
+        return Rules(2, needs, by_episodes=True, cache_key="episodes", edits_rows=True)
+
+    def outputs(self, layout: Layout) -> Any:
+        return transition_outputs(layout, 1.0, "Hindsight")
+
+    def looker(self, layout: Layout) -> Callable[[Lookup], list[np.ndarray]]:
+        moves = layout.moves(layout, _goal_pairs(layout))
+        rule = moves, bool(layout.history), _STRATEGIES.index(self.strategy), self.share
+
+        def look_up(at: Lookup) -> list[np.ndarray]:
+            luck, chosen = at.random.random(2 * len(at.keys) + 1), np.empty(len(at.keys), np.bool_)
+            _relabel(at.rows[:], at.cache[:], *rule, at.keys, luck, at.copies, chosen)
+            return [chosen]
+
+        return look_up
+
+    def complete(self, layout: Layout, items: Any, found: Selection) -> None:
+        (is_relabelled,), after = found.looked_up, items.next_time_step
+        if not is_relabelled.any():
+            return
+        observed, rewarded = (layout.nest.children[name] for name in ("observation", "reward"))
+        arrays, goals = dict(zip(observed.paths(), observed.flatten(after.observation))), []
+        newest: Any = (..., -1) if layout.history else ...
+        for nest in (observed.children[name] for name in _GOALS):
+            goals.append(nest.pack(arrays[path][newest].copy() for path in nest.paths()))
+        answer = self.reward_fn(goals[0], goals[1], {})
+        try:
+            for rewards, new in zip(*map(rewarded.flatten, (after.reward, answer))):
+                np.copyto(rewards.T, _shaped_as(rewards, new).T, where=is_relabelled)
+        except InvalidStepError as error:
+            raise InvalidArgumentError(f"in what Hindsight's reward_fn returned, {error}") from None
+
+
+def _shaped_as(rewards: np.ndarray, value: Any) -> np.ndarray:
+    spec = ArraySpec(rewards.shape, rewards.dtype)
+    array = as_numbers("reward", spec, value)
+    if array.shape != rewards.shape and array.squeeze().shape != rewards.squeeze().shape:
+        raise InvalidStepError(
+            f"the rewards must have shape {rewards.shape}, for a whole batch; got {array.shape}"
+        )
+    return cast_to("reward", spec, array, False).reshape(rewards.shape)
+
+
+def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
+    """Each leaf of the achieved goal, with its like in the desired one."""
+    observed: Nest = layout.nest.children["observation"]
+    if not observed.children.keys() >= set(_GOALS):
+        raise InvalidArgumentError(
+            f"Hindsight needs the field 'observation' to hold {list(_GOALS)}; "
+            f"it has {observed.paths()}"
+        )
+    leaves = {leaf.path: leaf for leaf in layout.leaves}
+    achieved, desired = ([leaves[at] for at in observed.children[name].paths()] for name in _GOALS)
+    forms = [
+        {leaf.path.replace(name, "goal", 1): (str(leaf.spec), leaf.storage) for leaf in side}
+        for name, side in zip(_GOALS, (achieved, desired))
+    ]
+    if not achieved or list(forms[0].items()) != list(forms[1].items()):
+        raise InvalidArgumentError(
+            "Hindsight needs 'achieved_goal' and 'desired_goal' to have the same fields, shapes, "
+            f"dtypes and frames=; got {forms[0]} and {forms[1]}"
+        )
+    return list(zip(achieved, desired))
+
+
+@subroutine
+def _episode_of(rows: Rows, cache: tuple, stream: int, position: int) -> tuple[int, int]:
+    """The first and the last stored position of a finished episode.
+
+    A cell holds those of some episode, the last plus one as its tag, and so shows whose they are.
+    """
+    (firsts, starts, ends), oldest = cache, rows.cursors[stream].oldest
+    cell = cell_of(firsts, stream, position)
+    if not starts[cell, 0] <= position < ends[cell]:
+        first = last = position
+        while first > oldest and not flags_at(rows, stream, first) & BEGINS:
+            first -= 1
+        while has_successor(rows, stream, last):
+            last += 1
+        for step in range(first, last + 1):
+            own = cell_of(firsts, stream, step)
+            starts[own, 0], ends[own] = first, last + 1
+    return max(int(starts[cell, 0]), oldest), ends[cell] - 1
+
+
+@subroutine
+def _give_goal(rows: Rows, moves: Any, has_history: bool, source: Any, row: Any) -> None:
+    for move in moves:
+        if move.is_column:
+            copy_bytes(row, move.target, source, move.source, move.length)
+            continue
+        achieved, ids = frame_ids(rows, source), frame_ids(rows, row)
+        for at in range(move.length):
+            if not has_history:
+                ids[move.target + at] = achieved[move.source + at]
+            elif ids[move.target + at] != BLANK:  # As if it had been the goal all along.
+                ids[move.target + at] = achieved[move.source + move.length - 1]
+
+
+@kernel
+def _relabel(
+    row_fields: tuple,
+    cache: tuple,
+    moves: np.ndarray,
+    has_history: bool,
+    strategy: int,
+    share: float,
+    keys: np.ndarray,
+    luck: np.ndarray,
+    copies: np.ndarray,
+    chosen: np.ndarray,
+) -> None:
+    """Chooses samples, and gives their two rows new goals. `luck` is uniform: two each, and one."""
+    rows, count = Rows(*row_fields), len(keys)
+    wanted = int(share * count + luck[2 * count])
+    for sample in range(count):
+        chosen[sample] = luck[2 * sample] * (count - sample) < wanted
+        if not chosen[sample]:
+            continue
+        wanted -= 1
+        stream, position = stream_and_position(keys[sample], len(rows.cursors))
+        first, last = _episode_of(rows, cache, stream, position)
+        # Where a terminal step has no boundary step, it stands in for that, as in `NStep`.
+        final = row_at(rows, stream, last)
+        end = last + (not final[0] & IS_BOUNDARY and is_terminal(rows, final))
+        earliest = position if strategy == _FUTURE else end - 1 if strategy == _FINAL else first
+        action = earliest + int(luck[2 * sample + 1] * (end - earliest))
+        source = row_at(rows, stream, min(action + 1, last))
+        for row in copies[sample]:
+            _give_goal(rows, moves, has_history, source, row)

@@ -1,0 +1,92 @@
+"""Stretches of one episode, for recurrent agents and world models."""
+
+import dataclasses
+from collections import namedtuple
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.kernels.blocks import Rows
+from replay_tf.core.kernels.keys import key_after
+from replay_tf.core.kernels.rows import (
+    BEGINS,
+    IS_BOUNDARY,
+    LAST,
+    copy_row,
+    episode_start,
+    flags_at,
+    has_successor,
+)
+from replay_tf.core.kernels.vectors import store1
+from replay_tf.core.sampling.views.base import Output, Rules, Selection, View, whole_steps
+from replay_tf.core.spec.layout import Layout
+
+SequenceBatch = namedtuple("SequenceBatch", "trajectory mask keys")
+_PAIR = 1 << 32  # Two numbers travel as first * _PAIR + second.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequence(View):
+    """`burn_in` steps before a start and `length` from it, padded where they leave its episode.
+
+    Every `stride`-th action of an episode is a start. Padding is zeros whose `step_type` is LAST,
+    with a false `mask` and a key of -1.
+    """
+
+    length: int
+    _: dataclasses.KW_ONLY
+    burn_in: int = 0
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        self._check_steps("length")
+        self._check_steps("burn_in", least=0)
+        self._check_steps("stride")
+
+    def rules(self) -> Rules:
+        needs = f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
+        needs += f", {self.stride:,} actions apart from its first on" * (self.stride > 1)
+        needs += ", with no step of the burn-in evicted" * (self.burn_in > 0)
+        setting = self.stride * _PAIR + self.burn_in
+        return Rules(self.burn_in + self.length, needs, self.length, True, self.burn_in, setting)
+
+    def outputs(self, layout: Layout) -> Any:
+        layout.require("Sequence", "step_type")
+        shape = (self.burn_in + self.length,)
+        return SequenceBatch(
+            whole_steps(layout),
+            Output(shape, bool, compute=self._mask),
+            Output(shape, np.int64, compute=self._keys),
+        )
+
+    @staticmethod
+    def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
+        if flags_at(rows, stream, position) & IS_BOUNDARY:
+            return False
+        stride = setting // _PAIR
+        return stride == 1 or (position - episode_start(rows, stream, position)) % stride == 0
+
+    @staticmethod
+    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
+        """Returns the first time that is no padding, and the end of those, as a pair."""
+        first = setting % _PAIR
+        end, origin = first + 1, position - first
+        while first and not flags_at(rows, stream, origin + first) & BEGINS:
+            first -= 1
+        while end < len(out) and has_successor(rows, stream, origin + end - 1):
+            end += 1
+        for time in range(len(out)):
+            if first <= time < end:
+                copy_row(rows, stream, origin + time, out[time])
+            else:
+                store1(out[time], rows.step_type, LAST)
+        return first * _PAIR + end
+
+    def _mask(self, found: Selection) -> np.ndarray:
+        times, (first, end) = np.arange(found.rows.shape[1]), divmod(found.lengths[:, None], _PAIR)
+        return (first <= times) & (times < end)
+
+    def _keys(self, found: Selection) -> np.ndarray:
+        steps = np.arange(-self.burn_in, self.length, dtype=np.int64)
+        keys = key_after(found.keys[:, None], steps, found.num_streams)
+        return np.where(self._mask(found), keys, -1)

@@ -1,0 +1,65 @@
+"""A dataset that goes through every start."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from replay_tf.core.buffer import Buffer
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.support import limits
+from replay_tf.tf.datasets import batch_outputs, mapped, without_helper_threads
+from replay_tf.tf.ops import call_op, unconverted
+
+
+def epoch_dataset(
+    core: Buffer, plan: BatchPlan, batch_size: Any, count: Any, shuffle: Any, drop_remainder: Any
+) -> tf.data.Dataset:
+    """An epoch's keys and its place among them are tensors, so each iterator has its own."""
+    size = plan.checked_size(batch_size)
+    count = limits.whole_number("count", count, 0, limits.MAX_EPOCHS)
+    for name, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
+        if flag not in (True, False):
+            raise InvalidArgumentError(f"{name} must be True or False; got {flag!r}")
+    reference: Any = weakref.ref(core)  # TensorFlow can keep a function past its dataset.
+    pack = plan.nest.for_datasets().pack
+
+    def list_keys(owner: Buffer) -> list[np.ndarray]:
+        keys = owner.starts(plan)
+        return [keys[owner.permutation(len(keys))] if shuffle else keys]
+
+    def read(owner: Buffer, keys: np.ndarray, done: np.ndarray) -> list[np.ndarray]:
+        arrays, used = owner.get_remaining(plan, keys[done:], size, 1 / max(len(keys), 1))
+        return [np.array(done + used, np.int64), *arrays]
+
+    @unconverted
+    def epoch(keys: tf.Tensor) -> tf.data.Dataset:
+        @unconverted
+        def advance(done: tf.Tensor, _: Any) -> tuple[tf.Tensor, tuple]:
+            outputs = [((), tf.int64), *batch_outputs(plan, None)]
+            done, *tensors = call_op(reference(), read, [keys, done], outputs, "epoch")
+            return done, tuple(tensors)
+
+        return (
+            tf.data.Dataset.from_tensors(True)
+            .repeat()
+            .scan(np.int64(0), advance)
+            .take_while(
+                unconverted(
+                    lambda *tensors: tf.size(tensors[-1]) >= (size if drop_remainder else 1)
+                )
+            )
+        )
+
+    @unconverted
+    def packed(*tensors: tf.Tensor) -> Any:
+        shapes = batch_outputs(plan, size if drop_remainder else None)
+        return pack([tf.ensure_shape(one, shape) for one, (shape, _) in zip(tensors, shapes)])
+
+    def listed(owner: Buffer, _: Any) -> tf.Tensor:
+        return call_op(owner, list_keys, [], [((None,), tf.int64)], "starts")[0]
+
+    epochs = mapped(tf.data.Dataset.range(count), core, listed)
+    return without_helper_threads(epochs.flat_map(epoch).map(packed))
