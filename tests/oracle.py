@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from replay_tf import Episode, MonteCarlo, NStep, Step, Window
+from replay_tf import Episode, MonteCarlo, NStep, Sequence, Step, Window
 from replay_tf.core.sampling.views.episode import EpisodeBatch
 from replay_tf.core.sampling.views.monte_carlo import MonteCarloBatch
+from replay_tf.core.sampling.views.sequence import SequenceBatch
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Transition
 from tests.helpers import FIRST, LAST, mapped, stacked
 
@@ -29,6 +30,11 @@ class Oracle:
             is_boundary = getattr(self.steps[stream][position], "step_type", None) == LAST
             self.priorities[key] = 0.0 if is_boundary else priority
             self.top = max(self.top, self.priorities[key])
+
+    def update(self, key, **fields):
+        position, stream = divmod(key, len(self.steps))
+        if key >= 0 and position in self.stored(stream):
+            self.steps[stream][position] = self.steps[stream][position]._replace(**fields)
 
     def cut(self, stream):
         self.cuts[stream].add(len(self.steps[stream]))
@@ -64,10 +70,28 @@ class Oracle:
             NStep: self._transition,
             MonteCarlo: self._monte_carlo,
             Episode: self._episode,
+            Sequence: self._sequence,
         }[type(view)]
         position, stream = divmod(key, len(self.steps))
         assert position in self.stored(stream)
         return build(stream, position, view)
+
+    def goals(self, key, strategy):
+        """What hindsight may draw for a start, each as likely as the next."""
+        position, stream = divmod(key, len(self.steps))
+        if strategy == "episode":
+            position = max(self._first_of(stream, position), self.stored(stream).start)
+        achieved = [
+            one.observation["achieved_goal"] for one in self._with_ending(stream, position)[0]
+        ]
+        if self.history:
+            achieved = [mapped(lambda stack: stack[..., -1], goal) for goal in achieved]
+        return achieved[-1:] if strategy == "final" else achieved[1:]
+
+    def _first_of(self, stream, position):
+        while not self._begins(stream, position):
+            position -= 1
+        return position
 
     def _begins(self, stream, position):
         steps = self.steps[stream]
@@ -98,7 +122,7 @@ class Oracle:
 
     def _with_ending(self, stream, position):
         rest, is_over = self._rest(stream, position)
-        if is_over and rest[-1].step_type != LAST and rest[-1].discount == 0:
+        if is_over and rest[-1].step_type != LAST and not np.any(rest[-1].discount):
             rest.append(rest[-1]._replace(step_type=np.int32(LAST)))
         return rest, is_over
 
@@ -112,14 +136,15 @@ class Oracle:
         if len(rest) < 2 or len(rest) <= view.n and not is_over:
             return None
         *counted, final = rest[: view.n + 1]
-        reward, scale = 0.0, 1.0
+        reward, scale = 0.0, np.ones_like(final.discount)
         for one in counted:
-            reward += scale * one.reward
+            reward = reward + scale * one.reward
             discount = scale * one.discount
             scale = discount * view.gamma
-        first, unknown = counted[0], np.float32("nan")
+        first = counted[0]
+        unknown = (np.full_like(one, np.nan, np.float32) for one in (reward, discount))
         return Transition(
-            TimeStep(first.step_type, unknown, unknown, first.observation),
+            TimeStep(first.step_type, *unknown, first.observation),
             PolicyStep(first.action, (), first.policy_info),
             TimeStep(final.step_type, np.float32(reward), np.float32(discount), final.observation),
         )
@@ -132,11 +157,32 @@ class Oracle:
         total = 0.0
         for one in reversed(acted):
             total = one.reward + view.gamma * one.discount * total
-        return MonteCarloBatch(stacked(rest[:2]), np.float32(total), acted[-1].discount != 0)
+        return MonteCarloBatch(stacked(rest[:2]), np.float32(total), np.any(acted[-1].discount))
 
     def _episode(self, stream, position, view):
         rest, is_over = self._rest(stream, position)
         if rest[0].step_type != FIRST or not is_over:
             return None
-        padded = (rest + [mapped(np.zeros_like, rest[0])] * view.max_steps)[: view.max_steps]
+        blank = _boundary(rest[0]) if view.padding == "boundary" else mapped(np.zeros_like, rest[0])
+        padded = (rest + [blank] * view.max_steps)[: view.max_steps]
         return EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))
+
+    def _sequence(self, stream, position, view):
+        (rest, is_over), first = self._rest(stream, position), self._first_of(stream, position)
+        if rest[0].step_type == LAST or (position - first) % view.stride:
+            return None
+        times = np.arange(position - view.burn_in, position + view.length)
+        mask = (first <= times) & (times < position + len(rest))
+        if len(rest) < view.length and not is_over or times[mask][0] not in self.stored(stream):
+            return None
+        steps = [
+            self._sampled(stream, at) if is_real else _boundary(rest[0])
+            for at, is_real in zip(times, mask)
+        ]
+        return SequenceBatch(
+            stacked(steps), mask, np.where(mask, times * len(self.steps) + stream, -1)
+        )
+
+
+def _boundary(like):
+    return mapped(np.zeros_like, like)._replace(step_type=np.int32(LAST))

@@ -35,13 +35,15 @@ class StepFormat:
 
     def checked(self, field: str, value: Any, count: int | None = None) -> list[np.ndarray]:
         """They may be the caller's own arrays."""
-        count, values = count or self.count, self.flat(field, value)
-        return [
-            conformed(leaf.path, leaf.spec, one, count, leaf.is_image).reshape(
-                count, *leaf.spec.shape
-            )
-            for leaf, one in zip(self._leaves[field], values)
-        ]
+        count, arrays = count or self.count, self.flat(field, value)
+        for number, (leaf, one) in enumerate(zip(self._leaves[field], arrays)):
+            shape = (count, *leaf.spec.shape)
+            if not (
+                type(one) is np.ndarray and one.dtype is leaf.spec.dtype and one.shape == shape
+            ):
+                one = conformed(leaf.path, leaf.spec, one, count, leaf.is_image)
+                arrays[number] = one.reshape(shape)
+        return arrays
 
     def spread(self, field: str, numbers: Any) -> list[np.ndarray]:
         """Each step's one number, in every place of the field."""

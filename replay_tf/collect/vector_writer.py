@@ -50,7 +50,7 @@ class VectorWriter:
         # environment whose type is LAST has stored all of its episode, and waits for a reset.
         self._waiting = self._format.zeros("observation")
         self._types = np.full(count, LAST)
-        self._has_begun = False
+        self._has_begun, self._uneventful = False, self._outcome(MID, 1)
         depth = self._format.history
         self._stacks = [np.zeros((*one.shape, depth or 0), one.dtype) for one in self._waiting]
 
@@ -94,9 +94,10 @@ class VectorWriter:
     ) -> Any:
         """Records what `envs.step(actions)` returned. A refused call changes nothing."""
         form, is_live = self._format, self._types != LAST
+        live = is_live.nonzero()[0]
         if not self._has_begun:
             raise InvalidStepError("no episode is under way: call reset(observations) first")
-        if self._mode == DISABLED and not is_live.all():
+        if self._mode == DISABLED and len(live) < len(is_live):
             raise InvalidStepError(
                 f"environment {is_live.argmin()} has ended, and autoreset is disabled: reset it, "
                 "and call reset(observations)"
@@ -104,21 +105,25 @@ class VectorWriter:
         terminated = self._flags("terminated", terminated)
         has_ended = (terminated | self._flags("truncated", truncated)) & is_live
         finals = observed = self._observed(observations)
-        if (any_ended := has_ended.any()) and self._mode == SAME_STEP:
-            finals = self._finals(infos, has_ended)
-        following = np.where(has_ended, LAST, MID)
+        following, outcome = np.full(len(is_live), MID), self._uneventful
+        if any_ended := np.count_nonzero(has_ended):
+            following[has_ended] = LAST
+            outcome = self._outcome(following, ~terminated)
+            if self._mode == SAME_STEP:
+                finals = self._finals(infos, has_ended)
+                following[has_ended] = FIRST
         leaves = form.leaves(
             step_type=form.spread("step_type", self._types),
             observation=self._waiting,
             action=form.checked("action", actions),
-            next_step_type=form.spread("next_step_type", following),
-            reward=self._rewards(rewards, is_live),
-            discount=form.spread("discount", ~terminated),
+            reward=self._rewards(rewards, live),
+            **outcome,
             **form.policy_info(policy_info),
         )
-        if len(live := is_live.nonzero()[0]):
+        if len(live):
             self._core.add_chosen(leaves, self._first, live)
-        following[has_ended if self._mode == SAME_STEP else ~is_live] = FIRST
+        if len(live) < len(is_live):
+            following[~is_live] = FIRST
         self._types = following
         for waiting, new in zip(self._waiting, observed):
             waiting[...] = new
@@ -130,6 +135,10 @@ class VectorWriter:
         if any_ended:
             self._add_boundaries(finals, has_ended)
         return form.observed.pack(observed)
+
+    def _outcome(self, following: Any, goes_on: Any) -> dict[str, list[np.ndarray]]:
+        fields = {"next_step_type": following, "discount": goes_on}
+        return {field: self._format.spread(field, value) for field, value in fields.items()}
 
     def _add_boundaries(self, observed: list[np.ndarray], has_ended: np.ndarray) -> None:
         """They never wait: a timeout would leave a call half done."""
@@ -168,11 +177,11 @@ class VectorWriter:
         ended = {number: finals[number] for number in has_ended.nonzero()[0]}
         return self._gathered("observation", ended, self._preprocess_observation)
 
-    def _rewards(self, rewards: Any, is_live: np.ndarray) -> list[np.ndarray]:
+    def _rewards(self, rewards: Any, live: np.ndarray) -> list[np.ndarray]:
         if self._preprocess_reward is None:
             return self._format.checked("reward", rewards)
         self._check_count("rewards", rewards)
-        earned = {number: rewards[number] for number in is_live.nonzero()[0]}
+        earned = {number: rewards[number] for number in live}
         return self._gathered("reward", earned, self._preprocess_reward)
 
     def _check_count(self, name: str, values: Any) -> None:

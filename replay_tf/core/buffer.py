@@ -140,7 +140,7 @@ class Buffer(StepSink, StoredSource):
 
     def permutation(self, count: int) -> np.ndarray:
         """From the buffer's own generator, which is seeded and saved."""
-        return self._state.random.permutation(count)
+        return samplers.permutation(self._state.random, count)
 
     @staticmethod
     def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:

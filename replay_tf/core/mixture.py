@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
 from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling import samplers
@@ -26,6 +27,7 @@ from replay_tf.core.support.locks import new_lock
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread over 0 to 1 the most evenly.
 _ROUNDING = 1e-6  # Shares may come as float32.
 _UNIFORM = samplers.Uniform()
+_Shares = list[tuple[int, float]]  # Each buffer that has one, and the sum of shares up to it.
 
 
 class MixedSource(BatchSource):
@@ -37,13 +39,16 @@ class MixedSource(BatchSource):
             _check_alike(self.layout, buffer.layout, number)
         self.is_prioritized = any(buffer.is_prioritized for buffer in buffers)
         self.plan = planner(self.layout, False)
-        self.shares = shares if callable(shares) else _checked_shares(shares, len(buffers))
+        self._fixed = None if callable(shares) else _checked_shares(shares, len(buffers))
+        self.shares: Any = shares if callable(shares) else [*map(float, shares)]
         self.batches_drawn = 0
         self._takes_count = samplers.needs_an_argument(shares)
-        self._scheduled: tuple[int, list[float]] = -1, []
+        self._scheduled: tuple[int, _Shares] = -1, []
         self._is_limited = any(buffer.options.rate_limiter for buffer in buffers)
+        streams = {buffer.options.num_streams for buffer in buffers}
+        self._streams = streams.pop() if len(streams) == 1 else None
         self._slabs, self._lock = RecurringSlabs(), new_lock()
-        self._latest_plan: BatchPlan | None = None  # If its batch could be drawn.
+        self._proven: Any = None  # The plan and the buffers of the latest batch, if it was drawn.
 
     def __reduce__(self) -> tuple:
         return MixedSource, (self.buffers, self.shares), {"batches_drawn": self.batches_drawn}
@@ -109,24 +114,23 @@ class MixedSource(BatchSource):
         number = self.batches_drawn + 1
         shares, offset = self._shares_at(number), number * _GOLDEN % 1
         counts, given = {}, 0
-        for owner, reached in enumerate(itertools.accumulate(shares)):
+        for owner, reached in shares:
             end = count * reached
-            is_whole = abs(end - round(end)) < _ROUNDING * end / 4
-            end = round(end) if is_whole else min(int(end + offset), count)
-            if shares[owner]:
-                counts[owner], given = end - given, end
+            whole = int(end + 0.5)
+            end = whole if abs(end - whole) < _ROUNDING * end / 4 else int(end + offset)
+            counts[owner], given = end - given, end
         return counts
 
-    def _shares_at(self, number: int) -> list[float]:
-        if not callable(self.shares):
-            return self.shares
+    def _shares_at(self, number: int) -> _Shares:
+        if self._fixed:
+            return self._fixed
         if (latest := self._scheduled)[0] != number:
             value = self.shares(number) if self._takes_count else self.shares()
             latest = self._scheduled = number, _checked_shares(value, len(self.buffers))
         return latest[1]
 
     def _draw(self, plan: BatchPlan, counts: dict[int, int]) -> dict[int, Any]:
-        is_proven, self._latest_plan = self._latest_plan is plan, None
+        is_proven, self._proven = self._proven == (plan, *counts), None
         # So that asking too early, however often, moves no buffer's generator or counters.
         for number in () if is_proven else counts:
             if lack := self.buffers[number].shortage(plan):
@@ -134,25 +138,23 @@ class MixedSource(BatchSource):
                     f"cannot sample {plan.view} from buffer {number} of the mixture: {lack}"
                 )
         drawn = {at: self.buffers[at].draw(plan, own) for at, own in counts.items() if own}
-        self._latest_plan = plan
+        self._proven = plan, *counts
         self.batches_drawn += 1
         return drawn
 
     def _build(self, plan: BatchPlan, drawn: dict, count: int, allocate: Allocate) -> list:
         weights, total = [], len(self.buffers)
         for number, part in drawn.items():
-            sampler, chances = self.buffers[number].options.sampler, part.probabilities
-            weights.append(samplers.importance_weights(sampler, chances, part.batches_drawn))
-            chances *= len(chances) / count
-            part.keys[:] = key_of(number, part.keys, total)
-        parts, places = list(drawn.values()), self.buffers[0].permutation(count)
-        selection = merged(parts, places, self.layout.row_bytes)
-        streams: Any = parts[0].num_streams
-        if any([part.num_streams != streams for part in parts]):
-            streams = placed(
-                [np.full((len(one.keys), 1), one.num_streams) for one in parts], places
-            )
-        arrays = plan.build(selection._replace(num_streams=streams * total), _UNIFORM, allocate)
+            if self.is_prioritized:
+                sampler, batches = self.buffers[number].options.sampler, part.batches_drawn
+                weights.append(samplers.importance_weights(sampler, part.probabilities, batches))
+            _adopt(part.keys, part.probabilities, number, total, count)
+        parts, places = [*drawn.values()], self.buffers[0].permutation(count)
+        streams = self._streams or placed(
+            [np.full((len(part.keys), 1), part.num_streams) for part in parts], places
+        )
+        selection = merged(parts, places, self.layout.row_bytes, streams * total)
+        arrays = plan.build(selection, _UNIFORM, allocate)
         if self.is_prioritized:
             arrays[-1] = placed(weights, places)
         return arrays
@@ -169,10 +171,18 @@ class MixedSource(BatchSource):
                 yield buffer, is_own, own_keys[is_own]
 
 
-def _checked_shares(shares: Any, count: int) -> list[float]:
+@kernel
+def _adopt(keys: np.ndarray, chances: np.ndarray, number: int, buffers: int, count: int) -> None:
+    """Makes the keys and chances of one buffer's part those of the mixture's batch."""
+    for sample in range(len(keys)):
+        keys[sample] = key_of(number, keys[sample], buffers)
+        chances[sample] *= len(keys) / count
+
+
+def _checked_shares(shares: Any, count: int) -> _Shares:
     given = None
     with contextlib.suppress(TypeError):
-        given = None if isinstance(shares, dict | set) else list(shares)
+        given = None if isinstance(shares, Mapping | Set | Iterator) else list(shares)
     if given is None or len(given) != count:
         raise InvalidArgumentError(
             f"shares must be a list with a number for each of {count} buffer(s); got {shares!r}"
@@ -180,7 +190,8 @@ def _checked_shares(shares: Any, count: int) -> list[float]:
     numbers = [limits.real_number("a share", share, 0, 1) for share in given]
     if abs((total := math.fsum(numbers)) - 1) > _ROUNDING:
         raise InvalidArgumentError(f"shares must add up to 1; got {numbers}")
-    return [share / total for share in numbers]
+    ends = enumerate(itertools.accumulate(numbers))
+    return [(owner, end / total) for owner, end in ends if numbers[owner]]
 
 
 def _check_alike(first: Layout, other: Layout, number: int) -> None:

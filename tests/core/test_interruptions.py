@@ -22,6 +22,7 @@ from replay_tf import (
 from replay_tf.core import limiter
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.options import Options
+from replay_tf.core.snapshots.stream import Snapshot
 from tests.helpers import (
     STACK,
     assert_same,
@@ -34,6 +35,7 @@ from tests.helpers import (
     signalled_everywhere,
     sliding,
     snapshot_of,
+    stacked,
     step,
     trajectory_spec,
 )
@@ -76,9 +78,9 @@ def assert_sound(buffer):
     assert_same(stored.observation, np.stack([numbered(t).observation for t in stored.action]))
 
 
-def new_buffer(**options):
+def new_buffer(steps=70, **options):
     buffer = ReplayBuffer(trajectory_spec(STACK), 64, sampler=Prioritized(), **options)
-    return filled(buffer, map(numbered, range(70)))
+    return filled(buffer, map(numbered, range(steps)))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
@@ -91,6 +93,29 @@ def test_an_interrupted_add_stores_all_of_the_step_or_none(error):
             interrupted += 1
             assert_sound(buffer)
     assert 200 < interrupted < 1400
+
+
+def test_an_interrupted_update_writes_all_of_its_steps_or_none():
+    buffer = new_buffer()
+    buffer.cut()
+    keys = buffer.starts()[-5:]
+    for count in itertools.count(0, 3):
+        buffer.sample(3, MonteCarlo(1))
+        before, saving = everything(buffer), Snapshot(*buffer._core.capture())
+        steps = stacked([numbered(100 + 5 * count + at) for at in range(5)])
+        values = {"observation": steps.observation, "action": steps.action}
+        values |= {"reward": steps.action, "discount": [count % 2] * 5}
+        with failing_at_line(count, KeyboardInterrupt) as raised:
+            buffer.update(keys, values)
+        assert_sound(buffer)
+        stored = everything(buffer)
+        assert stored.action[-5:].tolist() in (before.action[-5:].tolist(), steps.action.tolist())
+        copy = restore(new_buffer(steps=0), snapshot_of(buffer))
+        assert_same(*(everything(one, MonteCarlo(1)) for one in (buffer, copy)))
+        assert_same(everything(restore(copy, b"".join(saving))), before)
+        if not raised:
+            break
+    assert count > 100
 
 
 def test_making_room_for_tables_can_be_interrupted_anywhere():

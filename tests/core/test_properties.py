@@ -15,6 +15,7 @@ from replay_tf import (
     NStep,
     Prioritized,
     ReplayBuffer,
+    Sequence,
     Step,
     Uniform,
     Window,
@@ -65,14 +66,14 @@ def random_value(random, spec, t):
     return np.stack(frames, axis).astype(spec.dtype)
 
 
-def random_step(random, spec, t):
+def random_step(random, spec, t, rewards=(), discounts=()):
     # Rewards, discounts and gamma are exact in binary, so any order of summing gives the same bits.
     return step(
         mapped(lambda leaf: random_value(random, leaf, t), spec),
         np.int32(random.choice([FIRST, MID, LAST], p=[0.12, 0.78, 0.1])),
         np.int32(random.choice([MID, LAST], p=[0.9, 0.1])),
-        np.float32(random.integers(1, 4)),
-        np.float32(random.choice([0, 1], p=[0.15, 0.85])),
+        np.float32(random.integers(1, 4, rewards)),
+        np.float32(random.choice([0, 1], discounts, p=[0.1, 0.9]) * (random.random() > 0.1)),
         np.int32(t),
     )
 
@@ -95,6 +96,16 @@ def compare(buffer, oracle, view, alpha):
         np.testing.assert_allclose(info.probabilities, chances, rtol=1e-6)
 
 
+def update(buffer, oracle, random, keys, steps):
+    """Gives the keys some of the fields of these steps."""
+    fields = ["action", "reward", "discount", "observation"][: 3 if oracle.history else 4]
+    fields = random.choice(fields, random.integers(1, len(fields) + 1), replace=False).tolist()
+    values = mapped(lambda leaf: leaf.reshape(*keys.shape, *leaf.shape[1:]), stacked(steps))
+    buffer.update(keys, {field: getattr(values, field) for field in fields})
+    for key, one in zip(keys.flat, steps):
+        oracle.update(key, **{field: getattr(one, field) for field in fields})
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     random = np.random.default_rng(seed)
@@ -103,8 +114,10 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     history = [None, None, 1, 4][random.integers(4)]
     alpha = [None, 0.5, 1.0][random.integers(3)]
     codec = ["auto", "auto", "auto", "none", "zstd", "snappy", zlib][random.integers(7)]
+    widths = [((), ()), ((), ()), ((2,), ()), ((2,), (2,)), ((), (3,))][seed % 5]
+    reward, discount = (ArraySpec(shape, np.float32) for shape in widths)
     buffer = ReplayBuffer(
-        trajectory_spec(observation),
+        trajectory_spec(observation)._replace(reward=reward, discount=discount),
         streams * length,
         num_streams=streams,
         sampler=Uniform() if alpha is None else Prioritized(alpha),
@@ -114,14 +127,17 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     )
     oracle = Oracle(streams, length, history)
     views = [Step(), Window(3), NStep(1, 0.5), NStep(4, 0.5), MonteCarlo(1), Episode(5)]
+    views += [Episode(4, "boundary"), Sequence(1), Sequence(3, burn_in=2, stride=2)]
+    views += [Sequence(2, stride=3), Sequence(2, burn_in=4)]
     for t in range(160):
         luck, stream = random.random(), int(random.integers(streams))
         if luck < 0.6:
-            steps = [random_step(random, observation, t) for _ in range(streams)]
+            steps = [random_step(random, observation, t, *widths) for _ in range(streams)]
             keys = buffer.add_batch(stacked(steps))
             assert keys.tolist() == [oracle.add(*pair) for pair in enumerate(steps)]
         elif luck < 0.72:
-            one, priority = random_step(random, observation, t), alpha and random.random() * 3
+            one = random_step(random, observation, t, *widths)
+            priority = alpha and random.random() * 3
             (key,) = buffer.add_batch(one, stream=stream, priorities=priority)
             assert key == oracle.add(stream, one, priority)
         elif luck < 0.8 and alpha:
@@ -138,7 +154,11 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
         elif 0.84 < luck < 0.86:
             buffer.save(tmp_path / "saved")
             buffer = ReplayBuffer.load(tmp_path / "saved", data_spec=buffer.data_spec, codec=codec)
-        elif luck > 0.93:
+        elif 0.86 < luck < 0.92:
+            keys = random.integers(max(t // 2 - length, -1), t + 1, (2, 3)) * streams + stream
+            steps = [random_step(random, observation, t, *widths) for _ in range(keys.size)]
+            update(buffer, oracle, random, keys.clip(-1), steps)
+        elif luck > 0.92:
             compare(buffer, oracle, views[random.integers(len(views))], alpha)
         assert len(buffer) == len(oracle)
         check(buffer)
@@ -216,7 +236,14 @@ def test_a_budget_holds_through_samples_uneven_streams_and_restores(seed, monkey
     monkeypatch.setattr(frame_index, "_MOST_REBUILT", 100)  # As a large index does.
     run, views = (
         Budgeted(seed),
-        [Window(3), NStep(2, 0.5), MonteCarlo(1), MonteCarlo(0), Episode(5)],
+        [
+            Window(3),
+            NStep(2, 0.5),
+            MonteCarlo(1),
+            MonteCarlo(0),
+            Episode(5),
+            Sequence(3, burn_in=1, stride=2),
+        ],
     )
     for _ in range(14):
         run.add(int(run.random.choice([30, 500])))
@@ -227,6 +254,10 @@ def test_a_budget_holds_through_samples_uneven_streams_and_restores(seed, monkey
             for key in run.random.choice(run.buffer.starts(), 9).tolist():
                 run.buffer.update_priorities([key], priority := float(key % 4))
                 run.oracle.set_priority(key, priority)
+        elif luck > 0.7:
+            keys = run.random.choice(run.buffer.starts(), 30)
+            update(run.buffer, run.oracle, run.random, keys, [one for _, one in run.new_steps(30)])
+            run.follow()
         batch, info = run.buffer.sample(20, view)
         run.follow()
         assert_same(batch, stacked([run.oracle.item(view, key) for key in info.keys]))

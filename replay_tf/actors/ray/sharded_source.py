@@ -123,15 +123,15 @@ class ShardedSource(StoredSource):
                     parts.append(shard.unpacker.unpack(packed, lent))
         if sum(len(part.keys) for part in parts) < len(owners) or request.epoch != self._epoch:
             return None, masses
-        selection = merged(parts, np.argsort(owners, kind="stable"), parts[0].rows.shape[2])
+        places, streams = np.argsort(owners, kind="stable"), self.options.num_streams
+        selection = merged(parts, places, parts[0].rows.shape[2], streams)
         own, positions = stream_and_position(selection.keys, self._stream_counts[owners])
-        keys = key_of(own * len(self.shards) + owners, positions, self.options.num_streams)
+        keys = key_of(own * len(self.shards) + owners, positions, streams)
         if request.shares is None:
             chances = selection.probabilities / (masses.sum() or 1)
         else:
             chances = selection.probabilities * request.shares[owners] / masses[owners]
-        streams = self.options.num_streams
-        return selection._replace(keys=keys, probabilities=chances, num_streams=streams), masses
+        return selection._replace(keys=keys, probabilities=chances), masses
 
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         owners, own_keys = self._routed(samplers.checked_keys(keys))

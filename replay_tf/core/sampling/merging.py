@@ -1,10 +1,12 @@
 """One selection from those of several buffers, so that a batch is built in one pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.compression.codec import Codec
+from replay_tf.core.compression.payloads import Payloads, codec_table
 from replay_tf.core.kernels.index import CODEC
 from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.stacks import RAW, SOURCE
@@ -12,28 +14,22 @@ from replay_tf.core.kernels.vectors import copy_bytes
 from replay_tf.core.sampling.views.base import Selection
 
 
-def merged(parts: Sequence[Selection], places: np.ndarray, row_bytes: int) -> Selection:
+def merged(
+    parts: Sequence[Selection], places: np.ndarray, row_bytes: int, num_streams: Any
+) -> Selection:
     """The samples of the parts, in turn, go to `places`. Rows are cut to `row_bytes`."""
     first, count, done = parts[0], len(places), 0
     keys, chances, lengths = np.empty(count, np.int64), np.empty(count), np.empty(count, np.int64)
     rows = np.empty((count, first.rows.shape[1], row_bytes), np.uint8)
-    sources = np.empty((count, *first.frames.sources.shape[1:]), SOURCE)
-    codecs = [first.frames.codecs[RAW]]
-    tables: list[bytes] = []
     for part in parts:
-        own = *part[:4], part.frames.sources
-        _scatter(*own, places[done:], len(codecs) - 1, keys, chances, rows, lengths, sources)
-        if part.frames.table is not None:
-            start = 0 if len(tables) == 0 else 1
-            tables.append(part.frames.table[start : len(part.frames.codecs)].tobytes())
-        codecs += part.frames.codecs[1:]
+        _place_rows(*part[:4], places, done, keys, chances, rows, lengths)
         done += len(part.keys)
-    # As bytes, since NumPy is slow to join records.
-    table = np.frombuffer(bytearray().join(tables), CODEC) if len(tables) == len(parts) else None
-    frames = Payloads(sources, codecs, parts, table, all([one.frames.is_compiled for one in parts]))
-    found = [placed(arrays, places) for arrays in zip(*[part.looked_up for part in parts])]
+    frames = _merged_frames(parts, places) if first.frames.sources.size else first.frames
+    found = first.looked_up and [
+        placed(arrays, places) for arrays in zip(*[part.looked_up for part in parts])
+    ]
     batches = max([part.batches_drawn for part in parts])
-    return Selection(keys, chances, rows, lengths, found, frames, batches, first.num_streams)
+    return Selection(keys, chances, rows, lengths, found, frames, batches, num_streams)
 
 
 def placed(parts: Sequence[np.ndarray], places: np.ndarray) -> np.ndarray:
@@ -42,29 +38,48 @@ def placed(parts: Sequence[np.ndarray], places: np.ndarray) -> np.ndarray:
     return array
 
 
+def _merged_frames(parts: Sequence[Selection], places: np.ndarray) -> Payloads:
+    sources = np.empty((len(places), *parts[0].frames.sources.shape[1:]), SOURCE)
+    codecs: list[Codec] = []
+    done, is_compiled = 0, True
+    table = bytearray()  # NumPy is slow to join records.
+    for part in parts:
+        frames, skipped = part.frames, bool(codecs)  # Each has RAW first.
+        _place_sources(frames.sources, places, done, len(codecs) - skipped, sources)
+        codecs += frames.codecs[skipped:]
+        own = codec_table(frames.codecs) if frames.table is None else frames.table
+        table += own.tobytes()[skipped * CODEC.itemsize : len(frames.codecs) * CODEC.itemsize]
+        done, is_compiled = done + len(part.keys), is_compiled and frames.is_compiled
+    return Payloads(sources, codecs, parts, np.frombuffer(table, CODEC), is_compiled)
+
+
 @kernel
-def _scatter(
+def _place_rows(
     keys: np.ndarray,
     chances: np.ndarray,
     rows: np.ndarray,
     lengths: np.ndarray,
-    sources: np.ndarray,
     places: np.ndarray,
-    earlier_codecs: int,
+    done: int,
     all_keys: np.ndarray,
     all_chances: np.ndarray,
     all_rows: np.ndarray,
     all_lengths: np.ndarray,
-    all_sources: np.ndarray,
 ) -> None:
     for sample in range(len(keys)):
-        place = places[sample]
+        place = places[done + sample]
         all_keys[place], all_chances[place] = keys[sample], chances[sample]
         all_lengths[place] = lengths[sample]
         for time in range(rows.shape[1]):
             copy_bytes(all_rows[place, time], 0, rows[sample, time], 0, all_rows.shape[2])
+
+
+@kernel
+def _place_sources(
+    sources: np.ndarray, places: np.ndarray, done: int, earlier_codecs: int, copies: np.ndarray
+) -> None:
+    for sample in range(len(sources)):
         for time in range(sources.shape[1]):
-            for slot in range(sources.shape[2]):
-                source, copy = sources[sample, time, slot], all_sources[place, time, slot]
+            for source, copy in zip(sources[sample, time], copies[places[done + sample], time]):
                 copy.address, copy.length = source.address, source.length
                 copy.codec = RAW if source.codec == RAW else source.codec + earlier_codecs

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import replay_tf
-from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Step, Uniform, Window
+from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
 from replay_tf.benchmarks.local_ray import local_cluster
 from tests.helpers import (
     HAS_TF_AGENTS,
@@ -120,7 +120,8 @@ def items_probabilities_and_weights_match_a_single_buffer(cluster):
         (Uniform(), {"codec": "zstd", "history": 2}),
     ):
         sharded, single = twins(sampler, **options)
-        for view in (Step(), Window(2), NStep(2, 0.5), MonteCarlo(0.5), Episode(6)):
+        padded = Episode(6), Episode(6, "boundary"), Sequence(3, burn_in=2, stride=2)
+        for view in (Step(), Window(2), NStep(2, 0.5), MonteCarlo(0.5), *padded):
             streamed = next(iter(sharded.as_dataset(16, view).skip(4)))
             for items, info in (
                 sharded.sample(16, view),
@@ -356,6 +357,19 @@ def nodes_of(sharded):
     return ray.get([shard.handle.__ray_call__.remote(where) for shard in sharded._core.shards])
 
 
+def what_needs_one_process_is_refused_in_a_sentence(cluster):
+    with replay_tf.RayReplayBuffer(SPEC, 36, num_shards=1) as sharded:
+        for name, call in {
+            "Hindsight": lambda: sharded.as_dataset(1, replay_tf.Hindsight(max)),
+            "Mixture": lambda: replay_tf.Mixture([sharded], [1]),
+            "VectorWriter": lambda: replay_tf.VectorWriter(sharded, None),
+            "epochs": lambda: sharded.epochs(1),
+            "update": lambda: sharded.update([0], {"reward": [1]}),
+        }.items():
+            with pytest.raises(replay_tf.InvalidArgumentError, match=f"^{name} needs [^.]* Ray$"):
+                call()
+
+
 def shards_go_to_the_nodes_in_turn(cluster):
     with replay_tf.RayReplayBuffer(STACK, 36, num_shards=4) as sharded:
         assert nodes_of(sharded) == 2 * sorted(node.node_id for node in cluster.list_all_nodes())
@@ -377,6 +391,7 @@ SCENARIOS = [
     items_probabilities_and_weights_match_a_single_buffer,
     colour_and_grey_steps_cross_in_one_batch,
     frequencies_match_a_single_buffer,
+    what_needs_one_process_is_refused_in_a_sentence,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
     a_flush_reports_once_what_a_restart_lost,

@@ -13,10 +13,12 @@ from replay_tf import (
     NotEnoughDataError,
     NStep,
     ReplayBuffer,
+    Sequence,
     gymnasium_spec,
 )
 from tests.helpers import (
     FIRST,
+    FLOAT,
     INT,
     LAST,
     MID,
@@ -76,6 +78,57 @@ def test_several_rewards_are_each_summed():
     assert (reward["a"].tolist(), reward["b"].tolist()) == ([[1.5, 3]], [6])
 
 
+def test_each_reward_has_the_discount_of_its_name_and_place():
+    pair = ArraySpec((2,), np.float32)
+    spec = trajectory_spec()._replace(
+        reward={"a": pair, "b": INT}, discount={"a": pair, "b": FLOAT}
+    )
+    discounts = [{"a": [1, 0], "b": 0.5}] * 2 + [{"a": [-0.0, 0], "b": 0}]
+    steps = [step(0, reward={"a": [1, 2], "b": 4}, discount=one) for one in discounts]
+    buffer = filled(ReplayBuffer(spec, 9), steps)
+    buffer.cut()
+    after = buffer.get([0], NStep(2, 0.5))[0].next_time_step
+    assert (after.reward["a"].tolist(), after.reward["b"].tolist()) == ([[1.5, 2]], [5])
+    assert (after.discount["a"].tolist(), after.discount["b"].tolist()) == ([[0.5, 0]], [0.125])
+    _, returns, truncated = everything(buffer, MonteCarlo(1))
+    assert returns["a"].tolist() == [[3, 2], [2, 2], [1, 2]] and returns["b"].tolist() == [7, 6, 4]
+    assert not truncated.any()
+
+
+def test_an_axis_of_one_in_a_reward_or_a_discount_changes_no_shape():
+    single = ArraySpec((1,), np.float32)
+    for field, n_step_shape in (("reward", (1,)), ("discount", ())):
+        buffer = ReplayBuffer(trajectory_spec()._replace(**{field: single}), 9)
+        assert buffer.sample_spec(MonteCarlo(1)).returns.shape == ()
+        assert buffer.sample_spec(NStep(1, 1)).next_time_step.reward.shape == n_step_shape
+
+
+def test_the_returns_of_wide_rewards_count_against_the_budget():
+    spec = trajectory_spec()._replace(reward=ArraySpec((50,), np.float32))
+    steps = [one._replace(reward=np.ones(50)) for one in episode([0] * 9) * 100]
+    buffer = filled(ReplayBuffer(spec, 1000), steps)
+    before = buffer.stats().bytes_used
+    buffer.sample(1, MonteCarlo(1))
+    assert buffer.stats().bytes_used - before > 1000 * 50 * 8
+
+
+@pytest.mark.parametrize("view", [NStep(2, 0.9), MonteCarlo(0.9)])
+@pytest.mark.parametrize(
+    "reward, discount, cause",
+    [
+        (ArraySpec((2,), float), ArraySpec((3,), float), r"shape \(2,\) by 'discount' of shape"),
+        ({"a": FLOAT}, {"b": FLOAT}, "to have 'discount/a' too"),
+        (FLOAT, (FLOAT, INT), "real numbers of one dtype"),
+        (ArraySpec((2000,), float), FLOAT, "frames={'reward': 'column'}"),
+    ],
+)
+def test_rewards_that_cannot_be_discounted_are_refused(view, reward, discount, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        ReplayBuffer(trajectory_spec()._replace(reward=reward, discount=discount), 5).sample_spec(
+            view
+        )
+
+
 def test_nothing_crosses_a_cut():
     interrupted = [step(1, FIRST, reward=1), step(2, reward=2), step(3, reward=4)]
     buffer = holding(interrupted + episode([100], first=10), history=2)
@@ -111,7 +164,7 @@ def test_episodes_are_padded_and_a_partly_evicted_one_is_never_offered():
     assert everything(buffer, Episode(2)).trajectory.observation.tolist() == [[10, 11], [20, 21]]
 
 
-@pytest.mark.parametrize("view", [NStep(2, 0.9), MonteCarlo(0.9), Episode(5)])
+@pytest.mark.parametrize("view", [NStep(2, 0.9), MonteCarlo(0.9), Episode(5), Sequence(5)])
 def test_a_view_names_the_fields_that_the_spec_lacks(view):
     with pytest.raises(InvalidArgumentError, match="lacks.*step_type"):
         ReplayBuffer({"observation": INT}, 5).as_dataset(1, view)

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import kernel, subroutine
+from replay_tf.core.kernels.jit import kernel, per_row, subroutine
 from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.rows import (
     BEGINS,
@@ -20,7 +20,7 @@ from replay_tf.core.kernels.rows import (
     is_terminal,
 )
 from replay_tf.core.kernels.trees import cell_of
-from replay_tf.core.kernels.vectors import copy_bytes
+from replay_tf.core.kernels.vectors import address_of, copy_bytes, prefetch
 from replay_tf.core.sampling.views.base import Lookup, Rules, Selection, View
 from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
 from replay_tf.core.spec.arrays import ArraySpec, as_numbers, cast_to
@@ -69,15 +69,15 @@ class Hindsight(View):
         rule = moves, bool(layout.history), _STRATEGIES.index(self.strategy), self.share
 
         def look_up(at: Lookup) -> list[np.ndarray]:
-            luck, chosen = at.random.random(2 * len(at.keys) + 1), np.empty(len(at.keys), np.bool_)
-            _relabel(at.rows[:], at.cache[:], *rule, at.keys, luck, at.copies, chosen)
-            return [chosen]
+            luck, actions = at.random.random(2 * len(at.keys) + 1), np.empty_like(at.keys)
+            _relabel(at.rows[:], at.cache[:], *rule, at.keys, luck, at.copies, actions)
+            return [actions >= 0]
 
         return look_up
 
     def complete(self, layout: Layout, items: Any, found: Selection) -> None:
         (is_relabelled,), after = found.looked_up, items.next_time_step
-        if not is_relabelled.any():
+        if not np.count_nonzero(is_relabelled):
             return
         observed, rewarded = (layout.nest.children[name] for name in ("observation", "reward"))
         arrays, goals = dict(zip(observed.paths(), observed.flatten(after.observation))), []
@@ -93,6 +93,8 @@ class Hindsight(View):
 
 
 def _shaped_as(rewards: np.ndarray, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and (value.shape, value.dtype) == (rewards.shape, rewards.dtype):
+        return value
     spec = ArraySpec(rewards.shape, rewards.dtype)
     array = as_numbers("reward", spec, value)
     if array.shape != rewards.shape and array.squeeze().shape != rewards.squeeze().shape:
@@ -125,26 +127,22 @@ def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
 
 
 @subroutine
-def _episode_of(rows: Rows, cache: tuple, stream: int, position: int) -> tuple[int, int]:
-    """The first and the last stored position of a finished episode.
-
-    A cell holds those of some episode, the last plus one as its tag, and so shows whose they are.
-    """
-    (firsts, starts, ends), oldest = cache, rows.cursors[stream].oldest
-    cell = cell_of(firsts, stream, position)
-    if not starts[cell, 0] <= position < ends[cell]:
-        first = last = position
-        while first > oldest and not flags_at(rows, stream, first) & BEGINS:
-            first -= 1
-        while has_successor(rows, stream, last):
-            last += 1
-        for step in range(first, last + 1):
-            own = cell_of(firsts, stream, step)
-            starts[own, 0], ends[own] = first, last + 1
-    return max(int(starts[cell, 0]), oldest), ends[cell] - 1
+def _learn_episode(rows: Rows, cache: tuple, stream: int, position: int) -> None:
+    """Gives the cells of a finished episode its first stored action, and as a tag their end."""
+    firsts, starts, ends = cache
+    first = end = position
+    while first > rows.cursors[stream].oldest and not flags_at(rows, stream, first) & BEGINS:
+        first -= 1
+    while has_successor(rows, stream, end):
+        end += 1
+    final = row_at(rows, stream, end)
+    end += not final[0] & IS_BOUNDARY and is_terminal(rows, final)  # As in `NStep`.
+    for step in range(first, end):
+        cell = cell_of(firsts, stream, step)
+        starts[cell, 0], ends[cell] = first, end
 
 
-@subroutine
+@per_row
 def _give_goal(rows: Rows, moves: Any, has_history: bool, source: Any, row: Any) -> None:
     for move in moves:
         if move.is_column:
@@ -169,23 +167,35 @@ def _relabel(
     keys: np.ndarray,
     luck: np.ndarray,
     copies: np.ndarray,
-    chosen: np.ndarray,
+    actions: np.ndarray,
 ) -> None:
-    """Chooses samples, and gives their two rows new goals. `luck` is uniform: two each, and one."""
-    rows, count = Rows(*row_fields), len(keys)
+    """Chooses samples, and gives their two rows new goals. `luck` is uniform: two each, and one.
+
+    `actions` gets the position of the action that achieved each one's goal, or else -1. It goes
+    through the batch three times, so that the cache misses overlap.
+    """
+    rows, (firsts, starts, ends), count = Rows(*row_fields), cache, len(keys)
     wanted = int(share * count + luck[2 * count])
     for sample in range(count):
-        chosen[sample] = luck[2 * sample] * (count - sample) < wanted
-        if not chosen[sample]:
-            continue
-        wanted -= 1
-        stream, position = stream_and_position(keys[sample], len(rows.cursors))
-        first, last = _episode_of(rows, cache, stream, position)
-        # Where a terminal step has no boundary step, it stands in for that, as in `NStep`.
-        final = row_at(rows, stream, last)
-        end = last + (not final[0] & IS_BOUNDARY and is_terminal(rows, final))
-        earliest = position if strategy == _FUTURE else end - 1 if strategy == _FINAL else first
-        action = earliest + int(luck[2 * sample + 1] * (end - earliest))
-        source = row_at(rows, stream, min(action + 1, last))
-        for row in copies[sample]:
-            _give_goal(rows, moves, has_history, source, row)
+        actions[sample] = -1
+        if luck[2 * sample] * (count - sample) < wanted:
+            wanted -= 1
+            stream, position = stream_and_position(keys[sample], len(rows.cursors))
+            actions[sample] = cell = cell_of(firsts, stream, position)
+            prefetch(address_of(starts) + 8 * cell)
+            prefetch(address_of(ends) + 8 * cell)
+    for sample, cell in enumerate(actions):
+        if cell >= 0:
+            stream, position = stream_and_position(keys[sample], len(rows.cursors))
+            if not starts[cell, 0] <= position < ends[cell]:  # The cell was another step's.
+                _learn_episode(rows, cache, stream, position)
+            first, end = max(int(starts[cell, 0]), rows.cursors[stream].oldest), ends[cell]
+            first = position if strategy == _FUTURE else end - 1 if strategy == _FINAL else first
+            actions[sample] = first + int(luck[2 * sample + 1] * (end - first))
+            prefetch(address_of(row_at(rows, stream, actions[sample])) + rows.row_bytes)
+    for sample, action in enumerate(actions):
+        if action >= 0:
+            stream, _ = stream_and_position(keys[sample], len(rows.cursors))
+            source = row_at(rows, stream, action + has_successor(rows, stream, action))
+            for row in copies[sample]:
+                _give_goal(rows, moves, has_history, source, row)

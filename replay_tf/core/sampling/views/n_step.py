@@ -85,30 +85,27 @@ def transition_outputs(layout: Layout, gamma: float, user: str) -> Any:
         numbers = map(field, ("reward", "discount"), made)
         return time_step(field("step_type", copied), *numbers, field("observation", copied))
 
-    def unknown(leaf: Leaf) -> Output:
-        return filled(_returns_spec(leaf), np.nan)
+    def unknown(make: Callable[[Leaf], Output], leaf: Leaf) -> Output:
+        return filled(ArraySpec((like := make(leaf)).shape, like.dtype), np.nan)
 
     def summed(leaf: Leaf) -> Output:
         spec, *numbers = terms_of(layout, leaf, user)
         return _folded(spec, _sum_rewards, *numbers, gamma)
 
     def multiplied(leaf: Leaf) -> Output:
+        spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
         discounts = layout.numbers(leaf).flatten()
-        return _folded(_returns_spec(leaf), _multiply_discounts, discounts, gamma)
+        return _folded(spec, _multiply_discounts, discounts, gamma)
 
     first, last = (functools.partial(at_time, time=time) for time in (0, -1))
     return transition(
-        step(first, unknown, unknown),
+        step(first, functools.partial(unknown, summed), functools.partial(unknown, multiplied)),
         policy_step(field("action", first), (), field("policy_info", first)),
         step(last, summed, multiplied),
     )
 
 
-def _returns_spec(leaf: Leaf) -> ArraySpec:
-    return ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
-
-
-def _folded(spec: Any, fold: Callable[..., None], *arguments: Any) -> Output:
+def _folded(spec: ArraySpec, fold: Callable[..., None], *arguments: Any) -> Output:
     work, parts = np.float64 if spec.dtype == np.float64 else np.float32, len(arguments[0])
 
     def compute(found: Selection) -> np.ndarray:
