@@ -15,6 +15,32 @@ from tests.helpers import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+# What an example is there to show, checked at its end.
+CLAIMS = {
+    "hindsight": "assert with_it >= 0.9 > without_it",
+    "pixel_control": """
+transitions, info = next(iter(buffer.as_dataset(8, replay_tf.NStep(3, GAMMA))))
+plain, moved = (x[0].observation.numpy() for x in (transitions, augmented(transitions, info)[0]))
+assert plain.shape == moved.shape == (8, 80, 80, 4) and (plain != moved).any()
+assert buffer.stats().steps_sampled >= 32 * 49
+""",
+    "rainbow": """
+items, info = next(iter(buffer.as_dataset(64, view)))
+assert info.weights.numpy().min() < 0.95
+each = agent.loss(items).extra.td_loss
+weighted = agent.train(items, weights=info.weights).loss
+assert abs(weighted - tf.reduce_mean(each * info.weights)) < 1e-4 < tf.reduce_mean(each) - weighted
+""",
+    "recurrent_dqn": """
+def stored_states():
+    return buffer.get(buffer.starts())[0].policy_info["state"]
+
+before = stored_states()
+train()
+is_refreshed = (stored_states() != before).any(1)
+assert 32 < is_refreshed.sum() <= 32 * 9 and before.any(1).mean() > 0.8
+""",
+}
 
 
 def scripts(page):
@@ -43,7 +69,8 @@ def test_the_python_in_the_manual_runs(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "example", [case(path.read_text(encoding="utf-8"), path) for path in EXAMPLES]
+    "example",
+    [case(path.read_text(encoding="utf-8") + CLAIMS.get(path.stem, ""), path) for path in EXAMPLES],
 )
 def test_an_example_trains(example, tmp_path):
     output = run_script(example, tmp_path)

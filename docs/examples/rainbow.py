@@ -20,10 +20,10 @@ GAMMA = 0.99
 class WeightedC51(CategoricalDqnAgent):
     """TF-Agents' own loss drops the weights, reports nothing by item, and takes no `Transition`."""
 
-    def _loss(self, experience, gamma, reward_scale_factor, weights=None, training=False, **_):
+    def _loss(self, experience, weights=None, training=False, **_):
         before, acted, after = experience
         atoms = self._support
-        rewards, discounts = reward_scale_factor * after.reward, gamma * after.discount
+        rewards, discounts = after.reward, GAMMA * after.discount
         moved = tf.clip_by_value(rewards[:, None] + discounts[:, None] * atoms, atoms[0], atoms[-1])
         # Each moved atom's chance goes to the two atoms beside it.
         nearness = tf.nn.relu(1 - abs(moved[:, None] - atoms[:, None]) / (atoms[1] - atoms[0]))

@@ -8,6 +8,7 @@ import tensorflow as tf
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.interfaces import source_of
+from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling.views.base import SampleInfo, View
 from replay_tf.core.sampling.views.episode import Episode
@@ -38,7 +39,7 @@ def learner_arguments(
 
     @unconverted
     def for_agent(items: Any, info: SampleInfo) -> tuple[Any, Any]:
-        experience = items.trajectory if is_padded else items
+        experience = _ended_at_cuts(items.trajectory, items.mask) if is_padded else items
         if not is_prioritized:
             return experience, info
         rest = (info, items._replace(trajectory=())) if is_padded else info
@@ -77,6 +78,19 @@ def learner_arguments(
         # That initialisation cannot pass keywords. The first training step creates the variables.
         "run_optimizer_variable_init": False,
     }
+
+
+def _ended_at_cuts(steps: Any, mask: tf.Tensor) -> Any:
+    """Makes the step before a cut LAST, or an agent would bootstrap from the padding's zeros."""
+    if not {"step_type", "discount"} <= set(getattr(steps, "_fields", ())):
+        return steps
+    goes_on = tf.zeros_like(mask)
+    for discount in tf.nest.flatten(steps.discount):
+        goes_on |= tf.reduce_any(tf.cast(discount, bool), range(2, discount.shape.rank))
+    is_cut = goes_on & mask & ~tf.pad(mask[:, 1:], [[0, 0], [0, 1]], constant_values=True)
+    kinds = steps.step_type
+    is_cut = tf.reshape(is_cut, mask.shape.as_list() + [1] * (kinds.shape.rank - 2))
+    return steps._replace(step_type=tf.where(is_cut, tf.cast(LAST, kinds.dtype), kinds))
 
 
 def _largest_errors(keys: tf.Tensor, loss_info: Any) -> tf.Tensor:

@@ -5,12 +5,14 @@ import tensorflow as tf
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.drivers import py_driver
 from tf_agents.environments import py_environment
-from tf_agents.networks import q_network
+from tf_agents.networks import q_network, q_rnn_network
 from tf_agents.policies import random_py_policy
 from tf_agents.specs import BoundedArraySpec, tensor_spec
 from tf_agents.trajectories import time_step
 
 from tests.helpers import STACK, sliding
+
+SMALL_RNN = {"input_fc_layer_params": (8,), "output_fc_layer_params": (8,)}
 
 
 class Corridor(py_environment.PyEnvironment):
@@ -39,15 +41,17 @@ class Corridor(py_environment.PyEnvironment):
         )
 
 
-def dqn(**options):
+def dqn(kind=dqn_agent.DqnAgent, is_recurrent=False, **options):
     tf.keras.utils.set_random_seed(0)
     environment = Corridor()
     specs = tensor_spec.from_spec((environment.time_step_spec(), environment.action_spec()))
     network = q_network.QNetwork(specs[0].observation, specs[1], fc_layer_params=(8,))
+    if is_recurrent:
+        network = q_rnn_network.QRnnNetwork(
+            specs[0].observation, specs[1], lstm_size=(4,), **SMALL_RNN
+        )
     counter = tf.Variable(0, dtype=tf.int64)
-    agent = dqn_agent.DqnAgent(
-        *specs, network, tf.keras.optimizers.Adam(), train_step_counter=counter, **options
-    )
+    agent = kind(*specs, network, tf.keras.optimizers.Adam(), train_step_counter=counter, **options)
     agent.initialize()
     return agent
 

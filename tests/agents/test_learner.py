@@ -7,11 +7,14 @@ from tf_agents.train import learner
 
 from replay_tf import (
     Collector,
+    InvalidArgumentError,
+    Mixture,
     NStep,
     Observer,
     Prioritized,
     PyHashedReplayBuffer,
     ReplayBuffer,
+    Sequence,
     Window,
     learner_arguments,
 )
@@ -68,6 +71,65 @@ def test_weights_reach_the_loss_and_errors_come_back_as_priorities_after_a_resum
     chances = buffer.get(info.keys, NStep(2, 0.9))[1].probabilities
     errors = abs(expected.extra.td_error.numpy())
     np.testing.assert_allclose(chances / chances.sum(), errors / errors.sum(), rtol=1e-4)
+
+
+def trained_once(folder, agent, *arguments, **options):
+    glue = learner_arguments(*arguments, prefetch=0, **options)
+    return learner.Learner(str(folder), agent.train_step_counter, agent, **glue).run(1)
+
+
+def priorities_of(buffer, view):
+    keys = buffer.starts(view)
+    chances = buffer.get(keys, view)[1].probabilities
+    return keys, chances / chances.min()
+
+
+def test_priority_fn_gets_the_items_and_the_loss_and_sets_the_priorities(tmp_path):
+    def priority_fn(items, loss_info):
+        return 1 + items.next_time_step.reward + 0 * loss_info.extra.td_loss
+
+    buffer, view = ReplayBuffer(step_spec(), 99, sampler=Prioritized(1, 1)), NStep(1, 1.0)
+    trained_once(tmp_path, dqn(), filled(buffer, played(17)), 64, view, priority_fn=priority_fn)
+    keys, priorities = priorities_of(buffer, view)
+    rewards = buffer.get(keys, view)[0].next_time_step.reward
+    assert set(rewards) == {0, 1, 2}
+    np.testing.assert_allclose(priorities, 1 + rewards, 1e-6)
+
+
+def test_a_recurrent_agent_trains_on_sequences_whose_starts_get_its_largest_errors(tmp_path):
+    buffer, view = ReplayBuffer(step_spec(), 99, sampler=Prioritized(1, 1)), Sequence(3, burn_in=1)
+    steps = filled(buffer, played(9)[:10]).get(buffer.starts(view), view)[0].trajectory
+    agent = dqn(is_recurrent=True)
+    errors = abs(agent.loss(tf.nest.map_structure(tf.constant, steps)).extra.td_error.numpy())
+    trained_once(tmp_path, agent, buffer, 8, view)
+    largest = errors.max(1)
+    np.testing.assert_allclose(priorities_of(buffer, view)[1], largest / largest.min(), 1e-4)
+
+
+def test_priority_fn_gets_a_sequence_s_mask_and_keys_from_a_mixture(tmp_path):
+    def priority_fn(items, _):
+        lengths = tf.reduce_sum(tf.cast(items.mask & (items.keys >= 0), tf.float32), 1)
+        return lengths + 0 * items.trajectory.reward[:, 0]
+
+    shown, online = (
+        filled(ReplayBuffer(step_spec(), 99, **options), played(5)[:5])
+        for options in ({}, {"sampler": Prioritized(1, 1)})
+    )
+    mixture, view = Mixture([shown, online], [0.5, 0.5]), Sequence(6)
+    trained_once(tmp_path, dqn(is_recurrent=True), mixture, 8, view, priority_fn=priority_fn)
+    np.testing.assert_allclose(2 * priorities_of(online, view)[1], [5, 4, 3, 2], 1e-6)
+
+
+def test_a_wrong_priority_fn_is_refused_and_changes_no_priority(tmp_path):
+    view = NStep(1, 1.0)
+    with pytest.raises(InvalidArgumentError, match="priority_fn.*Prioritized"):
+        learner_arguments(ReplayBuffer(step_spec(), 99), 4, view, priority_fn=max)
+    buffer = filled(ReplayBuffer(step_spec(), 99, sampler=Prioritized()), played(8))
+    with pytest.raises(InvalidArgumentError, match="priority_fn must be a function; got 3"):
+        learner_arguments(buffer, 4, view, priority_fn=3)
+    with pytest.raises(Exception, match=r"one priority for each item, of shape \(4,\); got \(\)"):
+        trained_once(tmp_path, dqn(), buffer, 4, view, priority_fn=lambda _, info: info.loss)
+    assert set(priorities_of(buffer, view)[1]) == {1}
 
 
 def test_the_python_drop_in_feeds_a_learner_once_its_items_are_pairs(tmp_path):

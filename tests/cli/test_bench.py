@@ -54,6 +54,15 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
     assert "Skipped crafter" in capsys.readouterr().out and (tmp_path / "chart.png").exists()
 
 
+@pytest.mark.long
+def test_the_layers_are_each_held_to_their_target(tmp_path, recordings):
+    options = f"--games=pong --scale=0.001 --output={tmp_path} --recordings={recordings}"
+    assert main(["bench", "--suites=layers", *options.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert len(results["targets"]) == 9
+    assert all(row["ratio"] > 0 for row in results["tables"]["Layers"].values())
+
+
 def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
     seen = []
 
