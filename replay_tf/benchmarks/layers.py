@@ -30,10 +30,9 @@ _Times = dict[str, list[float]]
 def layers(options: Options, report: Report) -> None:
     game, steps = options.main_game, options.scaled(_STEPS, 3000)
     options.record(game, steps)
-    atari, vectors = (
-        (game, options.folder, steps),
-        (VECTORS, "", options.scaled(_VECTOR_STEPS, 3000)),
-    )
+    repeats = options.scaled(_REPEATS, 1)
+    atari = game, options.folder, steps, repeats
+    vectors = VECTORS, "", options.scaled(_VECTOR_STEPS, 3000), repeats
     sequences = "32 of Sequence(80, burn_in=40) over Window(120)"
     _compare(report, sequences, game, isolated(_sequences, *atari), 1.15)
     for workload in (vectors, atari):
@@ -59,12 +58,12 @@ def _compare(report: Report, what: str, workload: str, times: _Times, most: floa
             report.at_most(f"{what}, {workload}", figures["ratio"], most)
 
 
-def _timed(batch: int, **sources: tuple[Any, Any]) -> _Times:
+def _timed(batch: int, repeats: int, **sources: tuple[Any, Any]) -> _Times:
     calls: dict[str, Any] = {}
     for name, (source, view) in sources.items():
         calls[f"{name} traced"] = Traced(source.as_dataset(batch, view))
         calls[f"{name} sample()"] = functools.partial(source.sample, batch, view)
-    return interleaved(calls, _REPEATS)
+    return interleaved(calls, repeats)
 
 
 def _holding(steps: list) -> Any:
@@ -74,13 +73,13 @@ def _holding(steps: list) -> Any:
     return buffer
 
 
-def _sequences(name: str, folder: str, count: int) -> _Times:
+def _sequences(name: str, folder: str, count: int, repeats: int) -> _Times:
     buffer = _holding(list(Workload.in_folder(name, folder).steps(count)))
     plain, layered = replay_tf.Window(120), replay_tf.Sequence(80, burn_in=40)
-    return _timed(32, plain=(buffer, plain), layered=(buffer, layered))
+    return _timed(32, repeats, plain=(buffer, plain), layered=(buffer, layered))
 
 
-def _hindsight(name: str, folder: str, count: int) -> _Times:
+def _hindsight(name: str, folder: str, count: int, repeats: int) -> _Times:
     """A goal is some of a vector, or a stack's newest frame."""
     steps, desired = [], None
     for step in Workload.in_folder(name, folder).steps(count):
@@ -91,14 +90,15 @@ def _hindsight(name: str, folder: str, count: int) -> _Times:
         steps.append(step._replace(observation=goals))
     buffer, rewards = _holding(steps), np.zeros(256, np.float32)
     layered = replay_tf.Hindsight(lambda *_: rewards)  # The user's function takes no time.
-    return _timed(256, plain=(buffer, replay_tf.NStep(1, 1.0)), layered=(buffer, layered))
+    plain = replay_tf.NStep(1, 1.0)
+    return _timed(256, repeats, plain=(buffer, plain), layered=(buffer, layered))
 
 
-def _mixtures(name: str, folder: str, count: int, batch: int) -> _Times:
+def _mixtures(name: str, folder: str, count: int, repeats: int, batch: int) -> _Times:
     steps, view = list(Workload.in_folder(name, folder).steps(count)), replay_tf.Window(2)
     halves = [_holding(steps[: count // 2]), _holding(steps[count // 2 :])]
     mixture = replay_tf.Mixture(halves, [0.5, 0.5])
-    return _timed(batch, plain=(_holding(steps), view), layered=(mixture, view))
+    return _timed(batch, repeats, plain=(_holding(steps), view), layered=(mixture, view))
 
 
 def _writers(name: str, steps: int) -> tuple[list[float], list[float]]:
