@@ -11,8 +11,6 @@ from replay_tf.core.interfaces import source_of
 from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling.views.base import SampleInfo, View
-from replay_tf.core.sampling.views.episode import Episode
-from replay_tf.core.sampling.views.sequence import Sequence
 from replay_tf.tf.ops import unconverted
 
 
@@ -35,7 +33,7 @@ def learner_arguments(
         require_prioritized(is_prioritized, "priority_fn")
         if not callable(priority_fn):
             raise InvalidArgumentError(f"priority_fn must be a function; got {priority_fn!r}")
-    is_padded = isinstance(view, Sequence) or isinstance(view, Episode) and view.padding != "zeros"
+    is_padded = isinstance(view, View) and view.is_padded_with_boundaries
 
     @unconverted
     def for_agent(items: Any, info: SampleInfo) -> tuple[Any, Any]:

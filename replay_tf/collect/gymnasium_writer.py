@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.collect.step_format import Preprocessor, StepFormat
+from replay_tf.collect.step_format import Preprocessor, StepFormat, check_preprocessors
 from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.interfaces import sink_of
@@ -55,6 +55,7 @@ class GymnasiumWriter:
         self._discounts = [form.spread("discount", number) for number in (0, 1)]
         self._preprocess_observation = preprocess_observation or _unchanged
         self._preprocess_reward = preprocess_reward or _unchanged
+        check_preprocessors(self._preprocess_observation, self._preprocess_reward)
         # A step is stored once its outcome is known, so the latest observation waits here.
         self._waiting: list[np.ndarray] | None = None
         self._step_type = FIRST

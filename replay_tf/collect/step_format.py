@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.errors import InvalidStepError, logger
+from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, logger
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.trajectories import Trajectory
 
 Preprocessor = Callable[[Any], Any]
+
+
+def check_preprocessors(observation: Any, reward: Any) -> None:
+    for name, given in (("observation", observation), ("reward", reward)):
+        if given is not None and not callable(given):
+            raise InvalidArgumentError(f"preprocess_{name} must be a function; got {given!r}")
 
 
 class StepFormat:
@@ -58,7 +64,8 @@ class StepFormat:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
-                    "%s fills the field 'policy_info' with zeros; pass step(..., policy_info=).",
+                    "%s fills the field 'policy_info' with zeros. To store it, call "
+                    "step(..., policy_info=) in a loop of your own.",
                     self._user,
                 )
             return {}

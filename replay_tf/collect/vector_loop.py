@@ -12,6 +12,7 @@ from replay_tf.collect.vector_writer import (
     SAME_STEP,
     VectorWriter,
     autoreset_mode,
+    by_key,
 )
 
 
@@ -39,7 +40,8 @@ class VectorLoop(Loop):
         self._observations = self._writer.step(actions, *outcome)
         self._scores += np.reshape(rewards, (len(is_live), -1)).sum(1) * is_live
         has_ended = np.logical_or(terminated, truncated) & is_live
-        final = infos.get("final_info", infos) if self._mode == SAME_STEP else infos
+        final = by_key(infos)
+        final = by_key(final.get("final_info", final)) if self._mode == SAME_STEP else final
         is_over = has_ended & (np.asarray(truncated, bool) | ~self._may_go_on(final))
         if "game_over" not in final:
             self._lives_left += self._lives_in(final) * (has_ended & ~is_over)
@@ -63,4 +65,4 @@ class VectorLoop(Loop):
         return (0 < lives) & (lives < self._lives)
 
     def _lives_in(self, infos: Any) -> np.ndarray:
-        return np.zeros(len(self._scores)) + infos.get("lives", 0)
+        return np.zeros(len(self._scores)) + by_key(infos).get("lives", 0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import iterate
 
-from replay_tf.collect.step_format import Preprocessor, StepFormat
+from replay_tf.collect.step_format import Preprocessor, StepFormat, check_preprocessors
 from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
@@ -44,6 +44,7 @@ class VectorWriter:
                 f"num_streams={self._first + count}; it has {streams}"
             )
         self._format = StepFormat(self._core.layout, count, "VectorWriter")
+        check_preprocessors(preprocess_observation, preprocess_reward)
         self._preprocess_observation = preprocess_observation
         self._preprocess_reward = preprocess_reward
         # A step is stored once its outcome is known, so the latest observations wait here. An
@@ -57,17 +58,21 @@ class VectorWriter:
     def reset(self, observations: Any, *, mask: Any = None) -> Any:
         """Starts episodes, and ends those under way as truncated.
 
-        `mask` is the `reset_mask` of a partial reset. Without it, the reset is taken to be of the
-        ended environments if the others' observations are unchanged, and else of all.
+        `mask` is the `reset_mask` of a partial reset. Without it, all were reset; but where
+        autoreset is disabled, only the ended ones if the others' observations are unchanged.
         """
         observed, is_live = self._observed(observations), self._types != LAST
         if mask is not None:
             mask = self._flags("mask", mask)
             if not (self._has_begun or mask.all()):
                 raise InvalidStepError("the first reset must be of every environment")
-        elif not is_live.all() and all(
-            old[is_live].tobytes() == new[is_live].tobytes()
-            for old, new in zip(self._waiting, observed)
+        elif (
+            self._mode == DISABLED
+            and not is_live.all()
+            and all(
+                old[is_live].tobytes() == new[is_live].tobytes()
+                for old, new in zip(self._waiting, observed)
+            )
         ):
             mask = ~is_live
         else:
@@ -150,7 +155,9 @@ class VectorWriter:
 
     def _flags(self, name: str, value: Any) -> np.ndarray:
         flags = np.asarray(value)
-        if flags.shape != self._types.shape or flags.dtype.kind not in "biuf":
+        kind = flags.dtype.kind
+        are_flags = kind == "b" or kind in "iuf" and ((flags == 0) | (flags == 1)).all()
+        if flags.shape != self._types.shape or not are_flags:
             raise InvalidStepError(
                 f"{name} must be a bool for each of {len(self._types)} environment(s); "
                 f"got {value!r:.80}"
@@ -168,10 +175,10 @@ class VectorWriter:
         return self._gathered("observation", dict(enumerate(each)), self._preprocess_observation)
 
     def _finals(self, infos: Any, has_ended: np.ndarray) -> list[np.ndarray]:
-        if not isinstance(infos, Mapping) or "final_obs" not in infos:
+        if "final_obs" not in (infos := by_key(infos)):
             raise InvalidStepError(
                 "an episode has ended, and in the same-step mode its final observation is in "
-                "infos['final_obs']: pass the infos of that step, as a dict"
+                "infos['final_obs']: pass the infos of that step"
             )
         self._check_count("infos['final_obs']", finals := infos["final_obs"])
         ended = {number: finals[number] for number in has_ended.nonzero()[0]}
@@ -200,6 +207,14 @@ class VectorWriter:
             for array, leaf in zip(arrays, own):
                 array[number] = leaf[0]
         return arrays
+
+
+def by_key(infos: Any) -> Mapping:
+    """A vector's infos as it gives them, also from the list that `DictInfoToList` makes of them."""
+    if not isinstance(infos, list | tuple):
+        return infos if isinstance(infos, Mapping) else {}
+    each = [info if isinstance(info, Mapping) else {} for info in infos]
+    return {key: [info.get(key, 0) for info in each] for key in set().union(*each)}
 
 
 def is_vector(environment: Any) -> bool:

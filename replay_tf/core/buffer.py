@@ -128,10 +128,21 @@ class Buffer(StepSink, StoredSource):
             self.refund(count)
             raise
 
-    def draw(self, plan: BatchPlan, count: int) -> Selection:
-        """A part of someone else's batch, for which they have called `await_batch`."""
+    def draw(self, plan: BatchPlan, count: int) -> tuple[Selection, np.ndarray | None]:
+        """A part of someone else's batch, for which they have called `await_batch`.
+
+        If the buffer is prioritized, its `log_weights` come too.
+        """
         self._check_open()
-        return self._with_tables(self._draw, plan, count)
+        if not self.is_prioritized:
+            return self._with_tables(self._draw, plan, count), None
+
+        def draw(state: State, _: BatchPlan) -> tuple[Selection, int]:
+            return self._draw(state, plan, count), state.distribution.drawable(plan.start_rule)
+
+        part, starts = self._with_tables(draw, plan)
+        boosts = starts * part.probabilities
+        return part, samplers.log_weights(self.options.sampler, boosts, part.batches_drawn)
 
     def refund(self, count: int) -> None:
         """Takes back what `await_batch` counted."""
@@ -189,12 +200,19 @@ class Buffer(StepSink, StoredSource):
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         return plan.build(self.select(plan, keys), self.options.sampler)
 
+    def begin_epoch(self, plan: BatchPlan) -> np.ndarray:
+        """The view's starts, once its tables fit the budget."""
+        return self._with_tables(State.starts, plan)
+
     def get_remaining(self, plan: BatchPlan, keys: np.ndarray, count: int, chance: float) -> tuple:
         """A batch of the first `count` keys that are still starts, and how many keys it used up."""
         self._check_open()
-        with self._lock:
-            numbers = self._state.first_starts(plan, keys, count)
-            selection = self._state.select(plan, keys[numbers], np.full(len(numbers), chance))
+
+        def select(state: State, _: BatchPlan) -> tuple[np.ndarray, Selection]:
+            numbers = state.first_starts(plan, keys, count)
+            return numbers, state.select(plan, keys[numbers], np.full(len(numbers), chance))
+
+        numbers, selection = self._with_tables(select, plan)
         used = numbers[-1] + 1 if len(numbers) == count else len(keys)
         return plan.build(selection, samplers.Uniform(), self._slabs), used
 

@@ -65,7 +65,7 @@ class MixedSource(BatchSource):
                 drawn = self._draw(plan, counts)
             return self._build(plan, drawn, count, allocate or self._slabs)
         except BaseException:
-            self._refund(counts)
+            self._give_up(counts)
             raise
 
     @staticmethod
@@ -74,7 +74,8 @@ class MixedSource(BatchSource):
         return lambda mixture: mixture.sample(plan, count, slabs, awaited)
 
     def patience(self, count: int) -> float | None:
-        timeouts = (buffer.patience(1) for buffer in self.buffers)
+        counts = self._counts(count) if self._fixed else {}
+        timeouts = (buffer.patience(counts.get(at) or 1) for at, buffer in enumerate(self.buffers))
         return min((timeout for timeout in timeouts if timeout is not None), default=None)
 
     def await_batch(self, plan: BatchPlan, count: int, timeout: float | None = None) -> None:
@@ -84,7 +85,7 @@ class MixedSource(BatchSource):
                 self.buffers[number].await_batch(plan, own, timeout)
                 admitted[number] = own
         except BaseException:
-            self._refund(admitted)
+            self._give_up(admitted)
             raise
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
@@ -98,9 +99,10 @@ class MixedSource(BatchSource):
     def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
         flat = samplers.checked_keys(keys, may_be_padding=True)
         arrays = checked_values(values, np.shape(keys))
-        for buffer, is_own, own_keys in self._routed(flat):
-            own = {leaf.path: array[is_own] for leaf, array in arrays.items()}
-            buffer.update(own_keys, buffer.changes.by_leaf(own))
+        with self._lock:
+            for buffer, is_own, own_keys in self._routed(flat):
+                own = {leaf.path: array[is_own] for leaf, array in arrays.items()}
+                buffer.update(own_keys, buffer.changes.by_leaf(own))
 
     def close(self) -> None:
         for buffer in self.buffers:
@@ -143,23 +145,25 @@ class MixedSource(BatchSource):
         return drawn
 
     def _build(self, plan: BatchPlan, drawn: dict, count: int, allocate: Allocate) -> list:
-        weights, total = [], len(self.buffers)
-        for number, part in drawn.items():
-            if self.is_prioritized:
-                sampler, batches = self.buffers[number].options.sampler, part.batches_drawn
-                weights.append(samplers.importance_weights(sampler, part.probabilities, batches))
+        total, parts = len(self.buffers), [part for part, _ in drawn.values()]
+        for number, part in zip(drawn, parts):
             _adopt(part.keys, part.probabilities, number, total, count)
-        parts, places = [*drawn.values()], self.buffers[0].permutation(count)
+        places = self.buffers[0].permutation(count)
         streams = self._streams or placed(
             [np.full((len(part.keys), 1), part.num_streams) for part in parts], places
         )
         selection = merged(parts, places, self.layout.row_bytes, streams * total)
         arrays = plan.build(selection, _UNIFORM, allocate)
         if self.is_prioritized:
-            arrays[-1] = placed(weights, places)
+            logs = placed(
+                [np.zeros(len(part.keys)) if own is None else own for part, own in drawn.values()],
+                places,
+            )
+            arrays[-1] = np.exp(logs - logs.max(), dtype=np.float32)
         return arrays
 
-    def _refund(self, counts: dict[int, int]) -> None:
+    def _give_up(self, counts: dict[int, int]) -> None:
+        self._scheduled = -1, []  # It may have other shares for the next attempt.
         for number, own in counts.items():
             self.buffers[number].refund(own)
 

@@ -21,13 +21,13 @@ def epoch_dataset(
     size = plan.checked_size(batch_size)
     count = limits.whole_number("count", count, 0, limits.MAX_EPOCHS)
     for name, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
-        if flag not in (True, False):
+        if np.ndim(flag) or flag not in (True, False):
             raise InvalidArgumentError(f"{name} must be True or False; got {flag!r}")
     reference: Any = weakref.ref(core)  # TensorFlow can keep a function past its dataset.
     pack = plan.nest.for_datasets().pack
 
     def list_keys(owner: Buffer) -> list[np.ndarray]:
-        keys = owner.starts(plan)
+        keys = owner.begin_epoch(plan)
         return [keys[owner.permutation(len(keys))] if shuffle else keys]
 
     def read(owner: Buffer, keys: np.ndarray, done: np.ndarray) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.mixture import MixedSource
 from replay_tf.core.support.saving import damaged
 from replay_tf.tf.checkpoints import EagerState
+from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 from replay_tf.tf.ops import unconverted
 from replay_tf.tf.sampling import Sampling
 from replay_tf.tf.updates import update_steps
@@ -17,7 +18,7 @@ from replay_tf.tf.updates import update_steps
 _COUNT_BYTES = 8
 
 
-class Mixture(tf.Module, Sampling):
+class Mixture(RefusesValues, Sampling):
     """Gives each buffer its share of every batch, in shuffled order. Thread-safe.
 
     Args:
@@ -34,16 +35,22 @@ class Mixture(tf.Module, Sampling):
         super().__init__(name="mixture")
         if not isinstance(buffers, Sequence) or not buffers:
             raise InvalidArgumentError(f"Mixture takes a list of buffers; got {buffers!r}")
+        if any(isinstance(share, tf.Variable) for share in tf.nest.flatten(shares)):
+            raise InvalidArgumentError(
+                "shares are read once; to follow a tf.Variable, pass a function that returns them"
+            )
         self._core = MixedSource([buffer_of(buffer, "Mixture") for buffer in buffers], shares)
         self._buffers = list(buffers)
-        self._batches_drawn = _BatchCount(self._core)
+        # By its name, the checkpoint of more or fewer buffers is refused before any is changed.
+        setattr(self, mark := f"_mixture_of_{len(buffers)}_buffers", _BatchCount(self._core))
+        refuse_foreign_children(self, mark)
 
     def __repr__(self) -> str:
         return f"<Mixture: {self._core.shares} of {list(self._buffers)}>"
 
     @unconverted
     def update(self, keys: Any, values: Any) -> tf.Tensor | None:
-        """As `ReplayBuffer.update`. All is checked first, and then written buffer by buffer."""
+        """As `ReplayBuffer.update`. Only the mixture's own batches see all of it or none."""
         return update_steps(self._core, keys, self._core.buffers[0].changes.by_leaf(values))
 
 

@@ -203,6 +203,7 @@ def test_policy_info_is_stored_and_zeros_in_its_place_warn_once(is_vector, caplo
         (2, {"time": np.ones(3)}, "screen"),
         (2, {"time": np.ones(2), "screen": np.ones((2, 24, 24), np.uint8)}, "3"),
         (3, True, "terminated must be a bool for each of 3"),
+        (3, [0, 1, 2], "terminated must be a bool for each of 3"),
         (4, {}, "truncated must be a bool for each of 3"),
         (5, None, r"infos\['final_obs'\]"),
         (5, {"final_obs": [None] * 3}, "observation"),
@@ -237,6 +238,9 @@ def test_misuse_is_named():
             VectorWriter(buffer_for(envs, num_streams=streams), envs, stream)
     with pytest.raises(InvalidArgumentError, match="takes a Gymnasium VectorEnv"):
         VectorWriter(buffer_for(envs), Diary())
+    for make in (functools.partial(VectorWriter, envs=envs), GymnasiumWriter):
+        with pytest.raises(InvalidArgumentError, match="preprocess_reward must be a function"):
+            make(buffer_for(envs), preprocess_reward=3)
     writer, seen = VectorWriter(buffer_for(envs), envs), envs.reset()[0]
     outcome = [0] * 3, [0] * 3, seen, [False, True, False], [False] * 3
     with pytest.raises(InvalidStepError, match="call reset"):
@@ -246,6 +250,16 @@ def test_misuse_is_named():
     writer.reset(seen), writer.step(*outcome)
     with pytest.raises(InvalidStepError, match="environment 1 has ended"):
         writer.step(*outcome)
+
+
+def test_a_whole_reset_ends_an_episode_whose_observation_it_leaves_the_same():
+    envs = gymnasium.make_vec("FrozenLake-v1", 2, "sync", is_slippery=False)
+    writer = VectorWriter(buffer := buffer_for(envs), envs)
+    for moves in ([[2, 0], [1, 0]], [[0, 0]]):  # The first falls into a hole. The second stays put.
+        writer.reset(envs.reset()[0])
+        for actions in moves:
+            writer.step(*outcome_of(envs, np.array(actions)))
+    assert everything(buffer).step_type.tolist() == [FIRST, MID, LAST, FIRST] * 2
 
 
 def test_a_step_that_timed_out_can_be_repeated_and_boundaries_never_wait():
@@ -281,11 +295,12 @@ def test_the_collector_counts_actions_and_scores(mode):
     assert (collector.mean_score, collector.max_score) == (np.mean(scores), max(scores))
 
 
+@pytest.mark.parametrize("wrap", [lambda envs: envs, gymnasium.wrappers.vector.DictInfoToList])
 @pytest.mark.parametrize("plays_on", [False, True])
 @pytest.mark.parametrize("mode", MODES)
-def test_the_collector_scores_whole_games(mode, plays_on):
+def test_the_collector_scores_whole_games(mode, plays_on, wrap):
     envs = SyncVectorEnv([lambda: OneLife(plays_on)] * 2, autoreset_mode=mode)
-    collector = Collector(buffer_for(envs), envs, lambda _: [1, 4])
+    collector = Collector(buffer_for(envs), wrap(envs), lambda _: [1, 4])
     while collector.episodes < 3:
         collector.warm_up(1, progress=False)
     collector.warm_up(4, progress=False)

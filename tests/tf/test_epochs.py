@@ -20,7 +20,7 @@ from replay_tf import (
     Window,
 )
 from tests.core.test_properties import random_step
-from tests.helpers import INT, STACK, assert_same, filled, stacked, trajectory_spec
+from tests.helpers import INT, STACK, assert_same, filled, stacked, step, trajectory_spec
 from tests.oracle import Oracle
 
 VIEWS = [
@@ -113,6 +113,18 @@ def test_it_is_read_inside_a_function_whatever_the_priorities_and_the_limiter():
     assert total() == 110
 
 
+@pytest.mark.parametrize("view", [MonteCarlo(0.9), Sequence(4)], ids=str)
+def test_an_epoch_s_tables_fit_the_budget(view):
+    buffer = ReplayBuffer(trajectory_spec(INT), 10**6, num_streams=100, max_bytes=2_000_000)
+    for t in range(1000):
+        one = step(np.int32(t), t % 10 and 1 + (t % 10 == 9))
+        buffer.add_batch(stacked([one] * 100))
+    assert len(buffer) < 100_000
+    keys = [info.keys for _, info in buffer.epochs(4096, view, shuffle=False)]
+    assert buffer.stats().bytes_used <= 2_000_000
+    assert_same(np.concatenate(keys), buffer.starts(view))
+
+
 def test_the_dataset_keeps_the_steps_alive_and_no_longer_than_itself():
     buffer = counting(3)
     core, dataset = weakref.ref(buffer._core), buffer.epochs(3, shuffle=False)
@@ -134,6 +146,7 @@ def test_the_dataset_keeps_the_steps_alive_and_no_longer_than_itself():
         ({"count": None}, "count must be a whole number"),
         ({"count": -1}, "count must be at least 0"),
         ({"shuffle": "no"}, "shuffle must be True or False"),
+        ({"shuffle": np.array([1, 2])}, "shuffle must be True or False"),
         ({"view": 3}, "view must be one of"),
     ],
 )

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 import threading
 import zlib
@@ -22,10 +23,12 @@ from replay_tf import (
     ReplayBuffer,
     ReplayTimeoutError,
     Sequence,
+    SnapshotError,
     Step,
     Uniform,
     Window,
 )
+from replay_tf.benchmarks.measuring import repeating
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_properties import random_spec, random_step
 from tests.helpers import (
@@ -96,13 +99,15 @@ def test_items_and_chances_are_those_of_each_buffer_s_oracle(seed):
                 for owner, one in zip(owners, expected)
             ]
         assert_same(items, stacked(expected))
+        weights = np.empty(16)
         for owner, (oracle, alpha) in enumerate(zip(oracles, alphas)):
             masses = {key: oracle.priorities[key] ** alpha for key in known[owner]}
             own = np.array([masses[key] for key in keys[owners == owner]]) / sum(masses.values())
             np.testing.assert_allclose(
                 info.probabilities[owners == owner], shares[owner] * own, 1e-6
             )
-            np.testing.assert_allclose(info.weights[owners == owner], own.min() / own, 1e-6)
+            weights[owners == owner] = 1 / (np.count_nonzero([*masses.values()]) * own)
+        np.testing.assert_allclose(info.weights, weights / weights.max(), 1e-6)
         if alphas.any():
             mixture.update_priorities(info.keys, priorities := random.random(16) + 0.1)
             for owner, key, priority in zip(owners, keys, priorities):
@@ -169,8 +174,46 @@ def test_only_a_buffer_with_a_share_needs_data_and_asking_early_changes_nothing(
         with pytest.raises(NotEnoughDataError, match="buffer 1 of the mixture: have 0 steps"):
             mixture.sample(4)
     assert snapshot_of(demonstrations) == before
+    shares[:] = [1, 0]
+    assert (mixture.sample(4)[0] < 0).all()
+    shares[:] = [0.5, 0.5]
     online.add_batch(7)
     assert (mixture.sample(4)[0] == 7).sum() == 2
+
+
+def test_a_part_of_one_item_is_weighted_against_the_others():
+    mixture, _, online = pair([7 / 8, 1 / 8], steps=5, sampler=Prioritized(1, 1))
+    online.update_priorities(range(5), [0, 1, 1, 2, 4])
+    batches = [mixture.sample(8) for _ in range(60)]
+    relative = {
+        (items.max(), info.weights[items.argmax()] / info.weights[items.argmin()])
+        for items, info in batches
+    }
+    assert_same(np.array(sorted(relative)).round(5), np.array([[1, 2], [2, 2], [3, 1], [4, 0.5]]))
+
+
+def test_a_batch_sees_all_of_an_update_or_none():
+    mixture = Mixture([filled(ReplayBuffer({"a": INT}, 9), [{"a": 0}]) for _ in "ab"], [0.5, 0.5])
+    numbers = itertools.count()
+    with repeating(lambda: mixture.update([0, 1], {"a": [next(numbers)] * 2})):
+        seen = set()
+        while len(seen) < 100:
+            seen.add(tuple(mixture.sample(2)[0]["a"]))
+    assert all(one == other for one, other in seen)
+
+
+@pytest.mark.parametrize("other", ["buffer", "variable", 1, 3])
+def test_the_checkpoint_of_anything_else_is_refused(other, tmp_path):
+    saved = {"buffer": filled(ReplayBuffer(INT, 9), [1]), "variable": tf.Variable(1)}.get(other)
+    if saved is None:
+        saved = Mixture(
+            [filled(ReplayBuffer(INT, 9), [1]) for _ in range(other)], [1 / other] * other
+        )
+    path, (mixture, *buffers) = tf.train.Checkpoint(replay=saved).save(tmp_path / "ckpt"), pair()
+    before = [*map(snapshot_of, buffers)]
+    with pytest.raises(SnapshotError, match="holds something else"):
+        tf.train.Checkpoint(replay=mixture).restore(path).expect_partial()
+    assert [*map(snapshot_of, buffers)] == before
 
 
 def test_a_rate_limiter_counts_its_own_buffer_s_part():
@@ -180,8 +223,9 @@ def test_a_rate_limiter_counts_its_own_buffer_s_part():
     assert len(list(mixture.as_dataset(8).take(20))) == 20
     writer.join()
     assert online.stats().steps_sampled == 120
-    with pytest.raises(InvalidArgumentError, match="both sides could block"):
-        mixture.sample(16)
+    for read in (mixture.sample, mixture.as_dataset):
+        with pytest.raises(InvalidArgumentError, match="both sides could block"):
+            read(16)
 
 
 def test_a_wait_that_fails_is_not_counted_by_the_other_buffers():
@@ -218,6 +262,7 @@ def beside(spec, **options):
         (lambda: Mixture([pair()[0]], [1]), "expected a replay_tf buffer"),
         (lambda: pair(0.5), "a number for each of 2"),
         (lambda: pair([1]), "a number for each of 2"),
+        (lambda: pair(tf.Variable([0.5, 0.5])), "pass a function"),
         (lambda: pair([0.5, 0.6]), "add up to 1"),
         (lambda: pair([-1, 2]), "a share must be .* from 0 to 1"),
         (lambda: pair(lambda: [np.nan, 1])[0].sample(1), "a share must be a finite"),

@@ -23,6 +23,7 @@ class Tree(NamedTuple):
     firsts: np.ndarray  # int64 [stream + 1]: where each stream's leaves start. See `cell_of`.
     rule: StartRule
     alpha: float
+    drawable: np.ndarray  # int64 [1]: how many leaves are above 0.
 
 
 class Cache(NamedTuple):
@@ -50,6 +51,12 @@ def _mass(rows: Rows, tree: Tree, stream: int, position: int, is_known_start: bo
 
 
 @subroutine
+def _set_leaf(tree: Tree, cell: int, mass: float) -> None:
+    tree.drawable[0] += int(mass > 0) - int(tree.nodes[cell] > 0)
+    tree.nodes[cell] = mass
+
+
+@subroutine
 def _sum_children(tree: Tree, level: int, node: int) -> None:
     first = tree.levels[level - 1] + node * FAN_OUT
     total = 0.0
@@ -65,7 +72,7 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
         count = min(stop - start, tree.firsts[stream + 1] - first)
         for step in range(count):
             mass = _mass(rows, tree, stream, start + step, False) if stored else 0.0
-            tree.nodes[first + step] = mass
+            _set_leaf(tree, first + step, mass)
         last = first + count - 1
         for level in range(1, len(tree.levels)):
             first, last = first // FAN_OUT, last // FAN_OUT
@@ -160,7 +167,7 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, anew: bool, changed: np.nd
         if start <= position < tree.covered[stream].stop:
             cell = changed[count] = cell_of(tree.firsts, stream, position)
             is_known_start = tree.nodes[cell] > 0 and not anew
-            tree.nodes[cell] = _mass(rows, tree, stream, position, is_known_start)
+            _set_leaf(tree, cell, _mass(rows, tree, stream, position, is_known_start))
             count += 1
     for level in range(1, len(tree.levels)):
         for number in range(count):

@@ -111,6 +111,10 @@ class Distribution:
             return float(np.maximum(self._steps.lengths() - rule.reach + 1, 0).sum())
         return self._tree(rule)[1]
 
+    def drawable(self, rule: StartRule) -> int:
+        """How many starts have a mass above 0."""
+        return int(self.mass(rule) if self._alpha is None else self._tree(rule)[0].drawable[0])
+
     def draw(self, rule: StartRule, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The keys and probabilities of the starts at `fractions`, which are overwritten."""
         keys = np.empty(len(fractions), np.int64)
@@ -178,6 +182,8 @@ class Distribution:
             fresh = self._new_tree(tree.rule)
             if min(trees.catch_up(self._steps.rows[:], one[:]) for one in (tree, fresh)) >= 0:
                 assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
+                leaves = tree.nodes[: tree.levels[1]]
+                assert tree.drawable == np.count_nonzero(leaves), "a wrong count of starts"
 
     def _needs_no_tree(self, rule: StartRule) -> bool:
         return self._alpha is None and not (rule.test or rule.by_episodes or rule.lead)
@@ -242,7 +248,7 @@ class Distribution:
         nodes = memory.lazy_zeros(int(levels[-1]) + 1, np.float64)
         covered = self._steps.rows.cursors["oldest"].repeat(2).view(RANGE)
         alpha = 1.0 if self._alpha is None else self._alpha
-        return Tree(nodes, levels, covered, firsts, rule, alpha)
+        return Tree(nodes, levels, covered, firsts, rule, alpha, np.zeros(1, np.int64))
 
 
 def _most_room(lengths: np.ndarray) -> int:

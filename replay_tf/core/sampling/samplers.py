@@ -111,6 +111,11 @@ def importance_weights(
     return weights
 
 
+def log_weights(sampler: Any, boosts: np.ndarray, batches_drawn: int) -> np.ndarray:
+    """Before they are normalised. A boost is a start's probability over the uniform one."""
+    return -sampler._beta_at(batches_drawn) * np.log(boosts)
+
+
 def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
     try:
         array = np.asarray(keys)

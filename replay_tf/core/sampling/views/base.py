@@ -84,6 +84,11 @@ class View:
     # Whether it, and all that it needs, can go to a shard.
     is_portable = True
 
+    @property
+    def is_padded_with_boundaries(self) -> bool:
+        """Whether an item has a `mask`, and a `trajectory` that an agent can train on as it is."""
+        return False
+
     def rules(self) -> Rules:
         raise NotImplementedError
 

@@ -30,6 +30,10 @@ class Episode(View):
         self._check_steps("max_steps")
         self._check_choice("padding", _PADDINGS)
 
+    @property
+    def is_padded_with_boundaries(self) -> bool:
+        return self.padding == "boundary"
+
     def rules(self) -> Rules:
         needs = "a finished episode whose FIRST step is still stored"
         return Rules(self.max_steps, needs, by_episodes=True, setting=_PADDINGS.index(self.padding))

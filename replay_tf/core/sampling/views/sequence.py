@@ -43,6 +43,10 @@ class Sequence(View):
         self._check_steps("burn_in", least=0)
         self._check_steps("stride")
 
+    @property
+    def is_padded_with_boundaries(self) -> bool:
+        return True
+
     def rules(self) -> Rules:
         needs = f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
         needs += f", {self.stride:,} actions apart from its first on" * (self.stride > 1)
