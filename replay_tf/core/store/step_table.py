@@ -112,7 +112,8 @@ class StepTable:
 
     def reserve(self, streams: np.ndarray, count: int) -> None:
         """Makes room for `count` more rows in each of these streams."""
-        shift, cursors = self.rows.block_shift, self.rows.cursors[streams]
+        # `take` copies whole records, where an index copies them field by field.
+        shift, cursors = self.rows.block_shift, self.rows.cursors.take(streams)
         ends = (cursors["next"] + count - 1 >> shift) + 1
         if (ends - (cursors["oldest"] >> shift) > cursors["ring_mask"] + 1).any():
             held = self._held_blocks()
