@@ -14,6 +14,7 @@ TEST_REQUIREMENTS = [
     "av",
     "cramjam",
     "matplotlib",
+    "mock",  # For TF-Agents' own tests.
     "psutil",
     "pytest",
     "pytest-timeout",

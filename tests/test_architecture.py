@@ -10,14 +10,14 @@ import pytest
 import replay_tf
 from tests.helpers import ROOT, run_python
 
-CORE = "snapshots mixture acting buffer interfaces state options limiter stats"
+CORE = "snapshots items mixture acting buffer interfaces state options limiter stats"
 CORE += " sampling store compression spec support kernels errors"
 LAYERS = [
-    *"cli benchmarks inspection training actors agents collect tf".split(),
+    *"cli benchmarks inspection training reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
 ]
 CORE_NEEDS = "replay_tf cramjam llvmlite ml_dtypes numba numpy tqdm xxhash zstandard".split()
-WITHOUT_TF_AGENTS = {"tf", "collect", "actors"}
+WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb"}
 # These work out what to import as they run: a command, a trial, a provider, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",

@@ -1,6 +1,5 @@
 """The drop-in for TF-Agents' `TFUniformReplayBuffer`."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +22,7 @@ from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, unconverted
+from replay_tf.tf.seeds import global_seed
 
 # Programs match on the original's words. In an op, a ValueError becomes its InvalidArgumentError.
 _EMPTY = "TFUniformReplayBuffer is empty. Make sure to add items before {}."
@@ -107,12 +107,7 @@ class TFHashedReplayBuffer(DropIn):
         )
 
     def _global_seed(self) -> int | None:
-        # With op determinism on, the lack of a seed is an error, which is not for a save to raise.
-        with contextlib.suppress(RuntimeError), tf.init_scope():
-            graph_seed, op_seed = tf.compat.v1.get_seed(None)
-            if graph_seed is not None:
-                return int(graph_seed) << 32 | op_seed
-        return None
+        return global_seed()
 
     @unconverted
     def _add_batch(self, items: Any) -> Any:

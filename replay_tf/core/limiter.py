@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
 from replay_tf.core.support import limits
@@ -56,6 +57,47 @@ class Pace:
         return cls(count_in(counts, "inserts"), count_in(counts, "samples"), *waits)
 
 
+class Waiters:
+    """Threads that wait for a change that is made under `lock`.
+
+    Not a Condition: a Ctrl-C in that one's Python code can leave its lock in the wrong state.
+    """
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self._alarms: dict[int, threading.Lock] = {}  # By waiting thread. Releasing one wakes it.
+
+    def retry(
+        self,
+        attempt: Callable[[], str | None],
+        timeout: float,
+        count: Callable[[float], None] | None = None,
+    ) -> str | None:
+        """Calls `attempt` under the lock, after each change, until it gives no reason to wait.
+
+        Returns the last reason if the time runs out. `count` is told of each nap, under the lock.
+        """
+        while True:
+            with self._lock:
+                if (reason := attempt()) is None or timeout <= 0:
+                    return reason
+                alarm = threading.Lock()
+                alarm.acquire()
+                self._alarms[threading.get_ident()] = alarm
+            started = time.monotonic()
+            alarm.acquire(timeout=min(timeout, _LONGEST_NAP))
+            timeout -= (waited := nap_since(started))
+            if count:
+                with self._lock:
+                    count(waited)
+
+    def wake_all(self) -> None:
+        """Call it under the lock."""
+        alarms, self._alarms = self._alarms, {}
+        for alarm in alarms.values():
+            alarm.release()
+
+
 class Throttle:
     """A `RateLimiter` at work. It knows only counts. Thread-safe."""
 
@@ -69,9 +111,8 @@ class Throttle:
         self.limiter = limiter
         self.pace = Pace()
         self._insert_batch, self._sample_batch = insert_batch, 1
-        # Not a Condition: a Ctrl-C in that one's Python code can leave its lock in the wrong state.
         self._lock = new_lock()
-        self._alarms: dict[int, threading.Lock] = {}  # By waiting thread. Releasing one wakes it.
+        self._waiters = Waiters(self._lock)
         self._prefills: list[int] = []  # The thread of each.
         self._patient_threads: dict[int, Callable[[], bool]] = {}
         self._starved: set[int] = set()  # Threads with nothing to draw, which adds must not await.
@@ -140,7 +181,7 @@ class Throttle:
                 self._starved.discard(thread)
             elif thread not in self._starved:
                 self._starved.add(thread)
-                self._wake_all()
+                self._waiters.wake_all()
             if lack or not ratio or self._balance() - count >= -self._tolerance() - 1e-9:
                 return lack
             needed = (self.pace.samples + count - self._tolerance()) / ratio
@@ -149,11 +190,11 @@ class Throttle:
         def attempt() -> str | None:
             if count > self._sample_batch:
                 self._sample_batch = count
-                self._wake_all()
+                self._waiters.wake_all()
             reason = obstacle()
             if reason is None:
                 self.pace.samples += count
-                self._wake_all()
+                self._waiters.wake_all()
             return reason
 
         try:
@@ -166,13 +207,13 @@ class Throttle:
         with self._lock:
             self.pace.inserts = max(self.pace.inserts - unused_inserts, 0)
             self.pace.samples = max(self.pace.samples - unused_samples, 0)
-            self._wake_all()
+            self._waiters.wake_all()
 
     @contextlib.contextmanager
     def prefill(self) -> Iterator[None]:
         with self._lock:
             self._prefills.append(thread := threading.get_ident())
-            self._wake_all()
+            self._waiters.wake_all()
         try:
             yield
         finally:
@@ -204,34 +245,21 @@ class Throttle:
         return self._sample_batch + self._insert_batch * (self.limiter.samples_per_insert or 0)
 
     def _retry(self, verb: str, attempt: Callable[[], str | None], timeout: float | None) -> None:
-        """Calls `attempt` under the lock, after each change, until it gives no reason to wait."""
-        left = self.limiter.timeout if timeout is None else timeout
-        while True:
-            with self._lock:
-                if self._is_closed:
-                    raise ClosedError("the buffer is closed")
-                reason = attempt()
-                if reason is None:
-                    return
-                if left <= 0:
-                    raise ReplayTimeoutError(
-                        f"could not {verb} within the rate limiter's timeout of "
-                        f"{self.limiter.timeout:g} s: {reason}"
-                    )
-                alarm = threading.Lock()
-                alarm.acquire()
-                self._alarms[threading.get_ident()] = alarm
-            started = time.monotonic()
-            alarm.acquire(timeout=min(left, _LONGEST_NAP))
-            waited, field = nap_since(started), f"{verb}_wait_seconds"
-            left -= waited
-            with self._lock:
-                setattr(self.pace, field, getattr(self.pace, field) + waited)
+        def while_open() -> str | None:
+            if self._is_closed:
+                raise ClosedError("the buffer is closed")
+            return attempt()
 
-    def _wake_all(self) -> None:
-        alarms, self._alarms = self._alarms, {}
-        for alarm in alarms.values():
-            alarm.release()
+        def count(waited: float) -> None:
+            field = f"{verb}_wait_seconds"
+            setattr(self.pace, field, getattr(self.pace, field) + waited)
+
+        left = self.limiter.timeout if timeout is None else timeout
+        if reason := self._waiters.retry(while_open, left, count):
+            raise ReplayTimeoutError(
+                f"could not {verb} within the rate limiter's timeout of "
+                f"{self.limiter.timeout:g} s: {reason}"
+            )
 
 
 def nap_since(started: float) -> float:

@@ -14,7 +14,7 @@ from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.limiter import nap_since
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.tf import interrupts, shortcuts
-from replay_tf.tf.ops import call_op, unconverted
+from replay_tf.tf.ops import Closable, call_op, unconverted
 
 _WAIT_SLICE_SECONDS = 0.1
 
@@ -65,7 +65,7 @@ def endless(
 
 def mapped(
     dataset: tf.data.Dataset,
-    core: BatchSource,
+    core: Closable,
     function: Callable[..., Any],
     num_parallel_calls: Any = None,
     *,
@@ -99,19 +99,19 @@ class _Gate:
 
     def __init__(self, plan: BatchPlan, count: int, timeout: float) -> None:
         self._plan, self._count, self._timeout = plan, count, timeout
-        self._waited = 0.0
+        self._waited, self._lookout = 0.0, interrupts.Lookout()
 
     def __call__(self, core: BatchSource) -> list[np.bool_]:
         waited, self._waited = self._waited, 0.0
         if not waited:
-            interrupts.watch.forget_signals()
+            self._lookout.forget_signals()
         started, left = time.monotonic(), self._timeout - waited
         try:
             core.await_batch(self._plan, self._count, min(left, _WAIT_SLICE_SECONDS))
         except ReplayTimeoutError:
             if left <= _WAIT_SLICE_SECONDS:
                 raise
-            if interrupts.watch.is_signal_held_up():
+            if self._lookout.is_signal_held_up():
                 raise ReplayError("a signal interrupted the wait for a batch") from None
             self._waited = waited + nap_since(started)
             return [np.False_]
@@ -120,7 +120,6 @@ class _Gate:
 
 def _admissions(core: BatchSource, gate: _Gate) -> tf.data.Dataset:
     """An element for each batch that the rate limiter lets through."""
-    interrupts.watch.start()
 
     def is_ready(owner: BatchSource, _: Any) -> tf.Tensor:
         return call_op(owner, gate, [], [((), tf.bool)], "await_batch")[0]

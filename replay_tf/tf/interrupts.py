@@ -25,15 +25,15 @@ def raise_signal_in(error: Exception) -> None:
 
 
 class _Watch:
-    """For a callback that waits on another thread.
+    """Counts stop signals, for callbacks that wait on other threads.
 
     Python runs a signal's handler only once the main thread is back in Python. It does at once
-    write the signal's number to a "wakeup" socket, where the callback can see it.
+    write the signal's number to a "wakeup" socket, where a callback can see it.
     """
 
     def __init__(self) -> None:
         self._sockets: tuple[socket.socket, socket.socket] | None = None
-        self._main_position: tuple[int, int] | None = None
+        self._count = 0
 
     def start(self) -> None:
         """Does nothing off the main thread, or if the program has its own wakeup socket."""
@@ -48,14 +48,32 @@ class _Watch:
         signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
         self._sockets = sockets
 
+    def count(self) -> int:
+        with contextlib.suppress(BlockingIOError):
+            if self._sockets and not _STOP_SIGNALS.isdisjoint(self._sockets[0].recv(4096)):
+                self._count += 1
+        return self._count
+
+
+_watch = _Watch()
+
+
+class Lookout:
+    """For the waits of one dataset. Every lookout sees each signal, since any may hold it up."""
+
+    def __init__(self) -> None:
+        _watch.start()
+        self.forget_signals()
+
     def forget_signals(self) -> None:
-        self._has_signal()
-        self._main_position = None
+        self._seen = _watch.count()
+        self._main_position: tuple[int, int] | None = None
 
     def is_signal_held_up(self) -> bool:
         """Whether the main thread has stood still in TensorFlow since a signal. Poll it."""
         before, self._main_position = self._main_position, None
-        if before is None and not self._has_signal():
+        seen, self._seen = self._seen, _watch.count()
+        if before is None and seen == self._seen:
             return False
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if frame is None or not frame.f_globals.get("__name__", "").startswith("tensorflow."):
@@ -63,12 +81,3 @@ class _Watch:
         if before is None:
             self._main_position = (id(frame), frame.f_lasti)
         return before == (id(frame), frame.f_lasti)
-
-    def _has_signal(self) -> bool:
-        with contextlib.suppress(BlockingIOError):
-            if self._sockets:
-                return not _STOP_SIGNALS.isdisjoint(self._sockets[0].recv(4096))
-        return False
-
-
-watch = _Watch()

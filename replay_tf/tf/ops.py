@@ -4,14 +4,13 @@ import atexit
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
-from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.spec.arrays import conformed
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.tf.thread_states import keep_thread_state
@@ -20,6 +19,12 @@ _Function = TypeVar("_Function", bound=Callable)
 
 _CORES = ("replay_tf",)  # A collection whose key is no string is left out of exported graphs.
 _EXIT_QUIET_SECONDS, _EXIT_WAIT_SECONDS = 0.05, 10.0
+
+
+class Closable(Protocol):
+    """What an op calls into. It is closed at exit."""
+
+    def close(self) -> None: ...
 
 
 class _Calls:
@@ -58,7 +63,7 @@ def needs_op(values: Sequence = ()) -> bool:
 
 
 def call_op(
-    core: BatchSource,
+    core: Closable,
     function: Callable[..., Sequence],
     inputs: Sequence,
     outputs: Sequence[tuple[Sequence[int | None], Any]],
@@ -96,11 +101,11 @@ def call_op(
 
 
 def effect_op(
-    core: BatchSource, function: Callable[..., Any], inputs: Sequence, name: str
+    core: Closable, function: Callable[..., Any], inputs: Sequence, name: str
 ) -> tf.Tensor:
     """An op that runs `function(core, *inputs)` for its effect."""
 
-    def run(owner: BatchSource, *arrays: np.ndarray) -> list:
+    def run(owner: Closable, *arrays: np.ndarray) -> list:
         function(owner, *arrays)
         return [np.True_]
 

@@ -249,7 +249,7 @@ def write_priorities(rows: Rows, priorities: np.ndarray) -> None:
 
 
 @subroutine
-def _count_row(ids: Any, leaves: Any, references: Any, sizes: Any) -> bool:
+def count_row(ids: Any, leaves: Any, references: Any, sizes: Any) -> bool:
     for leaf in leaves:
         channels = 1
         while channels < leaf.count and ids[leaf.first + channels] == JOINED:
@@ -277,7 +277,7 @@ def count_staged(
     """As `count_references`, for ids[time, slot]."""
     is_sound = True
     for row in ids:
-        is_sound &= _count_row(row, leaves, references, sizes)
+        is_sound &= count_row(row, leaves, references, sizes)
     return is_sound
 
 
@@ -299,6 +299,6 @@ def count_references(
                 return False
             if position >= cursor.open_start and flags & IS_BOUNDARY:
                 return False
-            if not _count_row(frame_ids(rows, row), leaves, references, sizes):
+            if not count_row(frame_ids(rows, row), leaves, references, sizes):
                 return False
     return True

@@ -1,12 +1,13 @@
 """A sum tree over the starts of one view, whose leaves follow the rows lazily."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.core.kernels import sums
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import also_in_kernels, kernel, record, subroutine
+from replay_tf.core.kernels.jit import also_in_kernels, kernel, per_row, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
 from replay_tf.core.kernels.starts import StartRule, first_whole, is_start, settled_end, stream_at
@@ -34,6 +35,14 @@ class Cache(NamedTuple):
     tags: np.ndarray  # int64. Cells are reused, so a tag should say whose value it is.
 
 
+def levels_over(leaves: int) -> np.ndarray:
+    levels = [0]
+    while leaves > 1 or len(levels) == 1:
+        leaves = math.ceil(leaves / FAN_OUT)
+        levels.append(levels[-1] + leaves * FAN_OUT)
+    return np.array(levels, np.int64)
+
+
 @also_in_kernels
 def cell_of(firsts: Any, stream: Any, position: Any) -> Any:
     """A step's place in a table, where each stream has a ring of cells."""
@@ -57,7 +66,7 @@ def _set_leaf(tree: Tree, cell: int, mass: float) -> None:
 
 
 @subroutine
-def _sum_children(tree: Tree, level: int, node: int) -> None:
+def sum_children(tree: Any, level: int, node: int) -> None:
     first = tree.levels[level - 1] + node * FAN_OUT
     total = 0.0
     for child in range(FAN_OUT):
@@ -77,7 +86,7 @@ def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, store
         for level in range(1, len(tree.levels)):
             first, last = first // FAN_OUT, last // FAN_OUT
             for node in range(first, last + 1):
-                _sum_children(tree, level, node)
+                sum_children(tree, level, node)
         start += count
 
 
@@ -109,10 +118,9 @@ def catch_up(row_fields: tuple, tree_fields: tuple) -> float:
     return tree.nodes[len(tree.nodes) - 1]
 
 
-@kernel
-def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
-    """Finds the starts at these fractions of the total mass, and leaves their chances there."""
-    tree = Tree(*tree_fields)
+@per_row
+def find_leaves(tree: Any, targets: Any, keys: Any) -> None:
+    """Finds the cells at these fractions of the total mass, and leaves their chances there."""
     root = tree.nodes[len(tree.nodes) - 1]
     for sample in range(len(keys)):
         keys[sample] = 0
@@ -136,6 +144,14 @@ def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
                 prefetch(address_of(tree.nodes) + 8 * below)
     for sample in range(len(keys)):
         targets[sample] = tree.nodes[keys[sample]] / root
+
+
+@kernel
+def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
+    """As `find_leaves`, but it gives the starts' keys."""
+    tree = Tree(*tree_fields)
+    find_leaves(tree, targets, keys)
+    for sample in range(len(keys)):
         stream = stream_at(tree.firsts, keys[sample])
         oldest, first = tree.covered[stream].start, tree.firsts[stream]
         position = oldest + (keys[sample] - first - oldest) % (tree.firsts[stream + 1] - first)
@@ -173,7 +189,7 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, anew: bool, changed: np.nd
         for number in range(count):
             changed[number] //= FAN_OUT
             if number == 0 or changed[number] != changed[number - 1]:
-                _sum_children(tree, level, changed[number])
+                sum_children(tree, level, changed[number])
 
 
 @kernel

@@ -1,7 +1,6 @@
 """Draws starts, and keeps the tables that are derived from the rows to do so."""
 
 import functools
-import math
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +10,7 @@ from replay_tf.core.errors import logger
 from replay_tf.core.kernels import starts, trees
 from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.kernels.starts import StartRule
-from replay_tf.core.kernels.trees import FAN_OUT, RANGE, Cache, Tree
+from replay_tf.core.kernels.trees import RANGE, Cache, Tree
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 from replay_tf.core.store.step_table import StepTable
 from replay_tf.core.support import limits, memory
@@ -36,11 +35,7 @@ class _Cells(NamedTuple):
     @classmethod
     def of(cls, spans: np.ndarray) -> "_Cells":
         firsts = np.concatenate([[0], np.cumsum(spans)]).astype(np.int64)
-        levels, count = [0], int(firsts[-1])
-        while count > 1 or len(levels) == 1:
-            count = math.ceil(count / FAN_OUT)
-            levels.append(levels[-1] + count * FAN_OUT)
-        return cls(firsts, np.array(levels, np.int64))
+        return cls(firsts, trees.levels_over(int(firsts[-1])))
 
 
 class Distribution:

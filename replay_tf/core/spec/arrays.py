@@ -76,7 +76,7 @@ def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool
 
 def as_numbers(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
     try:
-        array = _as_array(value)
+        array = as_array(value)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InvalidStepError(f"{named(path)} must be an array of {spec}: {error}") from None
     if array.dtype.kind not in "biufc" and not is_float(array.dtype):
@@ -115,7 +115,7 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     """
     batched = (count, *spec.shape)
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-        array = _as_array(value)
+        array = as_array(value)
         if array.squeeze().shape == tuple(size for size in batched if size != 1):
             return array.reshape(batched)
         if array.shape == spec.shape == ():
@@ -125,7 +125,7 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     return value
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     # NumPy cannot convert a bfloat16 tensor of rank 0 itself.
     is_scalar_tensor = hasattr(value, "numpy") and getattr(value, "ndim", None) == 0
     return np.asarray(value.numpy() if is_scalar_tensor else value)

@@ -1,0 +1,1 @@
+"""Tables of items, which are spans of steps that may leave in any order."""

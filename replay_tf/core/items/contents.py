@@ -1,0 +1,105 @@
+"""All that a snapshot of tables saves, and that a restore replaces whole."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError, nearest
+from replay_tf.core.items import chains
+from replay_tf.core.items.chains import SPAN
+from replay_tf.core.items.forms import Column, Columns
+from replay_tf.core.items.steps import Kind, SharedSteps
+from replay_tf.core.items.table import ItemTable, Settings
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.store.pages import PageAllocator
+from replay_tf.core.support.saving import Body, Manifest, Part, Reading, count_in, damaged
+
+
+class Contents:
+    """Not thread-safe."""
+
+    def __init__(
+        self, settings: Sequence[Settings], allocator: PageAllocator, random: np.random.Generator
+    ) -> None:
+        self._clock = np.zeros(1, np.int64)
+        self.steps = SharedSteps(allocator, self._clock)
+        self.tables = {
+            one.name: ItemTable(one, self._clock, int(random.integers(1 << 61))) for one in settings
+        }
+        self.forms: list[tuple[Kind, Columns]] = []
+        self._form_numbers: dict[tuple[Kind, Columns], int] = {}
+
+    def table(self, name: str) -> ItemTable:
+        if not isinstance(name, str) or name not in self.tables:
+            meant = nearest(name, self.tables)
+            raise InvalidArgumentError(f"there is no table {name!r}; did you mean {meant!r}?")
+        return self.tables[name]
+
+    def number_of(self, form: tuple[Kind, Columns]) -> int:
+        if (number := self._form_numbers.get(form)) is None:
+            self.forms.append(form)
+            number = self._form_numbers[form] = len(self.forms) - 1
+        return number
+
+    def capture(self) -> tuple[Manifest, list[Part]]:
+        """All but the frame store, which is last."""
+        tables, items = zip(*(table.capture() for table in self.tables.values()))
+        forms = json.dumps([(kind.number, columns) for kind, columns in self.forms]).encode()
+        held, layouts = self.steps.held_spans(), [one.layout.describe() for one in self.steps.kinds]
+        own = {"clock": self._clock.item(), "form_bytes": len(forms), "writers": len(held)}
+        parts = [Part(len(forms), [forms]), Part.of(held), *items]
+        return {"layouts": layouts, "tables": list(tables), **own}, parts
+
+    def read(self, manifest: Manifest, body: Body) -> Reading:
+        """Fills new contents with what was captured."""
+        names = [table["name"] for table in manifest["tables"]]
+        if len(set(names)) < len(names):
+            raise damaged("it holds a table twice")
+        if strays := [name for name in names if name not in self.tables]:
+            raise SnapshotError(
+                f"the snapshot has the table {strays[0]!r:.80}, but the server has only "
+                f"{list(self.tables)}"
+            )
+        self._clock[0] = count_in(manifest, "clock")
+        yield (forms := body.array((count_in(manifest, "form_bytes"),), np.uint8, "forms"))
+        yield (held := body.array((count_in(manifest, "writers"),), SPAN, "writers' steps"))
+        resumers = []
+        for table in manifest["tables"]:
+            resumers.append((yield from self.tables[table["name"]].read(table, body)))
+        yield from self.steps.frames.read(manifest["store"], body)
+
+        def finish() -> None:
+            for description in manifest["layouts"]:
+                self.steps.kind_of(Layout.described(description))
+            for number, columns in json.loads(forms.tobytes()):
+                layout = (kind := self.steps.kinds[number]).layout
+                self.number_of((kind, tuple(Column.described(one, layout) for one in columns)))
+            self.steps.frames.verify(*self.steps.count_references(self._spans(held)))
+            chains.release_spans(self.steps.frames.index, held)  # Those writers are gone.
+            for resume in resumers:
+                resume(self.steps.frames.index)
+            self.steps.tidy()
+
+        return finish
+
+    def check_invariants(self) -> None:
+        references, _ = self.steps.count_references(self._spans(self.steps.held_spans()))
+        self.steps.frames.check_invariants(references)
+        for table in self.tables.values():
+            table.check_invariants()
+
+    def _spans(self, held: np.ndarray) -> np.ndarray:
+        """Those of all the items, after these."""
+        kinds = np.array([kind.number for kind, _ in self.forms])
+        shortest = np.array([max(map(Column.shortest_span, columns)) for _, columns in self.forms])
+        parts = [held]
+        for table in self.tables.values():
+            items = table.items[table.items["length"] > 0]
+            forms = items["form"]
+            if (forms < 0).any() or (items["length"] < shortest[forms]).any():
+                raise damaged("an item does not fit its form")
+            parts.append(spans := np.empty(len(items), SPAN))
+            spans["last"], spans["length"] = items["last"], items["length"]
+            spans["kind"] = kinds[forms]
+        return np.concatenate(parts)

@@ -1,0 +1,169 @@
+"""The steps that items and writers refer to, in one frame store, whatever their layouts."""
+
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.compression.choice import AUTO, CodecChoice
+from replay_tf.core.compression.encoder import FrameEncoder
+from replay_tf.core.items import chains
+from replay_tf.core.items.chains import HEADER_BYTES, NEXT, SPAN
+from replay_tf.core.kernels.stacks import SOURCE
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.samplers import Uniform
+from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.sampling.views.windows import Step
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.store.colour import ColourJudge
+from replay_tf.core.store.frame_store import FrameStore
+from replay_tf.core.store.pages import PageAllocator
+from replay_tf.core.store.staging import Stage
+from replay_tf.core.support import limits, memory
+from replay_tf.core.support.saving import damaged
+
+Leaves = Callable[[], list[np.ndarray]]  # Builds them as [step, ...], and needs no lock.
+_NOTHING, _UNIFORM = np.zeros(0), Uniform()
+_FEWEST_WORTH_TIDYING = 64
+
+
+class Source:
+    """A writer, as the store knows it. It holds its latest steps until it is closed or dropped."""
+
+    def __init__(self, writer: Any, layout: Layout, most_held: int) -> None:
+        self.writer, self.layout, self.most_held = weakref.ref(writer), layout, most_held
+        self.cursor = np.zeros(2, np.int64)
+
+    def held(self) -> range:
+        """The positions of those steps."""
+        return range(*self.cursor.tolist())
+
+
+class Kind:
+    """The steps of one layout."""
+
+    def __init__(self, number: int, layout: Layout) -> None:
+        self.number, self.layout = number, layout
+        self.plan = BatchPlan(layout, False, Step())
+        self.stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self.step_bytes = HEADER_BYTES + layout.row_bytes
+        self.scratch = np.zeros(self.step_bytes, np.uint8), np.zeros(layout.slots + 1, SOURCE)
+
+    def space_for(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """For their rows, and their frames' sources."""
+        rows = np.empty((steps, 1, self.layout.row_bytes), np.uint8)
+        return rows, np.empty((steps, 1, self.layout.slots), SOURCE)
+
+
+class SharedSteps:
+    """Not thread-safe."""
+
+    def __init__(self, allocator: PageAllocator, clock: np.ndarray) -> None:
+        self.frames = FrameStore(FrameEncoder(CodecChoice(AUTO)), allocator)
+        self.kinds: list[Kind] = []
+        self._clock = clock
+        self._numbers: dict[str, int] = {}  # Of the kinds, by their descriptions.
+        self._holdings: dict[Source, tuple[Kind, np.ndarray]] = {}  # With a ring of steps' ids.
+        self._count_when_tidied = 0
+
+    def kind_of(self, layout: Layout) -> Kind:
+        description = json.dumps(layout.describe())
+        if description not in self._numbers:
+            number = len(self.kinds)
+            limits.whole_number("the number of kinds of step", number + 1, 1, limits.MAX_KINDS)
+            for spec in layout.frame_specs():
+                self.frames.encoder.expect(spec)
+            self.kinds.append(Kind(number, layout))
+            self._numbers[description] = number
+        return self.kinds[self._numbers[description]]
+
+    def append(self, source: Source, leaves: list) -> None:
+        kind, ring = self._holdings.get(source) or self._begin(source)
+        staged, store = kind.stage.fill(leaves), self.frames
+        if staged.staged:
+            store.encode_missing(staged.staged, staged.digests, staged.sources)
+        step = kind.number, kind.stage.rows[0, 0], staged.digests, staged.sources, *kind.scratch
+        if not chains.append(store.index[:], self._clock, source.cursor, ring, *step):
+            store.reserve(kind.scratch[1])
+            stored = chains.append(store.index[:], self._clock, source.cursor, ring, *step)
+            assert stored, "room was reserved"
+            self._forget_dropped()
+            self.tidy()
+
+    def locate(self, source: Source, position: int) -> tuple[Kind, int]:
+        """The kind and the id of a step that is held."""
+        kind, ring = self._holdings[source]
+        return kind, ring.item(position % len(ring))
+
+    def read(self, source: Source, positions: range) -> Leaves:
+        kind, last = self.locate(source, positions[-1])
+        space = kind.space_for(len(positions))
+        return self.leaves(kind, *space, chains.read_span(self.frames.index, last, *space))
+
+    def leaves(self, kind: Kind, rows: np.ndarray, sources: Any, is_compiled: bool) -> Leaves:
+        """For what a kernel has just copied."""
+        frames = self.frames.payloads_at(sources, is_compiled)
+        selection = Selection(_NOTHING, _NOTHING, rows, _NOTHING, [], frames, 0, 1)
+        return lambda: kind.plan.build(selection, _UNIFORM)[: len(kind.layout.leaves)]
+
+    def forget(self, source: Source, for_good: bool) -> None:
+        if source in self._holdings:
+            chains.forget(self.frames.index, source.cursor, self._holdings[source][1])
+            if for_good:
+                del self._holdings[source]
+            self.tidy_if_emptier()
+
+    def take_over(self, old: "SharedSteps") -> None:
+        """Copies what the writers hold there, so that they can go on here."""
+        copies = {}
+        for source in filter(Source.held, old._holdings):
+            held, copy = source.held(), Source(self, source.layout, source.most_held)
+            copy.cursor[:], copies[source] = held.start, copy
+            for position in held:
+                leaves = old.read(source, range(position, position + 1))()
+                self.append(copy, [leaf[0] for leaf in leaves])
+        self._holdings = {source: self._holdings[copy] for source, copy in copies.items()}
+
+    def tidy(self) -> None:
+        self.frames.tidy()
+        self._count_when_tidied = len(self.frames)
+
+    def tidy_if_emptier(self) -> None:
+        """Appends tidy as they go, but none may come."""
+        if len(self.frames) < (self._count_when_tidied - _FEWEST_WORTH_TIDYING) / 2:
+            self.tidy()
+
+    def held_spans(self) -> np.ndarray:
+        spans = [
+            (ring[(source.cursor[NEXT] - 1) % len(ring)], len(source.held()), kind.number)
+            for source, (kind, ring) in self._holdings.items()
+        ]
+        return np.array(spans, SPAN)
+
+    def count_references(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By these spans: the reference count of each step and frame, and each one's size."""
+        index, count = self.frames.index, len(self.frames.identities)
+        of_steps, of_frames, sizes, kinds = np.zeros((4, count), np.int64)
+        shapes = np.array([(kind.step_bytes, kind.layout.slots) for kind in self.kinds], np.int64)
+        is_sound = chains.count_steps(index, spans, shapes.reshape(-1, 2), of_steps, kinds)
+        steps = np.flatnonzero(of_steps)
+        for kind in self.kinds:
+            own, leaves = steps[kinds[steps] == kind.number], kind.layout.slot_ranges()
+            is_sound = is_sound and chains.count_frames(index, own, leaves, of_frames, sizes)
+        if not is_sound or of_frames[steps].any():
+            raise damaged("a step is malformed")
+        sizes[steps] = index.places["length"][steps]
+        return of_steps + of_frames, sizes
+
+    def _forget_dropped(self) -> None:
+        # Polled, since a weak reference's callback could run in the middle of an append.
+        for dropped in [other for other in self._holdings if other.writer() is None]:
+            self.forget(dropped, for_good=True)
+
+    def _begin(self, source: Source) -> tuple[Kind, np.ndarray]:
+        self._forget_dropped()
+        holding = self.kind_of(source.layout), memory.lazy_zeros(source.most_held, np.int32)
+        self._holdings[source] = holding
+        return holding

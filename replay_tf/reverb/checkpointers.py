@@ -1,0 +1,72 @@
+"""Where a server's snapshot is kept."""
+
+import tempfile
+
+from replay_tf.core.errors import SnapshotError
+from replay_tf.core.items.store import ItemStore
+from replay_tf.core.snapshots import files
+from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.support.file_system import Location, PathLike, locate
+from replay_tf.core.support.locks import new_lock
+from replay_tf.reverb.errors import unsupported
+
+FILE_NAME = "server.replay"
+
+
+class CheckpointerBase:
+    def __init__(self) -> None:
+        self._lock = new_lock()
+
+    def resume(self, store: ItemStore) -> None:
+        """From the latest checkpoint, if there is one."""
+
+    def save(self, store: ItemStore) -> str:
+        with self._lock:  # Or an older snapshot could replace a newer one.
+            path = self._folder() / FILE_NAME
+            files.write(Snapshot(*store.capture()), path, progress=False)
+        return str(path)
+
+    def _folder(self) -> Location:
+        raise NotImplementedError
+
+
+class DefaultCheckpointer(CheckpointerBase):
+    def __init__(
+        self, path: PathLike, group: str = "", fallback_checkpoint_path: PathLike | None = None
+    ) -> None:
+        if group:
+            raise unsupported("a checkpointer's group", "the folder's own permissions")
+        super().__init__()
+        self.path, self.fallback_checkpoint_path = path, fallback_checkpoint_path
+        self._location = locate(path).resolved()
+
+    def resume(self, store: ItemStore) -> None:
+        folder = self._location
+        if folder.is_file():
+            raise NotADirectoryError(f"a checkpointer needs a folder, but {folder} is a file")
+        if (folder / FILE_NAME).exists():
+            files.read(folder / FILE_NAME, store.read, progress=False)()
+        elif folder.is_folder() and any((one / "DONE").exists() for one in folder.children()):
+            raise SnapshotError(
+                f"{folder} holds a checkpoint by Reverb itself, which replay_tf cannot read; "
+                "choose another folder to start with empty tables"
+            )
+        elif self.fallback_checkpoint_path:
+            files.read(self.fallback_checkpoint_path, store.read, progress=False)()
+
+    def _folder(self) -> Location:
+        return self._location
+
+
+class TempDirCheckpointer(CheckpointerBase):
+    """Its folder is made at the first checkpoint."""
+
+    _location: Location | None = None
+
+    def _folder(self) -> Location:
+        self._location = self._location or locate(tempfile.mkdtemp(prefix="replay_tf-"))
+        return self._location
+
+
+def default_checkpointer() -> CheckpointerBase:
+    return TempDirCheckpointer()

@@ -1,0 +1,93 @@
+"""References to the steps that a writer has appended, one leaf at a time."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.items.steps import Source
+from replay_tf.core.items.store import ItemStore
+
+
+class Episode:
+    """A writer's steps since its history was last cleared."""
+
+    def __init__(self, store: ItemStore, source: Source) -> None:
+        self.store, self.source, self.first = store, source, 0
+
+    def positions(self) -> range:
+        return range(self.first, self.source.held().stop)
+
+
+class TrajectoryColumn:
+    """One leaf at some positions. At a single int, it has no time axis."""
+
+    def __init__(self, episode: Episode, leaf: int, positions: int | range | tuple) -> None:
+        self.episode, self.leaf, self.positions = episode, leaf, positions
+
+    def span(self) -> range:
+        """From the first position to the last."""
+        positions = self.positions
+        if isinstance(positions, range) and positions.step == 1:
+            return positions
+        return range(int(np.min(positions)), int(np.max(positions)) + 1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*np.shape(self.positions), *self._spec.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._spec.dtype
+
+    def numpy(self) -> np.ndarray:
+        leaves = self.episode.store.recall(self.episode.source, span := self.span())
+        return leaves[self.leaf][np.subtract(self.positions, span.start)]
+
+    def __len__(self) -> int:
+        return int(np.size(self.positions))
+
+    def __getitem__(self, index: Any) -> "TrajectoryColumn":
+        positions = (self.positions,) if isinstance(self.positions, int) else self.positions
+        return TrajectoryColumn(self.episode, self.leaf, _chosen(positions, index))
+
+    @property
+    def _spec(self) -> Any:
+        return self.episode.source.layout.leaves[self.leaf].spec
+
+
+class ColumnHistory:
+    """Index it for a `TrajectoryColumn`."""
+
+    def __init__(self, episode: Episode, leaf: int) -> None:
+        self._episode, self._leaf = episode, leaf
+
+    def __len__(self) -> int:
+        return len(self._episode.positions())
+
+    def __iter__(self) -> Iterator[TrajectoryColumn]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> TrajectoryColumn:
+        positions = self._episode.positions()
+        # Python would shorten the slice, and so give an item that is too short.
+        if isinstance(index, slice) and (index.start or 0) < -len(positions):
+            raise InvalidArgumentError(
+                f"the last {-index.start:,} steps are asked for, but the writer's history has "
+                f"{len(positions):,}"
+            )
+        return TrajectoryColumn(self._episode, self._leaf, _chosen(positions, index))
+
+
+def _chosen(positions: range | tuple, index: Any) -> int | range | tuple:
+    if isinstance(index, slice):
+        chosen = positions[index]
+    elif isinstance(index, list | tuple) or np.ndim(index):
+        chosen = tuple(positions[operator.index(one)] for one in index)
+    else:
+        return positions[operator.index(index)]
+    if not chosen:
+        raise InvalidArgumentError(f"{index} selects none of {len(positions):,} steps")
+    return chosen
