@@ -12,6 +12,7 @@ from replay_tf.benchmarks.roster import (
     PY_HASHED,
     PY_UNIFORM,
     REVERB,
+    STAND_IN,
     TF_UNIFORM,
     available,
 )
@@ -22,6 +23,7 @@ from replay_tf.benchmarks.workloads import CHANNEL_FIRST, NOISE, VECTORS
 BY_GAME = "Atari, by game"
 _SUMMARY = "Atari, geometric mean over the games"
 _SPEED_STEPS, _SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 10_000, 30_000, 200_000, 50_000
+_TABLE_STEPS = 100_000  # The capacity in TF-Agents' DQN example.
 _TIMED = ("add", *(reading(batch, mode) for mode in MODES for batch in BATCHES))
 _SPEED_TARGETS = [
     (reading(32, TRACED), TF_UNIFORM, 1.2),
@@ -93,6 +95,28 @@ def _memory_by_game(options: Options, report: Report) -> float:
         errors = (abs(own["counted"] / own["resident"] - 1) for own in found.values())
         report.at_most("stats().bytes_used off resident memory, worst game", max(errors), 0.2)
     return mean
+
+
+def stand_in(options: Options, report: Report) -> None:
+    """`replay_tf.reverb` beside Reverb, both through TF-Agents' observer and `as_dataset`."""
+    peers, steps = available([STAND_IN, REVERB], options, report), options.scaled(_TABLE_STEPS)
+    over = "The stand-in's lead over Reverb"
+    for game in options.games if peers else ():
+        options.record(game, steps)
+        resident = {peer: memory(peer, [game], options, steps)["resident"] for peer in peers}
+        speed = side_by_side.speed(peers, game, options, options.scaled(_SPEED_STEPS))
+        for peer in peers:
+            times = {f"{what} µs": median(speed[peer][what]) for what in _TIMED}
+            report.row(f"Through TF-Agents: {peer}", game, {RESIDENT: resident[peer], **times})
+        if len(peers) > 1:
+            leads = {what: ratio(speed[REVERB][what], speed[STAND_IN][what]) for what in _TIMED}
+            report.row(over, game, {"memory": resident[REVERB] / resident[STAND_IN], **leads})
+    for peer in peers:
+        add_means(report, f"Through TF-Agents: {peer}")
+    for what, lead in add_means(report, over).items() if len(peers) > 1 else ():
+        report.at_least(
+            f"stand-in: {what}, lead over Reverb", lead, 15 if what == "memory" else 1.5
+        )
 
 
 def workloads(options: Options, report: Report) -> None:

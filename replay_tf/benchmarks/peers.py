@@ -1,6 +1,7 @@
 """Every buffer behind one interface, each set up as its own documentation suggests."""
 
 import tempfile
+import unittest.mock
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import replay_tf
+import replay_tf.reverb
 from replay_tf.benchmarks.measuring import spec_like
 from replay_tf.benchmarks.recordings import LAST
-from replay_tf.benchmarks.roster import CPPRB, OURS, PY_HASHED, PY_UNIFORM, REVERB, TF_UNIFORM
+from replay_tf.benchmarks.roster import (
+    CPPRB,
+    OURS,
+    PY_HASHED,
+    PY_UNIFORM,
+    REVERB,
+    STAND_IN,
+    TF_UNIFORM,
+)
 from replay_tf.core.spec.trajectories import Trajectory
 
 Datasets = dict[str, Callable[[], tf.data.Dataset]]
@@ -107,11 +116,10 @@ class Reverb(Peer):
     TABLE = "steps"
 
     def __init__(self, example: Trajectory, capacity: int) -> None:
-        import reverb
-        from tf_agents.replay_buffers.reverb_replay_buffer import ReverbReplayBuffer
+        from tf_agents.replay_buffers import ReverbAddTrajectoryObserver, ReverbReplayBuffer
         from tf_agents.specs import tensor_spec
 
-        spec = tf_agents_spec(example)
+        reverb, spec = self._module(), tf_agents_spec(example)
         table = reverb.Table(
             self.TABLE,
             reverb.selectors.Uniform(),
@@ -123,8 +131,9 @@ class Reverb(Peer):
         self._saved = tempfile.TemporaryDirectory()
         checkpointer = reverb.checkpointers.DefaultCheckpointer(self._saved.name)
         self.server = reverb.Server([table], checkpointer=checkpointer)
-        self.buffer = ReverbReplayBuffer(spec, self.TABLE, 2, local_server=self.server)
-        self._observer = reverb_observer(self.server.port)
+        with self._in_tf_agents():
+            self.buffer = ReverbReplayBuffer(spec, self.TABLE, 2, local_server=self.server)
+        self._observer = ReverbAddTrajectoryObserver(self.buffer.py_client, self.TABLE, 2)
 
     def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
         from tf_agents import trajectories
@@ -138,8 +147,11 @@ class Reverb(Peer):
         self._observer.flush()
 
     def datasets(self, batch: int) -> Datasets:
-        parallel = {"parallel": lambda: self.buffer.as_dataset(batch, 2, 2).prefetch(3)}
-        return {**_with_prefetch(lambda: self.buffer.as_dataset(batch, 2)), **parallel}
+        def make(**options: int) -> tf.data.Dataset:
+            with self._in_tf_agents():
+                return self.buffer.as_dataset(batch, 2, **options)
+
+        return {**_with_prefetch(make), "parallel": lambda: make(num_parallel_calls=2).prefetch(3)}
 
     def save(self, folder: Path) -> None:
         Path(self.buffer.py_client.checkpoint()).rename(folder / "reverb")
@@ -148,6 +160,22 @@ class Reverb(Peer):
         self._observer.close()
         self.server.stop()
         self._saved.cleanup()
+
+    def _module(self) -> Any:
+        import reverb
+
+        return reverb
+
+    def _in_tf_agents(self) -> Any:
+        """`install` would be for the whole process, where both are to take turns."""
+        from tf_agents.replay_buffers import reverb_replay_buffer
+
+        return unittest.mock.patch.dict(vars(reverb_replay_buffer), reverb=self._module())
+
+
+class StandIn(Reverb):
+    def _module(self) -> Any:
+        return replay_tf.reverb
 
 
 class Cpprb(Peer):
@@ -204,6 +232,7 @@ PEERS: dict[str, Any] = {
     PY_HASHED: PyHashed,
     PY_UNIFORM: PyUniform,
     REVERB: Reverb,
+    STAND_IN: StandIn,
     CPPRB: Cpprb,
 }
 

@@ -10,6 +10,7 @@ TF_UNIFORM = "TFUniformReplayBuffer"
 PY_HASHED = "PyHashedReplayBuffer"
 PY_UNIFORM = "PyUniformReplayBuffer"
 REVERB = "Reverb"
+STAND_IN = "replay_tf as Reverb"
 CPPRB = "cpprb"
 MEMCPY = "memcpy"
 

@@ -10,7 +10,7 @@ from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import ratio
 from replay_tf.benchmarks.png import mean_png_bytes
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.benchmarks.roster import OURS, REVERB, TF_UNIFORM
+from replay_tf.benchmarks.roster import OURS, REVERB, STAND_IN, TF_UNIFORM
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.core.errors import ReplayError
 
@@ -45,7 +45,7 @@ def speed(
     repeats = min(options.scaled(10 * _REPEATS, 1), _QUICK_REPEATS if options.quick else _REPEATS)
     arguments = (peers, name, options.folder, steps, repeats, saves, extras)
     results = isolated(trials.speed, *arguments, loopback_only=REVERB in peers)
-    if not results[OURS]["exact"]:
+    if not all(results[own]["exact"] for own in (OURS, STAND_IN) if own in peers):
         raise ReplayError(f"replay_tf sampled something that was not added, on {name}")
     return results
 

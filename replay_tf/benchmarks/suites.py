@@ -29,6 +29,7 @@ USUAL: dict[str, Suite] = {
     "colour": colour.colour,
     "windows": scale.windows,
     "layers": layers.layers,
+    "stand_in": comparison.stand_in,
     "workloads": comparison.workloads,
     "switch": comparison.switch,
     "million": scale.million,

@@ -19,6 +19,7 @@ from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout
 from replay_tf.tf.datasets import mapped, without_helper_threads
 from replay_tf.tf.interrupts import Lookout
 from replay_tf.tf.ops import call_op, unconverted
+from replay_tf.tf.shortcuts import inline_if_stateless
 
 _MOST = (1 << 63) - 1
 _GOES_ON, _TIMED_OUT, _STOPPED, _INTERRUPTED = map(np.int32, range(4))
@@ -40,7 +41,8 @@ class TrajectoryDataset(tf.data.Dataset):
         max_samples: int = -1,
     ) -> None:
         name, most = "max_in_flight_samples_per_worker", max_in_flight_samples_per_worker
-        most = limits.whole_number(name, most, 1, _MOST)
+        # A draw is half used on average, which leaves as many in flight as Reverb's refills do.
+        most = 2 * limits.whole_number(name, most, 1, _MOST)
         _check_count("num_workers_per_iterator", num_workers_per_iterator)
         _check_count("max_samples_per_stream", max_samples_per_stream)
         _check_count("max_samples", max_samples)
@@ -102,6 +104,12 @@ class TrajectoryDataset(tf.data.Dataset):
     @property
     def element_spec(self) -> Any:
         return self._items.element_spec
+
+    def map(self, map_func: Any, *arguments: Any, **keywords: Any) -> tf.data.Dataset:
+        """TF-Agents maps every item, which on other threads takes longer than to sample it."""
+        if arguments or keywords:
+            return super().map(map_func, *arguments, **keywords)
+        return inline_if_stateless(self._items, map_func)
 
     def _inputs(self) -> list:
         return [self._items]

@@ -1,5 +1,6 @@
 """References to the steps that a writer has appended, one leaf at a time."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.items.forms import Column, Columns
 from replay_tf.core.items.steps import Source
 from replay_tf.core.items.store import ItemStore
 
@@ -15,14 +17,23 @@ class Episode:
     """A writer's steps since its history was last cleared."""
 
     def __init__(self, store: ItemStore, source: Source) -> None:
-        self.store, self.source, self.first = store, source, 0
+        self.store, self.source = store, source
+        self.positions = range(0)
 
-    def positions(self) -> range:
-        return range(self.first, self.source.held().stop)
+    def append(self, leaves: list) -> None:
+        self.store.append(self.source, leaves)
+        self.positions = range(self.positions.start, self.source.held().stop)
+
+    def clear(self) -> None:
+        end = self.source.held().stop
+        self.positions = range(end, end)
+        self.store.forget(self.source)
 
 
 class TrajectoryColumn:
     """One leaf at some positions. At a single int, it has no time axis."""
+
+    __slots__ = "episode", "leaf", "positions"
 
     def __init__(self, episode: Episode, leaf: int, positions: int | range | tuple) -> None:
         self.episode, self.leaf, self.positions = episode, leaf, positions
@@ -65,13 +76,13 @@ class ColumnHistory:
         self._episode, self._leaf = episode, leaf
 
     def __len__(self) -> int:
-        return len(self._episode.positions())
+        return len(self._episode.positions)
 
     def __iter__(self) -> Iterator[TrajectoryColumn]:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Any) -> TrajectoryColumn:
-        positions = self._episode.positions()
+        positions = self._episode.positions
         # Python would shorten the slice, and so give an item that is too short.
         if isinstance(index, slice) and (index.start or 0) < -len(positions):
             raise InvalidArgumentError(
@@ -79,6 +90,21 @@ class ColumnHistory:
                 f"{len(positions):,}"
             )
         return TrajectoryColumn(self._episode, self._leaf, _chosen(positions, index))
+
+
+def span_and_columns(given: list[TrajectoryColumn]) -> tuple[range, Columns]:
+    """Of an item."""
+    span = given[0].span()
+    if all([column.positions == span for column in given]):
+        return span, _whole(*[column.leaf for column in given])
+    spans = [column.span() for column in given]
+    span = range(min(one.start for one in spans), max(one.stop for one in spans))
+    return span, tuple(Column.of(column.leaf, column.positions, span) for column in given)
+
+
+@functools.lru_cache
+def _whole(*leaves: int) -> Columns:
+    return tuple(map(Column, leaves))
 
 
 def _chosen(positions: range | tuple, index: Any) -> int | range | tuple:

@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.items.forms import Column
 from replay_tf.core.items.steps import Source
 from replay_tf.core.spec.arrays import ArraySpec, as_array
 from replay_tf.core.spec.layout import Layout
@@ -16,7 +15,7 @@ from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.support import limits
 from replay_tf.reverb.addresses import Service
 from replay_tf.reverb.errors import MisuseError, unsupported
-from replay_tf.reverb.history import ColumnHistory, Episode, TrajectoryColumn
+from replay_tf.reverb.history import ColumnHistory, Episode, TrajectoryColumn, span_and_columns
 from replay_tf.reverb.waiting import Wait, checked_timeout
 from replay_tf.tf.interrupts import Lookout
 
@@ -66,7 +65,7 @@ class TrajectoryWriter:
             episode = Episode(self._store, Source(self, _layout_of(data), self._most_held))
             nest, leaves = episode.source.layout.nest, range(len(episode.source.layout.leaves))
             self._history = nest.pack(ColumnHistory(episode, leaf) for leaf in leaves)
-        self._store.append(episode.source, episode.source.layout.nest.flatten(data))
+        episode.append(episode.source.layout.nest.flatten(data))
         self._episode = episode
         self.episode_steps += 1
 
@@ -95,8 +94,7 @@ class TrajectoryWriter:
         checked_timeout("timeout_ms", timeout_ms)
         self.episode_steps = 0
         if clear_buffers and self._episode:
-            self._episode.first = self._episode.positions().stop
-            self._store.forget(self._episode.source)
+            self._episode.clear()
         self.flush(0, timeout_ms)
 
     def close(self) -> None:
@@ -114,16 +112,14 @@ class TrajectoryWriter:
     ) -> None:
         self._check_open()
         priority, given = _number(priority), tf.nest.flatten(trajectory)
-        if not given or not all(type(column) is TrajectoryColumn for column in given):
+        if set(map(type, given)) != {TrajectoryColumn}:
             raise TypeError(
                 "every leaf of a trajectory must be an indexed part of the writer's history, such "
                 f"as history['reward'][-2:]; got {trajectory!r:.300}"
             )
-        if (episode := self._episode) is None or any(one.episode is not episode for one in given):
+        if (episode := self._episode) is None or {one.episode for one in given} != {episode}:
             raise InvalidArgumentError("an item can refer only to its own writer's steps")
-        spans = [column.span() for column in given]
-        span = range(min([one.start for one in spans]), max([one.stop for one in spans]))
-        columns = tuple([Column.of(column.leaf, column.positions, span) for column in given])
+        span, columns = span_and_columns(given)
         if self._validates:
             self._service.signature_check(table, by_step)(episode.source.layout, columns, len(span))
         if is_rehearsal:

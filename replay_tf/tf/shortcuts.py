@@ -27,6 +27,15 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.d
     return _MapDataset(dataset, function, use_inter_op_parallelism=False)
 
 
+def inline_if_stateless(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    """For anyone's function. One that reads variables may need other devices, and so threads."""
+    mapped = inline_map(dataset, function)
+    if _MapDataset is not None and isinstance(mapped, _MapDataset):
+        if any(op.op_def.is_stateful for op in mapped._map_func.function.graph.get_operations()):
+            return dataset.map(function)
+    return mapped
+
+
 def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.data.Dataset:
     """The same dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
     if _MapDataset is None or not tf.executing_eagerly():
