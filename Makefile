@@ -17,7 +17,7 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
-.PHONY: test test-without-tf-agents test-lowest demo lint venv venv-without-tf-agents
+.PHONY: test test-without-tf-agents test-lowest test-reverb demo lint venv venv-without-tf-agents
 
 test: venv
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
@@ -29,6 +29,12 @@ test-without-tf-agents: venv-without-tf-agents
 # The lowest versions that setup.py allows. PYTHON should be the oldest too, which has their wheels.
 test-lowest: $(LOWEST_VENV)/.installed
 	$(LOWEST_VENV)/bin/python -m pytest $(PYTEST_ARGS) $(LOWEST_TESTS)
+
+# Compares replay_tf.reverb with Reverb itself, which needs Linux and Python 3.10 or 3.11.
+test-reverb: venv
+	$(INSTALL) --target $(VENV)/reverb --no-deps dm-reverb==0.14.0 portpicker
+	REPLAY_TF_REQUIRE_REVERB=1 PYTHONPATH=$(VENV)/reverb \
+	  $(BIN)/python -m pytest tests/reverb/test_programs.py -k reverb_itself
 
 demo: venv
 	$(BIN)/replay-tf train --config=dqn_pong --root_dir="$(DEMO_DIR)" --steps=5000
