@@ -1,0 +1,97 @@
+import multiprocessing
+import pickle
+import sys
+import types
+
+import psutil
+import pytest
+
+from replay_tf import ClosedError, ReplayError, reverb
+from tests.helpers import run_python
+from tests.reverb.parts import dataset, numbered, served, size, table, write
+
+INSTEAD = r"^[^\n]*ActorHub[^\n]*RayReplayBuffer[^\n.]*$"
+
+
+def test_install_loads_nothing_heavy_and_every_way_to_import_works():
+    code = """
+        import replay_tf.reverb; replay_tf.reverb.install(); replay_tf.reverb.install()
+        import importlib.util, inspect, sys
+        import reverb.platform.checkpointers_lib
+        assert importlib.util.find_spec("reverb") and not {"tensorflow", "numba"} & {*sys.modules}
+        from reverb import *
+        from reverb import rate_limiters, replay_sample, server
+        from reverb.platform.default import checkpointers
+        from reverb.selectors import Fifo
+        assert server.Table is Table and replay_sample.SampleInfo is SampleInfo
+        assert checkpointers.DefaultCheckpointer is reverb.checkpointers.DefaultCheckpointer
+        for name in [name for name in sys.modules if name.partition(".")[0] == "reverb"]:
+            assert all(getattr(sys.modules[name], one) for one in sys.modules[name].__all__)
+            inspect.getmembers(sys.modules[name])
+    """
+    run_python(code)
+
+
+def test_install_is_refused_after_the_real_one(monkeypatch):
+    monkeypatch.setitem(sys.modules, "reverb", real := types.ModuleType("reverb"))
+    with pytest.raises(ReplayError, match="already been imported"):
+        reverb.install()
+    assert sys.modules["reverb"] is real
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda server, client: reverb.Client("learner.example:8000"),
+        lambda server, client: reverb.TFClient("10.1.2.3:8000"),
+        lambda server, client: reverb.Client("localhost:9").server_info(),
+        lambda server, client: dataset(reverb.Client("localhost:9")),
+        lambda server, client: server.wait(),
+        lambda server, client: client.writer(3),
+        lambda server, client: client.structured_writer([]),
+        lambda server, client: client.trajectory_writer(1).append(1, partial_step=True),
+        lambda server, client: client.server_info()["t"].num_episodes,
+        lambda server, client: table(extensions=[object()]),
+        lambda server, client: reverb.TimestepDataset,
+        lambda server, client: reverb.structured_writer.create_config,
+    ],
+)
+def test_what_only_reverb_has_gets_one_sentence(use):
+    with pytest.raises(ReplayError, match=INSTEAD):
+        use(*served())
+
+
+def test_a_port_is_only_a_name():
+    def sockets():
+        return {one.laddr for one in psutil.Process().net_connections("inet")}
+
+    before, early, own = sockets(), reverb.Client("127.0.0.1:8123"), table()
+    server = reverb.Server([own], port=8123)
+    write(pickle.loads(pickle.dumps(early)), [0])
+    assert size(early) == own.info.current_size == 1 and sockets() <= before
+    with pytest.raises(ValueError, match="already has port 8123"):
+        served(port=8123)
+    with pytest.raises(ValueError, match="belongs to a running server"):
+        reverb.Server([own])
+    assert own.replace(max_size=7).info.max_size == 7
+    server.stop()
+    with pytest.raises(ClosedError, match="stopped"):
+        size(early)
+    server = reverb.Server([own], port=8123)
+    assert size(early) == 0
+    server.stop()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_write_to_its_copy_unawares():
+    _, client = served()
+    writer = client.trajectory_writer(1)
+
+    def child():
+        for use in (lambda: writer.append(numbered(0)), client.server_info):
+            with pytest.raises(ReplayError, match=INSTEAD):
+                use()
+
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    process.join(120)
+    assert process.exitcode == 0
