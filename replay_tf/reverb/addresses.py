@@ -45,13 +45,17 @@ class Service:
         self.store.close(unreachable(f"localhost:{self.port}"))
 
 
-def port_in(address: Any) -> int:
+def _port_in(address: Any) -> int:
     if not (found := isinstance(address, str) and _LOCAL.fullmatch(address)):
         raise no_server_at(address)
     return int(found[1])
 
 
+def find_service(address: str) -> Service | None:
+    return _running.get(_port_in(address))
+
+
 def service_at(address: str) -> Service:
-    if (service := _running.get(port_in(address))) is None:
+    if (service := find_service(address)) is None:
         raise no_server_at(address)
     return service

@@ -10,7 +10,7 @@ import tensorflow as tf
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
 from replay_tf.core.items.store import Check, Items, ItemStore
 from replay_tf.core.support import limits
-from replay_tf.reverb.addresses import Service, port_in, service_at
+from replay_tf.reverb.addresses import Service, find_service, service_at
 from replay_tf.reverb.errors import unsupported
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, accept
 from replay_tf.reverb.table import TableInfo
@@ -23,9 +23,7 @@ class Client:
     """It may be made before its server, and follows a new one that takes over the port."""
 
     def __init__(self, server_address: str) -> None:
-        port_in(server_address)
-        self.server_address = server_address
-        self._service: Service | None = None
+        self.server_address, self._service = server_address, find_service(server_address)
 
     def __reduce__(self) -> tuple:
         return Client, (self.server_address,)

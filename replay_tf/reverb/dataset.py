@@ -19,7 +19,7 @@ from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout
 from replay_tf.tf.datasets import mapped, without_helper_threads
 from replay_tf.tf.interrupts import Lookout
 from replay_tf.tf.ops import call_op, unconverted
-from replay_tf.tf.shortcuts import inline_if_stateless
+from replay_tf.tf.shortcuts import inline_if_simple
 
 _MOST = (1 << 63) - 1
 _GOES_ON, _TIMED_OUT, _STOPPED, _INTERRUPTED = map(np.int32, range(4))
@@ -66,7 +66,7 @@ class TrajectoryDataset(tf.data.Dataset):
             with tf.control_dependencies(
                 [tf.raw_ops.Assert(condition=status < _STOPPED, data=[why])]
             ):
-                goes_on = status == _GOES_ON
+                goes_on = tf.equal(status, _GOES_ON)
             return goes_on, ReplaySample(SampleInfo(*tensors[:5]), nest.pack(tensors[5:]))
 
         tokens = mapped(tf.data.Dataset.from_tensors(0), service.store, new_token, inline=True)
@@ -109,7 +109,7 @@ class TrajectoryDataset(tf.data.Dataset):
         """TF-Agents maps every item, which on other threads takes longer than to sample it."""
         if arguments or keywords:
             return super().map(map_func, *arguments, **keywords)
-        return inline_if_stateless(self._items, map_func)
+        return inline_if_simple(self._items, map_func)
 
     def _inputs(self) -> list:
         return [self._items]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.items.store import ItemStore
-from replay_tf.reverb.addresses import port_in, service_at
+from replay_tf.reverb.addresses import find_service, service_at
 from replay_tf.reverb.client import insert_step, mutate, one_item
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
 from replay_tf.tf.interrupts import Lookout
@@ -18,8 +18,8 @@ class TFClient:
     def __init__(
         self, server_address: str, shared_name: str | None = None, name: str = "reverb"
     ) -> None:
-        port_in(server_address)
         self.server_address = server_address
+        self._kept_running = find_service(server_address)
 
     @unconverted
     def update_priorities(

@@ -27,12 +27,13 @@ def inline_map(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.d
     return _MapDataset(dataset, function, use_inter_op_parallelism=False)
 
 
-def inline_if_stateless(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """For anyone's function. One that reads variables may need other devices, and so threads."""
+def inline_if_simple(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    """For anyone's function. With state or nested functions, it may need the usual executor."""
     mapped = inline_map(dataset, function)
     if _MapDataset is not None and isinstance(mapped, _MapDataset):
-        if any(op.op_def.is_stateful for op in mapped._map_func.function.graph.get_operations()):
-            return dataset.map(function)
+        for op in mapped._map_func.function.graph.get_operations():
+            if op.op_def.is_stateful or any("func" in one.type for one in op.op_def.attr):
+                return dataset.map(function)
     return mapped
 
 

@@ -162,7 +162,7 @@ def test_a_snapshot_that_is_wrong_under_a_right_checksum_is_refused_or_sound():
     manifest, parts = server._core.capture()
     chunks = [b"".join(bytes(stream.as_bytes(one)) for one in part.chunks) for part in parts]
     random, refused = np.random.default_rng(0), 0
-    (target, client), text = empty(), json.dumps(manifest)
+    (target, client), text = empty(), json.dumps(manifest).replace("e+308", "e+30")
     digits = [at for at, letter in enumerate(text) if letter.isdigit()]
     for _ in range(600):
         changed, letters = [bytearray(chunk) for chunk in chunks], list(text)

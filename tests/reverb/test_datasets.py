@@ -170,12 +170,15 @@ def test_ctrl_c_ends_every_kind_of_wait():
     batches = iter(interleaved(client).batch(4))
     in_function = tf.function(lambda: next(ahead)).get_concrete_function()
     single = iter(dataset(client).map(lambda item: item.data).batch(1))
-    for wait in (batches.__next__, in_function, traced, single.__next__, client.sample("t").__next__):
+    waits = batches.__next__, in_function, traced, single.__next__, client.sample("t").__next__
+    for wait in waits:
         try:
             print("ready", flush=True)
             wait()
-        except KeyboardInterrupt:
-            print("interrupted", flush=True)
+        except BaseException as error:
+            # TensorFlow's own iterators may make another error of it.
+            is_named = "KeyboardInterrupt" in repr(error) + str(error)
+            print("interrupted" if is_named else error, flush=True)
     """
     command, options = python(WAITING + code)
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as child:

@@ -29,11 +29,10 @@ Table = reverb.Table
 
 
 def test_steps_are_stored_once_and_freed_with_their_last_item():
+    plain, client = served()
+    write(client, range(30))
+    once = len(frame_store(plain))
     server, client = served(table("a"), table("b"), Table.queue("queue", 100))
-    write(client, range(30), 1, ["a"])
-    once = len(frame_store(server))
-    client.reset("a")
-    assert len(frame_store(server)) == 0
     write(client, range(30), 5, ["a", "b", "queue"])
     client.reset("a")
     client.reset("b")

@@ -48,8 +48,7 @@ def run_tests(*names):
 def test_the_tests_in_the_wheel_pass():
     names = "reverb_replay_buffer_test", "reverb_utils_test"
     names = [f"replay_buffers.{name}" for name in names]
-    names += ["experimental.distributed.reverb_variable_container_test"]
-    assert in_a_new_process(run_tests, *names).split() == ["30", "23", "11"]
+    assert in_a_new_process(run_tests, *names).split() == ["30", "23"]
 
 
 def example(name):
@@ -166,3 +165,27 @@ def test_an_observer_s_real_frames_come_back_exactly_and_are_stored_once(seaques
         for steps, _ in buffer.as_dataset(batch).take(3):
             assert_same(steps.observation, screens[steps.action])
             assert (np.diff(steps.action) == 1).all()
+
+
+def test_a_variable_container_carries_weights(monkeypatch):
+    from tf_agents.experimental.distributed import reverb_variable_container as module
+
+    from replay_tf import reverb
+    from tests.helpers import assert_same
+    from tests.reverb.parts import served, table
+
+    monkeypatch.setitem(vars(module), "reverb", reverb)
+    sent, kept = (
+        {"step": tf.Variable(seed), "layers": [tf.Variable(tf.random.normal((3, 3, 32, 32)))]}
+        for seed in (1, 2)
+    )
+    signature = tf.nest.map_structure(lambda one: tf.TensorSpec(one.shape, one.dtype), sent)
+    _, client = served(table("variables", max_size=1, signature=signature))
+    container = module.ReverbVariableContainer(client.server_address)
+    for wrap in (lambda plain: plain, tf.function):
+        sent["layers"][0].assign_add(tf.ones((3, 3, 32, 32)))
+        wrap(container.push)(sent)
+        wrap(container.update)(kept)
+        assert_same(*(tf.nest.map_structure(lambda x: x.numpy(), one) for one in (kept, sent)))
+        with pytest.raises(tf.errors.InvalidArgumentError, match="signature"):
+            wrap(container.push)([sent["step"]])
