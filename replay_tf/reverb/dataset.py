@@ -41,8 +41,8 @@ class TrajectoryDataset(tf.data.Dataset):
         max_samples: int = -1,
     ) -> None:
         name, most = "max_in_flight_samples_per_worker", max_in_flight_samples_per_worker
-        # A draw is half used on average, which leaves as many in flight as Reverb's refills do.
-        most = 2 * limits.whole_number(name, most, 1, _MOST)
+        # A draw is half used on average, which leaves no more in flight than Reverb keeps.
+        most = 2 * (limits.whole_number(name, most, 1, _MOST) + 1)
         _check_count("num_workers_per_iterator", num_workers_per_iterator)
         _check_count("max_samples_per_stream", max_samples_per_stream)
         _check_count("max_samples", max_samples)

@@ -22,10 +22,10 @@ class Episode:
 
     def append(self, leaves: list) -> None:
         self.store.append(self.source, leaves)
-        self.positions = range(self.positions.start, self.source.held().stop)
+        self.positions = range(self.positions.start, self.source.end())
 
     def clear(self) -> None:
-        end = self.source.held().stop
+        end = self.source.end()
         self.positions = range(end, end)
         self.store.forget(self.source)
 

@@ -164,11 +164,13 @@ def test_exit_while_datasets_wait():
 
 
 def test_ctrl_c_ends_every_kind_of_wait():
+    """Another dataset waits all the while, and must not keep the signal to itself."""
     code = """
     graph = reverb.TFClient(client.server_address)
     traced = tf.function(lambda: graph.sample("t", [tf.uint8, tf.int64])).get_concrete_function()
     batches = iter(interleaved(client).batch(4))
-    in_function = tf.function(lambda: next(ahead)).get_concrete_function()
+    prefetched = iter(interleaved(client).prefetch(3))
+    in_function = tf.function(lambda: next(prefetched)).get_concrete_function()
     single = iter(dataset(client).map(lambda item: item.data).batch(1))
     waits = batches.__next__, in_function, traced, single.__next__, client.sample("t").__next__
     for wait in waits:

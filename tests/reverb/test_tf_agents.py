@@ -36,6 +36,8 @@ def run_tests(*names):
     flags.FLAGS.mark_as_parsed()
     for name in names:
         module = importlib.import_module(f"tf_agents.{name}")
+        # Four of them call `int` on an array of one number, which NumPy no longer allows.
+        module.int = lambda array: int(array.item())
         result = unittest.TextTestRunner().run(
             unittest.defaultTestLoader.loadTestsFromModule(module)
         )

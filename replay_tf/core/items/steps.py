@@ -9,8 +9,9 @@ import numpy as np
 
 from replay_tf.core.compression.choice import AUTO, CodecChoice
 from replay_tf.core.compression.encoder import FrameEncoder
+from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.items import chains
-from replay_tf.core.items.chains import HEADER_BYTES, NEXT, SPAN
+from replay_tf.core.items.chains import HEADER_BYTES, NEXT, OLDEST, SPAN
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samplers import Uniform
@@ -36,8 +37,11 @@ class Source:
         self.writer, self.layout, self.most_held = weakref.ref(writer), layout, most_held
         self.cursor = np.zeros(2, np.int64)
 
+    def end(self) -> int:
+        return self.cursor.item(NEXT)
+
     def held(self) -> range:
-        """The positions of those steps."""
+        """The positions of the steps that it holds."""
         return range(*self.cursor.tolist())
 
 
@@ -48,6 +52,7 @@ class Kind:
         self.number, self.layout = number, layout
         self.plan = BatchPlan(layout, False, Step())
         self.stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self.staged_row = self.stage.rows[0, 0]
         self.step_bytes = HEADER_BYTES + layout.row_bytes
         self.scratch = np.zeros(self.step_bytes, np.uint8), np.zeros(layout.slots + 1, SOURCE)
 
@@ -84,7 +89,7 @@ class SharedSteps:
         staged, store = kind.stage.fill(leaves), self.frames
         if staged.staged:
             store.encode_missing(staged.staged, staged.digests, staged.sources)
-        step = kind.number, kind.stage.rows[0, 0], staged.digests, staged.sources, *kind.scratch
+        step = kind.number, kind.staged_row, staged.digests, staged.sources, *kind.scratch
         if not chains.append(store.index[:], self._clock, source.cursor, ring, *step):
             store.reserve(kind.scratch[1])
             stored = chains.append(store.index[:], self._clock, source.cursor, ring, *step)
@@ -92,13 +97,18 @@ class SharedSteps:
             self._forget_dropped()
             self.tidy()
 
-    def locate(self, source: Source, position: int) -> tuple[Kind, int]:
-        """The kind and the id of a step that is held."""
+    def locate(self, source: Source, positions: range) -> tuple[Kind, int]:
+        """The kind of some consecutive steps of a writer, and the id of the last."""
+        if positions.start < source.cursor.item(OLDEST):
+            raise InvalidArgumentError(
+                "the writer no longer has that step: it keeps the latest num_keep_alive_refs="
+                f"{source.most_held:,}, and only until end_episode"
+            )
         kind, ring = self._holdings[source]
-        return kind, ring.item(position % len(ring))
+        return kind, ring.item((positions.stop - 1) % len(ring))
 
     def read(self, source: Source, positions: range) -> Leaves:
-        kind, last = self.locate(source, positions[-1])
+        kind, last = self.locate(source, positions)
         space = kind.space_for(len(positions))
         return self.leaves(kind, *space, chains.read_span(self.frames.index, last, *space))
 
@@ -137,7 +147,7 @@ class SharedSteps:
 
     def held_spans(self) -> np.ndarray:
         spans = [
-            (ring[(source.cursor[NEXT] - 1) % len(ring)], len(source.held()), kind.number)
+            (ring[(source.end() - 1) % len(ring)], len(source.held()), kind.number)
             for source, (kind, ring) in self._holdings.items()
         ]
         return np.array(spans, SPAN)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
+from replay_tf.core.errors import ClosedError, ReplayTimeoutError
 from replay_tf.core.items import changes
 from replay_tf.core.items.changes import INFO
 from replay_tf.core.items.contents import Contents
@@ -65,7 +65,6 @@ class ItemStore:
     def recall(self, source: Source, positions: range) -> list[np.ndarray]:
         """The leaves of consecutive steps that a writer holds."""
         with self._lock:
-            _check_held(source, positions)
             leaves = self._contents.steps.read(source, positions)
         return leaves()
 
@@ -80,8 +79,7 @@ class ItemStore:
         with self._lock:
             contents = self._open()
             (own := contents.table(table)).settings.check_priority(priority)
-            _check_held(source, positions)
-            kind, last = contents.steps.locate(source, positions[-1])
+            kind, last = contents.steps.locate(source, positions)
             if (size := len(positions) * kind.layout.step_bytes) > limits.MAX_BATCH_BYTES:
                 limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
             form = contents.number_of((kind, columns))
@@ -184,11 +182,3 @@ class ItemStore:
             change(self._contents.table(table).fields, steps.frames.index[:], *arguments)
             steps.tidy_if_emptier()
             self._waiters.wake_all()
-
-
-def _check_held(source: Source, positions: range) -> None:
-    if positions.start < source.held().start:
-        raise InvalidArgumentError(
-            "the writer no longer has that step: it keeps the latest num_keep_alive_refs="
-            f"{source.most_held:,}, and only until end_episode"
-        )

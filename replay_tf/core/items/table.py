@@ -41,12 +41,9 @@ class Settings(NamedTuple):
     sampler: tuple[int, float]  # A selector's kind, and its exponent.
     remover: tuple[int, float]
 
-    def priority_range(self) -> tuple[float, float]:
-        is_weighed = PRIORITIZED in (self.sampler[0], self.remover[0])
-        return (0, limits.MAX_PRIORITY) if is_weighed else (-math.inf, math.inf)
-
     def check_priority(self, priority: float) -> None:
-        least, most = self.priority_range()
+        is_weighed = self.sampler[0] == PRIORITIZED or self.remover[0] == PRIORITIZED
+        least, most = (0, limits.MAX_PRIORITY) if is_weighed else (-math.inf, math.inf)
         if not least <= priority <= most:
             raise InvalidArgumentError(
                 f"a priority in the table {self.name!r} must be a number from {least:g} to "
