@@ -37,7 +37,7 @@ def run_tests(*names):
     for name in names:
         module = importlib.import_module(f"tf_agents.{name}")
         # Four of them call `int` on an array of one number, which NumPy no longer allows.
-        module.int = lambda array: int(array.item())
+        module.int = lambda array: int(np.asarray(array).item())
         result = unittest.TextTestRunner().run(
             unittest.defaultTestLoader.loadTestsFromModule(module)
         )
