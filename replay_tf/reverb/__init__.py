@@ -11,7 +11,7 @@ from typing import Any
 
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.support import providers
-from replay_tf.reverb.errors import ABSENT_MODULES, lacking
+from replay_tf.reverb.errors import Refusal, absent
 
 _NAMES_IN = {
     "checkpointers": "CheckpointerBase DefaultCheckpointer TempDirCheckpointer "
@@ -58,8 +58,12 @@ _MODULES = {
     "reverb.server": "Server Table",
     "reverb.trajectory_dataset": "TrajectoryDataset",
     "reverb.trajectory_writer": "TrajectoryColumn TrajectoryWriter",
-    **{f"reverb.{absent}": "" for absent in ABSENT_MODULES},
+    **{
+        f"reverb.{name}": ""
+        for name in "pattern_dataset pybind structured structured_writer timestep_dataset".split()
+    },
 }
+_REFUSED = "PatternDataset StructuredWriter TableExtensionBase TimestepDataset Writer".split()
 
 
 def install() -> None:
@@ -73,8 +77,10 @@ def install() -> None:
 
 
 def _load(module: types.ModuleType, name: str) -> Any:
+    if name in _REFUSED:
+        return Refusal(f"{module.__name__}.{name}")
     if name not in module.__all__:
-        raise lacking(module.__name__, name)
+        raise absent(f"{module.__name__}.{name}")
     vars(module)[name] = value = getattr(providers.load(f"reverb.{name}"), name)
     return value
 

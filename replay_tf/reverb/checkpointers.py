@@ -59,9 +59,13 @@ class DefaultCheckpointer(CheckpointerBase):
 
 
 class TempDirCheckpointer(CheckpointerBase):
-    """Its folder is made at the first checkpoint."""
+    """Its folder is made when it is first needed."""
 
     _location: Location | None = None
+
+    @property
+    def path(self) -> str:
+        return str(self._folder())
 
     def _folder(self) -> Location:
         self._location = self._location or locate(tempfile.mkdtemp(prefix="replay_tf-"))

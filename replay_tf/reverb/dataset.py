@@ -8,16 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
-from replay_tf.core.items.selectors import RANDOM
 from replay_tf.core.items.store import ItemStore
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.reverb.addresses import service_at
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
-from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout
+from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout, new_lookout
 from replay_tf.tf.datasets import mapped, without_helper_threads
-from replay_tf.tf.interrupts import Lookout
 from replay_tf.tf.ops import call_op, unconverted
 from replay_tf.tf.shortcuts import inline_if_simple
 
@@ -49,8 +47,7 @@ class TrajectoryDataset(tf.data.Dataset):
         timeout = checked_timeout("rate_limiter_timeout_ms", rate_limiter_timeout_ms)
         self._service = service = service_at(_text(server_address))
         settings = service.store.settings(_text(table))
-        # To draw several at once is quicker, but must neither use items up nor repeat the first.
-        if settings.max_times_sampled or settings.sampler[0] not in RANDOM or max_samples != -1:
+        if not settings.has_samples_to_spare or max_samples != -1:
             most = 1
         nest, specs = _specs(dtypes, shapes)
         self._draws = draws = _Draws(settings.name, specs, most, timeout)
@@ -128,7 +125,7 @@ class _Draws:
         ]
         self._tokens = itertools.count()
         self._waits: dict[int, Wait] = {}  # By token. Each iterator has its own.
-        self._new_wait = functools.partial(Wait, f"sample from {table!r}", timeout, Lookout())
+        self._new_wait = functools.partial(Wait, f"sample from {table!r}", timeout, new_lookout())
 
     def new_token(self, _: ItemStore) -> list:
         return [np.int64(next(self._tokens))]

@@ -3,14 +3,6 @@
 from replay_tf.core.errors import InvalidArgumentError, ReplayError, ReplayTimeoutError
 
 _INSTEAD = "replay_tf.ActorHub for other processes, or replay_tf.RayReplayBuffer for other machines"
-# Names of Reverb's that are refused. Any other that we lack is merely no attribute.
-_ONLY_IN_REVERB = {
-    "reverb": "PatternDataset TimestepDataset Writer",
-    "reverb.client": "Writer",
-    "reverb.server": "TableExtensionBase",
-    "TableInfo": "num_episodes num_deleted_episodes table_worker_time",
-}
-ABSENT_MODULES = "cc pattern_dataset pybind structured structured_writer timestep_dataset".split()
 
 
 class ReverbError(ReplayError):
@@ -37,11 +29,25 @@ def unsupported(
     )
 
 
-def lacking(owner: str, name: str) -> Exception:
-    is_in_absent_module = owner.removeprefix("reverb.") in ABSENT_MODULES and name[:1] != "_"
-    if name in _ONLY_IN_REVERB.get(owner, "").split() or is_in_absent_module:
-        return unsupported(f"{owner}.{name}")
-    return AttributeError(f"replay_tf's stand-in for {owner} has no attribute {name!r}")
+class AbsentError(UnsupportedError, AttributeError):
+    """`pickle` and others probe every module, and expect an `AttributeError`."""
+
+
+class Refusal:
+    """In the place of one of Reverb's classes, so that it can be imported, and fails when used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        raise unsupported(self._name)
+
+    def __getattr__(self, name: str) -> None:
+        raise absent(f"{vars(self).get('_name')}.{name}")
+
+
+def absent(part: str) -> AbsentError:
+    return AbsentError(*unsupported(part).args)
 
 
 def unreachable(address: object) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,22 @@ class Episode:
 class TrajectoryColumn:
     """One leaf at some positions. At a single int, it has no time axis."""
 
-    __slots__ = "episode", "leaf", "positions"
+    episode: Episode
+    leaf: int
+    positions: int | range | tuple
 
-    def __init__(self, episode: Episode, leaf: int, positions: int | range | tuple) -> None:
-        self.episode, self.leaf, self.positions = episode, leaf, positions
+    def __init__(
+        self, data_references: Iterable, *, squeeze: bool = False, path: Any = None
+    ) -> None:
+        """From single steps, as iterating a column or a history gives them."""
+        steps = list(data_references)
+        is_single = all(isinstance(one, Part) and type(one.positions) is int for one in steps)
+        if not is_single or len({(one.episode, one.leaf) for one in steps}) != 1:
+            raise InvalidArgumentError("a column needs single steps of one field of one writer")
+        if squeeze and len(steps) > 1:
+            raise InvalidArgumentError(f"only one step can be squeezed; got {len(steps)}")
+        self.episode, self.leaf = steps[0].episode, steps[0].leaf
+        self.positions = steps[0].positions if squeeze else tuple(one.positions for one in steps)
 
     def span(self) -> range:
         """From the first position to the last."""
@@ -62,11 +74,18 @@ class TrajectoryColumn:
 
     def __getitem__(self, index: Any) -> "TrajectoryColumn":
         positions = (self.positions,) if isinstance(self.positions, int) else self.positions
-        return TrajectoryColumn(self.episode, self.leaf, _chosen(positions, index))
+        return Part(self.episode, self.leaf, _chosen(positions, index))
 
     @property
     def _spec(self) -> Any:
         return self.episode.source.layout.leaves[self.leaf].spec
+
+
+class Part(TrajectoryColumn):
+    """What indexing gives."""
+
+    def __init__(self, episode: Episode, leaf: int, positions: int | range | tuple) -> None:
+        self.episode, self.leaf, self.positions = episode, leaf, positions
 
 
 class ColumnHistory:
@@ -89,7 +108,7 @@ class ColumnHistory:
                 f"the last {-index.start:,} steps are asked for, but the writer's history has "
                 f"{len(positions):,}"
             )
-        return TrajectoryColumn(self._episode, self._leaf, _chosen(positions, index))
+        return Part(self._episode, self._leaf, _chosen(positions, index))
 
 
 def span_and_columns(given: list[TrajectoryColumn]) -> tuple[range, Columns]:

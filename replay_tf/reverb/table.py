@@ -14,7 +14,7 @@ from replay_tf.core.items import changes
 from replay_tf.core.items.store import Check, ItemStore
 from replay_tf.core.items.table import Settings
 from replay_tf.core.support import limits
-from replay_tf.reverb.errors import lacking, unsupported
+from replay_tf.reverb.errors import absent, unsupported
 from replay_tf.reverb.rate_limiters import Queue, RateLimiter, Stack
 from replay_tf.reverb.samples import accept, checker
 from replay_tf.reverb.selectors import Fifo, Lifo, Selector
@@ -35,7 +35,7 @@ class TableInfo:
     num_unique_samples: int
 
     def __getattr__(self, name: str) -> Any:
-        raise lacking("TableInfo", name)
+        raise absent(f"TableInfo.{name}")
 
 
 class Table:

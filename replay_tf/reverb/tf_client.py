@@ -10,6 +10,7 @@ from replay_tf.core.items.store import ItemStore
 from replay_tf.reverb.addresses import find_service, service_at
 from replay_tf.reverb.client import insert_step, mutate, one_item
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
+from replay_tf.reverb.waiting import new_lookout
 from replay_tf.tf.interrupts import Lookout
 from replay_tf.tf.ops import call_op, effect_op, unconverted
 
@@ -71,7 +72,7 @@ class TFClient:
 
 
 def _lookout() -> Lookout | None:
-    return None if tf.executing_eagerly() else Lookout()
+    return None if tf.executing_eagerly() else new_lookout()
 
 
 def _tensor(value: Any, dtype: Any) -> tf.Tensor:

@@ -24,6 +24,11 @@ def checked_timeout(name: str, milliseconds: Any) -> float | None:
     return limits.real_number(name, milliseconds, 0) / 1000
 
 
+def new_lookout() -> Lookout:
+    """A program's own handler, as for preemption, may expect the wait to go on, as in Reverb."""
+    return Lookout(lets_one_pass=True)
+
+
 class SignalError(ReplayError):
     pass
 

@@ -15,7 +15,13 @@ from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.support import limits
 from replay_tf.reverb.addresses import Service
 from replay_tf.reverb.errors import MisuseError, unsupported
-from replay_tf.reverb.history import ColumnHistory, Episode, TrajectoryColumn, span_and_columns
+from replay_tf.reverb.history import (
+    ColumnHistory,
+    Episode,
+    Part,
+    TrajectoryColumn,
+    span_and_columns,
+)
 from replay_tf.reverb.waiting import Wait, checked_timeout
 from replay_tf.tf.interrupts import Lookout
 
@@ -112,7 +118,7 @@ class TrajectoryWriter:
     ) -> None:
         self._check_open()
         priority, given = _number(priority), tf.nest.flatten(trajectory)
-        if set(map(type, given)) != {TrajectoryColumn}:
+        if not given or not {Part, TrajectoryColumn}.issuperset(map(type, given)):
             raise TypeError(
                 "every leaf of a trajectory must be an indexed part of the writer's history, such "
                 f"as history['reward'][-2:]; got {trajectory!r:.300}"

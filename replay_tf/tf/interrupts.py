@@ -49,9 +49,11 @@ class _Watch:
         self._sockets = sockets
 
     def count(self) -> int:
+        """A Ctrl-C that will raise `KeyboardInterrupt` counts twice."""
         with contextlib.suppress(BlockingIOError):
-            if self._sockets and not _STOP_SIGNALS.isdisjoint(self._sockets[0].recv(4096)):
-                self._count += 1
+            for number in self._sockets[0].recv(4096) if self._sockets else b"":
+                if number in _STOP_SIGNALS:
+                    self._count += 1 + (signal.getsignal(number) is signal.default_int_handler)
         return self._count
 
 
@@ -61,7 +63,9 @@ _watch = _Watch()
 class Lookout:
     """For the waits of one dataset. Every lookout sees each signal, since any may hold it up."""
 
-    def __init__(self) -> None:
+    def __init__(self, lets_one_pass: bool = False) -> None:
+        """With `lets_one_pass`, a signal that the program handles itself must come twice."""
+        self._needed = 1 + lets_one_pass
         _watch.start()
         self.forget_signals()
 
@@ -72,8 +76,9 @@ class Lookout:
     def is_signal_held_up(self) -> bool:
         """Whether the main thread has stood still in TensorFlow since a signal. Poll it."""
         before, self._main_position = self._main_position, None
-        seen, self._seen = self._seen, _watch.count()
-        if before is None and seen == self._seen:
+        if (count := _watch.count()) - self._seen >= self._needed:
+            self._seen = count
+        elif before is None:
             return False
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if frame is None or not frame.f_globals.get("__name__", "").startswith("tensorflow."):

@@ -16,6 +16,7 @@ from tests.reverb.parts import (
     drained,
     frame_store,
     last,
+    limiters,
     numbered,
     restore,
     sample,
@@ -129,6 +130,27 @@ def test_the_new_server_s_settings_hold(caplog):
     restore(smaller, snapshot_of(server))
     assert "holds 40 items" in caplog.text and drained(client) == [[37], [38], [39]]
     write(client, [1, 2, 3]).flush(timeout_ms=0)
+
+
+@pytest.mark.parametrize("ratio", [2, 7])
+def test_a_changed_ratio_lets_both_sides_go_on(ratio):
+    server, client = served(table(limiter=limiters.SampleToInsertRatio(2, 10, 50)))
+    for t in range(90):
+        write(client, [t])
+        list(client.sample("t", 2) if t >= 10 else ())
+    own = table(limiter=limiters.SampleToInsertRatio(ratio, 10, 60))
+    restore(served(own)[0], snapshot_of(server))
+    assert own.info.current_size == 90 and own.can_insert(4) and own.can_sample(50)
+
+
+def test_a_key_from_before_a_restore_is_not_given_again():
+    server, client = served()
+    data, keys = snapshot_of(server), set()
+    for _ in range(2):
+        write(client, [0])
+        keys.add(sample(client)[0].key)
+        restore(server, data)
+    assert len(keys) == 2
 
 
 def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):

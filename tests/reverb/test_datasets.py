@@ -67,6 +67,17 @@ def test_a_ratio_holds_the_dataset_back():
     assert len(list(dataset(client, 1, 3, rate_limiter_timeout_ms=0))) == 5 * 2 - 2
 
 
+def test_no_reader_keeps_a_ratio_s_samples_from_the_others():
+    _, client = served(table(limiter=limiters.SampleToInsertRatio(32, 10, 512)))
+    write(client, range(11))
+    batches = iter(interleaved(client, 32, in_flight=24, rate_limiter_timeout_ms=30_000).batch(256))
+    for _ in range(6):
+        write(client, range(8)).flush(timeout_ms=30_000)
+        assert len(next(batches)) == 256
+    counted = client.server_info()["t"].rate_limiter_info.sample_stats.completed
+    assert counted <= 6 * 256 + 32 * 4 + 256  # What tf.data itself holds, with a batch ahead.
+
+
 def test_a_waiting_dataset_gets_later_items_and_can_be_deleted():
     _, client = served(Table.queue("t", 20))
     iterator = iter(interleaved(client).prefetch(2))
@@ -193,3 +204,20 @@ def test_ctrl_c_ends_every_kind_of_wait():
             assert child.wait(120) == 0
         finally:
             child.kill()
+
+
+def test_a_signal_that_the_program_handles_ends_a_wait_only_if_it_comes_again():
+    code = """
+    import os, pytest, signal, threading
+    handled = []
+    signal.signal(signal.SIGTERM, lambda *_: handled.append(1))
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    threading.Timer(2, write, (client, [7])).start()
+    assert next(ahead) == 7 and handled
+    for seconds in (1, 1.3):
+        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    with pytest.raises(tf.errors.OpError, match="a signal ended the wait"):
+        next(ahead)
+    print("done")
+    """
+    assert run_python(WAITING + code) == "done\n"

@@ -28,6 +28,9 @@ def test_install_loads_nothing_heavy_and_every_way_to_import_works():
         for name in [name for name in sys.modules if name.partition(".")[0] == "reverb"]:
             assert all(getattr(sys.modules[name], one) for one in sys.modules[name].__all__)
             inspect.getmembers(sys.modules[name])
+        from reverb import TimestepDataset
+        import numpy, pickle  # It looks for a function in every module.
+        assert pickle.dumps(numpy.tanh) and not hasattr(reverb.structured, "tanh")
     """
     run_python(code)
 
@@ -52,7 +55,8 @@ def test_install_is_refused_after_the_real_one(monkeypatch):
         lambda server, client: client.trajectory_writer(1).append(1, partial_step=True),
         lambda server, client: client.server_info()["t"].num_episodes,
         lambda server, client: table(extensions=[object()]),
-        lambda server, client: reverb.TimestepDataset,
+        lambda server, client: reverb.TimestepDataset(client.server_address),
+        lambda server, client: reverb.TimestepDataset.from_table_signature,
         lambda server, client: reverb.structured_writer.create_config,
     ],
 )

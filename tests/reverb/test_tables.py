@@ -16,6 +16,7 @@ from tests.reverb.parts import (
     last,
     limiters,
     numbered,
+    restore,
     sample,
     selectors,
     served,
@@ -137,6 +138,9 @@ def test_columns_may_be_any_part_of_the_history():
     assert_same(next(client.sample("t", emit_timesteps=False)).data, expected)
     assert_same([history[part].numpy() for part in parts], expected[:-1])
     assert [history[part].shape for part in parts] == [one.shape for one in expected[:-1]]
+    steps = list(history[-3:])
+    assert reverb.TrajectoryColumn(steps[::-1]).numpy().tolist() == [6, 5, 4]
+    assert reverb.TrajectoryColumn(steps[:1], squeeze=True).shape == ()
     with pytest.raises(InvalidArgumentError, match="emit_timesteps=False"):
         next(client.sample("t"))
 
@@ -153,6 +157,17 @@ def test_one_table_takes_steps_of_any_kind():
     server._core.check_invariants()
     for step, (got,) in zip(steps, client.sample("t", 3)):
         assert_same(got.data, [one.numpy() if tf.is_tensor(one) else one for one in step])
+
+
+def test_whole_episodes_of_many_lengths_leave_little_behind():
+    server, client = served(table(sampler=selectors.Lifo(), max_size=2))
+    screens = np.stack([numbered(t)["image"][..., 0] for t in range(1, 1200)])
+    for length in range(40, 1100):
+        client.insert(screens[:length, :8, :8].reshape(length, 64), {"t": 1})
+    restore((copy := served())[0], snapshot_of(server))
+    assert_same(next(client.sample("t"))[0].data, [screens[:1099, :8, :8].reshape(1099, 64)])
+    assert size(copy[1]) == 2 and len(frame_store(server).encoder.writers()) < 50
+    assert server._core._contents.steps._workspace.cache_info().currsize < 20
 
 
 def test_a_signature_is_checked_and_gives_the_structure():

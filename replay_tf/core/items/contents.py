@@ -45,11 +45,15 @@ class Contents:
     def capture(self) -> tuple[Manifest, list[Part]]:
         """All but the frame store, which is last."""
         tables, items = zip(*(table.capture() for table in self.tables.values()))
-        forms = json.dumps([(kind.number, columns) for kind, columns in self.forms]).encode()
-        held, layouts = self.steps.held_spans(), [one.layout.describe() for one in self.steps.kinds]
-        own = {"clock": self._clock.item(), "form_bytes": len(forms), "writers": len(held)}
-        parts = [Part(len(forms), [forms]), Part.of(held), *items]
-        return {"layouts": layouts, "tables": list(tables), **own}, parts
+        forms = json.dumps([(kind.number, columns) for kind, columns in self.forms])
+        text, held = f"[{self.steps.descriptions()}, {forms}]".encode(), self.steps.held_spans()
+        own = {"clock": self._clock.item(), "form_bytes": len(text), "writers": len(held)}
+        return {"tables": list(tables), **own}, [Part(len(text), [text]), Part.of(held), *items]
+
+    def take_over(self, old: "Contents") -> None:
+        """Its writers go on here, and no key that it has given is given again."""
+        self._clock[0] = max(self._clock.item(), old._clock.item())
+        self.steps.take_over(old.steps)
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """Fills new contents with what was captured."""
@@ -62,7 +66,7 @@ class Contents:
                 f"{list(self.tables)}"
             )
         self._clock[0] = count_in(manifest, "clock")
-        yield (forms := body.array((count_in(manifest, "form_bytes"),), np.uint8, "forms"))
+        yield (text := body.array((count_in(manifest, "form_bytes"),), np.uint8, "forms"))
         yield (held := body.array((count_in(manifest, "writers"),), SPAN, "writers' steps"))
         resumers = []
         for table in manifest["tables"]:
@@ -70,10 +74,10 @@ class Contents:
         yield from self.steps.frames.read(manifest["store"], body)
 
         def finish() -> None:
-            for description in manifest["layouts"]:
-                self.steps.kind_of(Layout.described(description))
-            for number, columns in json.loads(forms.tobytes()):
-                layout = (kind := self.steps.kinds[number]).layout
+            layouts, forms = json.loads(text.tobytes())
+            kinds = [self.steps.kind_of(Layout.described(layout)) for layout in layouts]
+            for number, columns in forms:
+                layout = (kind := kinds[number]).layout
                 self.number_of((kind, tuple(Column.described(one, layout) for one in columns)))
             self.steps.frames.verify(*self.steps.count_references(self._spans(held)))
             chains.release_spans(self.steps.frames.index, held)  # Those writers are gone.

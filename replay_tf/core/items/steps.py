@@ -1,5 +1,6 @@
 """The steps that items and writers refer to, in one frame store, whatever their layouts."""
 
+import functools
 import json
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from replay_tf.core.support.saving import damaged
 Leaves = Callable[[], list[np.ndarray]]  # Builds them as [step, ...], and needs no lock.
 _NOTHING, _UNIFORM = np.zeros(0), Uniform()
 _FEWEST_WORTH_TIDYING = 64
+_MOST_IN_USE = 16  # Kinds, and sizes of frame. Whole episodes as steps bring ever more of both.
 
 
 class Source:
@@ -50,11 +52,7 @@ class Kind:
 
     def __init__(self, number: int, layout: Layout) -> None:
         self.number, self.layout = number, layout
-        self.plan = BatchPlan(layout, False, Step())
-        self.stage = Stage(layout, 1, ColourJudge(layout, 1))
-        self.staged_row = self.stage.rows[0, 0]
         self.step_bytes = HEADER_BYTES + layout.row_bytes
-        self.scratch = np.zeros(self.step_bytes, np.uint8), np.zeros(layout.slots + 1, SOURCE)
 
     def space_for(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """For their rows, and their frames' sources."""
@@ -62,36 +60,53 @@ class Kind:
         return rows, np.empty((steps, 1, self.layout.slots), SOURCE)
 
 
+class _Workspace:
+    """The working space for one kind, which is several times as large as a step."""
+
+    def __init__(self, kind: Kind) -> None:
+        layout = kind.layout
+        self.plan = BatchPlan(layout, False, Step())
+        self.stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self.row = self.stage.rows[0, 0]
+        self.scratch = np.zeros(kind.step_bytes, np.uint8), np.zeros(layout.slots + 1, SOURCE)
+
+
 class SharedSteps:
     """Not thread-safe."""
 
     def __init__(self, allocator: PageAllocator, clock: np.ndarray) -> None:
-        self.frames = FrameStore(FrameEncoder(CodecChoice(AUTO)), allocator)
-        self.kinds: list[Kind] = []
+        self.frames = FrameStore(
+            FrameEncoder(CodecChoice(AUTO), most_sizes=_MOST_IN_USE), allocator
+        )
+        self._workspace = functools.lru_cache(_MOST_IN_USE)(_Workspace)
         self._clock = clock
-        self._numbers: dict[str, int] = {}  # Of the kinds, by their descriptions.
+        self._kinds: dict[str, Kind] = {}  # By description, in the order of their numbers.
         self._holdings: dict[Source, tuple[Kind, np.ndarray]] = {}  # With a ring of steps' ids.
         self._count_when_tidied = 0
 
     def kind_of(self, layout: Layout) -> Kind:
         description = json.dumps(layout.describe())
-        if description not in self._numbers:
-            number = len(self.kinds)
-            limits.whole_number("the number of kinds of step", number + 1, 1, limits.MAX_KINDS)
+        if description not in self._kinds:
+            count, what = len(self._kinds), "the number of specs of step that a server has seen"
+            limits.whole_number(what, count + 1, 1, limits.MAX_KINDS)
             for spec in layout.frame_specs():
                 self.frames.encoder.expect(spec)
-            self.kinds.append(Kind(number, layout))
-            self._numbers[description] = number
-        return self.kinds[self._numbers[description]]
+            self._kinds[description] = Kind(count, layout)
+        return self._kinds[description]
+
+    def descriptions(self) -> str:
+        """Of the kinds, as JSON."""
+        return f"[{', '.join(self._kinds)}]"
 
     def append(self, source: Source, leaves: list) -> None:
         kind, ring = self._holdings.get(source) or self._begin(source)
-        staged, store = kind.stage.fill(leaves), self.frames
+        space, store = self._workspace(kind), self.frames
+        staged = space.stage.fill(leaves)
         if staged.staged:
             store.encode_missing(staged.staged, staged.digests, staged.sources)
-        step = kind.number, kind.staged_row, staged.digests, staged.sources, *kind.scratch
+        step = kind.number, space.row, staged.digests, staged.sources, *space.scratch
         if not chains.append(store.index[:], self._clock, source.cursor, ring, *step):
-            store.reserve(kind.scratch[1])
+            store.reserve(space.scratch[1])
             stored = chains.append(store.index[:], self._clock, source.cursor, ring, *step)
             assert stored, "room was reserved"
             self._forget_dropped()
@@ -116,7 +131,8 @@ class SharedSteps:
         """For what a kernel has just copied."""
         frames = self.frames.payloads_at(sources, is_compiled)
         selection = Selection(_NOTHING, _NOTHING, rows, _NOTHING, [], frames, 0, 1)
-        return lambda: kind.plan.build(selection, _UNIFORM)[: len(kind.layout.leaves)]
+        plan = self._workspace(kind).plan
+        return lambda: plan.build(selection, _UNIFORM)[: len(kind.layout.leaves)]
 
     def forget(self, source: Source, for_good: bool) -> None:
         if source in self._holdings:
@@ -156,11 +172,14 @@ class SharedSteps:
         """By these spans: the reference count of each step and frame, and each one's size."""
         index, count = self.frames.index, len(self.frames.identities)
         of_steps, of_frames, sizes, kinds = np.zeros((4, count), np.int64)
-        shapes = np.array([(kind.step_bytes, kind.layout.slots) for kind in self.kinds], np.int64)
+        by_number = list(self._kinds.values())
+        shapes = np.array([(kind.step_bytes, kind.layout.slots) for kind in by_number], np.int64)
         is_sound = chains.count_steps(index, spans, shapes.reshape(-1, 2), of_steps, kinds)
         steps = np.flatnonzero(of_steps)
-        for kind in self.kinds:
-            own, leaves = steps[kinds[steps] == kind.number], kind.layout.slot_ranges()
+        steps = steps[np.argsort(kinds[steps], kind="stable")]
+        ends = np.searchsorted(kinds[steps], np.arange(len(by_number)), "right")
+        for kind, own in zip(by_number, np.split(steps, ends)):
+            leaves = kind.layout.slot_ranges()
             is_sound = is_sound and chains.count_frames(index, own, leaves, of_frames, sizes)
         if not is_sound or of_frames[steps].any():
             raise damaged("a step is malformed")

@@ -161,7 +161,7 @@ class ItemStore:
 
         def replace() -> None:
             with self._lock:
-                contents.steps.take_over(self._contents.steps)
+                contents.take_over(self._contents)
                 self._contents = contents
                 self._waiters.wake_all()
 

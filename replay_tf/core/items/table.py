@@ -10,7 +10,7 @@ import numpy as np
 from replay_tf.core.errors import InvalidArgumentError, logger
 from replay_tf.core.items import changes
 from replay_tf.core.items.changes import COUNTS, ITEM, RULES, Table
-from replay_tf.core.items.selectors import PRIORITIZED
+from replay_tf.core.items.selectors import PRIORITIZED, RANDOM
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.trees import levels_over
 from replay_tf.core.support import limits, memory
@@ -32,6 +32,13 @@ class Pacing(NamedTuple):
     min_diff: float
     max_diff: float
 
+    def samples_to_balance(self, inserts: int) -> int:
+        """0 if the inserts are in range, as a queue's are. Else enough to let both sides go."""
+        earned = inserts * self.samples_per_insert
+        if earned <= self.max_diff:
+            return 0
+        return math.ceil(min(earned - (max(self.min_diff, 0) + self.max_diff) / 2, 2.0**62))
+
 
 class Settings(NamedTuple):
     name: str
@@ -40,6 +47,12 @@ class Settings(NamedTuple):
     pacing: Pacing
     sampler: tuple[int, float]  # A selector's kind, and its exponent.
     remover: tuple[int, float]
+
+    @property
+    def has_samples_to_spare(self) -> bool:
+        """Whether one reader may draw ahead, without repeating itself or starving another."""
+        is_rationed = self.max_times_sampled or self.pacing.min_diff > -NO_BOUND
+        return self.sampler[0] in RANDOM and not is_rationed
 
     def check_priority(self, priority: float) -> None:
         is_weighed = self.sampler[0] == PRIORITIZED or self.remover[0] == PRIORITIZED
@@ -113,7 +126,8 @@ class ItemTable:
         self.counts["cells_issued"] = len(items)
         self.counts["size"] = size = np.count_nonzero(is_in)
         if manifest["pacing"] != list(self.settings.pacing):  # Its balance could block for good.
-            self.counts["inserts"], self.counts["samples"] = min(size, self.settings.max_size), 0
+            self.counts["inserts"] = kept = min(size, self.settings.max_size)
+            self.counts["samples"] = self.settings.pacing.samples_to_balance(kept)
         self._lay_out(items)
 
         def resume(index: Index) -> None:

@@ -23,7 +23,7 @@ MAX_BATCH_BYTES = 1 << 33
 MAX_VIEW_STEPS = 1 << 24
 MAX_ITEMS = 1_000_000_000  # In a table. As many more may wait, and each has an int32 cell.
 MAX_HELD_STEPS = 1 << 28  # By a writer of items.
-MAX_KINDS = 1 << 10  # Of step, in one server.
+MAX_KINDS = 1 << 16  # Of step, in one server.
 MAX_EPOCHS = 1 << 31
 MAX_VIEWS_IN_USE = 16  # Past this, sampling is slow but not refused.
 # Together these two keep the sum of priority ** alpha finite.
