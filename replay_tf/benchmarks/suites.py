@@ -29,7 +29,6 @@ USUAL: dict[str, Suite] = {
     "colour": colour.colour,
     "windows": scale.windows,
     "layers": layers.layers,
-    "stand_in": comparison.stand_in,
     "workloads": comparison.workloads,
     "switch": comparison.switch,
     "million": scale.million,
@@ -46,7 +45,7 @@ ENDURANCE: dict[str, Suite] = {
     "stalls": stalls.stalls,
     "stress": stress.stress,
 }
-SUITES = USUAL | ENDURANCE
+SUITES = USUAL | ENDURANCE | {"stand_in": comparison.stand_in}
 QUICK = ("atari", "colour", "windows")
 
 

@@ -20,7 +20,7 @@ from replay_tf.training.atari import rom_name
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    more = ",".join(suites.ENDURANCE)
+    more = ",".join(name for name in suites.SUITES if name not in suites.USUAL)
     flags.DEFINE_list("suites", list(suites.USUAL), f"what to run; there are also {more}", values)
     flags.DEFINE_list("games", list(GAMES), "ALE games", values)
     quick = f"one peer, and by default {','.join(suites.QUICK)} on {','.join(QUICK_GAMES)}"

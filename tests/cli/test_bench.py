@@ -63,6 +63,19 @@ def test_the_layers_are_each_held_to_their_target(tmp_path, recordings):
     assert all(row["ratio"] > 0 for row in results["tables"]["Layers"].values())
 
 
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_the_stand_in_is_measured_through_tf_agents(recordings):
+    peer = peers.StandIn(Workload("noise", recordings).example(), 50)
+    steps = list(trials.numbered([Workload("noise", recordings)], 50))
+    for step in steps:
+        peer.add(peer.prepared(step, None))
+    for make in peer.datasets(4).values():
+        for number, pair in zip(*peer.unpacked(next(iter(make())))):
+            assert np.array_equal(pair, [step.observation for step in steps[number : number + 2]])
+    peer.close()
+
+
 def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
     seen = []
 
