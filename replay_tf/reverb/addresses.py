@@ -6,11 +6,12 @@ import weakref
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.store import Check, ItemStore
+from replay_tf.core.items.store import ItemStore
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import new_lock, tell_of_forks
 from replay_tf.reverb.checkpointers import CheckpointerBase
 from replay_tf.reverb.errors import no_server_at, unreachable
+from replay_tf.reverb.table import Table
 
 _LOCAL = re.compile(r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\]):(\d{1,9})", re.IGNORECASE)
 _LAST_PORT = 65535
@@ -37,8 +38,9 @@ class Service:
             self.port = port or next(_spare_ports)
             _running[self.port] = self
 
-    def signature_check(self, table: str, by_step: bool) -> Check:
-        return self.tables[self.store.settings(table).name].checks[by_step]
+    def table(self, name: str) -> Table:
+        self.store.settings(name)  # It refuses an unknown name.
+        return self.tables[name]
 
     def forget_other_threads(self) -> None:
         """A forked child would write to a copy, which the learner never sees."""

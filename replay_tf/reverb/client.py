@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
 from replay_tf.core.items.store import Check, Items, ItemStore
+from replay_tf.core.sampling.samplers import flat_priorities
 from replay_tf.core.support import limits
 from replay_tf.reverb.addresses import Service, find_service, service_at
 from replay_tf.reverb.errors import unsupported
@@ -49,11 +50,9 @@ class Client:
         unpack_as_table_signature: bool = False,
     ) -> Iterator[Any]:
         """Each item as a `ReplaySample`, or as a list of one for each of its steps."""
-        service, count = (
-            self._running(),
-            limits.whole_number("num_samples", num_samples, 1, 1 << 62),
-        )
-        signature = service.tables[service.store.settings(table).name].info.signature
+        service = self._running()
+        count = limits.whole_number("num_samples", num_samples, 1, 1 << 62)
+        signature = service.table(table).info.signature
         pack: Any = list
         if unpack_as_table_signature and signature is not None:
             pack = functools.partial(tf.nest.pack_sequence_as, signature)
@@ -119,13 +118,8 @@ def one_item(store: ItemStore, table: str, check: Check, lookout: Lookout | None
 
 def mutate(store: ItemStore, table: str, keys: Any, priorities: Any, deleted: Any = ()) -> None:
     keys = _keys(keys)
-    try:
-        values = np.array(priorities, np.float64)
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"priorities must be numbers: {error}") from None
-    if values.size != len(keys):
-        raise InvalidArgumentError(f"expected {len(keys)} priorities; got the shape {values.shape}")
-    store.mutate(table, keys, values.reshape(-1), _keys(deleted))
+    values = flat_priorities(priorities, len(keys), one_for_all=False)
+    store.mutate(table, keys, values, _keys(deleted))
 
 
 def _keys(keys: Any) -> np.ndarray:

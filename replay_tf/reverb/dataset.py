@@ -50,7 +50,7 @@ class TrajectoryDataset(tf.data.Dataset):
         if not settings.has_samples_to_spare or max_samples != -1:
             most = 1
         nest, specs = _specs(dtypes, shapes)
-        self._draws = draws = _Draws(settings.name, specs, most, timeout)
+        draws = _Draws(settings.name, specs, most, timeout)
         outputs = [((), tf.int32), *(((None, *spec.shape), spec.dtype) for spec in draws.specs)]
 
         def new_token(store: ItemStore, _: Any) -> tf.Tensor:
@@ -88,8 +88,7 @@ class TrajectoryDataset(tf.data.Dataset):
         get_signature_timeout_secs: int | None = None,
         max_samples: int = -1,
     ) -> "TrajectoryDataset":
-        service = service_at(server_address)
-        if (signature := service.tables[service.store.settings(table).name].info.signature) is None:
+        if (signature := service_at(server_address).table(table).info.signature) is None:
             raise InvalidArgumentError(f"the table {table!r} has no signature")
         dtypes = tf.nest.map_structure(lambda spec: spec.dtype, signature)
         shapes = tf.nest.map_structure(lambda spec: spec.shape, signature)

@@ -66,12 +66,14 @@ class Table:
         self.settings = Settings(
             name, size, max(times, 0), rate_limiter.pacing, sampler.setting(), remover.setting()
         )
-        self.checks: tuple[Check, Check] = accept, accept  # Of whole items, and of single steps.
+        self.check_item: Check = accept
+        self.check_step: Check = accept
         if signature is not None:
             specs, whose = tf.nest.flatten(signature), f"the signature of the table {name!r}"
             for spec in specs:
                 _require("each leaf of a signature", spec, tf.TensorSpec, "tf.TensorSpec([None])")
-            self.checks = checker(specs, whose), checker(specs, whose, by_step=True)
+            self.check_item = checker(specs, whose)
+            self.check_step = checker(specs, whose, by_step=True)
         self._given: dict[str, Any] = dict(
             name=name,
             sampler=sampler,

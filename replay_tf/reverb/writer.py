@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.items.forms import Columns
 from replay_tf.core.items.steps import Source
 from replay_tf.core.spec.arrays import ArraySpec, as_array
 from replay_tf.core.spec.layout import Layout
@@ -77,15 +78,32 @@ class TrajectoryWriter:
 
     def create_item(self, table: str, priority: float, trajectory: Any) -> None:
         """It never waits: an item that the rate limiter holds up goes in when it may."""
-        self._create(table, priority, trajectory, by_step=False)
+        self._check_open()
+        priority, given = _number(priority), tf.nest.flatten(trajectory)
+        if not given or not {Part, TrajectoryColumn}.issuperset(map(type, given)):
+            raise TypeError(
+                "every leaf of a trajectory must be an indexed part of the writer's history, such "
+                f"as history['reward'][-2:]; got {trajectory!r:.300}"
+            )
+        if (episode := self._episode) is None or {one.episode for one in given} != {episode}:
+            raise InvalidArgumentError("an item can refer only to its own writer's steps")
+        span, columns = span_and_columns(given)
+        if self._validates:
+            self._service.table(table).check_item(episode.source.layout, columns, len(span))
+        self._create(table, priority, episode.source, span, columns)
 
     def append_as_items(self, data: Any, priorities: dict[str, float]) -> None:
         """One step as an item of each table, or of none."""
         self.append(data)
-        trajectory = [column[-1:] for column in tf.nest.flatten(self.history)]
-        for is_rehearsal in (True, False):
-            for table, priority in priorities.items():
-                self._create(table, priority, trajectory, True, is_rehearsal)
+        given = [column[-1:] for column in tf.nest.flatten(self.history)]
+        source, (span, columns) = given[0].episode.source, span_and_columns(given)
+        numbers = {name: _number(priority) for name, priority in priorities.items()}
+        for name, priority in numbers.items():
+            table = self._service.table(name)
+            table.check_step(source.layout, columns, len(span))
+            table.settings.check_priority(priority)
+        for name, priority in numbers.items():
+            self._create(name, priority, source, span, columns)
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
         most = limits.whole_number("block_until_num_items", block_until_num_items, 0, 1 << 62)
@@ -114,23 +132,9 @@ class TrajectoryWriter:
             raise MisuseError("the writer is closed")
 
     def _create(
-        self, table: str, priority: Any, trajectory: Any, by_step: bool, is_rehearsal: bool = False
+        self, table: str, priority: float, source: Source, span: range, columns: Columns
     ) -> None:
-        self._check_open()
-        priority, given = _number(priority), tf.nest.flatten(trajectory)
-        if not given or not {Part, TrajectoryColumn}.issuperset(map(type, given)):
-            raise TypeError(
-                "every leaf of a trajectory must be an indexed part of the writer's history, such "
-                f"as history['reward'][-2:]; got {trajectory!r:.300}"
-            )
-        if (episode := self._episode) is None or {one.episode for one in given} != {episode}:
-            raise InvalidArgumentError("an item can refer only to its own writer's steps")
-        span, columns = span_and_columns(given)
-        if self._validates:
-            self._service.signature_check(table, by_step)(episode.source.layout, columns, len(span))
-        if is_rehearsal:
-            self._store.settings(table).check_priority(priority)
-        elif key := self._store.create(table, priority, episode.source, span, columns):
+        if key := self._store.create(table, priority, source, span, columns):
             while self._waiting and not self._store.is_waiting(*self._waiting[0]):
                 self._waiting.popleft()
             self._waiting.append((table, key))

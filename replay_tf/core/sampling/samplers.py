@@ -130,17 +130,22 @@ def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
     return array
 
 
-def checked_priorities(priorities: Any, count: int) -> np.ndarray:
-    """`count` float64 priorities, from as many or from one."""
+def flat_priorities(priorities: Any, count: int, *, one_for_all: bool) -> np.ndarray:
+    """`count` float64s, whose range is not checked."""
     try:
         array = np.array(priorities, np.float64)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"priorities must be numbers: {error}") from None
-    if array.ndim == 0:
+    if array.ndim == 0 and one_for_all:
         array = np.full(count, array)
     if array.size != count:
         raise InvalidArgumentError(f"expected {count} priorities; got the shape {array.shape}")
-    array = array.reshape(-1)
+    return array.reshape(-1)
+
+
+def checked_priorities(priorities: Any, count: int) -> np.ndarray:
+    """`count` float64 priorities, from as many or from one."""
+    array = flat_priorities(priorities, count, one_for_all=True)
     if count and not (0 <= array.min() and array.max() <= limits.MAX_PRIORITY):
         bad = np.argmin((0 <= array) & (array <= limits.MAX_PRIORITY))
         raise InvalidArgumentError(
