@@ -174,6 +174,7 @@ def test_exit_while_datasets_wait():
     assert run_python(WAITING + "    print('done')") == "done\n"
 
 
+@pytest.mark.long
 def test_ctrl_c_ends_every_kind_of_wait():
     """Another dataset waits all the while, and must not keep the signal to itself."""
     code = """
@@ -206,6 +207,7 @@ def test_ctrl_c_ends_every_kind_of_wait():
             child.kill()
 
 
+@pytest.mark.long
 def test_a_signal_that_the_program_handles_ends_a_wait_only_if_it_comes_again():
     code = """
     import os, pytest, signal, threading
