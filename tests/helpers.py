@@ -77,6 +77,15 @@ def colour_sliding(t, images=2, shape=(24, 24)):
     return np.concatenate([tinted(t + at, shape) for at in range(images)], -1)
 
 
+def strings(values):
+    """As they are sampled. NumPy's own strings would lose trailing zeros."""
+    return np.array(values, object)
+
+
+def blank_like(array):
+    return np.full_like(array, b"" if array.dtype == object else 0)
+
+
 def filled(buffer, steps):
     for one in steps:
         buffer.add_batch(one)
@@ -110,7 +119,10 @@ def assert_same(got, expected):
     assert Nest.of(got, []).paths() == Nest.of(expected, []).paths()
     for mine, theirs in zip(map(np.asarray, leaves(got)), map(np.asarray, leaves(expected))):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
-        if mine.tobytes() != theirs.tobytes():
+        if mine.dtype == object:
+            assert mine.tolist() == theirs.tolist()
+            assert {type(one) for one in mine.flat} <= {bytes}
+        elif mine.tobytes() != theirs.tobytes():
             np.testing.assert_array_equal(mine, theirs)
             pytest.fail("equal values in different bits")
 

@@ -7,7 +7,7 @@ from replay_tf.core.sampling.views.episode import EpisodeBatch
 from replay_tf.core.sampling.views.monte_carlo import MonteCarloBatch
 from replay_tf.core.sampling.views.sequence import SequenceBatch
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Transition
-from tests.helpers import FIRST, LAST, mapped, stacked
+from tests.helpers import FIRST, LAST, blank_like, mapped, stacked
 
 
 class Oracle:
@@ -110,7 +110,7 @@ class Oracle:
         while len(past) < self.history and not self._begins(stream, position):
             position -= 1
             past.insert(0, self.steps[stream][position].observation)
-        past = [mapped(np.zeros_like, past[0])] * (self.history - len(past)) + past
+        past = [mapped(blank_like, past[0])] * (self.history - len(past)) + past
         return step._replace(observation=mapped(lambda *frames: np.stack(frames, -1), *past))
 
     def _rest(self, stream, position):
@@ -163,7 +163,7 @@ class Oracle:
         rest, is_over = self._rest(stream, position)
         if rest[0].step_type != FIRST or not is_over:
             return None
-        blank = _boundary(rest[0]) if view.padding == "boundary" else mapped(np.zeros_like, rest[0])
+        blank = _boundary(rest[0]) if view.padding == "boundary" else mapped(blank_like, rest[0])
         padded = (rest + [blank] * view.max_steps)[: view.max_steps]
         return EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))
 
@@ -185,4 +185,4 @@ class Oracle:
 
 
 def _boundary(like):
-    return mapped(np.zeros_like, like)._replace(step_type=np.int32(LAST))
+    return mapped(blank_like, like)._replace(step_type=np.int32(LAST))

@@ -5,11 +5,10 @@ frames but their payloads; each frame's digest; and the payloads. A frame that c
 no payload: both ends remember the same ones.
 """
 
+import ctypes
 import io
-import itertools
 import json
 import struct
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -29,25 +28,31 @@ from replay_tf.core.support import limits
 from replay_tf.core.support.saving import MALFORMED, as_bytes
 
 _MAX_STEPS, _MAX_BYTES = 128, 1 << 20  # A chunk is full at either.
+_RECENT_BYTES = 1 << 23
 MAX_CHUNK_BYTES = limits.MAX_ADD_BYTES * 3
 
 _HEADER = struct.Struct("<4I")  # Steps, frames, bytes of manifest, bytes to decompress.
 
 
 class _Recent(dict):
-    """The frames of the latest chunks, by digest, least recently used first."""
+    """The frames of the latest chunks, by digest, least recently used first, with their codecs."""
 
     def __init__(self, layout: Layout) -> None:
         largest = max(layout.sizes_at_once(), default=1)
-        self._room = max(2 * layout.slots, min(1024, (1 << 23) // largest))
+        self._fewest, self._most = 2 * layout.slots, min(1024, _RECENT_BYTES // largest)
+        self._bytes = 0  # A string's length is not known from the layout.
 
-    def use(self, digest: bytes, value: Any) -> None:
-        self.pop(digest, None)
-        self[digest] = value
+    def use(self, digest: bytes, new: tuple[bytes, Codec] | None) -> tuple[bytes, Codec]:
+        if new:
+            self._bytes += len(new[0]) - len(self.pop(digest, [b""])[0])
+        self[digest] = frame = new or self.pop(digest)
+        return frame
 
     def trim(self) -> None:
-        for digest in list(itertools.islice(self, max(len(self) - self._room, 0))):
-            del self[digest]
+        for digest in list(self)[: max(len(self) - self._fewest, 0)]:
+            if len(self) <= self._most and self._bytes <= _RECENT_BYTES:
+                break
+            self._bytes -= len(self.pop(digest)[0])
 
 
 class ChunkEncoder:
@@ -55,7 +60,7 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self._stage = Stage(layout, 1, ColourJudge(layout, 1), options.longest_string)
         self._encoder = encoder_for(layout, options.codecs)
         self._compressor = zstandard.ZstdCompressor(level=1)
         self._sent = _Recent(layout)
@@ -75,11 +80,13 @@ class ChunkEncoder:
         stage = self._stage
         frames = stage.fill(leaves)
         stage.priorities[0] = priority
-        for digest, frame in zip(frames.names, frames.staged):
+        for number, (digest, frame) in enumerate(zip(frames.names, frames.staged)):
             if digest not in self._new and digest not in self._sent:
-                _, length, codec = self._encoder.encode(frame)
-                payload = bytes(frame.data if codec is UNCOMPRESSED else frame.payload[:length])
-                self._new[digest] = payload, codec
+                address, length, _ = frames.ready.item(number)
+                codec: Codec = UNCOMPRESSED
+                if not length:
+                    address, length, codec = self._encoder.encode(frame)
+                self._new[digest] = ctypes.string_at(address, length), codec
                 self._bytes += length
         self._steps.append((stage.rows.tobytes(), frames.names))
         self._bytes += stage.rows.nbytes
@@ -102,7 +109,7 @@ class ChunkEncoder:
         squeezed = self._compressor.compress(b"".join([manifest, rows.data, *tables]))
         header = _HEADER.pack(len(rows), len(numbers), len(manifest), len(squeezed))
         for digest in numbers:
-            self._sent.use(digest, None)
+            self._sent.use(digest, self._new.get(digest))
         self._sent.trim()
         self._steps, self._new, self._bytes = [], {}, 0
         return b"".join([header, squeezed, *numbers, *parts[-1].chunks])
@@ -139,8 +146,8 @@ class ChunkDecoder:
         self._held = {id: self._held[id] for id in open_books}
         frames, read, names = [], io.BytesIO(new.owners).read, digests.view("V16")[:, 0].tolist()
         for digest, (_, length, codec) in zip(names, new.sources.tolist()):
-            frames.append((read(length), new.codecs[codec]) if length else self._received[digest])
-            self._received.use(digest, frames[-1])
+            arrived = (read(length), new.codecs[codec]) if length else None
+            frames.append(self._received.use(digest, arrived))
         self._received.trim()
         return self._checked(EncodedSteps(rows, digests, Payloads.of(frames)))
 

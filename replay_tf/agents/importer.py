@@ -120,6 +120,8 @@ def _stack_reader(
 def _check_leaf(leaf: Leaf, shape: tuple, dtype: np.dtype, exact: bool = True) -> None:
     # The hashed buffer keeps frames in whatever dtype they came, not in its spec's.
     fits = dtype == leaf.spec.dtype or not exact and np.can_cast(dtype, leaf.spec.dtype)
+    if leaf.spec.is_string:
+        fits = dtype.kind in "OSU"
     if shape != leaf.spec.shape or not fits:
         raise _misfit(
             f"{named(leaf.path)} is {dtype}{list(shape)} in it, but {leaf.spec} in the buffer"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.arrays import numeric_spec
 
 
 class _Recorded:
@@ -51,6 +51,6 @@ def read_frames(data: bytes) -> dict[int, np.ndarray]:
 
 def _array(recorded: _Recorded) -> np.ndarray:
     _, shape, dtype, is_fortran, data = recorded.state
-    spec = ArraySpec(shape, str(dtype.arguments[0]))
+    spec = numeric_spec(shape, str(dtype.arguments[0]))
     array = np.frombuffer(data, spec.dtype.newbyteorder(dtype.state[1]))
     return array.reshape(spec.shape, order="F" if is_fortran else "C")

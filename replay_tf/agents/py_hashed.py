@@ -17,11 +17,13 @@ from replay_tf.core.errors import NotEnoughDataError, logger
 from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.slabs import Allocate
+from replay_tf.core.spec.arrays import blank
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
 _adds = LenientAdds(broadcasts=True)
+_decoded = np.frompyfunc(lambda data: data.decode(errors="surrogateescape"), 1, 1)
 
 
 class _Sampler:
@@ -52,7 +54,7 @@ class _Sampler:
             self._has_warned = True
             logger.warning("The replay buffer is empty: giving zeros, marked as LAST steps.")
         return [
-            np.full(shape, LAST if leaf.path.endswith("step_type") else 0, dtype)
+            np.full(shape, LAST, dtype) if leaf.path.endswith("step_type") else blank(shape, dtype)
             for leaf, (shape, dtype) in zip(core.layout.leaves, request.outputs())
         ]
 
@@ -66,6 +68,8 @@ class PyHashedReplayBuffer(DropIn):
     Every `log_interval` steps it logs how many distinct frames it holds. The keyword arguments are
     those of `ReplayBuffer`.
     """
+
+    _text_leaves: tuple[int, ...] = ()  # An older pickle has none.
 
     def __init__(
         self,
@@ -82,6 +86,9 @@ class PyHashedReplayBuffer(DropIn):
         super().__init__(Options(data_spec, capacity, **given))
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
         self._sample = _Sampler()
+        specs = self._core.layout.nest.flatten(data_spec)
+        kinds = (getattr(spec.dtype, "kind", None) for spec in specs)
+        self._text_leaves = tuple(number for number, kind in enumerate(kinds) if kind == "U")
 
     @unconverted
     def as_dataset(
@@ -123,6 +130,12 @@ class PyHashedReplayBuffer(DropIn):
             return items
         return items.batch(tf.cast(batch, tf.int64))
 
+    def _as_given(self, leaves: list[np.ndarray]) -> list[np.ndarray]:
+        """A leaf whose spec is NumPy's Unicode comes as `str`, as from the original."""
+        for number in self._text_leaves:
+            leaves[number] = _decoded(leaves[number], out=np.empty(leaves[number].shape, object))
+        return leaves
+
     def _global_seed(self) -> int:
         return int(np.random.randint(1 << 62, dtype=np.int64))
 
@@ -147,7 +160,7 @@ class PyHashedReplayBuffer(DropIn):
             draw = functools.partial(self._sample, request=request)
             leaves = call_op(self._core, draw, sizes, request.outputs(), "sample")
         else:
-            leaves = self._sample(self._core, *sizes, request=request)
+            leaves = self._as_given(self._sample(self._core, *sizes, request=request))
         if time_stacked or num_steps is None:
             return request.nest.pack(leaves)
         return [request.nest.pack(step) for step in request.unstacked(leaves)]
@@ -156,7 +169,7 @@ class PyHashedReplayBuffer(DropIn):
     def _gather_all(self) -> Any:
         if needs_op():
             return self._gather_all_op()
-        return self._core.layout.nest.pack(self._core.gather_all())
+        return self._core.layout.nest.pack(self._as_given(self._core.gather_all()))
 
     @unconverted
     def _num_frames(self) -> Any:

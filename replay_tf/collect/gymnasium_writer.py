@@ -10,7 +10,7 @@ from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.interfaces import sink_of
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
-from replay_tf.core.spec.arrays import ArraySpec, spec_of
+from replay_tf.core.spec.arrays import ArraySpec, blank, spec_of
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
 
@@ -18,7 +18,7 @@ from replay_tf.core.spec.trajectories import Trajectory
 def gymnasium_spec(
     observation_space: Any, action_space: Any, preprocess_observation: Preprocessor | None = None
 ) -> Trajectory:
-    """The data spec for the Gymnasium writers, from Box, Discrete, Multi*, Dict or Tuple."""
+    """The data spec for the Gymnasium writers, from Box, Discrete, Multi*, Text, Dict, Tuple."""
     observation = _member_of(observation_space)
     if preprocess_observation is not None:
         observation = preprocess_observation(observation)
@@ -110,7 +110,7 @@ class GymnasiumWriter:
     def _for_acting(self, leaves: list[np.ndarray]) -> Any:
         if depth := self._format.history:
             if self._step_type == FIRST:
-                self._stacks = [np.zeros((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
+                self._stacks = [blank((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
             leaves = self._stacks = list(map(next_stack, self._stacks, leaves))
         return self._format.observed.pack(leaf.copy() for leaf in leaves)
 
@@ -136,6 +136,8 @@ def _member_of(space: Any) -> Any:
         return {key: _member_of(part) for key, part in parts.items()}
     if isinstance(parts, tuple) and type(space).__name__ != "OneOf":
         return tuple(map(_member_of, parts))
+    if hasattr(space, "character_list"):  # Text.
+        return "".join(space.character_list[:1]) * space.min_length
     if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
         raise InvalidArgumentError(f"the space {space!r} has no fixed shape and dtype")
     spec = ArraySpec(space.shape, space.dtype)

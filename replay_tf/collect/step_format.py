@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, logger
-from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.arrays import blank, conformed
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.trajectories import Trajectory
 
@@ -33,7 +33,7 @@ class StepFormat:
 
     def zeros(self, field: str) -> list[np.ndarray]:
         specs = (leaf.spec for leaf in self._leaves[field])
-        return [np.zeros((self.count, *spec.shape), spec.dtype) for spec in specs]
+        return [blank((self.count, *spec.shape), spec.dtype) for spec in specs]
 
     def flat(self, field: str, value: Any) -> list:
         """Left for the add to check."""
@@ -44,7 +44,7 @@ class StepFormat:
         count, arrays = count or self.count, self.flat(field, value)
         for number, (leaf, one) in enumerate(zip(self._leaves[field], arrays)):
             shape = (count, *leaf.spec.shape)
-            if not (
+            if leaf.spec.is_string or not (
                 type(one) is np.ndarray and one.dtype is leaf.spec.dtype and one.shape == shape
             ):
                 one = conformed(leaf.path, leaf.spec, one, count, leaf.is_image)

@@ -12,6 +12,7 @@ from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
+from replay_tf.core.spec.arrays import blank
 
 # The values of Gymnasium's `AutoresetMode`. Version 1.0 lacks it, and has only the first.
 NEXT_STEP, SAME_STEP, DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
@@ -53,7 +54,7 @@ class VectorWriter:
         self._types = np.full(count, LAST)
         self._has_begun, self._uneventful = False, self._outcome(MID, 1)
         depth = self._format.history
-        self._stacks = [np.zeros((*one.shape, depth or 0), one.dtype) for one in self._waiting]
+        self._stacks = [blank((*one.shape, depth or 0), one.dtype) for one in self._waiting]
 
     def reset(self, observations: Any, *, mask: Any = None) -> Any:
         """Starts episodes, and ends those under way as truncated.
@@ -69,10 +70,7 @@ class VectorWriter:
         elif (
             self._mode == DISABLED
             and not is_live.all()
-            and all(
-                old[is_live].tobytes() == new[is_live].tobytes()
-                for old, new in zip(self._waiting, observed)
-            )
+            and all(_same(old[is_live], new[is_live]) for old, new in zip(self._waiting, observed))
         ):
             mask = ~is_live
         else:
@@ -82,7 +80,7 @@ class VectorWriter:
         for waiting, stack, new in zip(self._waiting, self._stacks, observed):
             waiting[mask] = new[mask]
             if self._format.history:
-                stack[mask] = next_stack(np.zeros_like(stack[mask]), new[mask])
+                stack[mask] = next_stack(blank(stack[mask].shape, stack.dtype), new[mask])
         acting = self._stacks if self._format.history else self._waiting
         return self._format.observed.pack(leaf.copy() for leaf in acting)
 
@@ -134,7 +132,7 @@ class VectorWriter:
             waiting[...] = new
         if form.history:
             for stack in self._stacks:
-                stack[following == FIRST] = 0
+                stack[following == FIRST] = blank((), stack.dtype)
             self._stacks = list(map(next_stack, self._stacks, observed))
             observed = [stack.copy() for stack in self._stacks]
         if any_ended:
@@ -207,6 +205,11 @@ class VectorWriter:
             for array, leaf in zip(arrays, own):
                 array[number] = leaf[0]
         return arrays
+
+
+def _same(old: np.ndarray, new: np.ndarray) -> bool:
+    """By their bits, so that a NaN is its own equal."""
+    return np.array_equal(old, new) if old.dtype.hasobject else old.tobytes() == new.tobytes()
 
 
 def by_key(infos: Any) -> Mapping:

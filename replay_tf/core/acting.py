@@ -6,11 +6,11 @@ import numpy as np
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.kernels.rows import LAST, carry_history
-from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.arrays import blank, conformed
 
 
 def next_stack(earlier: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """Before an episode's first step, `earlier` is zeros."""
+    """Before an episode's first step, `earlier` is blank."""
     stack = np.empty_like(earlier)
     carry_history(stack.T, earlier.T)
     stack[..., -1] = frame
@@ -31,7 +31,7 @@ def stack_observation(
     previous, stacks = dict(zip(layout.nest.paths(), arrays)), []
     for leaf, value in zip(layout.under("observation"), leaves):
         frame = conformed(leaf.path, leaf.spec, value, count, leaf.is_image)
-        earlier = np.zeros((count, *leaf.sampled_spec.shape), leaf.spec.dtype)
+        earlier = blank((count, *leaf.sampled_spec.shape), leaf.spec.dtype)
         earlier[is_continued] = previous[leaf.path]
         stacks.append(next_stack(earlier[0] if frame.shape == leaf.spec.shape else earlier, frame))
     return stacks

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from replay_tf.core import errors
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
-from replay_tf.core.kernels.keys import key_of
+from replay_tf.core.kernels.keys import key_after, key_of
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
 from replay_tf.core.limiter import Pace, Throttle
 from replay_tf.core.options import Options, require_prioritized
@@ -26,6 +26,7 @@ from replay_tf.core.store.changes import Changes, checked_values
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.episodes import StoredEpisode, stored_episodes
 from replay_tf.core.store.pages import PageAllocator
+from replay_tf.core.store.series import Series
 from replay_tf.core.store.staging import EncodedSteps, Stage
 from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.support import memory
@@ -54,11 +55,11 @@ class Buffer(StepSink, StoredSource):
         # is held briefly.
         self._write_lock, self._lock = new_lock(), new_lock()
         self._stages: dict[int, Stage] = {}
-        self.changes = Changes(self.layout)
+        self.changes = Changes(self.layout, options.longest_string)
         self._judge = ColourJudge(self.layout, options.num_streams)
         self._is_closed = False
         self._failure: BaseException | None = None
-        has_stacks = not all(leaf.is_one_colour_image for leaf in self.layout.frame_leaves)
+        has_stacks = not all(leaf.is_one_colour_image for leaf in self.layout.compressed)
         is_watched = has_stacks and not self.layout.history
         self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if is_watched else 0
 
@@ -89,6 +90,37 @@ class Buffer(StepSink, StoredSource):
             padded = chosen.take(np.arange(count), mode="clip")
             leaves = [leaf.take(padded, 0) for leaf in leaves]
         self._paced_add(leaves, chosen + first, count, None, waits)
+
+    def extend(self, leaves: list, stream: Any = None, priorities: Any = None) -> np.ndarray:
+        """Adds leaf[time] or leaf[stream, time] in turn, once all is checked. Gives keys alike."""
+        options, first = self.options, self.one_stream(stream)
+        count = options.num_streams if stream is None else 1
+        series = Series(self.layout, leaves, count, options.longest_string, options.max_bytes)
+        keys = np.empty((count, series.length), np.int64)
+        if priorities is not None:
+            require_prioritized(self.is_prioritized, "priorities=")
+            priorities = samplers.checked_priorities_like(priorities, series.shape)
+            priorities = priorities.reshape(keys.shape)
+        self._check_open()
+        start = 0
+        while start < series.length:
+            room, free, counted = series.times_from(start) * count, 0, 0
+            if self._throttle:
+                room, counted = self._throttle.admit_inserts(count, room, self.size)
+                free = room - counted
+            try:
+                times = 1 << (room // count).bit_length() - 1  # So a few stages serve every length.
+                now = slice(start, start + times)
+                given = None if priorities is None else priorities[:, now].reshape(-1)
+                portion, streams = series.portion(start, times), _range(first, count)
+                last = self._add(portion, streams, count * times, given, times)
+                counted -= max(count * times - free, 0)
+            finally:
+                if self._throttle:
+                    self._throttle.settle(unused_inserts=counted)
+            keys[:, now] = key_after(last[:, None], _range(1 - times, times), options.num_streams)
+            start += times
+        return keys.reshape(series.shape)
 
     def add_encoded(self, stream: int, steps: EncodedSteps) -> None:
         """In as many turns as the rate limiter calls for."""
@@ -228,6 +260,24 @@ class Buffer(StepSink, StoredSource):
         with self._lock:
             return list(stored_episodes(self._state.steps, self.layout))
 
+    def read_stretches(
+        self, stretches: Iterable[StoredEpisode]
+    ) -> Iterator[tuple[StoredEpisode, list[np.ndarray]]]:
+        """Each with its leaves as [time, ...], unless it has lost a step by its turn."""
+        plan, state, streams = self.plan(Step()), self._state, self.options.num_streams
+
+        def read(stretch: StoredEpisode) -> tuple[StoredEpisode, list[np.ndarray]] | None:
+            first, count = stretch.positions.start, plan.checked_size(len(stretch.positions))
+            keys = key_of(stretch.stream, _range(first, count), streams)
+            with self._lock:
+                oldest = state.steps.rows.cursors["oldest"][stretch.stream]
+                if state is not self._state or first < oldest:
+                    return None
+                selection = state.select(plan, keys, np.ones(count))
+            return stretch, plan.build(selection, samplers.Uniform())[: len(self.layout.leaves)]
+
+        return filter(None, map(read, stretches))
+
     def predecessors(self, streams: np.ndarray, step_types: np.ndarray) -> tuple[np.ndarray, list]:
         """Which such steps would continue an episode if added now, and the steps before those."""
         plan, keys = self.plan(Step()), np.empty(len(streams), np.int64)
@@ -265,9 +315,8 @@ class Buffer(StepSink, StoredSource):
             return
         with self._write_lock:
             change = self.changes.staged(arrays, len(flat))
-            if (frames := change.frames).staged:
-                store = self._state.store.frames
-                store.encode_missing(frames.staged, frames.digests, frames.sources)
+            if change.frames.staged:
+                self._state.store.frames.encode_missing(*change.frames.to_encode)
             with self._lock:
                 self._state.rewrite(flat, change)
         self.wake()
@@ -324,7 +373,6 @@ class Buffer(StepSink, StoredSource):
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         require_kind(manifest, SNAPSHOT_KIND)
-        self.options.check_fit(manifest)
         state = State(self.options, self._new_store(), self._state.random)
         finish_state = yield from state.read(manifest, body)
 
@@ -372,23 +420,26 @@ class Buffer(StepSink, StoredSource):
             self._throttle.settle(unused_inserts=counted)
         return keys
 
-    def _add(self, leaves: list, streams: np.ndarray, count: int, priorities: Any) -> np.ndarray:
-        """The leaves hold `count` steps. Any past those for `streams` are repeats, and left out."""
+    def _add(
+        self, leaves: list, streams: np.ndarray, count: int, priorities: Any, times: int = 1
+    ) -> np.ndarray:
+        """The leaves hold `count` steps: `times` for each of `streams`, and then only repeats."""
         with self._write_lock:
             if self._is_closed:
                 self._check_open()
             if count not in self._stages:
-                self._stages[count] = Stage(self.layout, count, self._judge)
+                longest = self.options.longest_string
+                self._stages[count] = Stage(self.layout, count, self._judge, longest)
             stage = self._stages[count]
             frames = stage.fill(leaves)
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
             if frames.staged:
-                store = self._state.store.frames
-                new = store.encode_missing(frames.staged, frames.digests, frames.sources)
+                new = self._state.store.frames.encode_missing(*frames.to_encode)
                 if self._steps_until_hint:
-                    self._watch_sharing(count, is_shared=new < len(frames.staged))
+                    self._watch_sharing(count, is_shared=new < frames.compressible)
+            rows = stage.rows if times == 1 else stage.rows.reshape(len(streams), times, -1)
             with self._lock:
-                return self._state.commit(streams, stage.rows, frames.digests, frames.sources)
+                return self._state.commit(streams, rows, frames.digests, frames.sources)
 
     def _with_tables(self, ask: Callable[..., _Result], plan: BatchPlan, *more: Any) -> _Result:
         """Calls `ask(state, plan, *more)` once the view's tables fit the budget."""
@@ -416,7 +467,7 @@ class Buffer(StepSink, StoredSource):
                 "No frame has repeated in %d steps, with frames=%r. If these leaves are stacks of "
                 "frames, name their stack axis with frames=.",
                 _STEPS_BEFORE_SHARING_HINT,
-                {leaf.path: leaf.storage for leaf in self.layout.frame_leaves},
+                {leaf.path: leaf.storage for leaf in self.layout.compressed},
             )
 
 

@@ -8,7 +8,7 @@ from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
-from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.layout import COLUMN, SHARED, Layout
 from replay_tf.core.spec.nests import named
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Manifest, misfit
@@ -44,7 +44,8 @@ class Options:
             )
         layout.check_add_size(streams)
         if budget is not None:
-            step_bytes = layout.sampled_bytes + 64 * layout.slots + 256
+            shared = sum(leaf.storage == SHARED for leaf in layout.leaves)
+            step_bytes = layout.sampled_bytes + 64 * (layout.slots - shared) + 256
             least = _SMALLEST_BUDGET + 4 * streams * step_bytes
             budget = limits.whole_number("max_bytes", budget, least, 1 << 62)
         if not isinstance(self.sampler, Uniform | Prioritized):
@@ -61,6 +62,13 @@ class Options:
     @property
     def stream_capacity(self) -> int:
         return self.capacity // self.num_streams
+
+    @property
+    def longest_string(self) -> int:
+        """So that one step of every stream fits an add, and a quarter of the budget."""
+        strings = sum(leaf.added_frames for leaf in self.layout.leaves if leaf.spec.is_string)
+        room = min(limits.MAX_ADD_BYTES, (self.max_bytes or 1 << 62) // 4)
+        return min(limits.MAX_STRING_BYTES, room // max(strings * self.num_streams, 1))
 
     @property
     def is_prioritized(self) -> bool:
@@ -117,14 +125,19 @@ class Options:
             None if limiter is None else RateLimiter(**limiter),
         )
 
-    def check_fit(self, manifest: Manifest) -> None:
-        """Raises unless steps that were saved with those options can be restored with these."""
+    def check_fit(self, manifest: Manifest) -> Layout:
+        """Raises unless steps that were saved with those options can be restored with these.
+
+        Returns the layout that they were saved in.
+        """
         stored = Layout.described(manifest["layout"])
         _check_specs(self.layout, stored)
         require_same("num_streams", self.num_streams, manifest["num_streams"])
         require_same("history", self.layout.history, stored.history)
         for mine, theirs in zip(self.layout.leaves, stored.leaves):
-            require_same(f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
+            if (mine.storage, theirs.storage) != (SHARED, COLUMN):
+                require_same(f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
+        return stored
 
 
 def require_prioritized(is_prioritized: bool, user: str) -> None:

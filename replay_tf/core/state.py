@@ -20,6 +20,7 @@ from replay_tf.core.stats import Stats
 from replay_tf.core.store.changes import StagedChange
 from replay_tf.core.store.frame_index import total
 from replay_tf.core.store.step_store import StepStore
+from replay_tf.core.store.upgrades import Upgrade
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, count_in
 
@@ -183,19 +184,23 @@ class State:
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """Fills a new state with what `capture` gave."""
+        saved, ours = self._options.check_fit(manifest), self._options.layout
+        upgrade = Upgrade(saved, ours) if saved.slots < ours.slots else None
         self.counters = {name: count_in(manifest, name) for name in _COUNTERS}
         self.random = samplers.restored_random(manifest["random"])
-        yield from self.steps.read_positions(manifest, body)
+        yield from self.steps.read_positions(manifest, body, saved.row_bytes)
         yield from self.distribution.read(manifest, body)
-        yield from self.steps.read_rows()
+        yield from self.steps.read_rows(saved.row_bytes, upgrade.converted if upgrade else None)
         count = 0 if manifest["sampler"] is None else len(self.steps)
         yield (priorities := body.array((count,), np.float64, "priorities"))
         yield from self.store.frames.read(manifest["store"], body)
-        return lambda: self._fit(manifest, priorities)
+        return lambda: self._fit(manifest, priorities, upgrade)
 
-    def _fit(self, manifest: Manifest, priorities: np.ndarray) -> None:
+    def _fit(self, manifest: Manifest, priorities: np.ndarray, upgrade: Upgrade | None) -> None:
         """Checks what was read, and fits it to this buffer's sampler, capacity and budget."""
         self.store.verify()
+        if upgrade:
+            upgrade.finish(self.store)
         saved_steps, had_priorities = len(self.steps), manifest["sampler"] is not None
         if self._options.is_prioritized:
             top = manifest["top_priority"]

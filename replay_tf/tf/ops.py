@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
-from replay_tf.core.spec.arrays import conformed
+from replay_tf.core.spec.arrays import as_values, blank, cast_to, conformed
 from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.store.series import outer_shape
 from replay_tf.tf.thread_states import keep_thread_state
 
 _Function = TypeVar("_Function", bound=Callable)
@@ -136,13 +137,39 @@ def add_op(
             value = conform(leaf, value, count).copy()
         inputs.append(tf.convert_to_tensor(value))
         if inputs[-1].shape.is_fully_defined():
-            conform(leaf, np.broadcast_to(np.zeros((), leaf.spec.dtype), inputs[-1].shape), count)
+            conform(leaf, np.broadcast_to(blank((), leaf.spec.dtype), inputs[-1].shape), count)
     options = {"stream": stream, "priorities": priorities}
-    names = [name for name, value in options.items() if value is not None]
-    leaf_count, add_to = len(leaves), add or type(core).add
+    return _keys_op(core, add or type(core).add, inputs, options, (count,), "add_batch")
+
+
+def extend_op(core: Buffer, leaves: list, stream: Any, priorities: Any) -> tf.Tensor:
+    """As `add_op`, for `Buffer.extend`."""
+    inputs = [as_tensor(leaf, value) for leaf, value in zip(core.layout.leaves, leaves)]
+    shape: Any = inputs[0].shape[: -len(core.layout.leaves[0].spec.shape) or None]
+    if all(tensor.shape.is_fully_defined() for tensor in inputs):
+        count = core.options.num_streams if stream is None else 1
+        shape = outer_shape(core.layout, [tuple(tensor.shape) for tensor in inputs], count)
+    options = {"stream": stream, "priorities": priorities}
+    return _keys_op(core, Buffer.extend, inputs, options, shape, "extend")
+
+
+def as_tensor(leaf: Leaf, value: Any) -> tf.Tensor:
+    """No float64 is rounded on the way, and no string shortened."""
+    if not any(map(tf.is_tensor, tf.nest.flatten(value))):
+        value = as_values(leaf.path, leaf.spec, value)
+        value = (
+            cast_to(leaf.path, leaf.spec, value, False) if leaf.spec.is_string else value
+        ).copy()
+    return tf.convert_to_tensor(value)
+
+
+def _keys_op(
+    core: Buffer, add: Callable, leaves: list, options: dict[str, Any], shape: Any, name: str
+) -> tf.Tensor:
+    given, count = {key: value for key, value in options.items() if value is not None}, len(leaves)
+    names = list(given)
 
     def run(owner: Buffer, *arrays: Any) -> list:
-        return [add_to(owner, list(arrays[:leaf_count]), **dict(zip(names, arrays[leaf_count:])))]
+        return [add(owner, list(arrays[:count]), **dict(zip(names, arrays[count:])))]
 
-    inputs += [options[name] for name in names]
-    return call_op(core, run, inputs, [((count,), tf.int64)], "add_batch")[0]
+    return call_op(core, run, [*leaves, *given.values()], [(shape, tf.int64)], name)[0]

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from replay_tf.core.snapshots.stream import Snapshot
 from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 from replay_tf.tf.checkpoints import refuse_tracing
-from replay_tf.tf.ops import add_op, call_op, effect_op, needs_op, unconverted
+from replay_tf.tf.ops import add_op, call_op, effect_op, extend_op, needs_op, unconverted
 
 
 class ReplayBuffer(BaseReplayBuffer):
@@ -32,8 +33,8 @@ class ReplayBuffer(BaseReplayBuffer):
         sampler: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: "auto", "none", "zstd", "snappy", or an object with `compress` and `decompress`.
         frames: how leaves are split into frames, where inference is not wanted: a stack axis, a
-            pair (axis, channels) for images of several channels, "whole" or "column"; for every
-            image leaf, or in a dict by path ("observation/pixels").
+            pair (axis, channels) for images of several channels, "whole", "shared" or "column";
+            for every image leaf, or in a dict by path ("observation/pixels").
         history: with k, steps hold single frames and samples hold stacks of the last k.
         max_bytes: a memory budget, met by evicting the oldest steps.
         rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.
@@ -71,6 +72,29 @@ class ReplayBuffer(BaseReplayBuffer):
         if needs_op(leaves):
             return add_op(core, leaves, stream, priorities)
         return core.add(leaves, stream, priorities)
+
+    @unconverted
+    def extend(self, steps: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
+        """Does what so many calls of `add_batch` would, and returns their keys.
+
+        Leaves are `[num_streams, T, ...]`, or `[T, ...]` for one stream. The keys have those outer
+        axes, as do `priorities` unless they are one number. Refused steps change nothing.
+        """
+        core = self._core
+        leaves = core.layout.nest.flatten(steps)
+        if needs_op(leaves):
+            return extend_op(core, leaves, stream, priorities)
+        return core.extend(leaves, stream, priorities)
+
+    def episodes(self) -> Iterator[Any]:
+        """The episodes that are finished now, as `[T, ...]` NumPy: stream by stream, oldest first.
+
+        Each is read in its turn, and passed over if it has lost a step by then.
+        """
+        core = self._core
+        core.layout.require("episodes", "step_type")
+        finished = [episode for episode in core.stored_episodes() if episode.is_finished]
+        return (core.layout.nest.pack(leaves) for _, leaves in core.read_stretches(finished))
 
     @unconverted
     def cut(self, stream: int | None = None) -> Any:
@@ -115,22 +139,22 @@ class ReplayBuffer(BaseReplayBuffer):
         return self._core.prefill()
 
     @unconverted
-    def save(self, path: PathLike, *, progress: bool = False) -> None:
-        """Writes a snapshot to one file, atomically, while other threads go on."""
+    def save(self, path: PathLike | BinaryIO, *, progress: bool = False) -> None:
+        """Writes a snapshot while other threads go on: atomically to a path, or to an open file."""
         refuse_tracing()
         files.write(Snapshot(*self._core.capture()), path, progress)
 
     @classmethod
     def load(
         cls,
-        path: PathLike,
+        path: PathLike | BinaryIO,
         *,
         data_spec: Any = None,
         codec: Any = None,
         sampler: Sampler | None = None,
         progress: bool = False,
     ) -> "ReplayBuffer":
-        """Reads what `save` wrote.
+        """Reads what `save` wrote, from a path or from where an open file stands.
 
         Pass `data_spec` to get your own classes back. Your own codec, or a sampler whose beta is a
         schedule, must be passed again.

@@ -7,10 +7,9 @@ import tensorflow as tf
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.mixture import MixedSource
-from replay_tf.core.spec.arrays import as_numbers
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.store.changes import check_shape
-from replay_tf.tf.ops import effect_op, needs_op
+from replay_tf.tf.ops import as_tensor, effect_op, needs_op
 
 
 def update_steps(
@@ -22,9 +21,7 @@ def update_steps(
         return None
     keys, leaves, tensors = tf.convert_to_tensor(keys), list(values), []
     for leaf, value in values.items():
-        if not any(map(tf.is_tensor, tf.nest.flatten(value))):
-            value = as_numbers(leaf.path, leaf.spec, value).copy()  # No float64 is rounded.
-        tensors.append(tensor := tf.convert_to_tensor(value))
+        tensors.append(tensor := as_tensor(leaf, value))
         if keys.shape.is_fully_defined() and tensor.shape.is_fully_defined():
             check_shape(leaf, tuple(tensor.shape), tuple(keys.shape))
 

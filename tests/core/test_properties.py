@@ -33,6 +33,7 @@ from tests.helpers import (
     snapshot_of,
     stacked,
     step,
+    strings,
     trajectory_spec,
 )
 from tests.oracle import Oracle
@@ -53,9 +54,20 @@ def random_spec(random, depth=0):
     return [{"b": one, "a": other}, (one, other), [one], Pair(one, one)][random.integers(4)]
 
 
+def with_shared_leaves(random, spec):
+    words = ArraySpec([(), (), (3,), (2, 2), (0,)][random.integers(5)], bytes)
+    return {"a": words, "b": spec, "c": ArraySpec((300,), np.float32), "d": ArraySpec((), str)}
+
+
 def random_value(random, spec, t):
     """Mostly a sliding stack along the shorter end axis, sometimes noise or zeros."""
     luck = random.random()
+    if spec.is_string:
+        # One is the very bytes of a frame that may be stored beside it, compressed.
+        known = [b"", b"\0", b"\0\0", b"go\0", b"\xff", frame(t, (19, 21)).tobytes(), b"%d" % t]
+        return strings(known)[random.integers(len(known), size=spec.shape), ...]
+    if spec.shape == (300,) and luck < 0.7:
+        return np.full(spec.shape, t // 9, spec.dtype)
     if luck < 0.1:
         return np.zeros(spec.shape, spec.dtype)
     if luck < 0.2 or len(spec.shape) < 3:
@@ -106,10 +118,31 @@ def update(buffer, oracle, random, keys, steps):
         oracle.update(key, **{field: getattr(one, field) for field in fields})
 
 
+def extend(buffer, oracle, random, new_step):
+    """Of every stream, or of one."""
+    stream = int(random.integers(buffer.num_streams)) if random.random() < 0.5 else None
+    streams = range(buffer.num_streams) if stream is None else [stream]
+    steps = [
+        [new_step(t) for t in range(length)] for length in [random.integers(1, 12)] * len(streams)
+    ]
+    priorities = np.full((len(streams), len(steps[0])), None)
+    given = {"steps": stacked([*map(stacked, steps)])}
+    if buffer._core.is_prioritized and random.random() < 0.5:
+        given["priorities"] = priorities = random.random(priorities.shape) * 3
+    keys = np.array(
+        [[*map(oracle.add, [at] * 99, *pair)] for at, *pair in zip(streams, steps, priorities)]
+    )
+    if len(streams) == 1 and random.random() < 0.7:
+        given, keys = mapped(lambda leaf: leaf[0], given), keys[0]
+    assert_same(buffer.extend(**given, stream=stream), keys)
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     random = np.random.default_rng(seed)
     observation = random_spec(random)
+    if seed % 3 == 0:
+        observation = with_shared_leaves(random, observation)
     streams, length = int(random.integers(1, 4)), int(random.choice([1, 2, 3, 7, 20, 70]))
     history = [None, None, 1, 4][random.integers(4)]
     alpha = [None, 0.5, 1.0][random.integers(3)]
@@ -131,7 +164,9 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     views += [Sequence(2, stride=3), Sequence(2, burn_in=4)]
     for t in range(160):
         luck, stream = random.random(), int(random.integers(streams))
-        if luck < 0.6:
+        if luck < 0.04:
+            extend(buffer, oracle, random, lambda at: random_step(random, observation, at, *widths))
+        elif luck < 0.6:
             steps = [random_step(random, observation, t, *widths) for _ in range(streams)]
             keys = buffer.add_batch(stacked(steps))
             assert keys.tolist() == [oracle.add(*pair) for pair in enumerate(steps)]
@@ -164,6 +199,9 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
         check(buffer)
     for view in views:
         compare(buffer, oracle, view, alpha)
+    padded = oracle.items(Episode(length)).values()
+    for got, (steps, mask) in zip(buffer.episodes(), padded, strict=True):
+        assert_same(got, mapped(lambda leaf: leaf[mask], steps))  # noqa: B023
 
 
 class Budgeted:

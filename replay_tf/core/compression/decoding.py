@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.stacks import RAW, TARGET, target_of
+from replay_tf.core.kernels.stacks import RAW, STRING, TARGET, target_of
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 from replay_tf.core.support.cores import helpers
@@ -26,12 +26,12 @@ class Rebuilder:
 
     def __init__(self, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int) -> None:
         """Each of `targets` is the arguments of `target_of`, but for the first."""
-        self._sizes = slot_sizes
+        self._sizes, self._places = slot_sizes, np.count_nonzero(slot_sizes != STRING)
         self._targets = functools.cache(
             lambda is_streamed: np.array([target_of(is_streamed, *one) for one in targets], TARGET)
         )
         self._targets(False)
-        self._scratch_bytes = len(slot_sizes) * memory.padded(largest_frame + SLACK)
+        self._scratch_bytes = self._places * memory.padded(largest_frame + SLACK)
         self._idle: list[tuple[np.ndarray, ...]] = []
 
     def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: np.ndarray) -> None:
@@ -52,7 +52,7 @@ class Rebuilder:
         try:
             scratch = self._idle.pop()
         except IndexError:
-            size, slots = self._scratch_bytes, len(self._sizes)
+            size, slots = self._scratch_bytes, self._places
             space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
             scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
         is_built = stacks.rebuild(*arguments, spins, *scratch)

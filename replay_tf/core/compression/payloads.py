@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.compression import strings
 from replay_tf.core.compression.codec import UNCOMPRESSED, Codec
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.index import CODEC
 from replay_tf.core.kernels.jit import kernel
-from replay_tf.core.kernels.stacks import DECODERS, RAW, SOURCE
+from replay_tf.core.kernels.stacks import DECODERS, RAW, SOURCE, STRING
 from replay_tf.core.kernels.vectors import SLACK, address_of
 
 
@@ -54,6 +55,8 @@ class Payloads(NamedTuple):
 
     def is_sound(self, size: int) -> bool:
         """For one of the `groups`: whether it is safe to decode."""
+        if size == STRING:
+            return strings.are_sound(self.sources)
         return self.codecs[self.sources["codec"][0]].is_sound(self.sources, size)
 
 

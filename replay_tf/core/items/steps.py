@@ -103,7 +103,7 @@ class SharedSteps:
         space, store = self._workspace(kind), self.frames
         staged = space.stage.fill(leaves)
         if staged.staged:
-            store.encode_missing(staged.staged, staged.digests, staged.sources)
+            store.encode_missing(*staged.to_encode)
         step = kind.number, space.row, staged.digests, staged.sources, *space.scratch
         if not chains.append(store.index[:], self._clock, source.cursor, ring, *step):
             store.reserve(space.scratch[1])

@@ -236,6 +236,19 @@ def find_missing(
 
 
 @kernel
+def take_ready(missing: np.ndarray, ready: np.ndarray, sources: np.ndarray) -> int:
+    """Gives missing frames the sources that are `ready`. Lists the rest first, and counts them."""
+    count = 0
+    for number in missing:
+        if ready[number].length:
+            sources[number] = ready[number]
+        else:
+            missing[count] = number
+            count += 1
+    return count
+
+
+@kernel
 def filled_bytes(pages: np.ndarray) -> int:
     """Quicker than NumPy, for what a buffer with a budget asks at every add."""
     total = 0

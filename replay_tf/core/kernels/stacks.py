@@ -21,6 +21,7 @@ from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes
 SOURCE = record(address="i8", length="i4", codec="i4")
 RAW = 0  # The number of the codec whose payload is the frame.
 JOINED = -3  # As a frame id, or a source's address: this slice is in the frame of the slot before.
+STRING = -1  # As a frame's size: it is a string, whose payload says how long it is.
 
 # Which frames of each sample go to one output array.
 TARGET = record(

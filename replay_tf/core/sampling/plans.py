@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.compression import strings
 from replay_tf.core.compression.decoding import Rebuilder
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.stacks import SOURCE
@@ -65,6 +66,7 @@ class BatchPlan:
         )
         self._columns: list[tuple] = []
         self._computed: list[tuple] = []
+        self._strings: list[tuple] = []
         self._stacks, targets = [], []
         for number, (output, spec) in enumerate(zip(outputs[: -len(_INFO)], self.specs)):
             leaf, time = output.leaf, output.time
@@ -73,13 +75,17 @@ class BatchPlan:
             elif leaf.is_column:
                 self._columns.append((number, leaf.field, (_ALL, _ALL if time is None else time)))
             else:
-                self._stacks.append((number, spec))
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
+                if leaf.spec.is_string:
+                    slots = slice(leaf.first_slot, leaf.first_slot + leaf.count)
+                    self._strings.append((number, (_ALL, _ALL if time is None else first, slots)))
+                    continue
+                self._stacks.append((number, spec))
                 frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
                 targets.append((first, rules.width if time is None else 1, *frames, leaf.channels))
         sizes = (leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
-        self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max(sizes, default=0))
+        self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max([0, *sizes]))
         self._latest_slab = self._slab_shape(0)
 
     def checked_size(self, batch_size: Any, least: int = 1) -> int:
@@ -103,6 +109,9 @@ class BatchPlan:
             arrays[number] = rows[field][times].copy()
         for number, compute in self._computed:
             arrays[number] = compute(selection)
+        for number, place in self._strings:
+            found = strings.read(selection.frames.sources[place])
+            arrays[number] = found.reshape(len(rows), *self.specs[number].shape)
         if self._stacks:
             if (shape := self._latest_slab).samples != len(rows):
                 shape = self._latest_slab = self._slab_shape(len(rows))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -151,6 +152,17 @@ def checked_priorities(priorities: Any, count: int) -> np.ndarray:
         raise InvalidArgumentError(
             f"priorities must be finite, not negative and at most {limits.MAX_PRIORITY:.1e}; "
             f"number {bad} is {array[bad]}"
+        )
+    return array
+
+
+def checked_priorities_like(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """For keys of this shape. With as many in another, [time, stream] would pass for it."""
+    array = checked_priorities(priorities, math.prod(shape))
+    given, wanted = ([size for size in one if size != 1] for one in (np.shape(priorities), shape))
+    if given not in ([], wanted):
+        raise InvalidArgumentError(
+            f"priorities must be one number, or have the shape {shape}; got {np.shape(priorities)}"
         )
     return array
 

@@ -1,48 +1,78 @@
-"""Snapshots as single files."""
+"""Snapshots as single files, or as a part of an open one."""
 
 import errno
+import io
+import itertools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
-from replay_tf.core.errors import SnapshotError
-from replay_tf.core.snapshots.stream import MAGIC, Loader, Snapshot
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, stated_size
 from replay_tf.core.support.file_system import Location, PathLike, locate
 from replay_tf.core.support.saving import Reader
 
 _READ_BYTES = 1 << 22
 
 
-def write(snapshot: Snapshot, path: PathLike, progress: bool) -> None:
-    """Replaces the file at `path` all at once, or not at all."""
+def write(snapshot: Snapshot, path: PathLike | BinaryIO, progress: bool) -> None:
+    """Replaces the file at a path all at once, or not at all. An open file stays open."""
 
     def counted_chunks() -> Iterator[memoryview]:
         for chunk in snapshot:
             yield chunk
             bar.update(len(chunk))
 
-    target = locate(path)
     with _bar("saving", snapshot.size, progress) as bar:
-        target.write(counted_chunks())
+        if isinstance(path, str | bytes | os.PathLike):
+            return locate(path).write(counted_chunks())
+        _check_binary(path, "write")
+        while pieces := snapshot.read(_READ_BYTES):
+            for piece in pieces:
+                bar.update(len(piece))
+                while piece:  # An unbuffered file may take only a part.
+                    piece = piece[path.write(piece) or len(piece) :]
 
 
-def read(path: PathLike, reader: Reader, progress: bool) -> Any:
+def read(path: PathLike | BinaryIO, reader: Reader, progress: bool) -> Any:
+    """Of an open file it reads no more than the snapshot."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        _check_binary(path, "read")
+        header = b"".join(_pieces(path, HEADER.size))
+        return _load(header, path, stated_size(header), reader, progress)
     source = locate(path)
     if not source.is_file():
         if source.exists():
             raise SnapshotError(f"{source} is not a file that `save` wrote")
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source.path)
     with source.opened() as (file, size):
-        loader = Loader(size, reader)
-        with _bar("loading", size, progress) as bar:
-            while data := file.read(_READ_BYTES):
-                loader.feed(data)
-                bar.update(len(data))
-            return loader.result()
+        return _load(b"", file, size, reader, progress)
 
 
 def is_snapshot(path: Location) -> bool:
     return path.is_file() and path.read_bytes(len(MAGIC)) == MAGIC
+
+
+def _load(start: bytes, file: BinaryIO, size: int, reader: Reader, progress: bool) -> Any:
+    loader = Loader(size, reader)
+    with _bar("loading", size, progress) as bar:
+        for data in itertools.chain([start], _pieces(file, size - len(start))):
+            loader.feed(data)
+            bar.update(len(data))
+        return loader.result()
+
+
+def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
+    while size > 0 and (data := file.read(min(size, _READ_BYTES))):
+        size -= len(data)
+        yield data
+
+
+def _check_binary(file: Any, verb: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, verb):
+        raise InvalidArgumentError(
+            f"expected a path, or a file that is open in binary mode; got {file!r:.200}"
+        )
 
 
 def _bar(verb: str, size: int, shown: bool) -> Any:

@@ -89,6 +89,13 @@ def loaded(read: Reader, *pieces: Any) -> Any:
     return loader.result()
 
 
+def stated_size(header: bytes) -> int:
+    """For a stream of unknown length. The loader refuses a header that is short, or is none."""
+    if len(header) < HEADER.size:
+        return len(header)
+    return max(HEADER.unpack(header)[3], HEADER.size + CHECKSUM_BYTES)
+
+
 def _checksummed(parts: list[Part]) -> Iterator[memoryview]:
     checksum = xxhash.xxh3_128()
     for part in parts:

@@ -12,19 +12,31 @@ from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.spec.nests import named
 from replay_tf.core.support import limits
 
-_BFLOAT16 = "bfloat16"
+_BFLOAT16, _STRING = "bfloat16", "string"
+_STRING_KINDS = "OSUT"
 
 
 @dataclasses.dataclass(frozen=True)
 class ArraySpec:
-    """The shape and dtype of one array, for programs that have no spec class of their own."""
+    """The shape and dtype of one array, for programs that have no spec class of their own.
+
+    Every dtype for strings becomes `object`, and its arrays hold `bytes`.
+    """
 
     shape: tuple[int, ...]
     dtype: Any
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", _known_shape(self.shape))
-        object.__setattr__(self, "dtype", _numeric_dtype(self.dtype))
+        object.__setattr__(self, "dtype", _known_dtype(self.dtype))
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.hasobject
+
+    @property
+    def dtype_name(self) -> str:
+        return _STRING if self.is_string else self.dtype.name
 
     @property
     def nbytes(self) -> int:
@@ -32,14 +44,14 @@ class ArraySpec:
 
     def describe(self) -> list:
         """The spec as JSON."""
-        return [list(self.shape), self.dtype.name]
+        return [list(self.shape), self.dtype_name]
 
     @classmethod
     def described(cls, description: list) -> "ArraySpec":
         return cls(tuple(description[0]), str(description[1]))
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+        return f"{self.dtype_name}{list(self.shape)}"
 
 
 def spec_of(path: str, leaf: Any) -> ArraySpec:
@@ -51,6 +63,18 @@ def spec_of(path: str, leaf: Any) -> ArraySpec:
         return ArraySpec(leaf.shape, leaf.dtype)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{where}: {error}") from None
+
+
+def numeric_spec(shape: Any, dtype: Any) -> ArraySpec:
+    """For arrays that are taken as their bytes."""
+    if (spec := ArraySpec(shape, dtype)).is_string:
+        raise InvalidArgumentError(f"a frame's dtype must be numeric or bool; got {dtype!r}")
+    return spec
+
+
+def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros, or empty strings."""
+    return np.full(shape, b"", object) if np.dtype(dtype).hasobject else np.zeros(shape, dtype)
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -69,17 +93,21 @@ def check_shape(path: str, spec: ArraySpec, shape: tuple[int, ...], count: int) 
 
 def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool) -> np.ndarray:
     """`value` as `count` arrays of the spec."""
-    array = as_numbers(path, spec, value)
+    array = as_values(path, spec, value)
     check_shape(path, spec, array.shape, count)
     return cast_to(path, spec, array, is_image)
 
 
-def as_numbers(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
+def as_values(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
     try:
-        array = as_array(value)
+        array = as_array(value, spec.is_string)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise InvalidStepError(f"{named(path)} must be an array of {spec}: {error}") from None
-    if array.dtype.kind not in "biufc" and not is_float(array.dtype):
+    if spec.is_string:
+        fits = array.dtype.kind in _STRING_KINDS or not array.size
+    else:
+        fits = array.dtype.kind in "biufc" or is_float(array.dtype)
+    if not fits:
         got = f"an array of {array.dtype}" if array.ndim else f"{value!r:.80}"
         raise InvalidStepError(f"{named(path)} must be an array of {spec}; got {got}")
     return array
@@ -87,6 +115,8 @@ def as_numbers(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
 
 def cast_to(path: str, spec: ArraySpec, array: np.ndarray, is_image: bool) -> np.ndarray:
     """Only a float's precision may be lost on the way to the spec's dtype."""
+    if spec.is_string:
+        return _as_strings(path, array)
     if array.dtype == spec.dtype:
         return array
     rounds = is_float(spec.dtype) or spec.dtype.kind == "c"
@@ -107,6 +137,14 @@ def cast_to(path: str, spec: ArraySpec, array: np.ndarray, is_image: bool) -> np
     return cast
 
 
+def check_lengths(path: str, length: int, longest: int = limits.MAX_STRING_BYTES) -> None:
+    if length > longest:
+        why = " for this buffer's streams and max_bytes" * (longest < limits.MAX_STRING_BYTES)
+        raise InvalidStepError(
+            f"{named(path)} has a string of {length:,} bytes; the limit{why} is {longest:,}"
+        )
+
+
 def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     """`value` in the shape of `count` arrays of the spec, if it can mean only that. Else as it is.
 
@@ -115,7 +153,7 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     """
     batched = (count, *spec.shape)
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
-        array = as_array(value)
+        array = as_array(value, spec.is_string)
         if array.squeeze().shape == tuple(size for size in batched if size != 1):
             return array.reshape(batched)
         if array.shape == spec.shape == ():
@@ -125,10 +163,45 @@ def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     return value
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: Any, of_strings: bool = False) -> np.ndarray:
     # NumPy cannot convert a bfloat16 tensor of rank 0 itself.
     is_scalar_tensor = hasattr(value, "numpy") and getattr(value, "ndim", None) == 0
-    return np.asarray(value.numpy() if is_scalar_tensor else value)
+    value = value.numpy() if is_scalar_tensor else value
+    if of_strings and not isinstance(value, np.ndarray):
+        # As objects: NumPy's own strings would drop trailing zeros.
+        return np.asarray(_plain(value), object)
+    return np.asarray(value)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy would take a buffer for its numbers, and a tensor in a list for one of its strings."""
+    if isinstance(value, list | tuple):
+        return value if {bytes, str}.issuperset(map(type, value)) else [*map(_plain, value)]
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
+def _as_strings(path: str, array: np.ndarray) -> np.ndarray:
+    strings = array.ravel().tolist()
+    if not (array.dtype.hasobject and {bytes}.issuperset(map(type, strings))):
+        strings = [_as_bytes(path, one) for one in strings]
+        array = np.fromiter(strings, object, len(strings)).reshape(array.shape)
+    check_lengths(path, max(map(len, strings), default=0))
+    return array
+
+
+def _as_bytes(path: str, value: Any) -> bytes:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(memoryview(value))  # NumPy's own subclass would drop trailing zeros.
+    if not isinstance(value, str):
+        raise InvalidStepError(f"{named(path)} must hold bytes or str; got {value!r:.80}")
+    try:
+        return value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidStepError(f"{named(path)} has text that is not Unicode: {error}") from None
 
 
 def _known_shape(shape: Any) -> tuple[int, ...]:
@@ -146,16 +219,21 @@ def _known_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _numeric_dtype(dtype: Any) -> np.dtype:
+def _known_dtype(dtype: Any) -> np.dtype:
     if isinstance(dtype, str) and dtype == _BFLOAT16:
         import ml_dtypes  # Comes with TensorFlow.
 
         dtype = ml_dtypes.bfloat16
     try:
-        plain = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+        given = getattr(dtype, "as_numpy_dtype", dtype)
+        plain = np.dtype(object if isinstance(given, str) and given == _STRING else given)
     except (TypeError, ValueError, KeyError, SyntaxError):
-        plain = np.dtype(object)
+        given, plain = None, np.dtype(np.void)
+    # To NumPy, any class that it does not know means `object`.
+    is_other_class = isinstance(given, type) and given not in (object, np.object_)
+    if plain.kind in _STRING_KINDS and not (plain.kind == "O" and is_other_class):
+        return np.dtype(object)
     is_number = (plain.kind in "biu" or is_float(plain)) and plain.itemsize <= 8
     if dtype is None or not (is_number or plain.kind == "c" and plain.itemsize <= 16):
-        raise InvalidArgumentError(f"a dtype must be numeric or bool; got {dtype!r}")
+        raise InvalidArgumentError(f"a dtype must be numeric, bool or a string; got {dtype!r}")
     return plain if plain.isnative else plain.newbyteorder()

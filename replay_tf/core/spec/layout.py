@@ -11,30 +11,33 @@ from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.kernels import numbers
 from replay_tf.core.kernels.rewriting import MOVE
 from replay_tf.core.kernels.rows import IDS_OFFSET, SLOT_RANGE
+from replay_tf.core.kernels.stacks import STRING
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
 from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.support import limits
 
-WHOLE, COLUMN = "whole", "column"
+WHOLE, COLUMN, SHARED, STRINGS = "whole", "column", "shared", "strings"
 PRIORITY_BYTES = 8
 COLOURS = 3
 
 _SMALLEST_IMAGE, _SMALLEST_FLAT_IMAGE = 512, 4096
 _SMALLEST_FRAME = 128  # Below this a frame's index entry outweighs what sharing saves.
 _DEEPEST_INFERRED_STACK = 32
+_WIDEST_INFERRED_COLUMN = 1024  # Past this, a vector that never repeats pays under 6% to be shared.
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """One leaf. Unless it is a column, it is sampled as `count` slices of `frame_bytes`.
 
-    Each slice has a slot, and is a frame, unless a step's slices are joined into images.
+    Each slice has a slot, and is a frame, unless a step's slices are joined into images. A shared
+    vector, and each of a leaf's strings, is a frame that is never compressed.
     """
 
     path: str
     spec: ArraySpec
-    storage: int | str  # A stack axis, WHOLE or COLUMN.
+    storage: int | str  # A stack axis, WHOLE, COLUMN, SHARED or STRINGS.
     channels: int  # How many slices make one image.
     is_judged: bool  # Each step's content decides whether they are joined. Otherwise they are.
     history: int | None  # How many frames of the past make up the sampled leaf.
@@ -48,11 +51,15 @@ class Leaf:
     @property
     def holds_numbers(self) -> bool:
         """That kernels can read."""
-        return self.is_column and self.spec.dtype.kind != "c"
+        return self.is_column and self.spec.dtype.kind not in "cO"
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.storage not in (COLUMN, SHARED, STRINGS)
 
     @property
     def is_image(self) -> bool:
-        return not self.is_column and len(self.spec.shape) > 1
+        return self.is_compressed and len(self.spec.shape) > 1
 
     @property
     def is_one_colour_image(self) -> bool:
@@ -62,15 +69,21 @@ class Leaf:
     def added_frames(self) -> int:
         if isinstance(self.storage, int):
             return self.spec.shape[self.storage]
-        return int(self.storage == WHOLE)
+        return math.prod(self.spec.shape) if self.storage == STRINGS else int(not self.is_column)
 
     @property
     def count(self) -> int:
-        return self.added_frames and (self.history or self.added_frames)
+        return self.added_frames * (self.history or 1)
+
+    @property
+    def added_slots(self) -> range:
+        """Those that a step brings frames for. History fills the others."""
+        depth = self.history or 1
+        return range(self.first_slot + depth - 1, self.first_slot + self.count, depth)
 
     @property
     def frame_bytes(self) -> int:
-        return self.spec.nbytes // self.added_frames
+        return STRING if self.storage == STRINGS else self.spec.nbytes // self.added_frames
 
     @property
     def piece_bytes(self) -> int:
@@ -83,7 +96,7 @@ class Leaf:
     @property
     def most_channels(self) -> int:
         """That a stored step may have joined: it may come from a buffer with another `frames=`."""
-        fitting = limits.MAX_FRAME_BYTES // self.frame_bytes
+        fitting = max(limits.MAX_FRAME_BYTES // self.frame_bytes, 1)
         return min(self.added_frames, limits.MAX_CHANNELS, fitting)
 
     @property
@@ -125,23 +138,22 @@ class Layout:
         observed = self.nest.children.get("observation")
         with_history = set(observed.paths() if observed and self.history else ())
         choices = _choices(frames, paths)
+        summed = (self.nest.children.get(field) for field in ("reward", "discount"))
+        in_rows = {path for nest in summed if nest for path in nest.paths()}
         self.leaves: list[Leaf] = []
         self.slots = 0
         for number, (path, leaf) in enumerate(zip(paths, given)):
             spec = spec_of(path, leaf)
             depth = self.history if path in with_history else None
-            storage = _storage(path, spec, choices.get(path), frames, depth)
+            storage = _storage(path, spec, choices.get(path), frames, depth, path in in_rows)
             self.leaves.append(Leaf(path, spec, *storage, depth, f"f{number}", self.slots))
             self.slots += self.leaves[-1].count
         self.step_bytes = sum(leaf.spec.nbytes for leaf in self.leaves)
         self.sampled_bytes = sum(leaf.sampled_spec.nbytes for leaf in self.leaves)
         self.check_add_size(1)
         self.frame_leaves = [leaf for leaf in self.leaves if not leaf.is_column]
-        self.added_slots = [  # Those that a step brings frames for. History fills the others.
-            leaf.first_slot + slot
-            for leaf in self.frame_leaves
-            for slot in range(leaf.count - leaf.added_frames, leaf.count)
-        ]
+        self.compressed = [leaf for leaf in self.leaves if leaf.is_compressed]
+        self.added_slots = [slot for leaf in self.frame_leaves for slot in leaf.added_slots]
         self.columns = [leaf for leaf in self.leaves if leaf.is_column]
         self.offsets: dict[str, int] = {}
         self.row_bytes = IDS_OFFSET + 4 * self.slots
@@ -156,7 +168,10 @@ class Layout:
         return np.dtype(
             {
                 "names": [leaf.field for leaf in self.columns],
-                "formats": [(leaf.spec.dtype, leaf.spec.shape) for leaf in self.columns],
+                "formats": [  # Strings are a column only if the shape holds none.
+                    (np.uint8 if leaf.spec.is_string else leaf.spec.dtype, leaf.spec.shape)
+                    for leaf in self.columns
+                ],
                 "offsets": list(self.offsets.values()),
                 "itemsize": self.row_bytes + PRIORITY_BYTES * with_priority,
             }
@@ -175,17 +190,17 @@ class Layout:
         return np.array(ranges, SLOT_RANGE)
 
     def frame_specs(self) -> list[ArraySpec]:
-        """Every kind of frame that an add may store. A snapshot may bring others."""
+        """Every kind of frame that an add may compress. A snapshot may bring others."""
         specs = (
             leaf.frame_spec(channels)
-            for leaf in self.frame_leaves
+            for leaf in self.compressed
             for channels in [1] * leaf.is_judged + [leaf.channels]
         )
         return list(dict.fromkeys(specs))
 
     def sizes_at_once(self) -> set[int]:
         """Frames' sizes, for budgets: a leaf has one at a time, and this takes the larger."""
-        return {leaf.frame_bytes * leaf.channels for leaf in self.frame_leaves}
+        return {leaf.frame_bytes * leaf.channels for leaf in self.compressed}
 
     def under(self, field: str) -> list[Leaf]:
         """The leaves of one top-level field."""
@@ -216,12 +231,15 @@ class Layout:
 
     def moves(self, sources: "Layout", pairs: list[tuple[Leaf, Leaf]]) -> np.ndarray:
         """For kernels that copy leaves of `sources` to leaves here that are stored alike."""
-        moves = [
-            (sources.offsets[source.path], self.offsets[target.path], target.spec.nbytes, True)
-            if target.is_column
-            else (source.first_slot, target.first_slot, target.count, False)
-            for source, target in pairs
-        ]
+        moves = []
+        for source, target in pairs:
+            if target.is_column:
+                offsets = sources.offsets[source.path], self.offsets[target.path]
+                moves.append((*offsets, target.spec.nbytes, True))
+                continue
+            length = target.history or target.count  # Each string has a history of its own.
+            for at in range(0, target.count, length):
+                moves.append((source.first_slot + at, target.first_slot + at, length, False))
         return np.array(moves, MOVE)
 
     def discounts(self) -> list[Leaf]:
@@ -300,14 +318,17 @@ def _choices(frames: Any, paths: list[str]) -> Mapping[str, Any]:
 
 
 def _storage(
-    path: str, spec: ArraySpec, choice: Any, frames: Any, history: int | None
+    path: str, spec: ArraySpec, choice: Any, frames: Any, history: int | None, is_summed: bool
 ) -> tuple[int | str, int, bool]:
     """A `Leaf`'s `storage`, `channels` and `is_judged`."""
-    if choice is None and _is_large(spec) and not isinstance(frames, Mapping):
-        choice = frames
     channels, is_judged = 1, False
     if spec.nbytes == 0:
         return COLUMN, channels, is_judged
+    if spec.is_string:
+        _check_strings(path, spec, choice)
+        return STRINGS, channels, is_judged
+    if choice is None and _is_large(spec) and not isinstance(frames, Mapping):
+        choice = frames
     if history:
         if choice not in (None, WHOLE):
             raise InvalidArgumentError(
@@ -317,7 +338,10 @@ def _storage(
     elif choice is None:
         choice, is_judged = _inferred_storage(spec), _may_be_colour(spec)
         channels = COLOURS if is_judged else 1
-    elif choice not in (WHOLE, COLUMN):
+        is_wide = spec.nbytes > _WIDEST_INFERRED_COLUMN
+        if choice == COLUMN and is_wide and not is_summed and frames != COLUMN:
+            choice = SHARED
+    elif choice not in (WHOLE, COLUMN, SHARED):
         choice, channels = _axis_and_channels(path, spec, choice)
     count = spec.shape[choice] if isinstance(choice, int) else 1
     size = spec.nbytes // count * channels
@@ -329,13 +353,23 @@ def _storage(
     return choice, channels, is_judged
 
 
+def _check_strings(path: str, spec: ArraySpec, choice: Any) -> None:
+    if choice not in (None, STRINGS):
+        raise InvalidArgumentError(
+            f"{named(path)} holds strings, which are each kept once; frames cannot make it "
+            f"{choice!r}"
+        )
+    name = f"the number of strings in {named(path)}"
+    limits.whole_number(name, math.prod(spec.shape), 1, limits.MAX_STRINGS)
+
+
 def _axis_and_channels(path: str, spec: ArraySpec, choice: Any) -> tuple[int, int]:
     is_pair = isinstance(choice, tuple | list) and len(choice) == 2
     (axis, channels), rank = choice if is_pair else (choice, 1), len(spec.shape)
     if isinstance(axis, bool) or axis not in range(-rank, rank):
         raise InvalidArgumentError(
-            f"frames for {named(path)} must be {WHOLE!r}, {COLUMN!r}, an axis of {spec.shape} or "
-            f"a pair (axis, channels); got {choice!r}"
+            f"frames for {named(path)} must be {WHOLE!r}, {SHARED!r}, {COLUMN!r}, an axis of "
+            f"{spec.shape} or a pair (axis, channels); got {choice!r}"
         )
     axis, name = int(axis) % rank, f"the channels in frames for {named(path)}"
     channels = limits.whole_number(name, channels, 1, limits.MAX_CHANNELS)

@@ -15,6 +15,7 @@ class StoredEpisode(NamedTuple):
     positions: range  # The boundary step included.
     total_reward: float | None
     is_complete: bool  # It is stored from its FIRST step to its end.
+    is_finished: bool  # It has its FIRST step, and can get no more, though it may have been cut.
 
 
 def stored_episodes(table: StepTable, layout: Layout) -> Iterator[StoredEpisode]:
@@ -26,6 +27,7 @@ def stored_episodes(table: StepTable, layout: Layout) -> Iterator[StoredEpisode]
     ]
     if not parts:
         return
+    open_starts = table.rows.cursors["open_start"].tolist()
     columns = [np.split(np.concatenate(part), table.lengths().cumsum()) for part in zip(*parts)]
     for stream, (oldest, flags, earned) in enumerate(zip(table.bounds()[0].tolist(), *columns)):
         if not len(flags):
@@ -39,4 +41,5 @@ def stored_episodes(table: StepTable, layout: Layout) -> Iterator[StoredEpisode]
         for start, stop, total in zip(starts.tolist(), stops.tolist(), totals):
             is_complete = flags[start] & IS_FIRST and flags[stop - 1] & (IS_BOUNDARY | IS_ENDING)
             positions = range(oldest + start, oldest + stop)
-            yield StoredEpisode(stream, positions, total, bool(is_complete))
+            is_finished = flags[start] & IS_FIRST and positions.start < open_starts[stream]
+            yield StoredEpisode(stream, positions, total, bool(is_complete), bool(is_finished))

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from replay_tf.core.compression import packing
+from replay_tf.core.compression import packing, strings
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec, StagedFrame
 from replay_tf.core.compression.decoding import decoded_frames
 from replay_tf.core.compression.encoder import FrameEncoder
 from replay_tf.core.compression.payloads import Payloads, codec_table, joined, total_length
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import PAGE, PLACE, Index
-from replay_tf.core.kernels.stacks import SOURCE, locate_array
+from replay_tf.core.kernels.stacks import SOURCE, STRING, locate_array
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.store import frame_index
 from replay_tf.core.store import pages as paging
@@ -75,21 +75,27 @@ class FrameStore:
         self._use(frame_index.shrunk(self.index, self._most_frames))
 
     def encode_missing(
-        self, frames: Sequence[StagedFrame], digests: np.ndarray, sources: np.ndarray
+        self,
+        frames: Sequence[StagedFrame],
+        digests: np.ndarray,
+        sources: np.ndarray,
+        ready: np.ndarray | None = None,
     ) -> int:
-        """Gives sources to the frames that are not stored, and returns how many those are.
+        """Gives sources to the frames that are not stored, and returns how many it compressed.
 
-        Store them before the next `tidy`.
+        Those that have a source in `ready` get that. Store them before the next `tidy`.
         """
         missing = self._find_missing(digests, sources)
-        for number in missing:
+        if ready is not None:
+            missing = missing[: kernels.take_ready(missing, ready, sources)]
+        for number in missing.tolist():
             sources[number] = self._encode(frames[number])
         return len(missing)
 
     def adopt(self, digests: np.ndarray, foreign: Payloads, with_books: bool) -> Payloads:
         """As `encode_missing`. Unless `with_books`, payloads that need a book are encoded anew."""
         sources, owners = foreign.sources.copy(), [foreign.owners]
-        missing = np.array(self._find_missing(digests, sources), np.int64)
+        missing = self._find_missing(digests, sources)
         for number, codec in enumerate(foreign.codecs):
             own = missing[foreign.sources["codec"][missing] == number]
             if codec.book and not with_books:
@@ -219,13 +225,14 @@ class FrameStore:
                 staged.data[:] = frame.data
                 yield np.array([self._encode(staged)], SOURCE)
 
-    def _find_missing(self, digests: np.ndarray, sources: np.ndarray) -> list[int]:
+    def _find_missing(self, digests: np.ndarray, sources: np.ndarray) -> np.ndarray:
+        """Their numbers, which are valid until the next call."""
         if len(self._missing) < len(digests):
             self._seen = np.zeros(memory.power_of_two(2 * len(digests)), np.int64)
             self._missing = np.zeros(len(digests), np.int64)
         index, scratch = self._tables.index, (self._seen, self._missing)
         count = kernels.find_missing(index.identities, index.table, digests, sources, *scratch)
-        return self._missing[:count].tolist()
+        return self._missing[:count]
 
     def _frames_where(self, field: str, values: list[int]) -> np.ndarray:
         places = self.index.places[: len(self.identities)]
@@ -270,8 +277,12 @@ def _digests(frames: Payloads, size: int) -> np.ndarray:
         raise damaged("a frame's payload is malformed")
     digests = bytearray()
     try:
-        for portion in decoded_frames(frames, size):
-            digests += b"".join(map(xxh3_128_digest, portion))
+        if size == STRING:
+            places = (frames.sources[field].tolist() for field in ("address", "length"))
+            digests = digests.join(strings.digests_of(map(strings.string_at, *places)))
+        else:
+            for portion in decoded_frames(frames, size):
+                digests += b"".join(map(xxh3_128_digest, portion))
     except MemoryError:
         raise
     except Exception as error:  # Each codec has errors of its own.

@@ -14,7 +14,7 @@ from replay_tf.core.compression.encoder import FrameEncoder
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.stacks import SOURCE
-from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec, numeric_spec
 from replay_tf.core.store.frame_index import salts
 from replay_tf.core.store.frame_store import FrameStore
 from replay_tf.core.store.pages import PageAllocator
@@ -98,7 +98,10 @@ class HandleStore:
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """Its result is a function that puts what was captured in this store."""
         saving.require_kind(manifest, _SNAPSHOT_KIND)
-        kinds = [ArraySpec.described(kind) for kind in manifest["shapes"][:_MAX_KINDS]]
+        kinds = [
+            numeric_spec(tuple(shape), str(dtype))
+            for shape, dtype in manifest["shapes"][:_MAX_KINDS]
+        ]
         frames, ids = self._new_store(), saving.count_in(manifest["store"], "ids")
         references, sizes = counts = body.array((2, ids), np.int64, "reference counts")
         yield counts
@@ -121,7 +124,7 @@ class HandleStore:
             self._frames, self._kinds, self._sizes = frames, kinds, sizes
 
     def _kind_of(self, array: np.ndarray) -> int:
-        kind = ArraySpec(array.shape, array.dtype)
+        kind = numeric_spec(array.shape, array.dtype)
         limits.whole_number("a frame's size in bytes", kind.nbytes, 1, limits.MAX_FRAME_BYTES)
         if kind not in self._kinds:
             limits.whole_number("the number of frame shapes", len(self._kinds) + 1, 1, _MAX_KINDS)

@@ -6,17 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from replay_tf.core.compression import strings
 from replay_tf.core.compression.codec import StagedFrame
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
-from replay_tf.core.kernels.stacks import JOINED
+from replay_tf.core.kernels.stacks import JOINED, STRING
 from replay_tf.core.kernels.vectors import SLACK
-from replay_tf.core.spec.arrays import conformed
-from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
+from replay_tf.core.spec.arrays import blank, check_lengths, conformed
+from replay_tf.core.spec.layout import PRIORITY_BYTES, SHARED, STRINGS, Layout, Leaf
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.frame_index import salts
-from replay_tf.core.support import memory
+from replay_tf.core.support import limits, memory
 
 
 class EncodedSteps(NamedTuple):
@@ -27,13 +29,23 @@ class EncodedSteps(NamedTuple):
     frames: Payloads
 
 
+class _StagedString(StagedFrame):
+    """It only keeps a string's place among the frames."""
+
+    def __init__(self) -> None:
+        self.size, self.data = STRING, memoryview(b"")
+
+
 class _Slicing:
-    """One leaf of each stream, as frames of `channels` slices."""
+    """One leaf of each stream, as frames of `channels` slices. `woven` is its bytes, or strings."""
 
     def __init__(self, leaf: Leaf, channels: int, woven: np.ndarray) -> None:
         self.leaf, self.channels, self.woven = leaf, channels, woven
         size, count = leaf.frame_bytes * channels, leaf.added_frames // channels
         self.bytes, self.split = woven, None
+        if size == STRING:
+            self.by_stream: list[list[StagedFrame]] = [[_StagedString()] * count] * len(woven)
+            return
         if count > 1 and leaf.piece_bytes < leaf.frame_bytes:
             self.bytes = _space(len(woven))
             split = stacks.splitter(count, size, leaf.piece_bytes * channels)
@@ -46,8 +58,8 @@ class _Slicing:
 class Frames:
     """The frames of a staged step, with one way of slicing each leaf."""
 
-    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing]) -> None:
-        self.slicings = slicings
+    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing], longest: int) -> None:
+        self.slicings, self._longest = slicings, longest
         # In the order of the rows' slots, since only the first of equal frames gets a payload.
         streams = zip(*(slicing.by_stream for slicing in slicings))
         self.staged = [frame for stream in streams for leaf in stream for frame in leaf]
@@ -60,26 +72,54 @@ class Frames:
         self.names: list[bytes] = []  # The digests without their salts.
         self.ids = np.full((count, layout.slots), CARRIED, np.int32)
         for slicing in slicings:
-            end = slicing.leaf.first_slot + slicing.leaf.count
-            added = self.ids[:, end - slicing.leaf.added_frames : end]
-            added[:] = JOINED
-            added[:, :: slicing.channels] = 0
+            self.ids[:, slicing.leaf.added_slots] = JOINED
+            self.ids[:, slicing.leaf.added_slots[:: slicing.channels]] = 0
         self.ids[self.ids == 0] = np.arange(len(self.staged))
+        self._strings = [slicing for slicing in slicings if slicing.leaf.storage == STRINGS]
+        self._string_numbers = np.flatnonzero([frame.size == STRING for frame in self.staged])
+        self.ready = np.zeros(len(self.staged), stacks.SOURCE)  # For what is never compressed.
+        for leaf in (leaf for leaf in layout.leaves if leaf.storage == SHARED):
+            for number in self.ids[:, leaf.first_slot]:
+                self.ready[number] = self.staged[number].address, leaf.frame_bytes, stacks.RAW
+        self.compressible = len(self.staged) - len(self._string_numbers)
+        self.compressible -= np.count_nonzero(self.ready["length"])
+        ready = self.ready if self.compressible < len(self.staged) else None
+        self.to_encode = self.staged, self.digests, self.sources, ready  # For `encode_missing`.
 
     def take_in(self) -> None:
         """Splits and hashes what has been put in the leaves."""
         for split in self._splits:
             split()
         self.names = [*map(xxh3_128_digest, self._data)]
+        if self._strings:
+            self._take_in_strings()
         self._digest_bytes[:] = b"".join(self.names)
         self.digests ^= self._salts
+
+    def _take_in_strings(self) -> None:
+        for slicing in self._strings:
+            check_lengths(slicing.leaf.path, max(map(len, slicing.woven.flat)), self._longest)
+        found = np.concatenate([slicing.woven for slicing in self._strings], 1).ravel().tolist()
+        if (size := sum(map(len, found))) > limits.MAX_ADD_BYTES:
+            raise InvalidStepError(
+                f"these strings take {size:,} bytes; the limit is {limits.MAX_ADD_BYTES:,}"
+            )
+        for number, name in zip(self._string_numbers.tolist(), strings.digests_of(found)):
+            self.names[number] = name
+        self._payloads = strings.lay_out(found, self._string_numbers, self.ready)
 
 
 class Stage:
     """Reusable space for one step of each of `count` streams. Not thread-safe."""
 
-    def __init__(self, layout: Layout, count: int, judge: ColourJudge) -> None:
-        self._layout, self._count, self._judge = layout, count, judge
+    def __init__(
+        self,
+        layout: Layout,
+        count: int,
+        judge: ColourJudge,
+        longest_string: int = limits.MAX_STRING_BYTES,
+    ) -> None:
+        self._layout, self._count, self._judge, self._longest = layout, count, judge, longest_string
         self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
@@ -89,14 +129,20 @@ class Stage:
         for leaf in layout.leaves:
             if leaf.is_column:
                 inlet = columns[leaf.field]
+            elif leaf.storage == STRINGS:
+                inlet = blank((count, *leaf.spec.shape), object)
+                slicings.append(_Slicing(leaf, 1, inlet.reshape(count, -1)))
             else:
                 woven = _space(count * leaf.spec.nbytes)
                 slicings.append(_Slicing(leaf, 1 if leaf.is_judged else leaf.channels, woven))
                 inlet = woven.view(leaf.spec.dtype).reshape(count, *leaf.spec.shape)
             plain = leaf.spec.shape if count == 1 else None
-            scalar_type = leaf.spec.dtype.type if plain == () else None
-            self._inlets.append((inlet, leaf.spec.dtype, inlet.shape, plain, scalar_type, leaf))
-        self._first = first = Frames(layout, count, slicings)
+            # An array of objects can hold anything, and so is always checked.
+            dtype, scalar_type = leaf.spec.dtype, leaf.spec.dtype.type
+            trusted = (None, bytes) if leaf.spec.is_string else (dtype, scalar_type)
+            scalar_type = trusted[1] if plain == () else None
+            self._inlets.append((inlet, trusted[0], inlet.shape, plain, scalar_type, leaf))
+        self._first = first = Frames(layout, count, slicings, longest_string)
         self._ids = frame_ids_in(self.rows, layout)[:, 0]
         self._ids[:] = first.ids
         digests = first.digests.reshape(count, len(first.digests) // count, 2)
@@ -134,7 +180,7 @@ class Stage:
                 else slicing
                 for number, slicing in enumerate(self._first.slicings)
             ]
-            self._latest = numbers, Frames(self._layout, self._count, slicings)
+            self._latest = numbers, Frames(self._layout, self._count, slicings, self._longest)
         return self._latest[1]
 
 

@@ -1,7 +1,7 @@
 """The rows of every stream, and the pages that hold them."""
 
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -171,8 +171,10 @@ class StepTable:
         rows = Part(self._saved_row_bytes * len(self), self.read_later())
         return Part.of(positions), rows, Part.of(self.priorities())
 
-    def read_positions(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
-        """Into a new table, as is `read_rows` after it."""
+    def read_positions(
+        self, manifest: Manifest, body: Body, row_bytes: int
+    ) -> Generator[np.ndarray, None, None]:
+        """Into a new table, as is `read_rows` after it. The saved rows have `row_bytes`."""
         # Format 1, which has a span, lacks the last, so episodes count from the oldest step.
         fields = len(_SAVED_POSITIONS) - ("span" in manifest)
         yield (positions := body.array((len(self.rows.cursors), fields), np.int64, "cursors"))
@@ -182,16 +184,16 @@ class StepTable:
         is_sound &= (0 <= evicted_start) & (evicted_start <= oldest)
         if not is_sound.all():
             raise damaged("a stream's positions are out of range")
-        body.claim(int((end - oldest).sum()) * self._saved_row_bytes, "steps")
+        body.claim(int((end - oldest).sum()) * row_bytes, "steps")
         self.lay_out(oldest, end, open_start)
         evicted_start = np.where(open_start < oldest, open_start, evicted_start)
         self.rows.cursors["evicted_start"] = evicted_start
 
-    def read_rows(self) -> Iterator[np.ndarray]:
+    def read_rows(self, row_bytes: int, convert: Callable | None) -> Iterator[np.ndarray]:
         place = np.zeros(2, np.int64)
-        for portion in _portions(len(self), self._saved_row_bytes):
+        for portion in _portions(len(self), row_bytes):
             yield portion
-            blocks.transfer(self.rows, place, portion, 0, True)
+            blocks.transfer(self.rows, place, convert(portion) if convert else portion, 0, True)
 
     def restore_priorities(self, priorities: np.ndarray, top: float) -> None:
         self.rows.top_priority[0] = top

@@ -11,6 +11,8 @@ import numpy as np
 from replay_tf.core.errors import InvalidArgumentError
 
 MAX_FRAME_BYTES = 1 << 28
+MAX_STRING_BYTES = 1 << 26
+MAX_STRINGS = 1 << 16  # In one leaf of one step.
 MAX_STACK = 256
 MAX_CHANNELS = 16  # Slices of a stack that make one image.
 MAX_LEAVES = 4096

@@ -220,7 +220,7 @@ def nested(depth):
     ("spec", "options", "message"),
     [
         (tf.TensorSpec([None]), {}, "must be known"),
-        ({"a": tf.TensorSpec([], tf.string)}, {}, "'a'.*numeric or bool"),
+        ({"a": tf.TensorSpec([], tf.variant)}, {}, "'a'.*numeric, bool or a string"),
         ({"a": None}, {}, "'a' must be an ArraySpec"),
         ((), {}, "no leaves"),
         ([INT] * 5000, {}, "4,096 leaves"),

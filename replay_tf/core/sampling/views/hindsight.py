@@ -23,7 +23,7 @@ from replay_tf.core.kernels.trees import cell_of
 from replay_tf.core.kernels.vectors import address_of, copy_bytes, prefetch
 from replay_tf.core.sampling.views.base import Lookup, Rules, Selection, View
 from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
-from replay_tf.core.spec.arrays import ArraySpec, as_numbers, cast_to
+from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import Nest
 
@@ -96,7 +96,7 @@ def _shaped_as(rewards: np.ndarray, value: Any) -> np.ndarray:
     if type(value) is np.ndarray and (value.shape, value.dtype) == (rewards.shape, rewards.dtype):
         return value
     spec = ArraySpec(rewards.shape, rewards.dtype)
-    array = as_numbers("reward", spec, value)
+    array = as_values("reward", spec, value)
     if array.shape != rewards.shape and array.squeeze().shape != rewards.squeeze().shape:
         raise InvalidStepError(
             f"the rewards must have shape {rewards.shape}, for a whole batch; got {array.shape}"

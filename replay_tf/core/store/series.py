@@ -1,0 +1,89 @@
+"""Many steps of each stream: checked as a whole, and then handed out in portions."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.errors import InvalidStepError
+from replay_tf.core.spec.arrays import as_values, cast_to, check_lengths
+from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.spec.nests import named
+
+_PORTION_BYTES = 1 << 19  # With its staged copies, it stays in the processor's cache.
+_SLOT_BYTES = 256  # What staging takes for each slot.
+_BUDGET_SHARES = 64  # A portion arrives before the steps that it replaces are evicted.
+
+
+def outer_shape(layout: Layout, shapes: list[tuple], streams: int) -> tuple[int, ...]:
+    """What comes before each leaf's own shape: (streams, T) or, for one stream, (T,)."""
+    first = layout.leaves[0]
+    outer = shapes[0][: max(len(shapes[0]) - len(first.spec.shape), 0)]
+    if not (len(outer) == 2 and outer[0] == streams or len(outer) == streams == 1):
+        wanted = ", ".join(map(str, [streams] * (streams > 1) + ["T", *first.spec.shape]))
+        raise InvalidStepError(
+            f"for T steps of {streams} stream{'s' * (streams > 1)}, {named(first.path)} must have "
+            f"shape ({wanted}); got {shapes[0]}"
+        )
+    for leaf, shape in zip(layout.leaves, shapes):
+        if shape != (expected := (*outer, *leaf.spec.shape)):
+            why = f", as {named(first.path)} has {outer[-1]:,} steps" * (leaf is not first)
+            raise InvalidStepError(
+                f"{named(leaf.path)} must have shape {expected}{why}; got {shape}"
+            )
+    return outer
+
+
+class Series:
+    """It copies no more than a portion of the caller's arrays at a time."""
+
+    def __init__(
+        self, layout: Layout, values: list, streams: int, longest: int, max_bytes: int | None
+    ) -> None:
+        """`longest` is the limit for a string."""
+        arrays = [as_values(leaf.path, leaf.spec, one) for leaf, one in zip(layout.leaves, values)]
+        self.shape = outer_shape(layout, [array.shape for array in arrays], streams)
+        self.length, self._leaves = self.shape[-1], layout.leaves
+        self._arrays = arrays if len(self.shape) == 2 else [array[None] for array in arrays]
+        self._room = min(_PORTION_BYTES, (max_bytes or math.inf) / _BUDGET_SHARES)
+        step_bytes = layout.step_bytes + layout.row_bytes + _SLOT_BYTES * layout.slots
+        self._most_times = max(int(self._room / (streams * step_bytes)), 1)
+        self._string_ends: Any = None  # The bytes of all the strings before each time.
+        for leaf, array in zip(self._leaves, self._arrays):
+            if leaf.spec.is_string:
+                self._check_strings(leaf, array, longest)
+            elif array.dtype != leaf.spec.dtype:
+                for start in range(0, self.length, self._most_times):
+                    _cast(leaf, array[:, start : start + self._most_times])
+
+    def times_from(self, start: int) -> int:
+        """How many steps of each stream the portion at `start` may hold."""
+        stop = min(start + self._most_times, self.length)
+        if (ends := self._string_ends) is not None:
+            stop = start + int(np.searchsorted(ends[start:stop], ends[start] + self._room))
+        return stop - start
+
+    def portion(self, start: int, times: int) -> list[np.ndarray]:
+        """Each leaf as [step, ...], stream by stream."""
+        return [
+            _cast(leaf, array[:, start : start + times]).reshape(
+                len(array) * times, *leaf.spec.shape
+            )
+            for leaf, array in zip(self._leaves, self._arrays)
+        ]
+
+    def _check_strings(self, leaf: Leaf, array: np.ndarray, longest: int) -> None:
+        sizes, start, times = np.zeros(self.length + 1, np.int64), 0, 1
+        while start < self.length:
+            part = _cast(leaf, array[:, start : start + times].swapaxes(0, 1))
+            lengths = np.fromiter(map(len, part.flat), np.int64, part.size)
+            check_lengths(leaf.path, int(lengths.max(initial=0)), longest)
+            sizes[start + 1 : start + 1 + times] = lengths.reshape(len(part), -1).sum(1)
+            # Text is copied as it is encoded, so long strings are checked few at a time.
+            fitting = int(times * self._room / max(lengths.sum(), 1))
+            start, times = start + times, max(min(fitting, 2 * times, self._most_times), 1)
+        self._string_ends = sizes.cumsum() + (0 if self._string_ends is None else self._string_ends)
+
+
+def _cast(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    return cast_to(leaf.path, leaf.spec, array, leaf.is_image)
