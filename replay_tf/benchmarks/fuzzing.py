@@ -58,16 +58,22 @@ def _steps(random: np.random.Generator, count: int, is_colour: bool) -> Iterator
         )
         if is_colour:
             image = np.dstack([image, image + 40, image + 90])
-        yield [min(time_step % 7, 1) + (time_step % 7 == 6), image, 0, 1, 1.0, time_step % 7 != 5]
+        kind = min(time_step % 7, 1) + (time_step % 7 == 6)
+        info = [b"go", bytes(time_step % 9)], np.full(8, time_step // 7, np.float32)
+        yield [kind, image, 0, *info, 1, 1.0, time_step % 7 != 5]
 
 
 def _new_buffer(variant: int) -> Buffer:
     whole, real = ArraySpec((), np.int32), ArraySpec((), np.float32)
     shape = (24, 48, 3) if variant == _COLOUR else (24, 48)
-    spec = Trajectory(whole, ArraySpec(shape, np.uint8), whole, (), whole, real, real)
+    info, frames = (
+        (ArraySpec((2,), bytes), ArraySpec((8,), np.float32)),
+        {"policy_info/1": "shared"},
+    )
+    spec = Trajectory(whole, ArraySpec(shape, np.uint8), whole, info, whole, real, real)
     sampler: Any = Prioritized() if variant % 2 else Uniform()
     codec, history = "zstd" if variant == 3 else "auto", 3 if variant in (2, 3) else None
-    return Buffer(BufferOptions(spec, 40, 2, sampler, codec, history=history, seed=0))
+    return Buffer(BufferOptions(spec, 40, 2, sampler, codec, frames, history, seed=0))
 
 
 def _scrambled(data: bytes, random: np.random.Generator) -> bytes:

@@ -61,6 +61,13 @@ def _table(figures: dict[str, Any]) -> str:
         lines.append(
             ("spec" * (number == 0), f"{path or 'step'}: {leaf['dtype']}{leaf['shape']}{kept}")
         )
+    for number, (path, found) in enumerate(figures["strings"].items()):
+        held = f"{found['distinct']:,} distinct, {readable_bytes(found['bytes'])}"
+        lines.append(("strings" * (number == 0), f"{path or 'step'}: {held}"))
+        for one in found["commonest"]:
+            binary = f"({readable_bytes(one['bytes'])}, not text)"
+            shown = binary if one["text"] is None else f'"{one["text"]}"'
+            lines.append(("", f"  {one['count']:,} x {shown}"))
     return "\n".join(
         f"{name:15}{_printable(str(text))}" for name, text in lines if text is not None
     )
@@ -69,7 +76,8 @@ def _table(figures: dict[str, Any]) -> str:
 def _kept(frames: Any) -> str:
     if isinstance(frames, tuple):
         return f", images of {frames[1]} channels along axis {frames[0]}"
-    return {"column": "", "whole": ", one frame"}.get(frames, f", frames along axis {frames}")
+    named = {"column": "", "strings": "", "whole": ", one frame", "shared": ", shared"}
+    return named.get(frames, f", frames along axis {frames}")
 
 
 def _spread(spread: dict[str, float] | None) -> str | None:
@@ -77,5 +85,5 @@ def _spread(spread: dict[str, float] | None) -> str | None:
 
 
 def _printable(text: str) -> str:
-    """Names come from the file, and must not drive the terminal."""
+    """Names and strings come from the file, and must not drive the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

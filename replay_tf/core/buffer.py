@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replay_tf.core import errors
+from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
 from replay_tf.core.kernels.keys import key_after, key_of
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
@@ -259,6 +260,10 @@ class Buffer(StepSink, StoredSource):
     def stored_episodes(self) -> list[StoredEpisode]:
         with self._lock:
             return list(stored_episodes(self._state.steps, self.layout))
+
+    def stored_strings(self, leaf: Leaf) -> tuple[Payloads, np.ndarray]:
+        with self._lock:
+            return self._state.store.strings_of(leaf)
 
     def read_stretches(
         self, stretches: Iterable[StoredEpisode]

@@ -1,12 +1,17 @@
 """What a buffer holds, as plain values."""
 
+import collections
 import dataclasses
 from typing import Any
 
 import numpy as np
 
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.compression import strings
+from replay_tf.core.spec.layout import STRINGS, Leaf
 from replay_tf.core.stats import Stats
+
+_COMMONEST, _LONGEST_TEXT = 3, 200
 
 
 def total_stats(shards: list[Buffer]) -> Stats:
@@ -26,10 +31,15 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
         "spec": {
             leaf.path: {
                 "shape": list(leaf.spec.shape),
-                "dtype": leaf.spec.dtype.name,
+                "dtype": leaf.spec.dtype_name,
                 "frames": leaf.storage if leaf.is_judged else leaf.frames_argument,
             }
             for leaf in first.layout.leaves
+        },
+        "strings": {
+            leaf.path: _strings(shards, leaf)
+            for leaf in first.layout.leaves
+            if leaf.storage == STRINGS
         },
         "history": first.layout.history,
         "codec": first.options.codecs.name,
@@ -38,6 +48,30 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
         "episode_steps": _spread([len(episode.positions) for episode in complete]),
         "returns": _spread(returns),
     }
+
+
+def as_text(string: bytes) -> str | None:
+    """Its start, unless it is no UTF-8."""
+    try:
+        text = string.decode()
+    except UnicodeDecodeError:
+        return None
+    return text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)
+
+
+def _strings(shards: list[Buffer], leaf: Leaf) -> dict[str, Any]:
+    """Each shard keeps its own copy of a string, and all of those count."""
+    stored = size = 0
+    common: collections.Counter[bytes] = collections.Counter()
+    for payloads, counts in (shard.stored_strings(leaf) for shard in shards):
+        stored, size = stored + len(counts), size + int((payloads.sources["length"] - 1).sum())
+        top = np.argsort(-counts, kind="stable")[: _COMMONEST * len(shards)]
+        common.update(dict(zip(strings.read(payloads.sources[top]), counts[top].tolist())))
+    commonest = [
+        {"text": as_text(string), "bytes": len(string), "count": count}
+        for string, count in common.most_common(_COMMONEST)
+    ]
+    return {"distinct": stored, "bytes": size, "commonest": commonest}
 
 
 def _spread(values: list) -> dict[str, float] | None:

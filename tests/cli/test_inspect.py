@@ -93,10 +93,12 @@ def test_it_names_the_channels_that_were_given(tmp_path, capsys):
     assert "images of 3 channels along axis 2" in capsys.readouterr().out
 
 
-def test_names_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):
-    ReplayBuffer({"\x1b[2J": INT}, 5).save(tmp_path / "file")
+def test_names_and_strings_from_a_file_cannot_drive_the_terminal(tmp_path, capsys):
+    buffer = ReplayBuffer({"\x1b[2J": INT, "text": ArraySpec((), str)}, 5)
+    filled(buffer, [{"\x1b[2J": 0, "text": "\x1b]0;\n"}] * 2).save(tmp_path / "file")
     assert main(["inspect", str(tmp_path / "file")]) == 0
-    assert "\\x1b[2J: int32[]" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "\\x1b[2J: int32[]" in output and '2 x "\\x1b]0;\\n"' in output
     assert main(["inspect", str(tmp_path / "file"), f"--png={tmp_path}/x.png"]) == 1
     assert "no images" in capsys.readouterr().err
 
@@ -123,3 +125,51 @@ def test_pictures_show_the_stored_pixels(tmp_path, shape, options):
         assert {110, 111, 112, 120, 123} <= set(large_areas)
         shades = [gif.seek(at) or gif.convert("L").getpixel((99, 99)) for at in range(gif.n_frames)]
     assert shades == [120, 121, 122, 123]
+
+
+RED, GREEN, BLUE = (200, 10, 10), (10, 200, 10), (10, 10, 200)
+
+
+def robot():
+    """Three cameras, of which one is channel-first and one is encoded, and an instruction."""
+    encoded = io.BytesIO()
+    Image.new("RGB", (30, 20), BLUE).save(encoded, "PNG")
+
+    def observe(t):
+        return {
+            "front": np.full((24, 24, 3), RED, np.uint8),
+            "wrist": np.full((32, 32, 3), GREEN, np.uint8).T,
+            "packed": encoded.getvalue()[: 30 if t == 22 else None],
+            "joints": np.zeros((40, 7), np.float32),
+            "instruction": "öffne die Tür" if t < 20 else "wait",
+        }
+
+    spec = {"front": STACK, "wrist": ArraySpec((3, 32, 32), np.uint8)}
+    spec |= {"packed": ArraySpec((), bytes), "instruction": ArraySpec((), str)}
+    return example(spec | {"joints": ArraySpec((40, 7), np.float32)}, observe)
+
+
+def test_it_counts_and_shows_strings(tmp_path, capsys):
+    robot().save(tmp_path / "file")
+    assert main(["inspect", str(tmp_path / "file"), "--json"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["spec"]["observation/instruction"]["dtype"] == "string"
+    found = figures["strings"]["observation/instruction"]
+    assert (found["distinct"], found["bytes"]) == (2, 15 + 4)
+    assert {(one["text"], one["count"]) for one in found["commonest"]} == {
+        ("öffne die Tür", 5),
+        ("wait", 5),
+    }
+    assert main(["inspect", str(tmp_path / "file")]) == 0
+    output = capsys.readouterr().out
+    assert '5 x "öffne die Tür"' in output and "1 x (30 B, not text)" in output
+
+
+def test_pictures_show_every_camera_in_colour(tmp_path):
+    robot().save(tmp_path / "file")
+    pictures = [f"--{kind}={tmp_path}/x.{kind}" for kind in ("png", "gif")]
+    assert main(["inspect", str(tmp_path / "file"), *pictures]) == 0
+    for kind in ("png", "gif"):
+        with Image.open(tmp_path / f"x.{kind}") as image:
+            areas = {colour: count for count, colour in image.convert("RGB").getcolors(1 << 16)}
+        assert min(areas[colour] for colour in (RED, GREEN, BLUE)) >= 150 * 100

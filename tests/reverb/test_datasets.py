@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import reverb
+from replay_tf.core.snapshots.stream import Snapshot, loaded
 from tests.helpers import assert_same, python, run_python
 from tests.reverb.parts import (
     dataset,
@@ -223,3 +224,18 @@ def test_a_signal_that_the_program_handles_ends_a_wait_only_if_it_comes_again():
     print("done")
     """
     assert run_python(WAITING + code) == "done\n"
+
+
+def test_strings_come_back_exactly_also_after_a_restore():
+    (server, client), (other, restored) = served(), served()
+    given = [b"go\0", "ü", np.array("a"), tf.constant(b"\0"), b""]
+    with client.trajectory_writer(len(given)) as writer:
+        for string in given:
+            writer.append({"said": string, "wide": np.ones(300)})
+        writer.create_item("t", 1, writer.history["said"][:])
+    loaded(other._core.read, b"".join(Snapshot(*server._core.capture())))()
+    for one in (client, restored):
+        items = reverb.TrajectoryDataset(one.server_address, "t", tf.string, tf.TensorShape([5]), 1)
+        assert next(iter(items)).data.numpy().tolist() == [b"go\0", "ü".encode(), b"a", b"\0", b""]
+    with pytest.raises(ValueError, match="must hold bytes or str"):
+        client.trajectory_writer(1).append({"said": None})

@@ -16,6 +16,7 @@ from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, 
 from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.snapshots.stream import VERSION
 from tests.helpers import (
+    INT,
     STACK,
     assert_same,
     check,
@@ -83,6 +84,13 @@ def picture_example():
     return buffer
 
 
+def string_example():
+    buffer = ReplayBuffer({"a": ArraySpec((2,), bytes), "b": ArraySpec((300,), np.float32)}, 3)
+    for t in range(4):
+        buffer.add_batch({"a": [bytes(t - 1 if t else 9), "ü"], "b": np.full(300, t // 2)})
+    return buffer
+
+
 def frames():
     buffer = FrameBuffer()
     return buffer, tf.Variable(buffer.compress(sliding(0)))
@@ -108,6 +116,31 @@ def test_colour_images_open_whole(tmp_path):
             check(buffer)
             assert_same(everything(buffer), everything(colour_example()))
             assert buffer._core.layout.frames_argument() == {"judged": None, "said": (0, 4)}
+
+
+def test_the_first_formats_wide_vectors_open_whole_and_are_shared_in_place():
+    spec = {"a": INT, "b": ArraySpec((300,), np.float32), "c": ArraySpec((32, 32), np.uint8)}
+    path, restored = FIXTURES / "format_1" / "vectors.replay", ReplayBuffer(spec, 4, num_streams=2)
+    steps = [
+        {
+            "a": np.int32(t),
+            "b": np.full(300, t // 3, np.float32),
+            "c": np.full((32, 32), t, np.uint8),
+        }
+        for t in (2, 4, 1, 3)
+    ]
+    for buffer in (ReplayBuffer.load(path), restore(restored, path.read_bytes())):
+        check(buffer)
+        assert_same(everything(buffer), stacked(steps))
+        assert buffer.starts().tolist() == [2, 4, 1, 3]
+    assert restored.stats().unique_frames == 4 + 2
+
+
+def test_strings_and_shared_vectors_open_whole():
+    buffer = ReplayBuffer.load(FIXTURES / "format_2" / "strings.replay")
+    check(buffer)
+    assert_same(everything(buffer), everything(string_example()))
+    assert buffer.stats().unique_frames == 4 + 2
 
 
 def test_pictures_open_whole():
@@ -156,5 +189,6 @@ if __name__ == "__main__":
     example().save(target / "buffer.replay")
     colour_example().save(target / "colour.replay")
     picture_example().save(target / "pictures.replay")
+    string_example().save(target / "strings.replay")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
     tf.train.Checkpoint(**saved).write(str(target / "ckpt"))

@@ -1,5 +1,7 @@
 """Where `save`, `load` and `import_checkpoint` can write and read."""
 
+import gzip
+import io
 import os
 import stat
 from pathlib import Path
@@ -174,3 +176,54 @@ def test_only_what_a_save_abandoned_long_ago_is_removed(tmp_path, ram):
     for folder in (str(tmp_path), ram):
         holding(1).save(f"{folder}/file")
         assert sorted(tf.io.gfile.listdir(folder)) == [fresh, "file"]
+
+
+class Trickle(io.RawIOBase):
+    """As a pipe or a socket: it cannot seek, and moves a few bytes at a time."""
+
+    def __init__(self):
+        self.held = bytearray()
+
+    def write(self, data):
+        self.held += data[:7]
+        return len(data[:7])
+
+    def readinto(self, room):
+        count = min(len(room), len(self.held), 7)
+        room[:count], self.held = self.held[:count], self.held[count:]
+        return count
+
+
+def test_an_open_file_takes_snapshots_among_other_data(ram):
+    memory, pipe = io.BytesIO(), Trickle()
+    for opened in (
+        lambda mode: gzip.GzipFile(mode=mode, fileobj=memory.seek(0) or memory),
+        lambda mode: tf.io.gfile.GFile(f"{ram}/both", mode),
+        lambda mode: pipe,
+    ):
+        file = opened("wb")
+        holding(1, 2).save(file)
+        holding(3).save(file, progress=True)
+        file.write(b"end")
+        file is pipe or file.close()
+        file = opened("rb")
+        assert (numbers_in(file), numbers_in(file), file.read()) == ([1, 2], [3], b"end")
+
+
+def test_an_open_file_that_cannot_work_is_refused():
+    holding(1).save(file := io.BytesIO())
+    for data, message in (
+        (b"", "truncated"),
+        (file.getvalue()[:20], "truncated"),
+        (file.getvalue()[:-1], "truncated"),
+        (b"\xff" * 99, "not a replay_tf snapshot"),
+        (bytes(99), "not a replay_tf snapshot"),
+    ):
+        with pytest.raises(SnapshotError, match=message):
+            ReplayBuffer.load(io.BytesIO(data))
+    for call in (holding(1).save, ReplayBuffer.load):
+        for target in (io.StringIO(), None):
+            with pytest.raises(
+                InvalidArgumentError, match="a path, or a file that is open in binary"
+            ):
+                call(target)

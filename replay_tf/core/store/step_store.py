@@ -12,7 +12,7 @@ from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.kernels import rows as kernels
 from replay_tf.core.kernels import sums
 from replay_tf.core.kernels.rewriting import rewrite
-from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.store import frame_index
 from replay_tf.core.store.changes import StagedChange
 from replay_tf.core.store.frame_store import FrameStore
@@ -130,6 +130,13 @@ class StepStore:
             share = budget / used - 2 / _BUDGET_SHARES
             self.keep_newest(max(int(longest * max(share, 0.5)), 1))
         return excess > 0 or longest > 1
+
+    def strings_of(self, leaf: Leaf) -> tuple[Payloads, np.ndarray]:
+        """Each that the leaf's steps were added with, and how often."""
+        counts = np.zeros(len(self.frames.identities), np.int64)
+        for rows in self.steps.read_later():
+            np.add.at(counts, frame_ids_in(rows, self._layout)[:, leaf.added_slots], 1)
+        return self.frames.payloads_of(np.flatnonzero(counts)), counts[counts > 0]
 
     def verify(self) -> None:
         """Completes the reading of a snapshot's rows and frames."""

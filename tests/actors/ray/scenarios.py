@@ -135,18 +135,23 @@ def items_probabilities_and_weights_match_a_single_buffer(cluster):
         sharded.close()
 
 
-def colour_and_grey_steps_cross_in_one_batch(cluster):
+def colour_grey_and_strings_cross_in_one_batch(cluster):
     spec = trajectory_spec(replay_tf.ArraySpec((24, 24, 6), np.uint8))
+    info = replay_tf.ArraySpec((2,), bytes), replay_tf.ArraySpec((300,), np.float32)
+    spec = spec._replace(policy_info=info)
     observers = colour_sliding, lambda t: stack(*range(t, t + 6))
     for codec in ("auto", "zstd"):
         sharded = replay_tf.RayReplayBuffer(spec, 36, num_shards=2, num_streams=2, codec=codec)
         single = replay_tf.ReplayBuffer(spec, 36, num_streams=2)
         for stream, observe in enumerate(observers):
-            own = [one._replace(observation=observe(t)) for t, one in enumerate(episode([1] * 4))]
+            own = [
+                one._replace(observation=observe(t), policy_info=([bytes(t), "go"], [stream] * 300))
+                for t, one in enumerate(episode([1] * 4))
+            ]
             filled(sharded.writer(stream), own).close()
             for one in own:
                 single.add_batch(one, stream=stream)
-        assert sharded.stats().unique_frames == 6 + 10
+        assert sharded.stats().unique_frames == 6 + 10 + 2 * (5 + 1 + 1)
         for view in (Window(2), Episode(7)):
             items, info = sharded.sample(16, view)
             assert_same(items, single.get(info.keys, view)[0])
@@ -389,7 +394,7 @@ def a_shard_moves_when_its_node_dies(cluster):
 
 SCENARIOS = [
     items_probabilities_and_weights_match_a_single_buffer,
-    colour_and_grey_steps_cross_in_one_batch,
+    colour_grey_and_strings_cross_in_one_batch,
     frequencies_match_a_single_buffer,
     what_needs_one_process_is_refused_in_a_sentence,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
