@@ -60,7 +60,7 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1, ColourJudge(layout, 1), options.longest_string)
+        self._stage = Stage(layout, 1, ColourJudge(layout, 1))
         self._encoder = encoder_for(layout, options.codecs)
         self._compressor = zstandard.ZstdCompressor(level=1)
         self._sent = _Recent(layout)

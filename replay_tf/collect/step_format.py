@@ -25,7 +25,7 @@ class StepFormat:
     def __init__(self, layout: Layout, count: int, user: str) -> None:
         layout.require(user, *(field for field in Trajectory._fields if field != "policy_info"))
         self.count, self.history, self._user = count, layout.history, user
-        self._nests = layout.nest.children
+        self._layout, self._nests = layout, layout.nest.children
         self.observed = self._nests["observation"]
         self._leaves = {field: layout.under(field) for field in self._nests}
         self._blank = {field: self.zeros(field) for field in self._nests}
@@ -48,6 +48,7 @@ class StepFormat:
                 type(one) is np.ndarray and one.dtype is leaf.spec.dtype and one.shape == shape
             ):
                 one = conformed(leaf.path, leaf.spec, one, count, leaf.is_image)
+                self._layout.check_lengths(leaf, one)
                 arrays[number] = one.reshape(shape)
         return arrays
 

@@ -56,7 +56,7 @@ class Buffer(StepSink, StoredSource):
         # is held briefly.
         self._write_lock, self._lock = new_lock(), new_lock()
         self._stages: dict[int, Stage] = {}
-        self.changes = Changes(self.layout, options.longest_string)
+        self.changes = Changes(self.layout)
         self._judge = ColourJudge(self.layout, options.num_streams)
         self._is_closed = False
         self._failure: BaseException | None = None
@@ -96,7 +96,7 @@ class Buffer(StepSink, StoredSource):
         """Adds leaf[time] or leaf[stream, time] in turn, once all is checked. Gives keys alike."""
         options, first = self.options, self.one_stream(stream)
         count = options.num_streams if stream is None else 1
-        series = Series(self.layout, leaves, count, options.longest_string, options.max_bytes)
+        series = Series(self.layout, leaves, count, options.max_bytes)
         keys = np.empty((count, series.length), np.int64)
         if priorities is not None:
             require_prioritized(self.is_prioritized, "priorities=")
@@ -315,7 +315,7 @@ class Buffer(StepSink, StoredSource):
     def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
         """For values that `changes.by_leaf` gave."""
         flat = samplers.checked_keys(keys, may_be_padding=True)
-        arrays = checked_values(values, np.shape(keys))
+        arrays = checked_values(values, np.shape(keys), [self.layout])
         if not (len(flat) and arrays):
             return
         with self._write_lock:
@@ -433,8 +433,7 @@ class Buffer(StepSink, StoredSource):
             if self._is_closed:
                 self._check_open()
             if count not in self._stages:
-                longest = self.options.longest_string
-                self._stages[count] = Stage(self.layout, count, self._judge, longest)
+                self._stages[count] = Stage(self.layout, count, self._judge)
             stage = self._stages[count]
             frames = stage.fill(leaves)
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities

@@ -98,7 +98,7 @@ class MixedSource(BatchSource):
 
     def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
         flat = samplers.checked_keys(keys, may_be_padding=True)
-        arrays = checked_values(values, np.shape(keys))
+        arrays = checked_values(values, np.shape(keys), [one.layout for one in self.buffers])
         with self._lock:
             for buffer, is_own, own_keys in self._routed(flat):
                 own = {leaf.path: array[is_own] for leaf, array in arrays.items()}

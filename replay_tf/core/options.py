@@ -48,6 +48,8 @@ class Options:
             step_bytes = layout.sampled_bytes + 64 * (layout.slots - shared) + 256
             least = _SMALLEST_BUDGET + 4 * streams * step_bytes
             budget = limits.whole_number("max_bytes", budget, least, 1 << 62)
+        # One step of every stream must fit an add, and a quarter of the budget.
+        layout.limit_strings(min(limits.MAX_ADD_BYTES, (budget or 1 << 62) // 4) // streams)
         if not isinstance(self.sampler, Uniform | Prioritized):
             raise InvalidArgumentError(
                 f"sampler must be Uniform() or Prioritized(alpha, beta); got {self.sampler!r}"
@@ -62,13 +64,6 @@ class Options:
     @property
     def stream_capacity(self) -> int:
         return self.capacity // self.num_streams
-
-    @property
-    def longest_string(self) -> int:
-        """So that one step of every stream fits an add, and a quarter of the budget."""
-        strings = sum(leaf.added_frames for leaf in self.layout.leaves if leaf.spec.is_string)
-        room = min(limits.MAX_ADD_BYTES, (self.max_bytes or 1 << 62) // 4)
-        return min(limits.MAX_STRING_BYTES, room // max(strings * self.num_streams, 1))
 
     @property
     def is_prioritized(self) -> bool:

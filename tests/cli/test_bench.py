@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from replay_tf.benchmarks import clips, colour, peers, stress, trials
+from replay_tf.benchmarks import clips, colour, layers, peers, stress, trials
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import Traced, interleaved
 from replay_tf.benchmarks.png import mean_png_bytes
@@ -17,6 +17,11 @@ from replay_tf.benchmarks.simulators import SIMULATORS
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS
+
+
+def in_this_process(function, *arguments):
+    """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
+    return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
 
 @pytest.mark.long
@@ -55,7 +60,8 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
 
 
 @pytest.mark.long
-def test_the_layers_are_each_held_to_their_target(tmp_path, recordings):
+def test_the_layers_are_each_held_to_their_target(tmp_path, recordings, monkeypatch):
+    monkeypatch.setattr(layers, "isolated", in_this_process)
     options = f"--games=pong --scale=0.001 --output={tmp_path} --recordings={recordings}"
     assert main(["bench", "--suites=layers", *options.split()]) == 0
     results = json.loads((tmp_path / "results.json").read_text())

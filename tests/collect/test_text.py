@@ -6,7 +6,14 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from replay_tf import ArraySpec, GymnasiumWriter, ReplayBuffer, VectorWriter, gymnasium_spec
+from replay_tf import (
+    ArraySpec,
+    GymnasiumWriter,
+    InvalidStepError,
+    ReplayBuffer,
+    VectorWriter,
+    gymnasium_spec,
+)
 from tests.helpers import everything
 
 
@@ -54,6 +61,15 @@ def test_one_environment(history):
     assert [one["heard"].tolist() for one in acted_on] == HEARD[history]
     assert stored.observation["heard"].tolist() == HEARD[history]
     assert stored.action.tolist() == [b"one", b"longer", b""]
+
+
+def test_an_observation_that_is_too_long_is_refused_before_it_waits_for_its_step():
+    writer = GymnasiumWriter(buffer := new_buffer(max_bytes=100_000))
+    writer.reset({"heard": "hello", "time": 0})
+    with pytest.raises(InvalidStepError, match="the limit"):
+        writer.step("a", 0, {"heard": "a" * 20_000, "time": 1}, False, False)
+    writer.step("a", 0, {"heard": "a", "time": 1}, True, False)
+    assert everything(buffer).observation["heard"].tolist() == [b"hello", b"a"]
 
 
 @pytest.mark.parametrize("history", HEARD)

@@ -137,14 +137,6 @@ def cast_to(path: str, spec: ArraySpec, array: np.ndarray, is_image: bool) -> np
     return cast
 
 
-def check_lengths(path: str, length: int, longest: int = limits.MAX_STRING_BYTES) -> None:
-    if length > longest:
-        why = " for this buffer's streams and max_bytes" * (longest < limits.MAX_STRING_BYTES)
-        raise InvalidStepError(
-            f"{named(path)} has a string of {length:,} bytes; the limit{why} is {longest:,}"
-        )
-
-
 def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
     """`value` in the shape of `count` arrays of the spec, if it can mean only that. Else as it is.
 
@@ -184,11 +176,10 @@ def _plain(value: Any) -> Any:
 
 def _as_strings(path: str, array: np.ndarray) -> np.ndarray:
     strings = array.ravel().tolist()
-    if not (array.dtype.hasobject and {bytes}.issuperset(map(type, strings))):
-        strings = [_as_bytes(path, one) for one in strings]
-        array = np.fromiter(strings, object, len(strings)).reshape(array.shape)
-    check_lengths(path, max(map(len, strings), default=0))
-    return array
+    if array.dtype.hasobject and {bytes}.issuperset(map(type, strings)):
+        return array.astype(object, copy=False)
+    encoded = (_as_bytes(path, one) for one in strings)
+    return np.fromiter(encoded, object, len(strings)).reshape(array.shape)
 
 
 def _as_bytes(path: str, value: Any) -> bytes:

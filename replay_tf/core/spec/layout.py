@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.errors import InvalidArgumentError, nearest
+from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, nearest
 from replay_tf.core.kernels import numbers
 from replay_tf.core.kernels.rewriting import MOVE
 from replay_tf.core.kernels.rows import IDS_OFFSET, SLOT_RANGE
@@ -141,7 +141,7 @@ class Layout:
         summed = (self.nest.children.get(field) for field in ("reward", "discount"))
         in_rows = {path for nest in summed if nest for path in nest.paths()}
         self.leaves: list[Leaf] = []
-        self.slots = 0
+        self.slots, self._longest_string = 0, limits.MAX_STRING_BYTES
         for number, (path, leaf) in enumerate(zip(paths, given)):
             spec = spec_of(path, leaf)
             depth = self.history if path in with_history else None
@@ -267,6 +267,22 @@ class Layout:
             raise InvalidArgumentError(
                 f"one step of {streams:,} stream(s) takes {streams * self.step_bytes:,} bytes; "
                 f"the limit is {limits.MAX_ADD_BYTES:,}"
+            )
+
+    def limit_strings(self, step_bytes: int) -> None:
+        """So that those of one step take no more."""
+        count = sum(leaf.added_frames for leaf in self.leaves if leaf.spec.is_string)
+        self._longest_string = min(limits.MAX_STRING_BYTES, step_bytes // max(count, 1))
+
+    def check_lengths(self, leaf: Leaf, values: np.ndarray) -> None:
+        """For values that have been cast to the leaf's dtype."""
+        length = max(map(len, values.flat), default=0) if leaf.spec.is_string else 0
+        if length > (most := self._longest_string):
+            why = " for this buffer's spec, streams and max_bytes" * (
+                most < limits.MAX_STRING_BYTES
+            )
+            raise InvalidStepError(
+                f"{named(leaf.path)} has a string of {length:,} bytes; the limit{why} is {most:,}"
             )
 
     def frames_argument(self) -> dict[str, Any]:

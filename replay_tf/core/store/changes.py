@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, nearest
-from replay_tf.core.spec.arrays import as_values, cast_to, check_lengths
-from replay_tf.core.spec.layout import STRINGS, Layout, Leaf
+from replay_tf.core.spec.arrays import as_values, cast_to
+from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import Nest, named
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.staging import Frames, Stage
@@ -27,8 +27,8 @@ class StagedChange(NamedTuple):
 class Changes:
     """For one layout. Only `staged` is not thread-safe."""
 
-    def __init__(self, layout: Layout, longest_string: int = limits.MAX_STRING_BYTES) -> None:
-        self._layout, self._longest = layout, longest_string
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
         self._leaves = {leaf.path: leaf for leaf in layout.leaves}
         self._parts = {part.path: part for part in layout.nest.descendants()}
         self._fixed = {*layout.under("step_type"), *layout.under("next_step_type")}
@@ -54,9 +54,6 @@ class Changes:
     def staged(self, arrays: dict[Leaf, np.ndarray], count: int) -> StagedChange:
         """For what `checked_values` gave. It is valid until the next call."""
         leaves = tuple(arrays)
-        for leaf in leaves:
-            if leaf.storage == STRINGS:
-                check_lengths(leaf.path, max(map(len, arrays[leaf].flat)), self._longest)
         if self._latest and self._latest[0] == (leaves, count):
             _, stage, moves = self._latest
         else:
@@ -92,8 +89,10 @@ def check_shape(leaf: Leaf, shape: tuple, keys_shape: tuple) -> None:
         )
 
 
-def checked_values(values: dict[Leaf, Any], keys_shape: tuple) -> dict[Leaf, np.ndarray]:
-    """Each as [key, ...] in its leaf's dtype."""
+def checked_values(
+    values: dict[Leaf, Any], keys_shape: tuple, layouts: list[Layout]
+) -> dict[Leaf, np.ndarray]:
+    """Each as [key, ...] in its leaf's dtype, for buffers of any of these layouts."""
     count, arrays = math.prod(keys_shape), {}
     if (size := count * sum(leaf.spec.nbytes for leaf in values)) > limits.MAX_ADD_BYTES:
         raise InvalidArgumentError(
@@ -103,5 +102,7 @@ def checked_values(values: dict[Leaf, Any], keys_shape: tuple) -> dict[Leaf, np.
         array = as_values(leaf.path, leaf.spec, value)
         check_shape(leaf, array.shape, keys_shape)
         array = cast_to(leaf.path, leaf.spec, array, leaf.is_image)
+        for layout in layouts:
+            layout.check_lengths(leaf, array)
         arrays[leaf] = array.reshape(count, *leaf.spec.shape)
     return arrays

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidStepError
-from replay_tf.core.spec.arrays import as_values, cast_to, check_lengths
+from replay_tf.core.spec.arrays import as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import named
 
@@ -37,10 +37,7 @@ def outer_shape(layout: Layout, shapes: list[tuple], streams: int) -> tuple[int,
 class Series:
     """It copies no more than a portion of the caller's arrays at a time."""
 
-    def __init__(
-        self, layout: Layout, values: list, streams: int, longest: int, max_bytes: int | None
-    ) -> None:
-        """`longest` is the limit for a string."""
+    def __init__(self, layout: Layout, values: list, streams: int, max_bytes: int | None) -> None:
         arrays = [as_values(leaf.path, leaf.spec, one) for leaf, one in zip(layout.leaves, values)]
         self.shape = outer_shape(layout, [array.shape for array in arrays], streams)
         self.length, self._leaves = self.shape[-1], layout.leaves
@@ -51,7 +48,7 @@ class Series:
         self._string_ends: Any = None  # The bytes of all the strings before each time.
         for leaf, array in zip(self._leaves, self._arrays):
             if leaf.spec.is_string:
-                self._check_strings(leaf, array, longest)
+                self._check_strings(layout, leaf, array)
             elif array.dtype != leaf.spec.dtype:
                 for start in range(0, self.length, self._most_times):
                     _cast(leaf, array[:, start : start + self._most_times])
@@ -72,12 +69,12 @@ class Series:
             for leaf, array in zip(self._leaves, self._arrays)
         ]
 
-    def _check_strings(self, leaf: Leaf, array: np.ndarray, longest: int) -> None:
+    def _check_strings(self, layout: Layout, leaf: Leaf, array: np.ndarray) -> None:
         sizes, start, times = np.zeros(self.length + 1, np.int64), 0, 1
         while start < self.length:
             part = _cast(leaf, array[:, start : start + times].swapaxes(0, 1))
+            layout.check_lengths(leaf, part)
             lengths = np.fromiter(map(len, part.flat), np.int64, part.size)
-            check_lengths(leaf.path, int(lengths.max(initial=0)), longest)
             sizes[start + 1 : start + 1 + times] = lengths.reshape(len(part), -1).sum(1)
             # Text is copied as it is encoded, so long strings are checked few at a time.
             fitting = int(times * self._room / max(lengths.sum(), 1))

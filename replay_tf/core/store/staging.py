@@ -14,7 +14,7 @@ from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
 from replay_tf.core.kernels.stacks import JOINED, STRING
 from replay_tf.core.kernels.vectors import SLACK
-from replay_tf.core.spec.arrays import blank, check_lengths, conformed
+from replay_tf.core.spec.arrays import blank, conformed
 from replay_tf.core.spec.layout import PRIORITY_BYTES, SHARED, STRINGS, Layout, Leaf
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.frame_index import salts
@@ -58,8 +58,8 @@ class _Slicing:
 class Frames:
     """The frames of a staged step, with one way of slicing each leaf."""
 
-    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing], longest: int) -> None:
-        self.slicings, self._longest = slicings, longest
+    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing]) -> None:
+        self.slicings, self._layout = slicings, layout
         # In the order of the rows' slots, since only the first of equal frames gets a payload.
         streams = zip(*(slicing.by_stream for slicing in slicings))
         self.staged = [frame for stream in streams for leaf in stream for frame in leaf]
@@ -98,7 +98,7 @@ class Frames:
 
     def _take_in_strings(self) -> None:
         for slicing in self._strings:
-            check_lengths(slicing.leaf.path, max(map(len, slicing.woven.flat)), self._longest)
+            self._layout.check_lengths(slicing.leaf, slicing.woven)
         found = np.concatenate([slicing.woven for slicing in self._strings], 1).ravel().tolist()
         if (size := sum(map(len, found))) > limits.MAX_ADD_BYTES:
             raise InvalidStepError(
@@ -112,14 +112,8 @@ class Frames:
 class Stage:
     """Reusable space for one step of each of `count` streams. Not thread-safe."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        count: int,
-        judge: ColourJudge,
-        longest_string: int = limits.MAX_STRING_BYTES,
-    ) -> None:
-        self._layout, self._count, self._judge, self._longest = layout, count, judge, longest_string
+    def __init__(self, layout: Layout, count: int, judge: ColourJudge) -> None:
+        self._layout, self._count, self._judge = layout, count, judge
         self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
@@ -142,7 +136,7 @@ class Stage:
             trusted = (None, bytes) if leaf.spec.is_string else (dtype, scalar_type)
             scalar_type = trusted[1] if plain == () else None
             self._inlets.append((inlet, trusted[0], inlet.shape, plain, scalar_type, leaf))
-        self._first = first = Frames(layout, count, slicings, longest_string)
+        self._first = first = Frames(layout, count, slicings)
         self._ids = frame_ids_in(self.rows, layout)[:, 0]
         self._ids[:] = first.ids
         digests = first.digests.reshape(count, len(first.digests) // count, 2)
@@ -180,7 +174,7 @@ class Stage:
                 else slicing
                 for number, slicing in enumerate(self._first.slicings)
             ]
-            self._latest = numbers, Frames(self._layout, self._count, slicings, self._longest)
+            self._latest = numbers, Frames(self._layout, self._count, slicings)
         return self._latest[1]
 
 

@@ -110,6 +110,14 @@ def test_a_bad_string_changes_nothing(value, message):
     assert_same(everything(buffer), {"text": strings([b"kept"])})
 
 
+def test_a_mixture_is_updated_in_all_its_buffers_or_in_none():
+    buffers = [filled(ReplayBuffer(TEXT, 9, max_bytes=size), ["kept"]) for size in (None, 1e5)]
+    keys = (mixture := Mixture(buffers, [0.5, 0.5])).sample(2)[1].keys
+    with pytest.raises(InvalidStepError, match="the limit"):
+        mixture.update(keys, {"": [bytes(30_000)] * 2})
+    assert [everything(buffer).tolist() for buffer in buffers] == [[b"kept"]] * 2
+
+
 def test_the_limits():
     longest, buffer = bytes(limits.MAX_STRING_BYTES), ReplayBuffer(TEXT, 2)
     with pytest.raises(InvalidStepError, match="the limit is 67,108,864"):
