@@ -232,4 +232,4 @@ def test_nested_spaces_and_a_reused_array_and_an_early_reset():
     assert stored.observation["at"].tolist() == [[0], [1]]
     assert stored.step_type.tolist() == [FIRST, LAST]
     with pytest.raises(InvalidArgumentError, match="no fixed shape"):
-        gymnasium_spec(spaces.Text(5), spaces.Discrete(2))
+        gymnasium_spec(spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2))
