@@ -10,10 +10,21 @@ README = Path(__file__).with_name("README.md")
 WITH_TF_AGENTS = 'python_version < "3.12"'
 WITHOUT_TF_AGENTS = 'python_version >= "3.12"'
 
+DATASET_REQUIREMENTS = [
+    "h5py>=3.8",
+    "importlib-resources",  # tensorflow-datasets imports it without asking for it.
+    "pyarrow>=14.0.1",  # Earlier ones unpickle what a file tells them to.
+    "tensorflow-datasets>=4.9.10",
+    # Later ones need a newer protobuf than TensorFlow 2.15 allows.
+    f"tensorflow-metadata<1.17; {WITH_TF_AGENTS}",
+]
+
 TEST_REQUIREMENTS = [
+    *DATASET_REQUIREMENTS,
     "av",
     "cramjam",
     "matplotlib",
+    "minari",
     "mock",  # For TF-Agents' own tests.
     "psutil",
     "pytest",
@@ -57,6 +68,7 @@ setup(
     extras_require={
         "snappy": ["cramjam>=2.5"],
         "ray": ["ray"],
+        "datasets": DATASET_REQUIREMENTS,
         "bench": [
             "av",
             "cpprb",

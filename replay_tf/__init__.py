@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from replay_tf.collect.gymnasium_writer import gymnasium_spec as gymnasium_spec
     from replay_tf.collect.vector_writer import VectorWriter as VectorWriter
     from replay_tf.core.errors import ClosedError as ClosedError
+    from replay_tf.core.errors import DatasetError as DatasetError
     from replay_tf.core.errors import InvalidArgumentError as InvalidArgumentError
     from replay_tf.core.errors import InvalidStepError as InvalidStepError
     from replay_tf.core.errors import NotEnoughDataError as NotEnoughDataError
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from replay_tf.core.sampling.views.windows import Step as Step
     from replay_tf.core.sampling.views.windows import Window as Window
     from replay_tf.core.spec.arrays import ArraySpec as ArraySpec
+    from replay_tf.formats.exporting import export_dataset as export_dataset
+    from replay_tf.formats.loading import load_dataset as load_dataset
     from replay_tf.tf.frame_buffer import FrameBuffer as FrameBuffer
     from replay_tf.tf.mixture import Mixture as Mixture
     from replay_tf.tf.replay_buffer import ReplayBuffer as ReplayBuffer
@@ -58,8 +61,8 @@ _NAMES_IN = {
     "collect.collector": "Collector",
     "collect.gymnasium_writer": "GymnasiumWriter gymnasium_spec",
     "collect.vector_writer": "VectorWriter",
-    "core.errors": "ClosedError InvalidArgumentError InvalidStepError NotEnoughDataError "
-    "ReplayError ReplayTimeoutError SnapshotError",
+    "core.errors": "ClosedError DatasetError InvalidArgumentError InvalidStepError "
+    "NotEnoughDataError ReplayError ReplayTimeoutError SnapshotError",
     "core.limiter": "RateLimiter",
     "core.sampling.samplers": "Prioritized Uniform",
     "core.sampling.views.base": "SampleInfo",
@@ -70,6 +73,8 @@ _NAMES_IN = {
     "core.sampling.views.sequence": "Sequence",
     "core.sampling.views.windows": "Step Window",
     "core.spec.arrays": "ArraySpec",
+    "formats.exporting": "export_dataset",
+    "formats.loading": "load_dataset",
     "tf.frame_buffer": "FrameBuffer",
     "tf.mixture": "Mixture",
     "tf.replay_buffer": "ReplayBuffer",

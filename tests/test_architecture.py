@@ -13,11 +13,11 @@ from tests.helpers import ROOT, run_python
 CORE = "snapshots items mixture acting buffer interfaces state options limiter stats"
 CORE += " sampling store compression spec support kernels errors"
 LAYERS = [
-    *"cli benchmarks inspection training reverb actors agents collect tf".split(),
+    *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
 ]
 CORE_NEEDS = "replay_tf cramjam llvmlite ml_dtypes numba numpy tqdm xxhash zstandard".split()
-WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb"}
+WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
 # These work out what to import as they run: a command, a trial, a provider, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import keyword
 import sys
 
 from absl import flags
@@ -14,6 +15,8 @@ from replay_tf.training.quiet import quiet_libraries
 COMMANDS = {
     "train": "train a DQN agent from a gin config, or resume a run",
     "inspect": "describe and verify a run folder, a checkpoint or a saved buffer",
+    "import": "save an RLDS, Minari or TFRecordObserver dataset as a buffer",
+    "export": "write a run folder, a checkpoint or a saved buffer as an RLDS dataset",
     "bench": "measure memory and speed beside other replay buffers",
 }
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
@@ -55,7 +58,7 @@ def run() -> None:
 
 
 def _run_command(command: str, arguments: list[str]) -> None:
-    module = importlib.import_module(f"replay_tf.cli.{command}")
+    module = importlib.import_module(f"replay_tf.cli.{command}" + "_" * keyword.iskeyword(command))
     values = flags.FlagValues()  # Not the global ones, to which libraries add theirs.
     module.define_flags(values)
     if {"-h", "--help"}.intersection(arguments):

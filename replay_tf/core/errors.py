@@ -23,6 +23,10 @@ class SnapshotError(ReplayError, ValueError):
     """A snapshot is damaged or does not suit the buffer, which stays as it was."""
 
 
+class DatasetError(ReplayError, ValueError):
+    """A dataset is damaged, ambiguous or of no known format."""
+
+
 class NotEnoughDataError(ReplayError):
     """The buffer holds nothing that the view could be built from."""
 

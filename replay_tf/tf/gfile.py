@@ -38,52 +38,72 @@ class GfileLocation(Location):
         return self.is_file() or self.is_folder()
 
     def is_file(self) -> bool:
-        with self._os_errors():
+        with os_errors(self):
             return tf.io.gfile.exists(self.path) and not tf.io.gfile.isdir(self.path)
 
     def is_folder(self) -> bool:
         """Only one that holds something: ram:// calls the start of any file's name a folder."""
-        with self._os_errors():
+        with os_errors(self):
             return tf.io.gfile.isdir(self.path) and any(
                 child.name and tf.io.gfile.exists(child.path) for child in self.children()
             )
 
     def children(self) -> list[Location]:
-        with self._os_errors():
+        with os_errors(self):
             return [self / name.rstrip("/") for name in tf.io.gfile.listdir(self.path)]
 
     def modified(self) -> float:
-        with self._os_errors():
+        with os_errors(self):
             return tf.io.gfile.stat(self.path).mtime_nsec / 1e9
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Any, int]]:
-        with self._os_errors(), tf.io.gfile.GFile(self.path, "rb") as file:
+        with os_errors(self), tf.io.gfile.GFile(self.path, "rb") as file:
             yield file, file.size()
 
     def make_folder(self) -> None:
-        with self._os_errors():
+        with os_errors(self):
             tf.io.gfile.makedirs(self.path)
 
     def remove(self) -> None:
-        with self._os_errors():
+        with os_errors(self):
             tf.io.gfile.remove(self.path)
+
+    def _take_folder(self, unfinished: Location) -> None:
+        """File by file, as an object store has no folders to rename."""
+        self.make_folder()
+        moved = []
+        try:
+            for child in unfinished.children():
+                with os_errors(self):
+                    tf.io.gfile.rename(child.path, (self / child.name).path)
+                moved.append(self / child.name)
+        except BaseException:
+            for file in moved:
+                file.remove()
+            raise
+
+    def _remove_folder(self) -> None:
+        with os_errors(self):
+            tf.io.gfile.rmtree(self.path)
 
     def _join(self, name: str) -> str:
         return posixpath.join(self.path, name)
 
     def _write_through(self, unfinished: Location, chunks: Iterable[Any]) -> None:
-        with self._os_errors():
+        with os_errors(self):
             with tf.io.gfile.GFile(unfinished.path, "wb") as file:
                 for chunk in chunks:
                     for start in range(0, len(chunk), _COPY_BYTES):
                         file.write(bytes(chunk[start : start + _COPY_BYTES]))
             tf.io.gfile.rename(unfinished.path, self.path, overwrite=True)
 
-    @contextlib.contextmanager
-    def _os_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            kind = _OS_ERRORS.get(type(error), OSError)
-            raise kind(f"{self}: {error.message or type(error).__name__}") from None
+
+@contextlib.contextmanager
+def os_errors(location: Location) -> Iterator[None]:
+    """For TensorFlow's own file operations."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        kind = _OS_ERRORS.get(type(error), OSError)
+        raise kind(f"{location}: {error.message or type(error).__name__}") from None

@@ -7,6 +7,7 @@ import os
 import pathlib
 import re
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -54,14 +55,28 @@ class Location(abc.ABC):
         if target.is_folder():
             raise IsADirectoryError(f"cannot save to {target}: it is a folder; name a file in it")
         target.parent.make_folder()
-        stem = os.fsencode(target.name)[:_MAX_STEM_BYTES].decode(errors="ignore")
-        _remove_abandoned(target.parent, stem)
-        unfinished = target.parent / f".{stem}.{secrets.token_hex(4)}.tmp"
+        _remove_abandoned(target.parent, target._stem)
+        unfinished = target._hidden_sibling()
         try:
             target._write_through(unfinished, chunks)
         finally:
             with contextlib.suppress(OSError):
                 unfinished.remove()
+
+    @contextlib.contextmanager
+    def new_folder(self) -> Iterator["Location"]:
+        """A hidden folder to fill with files. It becomes this one if the block ends well."""
+        target = self.resolved()
+        if target.is_file() or target.is_folder() and target.children():
+            raise FileExistsError(f"cannot write to {target}: it exists; name a new folder")
+        unfinished = target._hidden_sibling()
+        unfinished.make_folder()
+        try:
+            yield unfinished
+            target._take_folder(unfinished)
+        finally:
+            with contextlib.suppress(OSError):
+                unfinished._remove_folder()
 
     def resolved(self) -> "Location":
         """Absolute, and without links."""
@@ -96,6 +111,20 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def remove(self) -> None: ...
+
+    @property
+    def _stem(self) -> str:
+        return os.fsencode(self.name)[:_MAX_STEM_BYTES].decode(errors="ignore")
+
+    def _hidden_sibling(self) -> "Location":
+        return self.parent / f".{self._stem}.{secrets.token_hex(4)}.tmp"
+
+    @abc.abstractmethod
+    def _take_folder(self, unfinished: "Location") -> None:
+        """Renames that folder to this one, which is empty or not there."""
+
+    @abc.abstractmethod
+    def _remove_folder(self) -> None: ...
 
     @abc.abstractmethod
     def _join(self, name: str) -> str: ...
@@ -139,6 +168,16 @@ class LocalLocation(Location):
     def remove(self) -> None:
         os.unlink(self)
 
+    def _take_folder(self, unfinished: Location) -> None:
+        for child in unfinished.children():
+            with open(child, "r+b") as file:
+                os.fsync(file.fileno())
+        os.rename(unfinished, self)
+        _sync_folder(self.parent)
+
+    def _remove_folder(self) -> None:
+        shutil.rmtree(self)
+
     def _join(self, name: str) -> str:
         return str(pathlib.Path(self, name))
 
@@ -155,12 +194,7 @@ class LocalLocation(Location):
             file.flush()
             os.fsync(file.fileno())
         os.replace(unfinished, self)
-        with contextlib.suppress(OSError):  # Windows cannot sync a folder.
-            folder = os.open(self.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        _sync_folder(self.parent)
 
 
 def locate(path: PathLike, folder: Location | None = None) -> Location:
@@ -190,6 +224,15 @@ def local_path(text: str) -> pathlib.Path:
             f"{text} starts in a home folder that does not exist; "
             "if the ~ is part of a name, give the full path"
         ) from None
+
+
+def _sync_folder(folder: Location) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot.
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def _copy_access(old: os.stat_result, new: Location) -> None:

@@ -1,0 +1,1 @@
+"""Datasets in and out: RLDS, Minari, and the files of TF-Agents' `TFRecordObserver`."""

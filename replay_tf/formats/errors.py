@@ -1,0 +1,37 @@
+"""Turns what the formats' libraries raise into errors that say what to do."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from replay_tf.core.errors import DatasetError
+
+
+@contextlib.contextmanager
+def needing_extra() -> Iterator[None]:
+    """Wrap the import of a format's library in this."""
+    try:
+        yield
+    except ImportError as error:
+        message = f"This format needs another package ({error}): pip install 'replay_tf[datasets]'"
+        raise ImportError(message, name=error.name) from error
+
+
+@contextlib.contextmanager
+def blaming(file: object, cause: str) -> Iterator[None]:
+    """A damaged file can make a parser raise nearly anything."""
+    try:
+        yield
+    except (DatasetError, ImportError, MemoryError):
+        raise
+    except tf.errors.OpError as error:  # Its text may be a whole traceback.
+        raise fault(file, f"{cause} ({type(error).__name__})") from error
+    except Exception as error:
+        raise fault(file, f"{cause} ({type(error).__name__}: {error!s:.300})") from error
+
+
+def fault(file: object, cause: str) -> DatasetError:
+    """On one printable line, whatever names the file holds."""
+    line = " ".join(f"{file}: {cause}".splitlines())
+    return DatasetError("".join(char if char.isprintable() else "?" for char in line))

@@ -1,0 +1,74 @@
+"""Finds the dataset that a path means, and opens it with its format's reader."""
+
+import re
+from collections.abc import Iterator
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.support.file_system import Location
+from replay_tf.formats.errors import fault
+from replay_tf.formats.observer import SPEC_ENDING, ObserverReader
+from replay_tf.formats.reader import Reader
+
+_RLDS, _MINARI, _OBSERVER = "RLDS", "Minari", "TFRecordObserver"
+_RLDS_FILES = {"dataset_info.json", "features.json"}
+_DEEPEST = 4  # Minari's root, two namespaces and an id lie above its `data`.
+_PASSED_OVER = re.compile(r"\..*|downloads|(.*\.)?incomplete.*")  # TFDS's work in progress too.
+_MOST_LISTED = 5
+
+
+def open_dataset(path: Location, split: str | None, history: int | None) -> Reader:
+    kind, place = _find(path)
+    # A format's libraries are imported only for a dataset that needs them.
+    if kind == _RLDS:
+        from replay_tf.formats.rlds import open_rlds
+
+        return open_rlds(place, split, history)
+    if split not in (None, "train"):
+        raise InvalidArgumentError(f"{place} has no split {split!r}: {kind} has no splits")
+    if kind == _MINARI:
+        from replay_tf.formats.minari import MinariReader
+
+        return MinariReader(place)
+    return ObserverReader(place)
+
+
+def _find(path: Location) -> tuple[str, Location]:
+    if path.is_folder():
+        found = list(_datasets_in(path, _DEEPEST))
+    elif not path.is_file():
+        raise fault(path, "there is no such file or folder")
+    elif path.name.endswith(SPEC_ENDING):
+        found = [(_OBSERVER, path.parent / path.name.removesuffix(SPEC_ENDING))]
+    elif path.with_ending(SPEC_ENDING).is_file():
+        found = [(_OBSERVER, path)]
+    elif path.name in (*_RLDS_FILES, "metadata.json", "main_data.hdf5"):
+        found = list(_datasets_in(path.parent, 0))
+    else:
+        found = []
+    if not found:
+        raise fault(
+            path,
+            "found no dataset; expected a folder of RLDS (with dataset_info.json) or of Minari "
+            f"(with data/metadata.json), or a TFRecordObserver's file with its {SPEC_ENDING}",
+        )
+    if len(found) > 1:
+        listed = ", ".join(str(place) for _, place in found[:_MOST_LISTED])
+        more = ", ..." * (len(found) > _MOST_LISTED)
+        raise fault(path, f"it holds {len(found)} datasets; name one of {listed}{more}")
+    return found[0]
+
+
+def _datasets_in(folder: Location, depth: int) -> Iterator[tuple[str, Location]]:
+    names = {child.name for child in folder.children()}
+    if names & _RLDS_FILES:
+        yield _RLDS, folder
+    elif "main_data.hdf5" in names or {"metadata.json", "0"} <= names:
+        yield _MINARI, folder
+    elif "metadata.json" in names and folder.name == "data" and len(names) == 1:
+        yield _MINARI, folder
+    else:
+        if any(name.endswith(SPEC_ENDING) for name in names):
+            yield _OBSERVER, folder
+        for name in sorted(names) if depth else ():
+            if not _PASSED_OVER.fullmatch(name) and (folder / name).is_folder():
+                yield from _datasets_in(folder / name, depth - 1)

@@ -1,0 +1,32 @@
+"""The file beside an exported dataset that says what RLDS cannot: how to rebuild the spec."""
+
+import json
+from typing import NamedTuple
+
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.support.file_system import Location
+from replay_tf.formats.errors import fault
+from replay_tf.formats.reader import read_json
+
+MANIFEST_FILE = "replay_tf.json"
+FLAGS = "is_first", "is_last", "is_terminal"
+_VERSION = 1
+
+
+class Manifest(NamedTuple):
+    layout: Layout
+    keys: dict[str, str]  # For the path of each leaf that is not empty, its key in a record.
+    continued: list[int]  # The records that go on with an episode too large for one.
+
+    def write(self, folder: Location) -> None:
+        content = {"version": _VERSION, **self._asdict(), "layout": self.layout.describe()}
+        (folder / MANIFEST_FILE).write([json.dumps(content).encode()])
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        content = read_json(folder / MANIFEST_FILE)
+        if content["version"] != _VERSION:
+            raise fault(folder / MANIFEST_FILE, "a later version of replay_tf wrote it")
+        layout = Layout.described(content["layout"], known=True)
+        layout.require("a dataset", "step_type")
+        return cls(layout, content["keys"], content["continued"])

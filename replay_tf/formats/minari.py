@@ -1,0 +1,166 @@
+"""Reads Minari's datasets, without making the environment that they name."""
+
+import io
+import json
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.nests import Nest
+from replay_tf.core.support.file_system import Location
+from replay_tf.formats.episodes import episode_fields, trajectory_spec
+from replay_tf.formats.errors import blaming, fault
+from replay_tf.formats.minari_files import UNREADABLE, Episode, Route, episodes_in
+from replay_tf.formats.reader import Piece, Reader, SpecChanged, by_path, read_json, steps_per_piece
+
+_COLUMNS = {"observation": "observations", "action": "actions"}
+_IRREGULAR = "not every step has it in one shape"
+
+
+class MinariReader(Reader):
+    def __init__(self, folder: Location) -> None:
+        file = folder / "metadata.json"
+        with blaming(file, "it does not describe a Minari dataset"):
+            metadata = read_json(file)
+            if not {"observation_space", "action_space"} <= metadata.keys():
+                raise fault(file, "it lacks the observation_space or the action_space")
+            self._spaces = [_spec_of(json.loads(metadata[f"{name}_space"])) for name in _COLUMNS]
+            self._source = folder, metadata["data_format"], int(metadata["total_episodes"])
+            self.steps = int(metadata["total_steps"]) + self._source[2]
+        # No space describes the infos, so the episodes must.
+        self._infos: dict[Route, ArraySpec | str] = {}
+        for episode in episodes_in(*self._source[:2], min(self._source[2], 1)):
+            with blaming(episode.file, UNREADABLE):
+                self._infos = _specs_of(episode.infos(), episode.steps)
+        self._make_spec()
+
+    def read(self, paths: Collection[str]) -> Iterator[Piece]:
+        specs = by_path(self.spec)
+        routes = {
+            path: route
+            for path, route in zip(specs, Nest.of(self.spec, []).routes())
+            if path in paths and route[0] in (*_COLUMNS, "policy_info")
+        }
+        # Infos that only later episodes have are looked for too, for the warning.
+        has_infos = len(paths) > 0 and (
+            any(route[0] == "policy_info" for route in routes.values())
+            or all(path in paths for path, spec in specs.items() if isinstance(spec, ArraySpec))
+        )
+        size = steps_per_piece(specs[path] for path in routes)
+        for episode in episodes_in(*self._source):
+            with blaming(episode.file, UNREADABLE):
+                infos = self._checked_infos(episode) if has_infos else {}
+                whole = _numbers(episode)
+                columns = {
+                    path: episode.column((_COLUMNS[field], *rest))
+                    if field in _COLUMNS
+                    else infos[tuple(rest)]
+                    for path, (field, *rest) in routes.items()
+                }
+                for start in range(0, episode.steps, size):
+                    stop = min(start + size, episode.steps)
+                    piece = whole.part(start, stop, continues=start > 0)
+                    for path, column in columns.items():
+                        field, spec = routes[path][0], specs[path]
+                        end = min(stop, episode.steps - (field == "action"))
+                        array = _decoded(column[start:end], spec)
+                        if len(array) < end - start and field != "policy_info":
+                            raise ValueError(f"an episode has too few steps of {path}")
+                        piece.leaves[path] = _padded(array, stop - start)
+                    yield piece
+
+    def _make_spec(self) -> None:
+        infos: dict = {}
+        for (*parents, name), spec in self._infos.items():
+            inner = infos
+            for parent in parents:
+                inner = inner.setdefault(parent, {})
+            inner[name] = spec
+        observation, action = self._spaces
+        self.spec = trajectory_spec(observation, action, infos)
+
+    def _checked_infos(self, episode: Episode) -> dict[Route, Any]:
+        infos = episode.infos()
+        found = _specs_of(infos, episode.steps)
+        common = {route: _common(spec, found.get(route)) for route, spec in self._infos.items()}
+        late = ("/".join(map(str, ["policy_info", *route])) for route in found.keys() - common)
+        self.skipped = {**self.skipped, **dict.fromkeys(sorted(late), _IRREGULAR)}
+        if common != self._infos:
+            self._infos = common
+            self._make_spec()
+            raise SpecChanged
+        return infos
+
+
+def _spec_of(space: dict) -> Any:
+    kind = space["type"]
+    if kind == "Dict":
+        return {name: _spec_of(part) for name, part in space["subspaces"].items()}
+    if kind == "Tuple":
+        return tuple(map(_spec_of, space["subspaces"]))
+    if kind == "Text":
+        return ArraySpec((), bytes)
+    if kind == "MultiBinary":
+        return ArraySpec(space["n"], np.int8)
+    if kind in ("Box", "Discrete", "MultiDiscrete"):
+        shape = space.get("shape", np.shape(space.get("nvec", 0)))
+        return ArraySpec(shape, space.get("dtype", "int64"))
+    return f"it is a {kind!r} space"
+
+
+def _specs_of(infos: dict[Route, Any], steps: int) -> dict[Route, ArraySpec | str]:
+    """Some datasets have no info for the final observation."""
+
+    def spec_of(column: Any) -> ArraySpec | str:
+        if not column.shape or column.shape[0] not in (steps - 1, steps):
+            return _IRREGULAR
+        if column.dtype.kind in "biufc":
+            return ArraySpec(column.shape[1:], column.dtype)
+        is_text = all(isinstance(value, str | bytes) for value in column[:].flat)
+        return ArraySpec(column.shape[1:], bytes) if is_text else _IRREGULAR
+
+    return {route: spec_of(column) for route, column in infos.items()}
+
+
+def _common(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec | str:
+    """An info may be 0 throughout one episode, and 0.5 in the next."""
+    if isinstance(known, str) or known == found:
+        return known
+    if isinstance(found, ArraySpec) and found.shape == known.shape:
+        if not (known.is_string or found.is_string):
+            return ArraySpec(known.shape, np.promote_types(known.dtype, found.dtype))
+    return _IRREGULAR
+
+
+def _numbers(episode: Episode) -> Piece:
+    """The episode's step types, rewards and discounts."""
+    actions = episode.steps - 1
+    rewards, terminations = (
+        episode.column((name,))[:actions].reshape(actions) for name in ("rewards", "terminations")
+    )
+    leaves = episode_fields(episode.steps, terminations != 0, {"discount": np.ones(episode.steps)})
+    return Piece({**leaves, "reward": _padded(rewards, episode.steps)}, continues=False)
+
+
+def _decoded(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    """Which arrays are kept as JPEG differs between Minari's versions, so the data must say."""
+    shape = (len(values), *spec.shape)
+    is_resized = values.dtype == np.uint8 and values.size != np.prod(shape)
+    if spec.dtype != np.uint8 or not (values.dtype == object or is_resized):
+        return values.reshape(shape)
+    images = np.empty(shape, np.uint8)
+    for number, file in enumerate(values):
+        image = Image.open(io.BytesIO(file), formats=["JPEG"])
+        images[number] = np.asarray(image).reshape(spec.shape)
+    return images
+
+
+def _padded(array: np.ndarray, steps: int) -> np.ndarray:
+    """The boundary step has no action and no reward."""
+    if len(array) == steps:
+        return array
+    blank = np.full((1, *array.shape[1:]), b"" if array.dtype == object else 0, array.dtype)
+    return np.concatenate([array, blank])

@@ -1,0 +1,96 @@
+"""Reads TFRecord files of `tf.train.Example`s, many steps in each op."""
+
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from replay_tf.core.spec.arrays import ArraySpec, is_float
+from replay_tf.core.support.file_system import Location
+from replay_tf.formats.errors import blaming
+from replay_tf.formats.reader import existing
+
+PLAIN, BYTES, ZLIB, IMAGE = "none", "bytes", "zlib", "image"  # The first three as TFDS says them.
+MISMATCH = "a record does not match the dataset's description"
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """How one leaf lies in a record."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    encoding: str
+    values: int  # How many numbers or strings make one step's leaf.
+    default: Any = dataclasses.field(default=None, compare=False)  # If a record may lack it.
+
+    @property
+    def spec(self) -> ArraySpec:
+        return ArraySpec(self.shape, self.dtype)
+
+    @property
+    def listed_as(self) -> tf.DType:
+        if self.encoding != PLAIN or self.spec.is_string:
+            return tf.string
+        return tf.float32 if is_float(self.dtype) else tf.int64
+
+    def decoded(self, values: np.ndarray) -> np.ndarray:
+        """From [time, values] to [time, *shape]."""
+        shape = (len(values), *self.shape)
+        if not math.prod(shape):
+            return np.zeros(shape, self.dtype)
+        if self.encoding == PLAIN:
+            return values.astype(self.dtype, copy=False).reshape(shape)
+        if self.encoding == IMAGE:
+            return self._images(values.ravel()).reshape(shape)
+        parts = map(zlib.decompress, values.flat) if self.encoding == ZLIB else values.flat
+        return np.frombuffer(b"".join(parts), self.dtype).reshape(shape)
+
+    def _images(self, files: np.ndarray) -> np.ndarray:
+        # TFDS keeps the four bytes of a float32 as the channels of a PNG.
+        stored = (4, np.uint8) if self.dtype == np.float32 else (self.shape[-1], self.dtype)
+        images = np.asarray(_image_decoder(*stored)(tf.constant(files))).view(self.dtype)
+        if images.shape[1:] != self.shape[-3:]:
+            raise ValueError(f"{self.key} has images of {images.shape[1:]}, not {self.shape}")
+        return images
+
+
+def records_in(file: Location, batch_size: int | None = None) -> Iterator[tf.Tensor]:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Or it would read ahead as far as memory allows.
+    records = tf.data.TFRecordDataset(existing(file).path)
+    with blaming(file, "it is cut short, or a record fails its checksum"):
+        yield from (records.batch(batch_size) if batch_size else records).with_options(options)
+
+
+def parser(features: Iterable[Feature], is_batched: bool) -> Callable[[tf.Tensor], dict]:
+    """Gives arrays by key: [record, values] of a batch, or all the values of one record, flat."""
+    wanted = {
+        feature.key: tf.io.FixedLenFeature([feature.values], feature.listed_as)
+        if is_batched
+        else tf.io.FixedLenSequenceFeature([], feature.listed_as, allow_missing=True)
+        for feature in features
+    }
+    parse = _traced(lambda records: tf.io.parse_example(records, wanted), [None] * is_batched)
+    return lambda records: {key: values.numpy() for key, values in parse(records).items()}
+
+
+@functools.cache
+def _image_decoder(channels: int, dtype: Any) -> Callable:
+    """One call decodes them all, without the GIL."""
+
+    def decode(file: tf.Tensor) -> tf.Tensor:
+        return tf.io.decode_image(file, channels, dtype, expand_animations=False)
+
+    return _traced(lambda files: tf.map_fn(decode, files, fn_output_signature=dtype), [None])
+
+
+def _traced(function: Callable, shape: list) -> Callable:
+    strings = tf.TensorSpec(shape, tf.string)
+    return tf.function(function, autograph=False).get_concrete_function(strings)

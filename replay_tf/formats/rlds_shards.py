@@ -1,0 +1,64 @@
+"""The files of one split of a TFDS dataset, as its dataset_info.json lists them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import json_format
+
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.support.file_system import Location
+from replay_tf.formats.errors import blaming, fault, needing_extra
+from replay_tf.formats.reader import existing, read_json
+from replay_tf.formats.records import records_in
+
+with needing_extra():
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.proto.dataset_info_pb2 import DatasetInfo
+
+INFO_FILE, FEATURES_FILE, FILE_FORMAT = "dataset_info.json", "features.json", "tfrecord"
+
+
+class Shards:
+    def __init__(self, folder: Location, split: str | None) -> None:
+        file = folder / INFO_FILE
+        with blaming(file, "it does not describe a dataset"):
+            info = json_format.ParseDict(read_json(file), DatasetInfo(), ignore_unknown_fields=True)
+        if FILE_FORMAT not in (info.file_format or FILE_FORMAT, *info.alternative_file_formats):
+            raise fault(file, f"its files are {info.file_format}; only {FILE_FORMAT} can be read")
+        chosen = _chosen_split(file, {one.name: one for one in info.splits}, split)
+        self._lengths = list(chosen.shard_lengths)
+        with blaming(file, "it does not name its files"):
+            names = shard_template(info.name, chosen.name, chosen.filepath_template)
+            count = len(self._lengths)
+            self._files = [
+                existing(folder / names.relative_filepath(shard_index=number, num_shards=count))
+                for number in range(count)
+            ]
+
+    def records(self) -> Iterator[tuple[Location, tf.Tensor]]:
+        for file, expected in zip(self._files, self._lengths):
+            found = 0
+            for record in records_in(file):
+                found += 1
+                yield file, record
+            if found != expected:
+                raise fault(file, f"it has {found} episodes, but {INFO_FILE} says {expected}")
+
+
+def shard_template(name: str, split: str, template: str) -> Any:
+    return tfds.core.ShardedFileTemplate(
+        data_dir=".", template=template, dataset_name=name, split=split, filetype_suffix=FILE_FORMAT
+    )
+
+
+def _chosen_split(file: Location, splits: dict[str, Any], name: str | None) -> Any:
+    if not splits:
+        raise fault(file, "it lists no splits")
+    if name is None:
+        if len(splits) > 1 and "train" not in splits:
+            raise fault(file, f"it has no split 'train'; choose a split from {list(splits)}")
+        name = "train" if "train" in splits else next(iter(splits))
+    if name not in list(splits):
+        raise InvalidArgumentError(f"{file} has no split {name!r}, only {list(splits)}")
+    return splits[name]
