@@ -14,6 +14,7 @@ DATASET_REQUIREMENTS = [
     "h5py>=3.8",
     "importlib-resources",  # tensorflow-datasets imports it without asking for it.
     "pyarrow>=14.0.1",  # Earlier ones unpickle what a file tells them to.
+    f"pyarrow<26; {WITH_TF_AGENTS}",  # Later ones install beside NumPy 1, but do not import.
     "tensorflow-datasets>=4.9.10",
     # Later ones need a newer protobuf than TensorFlow 2.15 allows.
     f"tensorflow-metadata<1.17; {WITH_TF_AGENTS}",

@@ -7,6 +7,12 @@ import tensorflow as tf
 
 from replay_tf.core.errors import DatasetError
 
+DAMAGED = "it is damaged"
+
+
+class SpecChanged(Exception):
+    """A later episode has proved the reader's spec wrong. It is corrected: read again."""
+
 
 @contextlib.contextmanager
 def needing_extra() -> Iterator[None]:
@@ -23,7 +29,7 @@ def blaming(file: object, cause: str) -> Iterator[None]:
     """A damaged file can make a parser raise nearly anything."""
     try:
         yield
-    except (DatasetError, ImportError, MemoryError):
+    except (DatasetError, SpecChanged, ImportError, MemoryError):
         raise
     except tf.errors.OpError as error:  # Its text may be a whole traceback.
         raise fault(file, f"{cause} ({type(error).__name__})") from error

@@ -62,9 +62,7 @@ def _datasets_in(folder: Location, depth: int) -> Iterator[tuple[str, Location]]
     names = {child.name for child in folder.children()}
     if names & _RLDS_FILES:
         yield _RLDS, folder
-    elif "main_data.hdf5" in names or {"metadata.json", "0"} <= names:
-        yield _MINARI, folder
-    elif "metadata.json" in names and folder.name == "data" and len(names) == 1:
+    elif "main_data.hdf5" in names or "metadata.json" in names and _may_be_minari(folder, names):
         yield _MINARI, folder
     else:
         if any(name.endswith(SPEC_ENDING) for name in names):
@@ -72,3 +70,8 @@ def _datasets_in(folder: Location, depth: int) -> Iterator[tuple[str, Location]]
         for name in sorted(names) if depth else ():
             if not _PASSED_OVER.fullmatch(name) and (folder / name).is_folder():
                 yield from _datasets_in(folder / name, depth - 1)
+
+
+def _may_be_minari(folder: Location, names: set[str]) -> bool:
+    """Other things have a metadata.json too."""
+    return folder.name == "data" or "0" in names

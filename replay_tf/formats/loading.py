@@ -14,10 +14,10 @@ from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import Location, PathLike, locate
 from replay_tf.formats.dealing import dealt, merged
-from replay_tf.formats.errors import fault
+from replay_tf.formats.errors import SpecChanged, fault
 from replay_tf.formats.fields import chosen
 from replay_tf.formats.finding import open_dataset
-from replay_tf.formats.reader import Piece, Reader, SpecChanged, by_path, is_under
+from replay_tf.formats.reader import Piece, Reader, by_path, is_under
 from replay_tf.tf.replay_buffer import ReplayBuffer
 
 

@@ -3,21 +3,33 @@
 import io
 import json
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
 
-from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support.file_system import Location
 from replay_tf.formats.episodes import episode_fields, trajectory_spec
-from replay_tf.formats.errors import blaming, fault
-from replay_tf.formats.minari_files import UNREADABLE, Episode, Route, episodes_in
-from replay_tf.formats.reader import Piece, Reader, SpecChanged, by_path, read_json, steps_per_piece
+from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
+from replay_tf.formats.reader import Piece, Reader, by_path, existing, read_json, steps_per_piece
+
+Route = tuple[str | int, ...]  # The keys that lead to a leaf. A tuple's are numbers.
 
 _COLUMNS = {"observation": "observations", "action": "actions"}
 _IRREGULAR = "not every step has it in one shape"
+
+
+class Episode(Protocol):
+    file: Location
+    steps: int  # The final observation counts as one.
+
+    def column(self, route: Route) -> Any:
+        """Its slices are arrays. Strings and encoded images are objects in them."""
+
+    def infos(self) -> dict[Route, Any]:
+        """As columns."""
 
 
 class MinariReader(Reader):
@@ -32,8 +44,8 @@ class MinariReader(Reader):
             self.steps = int(metadata["total_steps"]) + self._source[2]
         # No space describes the infos, so the episodes must.
         self._infos: dict[Route, ArraySpec | str] = {}
-        for episode in episodes_in(*self._source[:2], min(self._source[2], 1)):
-            with blaming(episode.file, UNREADABLE):
+        for episode in _episodes_in(*self._source[:2], min(self._source[2], 1)):
+            with blaming(episode.file, DAMAGED):
                 self._infos = _specs_of(episode.infos(), episode.steps)
         self._make_spec()
 
@@ -50,8 +62,8 @@ class MinariReader(Reader):
             or all(path in paths for path, spec in specs.items() if isinstance(spec, ArraySpec))
         )
         size = steps_per_piece(specs[path] for path in routes)
-        for episode in episodes_in(*self._source):
-            with blaming(episode.file, UNREADABLE):
+        for episode in _episodes_in(*self._source):
+            with blaming(episode.file, DAMAGED):
                 infos = self._checked_infos(episode) if has_infos else {}
                 whole = _numbers(episode)
                 columns = {
@@ -93,6 +105,18 @@ class MinariReader(Reader):
             self._make_spec()
             raise SpecChanged
         return infos
+
+
+def _episodes_in(folder: Location, data_format: str, count: int) -> Iterator[Episode]:
+    if data_format == "hdf5":
+        from replay_tf.formats.minari_hdf5 import hdf5_episodes
+
+        return hdf5_episodes(existing(folder / "main_data.hdf5"), count)
+    if data_format in ("arrow", "parquet"):
+        from replay_tf.formats.minari_arrow import ArrowEpisode
+
+        return (ArrowEpisode(folder / str(number), data_format) for number in range(count))
+    raise fault(folder / "metadata.json", f"its data_format, {data_format!r}, is unknown")
 
 
 def _spec_of(space: dict) -> Any:
@@ -162,5 +186,4 @@ def _padded(array: np.ndarray, steps: int) -> np.ndarray:
     """The boundary step has no action and no reward."""
     if len(array) == steps:
         return array
-    blank = np.full((1, *array.shape[1:]), b"" if array.dtype == object else 0, array.dtype)
-    return np.concatenate([array, blank])
+    return np.concatenate([array, blank((1, *array.shape[1:]), array.dtype)])

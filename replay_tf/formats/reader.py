@@ -33,10 +33,6 @@ class Piece(NamedTuple):
         return Piece(leaves, continues, self.stream)
 
 
-class SpecChanged(Exception):
-    """A later episode has proved the reader's spec wrong. It is corrected: read again."""
-
-
 class Reader(abc.ABC):
     spec: Any  # In place of a leaf that a buffer cannot hold, it has the reason as a string.
     skipped: Mapping[str, str] = {}  # The reasons for those that have no place in it.

@@ -49,7 +49,9 @@ class Feature:
             return values.astype(self.dtype, copy=False).reshape(shape)
         if self.encoding == IMAGE:
             return self._images(values.ravel()).reshape(shape)
-        parts = map(zlib.decompress, values.flat) if self.encoding == ZLIB else values.flat
+        parts = values.ravel().tolist()
+        if self.encoding == ZLIB:
+            parts = map(zlib.decompress, parts)
         return np.frombuffer(b"".join(parts), self.dtype).reshape(shape)
 
     def _images(self, files: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from replay_tf.formats.records import records_in
 
 with needing_extra():
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.proto.dataset_info_pb2 import DatasetInfo
+    from tensorflow_datasets.core.proto import dataset_info_pb2
 
 INFO_FILE, FEATURES_FILE, FILE_FORMAT = "dataset_info.json", "features.json", "tfrecord"
 
@@ -23,7 +23,9 @@ class Shards:
     def __init__(self, folder: Location, split: str | None) -> None:
         file = folder / INFO_FILE
         with blaming(file, "it does not describe a dataset"):
-            info = json_format.ParseDict(read_json(file), DatasetInfo(), ignore_unknown_fields=True)
+            info = json_format.ParseDict(
+                read_json(file), dataset_info_pb2.DatasetInfo(), ignore_unknown_fields=True
+            )
         if FILE_FORMAT not in (info.file_format or FILE_FORMAT, *info.alternative_file_formats):
             raise fault(file, f"its files are {info.file_format}; only {FILE_FORMAT} can be read")
         chosen = _chosen_split(file, {one.name: one for one in info.splits}, split)

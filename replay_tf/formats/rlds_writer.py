@@ -24,7 +24,7 @@ from replay_tf.tf.gfile import os_errors
 
 with needing_extra():
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.proto.dataset_info_pb2 import DatasetInfo
+    from tensorflow_datasets.core.proto import dataset_info_pb2
 
 _SHARD_BYTES = 256 << 20
 _RECORD_BYTES = 256 << 20  # A record is built in memory, and cannot exceed 2 GB.
@@ -130,4 +130,4 @@ def _named_after(folder: Location) -> Any:
         version, folder = folder.name, folder.parent
     name = "_".join(re.findall("[a-z0-9]+", folder.name.lower()))[:100]
     name = name if name[:1].isalpha() else f"replay_{name}"
-    return DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
+    return dataset_info_pb2.DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)

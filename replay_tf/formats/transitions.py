@@ -39,7 +39,7 @@ def as_steps(records: Leaves, after: Leaves) -> Leaves:
 
 def _is_continued(records: Leaves, after: Leaves) -> np.ndarray:
     def leads_to(mine: np.ndarray, path: str) -> np.ndarray:
-        last = _are_same(mine[-1:], after[path]) if after else [False]
+        last = _are_same(mine[-1:], after[path]) if after else np.zeros(1, bool)
         return np.append(_are_same(mine[:-1], records[path][1:]), last)
 
     following = records["next_step_type"]

@@ -1,0 +1,182 @@
+import copy
+import json
+import os
+
+import numpy as np
+import pytest
+
+import replay_tf
+from replay_tf import (
+    InvalidArgumentError,
+    Mixture,
+    NotEnoughDataError,
+    NStep,
+    ReplayBuffer,
+    export_dataset,
+    load_dataset,
+)
+from replay_tf.formats import reader, rlds_writer
+from tests.formats import buffers
+from tests.formats.parts import cut_short, refusal
+from tests.helpers import FLOAT, INT, assert_same, episode, everything, filled, trajectory_spec
+
+
+@pytest.fixture(scope="module")
+def stretches():
+    return buffers.stretches()
+
+
+def reloaded(buffer, path, **options):
+    export_dataset(buffer, path)
+    return load_dataset(path, **options)
+
+
+def assert_alike(got, buffer):
+    buffer = copy.deepcopy(buffer)
+    buffer.cut()  # A dataset's episodes get no more steps.
+    for view in (None, NStep(2, 0.5)):  # The second sees every cut.
+        assert_same(everything(got, view), everything(buffer, view))
+
+
+def test_every_bit_and_container_comes_back(tmp_path):
+    buffer = buffers.every_dtype()
+    got = reloaded(buffer, tmp_path)
+    assert_same(everything(got), everything(buffer))
+    assert repr(got.data_spec) == repr(buffer.data_spec)
+
+
+@pytest.mark.parametrize("scheme", ["", "ram:/"])
+def test_episodes_that_are_not_whole_come_back(tmp_path, stretches, scheme):
+    assert_alike(reloaded(stretches, f"{scheme}{tmp_path}/new/out"), stretches)
+
+
+def test_pieces_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeypatch):
+    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
+    monkeypatch.setattr(rlds_writer, "_RECORD_BYTES", 1000)
+    monkeypatch.setattr(rlds_writer, "_SHARD_BYTES", 3000)
+    assert_alike(reloaded(stretches, tmp_path), stretches)
+    (split,) = json.loads((tmp_path / "dataset_info.json").read_text())["splits"]
+    assert len(split["shardLengths"]) > 2 and sum(map(int, split["shardLengths"])) == 8
+
+
+def test_history_comes_back_as_stacks_or_as_history(tmp_path):
+    buffer = buffers.stretches(history=3)
+    stacks = reloaded(buffer, tmp_path)
+    assert_alike(stacks, buffer)
+    assert stacks.stats().unique_frames == buffer.stats().unique_frames + 1  # The padding.
+    again = load_dataset(tmp_path, history=3)
+    assert len(Mixture([again, buffer], [0.5, 0.5]).sample(4)[1].keys) == 4
+    # The frames of evicted steps are no longer before the first.
+    assert_same(everything(again).observation[2:], everything(buffer).observation[2:])
+
+
+def test_a_dict_keeps_its_streams_apart_and_its_choice_of_frames(tmp_path):
+    spec = dict(
+        step_type=INT, action=INT, reward=FLOAT, discount=FLOAT, policy_info={"action": INT}
+    )
+    spec["observation"] = replay_tf.ArraySpec((24, 24, 4), np.uint8)
+    buffer = ReplayBuffer(spec, 10, num_streams=2, frames="whole")
+    for time in (0, 2):
+        numbers = [time + 1, time + 2]
+        step = dict.fromkeys(["action", "reward", "discount"], numbers)
+        frames = np.full((2, 24, 24, 4), time, np.uint8)
+        buffer.add_batch(
+            dict(step, step_type=[1, 1], observation=frames, policy_info={"action": [7, 8]})
+        )
+    got = reloaded(buffer, tmp_path)
+    assert_alike(got, buffer)
+    assert Mixture([got, buffer], [0.5, 0.5]).sample(2)[0].keys() == spec.keys()
+
+
+@pytest.mark.tf_agents
+def test_a_drop_in_comes_back_with_tf_agents_class(tmp_path):
+    from tf_agents.specs import ArraySpec
+    from tf_agents.trajectories import Trajectory
+
+    integer, number = ArraySpec((), np.int32), ArraySpec((), np.float32)
+    spec = Trajectory(integer, integer, integer, (), integer, number, number)
+    buffer = replay_tf.PyHashedReplayBuffer(spec, 9)
+    for one in episode([1, 2]):
+        buffer.add_batch(Trajectory(*(part if part == () else np.array([part]) for part in one)))
+    got = everything(reloaded(buffer, tmp_path))
+    assert type(got) is Trajectory and got.reward.tolist() == [1, 2, 0]
+
+
+def test_steps_evicted_meanwhile_leave_a_cut(tmp_path, monkeypatch):
+    buffer = filled(ReplayBuffer(trajectory_spec(), 5), episode([1, 2, 3, 4]))
+    append = rlds_writer.append
+
+    def append_while_adding(*arguments):
+        if buffer.stats().steps_added == 5:
+            filled(buffer, episode([5, 6], first=10))
+        return append(*arguments)
+
+    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
+    monkeypatch.setattr(rlds_writer, "append", append_while_adding)
+    got = reloaded(buffer, tmp_path)
+    assert everything(got).observation.tolist() == [0, 3, 4]
+    assert everything(got, NStep(1, 1.0)).time_step.observation.tolist() == [3]
+
+
+@pytest.mark.parametrize("target", ["mine", "."])
+def test_nothing_that_exists_is_replaced(tmp_path, stretches, target):
+    (tmp_path / "mine").write_text("notes")
+    with pytest.raises(FileExistsError, match="name a new folder"):
+        export_dataset(stretches, tmp_path / target)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["notes"]
+
+
+def test_nor_is_what_appears_meanwhile(tmp_path, stretches, monkeypatch):
+    def take_the_name(*_):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "mine").touch()
+
+    monkeypatch.setattr(rlds_writer.Manifest, "write", take_the_name)
+    with pytest.raises(OSError):
+        export_dataset(stretches, tmp_path / "out")
+    assert [path.name for path in tmp_path.rglob("*")] == ["out", "mine"]
+
+
+def test_a_failure_shows_and_leaves_nothing(tmp_path, stretches, monkeypatch):
+    seen = []
+
+    def interrupt(*_):
+        seen.extend(os.listdir(tmp_path))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rlds_writer.Manifest, "write", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        export_dataset(stretches, tmp_path / "out")
+    assert [name[:5] for name in seen] == [".out."] and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spec", "error", "message"),
+    [
+        ({"observation": INT}, InvalidArgumentError, "RLDS needs the fields"),
+        (INT, InvalidArgumentError, "RLDS needs the fields"),
+        ({**trajectory_spec()._asdict(), "is_last": INT}, InvalidArgumentError, "'is_last'"),
+        (trajectory_spec(), NotEnoughDataError, "no steps"),
+    ],
+)
+def test_what_cannot_be_rlds_is_refused(tmp_path, spec, error, message):
+    with pytest.raises(error, match=message):
+        export_dataset(ReplayBuffer(spec, 5), tmp_path / "out")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_folder_named_for_a_version_names_the_dataset(tmp_path, stretches):
+    export_dataset(stretches, tmp_path / "My Robot" / "2.1.0")
+    info = json.loads((tmp_path / "My Robot/2.1.0/dataset_info.json").read_text())
+    assert (info["name"], info["version"]) == ("my_robot", "2.1.0")
+
+
+def test_the_manifest_is_checked_and_imports_nothing(tmp_path, stretches, marker):
+    export_dataset(stretches, tmp_path / "out")
+    file = tmp_path / "out" / "replay_tf.json"
+    file.write_text(file.read_text().replace('"replay_tf"', f'"{marker}"'))
+    assert type(load_dataset(file.parent).data_spec).__module__ == marker
+    file.write_text(file.read_text().replace("[24, 24]", "[24, 12]"))
+    assert refusal(file.parent).startswith(f"{file}: it is damaged, or does not match")
+    cut_short(file)
+    assert refusal(file.parent).startswith(f"{file}: it is not valid JSON")
