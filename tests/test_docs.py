@@ -18,6 +18,11 @@ EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 # What an example is there to show, checked at its end.
 CLAIMS = {
     "hindsight": "assert with_it >= 0.9 > without_it",
+    "offline_then_online": """
+assert len(offline) == offline.capacity > 1000 and offline_updates >= 2 * (1000 // 64)
+assert offline.stats().steps_sampled >= 32 * 50 <= online.stats().steps_sampled
+assert agent.train_step_counter.numpy() == offline_updates + 50
+""",
     "pixel_control": """
 transitions, info = next(iter(buffer.as_dataset(8, replay_tf.NStep(3, GAMMA))))
 plain, moved = (x[0].observation.numpy() for x in (transitions, augmented(transitions, info)[0]))

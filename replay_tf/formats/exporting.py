@@ -45,12 +45,15 @@ def _pieces(buffer: Buffer) -> Iterator[Piece]:
     """A long episode is never decoded whole."""
     paths = buffer.layout.nest.paths()
     size = steps_per_piece(leaf.sampled_spec for leaf in buffer.layout.leaves)
-    for stretch in buffer.stored_episodes():
-        positions, reached = stretch.positions, None
-        parts = [
-            stretch._replace(positions=positions[start : start + size])
-            for start in range(0, len(positions), size)
-        ]
-        for part, leaves in buffer.read_stretches(parts):
-            yield Piece(dict(zip(paths, leaves)), continues=part.positions.start == reached)
-            reached = part.positions.stop
+    stretches = buffer.stored_episodes()
+    beginnings = {(stretch.stream, stretch.positions.start) for stretch in stretches}
+    parts = (
+        stretch._replace(positions=stretch.positions[start : start + size])
+        for stretch in stretches
+        for start in range(0, len(stretch.positions), size)
+    )
+    reached = None
+    for part, leaves in buffer.read_stretches(parts):  # It passes over what has been evicted.
+        place = part.stream, part.positions.start
+        yield Piece(dict(zip(paths, leaves)), place == reached and place not in beginnings)
+        reached = part.stream, part.positions.stop

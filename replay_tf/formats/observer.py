@@ -69,11 +69,14 @@ class ObserverReader(Reader):
             for path, feature in (self._features | self._following).items()
             if path in wanted or self._following and transitions.is_needed(path)
         }
-        parse = parser(features.values(), is_batched=True)
+        parse = parser(features.values())
         for file in self._files:
             with blaming(file, MISMATCH):
                 batches = (
-                    {path: parsed[feature.key] for path, feature in features.items()}
+                    {
+                        path: _by_record(feature, *parsed[feature.key])
+                        for path, feature in features.items()
+                    }
                     for parsed in map(parse, records_in(file, self._batch_size))
                 )
                 yield from self._pieces(batches, features, wanted)
@@ -125,7 +128,7 @@ def _files_in(folder: Location) -> list[Location]:
 
 def _read_spec(file: Location) -> Any:
     with blaming(file, "it is not a TFRecordObserver's spec"):
-        (record,) = records_in(file)
+        ((record,),) = records_in(file, 1)
         description = _described(StructuredValue.FromString(record.numpy()))
         return nests.rebuilt(description, _array_spec, known=False)
 
@@ -165,6 +168,12 @@ def _feature(path: str, spec: ArraySpec) -> Feature:
     if spec.dtype in (np.float32, np.int64):
         return Feature(path, spec.shape, spec.dtype, PLAIN, math.prod(spec.shape))
     return Feature(path, spec.shape, spec.dtype, BYTES, 1)
+
+
+def _by_record(feature: Feature, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    if (np.diff(starts) != feature.values).any():
+        raise ValueError(f"{feature.key} is missing, or has another size")
+    return values.reshape(-1, feature.values)
 
 
 def _decoded(feature: Feature, values: np.ndarray) -> np.ndarray:

@@ -30,7 +30,7 @@ class Feature:
     values: int  # How many numbers or strings make one step's leaf.
     default: Any = dataclasses.field(default=None, compare=False)  # If a record may lack it.
 
-    @property
+    @functools.cached_property
     def spec(self) -> ArraySpec:
         return ArraySpec(self.shape, self.dtype)
 
@@ -63,24 +63,26 @@ class Feature:
         return images
 
 
-def records_in(file: Location, batch_size: int | None = None) -> Iterator[tf.Tensor]:
+def records_in(file: Location, batch_size: int) -> Iterator[tf.Tensor]:
     options = tf.data.Options()
     options.autotune.enabled = False  # Or it would read ahead as far as memory allows.
     records = tf.data.TFRecordDataset(existing(file).path)
     with blaming(file, "it is cut short, or a record fails its checksum"):
-        yield from (records.batch(batch_size) if batch_size else records).with_options(options)
+        yield from records.batch(batch_size).with_options(options)
 
 
-def parser(features: Iterable[Feature], is_batched: bool) -> Callable[[tf.Tensor], dict]:
-    """Gives arrays by key: [record, values] of a batch, or all the values of one record, flat."""
-    wanted = {
-        feature.key: tf.io.FixedLenFeature([feature.values], feature.listed_as)
-        if is_batched
-        else tf.io.FixedLenSequenceFeature([], feature.listed_as, allow_missing=True)
-        for feature in features
+def parser(features: Iterable[Feature]) -> Callable[[tf.Tensor], dict[str, tuple]]:
+    """For a batch of records. By key, it gives all their values and where each record's start."""
+    wanted = {feature.key: tf.io.RaggedFeature(feature.listed_as) for feature in features}
+
+    def parse(records: tf.Tensor) -> dict[str, tuple]:
+        parsed = tf.io.parse_example(records, wanted)
+        return {key: (ragged.values, ragged.row_splits) for key, ragged in parsed.items()}
+
+    traced = _traced(parse)
+    return lambda records: {
+        key: (values.numpy(), starts.numpy()) for key, (values, starts) in traced(records).items()
     }
-    parse = _traced(lambda records: tf.io.parse_example(records, wanted), [None] * is_batched)
-    return lambda records: {key: values.numpy() for key, values in parse(records).items()}
 
 
 @functools.cache
@@ -90,9 +92,9 @@ def _image_decoder(channels: int, dtype: Any) -> Callable:
     def decode(file: tf.Tensor) -> tf.Tensor:
         return tf.io.decode_image(file, channels, dtype, expand_animations=False)
 
-    return _traced(lambda files: tf.map_fn(decode, files, fn_output_signature=dtype), [None])
+    return _traced(lambda files: tf.map_fn(decode, files, fn_output_signature=dtype))
 
 
-def _traced(function: Callable, shape: list) -> Callable:
-    strings = tf.TensorSpec(shape, tf.string)
+def _traced(function: Callable) -> Callable:
+    strings = tf.TensorSpec([None], tf.string)
     return tf.function(function, autograph=False).get_concrete_function(strings)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -53,16 +53,14 @@ class _RldsReader(Reader):
     def _read(self, paths: Collection[str], small: Collection[str]) -> Iterator[Piece]:
         """The `small` leaves are decoded for a whole episode, and the others piece by piece."""
         features = {path: one for path, one in self._features.items() if path in {*paths, *small}}
-        parse = parser([self._counted, *features.values()], is_batched=False)
         size = steps_per_piece(feature.spec for feature in features.values())
-        for number, (file, record) in enumerate(self._shards.records()):
+        for number, (file, record) in enumerate(self._records(features.values())):
             with blaming(file, MISMATCH):
-                parsed = parse(record)
-                if not (steps := len(parsed[self._counted.key]) // self._counted.values):
+                if not (steps := len(record[self._counted.key]) // self._counted.values):
                     continue
                 whole, encoded = {}, {}
                 for path, feature in features.items():
-                    values = parsed[feature.key]
+                    values = record[feature.key]
                     if not feature.key.startswith("steps/"):
                         whole[path] = _repeated(feature, values, steps)
                     elif path in small:
@@ -75,6 +73,17 @@ class _RldsReader(Reader):
                     for path, values in encoded.items():
                         piece.leaves[path] = features[path].decoded(values[start : start + size])
                     yield piece
+
+    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[Location, Leaves]]:
+        """Each one's file, and its flat values by key."""
+        parse = parser([self._counted, *features])
+        for file, records in self._shards.batches():
+            with blaming(file, MISMATCH):
+                parsed = [
+                    (key, values, at.tolist()) for key, (values, at) in parse(records).items()
+                ]
+            for n in range(len(records)):
+                yield file, {key: values[at[n] : at[n + 1]] for key, values, at in parsed}
 
     @abc.abstractmethod
     def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:

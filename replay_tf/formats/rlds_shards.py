@@ -17,6 +17,7 @@ with needing_extra():
     from tensorflow_datasets.core.proto import dataset_info_pb2
 
 INFO_FILE, FEATURES_FILE, FILE_FORMAT = "dataset_info.json", "features.json", "tfrecord"
+_BATCH_BYTES, _MOST_RECORDS = 1 << 20, 128
 
 
 class Shards:
@@ -30,6 +31,8 @@ class Shards:
             raise fault(file, f"its files are {info.file_format}; only {FILE_FORMAT} can be read")
         chosen = _chosen_split(file, {one.name: one for one in info.splits}, split)
         self._lengths = list(chosen.shard_lengths)
+        fitting = _BATCH_BYTES * sum(self._lengths) // chosen.num_bytes if chosen.num_bytes else 1
+        self._batch_size = min(max(fitting, 1), _MOST_RECORDS)
         with blaming(file, "it does not name its files"):
             names = shard_template(info.name, chosen.name, chosen.filepath_template)
             count = len(self._lengths)
@@ -38,12 +41,13 @@ class Shards:
                 for number in range(count)
             ]
 
-    def records(self) -> Iterator[tuple[Location, tf.Tensor]]:
+    def batches(self) -> Iterator[tuple[Location, tf.Tensor]]:
+        """Of records: short episodes are not worth an op each."""
         for file, expected in zip(self._files, self._lengths):
             found = 0
-            for record in records_in(file):
-                found += 1
-                yield file, record
+            for records in records_in(file, self._batch_size):
+                found += len(records)
+                yield file, records
             if found != expected:
                 raise fault(file, f"it has {found} episodes, but {INFO_FILE} says {expected}")
 
