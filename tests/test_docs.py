@@ -1,6 +1,7 @@
 """Runs the manual's code blocks and the examples."""
 
 import math
+import os
 import re
 import shlex
 import subprocess
@@ -19,7 +20,7 @@ EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 CLAIMS = {
     "hindsight": "assert with_it >= 0.9 > without_it",
     "offline_then_online": """
-assert len(offline) == offline.capacity > 1000 and offline_updates >= 2 * (1000 // 64)
+assert len(offline) == len(recorded) and offline_updates >= 2 * (1000 // 64)
 assert offline.stats().steps_sampled >= 32 * 50 <= online.stats().steps_sampled
 assert agent.train_step_counter.numpy() == offline_updates + 50
 """,
@@ -63,7 +64,8 @@ def case(script, path):
 
 def run_script(text, folder):
     (folder / "script.py").write_text(text, encoding="utf-8")
-    done = subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True)
+    command, environment = [sys.executable, "script.py"], {**os.environ, "NO_GCE_CHECK": "true"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

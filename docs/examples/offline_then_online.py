@@ -10,7 +10,6 @@ from tf_agents.networks.q_network import QNetwork
 from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
 from tf_agents.policies.random_py_policy import RandomPyPolicy
 from tf_agents.utils import common
-from tf_agents.utils.example_encoding_dataset import TFRecordObserver
 
 import replay_tf
 
@@ -22,12 +21,12 @@ agent = DqnAgent(specs.time_step_spec(), specs.action_spec(), network, optimizer
 agent.initialize()
 train = common.function(agent.train)
 
-# A stand-in for your dataset, which may as well be RLDS or Minari.
+# A stand-in for your RLDS or Minari dataset: 1,000 random actions.
+recorded = replay_tf.ReplayBuffer(agent.collect_data_spec, 2_000)
+random_policy = RandomPyPolicy(environment.time_step_spec(), environment.action_spec())
+PyDriver(environment, random_policy, [recorded.add_batch], max_steps=1000).run(environment.reset())
 with tempfile.TemporaryDirectory() as folder:
-    recorder = TFRecordObserver(f"{folder}/random", agent.collect_data_spec, py_mode=True)
-    random_policy = RandomPyPolicy(environment.time_step_spec(), environment.action_spec())
-    PyDriver(environment, random_policy, [recorder], max_steps=1000).run(environment.reset())
-    recorder.close()
+    replay_tf.export_dataset(recorded, folder)
     offline = replay_tf.load_dataset(folder)
 
 view = replay_tf.Window(2)

@@ -52,7 +52,8 @@ def _find(path: Location) -> tuple[str, Location]:
             f"(with data/metadata.json), or a TFRecordObserver's file with its {SPEC_ENDING}",
         )
     if len(found) > 1:
-        listed = ", ".join(str(place) for _, place in found[:_MOST_LISTED])
+        places = (f"its {kind} files" if at == path else str(at) for kind, at in found)
+        listed = ", ".join(list(places)[:_MOST_LISTED])
         more = ", ..." * (len(found) > _MOST_LISTED)
         raise fault(path, f"it holds {len(found)} datasets; name one of {listed}{more}")
     return found[0]

@@ -14,6 +14,10 @@ tf_agents = pytest.importorskip("tf_agents")
 from tf_agents.trajectories import PolicyStep, TimeStep, Trajectory, Transition  # noqa: E402
 from tf_agents.utils import example_encoding_dataset as library  # noqa: E402
 
+pytestmark = pytest.mark.skipif(
+    int(np.__version__.partition(".")[0]) > 1, reason="TFRecordObserver cannot write with NumPy 2"
+)
+
 # A transition's two step types and observations, its reward and its discount.
 RECORDS = [
     (FIRST, MID, 0, 1, 1, 1),
