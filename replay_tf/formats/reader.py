@@ -2,6 +2,7 @@
 
 import abc
 import json
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from replay_tf.core.support.file_system import Location
 from replay_tf.formats.errors import blaming, fault
 
 PIECE_BYTES = 8 << 20
+_STRING_BYTES = 16 << 10  # A guess on the safe side: it may be an encoded image.
 
 Leaves = dict[str, np.ndarray]  # By path, each [time, ...].
 
@@ -55,7 +57,8 @@ def is_under(path: str, field: str) -> bool:
 
 
 def steps_per_piece(specs: Iterable[ArraySpec]) -> int:
-    return max(PIECE_BYTES // max(sum(spec.nbytes for spec in specs), 1), 1)
+    sizes = (math.prod(one.shape) * _STRING_BYTES if one.is_string else one.nbytes for one in specs)
+    return max(PIECE_BYTES // max(sum(sizes), 1), 1)
 
 
 def existing(file: Location) -> Location:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
 
-from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.errors import InvalidArgumentError, logger
 from replay_tf.core.kernels.rows import FIRST, LAST
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
@@ -68,6 +68,12 @@ class RldsWriter:
         for name, message in ((FEATURES_FILE, features.to_proto()), (INFO_FILE, self._info)):
             (folder / name).write([json_format.MessageToJson(message, sort_keys=True).encode()])
         Manifest(self._layout, self._keys, continued).write(folder)
+        if continued:
+            logger.warning(
+                "%d of the records go on with an episode that was too large for one. load_dataset "
+                "joins them again, but other readers will see separate episodes.",
+                len(continued),
+            )
         return sum(split.shard_lengths)
 
     def _records(self, pieces: Iterable[Piece], continued: list[int]) -> Iterator[bytes]:

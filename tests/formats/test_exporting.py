@@ -17,7 +17,7 @@ from replay_tf import (
 )
 from replay_tf.formats import reader, rlds_writer
 from tests.formats import buffers
-from tests.formats.parts import cut_short, refusal
+from tests.formats.parts import cut_short, refusal, warnings_in
 from tests.helpers import FLOAT, INT, assert_same, episode, everything, filled, trajectory_spec
 
 
@@ -50,13 +50,15 @@ def test_episodes_that_are_not_whole_come_back(tmp_path, stretches, scheme):
     assert_alike(reloaded(stretches, f"{scheme}{tmp_path}/new/out"), stretches)
 
 
-def test_pieces_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeypatch):
+def test_pieces_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeypatch, caplog):
     monkeypatch.setattr(reader, "PIECE_BYTES", 1)
     monkeypatch.setattr(rlds_writer, "_RECORD_BYTES", 1000)
     monkeypatch.setattr(rlds_writer, "_SHARD_BYTES", 3000)
     assert_alike(reloaded(stretches, tmp_path), stretches)
     (split,) = json.loads((tmp_path / "dataset_info.json").read_text())["splits"]
     assert len(split["shardLengths"]) > 2 and sum(map(int, split["shardLengths"])) == 8
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("2 of the records go on")
 
 
 def test_history_comes_back_as_stacks_or_as_history(tmp_path):
