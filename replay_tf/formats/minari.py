@@ -1,18 +1,17 @@
 """Reads Minari's datasets, without making the environment that they name."""
 
-import io
 import json
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image
 
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support.file_system import Location
 from replay_tf.formats.episodes import episode_fields, trajectory_spec
 from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
+from replay_tf.formats.images import decoded_images
 from replay_tf.formats.reader import Piece, Reader, by_path, existing, read_json, steps_per_piece
 
 Route = tuple[str | int, ...]  # The keys that lead to a leaf. A tuple's are numbers.
@@ -173,13 +172,13 @@ def _decoded(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
     """Which arrays are kept as JPEG differs between Minari's versions, so the data must say."""
     shape = (len(values), *spec.shape)
     is_resized = values.dtype == np.uint8 and values.size != np.prod(shape)
+    if not len(values):
+        return blank(shape, spec.dtype)
     if spec.dtype != np.uint8 or not (values.dtype == object or is_resized):
         return values.reshape(shape)
-    images = np.empty(shape, np.uint8)
-    for number, file in enumerate(values):
-        image = Image.open(io.BytesIO(file), formats=["JPEG"])
-        images[number] = np.asarray(image).reshape(spec.shape)
-    return images
+    files = [file if isinstance(file, bytes) else file.tobytes() for file in values]
+    channels = spec.shape[-1] if len(spec.shape) == 3 else 1
+    return decoded_images(files, channels, np.uint8, as_pillow=True).reshape(shape)
 
 
 def _padded(array: np.ndarray, steps: int) -> np.ndarray:

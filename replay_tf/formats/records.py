@@ -13,6 +13,7 @@ import tensorflow as tf
 from replay_tf.core.spec.arrays import ArraySpec, is_float
 from replay_tf.core.support.file_system import Location
 from replay_tf.formats.errors import blaming
+from replay_tf.formats.images import decoded_images
 from replay_tf.formats.reader import existing
 
 PLAIN, BYTES, ZLIB, IMAGE = "none", "bytes", "zlib", "image"  # The first three as TFDS says them.
@@ -57,7 +58,7 @@ class Feature:
     def _images(self, files: np.ndarray) -> np.ndarray:
         # TFDS keeps the four bytes of a float32 as the channels of a PNG.
         stored = (4, np.uint8) if self.dtype == np.float32 else (self.shape[-1], self.dtype)
-        images = np.asarray(_image_decoder(*stored)(tf.constant(files))).view(self.dtype)
+        images = decoded_images(files, *stored).view(self.dtype)
         if images.shape[1:] != self.shape[-3:]:
             raise ValueError(f"{self.key} has images of {images.shape[1:]}, not {self.shape}")
         return images
@@ -75,26 +76,12 @@ def parser(features: Iterable[Feature]) -> Callable[[tf.Tensor], dict[str, tuple
     """For a batch of records. By key, it gives all their values and where each record's start."""
     wanted = {feature.key: tf.io.RaggedFeature(feature.listed_as) for feature in features}
 
+    @tf.function(autograph=False)
     def parse(records: tf.Tensor) -> dict[str, tuple]:
         parsed = tf.io.parse_example(records, wanted)
         return {key: (ragged.values, ragged.row_splits) for key, ragged in parsed.items()}
 
-    traced = _traced(parse)
+    traced = parse.get_concrete_function(tf.TensorSpec([None], tf.string))
     return lambda records: {
         key: (values.numpy(), starts.numpy()) for key, (values, starts) in traced(records).items()
     }
-
-
-@functools.cache
-def _image_decoder(channels: int, dtype: Any) -> Callable:
-    """One call decodes them all, without the GIL."""
-
-    def decode(file: tf.Tensor) -> tf.Tensor:
-        return tf.io.decode_image(file, channels, dtype, expand_animations=False)
-
-    return _traced(lambda files: tf.map_fn(decode, files, fn_output_signature=dtype))
-
-
-def _traced(function: Callable) -> Callable:
-    strings = tf.TensorSpec([None], tf.string)
-    return tf.function(function, autograph=False).get_concrete_function(strings)

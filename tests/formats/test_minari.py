@@ -111,7 +111,7 @@ def test_it_loads_under_a_scheme(dataset):
 
 
 def test_fields_keep_their_paths_and_the_others_are_not_decoded(dataset, monkeypatch):
-    monkeypatch.setattr(minari, "Image", None)
+    monkeypatch.setattr(minari, "decoded_images", None)
     got = everything(load_dataset(dataset[0], fields=["observation/parts/1"]))
     assert_same(got.observation, {"parts": ((), dataset[1].observation["parts"][1])})
     assert got.action == got.policy_info == ()

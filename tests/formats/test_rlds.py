@@ -90,7 +90,7 @@ def test_any_level_of_the_folder_will_do(folder, monkeypatch, level):
 
 
 def test_fields_that_are_left_out_are_not_decoded(folder, expected, monkeypatch, caplog):
-    monkeypatch.setattr(records, "_image_decoder", None)
+    monkeypatch.setattr(records, "decoded_images", None)
     buffer = load_dataset(folder / ROBOT, fields=["observation/joints", "policy_info/instruction"])
     kept = expected._replace(
         observation={"joints": expected.observation["joints"]},
