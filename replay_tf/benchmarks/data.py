@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import replay_tf
-from replay_tf.benchmarks import measuring
+from replay_tf.benchmarks import clips, measuring
 from replay_tf.benchmarks.dataset_files import FORMATS
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import ratio, spec_like
@@ -24,7 +24,7 @@ from replay_tf.core.spec.trajectories import Trajectory
 
 _SCREENS = "screens"
 _STEPS = {VECTORS: 200_000, _SCREENS: 20_000}
-_EPISODE_STEPS = {VECTORS: 1000, _SCREENS: 100}
+_CLIP_STEPS, _VECTOR_EPISODE_STEPS, _IMAGE_EPISODE_STEPS = 5_000, 1000, 100
 _GAME_STEPS, _REPEATED_STEPS, _TURNS, _GROWTH = 10_000, 100_000, 5, 10
 _REPEATED = {
     "a 200-byte instruction": np.array(b"x" * 200, object),
@@ -37,10 +37,12 @@ def data(options: Options, report: Report) -> None:
     turns, game = options.scaled(_TURNS, 1), options.main_game
     options.record(game, game_steps := options.scaled(_GAME_STEPS))
     steps = {name: options.scaled(count) for name, count in _STEPS.items()}
+    steps |= {clip.path: options.scaled(_CLIP_STEPS) for clip in options.clips}
+    labels = {clip.path: clip.label for clip in options.clips}
     for name, count in {**steps, game: game_steps}.items():
         loop, bulk = isolated(_adds, name, options.folder, count, turns)
         figures = {"add_batch": median(loop), "extend": median(bulk), "speed": ratio(loop, bulk)}
-        report.row("Adding, µs a step", name, figures)
+        report.row("Adding, µs a step", name := labels.get(name, name), figures)
         report.at_least(f"extend's speed, {name}", figures["speed"], 20 if name == VECTORS else 1)
     for name in _REPEATED:
         figures = isolated(_repeats, name, options.scaled(_REPEATED_STEPS))
@@ -54,7 +56,9 @@ def data(options: Options, report: Report) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 isolated(_write, kind, workload, steps[workload], folder, loopback_only=True)
                 found = isolated(_load, kind, folder, turns, loopback_only=True)
-            report.row("Loading datasets", name := f"{kind}, {workload}", found)
+            report.row(
+                "Loading datasets", name := f"{kind}, {labels.get(workload, workload)}", found
+            )
             report.at_most(f"{name}: time over its library's", found["ratio"], 1.5)
             report.at_most(f"{name}: time over a tenth's", found["over a tenth"], _GROWTH)
             report.at_most(f"{name}: peak MB over the buffer", found["peak MB over it"], 300)
@@ -62,14 +66,19 @@ def data(options: Options, report: Report) -> None:
 
 def _played(name: str, folder: str, count: int) -> Trajectory:
     """As [time, ...]."""
-    workload = Workload.in_folder(VECTORS if name == _SCREENS else name, folder)
-    fields = (
-        () if isinstance(one[0], tuple) else np.stack(one) for one in zip(*workload.steps(count))
-    )
-    steps = Trajectory(*fields)
-    return (
-        steps._replace(observation=play_in_colour("enduro", count)) if name == _SCREENS else steps
-    )
+    is_clip = name.endswith(clips.SUFFIX)
+    workload = Workload.in_folder(VECTORS if is_clip or name == _SCREENS else name, folder)
+    fields = zip(*workload.steps(count))
+    steps = Trajectory(*(() if isinstance(one[0], tuple) else np.stack(one) for one in fields))
+    if is_clip:  # Each replay lies one pixel further on, so that no frame repeats.
+        clip = np.stack([*Workload(name).frames(count)])
+        replays = [
+            np.roll(clip, turn, min(clip.ndim - 1, 2)) for turn in range(-(-count // len(clip)))
+        ]
+        return steps._replace(observation=np.concatenate(replays)[:count])
+    if name == _SCREENS:
+        return steps._replace(observation=play_in_colour("enduro", count))
+    return steps
 
 
 def _at(steps: Trajectory, times: Any) -> Trajectory:
@@ -112,7 +121,9 @@ def _repeats(name: str, count: int) -> dict[str, float]:
 
 
 def _write(kind: str, workload: str, count: int, folder: str) -> None:
-    length = min(_EPISODE_STEPS[workload], count // _GROWTH)
+    length = min(
+        _VECTOR_EPISODE_STEPS if workload == VECTORS else _IMAGE_EPISODE_STEPS, count // _GROWTH
+    )
     steps, types = (
         _played(workload, "", count),
         np.array([FIRST, *[MID] * (length - 2), LAST], "i4"),

@@ -20,6 +20,10 @@ class Format(NamedTuple):
     ways_to_read: Callable[[Path], list[Callable[[], Iterable]]]
 
 
+def _is_picture(leaf: Any) -> bool:
+    return leaf.dtype == np.uint8 and tuple(leaf.shape[2:]) == (3,)
+
+
 def _tfds() -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
@@ -31,7 +35,7 @@ def _tfds() -> Any:
 def _write_rlds(folder: Path, episodes: _Episodes) -> None:
     tfds, seen = _tfds(), episodes[0].observation[0]
     observation = tfds.features.Tensor(shape=seen.shape, dtype=seen.dtype)
-    if seen.ndim == 3:
+    if _is_picture(seen):
         observation = tfds.features.Image(shape=seen.shape, encoding_format="jpeg")
     step = {"observation": observation, "action": np.int64, "instruction": tfds.features.Text()}
     step |= dict.fromkeys(["reward", "discount"], np.float32)
@@ -75,7 +79,7 @@ def _write_minari(data_format: str, folder: Path, episodes: _Episodes) -> None:
     from minari.dataset.minari_storage import MinariStorage
 
     seen = episodes[0].observation[0]
-    bounds = (0, 255) if seen.ndim == 3 else (-np.inf, np.inf)
+    bounds = (0, 255) if _is_picture(seen) else (seen.min(), seen.max())
     observed, acted = spaces.Box(*bounds, seen.shape, seen.dtype), spaces.Discrete(6)
     storage = MinariStorage.new(folder / "data", observed, acted, data_format=data_format)
     storage.update_metadata({"dataset_id": "played-v0", "minari_version": minari.__version__})
@@ -100,7 +104,7 @@ def _write_observed(folder: Path, episodes: _Episodes) -> None:
 
     first = trajectories.Trajectory(*episodes[0])
     spec = tf.nest.map_structure(lambda leaf: specs.ArraySpec(leaf.shape[1:], leaf.dtype), first)
-    is_image = first.observation.ndim == 4
+    is_image = _is_picture(first.observation[0])
     observer = TFRecordObserver(str(folder / "steps"), spec, True, compress_image=is_image)
     for episode in episodes:
         for leaves in zip(*tf.nest.flatten(episode)):
@@ -112,7 +116,7 @@ def _read_observed(folder: Path) -> list[Callable[[], Iterable]]:
     from tf_agents.utils import example_encoding_dataset as library
 
     spec = library.parse_encoded_spec_from_file(str(folder / "steps.spec"))
-    is_image = max(len(leaf.shape) for leaf in spec if leaf != ()) == 3
+    is_image = _is_picture(spec[Trajectory._fields.index("observation")])
     steps = functools.partial(library.load_tfrecord_dataset, [str(folder / "steps")])
     return [lambda: steps(add_batch_dim=False, compress_image=is_image).batch(_BATCH).prefetch(2)]
 

@@ -27,7 +27,7 @@ def load_dataset(
     split: str | None = None,
     fields: Collection[str] | None = None,
     capacity: int | None = None,
-    progress: bool = False,
+    progress: bool = True,
     **options: Any,
 ) -> ReplayBuffer:
     """A new buffer with the steps of an RLDS, Minari or `TFRecordObserver` dataset.
