@@ -6,7 +6,8 @@ DEMO_DIR ?= runs/demo
 LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
 LOWEST_TESTS ?= -m 'not long' tests/core/store/test_store.py tests/tf/test_formats.py \
-  tests/training/test_config_files.py tests/cli/test_inspect.py \
+  tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
+  tests/cli/test_import_and_export.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 
 # uv compiles no bytecode, and without any, each process of a test takes ten seconds more to start.

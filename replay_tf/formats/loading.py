@@ -1,5 +1,6 @@
 """Fills a new buffer from a dataset."""
 
+import collections
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,8 @@ from replay_tf.formats.fields import chosen
 from replay_tf.formats.finding import open_dataset
 from replay_tf.formats.reader import Piece, Reader, by_path, is_under
 from replay_tf.tf.replay_buffer import ReplayBuffer
+
+_PIECES_AHEAD = 4
 
 
 def load_dataset(
@@ -74,9 +77,12 @@ def _load(
         capacity, total = max(*lengths, 1) * streams, sum(lengths)
     buffer = ReplayBuffer(spec, capacity, **options)
     core, steps, unseen_rewards = buffer_of(buffer), 0, 0
+    pieces: Any = merged(_pieces(reader, paths, streams))
+    if core.layout.compressed:  # Otherwise the two threads would only vie for the GIL.
+        pieces = _read_ahead(pieces)
     with (
         tqdm(desc="loading", total=total, unit=" steps", disable=not progress) as bar,
-        contextlib.closing(_read_ahead(merged(_pieces(reader, paths, streams)))) as pieces,
+        contextlib.closing(pieces),
         core.prefill(),
     ):
         for piece in pieces:
@@ -113,12 +119,12 @@ def _count(reader: Reader, streams: int, progress: bool) -> list[int]:
 
 
 def _read_ahead(pieces: Iterable[Piece]) -> Any:
-    """The next piece is decoded while this one is compressed."""
+    """The next pieces are decoded while this one is compressed."""
     remaining = iter(pieces)
     with ThreadPoolExecutor(1, "replay_tf-dataset") as pool:
-        coming = pool.submit(next, remaining, None)
-        while piece := coming.result():
-            coming = pool.submit(next, remaining, None)
+        coming = collections.deque(pool.submit(next, remaining, None) for _ in range(_PIECES_AHEAD))
+        while piece := coming.popleft().result():
+            coming.append(pool.submit(next, remaining, None))
             yield piece
 
 

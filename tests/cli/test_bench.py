@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from replay_tf.benchmarks import clips, colour, layers, peers, stress, trials
-from replay_tf.benchmarks.isolation import isolated
+from replay_tf.benchmarks import clips, colour, data, layers, peers, side_by_side, stress, trials
+from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import Traced, interleaved
 from replay_tf.benchmarks.png import mean_png_bytes
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
@@ -16,7 +16,7 @@ from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.simulators import SIMULATORS
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.cli.main import main
-from tests.helpers import HAS_TF_AGENTS
+from tests.helpers import HAS_TF_AGENTS, ROOT
 
 
 def in_this_process(function, *arguments):
@@ -47,6 +47,7 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
     for simulator in SIMULATORS.values():
         monkeypatch.setitem(sys.modules, simulator.package, None)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(side_by_side, "isolated", in_this_process)
     np.save("depth.npy", np.random.default_rng(0).integers(4000, size=(40, 24, 32), dtype="u2"))
     options = "--quick --suites=colour --clip=depth.npy --scale=0.001 --recordings=none --output=."
     assert main(["bench", *options.split()]) == 0
@@ -67,6 +68,26 @@ def test_the_layers_are_each_held_to_their_target(tmp_path, recordings, monkeypa
     results = json.loads((tmp_path / "results.json").read_text())
     assert len(results["targets"]) == 9
     assert all(row["ratio"] > 0 for row in results["tables"]["Layers"].values())
+
+
+@pytest.mark.long
+@pytest.mark.skipif(
+    sys.version_info >= (3, 12) or loopback_prefix() is None,
+    reason="TFRecordObserver needs NumPy 1, and TFDS runs only in a loopback-only namespace",
+)
+def test_every_format_is_loaded_beside_its_library(recordings):
+    found = isolated(run_data_suite, str(recordings), loopback_only=True, PYTHONPATH=str(ROOT))
+    loads = found["tables"]["Loading datasets"]
+    assert len(loads) == 8 and all(
+        row["steps"] == 300 and row["ratio"] > 0 for row in loads.values()
+    )
+    assert len(found["targets"]) == 3 + 2 + 3 * 8
+
+
+def run_data_suite(recordings):
+    data.isolated = lambda *call, loopback_only=True: in_this_process(*call)
+    data.data(Options(recordings, ("pong",), scale=0), report := Report())
+    return vars(report)
 
 
 @pytest.mark.long
