@@ -19,7 +19,7 @@ from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS, ROOT
 
 
-def in_this_process(function, *arguments):
+def in_this_process(function, *arguments, loopback_only=False):
     """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
     return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
@@ -85,7 +85,7 @@ def test_every_format_is_loaded_beside_its_library(recordings):
 
 
 def run_data_suite(recordings):
-    data.isolated = lambda *call, loopback_only=True: in_this_process(*call)
+    data.isolated = in_this_process  # This process is in a namespace already.
     data.data(Options(recordings, ("pong",), scale=0), report := Report())
     return vars(report)
 

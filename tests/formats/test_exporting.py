@@ -18,7 +18,16 @@ from replay_tf import (
 from replay_tf.formats import reader, rlds_writer
 from tests.formats import buffers
 from tests.formats.parts import cut_short, refusal, warnings_in
-from tests.helpers import FLOAT, INT, assert_same, episode, everything, filled, trajectory_spec
+from tests.helpers import (
+    FLOAT,
+    INT,
+    ROOT,
+    assert_same,
+    episode,
+    everything,
+    filled,
+    trajectory_spec,
+)
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +45,10 @@ def assert_alike(got, buffer):
     buffer.cut()  # A dataset's episodes get no more steps.
     for view in (None, NStep(2, 0.5)):  # The second sees every cut.
         assert_same(everything(got, view), everything(buffer, view))
+
+
+def test_what_a_release_exported_opens_whole(stretches):
+    assert_alike(load_dataset(ROOT / "tests/fixtures/format_2/exported"), stretches)
 
 
 def test_every_bit_and_container_comes_back(tmp_path):

@@ -15,6 +15,7 @@ import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
 from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.snapshots.stream import VERSION
+from tests.formats.buffers import stretches
 from tests.helpers import (
     INT,
     STACK,
@@ -190,5 +191,6 @@ if __name__ == "__main__":
     colour_example().save(target / "colour.replay")
     picture_example().save(target / "pictures.replay")
     string_example().save(target / "strings.replay")
+    replay_tf.export_dataset(stretches(), target / "exported")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
     tf.train.Checkpoint(**saved).write(str(target / "ckpt"))

@@ -18,6 +18,7 @@ import pytest
 import replay_tf
 from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
 from replay_tf.benchmarks.local_ray import local_cluster
+from replay_tf.cli.main import main
 from tests.helpers import (
     HAS_TF_AGENTS,
     INT,
@@ -172,9 +173,15 @@ def frequencies_match_a_single_buffer(cluster):
 def a_checkpoint_round_trips_and_a_misfit_changes_nothing(cluster):
     import tensorflow as tf
 
-    sharded, _ = twins(Prioritized())
+    sharded, single = twins(Prioritized())
     with tempfile.TemporaryDirectory() as folder:
         path = tf.train.Checkpoint(replay=sharded).save(f"{folder}/ckpt")
+        assert main(["export", path, f"{folder}/rlds"]) == 0
+        exported, held = (
+            sorted(one.observation.tobytes() for one in buffer.episodes())
+            for buffer in (replay_tf.load_dataset(f"{folder}/rlds"), single)
+        )
+        assert exported == held and len(held) == 3 + 1 + 2
         expected = sharded.sample(9, Window(2))
         sharded.clear()
         with pytest.raises(replay_tf.NotEnoughDataError, match="shard 1: have 0 steps"):
