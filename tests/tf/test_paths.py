@@ -210,6 +210,18 @@ def test_an_open_file_takes_snapshots_among_other_data(ram):
         assert (numbers_in(file), numbers_in(file), file.read()) == ([1, 2], [3], b"end")
 
 
+@pytest.mark.parametrize("buffering", [0, -1])
+def test_a_pipe_that_does_not_block_is_not_taken_for_done(buffering):
+    buffer = ReplayBuffer(INT, 500_000)
+    buffer.extend(np.random.default_rng(0).integers(1 << 30, size=500_000))
+    ends = os.pipe2(os.O_NONBLOCK)
+    with open(ends[1], "wb", 0) as sink, open(ends[0], "rb", buffering) as source:
+        with pytest.raises(BlockingIOError, match="takes no more"):
+            buffer.save(sink)
+        with pytest.raises(BlockingIOError, match="gives no more"):
+            ReplayBuffer.load(source)
+
+
 def test_an_open_file_that_cannot_work_is_refused():
     holding(1).save(file := io.BytesIO())
     for data, message in (

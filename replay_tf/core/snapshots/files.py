@@ -31,7 +31,7 @@ def write(snapshot: Snapshot, path: PathLike | BinaryIO, progress: bool) -> None
             for piece in pieces:
                 bar.update(len(piece))
                 while piece:  # An unbuffered file may take only a part.
-                    piece = piece[path.write(piece) or len(piece) :]
+                    piece = piece[_put(path, piece) :]
 
 
 def read(path: PathLike | BinaryIO, reader: Reader, progress: bool) -> Any:
@@ -62,8 +62,18 @@ def _load(start: bytes, file: BinaryIO, size: int, reader: Reader, progress: boo
         return loader.result()
 
 
+def _put(file: BinaryIO, data: Any) -> int:
+    """How much of it the file took."""
+    taken = file.write(data)
+    if not taken and isinstance(file, io.RawIOBase):
+        raise BlockingIOError(errno.EAGAIN, "the file takes no more now; pass one that blocks")
+    return taken or len(data)  # Others, such as a GFile, take all and may return nothing.
+
+
 def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
-    while size > 0 and (data := file.read(min(size, _READ_BYTES))):
+    while size > 0 and (data := file.read(min(size, _READ_BYTES))) != b"":
+        if data is None:
+            raise BlockingIOError(errno.EAGAIN, "the file gives no more now; pass one that blocks")
         size -= len(data)
         yield data
 
