@@ -81,7 +81,7 @@ class ReplayBuffer(BaseReplayBuffer):
         axes, as do `priorities` unless they are one number. Refused steps change nothing.
         """
         core = self._core
-        leaves = core.layout.nest.flatten(steps)
+        leaves = core.layout.nest.flatten_series(steps)
         if needs_op(leaves):
             return extend_op(core, leaves, stream, priorities)
         return core.extend(leaves, stream, priorities)

@@ -1,5 +1,6 @@
 """`extend` and `episodes`. The property tests compare both with the oracle."""
 
+import collections
 import threading
 import tracemalloc
 
@@ -81,6 +82,7 @@ def late(value):
         (pairs(2, 5) | {"a": np.zeros((2, 4), int)}, {}, "'b' must .* 'a' has 4 steps"),
         ({"a": [[1], [2, 3]], "b": 0}, {}, "'a' must be an array"),
         ({"a": 0}, {}, "missing"),
+        ([pairs(2)] * 3, {}, "got a list of steps.* np.stack"),
         (pairs(5), {"stream": 2}, "stream must be at most 1"),
         (pairs(2, 3), {"priorities": np.ones((3, 2))}, r"have the shape \(2, 3\)"),
         (pairs(2, 3), {"priorities": [[1, 1, 1], [1, 1, np.nan]]}, "must be finite"),
@@ -93,6 +95,15 @@ def test_a_refused_input_changes_nothing(steps, options, message):
     with pytest.raises((InvalidStepError, InvalidArgumentError), match=message):
         buffer.extend(steps, **options)
     assert snapshot_of(buffer) == before
+
+
+def test_as_many_steps_as_fields_are_not_taken_for_the_fields():
+    pair = collections.namedtuple("Pair", "a b")
+    buffer = ReplayBuffer(pair(INT, INT), 9)
+    with pytest.raises(InvalidStepError, match="got a list of steps"):
+        buffer.extend([pair(1, 2), pair(3, 4)])
+    buffer.extend([[1, 3], [2, 4]])
+    assert everything(buffer).a.tolist() == [1, 3]
 
 
 def test_a_closed_buffer_and_a_uniform_one_refuse():
