@@ -43,6 +43,8 @@ def _find(path: Location) -> tuple[str, Location]:
         found = [(_OBSERVER, path)]
     elif path.name in (*_RLDS_FILES, "metadata.json", "main_data.hdf5"):
         found = list(_datasets_in(path.parent, 0))
+    elif ".tfrecord" in path.name and any((path.parent / one).is_file() for one in _RLDS_FILES):
+        raise fault(path, f"it is one shard of an RLDS dataset; name its folder, {path.parent}")
     else:
         found = []
     if not found:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core.errors import logger
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support.file_system import Location
@@ -156,10 +157,19 @@ class _Exported(_RldsReader):
         super().__init__(shards, episode, features)
 
     def read(self, paths: Collection[str]) -> Iterator[Piece]:
+        unstacked, shortened = self._unstacked.intersection(paths), 0
         for piece in self._read(paths, ["step_type"]):
-            for path in self._unstacked.intersection(paths):
+            if not piece.continues:
+                shortened += any(piece.leaves[path][0, ..., :-1].any() for path in unstacked)
+            for path in unstacked:
                 piece.leaves[path] = piece.leaves[path][..., -1]
             yield piece
+        if shortened:
+            logger.warning(
+                "%d of the dataset's episodes begin with stacks that show frames of evicted steps. "
+                "With history= those frames become padding; load without it to keep them.",
+                shortened,
+            )
 
     def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:
         return Piece(leaves, continues=number in self._continued)

@@ -69,19 +69,9 @@ class GfileLocation(Location):
         with os_errors(self):
             tf.io.gfile.remove(self.path)
 
-    def _take_folder(self, unfinished: Location) -> None:
-        """File by file, as an object store has no folders to rename."""
-        self.make_folder()
-        moved = []
-        try:
-            for child in unfinished.children():
-                with os_errors(self):
-                    tf.io.gfile.rename(child.path, (self / child.name).path)
-                moved.append(self / child.name)
-        except BaseException:
-            for file in moved:
-                file.remove()
-            raise
+    def _rename(self, new: Location) -> None:
+        with os_errors(new):
+            tf.io.gfile.rename(self.path, new.path, overwrite=True)
 
     def _remove_folder(self) -> None:
         with os_errors(self):
@@ -96,7 +86,7 @@ class GfileLocation(Location):
                 for chunk in chunks:
                     for start in range(0, len(chunk), _COPY_BYTES):
                         file.write(bytes(chunk[start : start + _COPY_BYTES]))
-            tf.io.gfile.rename(unfinished.path, self.path, overwrite=True)
+        unfinished._rename(self)
 
 
 @contextlib.contextmanager

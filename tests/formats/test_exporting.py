@@ -74,12 +74,15 @@ def test_pieces_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeyp
     assert warning.startswith("2 of the records go on")
 
 
-def test_history_comes_back_as_stacks_or_as_history(tmp_path):
+def test_history_comes_back_as_stacks_or_as_history(tmp_path, caplog):
     buffer = buffers.stretches(history=3)
     stacks = reloaded(buffer, tmp_path)
     assert_alike(stacks, buffer)
     assert stacks.stats().unique_frames == buffer.stats().unique_frames + 1  # The padding.
+    assert not warnings_in(caplog)
     again = load_dataset(tmp_path, history=3)
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("1 of the dataset's episodes begin with stacks")
     assert len(Mixture([again, buffer], [0.5, 0.5]).sample(4)[1].keys) == 4
     # The frames of evicted steps are no longer before the first.
     assert_same(everything(again).observation[2:], everything(buffer).observation[2:])
@@ -150,6 +153,30 @@ def test_nor_is_what_appears_meanwhile(tmp_path, stretches, monkeypatch):
     with pytest.raises(OSError):
         export_dataset(stretches, tmp_path / "out")
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "mine"]
+
+
+def test_an_empty_folder_stays_the_folder_that_it_was(tmp_path, stretches, monkeypatch):
+    tmp_path.chmod(0o700)
+    monkeypatch.chdir(tmp_path)
+    os.mkdir(f".{tmp_path.name}.0123abcd.tmp")  # What a killed export left.
+    assert_alike(reloaded(stretches, "."), stretches)
+    assert "dataset_info.json" in os.listdir() and tmp_path.stat().st_mode & 0o777 == 0o700
+
+
+def test_files_moved_singly_are_no_dataset_until_the_last(tmp_path, stretches, monkeypatch):
+    replace, seen = os.replace, []
+
+    def fail_at_the_last(old, new):
+        if str(new) == str(tmp_path / "dataset_info.json"):
+            seen.extend([os.listdir(old.parent), refusal(tmp_path)])
+            raise OSError("no room")
+        replace(old, new)
+
+    monkeypatch.setattr(os, "replace", fail_at_the_last)
+    with pytest.raises(OSError, match="no room"):
+        export_dataset(stretches, tmp_path)
+    assert seen == [["dataset_info.json"], f"{tmp_path}/dataset_info.json: the file is missing"]
+    assert not os.listdir(tmp_path)
 
 
 def test_a_failure_shows_and_leaves_nothing(tmp_path, stretches, monkeypatch):

@@ -78,6 +78,13 @@ def test_what_is_no_dataset_is_refused(tmp_path):
         assert refusal(path).startswith(f"{path}: found no dataset")
 
 
+def test_shards_are_not_named_singly(dataset):
+    shards = list(dataset.glob("*.tfrecord*"))
+    assert refusal(shards[0]).endswith(f"an RLDS dataset; name its folder, {dataset}")
+    with pytest.raises(InvalidArgumentError, match="expected one path"):
+        load_dataset(shards)
+
+
 def test_an_interrupt_leaves_no_thread_reading(dataset, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

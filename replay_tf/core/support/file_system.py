@@ -55,8 +55,8 @@ class Location(abc.ABC):
         if target.is_folder():
             raise IsADirectoryError(f"cannot save to {target}: it is a folder; name a file in it")
         target.parent.make_folder()
-        _remove_abandoned(target.parent, target._stem)
-        unfinished = target._hidden_sibling()
+        _remove_abandoned(target)
+        unfinished = target.parent / target._hidden_name()
         try:
             target._write_through(unfinished, chunks)
         finally:
@@ -64,16 +64,20 @@ class Location(abc.ABC):
                 unfinished.remove()
 
     @contextlib.contextmanager
-    def new_folder(self) -> Iterator["Location"]:
-        """A hidden folder to fill with files. It becomes this one if the block ends well."""
+    def new_folder(self, last: str) -> Iterator["Location"]:
+        """A hidden folder to fill with files, which this one gets if the block ends well.
+
+        Where they cannot arrive all at once, none arrives after the one named `last`.
+        """
         target = self.resolved()
-        if target.is_file() or target.is_folder() and target.children():
-            raise FileExistsError(f"cannot write to {target}: it exists; name a new folder")
-        unfinished = target._hidden_sibling()
+        target._check_vacant()
+        # An empty folder is kept: it may be private, a mount point, or the working folder.
+        unfinished = (target if target.is_folder() else target.parent) / target._hidden_name()
         unfinished.make_folder()
         try:
             yield unfinished
-            target._take_folder(unfinished)
+            target._check_vacant()
+            target._take_folder(unfinished, last)
         finally:
             with contextlib.suppress(OSError):
                 unfinished._remove_folder()
@@ -116,12 +120,28 @@ class Location(abc.ABC):
     def _stem(self) -> str:
         return os.fsencode(self.name)[:_MAX_STEM_BYTES].decode(errors="ignore")
 
-    def _hidden_sibling(self) -> "Location":
-        return self.parent / f".{self._stem}.{secrets.token_hex(4)}.tmp"
+    def _hidden_name(self) -> str:
+        return f".{self._stem}.{secrets.token_hex(4)}.tmp"
+
+    def _is_hidden_name(self, name: str) -> bool:
+        return bool(re.fullmatch(rf"\.{re.escape(self._stem)}\.[0-9a-f]{{8}}\.tmp", name))
+
+    def _check_vacant(self) -> None:
+        children = self.children() if self.is_folder() else []
+        if self.is_file() or not all(self._is_hidden_name(child.name) for child in children):
+            raise FileExistsError(f"cannot write to {self}: it exists; name a new folder")
+
+    def _take_folder(self, unfinished: "Location", last: str) -> None:
+        """File by file, and back out if one fails."""
+        self.make_folder()
+        with contextlib.ExitStack() as undoing:
+            for file in sorted(unfinished.children(), key=lambda file: file.name == last):
+                file._rename(self / file.name)
+                undoing.callback((self / file.name).remove)
+            undoing.pop_all()
 
     @abc.abstractmethod
-    def _take_folder(self, unfinished: "Location") -> None:
-        """Renames that folder to this one, which is empty or not there."""
+    def _rename(self, new: "Location") -> None: ...
 
     @abc.abstractmethod
     def _remove_folder(self) -> None: ...
@@ -168,12 +188,18 @@ class LocalLocation(Location):
     def remove(self) -> None:
         os.unlink(self)
 
-    def _take_folder(self, unfinished: Location) -> None:
+    def _take_folder(self, unfinished: Location, last: str) -> None:
         for child in unfinished.children():
             with open(child, "r+b") as file:
                 os.fsync(file.fileno())
-        os.rename(unfinished, self)
-        _sync_folder(self.parent)
+        if self.exists():
+            super()._take_folder(unfinished, last)
+        else:
+            unfinished._rename(self)
+
+    def _rename(self, new: Location) -> None:
+        os.replace(self, new)
+        _sync_folder(new.parent)
 
     def _remove_folder(self) -> None:
         shutil.rmtree(self)
@@ -193,12 +219,13 @@ class LocalLocation(Location):
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(unfinished, self)
-        _sync_folder(self.parent)
+        unfinished._rename(self)
 
 
 def locate(path: PathLike, folder: Location | None = None) -> Location:
     """Where a path that a user gave leads. A relative one starts from `folder`, if there is one."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InvalidArgumentError(f"expected one path; got {path!r:.200}")
     text = os.fsdecode(path)
     if text.startswith("file:///"):  # tf.io.gfile could neither sync it nor keep its mode.
         text = text.removeprefix("file://")
@@ -245,11 +272,10 @@ def _copy_access(old: os.stat_result, new: Location) -> None:
         os.chmod(new, stat.S_IMODE(old.st_mode))
 
 
-def _remove_abandoned(folder: Location, stem: str) -> None:
+def _remove_abandoned(target: Location) -> None:
     """Removes what killed saves left behind. A save in progress keeps its file fresh."""
-    pattern = re.compile(rf"\.{re.escape(stem)}\.[0-9a-f]{{8}}\.tmp")
     with contextlib.suppress(OSError):
-        for other in folder.children():
-            if pattern.fullmatch(other.name):
+        for other in target.parent.children():
+            if target._is_hidden_name(other.name):
                 if 0 < other.modified() < time.time() - _ABANDONED_SECONDS:
                     other.remove()
