@@ -1,6 +1,7 @@
 """Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -39,6 +40,7 @@ class State:
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
         self._budgeted_table_bytes = 0
+        self._is_spared = False  # Until an add passes the budget, no step is given up for it.
         self._store_bytes = store.bytes_used() if self._budget else 0
 
     def bytes_used(self) -> int:
@@ -49,6 +51,7 @@ class State:
     def commit(self, streams: np.ndarray, *staged: np.ndarray) -> np.ndarray:
         """As `StepStore.commit`, within the budget. Returns the keys."""
         if self.store.commit(streams, *staged) or self._budget and self._weigh() > self._budget:
+            self._is_spared = False
             self.tidy()
         return streams
 
@@ -67,7 +70,7 @@ class State:
         self.store.tidy()
         self.distribution.tidy()
         while self._budget and (used := self._weigh()) > self._budget:
-            if not self.store.shed(used, self._budget, inherited):
+            if self._is_spared or not self.store.shed(used, self._budget, inherited):
                 self.distribution.keep_latest()
                 break
             self.distribution.shrink()
@@ -201,6 +204,9 @@ class State:
         self.store.verify()
         if upgrade:
             upgrade.finish(self.store)
+            # Vectors that never repeat have grown, which must not cost the snapshot its steps.
+            if self._budget and self._weigh() > self._budget:
+                self._is_spared = self._budget >= (manifest["max_bytes"] or math.inf)
         saved_steps, had_priorities = len(self.steps), manifest["sampler"] is not None
         if self._options.is_prioritized:
             top = manifest["top_priority"]

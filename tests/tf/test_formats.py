@@ -27,6 +27,7 @@ from tests.helpers import (
     mapped,
     restore,
     sliding,
+    snapshot_of,
     stack,
     stacked,
     tinted,
@@ -135,6 +136,22 @@ def test_the_first_formats_wide_vectors_open_whole_and_are_shared_in_place():
         assert_same(everything(buffer), stacked(steps))
         assert buffer.starts().tolist() == [2, 4, 1, 3]
     assert restored.stats().unique_frames == 4 + 2
+
+
+def test_a_full_budget_keeps_every_step_though_sharing_costs_room():
+    spec, budget = ArraySpec((260,), np.float32), 8 << 20
+    vectors = np.random.default_rng(0).random((10_001, 260), np.float32)
+    saved = ReplayBuffer(spec, 10**5, frames="column", max_bytes=budget)  # As format 1 has them.
+    saved.extend(vectors[:-1])
+    buffer = restore(ReplayBuffer(spec, 10**5, max_bytes=budget), snapshot_of(saved))
+    buffer.sample(1, Window(2))
+    assert_same(everything(buffer), everything(saved))
+    buffer.add_batch(vectors[-1])
+    assert buffer.stats().bytes_used <= budget and len(buffer) > 0.9 * len(saved)
+    assert_same(everything(buffer), vectors[-len(buffer) :])
+    check(buffer)
+    smaller = restore(ReplayBuffer(spec, 10**5, max_bytes=budget - 1), snapshot_of(saved))
+    assert smaller.stats().bytes_used < budget
 
 
 def test_strings_and_shared_vectors_open_whole():
