@@ -114,8 +114,8 @@ class Nest:
 
     def flatten_series(self, value: Any) -> list:
         """As `flatten`, which could mistake a list of steps for the fields of one."""
-        if type(value) in (list, tuple) and value and self.kind in (_DICT, _NAMED, _RECORD):
-            if _opened(value[0])[1].keys() == self.children.keys():
+        if type(value) in {list, tuple} - {self.container} and value and self.children:
+            if len(_opened(value[0])[1]) == len(self.children):
                 raise InvalidStepError(
                     f"got a {type(value).__name__} of steps, but expected one whose leaves have a "
                     "time axis, as from tf.nest.map_structure(lambda *x: np.stack(x), *steps)"

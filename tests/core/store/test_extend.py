@@ -97,13 +97,14 @@ def test_a_refused_input_changes_nothing(steps, options, message):
     assert snapshot_of(buffer) == before
 
 
-def test_as_many_steps_as_fields_are_not_taken_for_the_fields():
-    pair = collections.namedtuple("Pair", "a b")
-    buffer = ReplayBuffer(pair(INT, INT), 9)
-    with pytest.raises(InvalidStepError, match="got a list of steps"):
-        buffer.extend([pair(1, 2), pair(3, 4)])
-    buffer.extend([[1, 3], [2, 4]])
-    assert everything(buffer).a.tolist() == [1, 3]
+@pytest.mark.parametrize("pair", [collections.namedtuple("Pair", "a b")._make, tuple])
+def test_as_many_steps_as_fields_are_not_taken_for_the_fields(pair):
+    buffer = ReplayBuffer(pair([INT, INT]), 9)
+    for kind in (pair, tuple, list):
+        with pytest.raises(InvalidStepError, match="got a list of steps"):
+            buffer.extend([kind([1, 2]), kind([3, 4])])
+    buffer.extend(pair([[1, 3], [2, 4]]))
+    assert everything(buffer)[0].tolist() == [1, 3]
 
 
 def test_a_closed_buffer_and_a_uniform_one_refuse():
