@@ -98,7 +98,8 @@ def _load(
     core.cut()
     if not steps:
         raise fault(source, "it holds no steps")
-    _warn({**reader.skipped, **skipped} if fields is None else skipped, unseen_rewards)
+    wanted = {path: why for path, why in reader.skipped.items() if fields is None or path in paths}
+    _warn(wanted | skipped, unseen_rewards)
     warn_if_left_out("dataset", steps, len(buffer))
     return buffer
 

@@ -1,6 +1,7 @@
 """Reads Minari's datasets, without making the environment that they name."""
 
 import json
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import Location
-from replay_tf.formats.episodes import episode_fields, trajectory_spec
+from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
 from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
 from replay_tf.formats.images import decoded_images
 from replay_tf.formats.reader import Piece, Reader, by_path, existing, read_json, steps_per_piece
@@ -40,12 +42,16 @@ class MinariReader(Reader):
                 raise fault(file, "it lacks the observation_space or the action_space")
             self._spaces = [_spec_of(json.loads(metadata[f"{name}_space"])) for name in _COLUMNS]
             self._source = folder, metadata["data_format"], int(metadata["total_episodes"])
-            self.steps = int(metadata["total_steps"]) + self._source[2]
+            steps = int(metadata["total_steps"]) + self._source[2]
+        self.steps = steps if 0 < steps <= limits.MAX_CAPACITY else None
+        self._reward = NUMBER
         # No space describes the infos, so the episodes must.
         self._infos: dict[Route, ArraySpec | str] = {}
         for episode in _episodes_in(*self._source[:2], min(self._source[2], 1)):
             with blaming(episode.file, DAMAGED):
                 self._infos = _specs_of(episode.infos(), episode.steps)
+                if math.prod(shape := episode.column(("rewards",)).shape[1:]) > 1:
+                    self._reward = ArraySpec(shape, NUMBER.dtype)
         self._make_spec()
 
     def read(self, paths: Collection[str]) -> Iterator[Piece]:
@@ -60,17 +66,25 @@ class MinariReader(Reader):
             any(route[0] == "policy_info" for route in routes.values())
             or all(path in paths for path, spec in specs.items() if isinstance(spec, ArraySpec))
         )
-        size = steps_per_piece(specs[path] for path in routes)
+        size, steps = steps_per_piece(specs[path] for path in routes), 0
         for episode in _episodes_in(*self._source):
+            steps += episode.steps
+            if self.steps and steps > self.steps:  # The total is stale, so they need counting.
+                self.steps = None
+                if paths:
+                    raise SpecChanged
             with blaming(episode.file, DAMAGED):
                 infos = self._checked_infos(episode) if has_infos else {}
-                whole = _numbers(episode)
+                whole = _numbers(episode, self._reward.shape)
                 columns = {
                     path: episode.column((_COLUMNS[field], *rest))
                     if field in _COLUMNS
                     else infos[tuple(rest)]
                     for path, (field, *rest) in routes.items()
                 }
+                for path, column in columns.items():
+                    if len(column) > episode.steps:
+                        raise ValueError(f"an episode has more steps of {path} than of rewards")
                 for start in range(0, episode.steps, size):
                     stop = min(start + size, episode.steps)
                     piece = whole.part(start, stop, continues=start > 0)
@@ -91,7 +105,7 @@ class MinariReader(Reader):
                 inner = inner.setdefault(parent, {})
             inner[name] = spec
         observation, action = self._spaces
-        self.spec = trajectory_spec(observation, action, infos)
+        self.spec = trajectory_spec(observation, action, infos, self._reward)
 
     def _checked_infos(self, episode: Episode) -> dict[Route, Any]:
         infos = episode.infos()
@@ -158,12 +172,11 @@ def _common(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec 
     return _IRREGULAR
 
 
-def _numbers(episode: Episode) -> Piece:
+def _numbers(episode: Episode, reward_shape: tuple[int, ...]) -> Piece:
     """The episode's step types, rewards and discounts."""
     actions = episode.steps - 1
-    rewards, terminations = (
-        episode.column((name,))[:actions].reshape(actions) for name in ("rewards", "terminations")
-    )
+    rewards = episode.column(("rewards",))[:actions].reshape(actions, *reward_shape)
+    terminations = episode.column(("terminations",))[:actions].reshape(actions)
     leaves = episode_fields(episode.steps, terminations != 0, {"discount": np.ones(episode.steps)})
     return Piece({**leaves, "reward": _padded(rewards, episode.steps)}, continues=False)
 

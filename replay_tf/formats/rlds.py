@@ -28,6 +28,7 @@ from replay_tf.formats.rlds_features import episode_features
 from replay_tf.formats.rlds_shards import FEATURES_FILE, Shards
 
 _SMALLEST_SHARED_FRAME = 128
+_ASSUMED = {"reward": 0, "discount": 1}
 
 
 def open_rlds(folder: Location, split: str | None, history: int | None) -> Reader:
@@ -58,6 +59,8 @@ class _RldsReader(Reader):
         for number, (file, record) in enumerate(self._records(features.values())):
             with blaming(file, MISMATCH):
                 if not (steps := len(record[self._counted.key]) // self._counted.values):
+                    if any(len(record[key]) for key in record if key.startswith("steps/")):
+                        raise ValueError(f"it has steps, but no {self._counted.key}")
                     continue
                 whole, encoded = {}, {}
                 for path, feature in features.items():
@@ -97,7 +100,12 @@ class _Recorded(_RldsReader):
     def __init__(self, shards: Shards, episode: dict) -> None:
         others = {name: part for name, part in episode["steps"].items() if name not in FLAGS}
         observation, action = (others.pop(name, ()) for name in ("observation", "action"))
-        numbers = [_as_numbers(name, others) for name in ("reward", "discount")]
+        numbers = [_as_numbers(name, others) for name in _ASSUMED]
+        self.skipped = {
+            name: f"it is not numbers of one shape, so every step has {value}"
+            for name, value in _ASSUMED.items()
+            if name in others
+        }
         for name in sorted(episode.keys() - {"steps"}):
             unused = name
             while unused in others:
@@ -120,10 +128,8 @@ class _Recorded(_RldsReader):
 
     def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:
         is_terminal = leaves.pop("is_terminal", np.zeros(steps)).reshape(steps) != 0
-        if "reward" in self._numbers:
-            leaves.setdefault("reward", np.zeros(steps, NUMBER.dtype))
-        if "discount" in self._numbers:
-            leaves.setdefault("discount", np.ones(steps, NUMBER.dtype))
+        for name in _ASSUMED.keys() & self._numbers:
+            leaves.setdefault(name, np.full(steps, _ASSUMED[name], NUMBER.dtype))
         discounts = {path: array for path, array in leaves.items() if is_under(path, "discount")}
         return Piece(leaves | episode_fields(steps, is_terminal[1:], discounts), continues=False)
 
@@ -148,7 +154,7 @@ class _Exported(_RldsReader):
             if leaf.history and leaf.history == history:
                 self._unstacked.add(leaf.path)
                 spec = leaf.spec
-            elif leaf.history:
+            elif leaf.history and not spec.is_string:
                 frames[leaf.path] = -1 if leaf.spec.nbytes >= _SMALLEST_SHARED_FRAME else None
             if history and is_under(leaf.path, "observation"):
                 frames[leaf.path] = None

@@ -88,6 +88,12 @@ def test_history_comes_back_as_stacks_or_as_history(tmp_path, caplog):
     assert_same(everything(again).observation[2:], everything(buffer).observation[2:])
 
 
+def test_a_history_of_many_strings_comes_back(tmp_path):
+    buffer = ReplayBuffer(trajectory_spec(replay_tf.ArraySpec((16,), bytes)), 9, history=2)
+    filled(buffer, [one._replace(observation=[f"{one.observation}"] * 16) for one in episode([1])])
+    assert_alike(reloaded(buffer, tmp_path), buffer)
+
+
 def test_a_dict_keeps_its_streams_apart_and_its_choice_of_frames(tmp_path):
     spec = dict(
         step_type=INT, action=INT, reward=FLOAT, discount=FLOAT, policy_info={"action": INT}

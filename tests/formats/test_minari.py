@@ -1,5 +1,6 @@
 """Against datasets that Minari wrote."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -166,6 +167,28 @@ def test_damage_gets_one_line_with_the_file_and_the_cause(
     damage(tmp_path / "data" / name)
     line = refusal(tmp_path)
     assert line.startswith(f"{tmp_path / 'data' / name}: ") and cause in line
+
+
+def test_an_episode_with_too_many_observations_is_not_cut_short(tmp_path):
+    write_counting(tmp_path, "hdf5", {})
+    with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
+        file["episode_0/observations"].resize(4, axis=0)
+    assert "more steps of observation than of rewards" in refusal(tmp_path)
+
+
+def test_rewards_may_be_vectors(tmp_path):
+    episode = dataclasses.replace(counting({}), rewards=[np.array([1, 2]), np.array([3, 4])])
+    write(tmp_path, "hdf5", [episode], spaces.Discrete(9), spaces.Discrete(9))
+    assert_same(everything(load_dataset(tmp_path)).reward, np.float32([[1, 2], [3, 4], [0, 0]]))
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize("total", [-5, 1, 10**13])
+def test_a_wrong_total_loses_no_step(tmp_path, total, streams):
+    write_counting(tmp_path, "hdf5", {}, {})
+    file = tmp_path / "data/metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"total_steps": total}))
+    assert len(load_dataset(tmp_path, num_streams=streams)) == 6
 
 
 def test_the_environment_is_never_made(tmp_path, marker):

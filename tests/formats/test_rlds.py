@@ -101,6 +101,13 @@ def test_fields_that_are_left_out_are_not_decoded(folder, expected, monkeypatch,
     assert not any("Skipped" in warning for warning in warnings_in(caplog))
 
 
+@pytest.mark.parametrize("fields", [None, ["action"]])
+def test_a_number_that_cannot_be_held_is_never_replaced_in_silence(robot, caplog, fields):
+    edit(robot / "features.json", "tensorflow_datasets.core.features.scalar.Scalar", "my.Number")
+    assert set(everything(load_dataset(robot, fields=fields)).discount) == {0, 1}
+    assert "'discount' (it is not numbers of one shape, so every" in warnings_in(caplog)[0]
+
+
 def test_the_only_split_and_the_missing_fields_need_no_naming(folder):
     info = {"goal": np.int32([1, 2])}
     expected = trajectories([[(np.int32([number, 0]), (), info, 0, 1) for number in (7, 8)]])
@@ -143,7 +150,9 @@ def test_damage_gets_one_line_with_the_file_and_the_cause(robot, name, damage, c
     assert line.startswith(f"{robot / name}: ") and cause in line
 
 
-@pytest.mark.parametrize(("old", "new"), [('"32"', '"16"'), ('"instruction"', '"other"')])
+@pytest.mark.parametrize(
+    ("old", "new"), [('"32"', '"16"'), ('"instruction"', '"other"'), ('"is_', '"was_')]
+)
 def test_records_must_match_the_features(robot, old, new):
     edit(robot / "features.json", old, new)
     assert "tfrecord-00000: a record does not match" in refusal(robot)
