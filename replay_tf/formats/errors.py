@@ -11,7 +11,7 @@ DAMAGED = "it is damaged"
 
 
 class SpecChanged(Exception):
-    """A later episode has proved the reader's spec wrong. It is corrected: read again."""
+    """A later episode has proved the reader's spec or total wrong. It is corrected: read again."""
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ def export_dataset(buffer: Any, path: PathLike, *, progress: bool = False) -> No
 
 def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) -> tuple[int, int]:
     """As one dataset. It returns how many episodes and steps that has."""
-    from replay_tf.formats.rlds_writer import INFO_FILE, RldsWriter  # Only now is the extra needed.
+    from replay_tf.formats.rlds_shards import INFO_FILE  # Only now is the extra needed.
+    from replay_tf.formats.rlds_writer import RldsWriter
 
     writer, steps = RldsWriter(shards[0].layout, target), 0
     total = sum(shard.size() for shard in shards)

@@ -14,7 +14,15 @@ from replay_tf.core.support.file_system import Location
 from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
 from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
 from replay_tf.formats.images import decoded_images
-from replay_tf.formats.reader import Piece, Reader, by_path, existing, read_json, steps_per_piece
+from replay_tf.formats.reader import (
+    Piece,
+    Reader,
+    by_path,
+    existing,
+    is_under,
+    read_json,
+    steps_per_piece,
+)
 
 Route = tuple[str | int, ...]  # The keys that lead to a leaf. A tuple's are numbers.
 
@@ -71,8 +79,7 @@ class MinariReader(Reader):
             steps += episode.steps
             if self.steps and steps > self.steps:  # The total is stale, so they need counting.
                 self.steps = None
-                if paths:
-                    raise SpecChanged
+                raise SpecChanged
             with blaming(episode.file, DAMAGED):
                 infos = self._checked_infos(episode) if has_infos else {}
                 whole = _numbers(episode, self._reward.shape)
@@ -82,20 +89,7 @@ class MinariReader(Reader):
                     else infos[tuple(rest)]
                     for path, (field, *rest) in routes.items()
                 }
-                for path, column in columns.items():
-                    if len(column) > episode.steps:
-                        raise ValueError(f"an episode has more steps of {path} than of rewards")
-                for start in range(0, episode.steps, size):
-                    stop = min(start + size, episode.steps)
-                    piece = whole.part(start, stop, continues=start > 0)
-                    for path, column in columns.items():
-                        field, spec = routes[path][0], specs[path]
-                        end = min(stop, episode.steps - (field == "action"))
-                        array = _decoded(column[start:end], spec)
-                        if len(array) < end - start and field != "policy_info":
-                            raise ValueError(f"an episode has too few steps of {path}")
-                        piece.leaves[path] = _padded(array, stop - start)
-                    yield piece
+                yield from _pieces(whole, columns, specs, size)
 
     def _make_spec(self) -> None:
         infos: dict = {}
@@ -179,6 +173,23 @@ def _numbers(episode: Episode, reward_shape: tuple[int, ...]) -> Piece:
     terminations = episode.column(("terminations",))[:actions].reshape(actions)
     leaves = episode_fields(episode.steps, terminations != 0, {"discount": np.ones(episode.steps)})
     return Piece({**leaves, "reward": _padded(rewards, episode.steps)}, continues=False)
+
+
+def _pieces(whole: Piece, columns: dict[str, Any], specs: dict, size: int) -> Iterator[Piece]:
+    """Parts of the episode, each with its share of the columns."""
+    for path, column in columns.items():
+        if len(column) > whole.steps:
+            raise ValueError(f"an episode has more steps of {path} than of rewards")
+    for start in range(0, whole.steps, size):
+        stop = min(start + size, whole.steps)
+        piece = whole.part(start, stop, continues=start > 0)
+        for path, column in columns.items():
+            end = min(stop, whole.steps - is_under(path, "action"))
+            array = _decoded(column[start:end], specs[path])
+            if len(array) < end - start and not is_under(path, "policy_info"):
+                raise ValueError(f"an episode has too few steps of {path}")
+            piece.leaves[path] = _padded(array, stop - start)
+        yield piece
 
 
 def _decoded(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
