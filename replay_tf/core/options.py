@@ -8,8 +8,9 @@ from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
-from replay_tf.core.spec.layout import COLUMN, SHARED, Layout
+from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
+from replay_tf.core.spec.storage import COLUMN, SHARED
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Manifest, misfit
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.compression import strings
-from replay_tf.core.spec.layout import STRINGS, Leaf
+from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.spec.storage import STRINGS
 from replay_tf.core.stats import Stats
 
 _COMMONEST, _LONGEST_TEXT = 3, 200

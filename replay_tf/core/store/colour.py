@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels.jit import kernel, record, subroutine
-from replay_tf.core.spec.layout import COLOURS, Layout
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.storage import COLOURS
 from replay_tf.core.support import memory
 
 _SIGHTING = record(tag="i4", leaf="i2", channel="i2")  # Where a plane was last seen.

@@ -15,7 +15,8 @@ from replay_tf.core.kernels.rows import CARRIED, IDS_OFFSET, TOP_PRIORITY
 from replay_tf.core.kernels.stacks import JOINED, STRING
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import blank, conformed
-from replay_tf.core.spec.layout import PRIORITY_BYTES, SHARED, STRINGS, Layout, Leaf
+from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
+from replay_tf.core.spec.storage import SHARED, STRINGS
 from replay_tf.core.store.colour import ColourJudge
 from replay_tf.core.store.frame_index import salts
 from replay_tf.core.support import limits, memory
