@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from replay_tf.core.errors import ReplayError as ReplayError
     from replay_tf.core.errors import ReplayTimeoutError as ReplayTimeoutError
     from replay_tf.core.errors import SnapshotError as SnapshotError
+    from replay_tf.core.errors import StorageError as StorageError
     from replay_tf.core.limiter import RateLimiter as RateLimiter
     from replay_tf.core.sampling.samplers import Prioritized as Prioritized
     from replay_tf.core.sampling.samplers import Uniform as Uniform
@@ -62,7 +63,7 @@ _NAMES_IN = {
     "collect.gymnasium_writer": "GymnasiumWriter gymnasium_spec",
     "collect.vector_writer": "VectorWriter",
     "core.errors": "ClosedError DatasetError InvalidArgumentError InvalidStepError "
-    "NotEnoughDataError ReplayError ReplayTimeoutError SnapshotError",
+    "NotEnoughDataError ReplayError ReplayTimeoutError SnapshotError StorageError",
     "core.limiter": "RateLimiter",
     "core.sampling.samplers": "Prioritized Uniform",
     "core.sampling.views.base": "SampleInfo",

@@ -11,7 +11,7 @@ import replay_tf
 from tests.helpers import ROOT, run_python
 
 CORE = "snapshots items mixture acting buffer interfaces state options limiter stats"
-CORE += " sampling store compression spec support kernels errors"
+CORE += " disk sampling store compression spec support kernels errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),

@@ -36,6 +36,10 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     def stats(self) -> Stats:
         return self._core.stats()
 
+    def close(self) -> None:
+        """Ends adding and sampling, and frees a directory. It can still be saved."""
+        self._core.close()
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.stats().summary()}>"
 

@@ -15,10 +15,11 @@ from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError, logger
 from replay_tf.core.kernels.rows import LAST
-from replay_tf.core.options import Options
+from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.spec.arrays import blank
 from replay_tf.core.support import limits
+from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
@@ -81,8 +82,11 @@ class PyHashedReplayBuffer(DropIn):
         frames: Any = None,
         max_bytes: int | None = None,
         seed: int | None = None,
+        directory: PathLike | None = None,
+        keep_saves: int | None = KEEP_SAVES,
     ) -> None:
         given = {"codec": codec, "frames": frames, "max_bytes": max_bytes, "seed": seed}
+        given |= {"directory": directory, "keep_saves": keep_saves}
         super().__init__(Options(data_spec, capacity, **given))
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
         self._sample = _Sampler()

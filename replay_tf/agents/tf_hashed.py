@@ -16,10 +16,11 @@ from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
 from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.options import Options
+from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
+from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.datasets import endless
 from replay_tf.tf.ops import call_op, effect_op, unconverted
 from replay_tf.tf.seeds import global_seed
@@ -53,10 +54,13 @@ class TFHashedReplayBuffer(DropIn):
         frames: Any = None,
         max_bytes: int | None = None,
         seed: int | None = None,
+        directory: PathLike | None = None,
+        keep_saves: int | None = KEEP_SAVES,
     ) -> None:
         streams = limits.whole_number("batch_size", static_value(batch_size), 1, limits.MAX_STREAMS)
         length = limits.whole_number("max_length", static_value(max_length), 1, limits.MAX_CAPACITY)
         given = {"codec": codec, "frames": frames, "max_bytes": max_bytes, "seed": seed}
+        given |= {"directory": directory, "keep_saves": keep_saves}
         super().__init__(Options(data_spec, streams * length, streams, **given), stateful_dataset)
         self._capacity = tf.constant(streams * length, tf.int64)
         self._scope, self._device, self._table_fn = scope, device, table_fn

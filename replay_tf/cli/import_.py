@@ -24,6 +24,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_bytes", None, "a budget for the buffer's memory", flag_values=values)
     flags.DEFINE_integer("num_streams", None, "to share the episodes among", flag_values=values)
     flags.DEFINE_integer("history", None, "how many frames a sample stacks", flag_values=values)
+    flags.DEFINE_string("directory", None, "to hold the frames meanwhile, not in memory", values)
     flags.DEFINE_string("codec", AUTO, "auto, none, zstd or snappy", values)
     flags.DEFINE_bool("prioritized", False, "give the buffer a prioritized sampler", values)
 

@@ -1,4 +1,4 @@
-"""usage: replay-tf inspect PATH [--json] [--png=FILE] [--gif=FILE] [--name=NAME]
+"""usage: replay-tf inspect PATH [--json] [--png=FILE] [--gif=FILE] [--name=NAME] [--directory=DIR]
 
 Describes the buffer in a run folder, a checkpoint or a saved file. It checks every frame on the
 way, and exits with 1 if anything is damaged.
@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+from replay_tf.core.stats import room_taken
 from replay_tf.core.support.file_system import locate
 from replay_tf.core.support.limits import readable_bytes
 from replay_tf.inspection import pictures
@@ -22,13 +23,14 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("png", None, "write a contact sheet of sampled transitions", values)
     flags.DEFINE_string("gif", None, "write an animation of the best episode", values)
     flags.DEFINE_string("name", None, "which buffer, if a checkpoint holds several", values)
+    flags.DEFINE_string("directory", None, "the buffer's, if it has moved elsewhere", values)
 
 
 def run(values: flags.FlagValues, target: str) -> None:
     with held_stderr():  # A path with a scheme loads TensorFlow.
         path = locate(target)
         png, gif = (locate(given) if given else None for given in (values.png, values.gif))
-    source, shards = open_shards(path, values.name)
+    source, shards = open_shards(path, values.name, values.directory)
     figures = {"source": source, **figures_of(shards)}
     print(json.dumps(figures, indent=2) if values.json else _table(figures))
     if png:
@@ -38,9 +40,10 @@ def run(values: flags.FlagValues, target: str) -> None:
 
 
 def _table(figures: dict[str, Any]) -> str:
-    used, plain = figures["bytes_used"], figures["bytes_uncompressed"]
+    sizes = (figures[name] for name in ("bytes_used", "bytes_on_disk", "bytes_uncompressed"))
     lines = [
         ("source", figures["source"]),
+        ("frames in", ", ".join(figures["directories"]) or None),
         ("integrity", "verified: the checksums hold and every frame decodes"),
         ("steps", f"{figures['steps']:,} of {figures['capacity']:,}"),
         (
@@ -52,7 +55,7 @@ def _table(figures: dict[str, Any]) -> str:
         ("episode steps", _spread(figures["episode_steps"])),
         ("returns", _spread(figures["returns"])),
         ("unique frames", f"{figures['unique_frames']:,} of {figures['frame_references']:,}"),
-        ("memory", f"{readable_bytes(used)}, against {readable_bytes(plain)} uncompressed"),
+        ("memory", room_taken(*sizes)),
         ("sampler", "prioritized" if figures["prioritized"] else "uniform"),
         ("history", figures["history"]),
     ]

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from replay_tf.core.stats import room_taken
 from replay_tf.core.support.file_system import Location, locate
-from replay_tf.core.support.limits import readable_bytes
 from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training import run_folder
 from replay_tf.training.cluster import connected
@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
     quiet_loggers()
     with connected(settings.actors):
         training = Run(settings, root)
-        with _stopping_on_signals() as stop:
+        with training.buffer, _stopping_on_signals() as stop:
             outcome = training.train(stop)
     print(_report(outcome, root, stop.is_set()))
 
@@ -78,8 +78,7 @@ def _report(outcome: "Outcome", root: Location, was_stopped: bool) -> str:
         "steps": f"{outcome.steps:,}{resumed}, with {outcome.updates:,} updates",
         "stored steps": f"{stats.steps:,}",
         "unique frames": f"{stats.unique_frames:,}",
-        "memory": f"{readable_bytes(stats.bytes_used)}, against "
-        f"{readable_bytes(stats.bytes_uncompressed)} uncompressed",
+        "memory": room_taken(stats.bytes_used, stats.bytes_on_disk, stats.bytes_uncompressed),
         "rates": f"{outcome.steps_per_second:,.0f} steps/s, {outcome.updates_per_second:,.0f} "
         f"updates/s; the learner waited for batches {outcome.wait_share:.1%} of the time",
     }

@@ -10,6 +10,7 @@ import numpy as np
 
 from replay_tf.core import errors
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.disk.file_pages import allocator_for
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
 from replay_tf.core.kernels.keys import key_after, key_of
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
@@ -32,7 +33,7 @@ from replay_tf.core.store.staging import EncodedSteps, Stage
 from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.support import memory
 from replay_tf.core.support.locks import new_lock
-from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, require_kind
+from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, require_kind
 
 SNAPSHOT_KIND = "replay buffer"
 _STEPS_BEFORE_SHARING_HINT = 4000
@@ -47,11 +48,14 @@ class Buffer(StepSink, StoredSource):
         self.is_prioritized = options.is_prioritized
         self.plan = planner(self.layout, options.is_prioritized)
         self._slabs = RecurringSlabs()
-        self._allocator = allocator or PageAllocator()
         self._throttle: Throttle | None = None
         if options.rate_limiter is not None:
             self._throttle = Throttle(options.rate_limiter, options.capacity, options.num_streams)
-        self._state = State(options, self._new_store(), samplers.seeded_random(options.seed))
+        random = samplers.seeded_random(options.seed)
+        # Only now, so that a bad argument leaves no folder taken.
+        self._allocator = allocator or allocator_for(options.directory, options.keep_saves)
+        self.directory = self._allocator.directory
+        self._state = State(options, self._new_store(), random)
         # Writers take the first and hold it while they encode. The second guards the state, and
         # is held briefly.
         self._write_lock, self._lock = new_lock(), new_lock()
@@ -132,6 +136,7 @@ class Buffer(StepSink, StoredSource):
                 count, counted = self._throttle.admit_inserts(1, count, self.size)
             try:
                 with self._write_lock:
+                    self._allocator.flush()
                     staged, digests, frames = self._state.store.adopt(steps, count)
                     with self._lock:
                         self._state.commit(_range(stream, 1), staged, digests, frames.sources)
@@ -320,6 +325,8 @@ class Buffer(StepSink, StoredSource):
             return
         with self._write_lock:
             change = self.changes.staged(arrays, len(flat))
+            if len(change.frames.digests):
+                self._allocator.flush()
             if change.frames.staged:
                 self._state.store.frames.encode_missing(*change.frames.to_encode)
             with self._lock:
@@ -352,12 +359,13 @@ class Buffer(StepSink, StoredSource):
 
     def clear(self, *, reuse_keys: bool = False) -> None:
         with self._write_lock, self._lock:
-            old, store = self._state, self._new_store()
+            store = self._new_store()
             if not reuse_keys:
                 store.steps.lay_out(*[self.bounds()[1]] * 3)
-            new = State(self.options, store, old.random)
-            new.counters = dict(old.counters)
+            new = State(self.options, store, self._state.random)
+            new.counters = dict(self._state.counters)
             self._replace(new, dataclasses.replace(self._pace(), inserts=0, samples=0))
+        self._allocator.sweep()
         self._slabs.release()
         self.wake()
 
@@ -368,11 +376,12 @@ class Buffer(StepSink, StoredSource):
         self._slabs.release()
         if self._throttle:
             self._throttle.close()
+        self._allocator.release()
 
-    def capture(self) -> Captured:
+    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         """The buffer as it is now. Writers are held up only while references are taken."""
         with self._lock:
-            finish, pace = self._state.capture(), dataclasses.asdict(self._pace())
+            finish, pace = self._state.capture(purpose), dataclasses.asdict(self._pace())
         state, parts = finish()
         return {"kind": SNAPSHOT_KIND, **self.options.describe(), **state, "pace": pace}, parts
 
@@ -383,7 +392,11 @@ class Buffer(StepSink, StoredSource):
 
         def finish() -> Callable[[], None]:
             finish_state()
-            return functools.partial(self._replace, state, Pace.described(manifest["pace"]))
+            return functools.partial(put_in_place, Pace.described(manifest["pace"]))
+
+        def put_in_place(pace: Pace) -> None:
+            self._replace(state, pace)
+            self._allocator.restored(manifest["store"])
 
         return finish
 
@@ -432,6 +445,9 @@ class Buffer(StepSink, StoredSource):
         with self._write_lock:
             if self._is_closed:
                 self._check_open()
+            if self.directory:
+                self._allocator.confirm_save()
+                self._allocator.flush()
             if count not in self._stages:
                 self._stages[count] = Stage(self.layout, count, self._judge)
             stage = self._stages[count]

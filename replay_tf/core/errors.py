@@ -39,6 +39,10 @@ class ClosedError(ReplayError):
     """The buffer, or the other end of a connection to it, has been closed."""
 
 
+class StorageError(ReplayError, OSError):
+    """A buffer's directory is full, read-only or in use. The buffer stays as it was."""
+
+
 def collection_failure(cause: BaseException) -> ReplayError:
     return ReplayError(f"collection failed: {type(cause).__name__}: {cause}")
 

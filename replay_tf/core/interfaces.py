@@ -10,7 +10,7 @@ from replay_tf.core.options import Options
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.stats import Stats
-from replay_tf.core.support.saving import Body, Captured, Manifest, Reading
+from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading
 
 
 @runtime_checkable
@@ -70,7 +70,7 @@ class StoredSource(BatchSource, Protocol):
 
     def clear(self) -> Any: ...
 
-    def capture(self) -> Captured: ...
+    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured: ...
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """The function that it returns checks all, and returns one that puts it in place."""

@@ -1,6 +1,7 @@
 """What a buffer is made with, whichever class its user calls."""
 
 import dataclasses
+import os
 from typing import Any
 
 from replay_tf.core.compression import choice
@@ -12,8 +13,10 @@ from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
 from replay_tf.core.spec.storage import COLUMN, SHARED
 from replay_tf.core.support import limits
+from replay_tf.core.support.file_system import LocalLocation, locate
 from replay_tf.core.support.saving import Manifest, misfit
 
+KEEP_SAVES = 5
 _SMALLEST_BUDGET = 1 << 16
 _SCHEDULE = "schedule"
 
@@ -32,6 +35,8 @@ class Options:
     max_bytes: int | None = None
     rate_limiter: RateLimiter | None = None
     seed: int | None = None
+    directory: Any = None  # It becomes an absolute path. Neither of these two is saved.
+    keep_saves: int | None = KEEP_SAVES
     layout: Layout = dataclasses.field(init=False)
     codecs: CodecChoice = dataclasses.field(init=False)
 
@@ -57,6 +62,8 @@ class Options:
             )
         vars(self).update(capacity=steps - steps % streams, num_streams=streams, max_bytes=budget)
         vars(self).update(layout=layout, codecs=CodecChoice(self.codec))
+        directory, keep_saves = checked_directory(self.directory, self.keep_saves)
+        vars(self).update(directory=directory, keep_saves=keep_saves)
 
     def __reduce__(self) -> tuple:
         given = {**vars(self), "codec": choice.picklable(self.codec)}
@@ -134,6 +141,20 @@ class Options:
             if (mine.storage, theirs.storage) != (SHARED, COLUMN):
                 require_same(f"frames= for {named(mine.path)}", mine.storage, theirs.storage)
         return stored
+
+
+def checked_directory(directory: Any, keep_saves: Any) -> tuple[str | None, int | None]:
+    if keep_saves is not None:
+        keep_saves = limits.whole_number("keep_saves", keep_saves, 1, 1 << 62)
+    if directory is None:
+        return None, keep_saves
+    if os.name != "posix":
+        raise InvalidArgumentError("directory= needs Linux or another POSIX system")
+    if not (directory and isinstance(folder := locate(directory), LocalLocation)):
+        raise InvalidArgumentError(
+            f"directory must be a folder on the local disk; got {directory!r:.200}"
+        )
+    return folder.resolved().path, keep_saves
 
 
 def require_prioritized(is_prioritized: bool, user: str) -> None:

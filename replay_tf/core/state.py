@@ -23,7 +23,7 @@ from replay_tf.core.store.frame_index import total
 from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.store.upgrades import Upgrade
 from replay_tf.core.support import limits
-from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, count_in
+from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, count_in
 
 _COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates")
 _NUMBERS = "reward", "discount"
@@ -170,11 +170,12 @@ class State:
             ignored_priority_updates=self.counters["ignored_updates"],
             add_wait_seconds=pace.add_wait_seconds,
             sample_wait_seconds=pace.sample_wait_seconds,
+            bytes_on_disk=self.store.frames.bytes_on_disk(),
         )
 
-    def capture(self) -> Callable[[], Captured]:
+    def capture(self, purpose: Purpose) -> Callable[[], Captured]:
         """The result does the slow part, and needs no lock."""
-        (positions, *rows), pack_frames = self.steps.capture(), self.store.frames.capture()
+        (positions, *rows), pack_frames = self.steps.capture(), self.store.frames.capture(purpose)
         parts = [positions, self.distribution.capture(), *rows]
         own: Manifest = {"top_priority": self.steps.top_priority, **self.counters}
         own["random"] = samplers.random_state(self.random)

@@ -25,6 +25,11 @@ class Stats:
     ignored_priority_updates: int
     add_wait_seconds: float
     sample_wait_seconds: float
+    bytes_on_disk: int = 0  # Of `bytes_used`.
+
+    @property
+    def bytes_in_memory(self) -> int:
+        return self.bytes_used - self.bytes_on_disk
 
     @classmethod
     def total(cls, parts: "list[Stats]", capacity: int, num_streams: int) -> "Stats":
@@ -44,4 +49,12 @@ class Stats:
         return (
             f"{self.steps:,} of {self.capacity:,} steps, {self.num_streams:,} stream(s), "
             f"{self.unique_frames:,} unique frames, {used} for {plain}"
+            + f", {limits.readable_bytes(self.bytes_on_disk)} on disk"
+            * bool(self.bytes_on_disk)
         )
+
+
+def room_taken(used: int, on_disk: int, uncompressed: int) -> str:
+    """For a line that is headed "memory"."""
+    memory, disk, plain = map(limits.readable_bytes, (used - on_disk, on_disk, uncompressed))
+    return f"{memory}{f' and {disk} on disk' * bool(on_disk)}, against {plain} uncompressed"

@@ -27,8 +27,10 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
     complete = [one for shard in shards for one in shard.stored_episodes() if one.is_complete]
     returns = [e.total_reward for e in complete if e.total_reward is not None]
     return {
-        **dataclasses.asdict(total_stats(shards)),
+        **dataclasses.asdict(stats := total_stats(shards)),
+        "bytes_in_memory": stats.bytes_in_memory,
         "shards": len(shards),
+        "directories": [shard.directory for shard in shards if shard.directory],
         "spec": {
             leaf.path: {
                 "shape": list(leaf.spec.shape),

@@ -116,5 +116,5 @@ class BaseReplayBuffer(Checkpointed, Sampling):
         return self._core.clear()
 
     def close(self) -> None:
-        """Ends adding and sampling, and wakes whoever is waiting. It can still be saved."""
+        """Ends adding and sampling, wakes waiters, and frees a directory. It can still be saved."""
         self._core.close()

@@ -18,7 +18,7 @@ from replay_tf.core.errors import ReplayError, SnapshotError
 from replay_tf.core.interfaces import StoredSource
 from replay_tf.core.snapshots import copies
 from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.core.support.saving import Reader, damaged
+from replay_tf.core.support.saving import Purpose, Reader, damaged
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 
 PIECES = 128
@@ -123,7 +123,7 @@ class _Saver:
     def serialize(self, number: int) -> bytes:
         save = self._saves.pop(threading.get_ident(), None)
         if save is None or save.has_given(number):
-            save = _Division(Snapshot(*self._owner()._saved_core().capture()))
+            save = _Division(Snapshot(*self._owner()._saved_core().capture(Purpose.CHECKPOINT)))
         piece = save.give(number)
         if not save.is_complete:
             self._saves[threading.get_ident()] = save

@@ -9,9 +9,10 @@ import numpy as np
 
 from replay_tf.core import acting
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.disk.file_pages import allocator_for
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
-from replay_tf.core.options import Options
+from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.snapshots import files
@@ -36,9 +37,11 @@ class ReplayBuffer(BaseReplayBuffer):
             pair (axis, channels) for images of several channels, "whole", "shared" or "column";
             for every image leaf, or in a dict by path ("observation/pixels").
         history: with k, steps hold single frames and samples hold stacks of the last k.
-        max_bytes: a memory budget, met by evicting the oldest steps.
+        max_bytes: a budget for memory and files together, met by evicting the oldest steps.
         rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.
         seed: for the draws.
+        directory: a local folder to keep the frames in. Checkpoints then refer to its files.
+        keep_saves: how many of the newest checkpoints keep their files there. None keeps all.
     """
 
     _core: Buffer
@@ -56,9 +59,12 @@ class ReplayBuffer(BaseReplayBuffer):
         max_bytes: int | None = None,
         rate_limiter: RateLimiter | None = None,
         seed: int | None = None,
+        directory: PathLike | None = None,
+        keep_saves: int | None = KEEP_SAVES,
     ) -> None:
         arguments = sampler, codec, frames, history, max_bytes, rate_limiter, seed
-        super().__init__(Buffer(Options(data_spec, capacity, num_streams, *arguments)))
+        options = Options(data_spec, capacity, num_streams, *arguments, directory, keep_saves)
+        super().__init__(Buffer(options))
 
     @unconverted
     def add_batch(self, step: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
@@ -140,7 +146,7 @@ class ReplayBuffer(BaseReplayBuffer):
 
     @unconverted
     def save(self, path: PathLike | BinaryIO, *, progress: bool = False) -> None:
-        """Writes a snapshot while other threads go on: atomically to a path, or to an open file."""
+        """Writes all the steps while other threads go on: atomically to a path, or to a file."""
         refuse_tracing()
         files.write(Snapshot(*self._core.capture()), path, progress)
 
@@ -153,13 +159,22 @@ class ReplayBuffer(BaseReplayBuffer):
         codec: Any = None,
         sampler: Sampler | None = None,
         progress: bool = False,
+        directory: PathLike | None = None,
+        keep_saves: int | None = KEEP_SAVES,
     ) -> "ReplayBuffer":
         """Reads what `save` wrote, from a path or from where an open file stands.
 
         Pass `data_spec` to get your own classes back. Your own codec, or a sampler whose beta is a
-        schedule, must be passed again.
+        schedule, must be passed again. With a `directory`, the frames go there as they are read.
         """
-        read = functools.partial(read_new, data_spec=data_spec, codec=codec, sampler=sampler)
-        buffer = cls.__new__(cls)
-        BaseReplayBuffer.__init__(buffer, files.read(path, read, progress))
+        allocator = allocator_for(*checked_directory(directory, keep_saves))
+        given = {"data_spec": data_spec, "codec": codec, "sampler": sampler}
+        try:
+            core = files.read(
+                path, functools.partial(read_new, allocator=allocator, **given), progress
+            )
+        except BaseException:
+            allocator.abandon()
+            raise
+        BaseReplayBuffer.__init__(buffer := cls.__new__(cls), core)
         return buffer

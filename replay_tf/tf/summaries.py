@@ -9,8 +9,8 @@ from replay_tf.core.interfaces import StoredSource, stored_source_of
 from replay_tf.core.stats import Stats
 from replay_tf.tf.ops import call_op, needs_op, unconverted
 
-_RATIOS = ["references_per_frame", "compression"]
-_NAMES = [field.name for field in dataclasses.fields(Stats)] + _RATIOS
+_DERIVED = ["bytes_in_memory", "references_per_frame", "compression"]
+_NAMES = [field.name for field in dataclasses.fields(Stats)] + _DERIVED
 
 
 @unconverted
@@ -29,4 +29,4 @@ def _values(core: StoredSource) -> list[float]:
     stats = core.stats()
     sharing = stats.frame_references / max(stats.unique_frames, 1)
     compression = stats.bytes_uncompressed / max(stats.bytes_used, 1)
-    return [float(value) for value in (*dataclasses.astuple(stats), sharing, compression)]
+    return [*map(float, (*dataclasses.astuple(stats), stats.bytes_in_memory, sharing, compression))]

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import replay_tf
 from replay_tf.core.stats import Stats
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.support.file_system import Location, locate
 from replay_tf.core.support.limits import readable_bytes
 from replay_tf.training import actor_pools, run_folder
 from replay_tf.training.actor import evaluate
@@ -55,7 +55,7 @@ class Run:
         environment = make_environment(settings.environment, settings.train.seed)
         self._steps = 0
         self._saved_steps = tf.Variable(0, dtype=tf.int64)
-        self.buffer = self._make_buffer(environment)
+        self.buffer = self._make_buffer(environment, root)
         self._dqn = Dqn(settings, environment, self.buffer, root)
         checkpoint = tf.train.Checkpoint(
             agent=self._dqn.agent, replay=self.buffer, steps=self._saved_steps
@@ -159,7 +159,7 @@ class Run:
         replay = self._settings.replay
         return replay.beta + (1 - replay.beta) * min(self._steps / replay.beta_steps, 1)
 
-    def _make_buffer(self, environment: Any) -> Any:
+    def _make_buffer(self, environment: Any, root: Location) -> Any:
         replay, actors = self._settings.replay, self._settings.actors
         spec = replay_tf.gymnasium_spec(environment.observation_space, environment.action_space)
         sampler = replay_tf.Prioritized(replay.alpha, self._beta) if replay.prioritized else None
@@ -170,6 +170,8 @@ class Run:
             "max_bytes": replay.max_bytes,
             "seed": self._settings.train.seed,
         }
+        if replay.directory:
+            options.update(directory=locate(replay.directory, root), keep_saves=_KEPT_CHECKPOINTS)
         spec = Trajectory(*spec)
         if actors.ray_shards:
             return replay_tf.RayReplayBuffer(

@@ -76,6 +76,7 @@ class Agent(_Group):
 class Replay(_Group):
     capacity: int = _setting(1_000_000, 1)
     max_bytes: int | None = None
+    directory: str | None = None  # For the frames. A relative one is in the run's folder.
     codec: str = "auto"
     prioritized: bool = False
     alpha: float = _setting(0.6, 0, limits.MAX_ALPHA)

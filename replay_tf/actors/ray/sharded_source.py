@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,15 @@ from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.snapshots.buffers import SHARDED_KIND
 from replay_tf.core.stats import Stats
-from replay_tf.core.support.saving import Body, Captured, Manifest, Part, Reading, require_kind
+from replay_tf.core.support.saving import (
+    Body,
+    Captured,
+    Manifest,
+    Part,
+    Purpose,
+    Reading,
+    require_kind,
+)
 
 _IN_FLIGHT = 3
 _NO_DRAW = Draw(0.0, None)
@@ -59,13 +68,17 @@ class ShardedSource(StoredSource):
         self._is_closed = False
         self._stream_counts = np.bincount(np.arange(options.num_streams) % shards)
         require_ray()
-        all_options = [self._shard_options(count) for count in self._stream_counts.tolist()]
+        all_options = [*map(self._shard_options, range(shards))]
         self.shards = [
             RemoteShard(number, own, timeout, ray_options, Unpacker(options.codecs, shards))
             for number, own in enumerate(all_options)
         ]
-        for shard, call in [(shard, shard.catch_up()) for shard in self.shards]:
-            shard.insist(call)
+        try:
+            for shard, call in [(shard, shard.catch_up()) for shard in self.shards]:
+                shard.insist(call)
+        except BaseException:
+            self._begin("release")  # The error's traceback keeps the shards alive.
+            raise
         for shard in self.shards:
             shard.watch()
 
@@ -165,21 +178,20 @@ class ShardedSource(StoredSource):
             self._forget()
             self._await([shard.clear() for shard in self.shards])
 
-    def renew_snapshots(self) -> list[list]:
+    def renew_snapshots(self, purpose: Purpose) -> list[list]:
         """Each shard's snapshot: a new one or, with a warning, its last."""
         with self._lock:
             for shard in self.shards:
                 if self._is_closed and not shard.is_up:  # Nothing else watches for its return.
                     shard.check()
-            calls = [shard.call("begin_save") if shard.is_up else None for shard in self.shards]
-            for shard, begun in zip(self.shards, calls):
+            for shard, begun in zip(self.shards, self._begin("begin_save", purpose)):
                 shard.take_snapshot(begun)
             return [shard.snapshot for shard in self.shards]
 
-    def capture(self) -> Captured:
+    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         parts = [
             Part(sum(size for _, size in snapshot), (ray.get(part) for part, _ in snapshot))
-            for snapshot in self.renew_snapshots()
+            for snapshot in self.renew_snapshots(purpose)
         ]
         manifest = {"kind": SHARDED_KIND, "num_streams": self.options.num_streams}
         manifest["random"] = samplers.random_state(self._random)
@@ -202,14 +214,18 @@ class ShardedSource(StoredSource):
         self._slabs.release()
         for shard in self.shards:
             shard.close()
+        if self.options.directory and ray.is_initialized():
+            self._ask("release")
 
     def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
         """Every shard's answer, or `otherwise` for one that is down."""
-        calls = [shard.call(method, *arguments) if shard.is_up else None for shard in self.shards]
         return [
             otherwise if call is None else shard.answer(call, otherwise)
-            for shard, call in zip(self.shards, calls)
+            for shard, call in zip(self.shards, self._begin(method, *arguments))
         ]
+
+    def _begin(self, method: str, *arguments: Any) -> list:
+        return [shard.call(method, *arguments) if shard.is_up else None for shard in self.shards]
 
     def _verified(self, snapshots: list[list], random: np.random.Generator) -> Callable[[], None]:
         """Has every shard load its part, and only then lets any of them switch to it."""
@@ -246,8 +262,11 @@ class ShardedSource(StoredSource):
         if self._is_closed:
             raise ClosedError("the buffer is closed")
 
-    def _shard_options(self, streams: int) -> Options:
-        whole = self._portable
+    def _shard_options(self, number: int) -> Options:
+        whole, streams = self._portable, int(self._stream_counts[number])
+        if directory := self.options.directory:
+            own = os.path.join(directory, f"shard-{number}")
+            whole = dataclasses.replace(whole, directory=own, keep_saves=self.options.keep_saves)
         budget = whole.max_bytes and whole.max_bytes * streams // whole.num_streams
         capacity = streams * whole.stream_capacity
         return dataclasses.replace(whole, capacity=capacity, num_streams=streams, max_bytes=budget)

@@ -11,11 +11,14 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
 from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.disk.file_pages import allocator_for
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.views.base import Selection, View
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.stats import Stats
+from replay_tf.core.store.pages import PageAllocator
+from replay_tf.core.support.saving import Purpose
 
 try:
     import ray
@@ -66,6 +69,7 @@ class Shard:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._allocator: PageAllocator | None = None  # For each of its buffers in turn.
         self._started: Buffer | None = None
         self._verified: Buffer | None = None
         self._resets = Resets()
@@ -142,8 +146,8 @@ class Shard:
     def stats(self) -> Stats:
         return self._buffer.stats()
 
-    def begin_save(self) -> int:
-        self._saving = Snapshot(*self._buffer.capture())
+    def begin_save(self, purpose: Purpose) -> int:
+        self._saving = Snapshot(*self._buffer.capture(purpose))
         return self._saving.size
 
     def read(self, size: int) -> np.ndarray:
@@ -162,9 +166,15 @@ class Shard:
     def discard(self) -> None:
         self._verified = None
 
+    def release(self) -> None:
+        if self._allocator:
+            self._allocator.release()
+
     def _loaded(self, parts: tuple[np.ndarray, ...]) -> Buffer:
         """No parts mean no steps."""
-        buffer = Buffer(self._options)
+        options = self._options
+        self._allocator = self._allocator or allocator_for(options.directory, options.keep_saves)
+        buffer = Buffer(options, self._allocator)
         if parts:
             loaded(buffer.read, *parts)()
         return buffer

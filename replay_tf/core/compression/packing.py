@@ -47,49 +47,33 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
     return descriptions, [*parts, Part(total_length(frames.sources), _payloads(frames))]
 
 
-def unpack(
-    descriptions: list,
-    count: int,
-    body: Body,
-    named: _Named,
-    page_bytes: Callable[[int], int],
-    allocate: Callable[[int], np.ndarray],
-) -> Generator[np.ndarray, None, Payloads]:
-    """Reads `count` frames, which are not safe to decode before `Payloads.is_sound` says so.
-
-    Payloads go into arrays from `allocate`, of about `page_bytes(all payloads' bytes)` each.
-    """
-    frames = yield from _read_tables(descriptions, count, body, named, None)
-    for portion in _portions(frames.sources, page_bytes(total_length(frames.sources))):
-        frames.owners.append(space := allocate(total_length(portion) + SLACK))
-        lay_end_to_end(portion, space)
-        yield space[:-SLACK]
-    return frames
-
-
 def unpack_message(
     descriptions: list, count: int, data: bytes, named: _Named, held: dict[str, Book]
 ) -> Payloads:
-    """As `unpack`, for a message that is all in `data`. Their one owner has them end to end.
+    """The `count` frames of a message. Their one owner has them end to end.
 
     `held` has the books that have crossed before, by their ids, and gets the new ones.
     """
     body, file = Body(len(data)), io.BytesIO(data)
-    reading = _read_tables(descriptions, count, body, named, held)
+    reading = read_tables(descriptions, count, body, named, held)
     try:
         while True:
             file.readinto(as_bytes(next(reading)))
     except StopIteration as stop:
+        body.claim(total_length(stop.value.sources), "frames")
         body.check_finished()
         space = np.frombuffer(bytearray(file.read() + bytes(SLACK)), np.uint8)
         lay_end_to_end(stop.value.sources, space)
         return stop.value._replace(owners=space)
 
 
-def _read_tables(
+def read_tables(
     descriptions: list, count: int, body: Body, named: _Named, held: dict[str, Book] | None
 ) -> Generator[np.ndarray, None, Payloads]:
-    """All but the payloads, whose sources have no addresses yet."""
+    """All but the payloads, whose sources have no addresses yet.
+
+    No frame is safe to decode before `Payloads.is_sound` says so.
+    """
     yield (entries := body.array((count,), _ENTRY, "frame table"))
     codecs: list[Codec] = []
     for described in descriptions:
@@ -106,7 +90,6 @@ def _read_tables(
     usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
     if not (usable[0] and _copy_if_sound(entries, usable, sources := np.empty(count, SOURCE))):
         raise damaged("its frame table is out of range")
-    body.claim(total_length(sources), "frames")
     return Payloads(sources, codecs, [])
 
 
@@ -144,10 +127,13 @@ def _entries(sources: np.ndarray) -> Iterator[np.ndarray]:
 
 def _payloads(frames: Payloads) -> Iterator[np.ndarray]:
     """It holds the frames' owners, so that the payloads outlive their eviction."""
-    yield from map(joined, _portions(frames.sources, _PORTION_BYTES))
+    for portion in portions(frames.sources, _PORTION_BYTES):
+        if frames.read_ahead:
+            frames.read_ahead(portion)
+        yield joined(portion)
 
 
-def _portions(sources: np.ndarray, size: int) -> Iterator[np.ndarray]:
+def portions(sources: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """Slices whose payloads take about `size` bytes."""
     ends, first = np.cumsum(sources["length"], dtype=np.int64), 0
     while first < len(ends):

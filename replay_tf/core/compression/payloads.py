@@ -1,6 +1,6 @@
 """Compressed frames in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ class Payloads(NamedTuple):
     owners: Any  # Keeps the payloads alive, and SLACK bytes after each.
     table: np.ndarray | None = None  # The `codec_table` of the codecs, if it is at hand.
     is_compiled: bool = False  # It is known that no source needs `Codec.decompress`.
+    read_ahead: Callable[[np.ndarray], None] | None = None  # For sources that may be on disk.
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":
@@ -41,7 +42,8 @@ class Payloads(NamedTuple):
         used = np.union1d([RAW], sources["codec"])
         sources["codec"] = np.searchsorted(used, sources["codec"])
         codecs = [self.codecs[number] for number in used]
-        return Payloads(sources, codecs, self.owners), numbers.reshape(self.sources.shape)
+        frames = Payloads(sources, codecs, self.owners, read_ahead=self.read_ahead)
+        return frames, numbers.reshape(self.sources.shape)
 
     def groups(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """The numbers of frames of one codec and one size, and that size, unless it is 0."""

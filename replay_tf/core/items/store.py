@@ -19,7 +19,7 @@ from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import new_lock
-from replay_tf.core.support.saving import Body, Captured, Manifest, Reading, require_kind
+from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, require_kind
 
 SNAPSHOT_KIND = "Reverb server"
 _MOST_BYTES_AT_ONCE = 1 << 23  # Of several items.
@@ -147,7 +147,7 @@ class ItemStore:
             self.why_closed = self.why_closed or why
             self._waiters.wake_all()
 
-    def capture(self) -> Captured:
+    def capture(self, _purpose: Purpose = Purpose.COPY) -> Captured:
         with self._lock:
             (own, parts), pack = self._contents.capture(), self._contents.steps.frames.capture()
         store, frames = pack()

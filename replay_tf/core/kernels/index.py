@@ -284,19 +284,17 @@ def move(index: Index, frames: np.ndarray, sources: np.ndarray) -> None:
 
 
 @nogil_kernel
-def enter_all(index: Index, sources: np.ndarray) -> None:
-    """Gives an empty index an id for each source. Their payloads fill its pages, in order."""
-    totals, number = index.totals[0], len(index.pages) - 1
+def enter_all(index: Index, sources: np.ndarray, pages: np.ndarray) -> None:
+    """Gives an empty index an id for each source, whose payload is in its page of `pages`."""
+    totals = index.totals[0]
     totals.ids_issued = len(sources)
     for frame in range(len(sources) - 1, -1, -1):  # Backwards, to list the lowest unused id first.
         source, place = sources[frame], index.places[frame]
         if not source.length:
             place.next_unused, totals.first_unused = totals.first_unused, frame + 1
             continue
-        while index.pages[number].live == index.pages[number].filled:
-            number -= 1
-        page, codec = index.pages[number], index.codecs[source.codec]
-        place.page, place.offset = number, source.address - page.address
+        page, codec = index.pages[pages[frame]], index.codecs[source.codec]
+        place.page, place.offset = pages[frame], source.address - page.address
         place.length, place.codec = source.length, source.codec
         page.live += source.length
         codec.users = codec.peak_users = codec.users + 1

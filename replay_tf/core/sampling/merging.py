@@ -41,7 +41,7 @@ def placed(parts: Sequence[np.ndarray], places: np.ndarray) -> np.ndarray:
 def _merged_frames(parts: Sequence[Selection], places: np.ndarray) -> Payloads:
     sources = np.empty((len(places), *parts[0].frames.sources.shape[1:]), SOURCE)
     codecs: list[Codec] = []
-    done, is_compiled = 0, True
+    done, is_compiled, read_ahead = 0, True, None
     table = bytearray()  # NumPy is slow to join records.
     for part in parts:
         frames, skipped = part.frames, bool(codecs)  # Each has RAW first.
@@ -50,7 +50,8 @@ def _merged_frames(parts: Sequence[Selection], places: np.ndarray) -> Payloads:
         own = codec_table(frames.codecs) if frames.table is None else frames.table
         table += own.tobytes()[skipped * CODEC.itemsize : len(frames.codecs) * CODEC.itemsize]
         done, is_compiled = done + len(part.keys), is_compiled and frames.is_compiled
-    return Payloads(sources, codecs, parts, np.frombuffer(table, CODEC), is_compiled)
+        read_ahead = read_ahead or frames.read_ahead
+    return Payloads(sources, codecs, parts, np.frombuffer(table, CODEC), is_compiled, read_ahead)
 
 
 @kernel

@@ -102,6 +102,8 @@ class BatchPlan:
         self, selection: Selection, sampler: Sampler, allocate: Allocate = fresh_slab
     ) -> list[np.ndarray]:
         """The arrays of the batch and of its info, in the order of `specs`."""
+        if read_ahead := selection.frames.read_ahead:
+            read_ahead(selection.frames.sources)
         arrays: list = [None] * (len(self.specs) - len(_INFO))
         weights = importance_weights(sampler, selection.probabilities, selection.batches_drawn)
         rows = selection.rows.view(self._row_dtype)[..., 0]

@@ -1,12 +1,12 @@
 """New buffers from snapshots."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from replay_tf.core.buffer import SNAPSHOT_KIND, Buffer
 from replay_tf.core.options import Options
 from replay_tf.core.snapshots.stream import Loader
+from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.support.saving import Body, Manifest, Reading, require_kind
 
 # Its body is the snapshots of the shards, end to end. One of no bytes is of an empty shard.
@@ -14,10 +14,12 @@ SHARDED_KIND = "sharded replay buffer"
 _READ_BYTES = 1 << 22
 
 
-def read_new(manifest: Manifest, body: Body, **given: Any) -> Reading:
+def read_new(
+    manifest: Manifest, body: Body, allocator: PageAllocator | None = None, **given: Any
+) -> Reading:
     """Its result is a buffer. It takes the keywords of `Options.described`."""
     require_kind(manifest, SNAPSHOT_KIND)
-    buffer = Buffer(Options.described(manifest, **given))
+    buffer = Buffer(Options.described(manifest, **given), allocator)
     finish = yield from buffer.read(manifest, body)
 
     def result() -> Buffer:
@@ -27,9 +29,15 @@ def read_new(manifest: Manifest, body: Body, **given: Any) -> Reading:
     return result
 
 
-def read_shards(manifest: Manifest, body: Body) -> Reading:
+def read_shards(
+    manifest: Manifest, body: Body, allocator_of: Callable[[Manifest, Body], PageAllocator]
+) -> Reading:
     """Its result is a list of bare buffers: one, or one for each shard."""
-    read = functools.partial(read_new, is_bare=True)
+
+    def read(own: Manifest, own_body: Body) -> Reading:
+        require_kind(own, SNAPSHOT_KIND)
+        return read_new(own, own_body, allocator_of(own, own_body), is_bare=True)
+
     finishes: list[Callable[[], Buffer]] = []
     if manifest["kind"] != SHARDED_KIND:
         finishes.append((yield from read(manifest, body)))

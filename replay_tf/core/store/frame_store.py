@@ -15,12 +15,12 @@ from replay_tf.core.kernels import index as kernels
 from replay_tf.core.kernels.index import PAGE, PLACE, Index
 from replay_tf.core.kernels.stacks import SOURCE, STRING, locate_array
 from replay_tf.core.kernels.vectors import SLACK
-from replay_tf.core.store import frame_index
+from replay_tf.core.store import frame_index, saved_pages
 from replay_tf.core.store import pages as paging
 from replay_tf.core.store.frame_index import MOST_SET_ASIDE, total
 from replay_tf.core.store.pages import Page, PageAllocator
 from replay_tf.core.support import memory
-from replay_tf.core.support.saving import Body, Captured, Manifest, count_in, damaged
+from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, count_in, damaged
 
 _FEW_USERS = 1024
 _MAX_FRAMES = (1 << 31) - 1
@@ -71,6 +71,11 @@ class FrameStore:
             used += writer.runs.table_bytes
         return used + sum([book.nbytes for book in books])
 
+    def bytes_on_disk(self) -> int:
+        """The part of `bytes_used` that is in files."""
+        pages = self._tables.pages if self._allocator.directory else ()
+        return sum(page.file.size for page in pages if page and page.file)
+
     def shrink_index(self) -> None:
         self._use(frame_index.shrunk(self.index, self._most_frames))
 
@@ -109,7 +114,9 @@ class FrameStore:
     def payloads_at(self, sources: np.ndarray, is_compiled: bool = False) -> Payloads:
         """For sources that a kernel has just found in the index."""
         index, pages, codecs = self._tables
-        return Payloads(sources, codecs, pages, index.codecs, is_compiled)
+        return Payloads(
+            sources, codecs, pages, index.codecs, is_compiled, self._allocator.read_ahead
+        )
 
     def payloads_of(self, frames: np.ndarray) -> Payloads:
         return self.payloads_at(_sources(self.index, frames))
@@ -154,44 +161,55 @@ class FrameStore:
         for frame, source in zip(frames, self._encoded_anew(self.payloads_of(frames), book)):
             self._move(np.array([frame]), source)
 
-    def capture(self) -> Callable[[], Captured]:
+    def capture(self, purpose: Purpose = Purpose.COPY) -> Callable[[], Captured]:
         """It copies only where each payload is. The result does the rest, and needs no lock."""
         (index, pages, _), codecs, ids = self._tables, self._codecs_in_use(), len(self.identities)
         places = index.places[:ids].view(np.uint8).copy().view(PLACE)  # Faster than by fields.
+        table, allocator = index.pages.copy(), self._allocator
 
         def pack() -> Captured:
             sources = _sources(index._replace(places=places), np.arange(ids))
-            descriptions, parts = packing.pack(Payloads(sources, codecs, pages))
-            return {"ids": ids, "schemes": descriptions}, parts
+            frames = Payloads(sources, codecs, pages, read_ahead=allocator.read_ahead)
+            descriptions, parts = packing.pack(frames)
+            more: Manifest = {}
+            if purpose is not Purpose.COPY and allocator.can_refer():
+                more, parts[-1:] = saved_pages.refer(pages, table, places, allocator, purpose)
+            return {"ids": ids, "schemes": descriptions, **more}, parts
 
         return pack
 
     def read(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
         """Fills a new store with what `capture` gave. Use it only after `verify`."""
-        ids, pages = count_in(manifest, "ids", _MAX_FRAMES), []
-
-        def allocate(size: int) -> np.ndarray:
-            pages.append(self._allocator.allocate(size))
-            return pages[-1].data
-
-        named, paged = self.encoder.choice.named, (self._page_bytes, allocate)
-        frames = yield from packing.unpack(manifest["schemes"], ids, body, named, *paged)
+        ids, named = count_in(manifest, "ids", _MAX_FRAMES), self.encoder.choice.named
+        frames = yield from packing.read_tables(manifest["schemes"], ids, body, named, None)
+        arguments = body, frames.sources, self._allocator
+        if "pages" in manifest:
+            pages, numbers = yield from saved_pages.read_referred(manifest, *arguments)
+        else:
+            pages, numbers = yield from saved_pages.read_end_to_end(*arguments, self._page_bytes)
         rows = [(locate_array(page.data), *[len(page.data) - SLACK] * 2, 0) for page in pages]
         index = frame_index.with_entries_for(self.index, ids, self._most_frames)._replace(
             codecs=codec_table(frames.codecs), pages=np.array([(0, 0, 0, 0), *rows], PAGE)
         )
-        kernels.enter_all(index, frames.sources)
+        kernels.enter_all(index, frames.sources, numbers + 1)
         self._tables = _Tables(index, (None, *pages), tuple(frames.codecs))
 
     def verify(self, references: np.ndarray, sizes: np.ndarray) -> None:
         """Decodes and hashes every frame, given the owner's count of each, and its size."""
-        identities = self.identities
-        frames = self.payloads_of(np.arange(len(identities)))
-        if not np.array_equal(references > 0, frames.sources["length"] > 0):
+        identities, places = self.identities, self.index.places[: len(self.identities)]
+        if not np.array_equal(references > 0, places["length"] > 0):
             raise damaged("its steps and its frames do not match")
         identities["references"], self.index.totals["references"] = references, references.sum()
-        for ids, size in frames.groups(sizes * (references > 0)):
-            identities["low"][ids], identities["high"][ids] = _digests(frames.at(ids), size).T
+        # Page by page, so that each file is read from the disk once.
+        numbers = places["page"] * (references > 0)
+        ends = np.cumsum(np.bincount(numbers, minlength=len(self._tables.pages)))
+        for page, own in zip(self._tables.pages, np.split(numbers.argsort(kind="stable"), ends)):
+            if page and page.file:
+                self._allocator.verify(page.file)
+            frames = self.payloads_of(own)
+            for at, size in frames.groups(sizes[own]) if page else ():
+                ids = own[at]
+                identities["low"][ids], identities["high"][ids] = _digests(frames.at(at), size).T
         self._use(frame_index.with_table_for(self.index, len(self)))
 
     def check_invariants(self, references: np.ndarray) -> None:
@@ -254,6 +272,8 @@ class FrameStore:
         number, pages = _put(pages, page := self._allocator.allocate(room + SLACK))
         table = paging.with_row(index.pages, number, (locate_array(page.data), room, 0, 0))
         self._tables = _Tables(index._replace(pages=table, open_page=number), pages, codecs)
+        if closed := pages[index.open_page]:  # Only now, since a sealed page cannot be written.
+            self._allocator.close(closed, int(table["filled"][index.open_page]))
         return True
 
     def _codecs_in_use(self) -> tuple[Codec, ...]:

@@ -3,12 +3,14 @@
 A page is only ever appended to, and is dropped whole, so a reader needs no more than a reference.
 """
 
+import dataclasses
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from replay_tf.core.support import memory
+from replay_tf.core.support.saving import Manifest, Part, Purpose, misfit
 
 LARGEST_PAGE = 1 << 24
 MOVES_AT_ONCE = 8  # Pages; it bounds the pause.
@@ -17,19 +19,72 @@ _PAGES_WANTED = 128
 _DEAD_SHARE = 0.04  # Of live bytes: more dead space than this is won back by moving the rest.
 
 
-class Page(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class PageFile:
+    """It is not removed while this object lives."""
+
+    name: str
+    size: int  # Of its payloads.
+    checksum: str
+
+
+@dataclasses.dataclass(eq=False)
+class Page:
     id: int  # Unlike its number in a table, no other page of this allocator ever has it.
     data: np.ndarray
+    file: PageFile | None = None  # Once it is sealed. `data` is then that file, mapped.
 
 
 class PageAllocator:
-    """Gives pages for payloads, in memory. It serves a buffer through every clear and restore."""
+    """Gives pages for payloads, in memory. It serves a buffer through every clear and restore.
+
+    All but `allocate` is for those in `disk/`, which keep pages as files.
+    """
+
+    directory: str | None = None
+    read_ahead: Callable[[np.ndarray], None] | None = None  # Takes sources, before they are read.
 
     def __init__(self) -> None:
         self._ids = itertools.count()
 
     def allocate(self, size: int) -> Page:
         return Page(next(self._ids), memory.lazy_zeros(size))
+
+    def close(self, page: Page, filled: int) -> None:
+        """Nothing more will be appended to it. It does not fail."""
+
+    def flush(self) -> None:
+        """Seals the closed pages, or raises. Call it before a change, so that it can refuse it."""
+
+    def sweep(self) -> None:
+        """Removes the files that nothing needs any more."""
+
+    def can_refer(self) -> bool:
+        """Whether a snapshot may refer to files, in place of holding their pages."""
+        return False
+
+    def keep(self, files: Sequence[PageFile], purpose: Purpose) -> tuple[Manifest, Part]:
+        """Syncs and keeps a snapshot's files. Gives more of its manifest, and its last part."""
+        raise NotImplementedError
+
+    def confirm_save(self) -> None:
+        """This thread is at other work, so any checkpoint that it was writing is complete."""
+
+    def reopen(self, file: PageFile, saved_in: str) -> Page:
+        """A page that a snapshot refers to. Use it only after `verify`."""
+        raise misfit(f"its frames are in files, such as {file.name}; pass directory={saved_in!r}")
+
+    def verify(self, file: PageFile) -> None:
+        """Raises unless it holds what it was written with."""
+
+    def restored(self, saved: Manifest) -> None:
+        """A snapshot has been put in place. `saved` has what `keep` gave for it, if anything."""
+
+    def release(self) -> None:
+        """Lets another buffer have the folder. The pages stay readable."""
+
+    def abandon(self) -> None:
+        """As `release`, and removes the files that no save needs."""
 
 
 def page_bytes(live_bytes: int, largest: int) -> int:

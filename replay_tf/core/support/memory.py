@@ -22,6 +22,11 @@ def lazy_zeros(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndarra
     return np.frombuffer(_mapping(size, "MADV_NOHUGEPAGE"), dtype).reshape(shape)
 
 
+def mapped_zeros(size: int) -> np.ndarray:
+    """Bytes that are a whole mapping, however few."""
+    return np.frombuffer(_mapping(size, "MADV_NOHUGEPAGE"), np.uint8)
+
+
 def huge_paged(size: int) -> np.ndarray:
     """Aligned bytes that will all be written again and again."""
     if size < _HUGE_PAGE // 2:

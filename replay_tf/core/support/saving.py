@@ -1,6 +1,7 @@
 """How a part of a buffer captures its own state, and reads it back."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -16,6 +17,14 @@ Manifest = dict[str, Any]  # As JSON can hold it.
 Reading = Generator[np.ndarray, None, Callable[[], Any]]
 # What reading code raises on a manifest that is not as it expects.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+
+
+class Purpose(enum.Enum):
+    """What a snapshot is for. All but a copy may refer to page files, which are then kept."""
+
+    COPY = enum.auto()
+    CHECKPOINT = enum.auto()
+    FALLBACK = enum.auto()  # What a shard returns to after its death.
 
 
 @dataclasses.dataclass
