@@ -1,4 +1,4 @@
-"""A user's own frames, from a video or a .npy file. A clip is played once, and never looped."""
+"""A user's own frames, from a video or a .npy file. No frame of a clip is used twice as it is."""
 
 import dataclasses
 import itertools
@@ -50,6 +50,14 @@ def rows(path: str) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
             name: dtype(value) for (name, dtype), value in zip(COLUMNS.items(), values)
         }
         yield np.array(frame, frame.dtype.newbyteorder("="), order="C"), columns
+
+
+def replayed(path: str, count: int) -> Iterator[np.ndarray]:
+    """Its first `count` frames without end. Each replay lies elsewhere, so that none repeats."""
+    clip = np.stack([frame for frame, _ in itertools.islice(rows(path), count)])
+    axes = range(min(clip.ndim - 1, 2))
+    for shifts in itertools.cycle(itertools.product(*(range(clip.shape[1 + at]) for at in axes))):
+        yield from (np.roll(frame, shifts, tuple(axes)) for frame in clip)
 
 
 def _most_frames(path: Path, frame_bytes: int) -> int:

@@ -70,12 +70,9 @@ def _played(name: str, folder: str, count: int) -> Trajectory:
     workload = Workload.in_folder(VECTORS if is_clip or name == _SCREENS else name, folder)
     fields = zip(*workload.steps(count))
     steps = Trajectory(*(() if isinstance(one[0], tuple) else np.stack(one) for one in fields))
-    if is_clip:  # Each replay lies one pixel further on, so that no frame repeats.
-        clip = np.stack([*Workload(name).frames(count)])
-        replays = [
-            np.roll(clip, turn, min(clip.ndim - 1, 2)) for turn in range(-(-count // len(clip)))
-        ]
-        return steps._replace(observation=np.concatenate(replays)[:count])
+    if is_clip:
+        frames = itertools.islice(clips.replayed(name, count), count)
+        return steps._replace(observation=np.stack([*frames]))
     if name == _SCREENS:
         return steps._replace(observation=play_in_colour("enduro", count))
     return steps

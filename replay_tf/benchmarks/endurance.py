@@ -1,16 +1,14 @@
-"""The suites for a long life: very large checkpoints, crashes, and memory over many wraps."""
+"""The suites for a long life: very large checkpoints, and memory over many wraps."""
 
 import itertools
-import subprocess
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import replay_tf
-from replay_tf.benchmarks.isolation import command_for, isolated
+from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import (
     freeze_heap,
     peak_growth,
@@ -21,14 +19,8 @@ from replay_tf.benchmarks.measuring import (
 )
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.workloads import Workload
-from replay_tf.core.buffer import buffer_of
 
 _CAMERA = replay_tf.ArraySpec((256, 256), np.uint8)
-_SMALL = {
-    "number": replay_tf.ArraySpec((), np.int64),
-    "image": replay_tf.ArraySpec((2, 32, 32), np.uint8),
-}
-_SMALL_CAPACITY = 2000
 
 
 def large(options: Options, report: Report) -> None:
@@ -51,15 +43,6 @@ def large(options: Options, report: Report) -> None:
     report.at_most("large: save(path) adds MB", found["save(path) adds MB"], 256)
 
 
-def crashes(options: Options, report: Report) -> None:
-    """Saves under concurrent use, and processes killed while they save."""
-    saves, kills = options.scaled(200, 4), options.scaled(50, 2)
-    report.at_most(f"torn saves, of {saves}", isolated(count_torn_saves, saves), 0)
-    report.at_most(
-        f"checkpoints lost to kill -9, of {kills}", isolated(count_lost_checkpoints, kills), 0
-    )
-
-
 def wraps(options: Options, report: Report) -> None:
     """Resident memory over 20 wraps, 100,000 batches and 1,000 datasets."""
     steps = options.scaled(100_000)
@@ -78,103 +61,6 @@ def wraps(options: Options, report: Report) -> None:
             for what in ("batches", "datasets"):
                 growth = used[f"process after {what}"] / used[f"process before {what}"]
                 report.at_most(f"process memory after {what}, over before", growth, 1.05)
-
-
-def count_torn_saves(saves: int) -> int:
-    import tensorflow as tf
-
-    buffer, numbers, torn = _small_buffer(), itertools.count(), 0
-
-    def add() -> None:
-        buffer.add_batch(_small_step(number := next(numbers)), priorities=number + 1)
-
-    def learn() -> None:
-        keys = buffer.sample(16)[1].keys
-        buffer.update_priorities(keys, keys + 1)
-
-    add()
-    with tempfile.TemporaryDirectory() as folder, repeating(add, learn):
-        for trial in range(saves):
-            if trial % 2:
-                buffer.save(f"{folder}/file")
-                restored = replay_tf.ReplayBuffer.load(f"{folder}/file")
-            else:
-                restored = _small_buffer()
-                tf.train.Checkpoint(replay=restored).read(
-                    tf.train.Checkpoint(replay=buffer).write(f"{folder}/c")
-                )
-            torn += not _is_whole(restored)
-    return torn
-
-
-def count_lost_checkpoints(kills: int) -> int:
-    import tensorflow as tf
-
-    random, lost = np.random.default_rng(0), 0
-    with tempfile.TemporaryDirectory() as folder:
-        progress = Path(folder, "completed")
-        for _ in range(kills):
-            progress.unlink(missing_ok=True)
-            saver = subprocess.Popen(command_for(_save_for_ever, progress, folder))
-            try:
-                while not progress.exists() or not progress.stat().st_size:
-                    if saver.poll() is not None:
-                        raise replay_tf.ReplayError("the saving process ended by itself")
-                    time.sleep(0.005)
-                time.sleep(random.uniform(0, 0.4))
-            finally:
-                saver.kill()
-                saver.wait()
-            completed, restored = int(progress.read_text().split()[-1]), _small_buffer()
-            tf.train.Checkpoint(replay=restored).restore(
-                tf.train.latest_checkpoint(folder)
-            ).expect_partial()
-            both = (restored, replay_tf.ReplayBuffer.load(f"{folder}/file"))
-            lost += not all(_is_whole(one) and one.stats().steps_added >= completed for one in both)
-    return lost
-
-
-def _small_buffer() -> Any:
-    return replay_tf.ReplayBuffer(_SMALL, _SMALL_CAPACITY, sampler=replay_tf.Prioritized(1))
-
-
-def _small_step(number: int) -> dict[str, Any]:
-    """Half of the frames compress, and half do not."""
-    image = np.zeros((2, 32, 32), np.uint8)
-    for plane, seed in zip(image, (number, number + 1)):
-        rows = 32 if seed % 2 else 1
-        plane[:rows] = np.random.default_rng(seed).integers(0, 256, (rows, 32), np.uint8)
-    return {"number": number, "image": image}
-
-
-def _is_whole(buffer: Any) -> bool:
-    """Whether it has the newest steps, each with its own frames and its own priority."""
-    buffer_of(buffer).check_invariants()
-    added = buffer.stats().steps_added
-    numbers = np.arange(max(added - _SMALL_CAPACITY, 0), added)
-    steps, info = buffer.get(buffer.starts())
-    return (
-        added > 0
-        and np.array_equal(steps["number"], numbers)
-        and np.array_equal(steps["image"], [_small_step(number)["image"] for number in numbers])
-        and np.allclose(info.probabilities, (numbers + 1) / (numbers + 1).sum(), rtol=1e-6, atol=0)
-    )
-
-
-def _save_for_ever(folder: str) -> None:
-    import tensorflow as tf
-
-    buffer = _small_buffer()
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(replay=buffer), folder, max_to_keep=2)
-    manager.restore_or_initialize()
-    with Path(folder, "completed").open("w", buffering=1) as progress:
-        while True:
-            first = buffer.stats().steps_added
-            for number in range(first, first + (20 if first else _SMALL_CAPACITY)):
-                buffer.add_batch(_small_step(number), priorities=number + 1)
-            manager.save()
-            buffer.save(f"{folder}/file")
-            print(buffer.stats().steps_added, file=progress)
 
 
 def _save_large(folder: str, steps: int) -> dict[str, float]:

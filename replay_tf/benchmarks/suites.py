@@ -10,9 +10,12 @@ from pathlib import Path
 from replay_tf.benchmarks import (
     chart,
     clips,
+    cold,
     colour,
     comparison,
+    crashes,
     data,
+    disk,
     distributed,
     endurance,
     fuzzing,
@@ -41,14 +44,17 @@ USUAL: dict[str, Suite] = {
 }
 ENDURANCE: dict[str, Suite] = {
     "large": endurance.large,
-    "crashes": endurance.crashes,
+    "crashes": crashes.crashes,
     "wraps": endurance.wraps,
     "fuzz": fuzzing.fuzz,
     "stalls": stalls.stalls,
     "stress": stress.stress,
+    "disk": disk.disk,
+    "cold": cold.cold,
 }
 SUITES = USUAL | ENDURANCE | {"stand_in": comparison.stand_in}
 QUICK = ("atari", "colour", "windows")
+WITH_CLIPS = ("colour", "data", "disk", "cold")
 
 
 def run(

@@ -25,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("games", list(GAMES), "ALE games", values)
     quick = f"one peer, and by default {','.join(suites.QUICK)} on {','.join(QUICK_GAMES)}"
     flags.DEFINE_bool("quick", False, quick, values)
-    own = "a video, or a .npy of [time, ...] frames, for the colour and data suites"
+    own = f"a video, or a .npy of [time, ...] frames, for {','.join(suites.WITH_CLIPS)}"
     flags.DEFINE_multi_string("clip", [], own, values)
     size = "{}x{}".format(*clips.VIDEO_SIZE)
     flags.DEFINE_string("video_size", size, "HEIGHTxWIDTH that a video is resized to", values)
@@ -41,8 +41,8 @@ def run(values: flags.FlagValues) -> None:
         values.set_default("games", list(QUICK_GAMES))
     if values.quick and values.reverb:
         raise flags.Error("--quick leaves out Reverb, so it cannot go with --reverb")
-    if values.clip and not {"colour", "data"}.intersection(values.suites):
-        raise flags.Error("--clip needs the colour suite or the data suite")
+    if values.clip and not set(suites.WITH_CLIPS).intersection(values.suites):
+        raise flags.Error(f"--clip needs one of the suites {','.join(suites.WITH_CLIPS)}")
     if not (size := re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,4})", values.video_size)):
         raise flags.Error(f"--video_size must be like 96x128; got {values.video_size!r}")
     for name in values.suites:

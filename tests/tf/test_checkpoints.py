@@ -18,7 +18,7 @@ from replay_tf import (
     SnapshotError,
     Window,
 )
-from replay_tf.benchmarks import endurance
+from replay_tf.benchmarks import crashes
 from replay_tf.benchmarks.fuzzing import fuzz_in_checked_process
 from replay_tf.core.spec import nests
 from tests.helpers import (
@@ -289,11 +289,11 @@ def test_a_users_codec_and_schedule_must_be_passed_again(tmp_path):
 
 
 def test_no_save_is_torn_by_concurrent_adds_samples_and_updates():
-    assert endurance.count_torn_saves(10) == 0
+    assert crashes.count_torn_saves(10) == 0
 
 
 def test_the_last_checkpoint_survives_a_kill():
-    assert endurance.count_lost_checkpoints(2) == 0
+    assert crashes.kill_savers(2, on_disk=False)["lost"] == 0
 
 
 @pytest.mark.long
