@@ -144,8 +144,8 @@ def _unknown(where: str, name: str) -> InvalidArgumentError:
 def _quoted(binding: str) -> str:
     """Puts back the quotes that a shell takes off `environment.game='pong'`."""
     parts = _BINDING.fullmatch(binding)
-    if parts and re.fullmatch(r"[\w/:.-]+", value := parts[2].strip()):
-        if value.lower() in ("true", "false", "none"):
+    if parts and re.fullmatch(r"[\w/:.~-]+", value := parts[2].strip()):
+        if value.lower() in ("true", "false", "none") and parts[1] != "replay.codec":
             return f"{parts[1]} = {value.title()}"
         try:
             ast.literal_eval(value)

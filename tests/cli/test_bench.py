@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from replay_tf.benchmarks import clips, colour, data, layers, peers, side_by_side, stress, trials
+from replay_tf.benchmarks import (
+    clips,
+    cold,
+    colour,
+    data,
+    disk,
+    layers,
+    peers,
+    side_by_side,
+    stress,
+    trials,
+)
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import Traced, interleaved
 from replay_tf.benchmarks.png import mean_png_bytes
@@ -82,6 +93,22 @@ def test_every_format_is_loaded_beside_its_library(recordings):
         row["steps"] == 300 and row["ratio"] > 0 for row in loads.values()
     )
     assert len(found["targets"]) == 3 + 2 + 3 * 8
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch, colour_screens):
+    for suite in (disk, cold):
+        monkeypatch.setattr(suite, "isolated", in_this_process)
+    np.save(tmp_path / "clip.npy", colour_screens[:100])
+    options = f"--games=pong --scale=0 --output={tmp_path} --recordings={recordings}"
+    assert (
+        main(["bench", "--suites=disk,cold", f"--clip={tmp_path}/clip.npy", *options.split()]) == 0
+    )
+    results = json.loads((tmp_path / "results.json").read_text())
+    found = {name: row["measured"] for name, row in results["tables"]["Larger than memory"].items()}
+    assert found["wrong frames"] == 0 < found["frames checked"] and found["MB on disk"] > 0
+    assert len(results["targets"]) == 2 * 4 + 2 + 4
 
 
 def run_data_suite(recordings):

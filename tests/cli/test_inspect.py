@@ -1,6 +1,9 @@
+import gc
 import io
 import json
 import os
+import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ from PIL import Image
 
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.cli.main import main
+from replay_tf.inspection import page_folders
+from tests.core.disk.parts import contents, grown, new_buffer, pages
 from tests.helpers import INT, STACK, episode, filled, sliding, step, trajectory_spec
 
 
@@ -173,3 +178,38 @@ def test_pictures_show_every_camera_in_colour(tmp_path):
         with Image.open(tmp_path / f"x.{kind}") as image:
             areas = {colour: count for count, colour in image.convert("RGB").getcolors(1 << 16)}
         assert min(areas[colour] for colour in (RED, GREEN, BLUE)) >= 150 * 100
+
+
+def test_it_finds_verifies_and_leaves_alone_the_frames_of_a_directory(tmp_path, capsys):
+    def inspected(*arguments):
+        status, said = main(["inspect", *map(str, arguments), "--json"]), capsys.readouterr()
+        return said.err if status else json.loads(said.out)
+
+    run, copy, elsewhere = tmp_path / "run", tmp_path / "a" / "copy", tmp_path / "b" / "other"
+    buffer = grown(new_buffer(run / "frames"))
+    tf.train.Checkpoint(replay=buffer).save(str(run / "checkpoints" / "ckpt"))
+    on_disk, before = buffer.stats().bytes_on_disk, contents(grown(buffer) and run / "frames")
+    figures = inspected(run)
+    assert (figures["steps"], figures["bytes_on_disk"]) == (80, on_disk)
+    assert figures["bytes_in_memory"] == figures["bytes_used"] - on_disk
+    assert contents(run / "frames") == before
+    shutil.copytree(run, copy)
+    assert inspected(copy)["directories"] == [str(copy / "frames")]
+    shutil.move(copy / "frames", elsewhere)
+    shutil.rmtree(run)
+    assert f"{run}/frames/replay_tf-" in inspected(copy)
+    assert inspected(copy, f"--directory={elsewhere}")["steps"] == 80
+    for page in pages(elsewhere):
+        page.write_bytes(page.read_bytes()[::-1])
+    assert ".page fails its checksum" in inspected(copy, f"--directory={elsewhere}")
+
+
+def test_a_file_that_would_crowd_memory_passes_through_a_temporary_folder(
+    tmp_path, monkeypatch, capsys
+):
+    grown(new_buffer()).save(tmp_path / "file")
+    monkeypatch.setattr(page_folders, "_most_in_memory", lambda: 1000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert main(["inspect", str(tmp_path / "file")]) == 0
+    gc.collect()
+    assert "on disk" in capsys.readouterr().out and os.listdir(tmp_path) == ["file"]

@@ -44,6 +44,20 @@ def test_pong_trains_quietly_and_resumes(tmp_path, capsys):
 
 @pytest.mark.tf_agents
 @pytest.mark.long
+def test_a_run_with_a_directory_resumes_after_it_has_moved(tmp_path, capsys):
+    bindings = ["replay.directory=frames", "replay.codec=none", "train.warmup_steps=900"]
+    train = ["train", "--config=dqn_pong", *(f"--gin_param={one}" for one in bindings)]
+    assert main([*train, f"--root_dir={tmp_path / 'run'}", "--steps=100"]) == 0
+    (tmp_path / "run").rename(moved := tmp_path / "moved")
+    assert main([*train, f"--root_dir={moved}", "--steps=200"]) == 0
+    assert re.search("resumed at 100.* on disk", capsys.readouterr().out, re.DOTALL)
+    figures = inspected(moved, capsys)
+    assert (figures["steps"], figures["directories"]) == (200, [str(moved / "frames")])
+    assert figures["bytes_on_disk"] > 0.8 * figures["bytes_used"]
+
+
+@pytest.mark.tf_agents
+@pytest.mark.long
 def test_cartpole_is_learnt(tmp_path, monkeypatch):
     for pool in ("INTRA", "INTER"):  # With one thread and one seed, every run is the same run.
         monkeypatch.setenv(f"TF_NUM_{pool}OP_THREADS", "1")

@@ -1,6 +1,7 @@
 """An exception at any line of an operation must leave a sound buffer."""
 
 import contextlib
+import gc
 import itertools
 import linecache
 import sys
@@ -53,12 +54,14 @@ def failing_at_line(count, error):
             raise error
         return trace if "replay_tf" in frame.f_globals.get("__name__", "") else None
 
+    gc.disable()  # Python swallows an error in the finalizer of another test's garbage.
     sys.settrace(trace)
     try:
         with contextlib.suppress(error):
             yield raised
     finally:
         sys.settrace(None)
+        gc.enable()
 
 
 def is_with_line(frame):

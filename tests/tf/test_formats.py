@@ -5,6 +5,8 @@ For a new version, add a folder with `python -m tests.tf.test_formats`. Never re
 
 import hashlib
 import pickle
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +95,19 @@ def string_example():
     return buffer
 
 
+def empty_with_directory(directory):
+    return ReplayBuffer(ArraySpec((32, 32), np.uint8), 8, max_bytes=1 << 17, directory=directory)
+
+
+def directory_example(directory):
+    """It has wrapped. The small budget makes small pages, of which the last is open."""
+    buffer = empty_with_directory(directory)
+    for t in range(11):
+        noise = np.frombuffer(hashlib.shake_128(bytes([t])).digest(1024), np.uint8)
+        buffer.add_batch((noise & (15, 255)[t % 2]).reshape(32, 32))
+    return buffer
+
+
 def frames():
     buffer = FrameBuffer()
     return buffer, tf.Variable(buffer.compress(sliding(0)))
@@ -161,6 +176,15 @@ def test_strings_and_shared_vectors_open_whole():
     assert buffer.stats().unique_frames == 4 + 2
 
 
+def test_a_checkpoint_with_a_directory_opens_whole(tmp_path):
+    shutil.copytree(FIXTURES / "format_2" / "directory", tmp_path, dirs_exist_ok=True)
+    restored = empty_with_directory(tmp_path / "frames")
+    tf.train.Checkpoint(replay=restored).read(str(tmp_path / "ckpt")).assert_consumed()
+    check(restored)
+    assert_same(everything(restored), everything(directory_example(None)))
+    assert 0 < restored.stats().bytes_on_disk < 8 * 1024
+
+
 def test_pictures_open_whole():
     buffer = ReplayBuffer.load(FIXTURES / "format_2" / "pictures.replay")
     check(buffer)
@@ -211,3 +235,7 @@ if __name__ == "__main__":
     replay_tf.export_dataset(stretches(), target / "exported")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
     tf.train.Checkpoint(**saved).write(str(target / "ckpt"))
+    with tempfile.TemporaryDirectory() as scratch:  # A checkpoint names its directory.
+        with directory_example(f"{scratch}/frames") as buffer:
+            tf.train.Checkpoint(replay=buffer).write(f"{scratch}/ckpt")
+        shutil.copytree(scratch, target / "directory")

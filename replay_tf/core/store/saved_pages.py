@@ -39,11 +39,11 @@ def refer(
     files, parts = [], [Part.of(saved)]
     for page, size, is_wanted in zip(pages, table["filled"].tolist(), is_live):
         if page and is_wanted:
-            described.append({"bytes": size})
-            if file := page.file:
-                described[-1].update(file=file.name, checksum=file.checksum)
+            if file := page.file:  # It may have been filled further, and sealed, since the capture.
+                described.append({"bytes": file.size, "file": file.name, "checksum": file.checksum})
                 files.append(file)
             else:
+                described.append({"bytes": size})
                 parts.append(Part.of(page.data[:size]))
     more, ending = allocator.keep(files, purpose)
     return {"pages": described, **more}, [*parts, ending]

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,6 +20,8 @@ import replay_tf
 from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
 from replay_tf.benchmarks.local_ray import local_cluster
 from replay_tf.cli.main import main
+from tests.core.disk.parts import SPEC as NOISE
+from tests.core.disk.parts import noise, pages
 from tests.helpers import (
     HAS_TF_AGENTS,
     INT,
@@ -32,6 +35,7 @@ from tests.helpers import (
     run_python,
     sliding,
     stack,
+    stacked,
     trajectory_spec,
 )
 
@@ -223,6 +227,56 @@ def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
     sharded.close()
 
 
+def shards_keep_their_frames_in_a_directory(cluster):
+    import ray
+    import tensorflow as tf
+
+    def grow(sharded, first):
+        for writer in map(sharded.writer, range(2)):
+            with writer:
+                for start in range(first, first + 80, 8):  # A chunk's frames share a page.
+                    filled(writer, map(noise, range(start, start + 8))).flush()
+
+    def assert_holds(sharded, first):
+        assert len(sharded) == 160
+        items, info = sharded.sample(200)
+        assert_same(items, stacked([noise(first + key // 2 % 80) for key in info.keys]))
+
+    def new(folder):
+        options = {"num_shards": 2, "directory": folder / "frames", "keep_saves": 1}
+        return replay_tf.RayReplayBuffer(NOISE, 160, **options)
+
+    with tempfile.TemporaryDirectory() as root:
+        with new(run := Path(root, "run")) as sharded:
+            with pytest.raises(replay_tf.StorageError, match="shard-0: another buffer is using"):
+                new(run)
+            grow(sharded, 0)
+            tf.train.Checkpoint(replay=sharded).save(str(run / "checkpoints" / "ckpt"))
+            for first in range(80, 480, 80):  # These displace one another, and no checkpoint.
+                grow(sharded, first)
+                sharded.snapshot_shards()
+            assert sharded.stats().bytes_on_disk > 500_000
+            assert len(pages(run / "frames" / "shard-1")) <= 3 * 7
+            grow(sharded, 480)
+            with warnings_logged() as logged:
+                for shard in sharded._core.shards:
+                    ray.kill(shard.handle, no_restart=False)
+                until(lambda: logged().count("is back") == 2)
+            assert_holds(sharded, 400)
+        run.rename(moved := Path(root, "moved"))
+        assert main(["inspect", str(moved)]) == 0
+        with new(moved) as restored:
+            restore = tf.train.Checkpoint(replay=restored).restore
+            restore(path := str(moved / "checkpoints" / "ckpt-1"))
+            assert_holds(restored, 0)
+            grow(restored, 80)
+            for page in pages(moved / "frames" / "shard-1"):
+                page.unlink()
+            with pytest.raises(replay_tf.SnapshotError, match=r"shard-1/.*\.page, which is gone"):
+                restore(path)
+            assert_holds(restored, 80)
+
+
 def a_flush_reports_once_what_a_restart_lost(cluster):
     import ray
 
@@ -406,6 +460,7 @@ SCENARIOS = [
     what_needs_one_process_is_refused_in_a_sentence,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
+    shards_keep_their_frames_in_a_directory,
     a_flush_reports_once_what_a_restart_lost,
     a_stuck_shard_misses_no_priorities_and_no_clear,
     a_checkpoint_without_a_stuck_shard_warns_and_a_restore_reaches_it,

@@ -1,0 +1,226 @@
+"""Checkpoints that refer to page files."""
+
+import os
+import shutil
+import threading
+
+import pytest
+import tensorflow as tf
+
+from replay_tf import ReplayBuffer, SnapshotError, StorageError, Window
+from replay_tf.benchmarks import crashes
+from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.support.saving import Purpose
+from tests.core.disk.parts import (
+    assert_holds,
+    checkpoint_of,
+    contents,
+    grown,
+    new_buffer,
+    noise,
+    pages,
+)
+from tests.helpers import assert_same, restore, snapshot_of
+
+
+def restorable(buffer, saves):
+    """Tried in a copy of the folder, since a restore would confirm a save."""
+    found = []
+    shutil.copytree(path := buffer._core.directory, copied := f"{path}-copy")
+    with new_buffer(copied) as other:
+        for data in saves:
+            try:
+                assert_holds(restore(other, data), other.stats().steps_added)
+                found.append(True)
+            except SnapshotError as error:
+                assert ".page, which is gone" in str(error)
+                found.append(False)
+    shutil.rmtree(copied)
+    return found
+
+
+def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_path):
+    run, moved = tmp_path / "run", tmp_path / "moved"
+    with grown(new_buffer(run / "frames", 900), 1000) as buffer:
+        tf.train.Checkpoint(replay=buffer).save(str(run / "ckpt"))
+        expected = buffer.sample(20, Window(2))
+    assert (run / "ckpt-1.data-00000-of-00001").stat().st_size < buffer.stats().bytes_used / 30
+    run.rename(moved)
+    restored = new_buffer(moved / "frames", 900)
+    tf.train.Checkpoint(replay=restored).restore(str(moved / "ckpt-1")).assert_consumed()
+    assert_same(restored.sample(20, Window(2)), expected)
+    assert_holds(restored, 1000, 900)
+    restored.add_batch(noise(500))
+    assert restored.stats().unique_frames == 899
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(1, 1), (3, 3), (None, 6)])
+def test_the_newest_saves_keep_their_files_and_the_rest_go(tmp_path, keep, kept):
+    buffer = new_buffer(tmp_path / "frames", keep_saves=keep)
+    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(6)]
+    for _ in range(3):
+        snapshot_of(grown(buffer))
+        checkpoint_of(buffer, Purpose.FALLBACK)
+    grown(buffer).clear()
+    assert restorable(buffer, saves) == [False] * (6 - kept) + [True] * kept
+    assert len(pages(tmp_path / "frames")) <= 6 * (kept + 2)
+
+
+def test_a_save_displaces_none_until_its_thread_has_come_back(tmp_path):
+    buffer = new_buffer(tmp_path / "frames", keep_saves=1)
+    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(2)]
+    (collector := threading.Thread(target=grown, args=(buffer, 100))).start()
+    collector.join()
+    assert restorable(buffer, saves) == [True, True]
+    assert restorable(grown(buffer, 1), saves) == [False, True]
+
+
+def test_a_page_may_be_sealed_between_the_capture_and_the_writing(tmp_path):
+    buffer = grown(new_buffer(tmp_path), 85)
+    store = buffer._core._state.store.frames
+    pack = store.capture(Purpose.CHECKPOINT)
+    store.capture = lambda _: lambda: grown(buffer, 30) and pack()
+    assert_holds(restore(buffer, checkpoint_of(buffer)), 85)
+
+
+def test_saves_that_never_end_displace_none(tmp_path):
+    with new_buffer(path := tmp_path / "frames", keep_saves=1) as buffer:
+        completed = checkpoint_of(grown(buffer))
+    for _ in range(3):
+        with restore(new_buffer(path, keep_saves=1), completed) as buffer:
+            Snapshot(*grown(buffer, 100)._core.capture(Purpose.CHECKPOINT)).read(100)
+            checkpoint_of(grown(buffer, 100))  # TensorFlow is killed as it writes this one.
+    buffer = restore(new_buffer(path, keep_saves=1), completed)
+    assert_holds(buffer, 80)
+    checkpoint_of(grown(buffer, 100))
+    assert len(pages(grown(buffer, 1) and path)) <= 6
+
+
+def test_opening_with_a_lower_keep_saves_removes_nothing_before_the_next_save(tmp_path):
+    with new_buffer(path := tmp_path / "frames") as buffer:
+        saves = [checkpoint_of(grown(buffer, 100)) for _ in range(3)]
+    buffer = grown(restore(new_buffer(path, keep_saves=1), saves[-1]))
+    assert restorable(buffer, saves) == [True] * 3
+
+
+def flip(path, _):
+    data = bytearray(path.read_bytes())
+    data[1000] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda path, _: path.unlink(),
+        lambda path, _: os.truncate(path, 1000),
+        lambda path, _: os.truncate(path, 0),
+        lambda path, _: (path.unlink(), os.mkfifo(path)),
+        lambda path, other: shutil.copy(other, path),
+        flip,
+    ],
+)
+def test_a_file_that_is_gone_damaged_or_foreign_is_named_and_nothing_changes(tmp_path, harm):
+    buffer, other = new_buffer(ours := tmp_path / "ours"), new_buffer(tmp_path / "other")
+    saved, needed = checkpoint_of(grown(buffer)), pages(ours)
+    grown(buffer, 200), grown(other, 400)
+    harm(harmed := min(needed), min(pages(tmp_path / "other")))
+    before = contents(ours)
+    with pytest.raises(SnapshotError, match=str(harmed)):
+        restore(buffer, saved)
+    assert contents(ours) == before
+    assert_holds(buffer, 280)
+
+
+def test_another_buffers_checkpoint_says_where_its_files_are(tmp_path):
+    buffer = grown(new_buffer(tmp_path / "first"))
+    path = tf.train.Checkpoint(replay=buffer).write(str(tmp_path / "ckpt"))
+    for other in (grown(new_buffer(tmp_path / "second"), 30), grown(new_buffer(), 30)):
+        with pytest.raises(SnapshotError, match=rf"\.page.*directory='{tmp_path}/first'"):
+            tf.train.Checkpoint(replay=other).read(path)
+        assert_holds(other, 30)
+
+
+def test_a_save_notices_that_a_file_has_been_removed(tmp_path):
+    buffer = grown(new_buffer(tmp_path))
+    (lost := min(pages(tmp_path))).unlink()
+    with pytest.raises(StorageError, match=str(lost)):
+        checkpoint_of(buffer)
+    assert_holds(restore(new_buffer(), snapshot_of(buffer)), 80)
+
+
+def test_each_file_is_synced_once_and_before_the_save_is_listed(tmp_path, monkeypatch):
+    buffer, synced, sync = new_buffer(tmp_path, 999), [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda at: (synced.append(os.fstat(at).st_ino), sync(at)))
+    for _ in range(2):
+        old = pages(tmp_path)
+        grown(buffer)
+        synced.clear()
+        checkpoint_of(buffer)
+        (ledger,) = tmp_path.glob("*.saves")
+        assert sorted(synced[:-2]) == sorted(path.stat().st_ino for path in pages(tmp_path) - old)
+        assert synced[-2:] == [ledger.stat().st_ino, tmp_path.stat().st_ino]
+
+
+def test_a_saved_file_needs_no_folder_and_loads_into_one(tmp_path):
+    with grown(new_buffer(tmp_path / "first"), 100) as buffer:
+        buffer.save(tmp_path / "file")
+    shutil.rmtree(tmp_path / "first")
+    assert_holds(ReplayBuffer.load(tmp_path / "file"), 100)
+    loaded = ReplayBuffer.load(tmp_path / "file", directory=tmp_path / "second", keep_saves=1)
+    assert_holds(loaded, 100)
+    assert loaded.stats().bytes_on_disk == 80 * 4096
+    assert_holds(restore(loaded, checkpoint_of(grown(loaded, 30))), 130)
+
+
+def test_a_load_writes_each_page_before_it_reads_on(tmp_path):
+    grown(new_buffer(capacity=3000), 3000).save(tmp_path / "file")
+
+    class Watched:
+        def read(self, size):
+            written = sum(path.stat().st_size for path in pages(tmp_path / "frames"))
+            assert file.tell() - written < 300_000
+            return file.read(min(size, 500_000))
+
+    with open(tmp_path / "file", "rb") as file:
+        assert len(ReplayBuffer.load(Watched(), directory=tmp_path / "frames")) == 3000
+
+
+@pytest.mark.parametrize("directory", [None, "frames"])
+@pytest.mark.parametrize("options", [{}, {"capacity": 30}, {"max_bytes": 200_000}])
+def test_either_kind_of_checkpoint_restores_into_a_directory(tmp_path, directory, options):
+    with grown(new_buffer(directory and tmp_path / directory), 100) as buffer:
+        path = tf.train.Checkpoint(replay=buffer).write(str(tmp_path / "ckpt"))
+    restored = new_buffer(tmp_path / "frames", **options)
+    tf.train.Checkpoint(replay=restored).read(path).assert_consumed()
+    assert_holds(restored, 100, steps := len(restored))
+    assert (steps == 80, steps >= 30) == (not options, True)
+    assert restored.stats().bytes_on_disk > 0
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("page", -1), ("page", 99), ("offset", -1), ("offset", 1 << 20), ("offset", 1)],
+)
+def test_a_frame_in_an_impossible_place_is_refused(tmp_path, field, value):
+    buffer = grown(new_buffer(tmp_path))
+    manifest, parts = buffer._core.capture(Purpose.CHECKPOINT)
+    (places,) = parts[-3].chunks
+    places[field][0] = value
+    with pytest.raises(SnapshotError, match="damaged"):
+        restore(buffer, b"".join(Snapshot(manifest, parts)))
+    assert_holds(buffer, 80)
+
+
+def test_a_name_cannot_lead_out_of_the_folder(tmp_path):
+    buffer = grown(new_buffer(tmp_path / "frames"))
+    manifest, parts = buffer._core.capture(Purpose.CHECKPOINT)
+    page = next(page for page in manifest["store"]["pages"] if "file" in page)
+    page["file"] = f"../frames/{page['file']}"
+    with pytest.raises(SnapshotError, match="not the name of a page"):
+        restore(buffer, b"".join(Snapshot(manifest, parts)))
+
+
+@pytest.mark.long
+def test_the_last_checkpoint_survives_kills():
+    assert crashes.kill_savers(4, on_disk=True)["lost"] == 0
