@@ -25,11 +25,12 @@ from replay_tf.benchmarks.trials import BATCHES
 from replay_tf.core.buffer import buffer_of
 
 _BYTES, _TURNS, _CHECKED_BATCHES, _WARM_BYTES = 20 * 10**9, 21, 400, 10**7
+_FETCHED = "bytes from the disk, over the payloads'"
 _VIEW = replay_tf.Window(2)
 
 
 def cold(options: Options, report: Report) -> None:
-    """Needs Linux, and 21 GB of disk where temporary files go."""
+    """Needs Linux, and 21 GB of disk where temporary files go. It may run under a memory cap."""
     if not options.clips:
         return report.note("Skipped the buffer that is larger than memory, which needs a --clip.")
     counts = options.scaled(_BYTES, 10**6), options.scaled(_TURNS, 1)
@@ -44,6 +45,7 @@ def cold(options: Options, report: Report) -> None:
     for batch, row in batches.items():
         report.row("A traced batch of windows of two from a cold cache, ms", batch, row)
         report.at_most(f"cold: {batch}x2, time over plain preads", row["ratio"], 1.5)
+        report.at_least(f"cold: {batch}x2, {_FETCHED}", row[_FETCHED], 0.9)
     return None
 
 
@@ -107,19 +109,29 @@ def _timed_batch(read: Any, check: Any) -> tuple[float, np.ndarray]:
 def _beside_preads(buffer: Any, batch: int, turns: int, check: Any) -> dict[str, float]:
     """Ours goes first, so any cache below this system's favours the preads."""
     read, ours, theirs = _reader(buffer, batch), [], []
+    fetched = needed = 0
     check(*read())
     for _ in range(turns):
         _drop_from_cache(buffer)
+        before = _bytes_read()
         taken, keys = _timed_batch(read, check)
         ours.append(taken * 1e3)
+        fetched += _bytes_read() - before
         _drop_from_cache(buffer)
         with contextlib.ExitStack() as closing:
             reads = [
                 (closing.enter_context(open(path, "rb")).fileno(), length, offset)
                 for path, offset, length in _extents(buffer, keys)
             ]
+            needed += sum(length for _, length, _ in reads)
             theirs.append(seconds(functools.partial(_pread_all, reads)) * 1e3)
-    return {"ours": median(ours), "preads": median(theirs), "ratio": ratio(ours, theirs)}
+    times = {"ours": median(ours), "preads": median(theirs), "ratio": ratio(ours, theirs)}
+    return times | {_FETCHED: fetched / needed}
+
+
+def _bytes_read() -> int:
+    """From a disk, and not from the cache."""
+    return int(re.findall(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
 def _pread_all(reads: list[tuple[int, int, int]]) -> None:

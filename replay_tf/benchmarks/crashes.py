@@ -13,7 +13,8 @@ import replay_tf
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.core.buffer import buffer_of
+from replay_tf.core.buffer import Buffer, buffer_of
+from replay_tf.core.disk.file_pages import VisitedPages
 
 _SMALL = {
     "number": replay_tf.ArraySpec((), np.int64),
@@ -25,16 +26,17 @@ _LONGEST_LIFE_SECONDS, _START_SECONDS = 0.8, 300
 
 def crashes(options: Options, report: Report) -> None:
     saves, kills = options.scaled(200, 4), options.scaled(50, 2)
-    report.at_most(f"torn saves, of {saves}", isolated(count_torn_saves, saves), 0)
     for name, on_disk in (("in memory", False), ("with a directory", True)):
+        torn = isolated(count_torn_saves, saves, on_disk)
+        report.at_most(f"torn saves {name}, of {saves}", torn, 0)
         report.row("kill -9", name, found := isolated(kill_savers, kills, on_disk))
         report.at_most(f"checkpoints lost to kill -9 {name}, of {kills}", found["lost"], 0)
 
 
-def count_torn_saves(saves: int) -> int:
+def count_torn_saves(saves: int, on_disk: bool) -> int:
     import tensorflow as tf
 
-    buffer, numbers, torn = _small_buffer(), itertools.count(), 0
+    numbers, torn = itertools.count(), 0
 
     def add() -> None:
         buffer.add_batch(_small_step(number := next(numbers)), priorities=number + 1)
@@ -43,18 +45,23 @@ def count_torn_saves(saves: int) -> int:
         keys = buffer.sample(16)[1].keys
         buffer.update_priorities(keys, keys + 1)
 
-    add()
-    with tempfile.TemporaryDirectory() as folder, repeating(add, learn):
-        for trial in range(saves):
-            if trial % 2:
-                buffer.save(f"{folder}/file")
-                restored = replay_tf.ReplayBuffer.load(f"{folder}/file")
-            else:
-                restored = _small_buffer()
-                tf.train.Checkpoint(replay=restored).read(
-                    tf.train.Checkpoint(replay=buffer).write(f"{folder}/c")
-                )
-            torn += not _is_whole(restored)
+    with tempfile.TemporaryDirectory() as folder:
+        buffer = _small_buffer(directory := Path(folder, "frames") if on_disk else None)
+        add()
+        with buffer, repeating(add, learn):
+            for trial in range(saves):
+                if trial % 2:
+                    buffer.save(f"{folder}/file")
+                    restored = replay_tf.ReplayBuffer.load(f"{folder}/file")
+                else:
+                    restored = _small_buffer()
+                    if directory:  # It has an owner, so it is read as `inspect` reads it.
+                        restored._core = Buffer(
+                            restored._core.options, VisitedPages(str(directory))
+                        )
+                    path = tf.train.Checkpoint(replay=buffer).write(f"{folder}/c")
+                    tf.train.Checkpoint(replay=restored).read(path)
+                torn += not _is_whole(restored)
     return torn
 
 
@@ -64,7 +71,7 @@ def kill_savers(kills: int, on_disk: bool) -> dict[str, int]:
 
     context = multiprocessing.get_context("forkserver")  # So that TensorFlow is imported once.
     context.set_forkserver_preload(["replay_tf.tf.replay_buffer", __name__])
-    random, found = np.random.default_rng(0), {"lost": 0, "killed while saving": 0}
+    random, found = np.random.default_rng(0), {"lost": 0, "killed in Checkpoint.save": 0}
     completed, is_saving = context.RawValue("q"), context.RawValue("b")
     with tempfile.TemporaryDirectory() as folder:
         directory = Path(folder, "frames") if on_disk else None
@@ -81,7 +88,8 @@ def kill_savers(kills: int, on_disk: bool) -> dict[str, int]:
             finally:
                 saver.kill()
                 saver.join()
-            found["killed while saving"] += is_saving.value
+            found["killed in Checkpoint.save"] += is_saving.value
+            is_saving.value = False
             with _small_buffer(directory) as restored:
                 latest = tf.train.latest_checkpoint(folder)
                 tf.train.Checkpoint(replay=restored).restore(latest).expect_partial()
@@ -133,10 +141,11 @@ def _save_for_ever(
     for turn in itertools.count(1 if len(buffer) else 0):
         if turn == 1:
             starting.send(True)
-        first, is_saving.value = buffer.stats().steps_added, False
+        first = buffer.stats().steps_added
         for number in range(first, first + (20 if first and not directory else _SMALL_CAPACITY)):
             buffer.add_batch(_small_step(number), priorities=number + 1)
         is_saving.value = True
         manager.save()
+        is_saving.value = False
         buffer.save(f"{folder}/file")
         completed.value = buffer.stats().steps_added

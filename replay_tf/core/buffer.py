@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -376,6 +377,8 @@ class Buffer(StepSink, StoredSource):
         self._slabs.release()
         if self._throttle:
             self._throttle.close()
+        if sys.exc_info()[0] is None:  # Otherwise the save may be what failed.
+            self._allocator.confirm_save()
         self._allocator.release()
 
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:

@@ -40,7 +40,7 @@ class ClosedError(ReplayError):
 
 
 class StorageError(ReplayError, OSError):
-    """A buffer's directory is full, read-only or in use. The buffer stays as it was."""
+    """A buffer's directory is full, read-only or in use. Nothing that was stored is lost."""
 
 
 def collection_failure(cause: BaseException) -> ReplayError:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from replay_tf.core.buffer import buffer_of
+from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, logger, warn_if_left_out
 from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.support import limits
@@ -72,12 +72,32 @@ def _load(
     if capacity is None and total is not None and streams == 1:
         capacity = max(total, 1)
     elif capacity is None:
-        ReplayBuffer(spec, streams, **options)  # A bad option should not wait for the count.
+        ReplayBuffer(spec, streams, **options).close()  # A bad option need not wait for the count.
         lengths = _count(reader, streams, progress)
         capacity, total = max(*lengths, 1) * streams, sum(lengths)
     buffer = ReplayBuffer(spec, capacity, **options)
-    core, steps, unseen_rewards = buffer_of(buffer), 0, 0
-    pieces: Any = merged(_pieces(reader, paths, streams))
+    try:
+        steps, unseen_rewards = _fill(buffer_of(buffer), source, reader, paths, total, progress)
+    except BaseException:
+        buffer.close()  # Or the error's traceback would keep its directory taken.
+        raise
+    wanted = {path: why for path, why in reader.skipped.items() if fields is None or path in paths}
+    _warn(wanted | skipped, unseen_rewards)
+    warn_if_left_out("dataset", steps, len(buffer))
+    return buffer
+
+
+def _fill(
+    core: Buffer,
+    source: Location,
+    reader: Reader,
+    paths: list[str],
+    total: int | None,
+    progress: bool,
+) -> tuple[int, int]:
+    """Returns how many steps it read, and how many of those are boundary steps with a reward."""
+    steps = unseen_rewards = 0
+    pieces: Any = merged(_pieces(reader, paths, core.options.num_streams))
     if core.layout.compressed:  # Otherwise the two threads would only vie for the GIL.
         pieces = _read_ahead(pieces)
     with (
@@ -98,10 +118,7 @@ def _load(
     core.cut()
     if not steps:
         raise fault(source, "it holds no steps")
-    wanted = {path: why for path, why in reader.skipped.items() if fields is None or path in paths}
-    _warn(wanted | skipped, unseen_rewards)
-    warn_if_left_out("dataset", steps, len(buffer))
-    return buffer
+    return steps, unseen_rewards
 
 
 def _pieces(reader: Reader, paths: Collection[str], streams: int) -> Iterator[Piece]:

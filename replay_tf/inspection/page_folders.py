@@ -9,6 +9,7 @@ from pathlib import Path
 
 from replay_tf.core.disk.file_pages import FilePages, VisitedPages
 from replay_tf.core.store.pages import PageAllocator
+from replay_tf.core.store.saved_pages import files_named
 from replay_tf.core.support.file_system import LocalLocation, Location
 from replay_tf.core.support.saving import Body, Manifest
 
@@ -18,7 +19,7 @@ def allocator_to_read(
 ) -> PageAllocator:
     """For the snapshot at `source`, or one of its shards. The user may name its `directory`."""
     store = manifest["store"]
-    if names := [page["file"] for page in store.get("pages", ()) if "file" in page]:
+    if names := files_named(store):
         saved_in = Path(store["directory"])
         folders = [directory, directory / saved_in.name] if directory else _near(source, saved_in)
         found = (folder for folder in folders if any(os.path.exists(folder / at) for at in names))

@@ -84,7 +84,8 @@ class ReplayBuffer(BaseReplayBuffer):
         """Does what so many calls of `add_batch` would, and returns their keys.
 
         Leaves are `[num_streams, T, ...]`, or `[T, ...]` for one stream. The keys have those outer
-        axes, as do `priorities` unless they are one number. Refused steps change nothing.
+        axes, as do `priorities` unless they are one number. Invalid steps change nothing; a
+        timeout or a full disk leaves those that were stored before it.
         """
         core = self._core
         leaves = core.layout.nest.flatten_series(steps)

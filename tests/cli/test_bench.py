@@ -108,7 +108,7 @@ def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch
     results = json.loads((tmp_path / "results.json").read_text())
     found = {name: row["measured"] for name, row in results["tables"]["Larger than memory"].items()}
     assert found["wrong frames"] == 0 < found["frames checked"] and found["MB on disk"] > 0
-    assert len(results["targets"]) == 2 * 4 + 2 + 4
+    assert len(results["targets"]) == 2 * 4 + 2 + 6
 
 
 def run_data_suite(recordings):

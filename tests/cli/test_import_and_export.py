@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 import tensorflow as tf
 
-from replay_tf import ReplayBuffer, load_dataset
+from replay_tf import DatasetError, ReplayBuffer, load_dataset
 from replay_tf.cli import export
 from replay_tf.cli.main import main
 from tests.formats.conftest import no_cloud  # noqa: F401
@@ -66,3 +68,15 @@ def test_an_error_is_one_line_and_writes_nothing(tmp_path, capsys, line, status,
     assert main(line.split()) == status
     (said,) = capsys.readouterr().err.splitlines()
     assert message in said and sorted(path.name for path in tmp_path.iterdir()) == ["rlds", "saved"]
+
+
+def test_an_import_can_pass_through_a_directory_which_a_failure_leaves_free():
+    assert main("export saved rlds".split()) == 0
+    (records,) = Path("rlds").glob("*.tfrecord*")
+    whole = records.read_bytes()
+    records.write_bytes(whole[:-5])
+    with pytest.raises(DatasetError) as _held:
+        load_dataset("rlds", capacity=9, directory="frames")
+    records.write_bytes(whole)
+    assert main("import rlds again --directory=frames".split()) == 0
+    assert_same(everything(ReplayBuffer.load("again")), everything(example()))

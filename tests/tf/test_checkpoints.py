@@ -288,8 +288,9 @@ def test_a_users_codec_and_schedule_must_be_passed_again(tmp_path):
     assert_same(everything(loaded)["image"][0], sliding(1))
 
 
-def test_no_save_is_torn_by_concurrent_adds_samples_and_updates():
-    assert crashes.count_torn_saves(10) == 0
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_no_save_is_torn_by_concurrent_adds_samples_and_updates(on_disk):
+    assert crashes.count_torn_saves(10, on_disk) == 0
 
 
 def test_the_last_checkpoint_survives_a_kill():

@@ -126,3 +126,9 @@ def test_a_config_and_what_it_includes_can_be_under_a_scheme():
         with tf.io.gfile.GFile(f"ram://configs/{name}.gin", "w") as file:
             file.write(text)
     assert load_settings("ram://configs/mine").train.steps == 77
+
+
+def test_the_codec_none_and_a_home_folder_need_no_quotes():
+    bindings = ["replay.codec=none", "replay.directory=~/frames", "replay.max_bytes=none"]
+    replay = load_settings("dqn_pong", bindings).replay
+    assert (replay.codec, replay.directory, replay.max_bytes) == ("none", "~/frames", None)

@@ -16,6 +16,7 @@ from replay_tf.core.disk.mapping import ReadAhead, map_over
 from replay_tf.core.errors import SnapshotError, StorageError
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.store.pages import MOVES_AT_ONCE, Page, PageAllocator, PageFile
+from replay_tf.core.store.saved_pages import files_named
 from replay_tf.core.support import memory
 from replay_tf.core.support.locks import new_lock
 from replay_tf.core.support.saving import Manifest, Part, Purpose, damaged
@@ -82,7 +83,7 @@ class FilePages(VisitedPages):
         self._in_use_when_swept = 0
         self._synced: weakref.WeakSet[PageFile] = weakref.WeakSet()
         # The saves that have been read to their end, by the thread that did, and their purpose.
-        self._handed_over: dict[tuple[int, Purpose], str] = {}
+        self._handed_over: dict[tuple[threading.Thread, Purpose], str] = {}
         self._abandon = weakref.finalize(self, _abandon, self._folder)
 
     def can_refer(self) -> bool:
@@ -121,30 +122,29 @@ class FilePages(VisitedPages):
         return super().reopen(held, saved_in)
 
     def keep(self, files: Sequence[PageFile], purpose: Purpose) -> tuple[Manifest, Part]:
-        self.confirm_save(purpose)
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        for thread, its_purpose in list(self._handed_over):
+            if its_purpose is purpose and thread not in others:
+                self._confirm(thread, purpose)
         for file in files:
             self._sync(file)
-        names = [file.name for file in files]
-        self._folder.record(
-            save := Save(secrets.token_hex(8), names, purpose is Purpose.CHECKPOINT)
-        )
+        names, id = [file.name for file in files], secrets.token_hex(8)
+        self._folder.record(Save(id, names, is_checkpoint=purpose is Purpose.CHECKPOINT))
         self.sweep()
 
         def hand_over() -> Iterator[bytes]:
-            self._handed_over[threading.get_ident(), purpose] = save.id
+            self._handed_over[threading.current_thread(), purpose] = id
             yield b""
 
-        return {"directory": self.directory, "save": save.id}, Part(0, hand_over())
+        return {"directory": self.directory, "save": id}, Part(0, hand_over())
 
-    def confirm_save(self, purpose: Purpose = Purpose.CHECKPOINT) -> None:
-        if self._handed_over and (
-            id := self._handed_over.pop((threading.get_ident(), purpose), "")
-        ):
-            self._confirm(id, displacing=True)
+    def confirm_save(self) -> None:
+        if self._handed_over:
+            self._confirm(threading.current_thread(), Purpose.CHECKPOINT)
 
     def restored(self, saved: Manifest) -> None:
         if "save" in saved:
-            self._confirm(saved["save"], displacing=False)
+            self._folder.note_restore(str(saved["save"]), files_named(saved))
         self.sweep()
 
     def release(self) -> None:
@@ -154,9 +154,9 @@ class FilePages(VisitedPages):
     def abandon(self) -> None:
         self._abandon()
 
-    def _confirm(self, id: str, *, displacing: bool) -> None:
-        if not self._folder.is_forked:
-            self._folder.confirm(id, displacing=displacing)
+    def _confirm(self, thread: threading.Thread, purpose: Purpose) -> None:
+        if id := self._handed_over.pop((thread, purpose), None):
+            self._folder.confirm(id)
             self.sweep()
 
     def _seal(self, page: Page, filled: int) -> None:
@@ -176,7 +176,8 @@ class FilePages(VisitedPages):
         page.file = file
 
     def _sync(self, file: PageFile) -> None:
-        with reporting(f"cannot save, for want of {(path := self._path_of(file))}"):
+        path = self._path_of(file)
+        with reporting(f"only save(path) can save this buffer, as it has lost {path}"):
             if os.stat(path).st_size != file.size + SLACK:
                 raise OSError(errno.EIO, "something else has changed its size")
             if file not in self._synced:

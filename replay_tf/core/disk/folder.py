@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from replay_tf.core.disk import ledger
@@ -34,6 +34,7 @@ class Folder:
         self._owner: Any = None  # The lock file, while it is ours.
         self._saves: list[Save] = []
         self._files: set[str] = set()  # Ours, in use or not.
+        self._has_unrestored_saves = False
         tell_of_forks(self)
         try:
             with reporting(f"cannot use the directory {path}"):
@@ -60,15 +61,20 @@ class Folder:
             saves = ledger.trimmed([*self._saves, save], self._keep_saves)
             ledger.write(self._ledger, saves)
             self._saves = saves
+            if save.is_checkpoint and self._has_unrestored_saves and self._keep_saves:
+                self._has_unrestored_saves = False
+                logger.warning(
+                    "%s has the files of an earlier buffer's checkpoints, none of which was "
+                    "restored. Further checkpoints of this buffer will displace them.",
+                    self.path,
+                )
 
-    def confirm(self, id: str, *, displacing: bool) -> None:
-        """A failure to note it only keeps files for longer."""
-        with self._lock, contextlib.suppress(StorageError), self._owning("write to"):
-            saves = ledger.confirmed(self._saves, id)
-            saves = ledger.trimmed(saves, self._keep_saves) if displacing else saves
-            if saves != self._saves:
-                self._saves = saves
-                ledger.write(self._ledger, saves)
+    def confirm(self, id: str) -> None:
+        self._amend(lambda saves: ledger.trimmed(ledger.confirmed(saves, id), self._keep_saves))
+
+    def note_restore(self, id: str, files: list[str]) -> None:
+        self._has_unrestored_saves = False
+        self._amend(lambda saves: ledger.restored(saves, id, files))
 
     def sweep(self, in_use: Collection[str]) -> None:
         """Removes our files that are neither in use nor in a save, as far as it can."""
@@ -93,6 +99,14 @@ class Folder:
         if owner:
             owner.close()
 
+    def _amend(self, change: Callable[[list[Save]], list[Save]]) -> None:
+        """For what is known of saves that are listed already, so a failure to write loses none."""
+        if self.is_forked:
+            return
+        with self._lock, contextlib.suppress(StorageError), self._owning("write to"):
+            self._saves = change(self._saves)
+            ledger.write(self._ledger, self._saves)
+
     def _open(self) -> None:
         with os.scandir(self.path) as entries:
             names = sorted(entry.name for entry in entries if entry.is_file(follow_symlinks=False))
@@ -104,6 +118,7 @@ class Folder:
         if not ids:
             ledger.write(self._ledger, [])
         self._saves = self._listed_saves()
+        self._has_unrestored_saves = any(save.is_checkpoint for save in self._saves)
         self._files.update(filter(_UNFINISHED_LEDGER_NAME.fullmatch, names))
         self.sweep(())
 

@@ -11,13 +11,19 @@ _MOST_BYTES = 1 << 31
 class Save(NamedTuple):
     id: str
     files: list[str]
-    is_checkpoint: bool  # Otherwise it is what a shard would return to.
+    is_checkpoint: bool  # Otherwise it is to go back to: a shard's snapshot, or a restored one.
     # It is listed before it is written, so until more is known it displaces no other.
     is_confirmed: bool = False
 
 
 def confirmed(saves: list[Save], id: str) -> list[Save]:
     return [save._replace(is_confirmed=True) if save.id == id else save for save in saves]
+
+
+def restored(saves: list[Save], id: str, files: list[str]) -> list[Save]:
+    """That save is complete, and however old it is, its files stay until a later one is too."""
+    others = [save for save in confirmed(saves, id) if save.is_checkpoint or save.id != id]
+    return [*others, Save(id, files, is_checkpoint=False)]
 
 
 def trimmed(saves: list[Save], keep: int | None) -> list[Save]:

@@ -49,6 +49,10 @@ def refer(
     return {"pages": described, **more}, [*parts, ending]
 
 
+def files_named(manifest: Manifest) -> list[str]:
+    return [page["file"] for page in manifest.get("pages", ()) if "file" in page]
+
+
 def read_referred(
     manifest: Manifest, body: Body, sources: np.ndarray, allocator: PageAllocator
 ) -> Generator[np.ndarray, None, Filled]:

@@ -51,7 +51,7 @@ def test_a_closed_buffer_is_checkpointed_unless_another_has_had_its_folder(tmp_p
         del closed
         assert_holds(restore(grown(second), saved), 80)
         grown(second)
-    with new_buffer(tmp_path), pytest.raises(StorageError, match=r"for want of .*\.page"):
+    with new_buffer(tmp_path), pytest.raises(StorageError, match=r"has lost .*\.page"):
         checkpoint_of(second)
     second.save(tmp_path / "all")
     assert_holds(ReplayBuffer.load(tmp_path / "all"), 160)

@@ -27,6 +27,7 @@ from replay_tf.benchmarks import cold
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.core.disk import mapping
+from replay_tf.core.snapshots.stream import loaded
 from tests.core.disk.parts import (
     assert_holds,
     checkpoint_of,
@@ -171,7 +172,10 @@ def test_a_batch_and_a_save_outlive_the_files_that_they_read(tmp_path):
         copied = restore(new_buffer(), snapshot_of(buffer))
         assert_holds(copied, copied.stats().steps_added)
 
-    with repeating(sample, save, lambda: checkpoint_of(buffer)):
+    def checkpoint():
+        loaded(buffer._core.read, checkpoint_of(buffer))  # It is verified, and not put in place.
+
+    with repeating(sample, save, checkpoint):
         grown(buffer, 1500)
     assert_holds(buffer, 1580)
 

@@ -1,5 +1,6 @@
 """Checkpoints that refer to page files."""
 
+import contextlib
 import os
 import shutil
 import threading
@@ -83,13 +84,38 @@ def test_a_page_may_be_sealed_between_the_capture_and_the_writing(tmp_path):
     assert_holds(restore(buffer, checkpoint_of(buffer)), 85)
 
 
+def test_saves_by_threads_that_end_or_before_a_close_do_not_pile_up(tmp_path, caplog):
+    buffer = new_buffer(tmp_path, keep_saves=1)
+    for _ in range(5):
+        (saver := threading.Thread(target=checkpoint_of, args=(grown(buffer, 100),))).start()
+        saver.join()
+    buffer.close()
+    assert len(pages(tmp_path)) <= 2 * 6 and not caplog.text
+    for _ in range(3):
+        with new_buffer(tmp_path, keep_saves=1) as buffer:
+            checkpoint_of(grown(buffer, 100))
+    assert len(pages(tmp_path)) <= 6
+    assert caplog.text.count("an earlier buffer's checkpoints, none of which was restored") == 3
+
+
+def test_a_restored_save_can_be_gone_back_to_until_the_next(tmp_path):
+    buffer = new_buffer(tmp_path / "frames", keep_saves=2)
+    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(3)]
+    grown(restore(buffer, saves[0]), 200)
+    assert restorable(buffer, saves) == [True, True, True]
+    checkpoint_of(buffer)
+    assert restorable(grown(buffer, 1), saves) == [False, False, True]
+
+
 def test_saves_that_never_end_displace_none(tmp_path):
     with new_buffer(path := tmp_path / "frames", keep_saves=1) as buffer:
         completed = checkpoint_of(grown(buffer))
     for _ in range(3):
-        with restore(new_buffer(path, keep_saves=1), completed) as buffer:
+        with contextlib.suppress(OSError), new_buffer(path, keep_saves=1) as buffer:
+            restore(buffer, completed)
             Snapshot(*grown(buffer, 100)._core.capture(Purpose.CHECKPOINT)).read(100)
-            checkpoint_of(grown(buffer, 100))  # TensorFlow is killed as it writes this one.
+            checkpoint_of(grown(buffer, 100))
+            raise OSError("TensorFlow could not write it")
     buffer = restore(new_buffer(path, keep_saves=1), completed)
     assert_holds(buffer, 80)
     checkpoint_of(grown(buffer, 100))
