@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("split", None, "of RLDS; by default train, or the only one", values)
     flags.DEFINE_list("fields", None, "the paths to keep, such as observation/state,action", values)
     flags.DEFINE_integer("capacity", None, "by default what the dataset holds", flag_values=values)
-    flags.DEFINE_integer("max_bytes", None, "a budget for the buffer's memory", flag_values=values)
+    flags.DEFINE_integer("max_bytes", None, "a budget for memory and files", flag_values=values)
     flags.DEFINE_integer("num_streams", None, "to share the episodes among", flag_values=values)
     flags.DEFINE_integer("history", None, "how many frames a sample stacks", flag_values=values)
     flags.DEFINE_string("directory", None, "to hold the frames meanwhile, not in memory", values)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -377,9 +376,7 @@ class Buffer(StepSink, StoredSource):
         self._slabs.release()
         if self._throttle:
             self._throttle.close()
-        if sys.exc_info()[0] is None:  # Otherwise the save may be what failed.
-            self._allocator.confirm_save()
-        self._allocator.release()
+        self._allocator.release()  # It confirms no save: a failed one may be why we are here.
 
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         """The buffer as it is now. Writers are held up only while references are taken."""

@@ -11,11 +11,11 @@ from replay_tf.core.disk.file_pages import FilePages, VisitedPages
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.store.saved_pages import files_named
 from replay_tf.core.support.file_system import LocalLocation, Location
-from replay_tf.core.support.saving import Body, Manifest
+from replay_tf.core.support.saving import Manifest
 
 
 def allocator_to_read(
-    source: Location, directory: Path | None, manifest: Manifest, body: Body
+    source: Location, directory: Path | None, manifest: Manifest, all_bytes: int
 ) -> PageAllocator:
     """For the snapshot at `source`, or one of its shards. The user may name its `directory`."""
     store = manifest["store"]
@@ -24,7 +24,7 @@ def allocator_to_read(
         folders = [directory, directory / saved_in.name] if directory else _near(source, saved_in)
         found = (folder for folder in folders if any(os.path.exists(folder / at) for at in names))
         return VisitedPages(str(next(found, directory or saved_in)))
-    if body.left < _most_in_memory():
+    if all_bytes < _most_in_memory():
         return PageAllocator()
     allocator = FilePages(scratch := tempfile.mkdtemp(prefix="replay_tf-"), keep_saves=1)
     weakref.finalize(allocator, shutil.rmtree, scratch, ignore_errors=True)

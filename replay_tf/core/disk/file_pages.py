@@ -122,10 +122,11 @@ class FilePages(VisitedPages):
         return super().reopen(held, saved_in)
 
     def keep(self, files: Sequence[PageFile], purpose: Purpose) -> tuple[Manifest, Part]:
-        others = set(threading.enumerate()) - {threading.current_thread()}
-        for thread, its_purpose in list(self._handed_over):
-            if its_purpose is purpose and thread not in others:
-                self._confirm(thread, purpose)
+        alive = threading.enumerate()
+        ended = [one for one, its in list(self._handed_over) if its is purpose and one not in alive]
+        # The last of those may have ended because its save failed.
+        for thread in (*ended[:-1], threading.current_thread()):
+            self._confirm(thread, purpose)
         for file in files:
             self._sync(file)
         names, id = [file.name for file in files], secrets.token_hex(8)

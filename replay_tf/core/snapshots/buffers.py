@@ -30,13 +30,17 @@ def read_new(
 
 
 def read_shards(
-    manifest: Manifest, body: Body, allocator_of: Callable[[Manifest, Body], PageAllocator]
+    manifest: Manifest, body: Body, allocator_of: Callable[[Manifest, int], PageAllocator]
 ) -> Reading:
-    """Its result is a list of bare buffers: one, or one for each shard."""
+    """Its result is a list of bare buffers: one, or one for each shard.
+
+    `allocator_of` takes the manifest of each, and the size of them all.
+    """
+    all_bytes = body.left
 
     def read(own: Manifest, own_body: Body) -> Reading:
         require_kind(own, SNAPSHOT_KIND)
-        return read_new(own, own_body, allocator_of(own, own_body), is_bare=True)
+        return read_new(own, own_body, allocator_of(own, all_bytes), is_bare=True)
 
     finishes: list[Callable[[], Buffer]] = []
     if manifest["kind"] != SHARDED_KIND:

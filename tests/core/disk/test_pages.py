@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import itertools
 import mmap
 import os
@@ -27,7 +28,8 @@ from replay_tf.benchmarks import cold
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.core.disk import mapping
-from replay_tf.core.snapshots.stream import loaded
+from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.support.saving import Purpose
 from tests.core.disk.parts import (
     assert_holds,
     checkpoint_of,
@@ -124,7 +126,7 @@ def test_files_go_with_their_steps_and_with_the_buffer(tmp_path):
     buffer.clear()
     assert not pages(tmp_path) and pages(grown(buffer) and tmp_path)
     del buffer
-    new_buffer(tmp_path).close()
+    gc.collect()
     assert not pages(tmp_path)
 
 
@@ -240,18 +242,19 @@ def test_a_full_disk_and_a_read_only_one_leave_the_buffer_whole(tmp_path):
 
 
 def test_an_interrupted_add_or_save_leaves_the_buffer_and_its_last_save_whole(tmp_path):
-    buffer, random, interrupted = new_buffer(tmp_path, keep_saves=1), np.random.default_rng(0), 0
-    saved = checkpoint_of(grown(buffer))
+    buffer, random = new_buffer(tmp_path, keep_saves=1), np.random.default_rng(0)
+    saved, interrupted = checkpoint_of(grown(buffer)), np.zeros(2, int)
     for _ in range(150):
         with failing_at_line(random.integers(5000), KeyboardInterrupt) as raised:
             grown(buffer, 17)
-        with failing_at_line(random.integers(100), KeyboardInterrupt):
-            checkpoint_of(buffer)
-            pytest.fail("it was not interrupted")
-        interrupted += bool(raised)
         assert_holds(buffer, buffer.stats().steps_added)
-    assert interrupted > 30
-    assert_holds(restore(buffer, saved), 80)
+        with failing_at_line(random.integers(700), KeyboardInterrupt) as raised_in_save:
+            saving = Snapshot(*buffer._core.capture(Purpose.CHECKPOINT))
+        if not raised_in_save:
+            saved = b"".join(saving)
+        loaded(buffer._core.read, saved)  # It is verified, and not put in place.
+        interrupted += bool(raised), bool(raised_in_save)
+    assert 10 < interrupted.min() and interrupted.max() < 145
 
 
 def test_a_copy_is_in_memory_and_independent(tmp_path):

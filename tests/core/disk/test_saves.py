@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import threading
 
 import pytest
@@ -21,7 +22,7 @@ from tests.core.disk.parts import (
     noise,
     pages,
 )
-from tests.helpers import assert_same, restore, snapshot_of
+from tests.helpers import assert_same, python, restore, snapshot_of
 
 
 def restorable(buffer, saves):
@@ -84,18 +85,48 @@ def test_a_page_may_be_sealed_between_the_capture_and_the_writing(tmp_path):
     assert_holds(restore(buffer, checkpoint_of(buffer)), 85)
 
 
-def test_saves_by_threads_that_end_or_before_a_close_do_not_pile_up(tmp_path, caplog):
-    buffer = new_buffer(tmp_path, keep_saves=1)
+def test_saves_by_threads_that_end_keep_two_spare_and_no_more(tmp_path):
+    buffer, saves = new_buffer(tmp_path / "frames", keep_saves=1), []
     for _ in range(5):
-        (saver := threading.Thread(target=checkpoint_of, args=(grown(buffer, 100),))).start()
+        grown(buffer, 100)
+        (saver := threading.Thread(target=lambda: saves.append(checkpoint_of(buffer)))).start()
         saver.join()
-    buffer.close()
-    assert len(pages(tmp_path)) <= 2 * 6 and not caplog.text
-    for _ in range(3):
-        with new_buffer(tmp_path, keep_saves=1) as buffer:
-            checkpoint_of(grown(buffer, 100))
-    assert len(pages(tmp_path)) <= 6
-    assert caplog.text.count("an earlier buffer's checkpoints, none of which was restored") == 3
+    assert restorable(buffer, saves) == [False, False, True, True, True]
+
+
+def test_a_buffer_warns_before_it_displaces_saves_that_it_never_restored(tmp_path, caplog):
+    with new_buffer(tmp_path) as buffer:
+        saved = checkpoint_of(grown(buffer))
+    with restore(new_buffer(tmp_path), saved) as buffer:
+        checkpoint_of(buffer)
+    assert not caplog.text
+    with new_buffer(tmp_path) as buffer:
+        checkpoint_of(buffer), checkpoint_of(buffer)
+    assert caplog.text.count("an earlier buffer's checkpoints, none of which was restored") == 1
+
+
+def test_a_process_that_dies_of_a_failed_checkpoint_keeps_the_one_before(tmp_path):
+    code = """
+        import resource, sys
+        import tensorflow as tf
+        from tests.core.disk.parts import grown, new_buffer
+
+        with grown(new_buffer(f"{sys.argv[1]}/frames", keep_saves=1)) as buffer:
+            next(iter(buffer.as_dataset(1)))  # So it is closed once more, at exit.
+            manager = tf.train.CheckpointManager(tf.train.Checkpoint(replay=buffer), sys.argv[1], 1)
+            manager.save()
+            grown(buffer, 200)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+            manager.save()
+    """
+    command, options = python(code, tmp_path)
+    done = subprocess.run(command, capture_output=True, timeout=280, **options)
+    assert done.returncode == 1 and "File too large" in done.stderr, done.stderr
+    buffer = new_buffer(tmp_path / "frames")
+    tf.train.Checkpoint(replay=buffer).restore(
+        tf.train.latest_checkpoint(tmp_path)
+    ).expect_partial()
+    assert_holds(buffer, 80)
 
 
 def test_a_restored_save_can_be_gone_back_to_until_the_next(tmp_path):
