@@ -92,6 +92,8 @@ def _warm(name: str, folder: str, count: int, turns: int) -> dict[str, dict[str,
             "add": {kind: [sum(own[1:]) / turn / len(block) * 1e6] for kind, own in adds.items()}
         }
         for batch in BATCHES:
+            for buffer in buffers.values():  # Some systems drop idle files from their cache.
+                collections.deque(buffer.epochs(batch, shuffle=False), 0)
             datasets = {
                 kind: Traced(buffer.as_dataset(batch, replay_tf.Window(2)))
                 for kind, buffer in buffers.items()
