@@ -1,27 +1,13 @@
 """Lets Ctrl-C reach a main thread that is inside TensorFlow, getting a batch."""
 
 import contextlib
-import re
+import os
 import signal
 import socket
 import sys
 import threading
 
-_RAISED_BY_A_SIGNAL = re.compile(
-    r"(?<!failed:) (KeyboardInterrupt|SystemExit): (?:<EMPTY MESSAGE>)?(.*)"
-)
-# TensorFlow reads a Python property before each callback, and puts this in place of what it raises.
-_DISCARDED = "PyCapsule_GetPointer called with invalid PyCapsule object"
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-
-
-def raise_signal_in(error: Exception) -> None:
-    """Raises what a signal handler raised during an op, if TensorFlow has made it this error."""
-    found = _RAISED_BY_A_SIGNAL.search(str(error))
-    if _DISCARDED in str(error) or (found and found[1] == "KeyboardInterrupt"):
-        raise KeyboardInterrupt from None
-    if found:
-        raise SystemExit(int(found[2]) if found[2].isdigit() else found[2] or None) from None
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Watch:
@@ -34,6 +20,7 @@ class _Watch:
     def __init__(self) -> None:
         self._sockets: tuple[socket.socket, socket.socket] | None = None
         self._count = 0
+        self._forking = threading.local()  # It has a thread's signal mask from before its fork.
 
     def start(self) -> None:
         """Does nothing off the main thread, or if the program has its own wakeup socket."""
@@ -52,12 +39,36 @@ class _Watch:
         """A Ctrl-C that will raise `KeyboardInterrupt` counts twice."""
         with contextlib.suppress(BlockingIOError):
             for number in self._sockets[0].recv(4096) if self._sockets else b"":
-                if number in _STOP_SIGNALS:
+                if number in STOP_SIGNALS:
                     self._count += 1 + (signal.getsignal(number) is signal.default_int_handler)
         return self._count
 
+    def before_fork(self) -> None:
+        """Holds stop signals back, since a child may get one before it has left the socket."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def after_fork(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def after_fork_in_child(self) -> None:
+        """Leaves the parent's socket, so that neither process sees the other's signals."""
+        sockets, self._sockets = self._sockets, None
+        if sockets:
+            current = signal.set_wakeup_fd(-1)
+            if current != sockets[1].fileno():  # The program has since set its own.
+                signal.set_wakeup_fd(current)
+            for end in sockets:
+                end.close()
+        self.after_fork()
+
 
 _watch = _Watch()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_watch.before_fork,
+        after_in_parent=_watch.after_fork,
+        after_in_child=_watch.after_fork_in_child,
+    )
 
 
 class Lookout:

@@ -14,6 +14,7 @@ from replay_tf.core.errors import ClosedError
 from replay_tf.core.spec.arrays import as_values, blank, cast_to, conformed
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.store.series import outer_shape
+from replay_tf.tf import user_errors
 from replay_tf.tf.thread_states import keep_thread_state
 
 _Function = TypeVar("_Function", bound=Callable)
@@ -90,6 +91,9 @@ def call_op(
             if owner is None:
                 raise ClosedError("the buffer has been deleted; keep a reference to it")
             return function(owner, *arrays)
+        except BaseException as error:
+            user_errors.keep(error)
+            raise
         finally:
             calls.has_run = True
             calls.running.pop()

@@ -4,12 +4,13 @@ Together they save more than a small batch takes to build. Neither changes any r
 left out if a TensorFlow lacks the names it needs.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from replay_tf.tf.interrupts import raise_signal_in
+from replay_tf.tf.user_errors import run_op
 
 try:
     from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset as _Dataset
@@ -70,19 +71,18 @@ class _QuickIterator(_Iterator):
         super().__init__(dataset)
         specs = tf.nest.flatten(dataset.element_spec)
         self._pack = pack
-        self._outputs = {
-            "output_types": [spec.dtype.as_datatype_enum for spec in specs],
-            "output_shapes": [spec.shape.as_list() for spec in specs],
-        }
+        self._get_next = functools.partial(
+            tf.raw_ops.IteratorGetNext,
+            iterator=self._iterator_resource,
+            output_types=[spec.dtype.as_datatype_enum for spec in specs],
+            output_shapes=[spec.shape.as_list() for spec in specs],
+        )
 
     def __next__(self) -> Any:
         if not tf.executing_eagerly():
             return super().__next__()
         try:
-            tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._outputs)
+            tensors = run_op(self._get_next)
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        except (RuntimeError, ValueError, tf.errors.UnknownError) as error:
-            raise_signal_in(error)
-            raise
         return self._pack(tensors)

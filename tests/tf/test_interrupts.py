@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+import tensorflow as tf
 
 from replay_tf import Prioritized, RateLimiter, ReplayBuffer
 from replay_tf.tf import interrupts
@@ -21,6 +22,24 @@ PREFETCHING = """
     inline = iter(buffers[0].as_dataset(256))
     next(blocked), next(inline), next(busy)
 """
+
+
+def batches(beta=0.4, limiter=None, prefetch=0):
+    buffer = ReplayBuffer(STACK, 9, sampler=Prioritized(beta=beta), rate_limiter=limiter)
+    buffer.add_batch(sliding(0))
+    dataset = buffer.as_dataset(2)
+    return iter(dataset.prefetch(prefetch) if prefetch else dataset)
+
+
+def failing_once(error):
+    errors = [error]
+
+    def beta():
+        if errors:
+            raise errors.pop()
+        return 0.5
+
+    return beta
 
 
 def test_exit_with_prefetching_iterators_alive():
@@ -57,6 +76,7 @@ def test_ctrl_c_arrives_as_itself_wherever_in_a_batch_it_lands(options):
     outcomes = list(signalled_everywhere(iterator.__next__))
     assert "callback" in dict(outcomes)
     assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (next(iterator)[0].numpy() == sliding(0)).all()
     buffer._core.check_invariants()
 
@@ -68,18 +88,90 @@ def test_a_program_keeps_its_own_wakeup_socket():
         try:
             interrupts._Watch().start()
         finally:
-            assert signal.set_wakeup_fd(usual) == own.fileno()
+            assert signal.set_wakeup_fd(usual, warn_on_full_buffer=False) == own.fileno()
 
 
-def test_a_handler_s_exit_status_is_kept_unless_tensorflow_discards_it():
-    buffer = ReplayBuffer(STACK, 9)
-    buffer.add_batch(sliding(0))
-    iterator = iter(buffer.as_dataset(2))
+@pytest.mark.parametrize("status", [7, -1, "preempted"])
+def test_a_handler_s_exit_status_is_kept_wherever_in_a_batch_it_lands(status):
+    def handler(*_):
+        sys.exit(status)
+
+    iterator = batches()
     next(iterator)
-    usual = signal.signal(signal.SIGINT, lambda *_: sys.exit(7))
+    usual = signal.signal(signal.SIGINT, handler)
     try:
         outcomes = list(signalled_everywhere(iterator.__next__))
     finally:
-        signal.signal(signal.SIGINT, usual)
-    assert repr(dict(outcomes)["callback"]) == "SystemExit(7)"
-    assert {repr(raised) for _, raised in outcomes} <= {"SystemExit(7)", "KeyboardInterrupt()"}
+        assert signal.signal(signal.SIGINT, usual) is handler
+    assert "callback" in dict(outcomes)
+    assert {repr(raised) for _, raised in outcomes} == {f"SystemExit({status!r})"}
+
+
+def test_a_handler_that_a_handler_installs_during_a_batch_stays():
+    def beta():
+        signal.raise_signal(signal.SIGTERM)
+        return 0.5
+
+    iterator = batches(beta)
+    usual = signal.signal(signal.SIGTERM, lambda number, _: signal.signal(number, signal.SIG_IGN))
+    try:
+        next(iterator)
+    finally:
+        assert signal.signal(signal.SIGTERM, usual) is signal.SIG_IGN
+
+
+@pytest.mark.parametrize("limiter", [None, RateLimiter(min_size=1)])
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("a worker ended with SystemExit: 0"),
+        ValueError("it said KeyboardInterrupt: twice"),
+        SystemExit(-1),
+        KeyboardInterrupt(),
+    ],
+    ids=repr,
+)
+def test_what_a_user_s_function_raises_arrives_as_itself(error, limiter):
+    iterator = batches(failing_once(error), limiter)
+    with pytest.raises(type(error)) as raised:
+        next(iterator)
+    assert raised.value is error
+    assert (next(iterator)[0].numpy() == sliding(0)).all()
+
+
+def test_the_text_of_a_prefetched_error_is_not_acted_on():
+    iterator = batches(failing_once(RuntimeError("ended with SystemExit: 0")), prefetch=2)
+    with pytest.raises(tf.errors.OpError, match="RuntimeError: ended with SystemExit: 0"):
+        next(iterator)
+
+
+def test_a_schedule_that_runs_out_does_not_end_the_dataset_in_silence():
+    with pytest.raises(tf.errors.OpError):
+        next(batches(iter(()).__next__))
+
+
+def test_a_signal_to_a_forked_child_does_not_end_the_parent_s_wait():
+    code = """
+        import os, signal, threading, time, replay_tf
+        spec = replay_tf.ArraySpec((), "int32")
+        buffer = replay_tf.ReplayBuffer(spec, 9, rate_limiter=replay_tf.RateLimiter(min_size=1))
+        iterator = iter(buffer.as_dataset(1))
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
+        statuses = []
+
+        def signal_children():
+            for delay in (0.3, 0, 0, 0):  # A signal may come before the child has run any Python.
+                time.sleep(0.2)
+                if not (child := os.fork()):
+                    time.sleep(20)
+                    os._exit(0)
+                time.sleep(delay)
+                os.kill(child, signal.SIGTERM)
+                statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            time.sleep(0.5)
+            buffer.add_batch(7)
+
+        threading.Thread(target=signal_children).start()
+        print(next(iterator)[0].numpy(), statuses)
+    """
+    assert run_python(code) == "[7] [3, 3, 3, 3]\n"
