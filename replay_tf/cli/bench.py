@@ -13,6 +13,7 @@ from replay_tf.benchmarks import clips, suites
 from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options
 from replay_tf.benchmarks.workloads import GAMES, QUICK_GAMES
+from replay_tf.cli.escaping import escaped_lines
 from replay_tf.core.errors import nearest
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import local_path
@@ -59,4 +60,5 @@ def run(values: flags.FlagValues) -> None:
     options = Options(str(local_path(values.recordings)), games, scale, values.reverb, values.quick)
     output, paths = local_path(values.output), list(map(local_path, values.clip))
     names = list(dict.fromkeys(values.suites))
-    print(suites.run(names, options, output, paths, (int(size[1]), int(size[2]))).as_markdown())
+    report = suites.run(names, options, output, paths, (int(size[1]), int(size[2])))
+    print(escaped_lines(report.as_markdown()))

@@ -8,6 +8,7 @@ import sys
 
 from absl import flags
 
+from replay_tf.cli.escaping import escaped
 from replay_tf.core.support.file_system import locate
 from replay_tf.inspection.sources import open_shards
 from replay_tf.training.quiet import held_stderr, quiet_loggers
@@ -25,4 +26,4 @@ def run(values: flags.FlagValues, path: str, out: str) -> None:
     target = locate(out)
     _, shards = open_shards(locate(path), values.name, values.directory)
     episodes, steps = export_shards(shards, target, progress=sys.stderr.isatty())
-    print(f"wrote {target}: {steps:,} steps in {episodes:,} episodes")
+    print(escaped(f"wrote {target}: {steps:,} steps in {episodes:,} episodes"))

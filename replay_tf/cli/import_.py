@@ -8,6 +8,7 @@ import sys
 
 from absl import flags
 
+from replay_tf.cli.escaping import escaped
 from replay_tf.core.compression.choice import AUTO
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
@@ -46,4 +47,4 @@ def run(values: flags.FlagValues, source: str, out: str) -> None:
     progress = sys.stderr.isatty()
     buffer = load_dataset(source, sampler=sampler, progress=progress, **options)
     buffer.save(target, progress=progress)
-    print(f"wrote {target}: {buffer.stats().summary()}")
+    print(escaped(f"wrote {target}: {buffer.stats().summary()}"))

@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import flags
 
+from replay_tf.cli.escaping import escaped
 from replay_tf.core.stats import room_taken
 from replay_tf.core.support.file_system import locate
 from replay_tf.core.support.limits import readable_bytes
@@ -71,9 +72,7 @@ def _table(figures: dict[str, Any]) -> str:
             binary = f"({readable_bytes(one['bytes'])}, not text)"
             shown = binary if one["text"] is None else f'"{one["text"]}"'
             lines.append(("", f"  {one['count']:,} x {shown}"))
-    return "\n".join(
-        f"{name:15}{_printable(str(text))}" for name, text in lines if text is not None
-    )
+    return "\n".join(f"{name:15}{escaped(str(text))}" for name, text in lines if text is not None)
 
 
 def _kept(frames: Any) -> str:
@@ -85,8 +84,3 @@ def _kept(frames: Any) -> str:
 
 def _spread(spread: dict[str, float] | None) -> str | None:
     return ", ".join(f"{name} {value:,.6g}" for name, value in spread.items()) if spread else None
-
-
-def _printable(text: str) -> str:
-    """Names and strings come from the file, and must not drive the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -4,11 +4,13 @@ import importlib
 import inspect
 import keyword
 import sys
+import traceback
 
 from absl import flags
 from absl.flags import argparse_flags
 
 import replay_tf
+from replay_tf.cli.escaping import escaped, escaped_lines, escaped_logs
 from replay_tf.core.errors import nearest
 from replay_tf.training.quiet import quiet_libraries
 
@@ -39,13 +41,15 @@ def main(argv: list[str]) -> int:
         return _fail(f"unknown command {command!r}; did you mean {meant!r}?", _MISUSED)
     quiet_libraries()
     try:
-        _run_command(command, arguments)
+        with escaped_logs():
+            _run_command(command, arguments)
     except flags.Error as error:
         return _fail(f"{error} (see replay-tf {command} --help)", _MISUSED)
     except (replay_tf.ReplayError, OSError) as error:
         return _fail(str(error), _FAILED)
     except ImportError as error:
-        print("replay-tf:", error, file=sys.stderr)  # As it is: it may be a recipe of commands.
+        # It keeps its lines, since it may be a recipe of commands.
+        print("replay-tf:", escaped_lines(str(error)), file=sys.stderr)
         return _FAILED
     except KeyboardInterrupt:
         return _fail("interrupted", _INTERRUPTED)
@@ -53,8 +57,12 @@ def main(argv: list[str]) -> int:
 
 
 def run() -> None:
-    """The console script."""
-    sys.exit(main(sys.argv[1:]))
+    """Runs the console script, and escapes the traceback of an error that nothing expected."""
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except Exception:
+        sys.stderr.write(escaped_lines(traceback.format_exc()))
+        sys.exit(_FAILED)
 
 
 def _run_command(command: str, arguments: list[str]) -> None:
@@ -78,7 +86,7 @@ def _run_command(command: str, arguments: list[str]) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print("replay-tf:", " ".join(message.split()), file=sys.stderr)
+    print("replay-tf:", escaped(" ".join(message.split())), file=sys.stderr)
     return status
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
+from replay_tf.cli.escaping import escaped
 from replay_tf.core.stats import room_taken
 from replay_tf.core.support.file_system import Location, locate
 from replay_tf.tf.legacy_keras import prefer_keras_2
@@ -90,4 +91,4 @@ def _report(outcome: "Outcome", root: Location, was_stopped: bool) -> str:
             mean = statistics.fmean(scores)
             lines[name] = f"mean {mean:.1f}, max {max(scores):g} over {len(scores)} episode(s)"
     lines["saved in"] = f"{root}{'; stopped early, run again to resume' * was_stopped}"
-    return "\n".join(f"{name:15}{text}" for name, text in lines.items())
+    return "\n".join(f"{name:15}{escaped(text)}" for name, text in lines.items())

@@ -29,6 +29,12 @@ def test_there_and_back(capsys):
     assert not said.err
 
 
+def test_the_names_of_what_was_written_are_escaped(capsys):
+    assert main(["export", "saved", "a\x1b"]) == main(["import", "a\x1b", "b\x1b"]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.startswith(r"wrote a\x1b: ") and second.startswith(r"wrote b\x1b: ")
+
+
 def test_import_s_flags_shape_the_buffer():
     flags = "--split=train --fields=observation --capacity=20 --num_streams=2 --history=2"
     assert main("export saved rlds".split()) == 0

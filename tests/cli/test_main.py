@@ -1,12 +1,15 @@
 """The spellings of a command line. Each command's work is replaced by a note of its flags."""
 
+import subprocess
+
 import pytest
+import tensorflow as tf
 from absl import flags
 
 from replay_tf import ReplayBuffer
 from replay_tf.cli import bench, inspect, train
 from replay_tf.cli.main import main
-from tests.helpers import INT, run_python
+from tests.helpers import INT, STACK, python, run_python
 
 
 @pytest.fixture
@@ -75,3 +78,50 @@ def test_help_and_a_plain_file_need_no_tensorflow(tmp_path):
     """
     ReplayBuffer(INT, 5).save(tmp_path / "file")
     run_python(code, tmp_path / "file")
+
+
+ODD_NAME = "red\x1b[31m\x9b\x07"
+ESCAPED_NAME = r"red\x1b[31m\x9b\x07"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        ["inspect", ODD_NAME],
+        ["inspect", "saved", f"--{ODD_NAME}"],
+        ["export", ODD_NAME, "out"],
+        ["train", f"--config={ODD_NAME}", "--root_dir=run"],
+    ],
+)
+def test_an_error_escapes_the_names_in_it(tmp_path, monkeypatch, capsys, line):
+    monkeypatch.chdir(tmp_path)
+    assert main(line) != 0
+    said = capsys.readouterr().err
+    assert ESCAPED_NAME in said and said.rstrip("\n").isprintable()
+
+
+def test_the_name_of_a_missing_directory_is_escaped(tmp_path, capsys):
+    with ReplayBuffer(STACK, 5, directory=tmp_path / "frames") as buffer:
+        tf.train.Checkpoint(replay=buffer).save(tmp_path / "ckpt")
+    assert main(["inspect", str(tmp_path), f"--directory={tmp_path / ODD_NAME}"]) == 1
+    said = capsys.readouterr().err
+    assert ESCAPED_NAME in said and said.rstrip("\n").isprintable()
+
+
+@pytest.mark.parametrize("error", ["ImportError", "RuntimeError"])
+def test_log_lines_and_unexpected_errors_are_escaped(error):
+    code = f"""
+        import logging
+        from replay_tf.cli import inspect, main
+
+        def run(values, path):
+            logging.getLogger("replay_tf").warning("about %s", path)
+            raise {error}(path)
+
+        inspect.run = run
+        main.run()
+    """
+    command, options = python(code, "inspect", ODD_NAME)
+    done = subprocess.run(command, capture_output=True, **options)
+    assert done.returncode == 1
+    assert done.stderr.count(ESCAPED_NAME) == 2 and done.stderr.replace("\n", "").isprintable()
