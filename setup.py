@@ -1,10 +1,12 @@
 """Packaging for replay_tf. Tool settings are in pyproject.toml."""
 
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 README = Path(__file__).with_name("README.md")
+VERSION = runpy.run_path(str(Path(__file__).parent / "replay_tf" / "version.py"))["__version__"]
 
 # TF-Agents 0.19 installs only on Python 3.10 and 3.11, and only TensorFlow 2.15 suits it as it is.
 WITH_TF_AGENTS = 'python_version < "3.12"'
@@ -37,7 +39,7 @@ TEST_REQUIREMENTS = [
 
 setup(
     name="replay_tf",
-    version="0.1.0",
+    version=VERSION,
     description="A deduplicated, compressed experience replay buffer for TensorFlow and TF-Agents",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",

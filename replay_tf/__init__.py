@@ -11,6 +11,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from replay_tf.core.support import providers as _providers
+from replay_tf.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from replay_tf.actors.hub import ActorHub as ActorHub

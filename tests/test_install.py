@@ -10,17 +10,27 @@ import types
 import pytest
 from packaging.requirements import Requirement
 
+import replay_tf
 from tests.helpers import ROOT, code_blocks, run_python
 
 
-def requirements(monkeypatch):
-    """Those of a plain install, and those of the extras."""
+def declared_by_setup(monkeypatch):
     declared = {}
     stand_in = types.SimpleNamespace(setup=declared.update, find_packages=lambda **_: [])
     monkeypatch.setitem(sys.modules, "setuptools", stand_in)
     runpy.run_path(str(ROOT / "setup.py"))
+    return declared
+
+
+def requirements(monkeypatch):
+    """Those of a plain install, and those of the extras."""
+    declared = declared_by_setup(monkeypatch)
     groups = declared["install_requires"], sum(declared["extras_require"].values(), [])
     return [[Requirement(text) for text in group] for group in groups]
+
+
+def test_setup_has_the_package_s_version(monkeypatch):
+    assert declared_by_setup(monkeypatch)["version"] == replay_tf.__version__
 
 
 def test_the_recipe_that_keeps_tensorflow_has_every_other_requirement(monkeypatch):

@@ -30,12 +30,16 @@ def main(argv: list[str]) -> int:
         parser = argparse_flags.ArgumentParser(
             prog="replay-tf", add_help=False, inherited_absl_flags=None
         )
+        parser.add_argument("--version", action="store_true", help="print the version")
         commands = parser.add_subparsers(metavar="COMMAND [FLAGS]", help="each takes --help")
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary, inherited_absl_flags=None)  # type: ignore
         parser.print_help(sys.stdout if argv else sys.stderr)
         return 0 if argv else _MISUSED
     command, *arguments = argv
+    if command == "--version":
+        print("replay-tf", replay_tf.__version__)
+        return 0
     if command not in COMMANDS:
         meant = nearest(command, COMMANDS)
         return _fail(f"unknown command {command!r}; did you mean {meant!r}?", _MISUSED)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from absl import flags
 
-from replay_tf import ReplayBuffer
+from replay_tf import ReplayBuffer, __version__
 from replay_tf.cli import bench, inspect, train
 from replay_tf.cli.main import main
 from tests.helpers import INT, STACK, python, run_python
@@ -67,6 +67,11 @@ def test_misuse_gets_one_line_and_status_2(given, capsys, line, message):
 def test_other_ways_to_the_help(capsys, line, status):
     assert main(line.split()) == status
     assert capsys.readouterr()[bool(status)].startswith("usage: replay-tf")
+
+
+def test_it_prints_its_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"replay-tf {__version__}\n"
 
 
 def test_help_and_a_plain_file_need_no_tensorflow(tmp_path):
