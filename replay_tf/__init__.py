@@ -16,6 +16,8 @@ from replay_tf.version import __version__ as __version__
 if TYPE_CHECKING:
     from replay_tf.actors.hub import ActorHub as ActorHub
     from replay_tf.actors.ray.buffer import RayReplayBuffer as RayReplayBuffer
+    from replay_tf.actors.writers import StreamRestarted as StreamRestarted
+    from replay_tf.actors.writers import Writer as Writer
     from replay_tf.agents.importer import import_checkpoint as import_checkpoint
     from replay_tf.agents.learner import Observer as Observer
     from replay_tf.agents.learner import learner_arguments as learner_arguments
@@ -38,14 +40,23 @@ if TYPE_CHECKING:
     from replay_tf.core.sampling.samplers import Prioritized as Prioritized
     from replay_tf.core.sampling.samplers import Uniform as Uniform
     from replay_tf.core.sampling.views.base import SampleInfo as SampleInfo
+    from replay_tf.core.sampling.views.base import View as View
     from replay_tf.core.sampling.views.episode import Episode as Episode
+    from replay_tf.core.sampling.views.episode import EpisodeBatch as EpisodeBatch
     from replay_tf.core.sampling.views.hindsight import Hindsight as Hindsight
     from replay_tf.core.sampling.views.monte_carlo import MonteCarlo as MonteCarlo
+    from replay_tf.core.sampling.views.monte_carlo import MonteCarloBatch as MonteCarloBatch
     from replay_tf.core.sampling.views.n_step import NStep as NStep
     from replay_tf.core.sampling.views.sequence import Sequence as Sequence
+    from replay_tf.core.sampling.views.sequence import SequenceBatch as SequenceBatch
     from replay_tf.core.sampling.views.windows import Step as Step
     from replay_tf.core.sampling.views.windows import Window as Window
     from replay_tf.core.spec.arrays import ArraySpec as ArraySpec
+    from replay_tf.core.spec.trajectories import PolicyStep as PolicyStep
+    from replay_tf.core.spec.trajectories import TimeStep as TimeStep
+    from replay_tf.core.spec.trajectories import Trajectory as Trajectory
+    from replay_tf.core.spec.trajectories import Transition as Transition
+    from replay_tf.core.stats import Stats as Stats
     from replay_tf.formats.exporting import export_dataset as export_dataset
     from replay_tf.formats.loading import load_dataset as load_dataset
     from replay_tf.tf.frame_buffer import FrameBuffer as FrameBuffer
@@ -56,6 +67,7 @@ if TYPE_CHECKING:
 _NAMES_IN = {
     "actors.hub": "ActorHub",
     "actors.ray.buffer": "RayReplayBuffer",
+    "actors.writers": "StreamRestarted Writer",
     "agents.importer": "import_checkpoint",
     "agents.learner": "Observer learner_arguments",
     "agents.py_hashed": "PyHashedReplayBuffer",
@@ -67,14 +79,16 @@ _NAMES_IN = {
     "NotEnoughDataError ReplayError ReplayTimeoutError SnapshotError StorageError",
     "core.limiter": "RateLimiter",
     "core.sampling.samplers": "Prioritized Uniform",
-    "core.sampling.views.base": "SampleInfo",
-    "core.sampling.views.episode": "Episode",
+    "core.sampling.views.base": "SampleInfo View",
+    "core.sampling.views.episode": "Episode EpisodeBatch",
     "core.sampling.views.hindsight": "Hindsight",
-    "core.sampling.views.monte_carlo": "MonteCarlo",
+    "core.sampling.views.monte_carlo": "MonteCarlo MonteCarloBatch",
     "core.sampling.views.n_step": "NStep",
-    "core.sampling.views.sequence": "Sequence",
+    "core.sampling.views.sequence": "Sequence SequenceBatch",
     "core.sampling.views.windows": "Step Window",
     "core.spec.arrays": "ArraySpec",
+    "core.spec.trajectories": "PolicyStep TimeStep Trajectory Transition",
+    "core.stats": "Stats",
     "formats.exporting": "export_dataset",
     "formats.loading": "load_dataset",
     "tf.frame_buffer": "FrameBuffer",
@@ -98,29 +112,20 @@ _providers.modules["urls"] = "replay_tf.tf.gfile"
 _providers.modules["time step loops"] = "replay_tf.agents.time_step_loop"
 _providers.modules["types of tf_agents"] = "replay_tf.agents.types"
 
-# The other classes that users are handed, and so may have pickled.
-_HOME_OF = {
-    **_MODULE_OF,
-    **dict.fromkeys("Trajectory Transition TimeStep PolicyStep".split(), "core.spec.trajectories"),
-    "EpisodeBatch": "core.sampling.views.episode",
-    "MonteCarloBatch": "core.sampling.views.monte_carlo",
-    "Stats": "core.stats",
-}
 
-
-def _load(name: str, homes: dict[str, str] = _HOME_OF) -> Any:
-    if name not in homes:
+def _load(name: str) -> Any:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
-# Older pickles look for those classes in these modules.
+# Older pickles look for public classes in these modules.
 for _old in (f"{__name__}.core.{name}" for name in ("contents", "samplers", "specs", "views")):
     vars(sys.modules.setdefault(_old, types.ModuleType(_old)))["__getattr__"] = _load
 
 
 def __getattr__(name: str) -> Any:
-    globals()[name] = value = _load(name, _MODULE_OF)
+    globals()[name] = value = _load(name)
     return value
 
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec, resolve_name
 import pytest
 
 import replay_tf
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 
 CORE = "snapshots items mixture acting buffer interfaces state options limiter stats"
 CORE += " disk sampling store compression spec support kernels errors"
@@ -144,6 +144,26 @@ def test_every_public_name_loads_and_is_in_the_manual():
         needs = {"agents": "tf_agents", "actors.ray": "ray"}
         if all(find_spec(needed) for start, needed in needs.items() if module.startswith(start)):
             assert getattr(replay_tf, name).__name__ == name
+
+
+def test_the_classes_that_users_are_handed_are_public():
+    buffer = filled(replay_tf.ReplayBuffer(trajectory_spec(), 9), episode([1, 2]))
+    views = [replay_tf.Episode(4), replay_tf.MonteCarlo(0.9), replay_tf.Sequence(2)]
+    transitions, info = buffer.sample(1, replay_tf.NStep(1, 0.9))
+    handed = [buffer.sample(1, view)[0] for view in [replay_tf.Step(), *views]]
+    handed += [transitions, *transitions, info, buffer.stats()]
+    with replay_tf.ActorHub(buffer) as hub:
+        handed.append(hub.writer())
+    for kind in [*map(type, handed), *type(views[0]).__bases__]:
+        assert getattr(replay_tf, kind.__name__) is kind
+
+
+def test_every_error_of_ours_is_public():
+    """Those of the stand-in for Reverb are caught by Reverb's names, or by Python's."""
+    for module, source in SOURCES.items():
+        if not module.startswith("reverb."):
+            for name in re.findall(r"^class (\w+)\(.*ReplayError", source, re.MULTILINE):
+                assert name in replay_tf.__all__
 
 
 def test_the_package_can_be_inspected_without_ray_and_tf_agents():
