@@ -56,6 +56,7 @@ setup(
         "charset-normalizer>=2.1",
         "gin-config>=0.5",
         "gymnasium>=1.0",
+        "loky>=3.5",
         "numba>=0.61",
         "numpy>=1.24",
         "pillow>=9",

@@ -16,7 +16,7 @@ LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
 ]
-CORE_NEEDS = "replay_tf cramjam llvmlite ml_dtypes numba numpy tqdm xxhash zstandard".split()
+CORE_NEEDS = "replay_tf cramjam llvmlite loky ml_dtypes numba numpy tqdm xxhash zstandard".split()
 WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
 # These work out what to import as they run: a command, a trial, a provider, a user's codec.
 IMPORT_BY_VARIABLE = {

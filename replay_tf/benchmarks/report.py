@@ -3,10 +3,11 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
-import os
 import platform
 import sys
 from typing import Any
+
+import loky
 
 from replay_tf.benchmarks.clips import Clip
 from replay_tf.benchmarks.recordings import Recording
@@ -84,7 +85,7 @@ def machine() -> dict[str, Any]:
     system = f"{platform.system()} {platform.machine()}"
     return {
         "system": system,
-        "cores": os.cpu_count(),
+        "cores": loky.cpu_count(),
         "python": platform.python_version(),
         **versions,
     }

@@ -9,11 +9,9 @@ import queue
 import threading
 from collections.abc import Callable
 
+import loky
+
 MOST_CORES = 8  # More would wait for memory, and a learner wants some too.
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Job:
@@ -51,7 +49,9 @@ class _Helpers:
 
     def _reset(self) -> None:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self.most, self._started = min(usable_cores(), MOST_CORES) - 1, 0
+        cores = loky.cpu_count()  # It follows the process's affinity and a container's CPU quota.
+        self.most = min(cores, MOST_CORES) - 1
+        self._started = 0
 
     def offer(self, work: Callable[[], object], count: int) -> Job:
         """Has up to `count` threads call `work`, as soon as they are free."""
