@@ -3,12 +3,14 @@
 import abc
 import contextlib
 import dataclasses
+import errno
 import os
 import pathlib
 import re
 import secrets
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +23,7 @@ PathLike = str | bytes | os.PathLike
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(/+)")  # One letter would be a Windows drive.
 _MAX_STEM_BYTES = 255 - len("..01234567.tmp")
 _ABANDONED_SECONDS = 3600
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +194,7 @@ class LocalLocation(Location):
     def _take_folder(self, unfinished: Location, last: str) -> None:
         for child in unfinished.children():
             with open(child, "r+b") as file:
-                os.fsync(file.fileno())
+                sync_to_disk(file.fileno())
         if self.exists():
             super()._take_folder(unfinished, last)
         else:
@@ -218,7 +221,7 @@ class LocalLocation(Location):
                 _copy_access(old, unfinished)
             file.writelines(chunks)
             file.flush()
-            os.fsync(file.fileno())
+            sync_to_disk(file.fileno())
         unfinished._rename(self)
 
 
@@ -253,11 +256,34 @@ def local_path(text: str) -> pathlib.Path:
         ) from None
 
 
+def sync_to_disk(descriptor: int) -> None:
+    """Returns once what was written to an open file or folder would survive a power cut.
+
+    On macOS `fsync` leaves the data in the drive's cache, and `F_FULLFSYNC` empties that too.
+
+    Args:
+        descriptor: the file descriptor.
+
+    Raises:
+        OSError: if the data could not be written.
+    """
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # A network share, say, has only `fsync`.
+                raise
+    os.fsync(descriptor)
+
+
 def _sync_folder(folder: Location) -> None:
     with contextlib.suppress(OSError):  # Windows cannot.
         handle = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(handle)
+            sync_to_disk(handle)
         finally:
             os.close(handle)
 
