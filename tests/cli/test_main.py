@@ -1,7 +1,9 @@
 """The spellings of a command line. Each command's work is replaced by a note of its flags."""
 
+import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from absl import flags
@@ -9,7 +11,7 @@ from absl import flags
 from replay_tf import ReplayBuffer, __version__
 from replay_tf.cli import bench, inspect, train
 from replay_tf.cli.main import main
-from tests.helpers import INT, STACK, python, run_python
+from tests.helpers import INT, filled, python, run_python, spec_like
 
 
 @pytest.fixture
@@ -106,9 +108,11 @@ def test_an_error_escapes_the_names_in_it(tmp_path, monkeypatch, capsys, line):
 
 
 def test_the_name_of_a_missing_directory_is_escaped(tmp_path, capsys):
-    with ReplayBuffer(STACK, 5, directory=tmp_path / "frames") as buffer:
-        tf.train.Checkpoint(replay=buffer).save(tmp_path / "ckpt")
-    assert main(["inspect", str(tmp_path), f"--directory={tmp_path / ODD_NAME}"]) == 1
+    frames = np.random.default_rng(0).integers(0, 256, (40, 512, 512), np.uint8)
+    with ReplayBuffer(spec_like(frames[0]), 40, directory=tmp_path / ODD_NAME) as buffer:
+        tf.train.Checkpoint(replay=filled(buffer, frames)).save(tmp_path / "ckpt")
+    shutil.rmtree(tmp_path / ODD_NAME)
+    assert main(["inspect", str(tmp_path)]) == 1
     said = capsys.readouterr().err
     assert ESCAPED_NAME in said and said.rstrip("\n").isprintable()
 
