@@ -11,6 +11,7 @@ VERSION = runpy.run_path(str(Path(__file__).parent / "replay_tf" / "version.py")
 # TF-Agents 0.19 installs only on Python 3.10 and 3.11, and only TensorFlow 2.15 suits it as it is.
 WITH_TF_AGENTS = 'python_version < "3.12"'
 WITHOUT_TF_AGENTS = 'python_version >= "3.12"'
+INTEL_MAC = 'sys_platform == "darwin" and platform_machine == "x86_64"'
 
 DATASET_REQUIREMENTS = [
     "h5py>=3.8",
@@ -68,6 +69,10 @@ setup(
         f"tensorflow>=2.16; {WITHOUT_TF_AGENTS}",
         # tf.summary needs it, and the newest TensorFlow no longer brings it.
         f"tensorboard>=2.16.2; {WITHOUT_TF_AGENTS}",
+        # Later ones have no wheels for these machines, and pip would try to compile them.
+        f"ale-py>=0.10,<0.12; {INTEL_MAC}",
+        f"numba>=0.61,<0.63; {INTEL_MAC}",
+        f"cryptography>=38,<49; {INTEL_MAC} and {WITH_TF_AGENTS}",  # TensorBoard 2.15 brings it.
     ],
     extras_require={
         "snappy": ["cramjam>=2.5"],

@@ -37,8 +37,23 @@ def test_the_recipe_that_keeps_tensorflow_has_every_other_requirement(monkeypatc
     blocks = code_blocks(ROOT / "docs" / "install.md", "sh")
     (recipe,) = (shlex.split(block) for block in blocks if "--no-deps ." in block)
     for needed in requirements(monkeypatch)[0]:
-        if needed.name not in ("tensorflow", "tf-agents"):
+        is_for_one_platform = "sys_platform" in str(needed.marker)  # --prefer-binary serves.
+        if needed.name not in ("tensorflow", "tf-agents") and not is_for_one_platform:
             assert (needed.name if needed.marker else str(needed)) in recipe
+
+
+@pytest.mark.parametrize(("machine", "is_allowed"), [("x86_64", False), ("arm64", True)])
+@pytest.mark.parametrize(("name", "version"), [("numba", "0.63.0"), ("ale-py", "0.12.0")])
+def test_an_intel_mac_gets_only_versions_with_wheels(
+    monkeypatch, name, version, machine, is_allowed
+):
+    mac = {"sys_platform": "darwin", "platform_machine": machine}
+    specifiers = [
+        needed.specifier
+        for needed in requirements(monkeypatch)[0]
+        if needed.name == name and (not needed.marker or needed.marker.evaluate(mac))
+    ]
+    assert all(version in specifier for specifier in specifiers) == is_allowed
 
 
 def test_every_requirement_has_a_floor_and_none_overwrites_opencv(monkeypatch):
