@@ -9,6 +9,9 @@ LOWEST_TESTS ?= -m 'not long' tests/core/store/test_store.py tests/tf/test_forma
   tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
   tests/cli/test_import_and_export.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
+OLDER_TF_VENV ?= .venv-older-tf
+OLDER_TF_TESTS ?= tests/cli/test_import_and_export.py::test_there_and_back \
+  tests/formats/test_minari.py::test_it_loads_every_kind_of_space
 
 # uv compiles no bytecode, and without any, each process of a test takes ten seconds more to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +21,8 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
-.PHONY: test test-without-tf-agents test-lowest test-reverb demo lint venv venv-without-tf-agents
+.PHONY: test test-without-tf-agents test-lowest test-older-tf test-reverb demo lint
+.PHONY: venv venv-without-tf-agents
 
 test: venv
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
@@ -30,6 +34,10 @@ test-without-tf-agents: venv-without-tf-agents
 # The lowest versions that setup.py allows. PYTHON should be the oldest too, which has their wheels.
 test-lowest: $(LOWEST_VENV)/.installed
 	$(LOWEST_VENV)/bin/python -m pytest $(PYTEST_ARGS) $(LOWEST_TESTS)
+
+# The `datasets` extra beside TensorFlow 2.16, which has NumPy 1 and protobuf 4. PYTHON must be 3.12.
+test-older-tf: $(OLDER_TF_VENV)/.installed
+	$(OLDER_TF_VENV)/bin/python -m pytest $(OLDER_TF_TESTS)
 
 # Compares replay_tf.reverb with Reverb itself, which needs Linux and Python 3.10 or 3.11.
 test-reverb: venv
@@ -62,6 +70,13 @@ $(LOWEST_VENV)/.installed: setup.py
 	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct setup.py \
 	  --extra snappy --output-file $(LOWEST_VENV)/lowest.txt
 	$(INSTALL) --constraint $(LOWEST_VENV)/lowest.txt --editable '.[test]'
+	touch $@
+
+$(OLDER_TF_VENV)/.installed: BIN = $(OLDER_TF_VENV)/bin
+$(OLDER_TF_VENV)/.installed: setup.py
+	$(PYTHON) -m venv --clear $(OLDER_TF_VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(INSTALL) --editable '.[datasets]' 'tensorflow==2.16.*' minari pytest pytest-timeout
 	touch $@
 
 # TF-Agents' own pins can't be met on Python 3.12 and later, but it runs there with these.

@@ -13,14 +13,16 @@ WITH_TF_AGENTS = 'python_version < "3.12"'
 WITHOUT_TF_AGENTS = 'python_version >= "3.12"'
 INTEL_MAC = 'sys_platform == "darwin" and platform_machine == "x86_64"'
 
+# They suit every TensorFlow from 2.15 on. replay_tf/formats/errors.py and the manual repeat them.
 DATASET_REQUIREMENTS = [
     "h5py>=3.8",
     "importlib-resources",  # tensorflow-datasets imports it without asking for it.
-    "pyarrow>=14.0.1",  # Earlier ones unpickle what a file tells them to.
-    f"pyarrow<26; {WITH_TF_AGENTS}",  # Later ones install beside NumPy 1, but do not import.
+    # Earlier ones unpickle what a file tells them to. Later ones install beside NumPy 1, which
+    # TensorFlow needs up to 2.17, but do not import.
+    "pyarrow>=14.0.1,<26",
     "tensorflow-datasets>=4.9.10",
-    # Later ones need a newer protobuf than TensorFlow 2.15 allows.
-    f"tensorflow-metadata<1.17; {WITH_TF_AGENTS}",
+    # Later ones install beside the protobuf that TensorFlow needs up to 2.19, but do not import.
+    "tensorflow-metadata<1.18",
 ]
 
 TEST_REQUIREMENTS = [
