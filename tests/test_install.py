@@ -11,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import replay_tf
+from replay_tf.formats.errors import needing_extra
 from tests.helpers import ROOT, code_blocks, run_python
 
 
@@ -94,3 +95,22 @@ def test_the_printed_recipe_is_the_manuals_for_the_installed_tensorflow(tmp_path
     assert printed == re.findall("pip install .*", recipe)
     (keras,) = (line for line in printed if "tf-keras" in line)
     assert "--no-deps" in keras and "tf-keras==2.19.*" in keras
+
+
+def test_the_advice_for_datasets_is_the_extra_beside_the_installed_tensorflow(monkeypatch):
+    with pytest.raises(ImportError) as raised, needing_extra():
+        raise ImportError("No module named 'h5py'")
+    advice = shlex.split(str(raised.value).splitlines()[-1])
+    extra = declared_by_setup(monkeypatch)["extras_require"]["datasets"]
+    kept = f"tensorflow=={importlib.metadata.version('tensorflow')}"
+    assert advice == ["pip", "install", kept, *extra]
+    blocks = code_blocks(ROOT / "docs" / "install.md", "sh")
+    (recipe,) = (block for block in blocks if "tensorflow-datasets" in block)
+    assert shlex.split(recipe.replace("\\\n", ""))[3:] == extra
+
+
+def test_nothing_advises_installing_this_package_by_name():
+    """No index has it, so pip would find nothing, or a stranger's package."""
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("replay_tf/**/*.py")]
+    for file in files:
+        assert not re.search(r"pip install\W+replay.tf", file.read_text(encoding="utf-8")), file

@@ -51,10 +51,13 @@ def run(values: flags.FlagValues) -> None:
             meant = nearest(name, suites.SUITES)
             raise flags.Error(f"unknown suite {name!r}; did you mean {meant!r}?")
     if importlib.util.find_spec("psutil") is None:
-        raise ImportError("the benchmarks need psutil; the `bench` extra has it and the peers")
+        raise ImportError(
+            "the benchmarks need psutil: pip install psutil. "
+            'For the peers too, run pip install ".[bench]" in a checkout'
+        )
     needs_av = any(not clip.endswith(clips.SUFFIX) for clip in values.clip)
     if needs_av and importlib.util.find_spec("av") is None:
-        raise ImportError("reading a video needs av, which the `bench` extra has")
+        raise ImportError("reading a video needs av: pip install av")
     games = tuple(map(rom_name, values.games or GAMES))
     scale = limits.real_number("--scale", values.scale, 0, 100)
     options = Options(str(local_path(values.recordings)), games, scale, values.reverb, values.quick)

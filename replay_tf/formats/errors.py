@@ -1,6 +1,7 @@
 """Turns what the formats' libraries raise into errors that say what to do."""
 
 import contextlib
+import importlib.metadata
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -8,6 +9,13 @@ import tensorflow as tf
 from replay_tf.core.errors import DatasetError
 
 DAMAGED = "it is damaged"
+_DATASETS_EXTRA = (
+    "h5py>=3.8",
+    "importlib-resources",
+    "pyarrow>=14.0.1,<26",
+    "tensorflow-datasets>=4.9.10",
+    "tensorflow-metadata<1.18",
+)
 
 
 class SpecChanged(Exception):
@@ -20,8 +28,18 @@ def needing_extra() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        message = f"This format needs another package ({error}): pip install 'replay_tf[datasets]'"
+        message = f"This format needs another package ({error}). Run\n    {_install_command()}"
         raise ImportError(message, name=error.name) from error
+
+
+def _install_command() -> str:
+    """Returns a command that installs the `datasets` extra and keeps the user's TensorFlow.
+
+    It names that TensorFlow, or pip would upgrade protobuf past what it can import.
+    """
+    names = importlib.metadata.packages_distributions().get("tensorflow", [])
+    kept = sorted({f"{name}=={importlib.metadata.version(name)}" for name in names})
+    return "pip install " + " ".join(f'"{one}"' for one in (*kept, *_DATASETS_EXTRA))
 
 
 @contextlib.contextmanager

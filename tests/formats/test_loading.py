@@ -108,5 +108,5 @@ def test_without_the_extra_it_says_what_to_install(dataset, tmp_path, monkeypatc
     (tmp_path / "main_data.hdf5").touch()
     for call in (load_dataset, lambda path: export_dataset(buffer, path / "out")):
         for path in (dataset, tmp_path):
-            with pytest.raises(ImportError, match=r"pip install 'replay_tf\[datasets\]'"):
+            with pytest.raises(ImportError, match='pip install .*"tensorflow-datasets'):
                 call(path)
