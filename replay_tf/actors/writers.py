@@ -1,13 +1,14 @@
 """The actor's end of a stream. It never imports TensorFlow."""
 
 import contextlib
+import multiprocessing.util
 import time
 from typing import Any, Protocol
 
 import numpy as np
 
 from replay_tf.actors.chunks import ChunkEncoder
-from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, logger
 from replay_tf.core.interfaces import StepSink
 from replay_tf.core.kernels.rows import TOP_PRIORITY
 from replay_tf.core.options import Options, require_prioritized
@@ -41,7 +42,8 @@ class StreamRestarted(ReplayError):
 class Writer:
     """Hashes and compresses one stream's steps, and sends them in chunks. Use it from one thread.
 
-    It connects at its first use, and then takes the stream over from any earlier writer.
+    It connects at its first use, and then takes the stream over from any earlier writer. If it is
+    never closed, it sends its waiting steps when it is deleted or its process exits.
     """
 
     def __init__(self, options: Options, route: Route, stream: int) -> None:
@@ -89,6 +91,7 @@ class _Sender(StepSink):
         self.layout = options.layout
         self.bytes_sent = 0
         self._open: tuple[Link, ChunkEncoder] | None = None
+        self._finalizer: multiprocessing.util.Finalize | None = None
         self._failure: str | None = None
         self._loss: str | None = None  # Why steps were lost, until a flush has said so.
         self._oldest = 0.0
@@ -108,6 +111,10 @@ class _Sender(StepSink):
         if self._open is None:
             encoder = ChunkEncoder(self._options)
             self._open = self._route.connect(), encoder
+            # Unlike `weakref.finalize`, it runs in a forked `Process`, and only where it was made.
+            self._finalizer = multiprocessing.util.Finalize(
+                self, _send_rest, self._open, exitpriority=0
+            )
         return self._open
 
     def add(self, leaves: list, stream: int | None = None, priorities: Any = None) -> None:
@@ -156,5 +163,21 @@ class _Sender(StepSink):
 
     def _drop(self) -> None:
         opened, self._open = self._open, None
+        if self._finalizer:
+            self._finalizer.cancel()
         if opened:
             opened[0].close()
+
+
+def _send_rest(link: Link, encoder: ChunkEncoder) -> None:
+    """Sends the steps of a writer that was never closed.
+
+    It does not wait until they are stored: the garbage collector may call it on the hub's thread.
+    """
+    if steps := len(encoder):
+        try:
+            link.send(encoder.take())
+        except (ReplayError, OSError) as error:
+            logger.warning(
+                "A writer was never closed, and lost its last %d steps: %s", steps, error
+            )

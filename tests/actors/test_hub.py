@@ -248,3 +248,36 @@ def test_a_writer_for_a_spec_of_tensors_unpickles_without_tensorflow():
     with ActorHub(buffer) as hub:
         assert run_python(code, pickle.dumps(hub.writer()).hex()) == "False\n"
     assert everything(buffer)["x"].tolist() == [[1, 2]]
+
+
+def act_without_closing(writer):
+    for number in range(5):
+        writer.add_batch(number)
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_an_actor_that_ends_without_closing_its_writer_loses_no_steps(method):
+    buffer = replay_tf.ReplayBuffer(INT, 9)
+    with ActorHub(buffer) as hub:
+        context = multiprocessing.get_context(method)
+        actor = context.Process(target=act_without_closing, args=(hub.writer(),))
+        actor.start()
+        actor.join()
+    assert actor.exitcode == 0
+    assert everything(buffer).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_writer_that_is_deleted_loses_no_steps():
+    buffer = replay_tf.ReplayBuffer(INT, 9)
+    with ActorHub(buffer) as hub:
+        act_without_closing(hub.writer())
+    assert everything(buffer).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_writer_that_outlives_its_hub_says_what_it_lost(caplog, monkeypatch):
+    monkeypatch.setattr(writers, "_LONGEST_HOLD_SECONDS", 1000)
+    with ActorHub(replay_tf.ReplayBuffer(INT, 9)) as hub:
+        writer = hub.writer()
+        act_without_closing(writer)
+    del writer
+    assert "lost its last 5 steps" in caplog.text
