@@ -101,11 +101,6 @@ class _Recorded(_RldsReader):
         others = {name: part for name, part in episode["steps"].items() if name not in FLAGS}
         observation, action = (others.pop(name, ()) for name in ("observation", "action"))
         numbers = [_as_numbers(name, others) for name in _ASSUMED]
-        self.skipped = {
-            name: f"it is not numbers of one shape, so every step has {value}"
-            for name, value in _ASSUMED.items()
-            if name in others
-        }
         for name in sorted(episode.keys() - {"steps"}):
             unused = name
             while unused in others:
@@ -117,7 +112,8 @@ class _Recorded(_RldsReader):
         self._numbers = {
             path: _spec_of(leaf)
             for path, leaf in leaves.items()
-            if is_under(path, "reward") or is_under(path, "discount")
+            if not isinstance(leaf, str)
+            and (is_under(path, "reward") or is_under(path, "discount"))
         }
         leaves["is_terminal"] = episode["steps"].get("is_terminal")
         features = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Feature)}
@@ -182,11 +178,17 @@ class _Exported(_RldsReader):
 
 
 def _as_numbers(name: str, fields: dict[str, Any]) -> Any:
-    """Takes out the reward or the discount, unless there is none that agents could use."""
+    """Takes the reward or the discount out of `fields`.
+
+    One that is not numbers stays there, and the reason takes its place: a made-up number would be
+    trained on. Only where the dataset has none at all is one assumed.
+    """
     leaves = by_path(fields.get(name, ())).values()
-    if leaves and all(isinstance(one, Feature) and not one.spec.is_string for one in leaves):
+    if not leaves:
+        return NUMBER
+    if all(isinstance(one, Feature) and not one.spec.is_string for one in leaves):
         return fields.pop(name)
-    return NUMBER
+    return "it is not numbers of one shape"
 
 
 def _spec_of(leaf: Any) -> ArraySpec | str:

@@ -102,10 +102,13 @@ def test_fields_that_are_left_out_are_not_decoded(folder, expected, monkeypatch,
 
 
 @pytest.mark.parametrize("fields", [None, ["action"]])
-def test_a_number_that_cannot_be_held_is_never_replaced_in_silence(robot, caplog, fields):
+def test_a_number_that_cannot_be_held_is_never_made_up(robot, caplog, fields):
     edit(robot / "features.json", "tensorflow_datasets.core.features.scalar.Scalar", "my.Number")
-    assert set(everything(load_dataset(robot, fields=fields)).discount) == {0, 1}
-    assert "'discount' (it is not numbers of one shape, so every" in warnings_in(caplog)[0]
+    buffer = load_dataset(robot, fields=fields)
+    assert everything(buffer).discount == ()
+    assert "'discount' (it is not numbers of one shape)" in warnings_in(caplog)[0]
+    with pytest.raises(InvalidArgumentError, match="needs the field 'discount'"):
+        buffer.sample(1, NStep(1, 0.9))
 
 
 def test_the_only_split_and_the_missing_fields_need_no_naming(folder):
