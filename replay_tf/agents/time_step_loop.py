@@ -7,6 +7,7 @@ import tensorflow as tf
 from tf_agents.environments.batched_py_environment import BatchedPyEnvironment
 from tf_agents.trajectories import trajectory
 
+from replay_tf.collect.claims import Claim
 from replay_tf.collect.loops import EnvironmentLoop, emulator_of, restarts
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.interfaces import sink_of
@@ -23,6 +24,7 @@ class TimeStepLoop(EnvironmentLoop):
             )
         self._core = sink_of(target)
         self._stream = self._core.one_stream(stream)
+        self._claim = Claim(self._core)
         self._environment, self._policy = environment, policy
         is_batch = isinstance(environment, BatchedPyEnvironment)  # It forwards no attributes.
         self._game = environment.envs[0] if is_batch else environment
@@ -31,6 +33,7 @@ class TimeStepLoop(EnvironmentLoop):
 
     def _act(self) -> tuple[float, bool]:
         if self._time_step is None:
+            self._claim.take([self._stream])
             self._time_step = self._environment.reset()
             self._state = self._initial_state()
         self._reward = 0.0
@@ -39,6 +42,9 @@ class TimeStepLoop(EnvironmentLoop):
         self._advance()
         is_game_over = self._is_last() and self._is_game_over()
         return self._reward, is_game_over
+
+    def _abandon_episode(self) -> None:
+        self._time_step = None
 
     def _initial_state(self) -> Any:
         state = self._policy.get_initial_state(self._environment.batch_size)
@@ -73,6 +79,7 @@ class TimeStepLoop(EnvironmentLoop):
         decision = self._policy.action(self._time_step, self._state)
         following = self._environment.step(decision.action)
         step = trajectory.from_transition(self._time_step, decision, following)
+        self._claim.check([self._stream])
         self._core.add(self._core.layout.nest.flatten(step), self._stream)
         self._time_step, self._state = following, decision.state
         self._reward += float(np.sum(following.reward))

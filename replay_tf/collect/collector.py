@@ -22,9 +22,18 @@ _STOP_SECONDS = 30.0
 class Collector:
     """Plays an environment into `buffer`, paced by its rate limiter.
 
-    It takes a Gymnasium environment, or a vector of them, and a function from observations to
-    actions, with the keyword arguments of `GymnasiumWriter`; or a TF-Agents `PyEnvironment` and
-    `PyPolicy`. If the thread fails, the buffer's samples and `stop` raise its exception.
+    If the thread fails, the buffer's samples and `stop` raise its exception.
+
+    Args:
+        buffer: A buffer in this process.
+        environment: A Gymnasium environment, a vector of them, or a TF-Agents `PyEnvironment`.
+        policy: A function from observations to actions, or for a `PyEnvironment` a `PyPolicy`.
+        stream: The stream to write, or a vector's first.
+        autoreset: The mode of a vector that declares none, as for `VectorWriter`.
+        **preprocessing: The preprocessors of `GymnasiumWriter`.
+
+    Raises:
+        InvalidArgumentError: The environment, the policy and the buffer do not suit each other.
     """
 
     def __init__(
@@ -34,9 +43,14 @@ class Collector:
         policy: Any,
         *,
         stream: int | None = None,
+        autoreset: str | None = None,
         **preprocessing: Any,
     ) -> None:
         self._core = buffer_of(buffer, "Collector")
+        if autoreset is not None and not is_vector(environment):
+            raise errors.InvalidArgumentError(
+                f"autoreset= is for a vector environment; got {environment!r}"
+            )
         self._loop: Loop
         if (
             hasattr(environment, "time_step_spec")
@@ -45,8 +59,15 @@ class Collector:
         ):
             loops = providers.load("time step loops")
             self._loop = loops.TimeStepLoop(buffer, stream, environment, policy)
+        elif callable(policy) and self._core.layout.under("policy_info"):
+            raise errors.InvalidArgumentError(
+                "a policy that is a function gives no values for data_spec's field 'policy_info'; "
+                "take it out of the spec, or pass it to a writer's step in a loop of your own"
+            )
         elif callable(policy) and is_vector(environment):
-            writers = VectorWriter(buffer, environment, stream, **preprocessing)
+            writers = VectorWriter(
+                buffer, environment, stream, autoreset=autoreset, **preprocessing
+            )
             self._loop = VectorLoop(writers, environment, policy)
         elif callable(policy) and hasattr(environment, "observation_space"):
             writer = GymnasiumWriter(buffer, stream, **preprocessing)

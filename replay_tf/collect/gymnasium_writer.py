@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.collect.claims import Claim
+from replay_tf.collect.slices import SliceDetector
 from replay_tf.collect.step_format import Preprocessor, StepFormat, check_preprocessors
 from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
@@ -13,6 +15,8 @@ from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.arrays import ArraySpec, blank, spec_of
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
+
+_USE_VECTOR_WRITER = "GymnasiumWriter takes a single environment, and VectorWriter a vector of them"
 
 
 def gymnasium_spec(
@@ -35,6 +39,15 @@ class GymnasiumWriter:
 
     `reset` and `step` return the observation to act on: preprocessed, and stacked if the buffer has
     `history`. An environment that resets itself, as a vector's do, needs `VectorWriter`.
+
+    Args:
+        buffer: A buffer, or an actor's writer.
+        stream: The stream to write, which no other writer may use meanwhile. By default, the first.
+        preprocess_observation: A function that is applied to each observation before it is stored.
+        preprocess_reward: The same for each reward.
+
+    Raises:
+        InvalidArgumentError: The buffer's spec does not have the fields of a `Trajectory`.
     """
 
     def __init__(
@@ -56,16 +69,35 @@ class GymnasiumWriter:
         self._preprocess_observation = preprocess_observation or _unchanged
         self._preprocess_reward = preprocess_reward or _unchanged
         check_preprocessors(self._preprocess_observation, self._preprocess_reward)
+        self._claim = Claim(self._core)
         # A step is stored once its outcome is known, so the latest observation waits here.
         self._waiting: list[np.ndarray] | None = None
         self._step_type = FIRST
         self._stacks: list[np.ndarray] = []
+        # It watches until one reset has brought a new observation, as a sound loop's does.
+        self._detector: SliceDetector | None = None
+        self._is_loop_sound = False
 
     def reset(self, observation: Any) -> Any:
-        """Starts an episode. One that is under way ends here, as truncated."""
+        """Starts an episode. One that is under way ends here, as truncated.
+
+        Args:
+            observation: What the environment's `reset` returned.
+
+        Returns:
+            The observation to act on.
+
+        Raises:
+            InvalidStepError: The observation does not fit the spec, or is a vector environment's.
+        """
         leaves = self._prepared(observation)
-        if self._waiting is not None and self._step_type == MID:
+        if self._detector and self._step_type == LAST:
+            self._check_was_reset(self._detector, leaves)
+        is_unfinished = self._waiting is not None and self._step_type != FIRST
+        if is_unfinished and self._claim.holds(self._stream):
             self._add_boundary()
+        self._claim.take([self._stream])
+        self._detector = None if self._is_loop_sound else SliceDetector(observation, leaves)
         self._waiting, self._step_type = leaves, FIRST
         return self._for_acting(leaves)
 
@@ -79,14 +111,33 @@ class GymnasiumWriter:
         *,
         policy_info: Any = None,
     ) -> Any:
-        """Records that `action` earned `reward` and led to `observation`."""
-        if self._waiting is None:
-            raise InvalidStepError("no episode is under way: call reset(observation) first")
-        if np.size(terminated) != 1 or np.size(truncated) != 1:
+        """Records that `action` earned `reward` and led to `observation`.
+
+        Args:
+            action: What the environment's `step` was given.
+            reward: The reward that it returned.
+            observation: The observation that it returned.
+            terminated: Whether the episode reached a terminal state, which makes the discount 0.
+            truncated: Whether the episode ended for another reason.
+            policy_info: The step's `policy_info`. It is required if the spec has one.
+
+        Returns:
+            The observation to act on.
+
+        Raises:
+            InvalidStepError: A value does not fit the spec or is a vector environment's, no episode
+                is under way, or another writer has taken the stream. Nothing is stored.
+        """
+        if np.ndim(terminated) or np.ndim(truncated):
             raise InvalidStepError(
-                "terminated and truncated must each be one bool, for one stream; "
-                "VectorWriter takes a vector environment"
+                f"terminated and truncated must each be one bool. {_USE_VECTOR_WRITER}"
             )
+        if self._waiting is None or self._step_type == LAST:
+            raise InvalidStepError(
+                "no episode is under way: reset the environment, and call reset(observation). "
+                + _USE_VECTOR_WRITER
+            )
+        self._claim.check([self._stream])
         form, leaves = self._format, self._prepared(observation)
         following = LAST if terminated or truncated else MID
         self._add(
@@ -98,13 +149,33 @@ class GymnasiumWriter:
         )
         self._waiting, self._step_type = leaves, following
         acting = self._for_acting(leaves)
-        if following == LAST:
+        if self._detector:
+            self._detector.see(observation, leaves, terminated, truncated)
+        # A vector may already have reset, so its final observation waits for `reset` to confirm it.
+        if following == LAST and not (self._detector and self._detector.sees_slices):
             self._add_boundary()
         return acting
 
+    def _check_was_reset(self, detector: SliceDetector, leaves: list[np.ndarray]) -> None:
+        """Refuses a reset that only passes on the observation of a vector's ending step."""
+        if not detector.is_repeat(leaves):
+            self._is_loop_sound = True
+        elif detector.suspects_a_vector:
+            self._waiting = None
+            raise InvalidStepError(
+                "reset got the observation that ended the last episode, from what looks like a "
+                "slice of a vector environment, whose own reset would be stored as a transition. "
+                f"{_USE_VECTOR_WRITER}. If a single one really starts where it ended, pass copies "
+                "of its observations, and Python bools"
+            )
+
     def _prepared(self, observation: Any) -> list[np.ndarray]:
         """Checked copies, since an environment may reuse its arrays."""
-        leaves = self._format.checked("observation", self._preprocess_observation(observation))
+        observation = self._preprocess_observation(observation)
+        try:
+            leaves = self._format.checked("observation", observation)
+        except InvalidStepError as error:
+            raise InvalidStepError(f"{error}. {_USE_VECTOR_WRITER}") from None
         return [leaf[0, ...].copy() for leaf in leaves]
 
     def _for_acting(self, leaves: list[np.ndarray]) -> Any:

@@ -1,5 +1,6 @@
 """Plays an environment one step at a time, stores the steps and keeps the score of whole games."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -25,7 +26,13 @@ class EnvironmentLoop(Loop):
 
     def step(self) -> float | None:
         """Takes one action. Returns the game's score if that ended it."""
-        reward, is_game_over = self._act()
+        try:
+            reward, is_game_over = self._act()
+        except BaseException:
+            # The environment may have taken a step that was not stored.
+            self._score = 0.0
+            self._abandon_episode()
+            raise
         self._score += reward
         if not is_game_over:
             return None
@@ -33,6 +40,10 @@ class EnvironmentLoop(Loop):
         return score
 
     def _act(self) -> tuple[float, bool]:
+        raise NotImplementedError
+
+    def _abandon_episode(self) -> None:
+        """Has the next action begin with a reset."""
         raise NotImplementedError
 
 
@@ -50,15 +61,19 @@ class GymnasiumLoop(EnvironmentLoop):
             self._reset()
         action = self._policy(self._observation)
         observation, reward, terminated, truncated, info = self._environment.step(action)
-        acting = self._writer.step(action, reward, observation, terminated, truncated)
+        acting = self._writer.step(action, reward, observation, bool(terminated), bool(truncated))
         self._observation = None if terminated or truncated else acting
         is_game_over = bool(truncated or terminated and self._is_game_over(info))
         self._lives = None if terminated or truncated else info.get("lives")
         return float(np.sum(reward)), is_game_over
 
+    def _abandon_episode(self) -> None:
+        self._observation = self._lives = None
+
     def _reset(self) -> dict[str, Any]:
         observation, info = self._environment.reset()
-        self._observation = self._writer.reset(observation)
+        # With a copy, and bools in `step`, the writer never takes this for a slice of a vector.
+        self._observation = self._writer.reset(copy.deepcopy(observation))
         return info
 
     def _is_game_over(self, info: dict[str, Any]) -> bool:

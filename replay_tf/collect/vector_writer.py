@@ -1,28 +1,54 @@
 """Turns a Gymnasium vector environment's resets and steps into stored steps."""
 
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import iterate
 
-from replay_tf.collect.step_format import Preprocessor, StepFormat, check_preprocessors
+from replay_tf.collect.autoreset import (
+    DISABLED,
+    SAME_STEP,
+    atari_game_starts,
+    autoreset_mode,
+    by_key,
+    certain_mode,
+    final_key,
+)
+from replay_tf.collect.claims import Claim
+from replay_tf.collect.step_format import Preprocessor, StepFormat, are_same, check_preprocessors
 from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.arrays import blank
 
-# The values of Gymnasium's `AutoresetMode`. Version 1.0 lacks it, and has only the first.
-NEXT_STEP, SAME_STEP, DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
+_UNKNOWN = -1  # In the place of the frame at which a game began.
 
 
 class VectorWriter:
     """Writes each of a vector's environments to a stream, in any of the autoreset modes.
 
-    With `stream`, they take the streams from that one on. The preprocessors get one environment's
-    observation or reward at a time. `reset` and `step` return the observations to act on.
+    `reset` and `step` return the observations to act on.
+
+    Args:
+        buffer: A buffer in this process.
+        envs: The vector environment.
+        stream: The first environment's stream, if the buffer has more streams than environments.
+        autoreset: When `envs` resets an environment whose episode has ended: "next_step",
+            "same_step" or "disabled". It is required if `envs` declares no mode.
+        preprocess_observation: A function that is applied to one environment's observation at a
+            time, before it is stored.
+        preprocess_reward: The same for rewards.
+
+    Attributes:
+        autoreset: The mode, as it was given or declared.
+        has_acted: For each environment, whether its latest step was an action, and not a reset.
+
+    Raises:
+        InvalidArgumentError: The mode is unknown or contradicts that of `envs`, or the buffer's
+            streams or spec do not suit.
     """
 
     def __init__(
@@ -31,13 +57,16 @@ class VectorWriter:
         envs: Any,
         stream: int | None = None,
         *,
+        autoreset: str | None = None,
         preprocess_observation: Preprocessor | None = None,
         preprocess_reward: Preprocessor | None = None,
     ) -> None:
         self._core = buffer_of(buffer, "VectorWriter")
         if not is_vector(envs):
             raise InvalidArgumentError(f"VectorWriter takes a Gymnasium VectorEnv; got {envs!r}")
-        self._mode, self._space, count = autoreset_mode(envs), envs.observation_space, envs.num_envs
+        self.autoreset = autoreset_mode(envs, autoreset)
+        self._is_mode_certain = certain_mode(envs) is not None
+        self._space, count = envs.single_observation_space, envs.num_envs
         self._first, streams = self._core.one_stream(stream), self._core.options.num_streams
         if self._first + count > streams or stream is None and count < streams:
             raise InvalidArgumentError(
@@ -55,12 +84,25 @@ class VectorWriter:
         self._has_begun, self._uneventful = False, self._outcome(MID, 1)
         depth = self._format.history
         self._stacks = [blank((*one.shape, depth or 0), one.dtype) for one in self._waiting]
+        self._claim, self._streams = Claim(self._core), range(self._first, self._first + count)
+        self.has_acted = np.zeros(count, bool)
+        # With `life_loss_info`, ale-py's vector reports a lost life as an end, and plays on.
+        self._is_atari = hasattr(getattr(envs, "unwrapped", envs), "ale")
+        self._game_starts = np.full(count, _UNKNOWN)
 
     def reset(self, observations: Any, *, mask: Any = None) -> Any:
         """Starts episodes, and ends those under way as truncated.
 
-        `mask` is the `reset_mask` of a partial reset. Without it, all were reset; but where
-        autoreset is disabled, only the ended ones if the others' observations are unchanged.
+        Args:
+            observations: What `envs.reset` returned.
+            mask: The `reset_mask` of a partial reset. Without it, all were reset; but where
+                autoreset is disabled, only the ended ones if the others' observations are the same.
+
+        Returns:
+            The observations to act on.
+
+        Raises:
+            InvalidStepError: A value does not fit the spec, or the first reset is partial.
         """
         observed, is_live = self._observed(observations), self._types != LAST
         if mask is not None:
@@ -68,14 +110,19 @@ class VectorWriter:
             if not (self._has_begun or mask.all()):
                 raise InvalidStepError("the first reset must be of every environment")
         elif (
-            self._mode == DISABLED
+            self.autoreset == DISABLED
             and not is_live.all()
-            and all(_same(old[is_live], new[is_live]) for old, new in zip(self._waiting, observed))
+            and are_same(
+                (old[is_live] for old in self._waiting), (new[is_live] for new in observed)
+            )
         ):
             mask = ~is_live
         else:
             mask = np.ones_like(is_live)
-        self._add_boundaries(self._waiting, mask & (self._types == MID))
+        is_own = np.array([self._claim.holds(stream) for stream in self._streams])
+        self._add_boundaries(self._waiting, mask & is_own & (self._types == MID))
+        self._claim.take(itertools.compress(self._streams, mask))
+        self._game_starts[mask] = _UNKNOWN
         self._types[mask], self._has_begun = FIRST, True
         for waiting, stack, new in zip(self._waiting, self._stacks, observed):
             waiting[mask] = new[mask]
@@ -95,16 +142,36 @@ class VectorWriter:
         *,
         policy_info: Any = None,
     ) -> Any:
-        """Records what `envs.step(actions)` returned. A refused call changes nothing."""
-        form, is_live = self._format, self._types != LAST
+        """Records what `envs.step(actions)` returned.
+
+        Args:
+            actions: What `envs.step` was given.
+            rewards: The rewards that it returned.
+            observations: The observations that it returned.
+            terminated: For each environment, whether it reached a terminal state.
+            truncated: For each environment, whether its episode ended for another reason.
+            infos: The infos that it returned. They are required in the same-step mode, and from an
+                `AtariVectorEnv`.
+            policy_info: The steps' `policy_info`. It is required if the spec has one.
+
+        Returns:
+            The observations to act on.
+
+        Raises:
+            InvalidStepError: A value is missing or does not fit the spec, a reset is due, or
+                another writer has taken a stream. A refused call changes nothing.
+        """
+        self._check_may_step()
+        form, types, game_starts = self._format, self._types, self._game_starts
+        plays_on = None
+        if self._is_atari:
+            game_starts = atari_game_starts(by_key(infos))
+            self._check_count("infos['frame_number']", game_starts)
+            plays_on = game_starts == self._game_starts
+            # No reset has followed the end, so the final observation began the next episode.
+            types = np.where(plays_on & (types == LAST), FIRST, types)
+        is_live = types != LAST
         live = is_live.nonzero()[0]
-        if not self._has_begun:
-            raise InvalidStepError("no episode is under way: call reset(observations) first")
-        if self._mode == DISABLED and len(live) < len(is_live):
-            raise InvalidStepError(
-                f"environment {is_live.argmin()} has ended, and autoreset is disabled: reset it, "
-                "and call reset(observations)"
-            )
         terminated = self._flags("terminated", terminated)
         has_ended = (terminated | self._flags("truncated", truncated)) & is_live
         finals = observed = self._observed(observations)
@@ -112,11 +179,12 @@ class VectorWriter:
         if any_ended := np.count_nonzero(has_ended):
             following[has_ended] = LAST
             outcome = self._outcome(following, ~terminated)
-            if self._mode == SAME_STEP:
-                finals = self._finals(infos, has_ended)
+            was_reset = has_ended if plays_on is None else has_ended & ~plays_on
+            finals = self._finals(observed, infos, was_reset)
+            if self.autoreset == SAME_STEP:
                 following[has_ended] = FIRST
         leaves = form.leaves(
-            step_type=form.spread("step_type", self._types),
+            step_type=form.spread("step_type", types),
             observation=self._waiting,
             action=form.checked("action", actions),
             reward=self._rewards(rewards, live),
@@ -127,17 +195,28 @@ class VectorWriter:
             self._core.add_chosen(leaves, self._first, live)
         if len(live) < len(is_live):
             following[~is_live] = FIRST
-        self._types = following
-        for waiting, new in zip(self._waiting, observed):
-            waiting[...] = new
         if form.history:
             for stack in self._stacks:
+                stack[types != self._types, ..., :-1] = blank((), stack.dtype)
                 stack[following == FIRST] = blank((), stack.dtype)
             self._stacks = list(map(next_stack, self._stacks, observed))
-            observed = [stack.copy() for stack in self._stacks]
+        self._types, self._game_starts, self.has_acted = following, game_starts, is_live
+        for waiting, new in zip(self._waiting, observed):
+            waiting[...] = new
         if any_ended:
             self._add_boundaries(finals, has_ended)
-        return form.observed.pack(observed)
+        acting = [stack.copy() for stack in self._stacks] if form.history else observed
+        return form.observed.pack(acting)
+
+    def _check_may_step(self) -> None:
+        if not self._has_begun:
+            raise InvalidStepError("no episode is under way: call reset(observations) first")
+        if self.autoreset == DISABLED and (has_ended := self._types == LAST).any():
+            raise InvalidStepError(
+                f"environment {has_ended.argmax()} has ended, and autoreset is disabled: reset it, "
+                "and call reset(observations)"
+            )
+        self._claim.check(self._streams)
 
     def _outcome(self, following: Any, goes_on: Any) -> dict[str, list[np.ndarray]]:
         fields = {"next_step_type": following, "discount": goes_on}
@@ -165,22 +244,48 @@ class VectorWriter:
     def _observed(self, observations: Any) -> list[np.ndarray]:
         if self._preprocess_observation is None:
             return self._format.checked("observation", observations)
-        try:
-            each = list(iterate(self._space, observations))
-        except (TypeError, LookupError, ValueError) as error:
-            raise InvalidStepError(f"observations must be of {self._space}: {error!r}") from None
-        self._check_count("observations", each)
-        return self._gathered("observation", dict(enumerate(each)), self._preprocess_observation)
+        each = dict(enumerate(self._unbatched("observations", observations)))
+        return self._gathered("observation", each, self._preprocess_observation)
 
-    def _finals(self, infos: Any, has_ended: np.ndarray) -> list[np.ndarray]:
-        if "final_obs" not in (infos := by_key(infos)):
+    def _unbatched(self, name: str, batch: object) -> list:
+        try:
+            each = _split(self._space, batch)
+        except (TypeError, LookupError, ValueError) as error:
+            raise InvalidStepError(f"{name} must be a batch of {self._space}: {error!r}") from None
+        self._check_count(name, each)
+        return each
+
+    def _finals(
+        self, observed: list[np.ndarray], infos: object, was_reset: np.ndarray
+    ) -> list[np.ndarray]:
+        """Returns the observations, with the final one wherever a reset has taken its place."""
+        found = by_key(infos, missing=None)
+        key = final_key(found)
+        if self.autoreset != SAME_STEP and key and not self._is_mode_certain:
+            raise InvalidStepError(
+                f"the mode was said to be {self.autoreset!r}, but infos[{key!r}] shows a reset in "
+                'the step that ends an episode: pass autoreset="same_step"'
+            )
+        if self.autoreset != SAME_STEP or not was_reset.any():
+            return observed
+        if key is None:
             raise InvalidStepError(
                 "an episode has ended, and in the same-step mode its final observation is in "
-                "infos['final_obs']: pass the infos of that step"
+                "infos['final_obs'] or infos['final_observation']: pass the infos of that step"
             )
-        self._check_count("infos['final_obs']", finals := infos["final_obs"])
-        ended = {number: finals[number] for number in has_ended.nonzero()[0]}
-        return self._gathered("observation", ended, self._preprocess_observation)
+        name, each = f"infos[{key!r}]", found[key]
+        if isinstance(each, Mapping | tuple):  # They are batched leaf by leaf, as ManiSkill's are.
+            each = self._unbatched(name, each)
+        self._check_count(name, each)
+        is_given = self._flags(f"infos['_{key}']", found.get(f"_{key}", was_reset))
+        ended = {number: each[number] for number in was_reset.nonzero()[0].tolist()}
+        for number, final in ended.items():
+            if final is None or not is_given[number]:
+                raise InvalidStepError(f"{name} lacks environment {number}'s final observation")
+        finals = self._gathered("observation", ended, self._preprocess_observation)
+        for leaf, new in zip(finals, observed):
+            leaf[~was_reset] = new[~was_reset]
+        return finals
 
     def _rewards(self, rewards: Any, live: np.ndarray) -> list[np.ndarray]:
         if self._preprocess_reward is None:
@@ -207,28 +312,17 @@ class VectorWriter:
         return arrays
 
 
-def _same(old: np.ndarray, new: np.ndarray) -> bool:
-    """By their bits, so that a NaN is its own equal."""
-    return np.array_equal(old, new) if old.dtype.hasobject else old.tobytes() == new.tobytes()
-
-
-def by_key(infos: Any) -> Mapping:
-    """A vector's infos as it gives them, also from the list that `DictInfoToList` makes of them."""
-    if not isinstance(infos, list | tuple):
-        return infos if isinstance(infos, Mapping) else {}
-    each = [info if isinstance(info, Mapping) else {} for info in infos]
-    return {key: [info.get(key, 0) for info in each] for key in set().union(*each)}
+def _split(space: object, batch: Any) -> list:
+    """Returns each environment's member of `space`, which may be Gym's as well as Gymnasium's."""
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, Mapping):
+        columns = [_split(part, batch[key]) for key, part in parts.items()]
+        return [dict(zip(parts, row)) for row in zip(*columns, strict=True)]
+    if isinstance(parts, tuple) and type(space).__name__ != "OneOf":
+        columns = [_split(part, own) for part, own in zip(parts, batch, strict=True)]
+        return list(zip(*columns, strict=True))
+    return list(batch)
 
 
 def is_vector(environment: Any) -> bool:
     return hasattr(environment, "num_envs") and hasattr(environment, "single_observation_space")
-
-
-def autoreset_mode(envs: Any) -> str:
-    # The attribute comes first: vectors of one kind of environment share their metadata, and
-    # each overwrites the mode there.
-    declared = getattr(envs, "metadata", {}).get("autoreset_mode", NEXT_STEP)
-    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", declared)
-    if (name := getattr(mode, "value", mode)) not in _MODES:
-        raise InvalidArgumentError(f"the autoreset mode must be one of {_MODES}; got {mode!r}")
-    return name

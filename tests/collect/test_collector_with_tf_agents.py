@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from replay_tf import Collector, InvalidArgumentError, ReplayBuffer
+from replay_tf import Collector, InvalidArgumentError, InvalidStepError, ReplayBuffer
 from tests.collect.test_collector import OneLife, assert_scores
 from tests.helpers import LAST, assert_same, everything, mapped, spec_like, stacked
 
@@ -163,3 +163,15 @@ def test_a_game_is_scored_under_the_wrappers_that_step_on_after_a_lost_life(is_b
     if is_batched:
         environment = BatchedPyEnvironment([environment], multithreading=False)
     assert_scores(collector_for(environment), game.scores, 2)
+
+
+def test_a_collector_does_not_go_on_with_an_episode_in_a_stream_that_another_has_taken():
+    policy = Counting(cart_pole(False))
+    buffer = ReplayBuffer(policy.collect_data_spec, 99)
+    one, other = (Collector(buffer, cart_pole(False), policy) for _ in range(2))
+    one.warm_up(2, progress=False)
+    other.warm_up(3, progress=False)
+    with pytest.raises(InvalidStepError, match="another writer"):
+        one.warm_up(1, progress=False)
+    one.warm_up(2, progress=False)
+    assert everything(buffer).policy_info.tolist() == [0, 1, 0, 1, 2, 0, 1]

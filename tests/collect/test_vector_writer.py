@@ -173,7 +173,7 @@ def test_atari_s_own_vector_keeps_its_final_screens(mode):
 
 
 @pytest.mark.parametrize("is_vector", [False, True])
-def test_policy_info_is_stored_and_zeros_in_its_place_warn_once(is_vector, caplog):
+def test_policy_info_is_stored_and_never_made_up(is_vector):
     environment = diaries(count=1) if is_vector else Diary()
     spec = gymnasium_spec(Diary.observation_space, Diary.action_space)
     pair = ArraySpec((2,), np.float32)
@@ -182,14 +182,19 @@ def test_policy_info_is_stored_and_zeros_in_its_place_warn_once(is_vector, caplo
     shaped = (lambda *values: [[one] for one in values]) if is_vector else lambda *values: values
     writer.reset(seen := environment.reset()[0])
     writer.step(*shaped(1, 1), seen, *shaped(True, False), policy_info={"value": 7})
-    assert not caplog.text
     writer.reset(seen)
     with pytest.raises(InvalidStepError, match="policy_info/value"):
         writer.step(*shaped(1, 1), seen, *shaped(False, False), policy_info={"value": [1, 2]})
-    for _ in range(2):
+    with pytest.raises(InvalidStepError, match="step needs policy_info="):
         writer.step(*shaped(1, 1), seen, *shaped(False, False))
-    assert caplog.text.count("fills the field 'policy_info' with zeros") == 1
-    assert everything(buffer).policy_info["value"].tolist() == [7, 0, 0, 0]
+    for value in (8, 9):
+        writer.step(*shaped(1, 1), seen, *shaped(False, False), policy_info={"value": value})
+    with pytest.raises(InvalidArgumentError, match=r"no values for .*'policy_info'"):
+        Collector(buffer, environment, lambda _: 0)
+    with pytest.raises(InvalidArgumentError, match=r"no values for .*'extra'"):
+        wider = ReplayBuffer({**spec._asdict(), "extra": FLOAT}, 9)
+        VectorWriter(wider, environment) if is_vector else GymnasiumWriter(wider)
+    assert everything(buffer).policy_info["value"].tolist() == [7, 0, 8, 9]
     assert everything(buffer).discount.tolist() == [[0, 0]] + [[1, 1]] * 3
 
 
