@@ -10,14 +10,18 @@ import replay_tf
 BITS, ENVIRONMENTS, GAMMA = 15, 32, 0.9
 
 
-def compute_reward(achieved, goal, _):
-    return (achieved == goal).all(-1) - 1.0
+def compute_terminated(achieved, goal, _):
+    return (achieved == goal).all(-1)
+
+
+def compute_reward(achieved, goal, info):
+    return compute_terminated(achieved, goal, info) - 1.0
 
 
 class BitFlipping(gymnasium.Env):
     bits = gymnasium.spaces.MultiBinary(BITS)
     observation_space = gymnasium.spaces.Dict(achieved_goal=bits, desired_goal=bits)
-    action_space = gymnasium.spaces.Discrete(BITS + 1)  # The last leaves the bits as they are.
+    action_space = gymnasium.spaces.Discrete(BITS)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -29,7 +33,8 @@ class BitFlipping(gymnasium.Env):
         self.state, self.time = self.state ^ (np.arange(BITS) == action), self.time + 1
         observation = {"achieved_goal": self.state, "desired_goal": self.goal}
         reward = compute_reward(self.state, self.goal, {})
-        return observation, reward, False, self.time == BITS, {}
+        terminated = compute_terminated(self.state, self.goal, {})
+        return observation, reward, terminated, self.time == BITS, {}
 
 
 def solved_share(view):
@@ -38,7 +43,7 @@ def solved_share(view):
     spec = replay_tf.gymnasium_spec(envs.single_observation_space, envs.single_action_space)
     buffer = replay_tf.ReplayBuffer(spec, 100_000, num_streams=ENVIRONMENTS, seed=0)
     writer, batches = replay_tf.VectorWriter(buffer, envs), iter(buffer.as_dataset(128, view))
-    hidden, last = keras.layers.Dense(256, activation="relu"), keras.layers.Dense(BITS + 1)
+    hidden, last = keras.layers.Dense(256, activation="relu"), keras.layers.Dense(BITS)
     network = keras.Sequential([keras.Input([2 * BITS]), hidden, last])
     target, optimizer = keras.models.clone_model(network), keras.optimizers.Adam(2e-3)
     optimizer.build(weights := network.trainable_variables)
@@ -66,16 +71,16 @@ def solved_share(view):
         return loss
 
     def play(epsilon):
-        """An episode in each environment. Returns which of them reached the goal."""
+        """Plays for an episode's time limit. Returns which environments reached a goal."""
         seen, is_solved = writer.reset(envs.reset(seed=np.random.randint(1 << 30))[0]), False
         for _ in range(BITS):
-            guesses = np.random.randint(BITS + 1, size=ENVIRONMENTS)
+            guesses = np.random.randint(BITS, size=ENVIRONMENTS)
             actions = np.where(
                 np.random.random(ENVIRONMENTS) < epsilon, guesses, best_actions(seen)
             )
             observations, rewards, terminated, truncated, infos = envs.step(actions)
             seen = writer.step(actions, rewards, observations, terminated, truncated, infos)
-            is_solved |= rewards == 0
+            is_solved |= terminated
         return is_solved
 
     for _ in range(100):
@@ -86,6 +91,6 @@ def solved_share(view):
     return np.mean([play(epsilon=0) for _ in range(16)])
 
 
-with_it = solved_share(replay_tf.Hindsight(compute_reward))
+with_it = solved_share(replay_tf.Hindsight(compute_reward, terminated_fn=compute_terminated))
 without_it = solved_share(replay_tf.NStep(1, 1.0))
 print(f"solved {with_it:.1%} with hindsight, and {without_it:.1%} without")

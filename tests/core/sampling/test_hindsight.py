@@ -1,21 +1,27 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 
 from replay_tf import (
     ArraySpec,
+    GymnasiumWriter,
     Hindsight,
     InvalidArgumentError,
+    Mixture,
     MonteCarlo,
     NotEnoughDataError,
     NStep,
     Prioritized,
     ReplayBuffer,
     Uniform,
+    gymnasium_spec,
 )
 from tests.core.test_properties import random_step, update
 from tests.helpers import (
     INT,
+    LAST,
+    MID,
     assert_same,
     check,
     episode,
@@ -176,6 +182,82 @@ def test_vector_rewards_are_relabelled():
     assert (reward["a"].tolist(), reward["b"].tolist()) == ([[1, 2], [2, 2]], [1, 0])
 
 
+def wandered(history=None, **fields):
+    """Random walks on a line, which end at the goal or at a time limit."""
+    place, random = spaces.Discrete(99), np.random.default_rng(0)
+    spec = gymnasium_spec(spaces.Dict(achieved_goal=place, desired_goal=place), place)
+    spec = spec._replace(policy_info={"time": INT}, **fields)
+    writer = GymnasiumWriter(buffer := ReplayBuffer(spec, 999, history=history, seed=0))
+    for _ in range(30):
+        at, goal = 50, 52
+        writer.reset({"achieved_goal": at, "desired_goal": goal})
+        for time in range(6):
+            at += int(random.choice([-1, 1]))
+            seen = {"achieved_goal": at, "desired_goal": goal}
+            writer.step(0, -9, seen, at == goal, time == 5, policy_info={"time": time})
+            if at == goal:
+                break
+    return buffer
+
+
+@pytest.mark.parametrize("discount", [ArraySpec((), np.float32), ArraySpec((3,), np.float32)])
+@pytest.mark.parametrize("history", [None, 2])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_relabelled_item_terminates_where_its_new_goal_is_reached(is_mixed, history, discount):
+    buffer = wandered(history, discount=discount)
+    source = Mixture([buffer, buffer], [0.5, 0.5]) if is_mixed else buffer
+    reward_fn = lambda achieved, *_: np.zeros((len(achieved), *discount.shape))  # noqa: E731
+    view = Hindsight(reward_fn, terminated_fn=is_reached, strategy="episode")
+    items, info = source.sample(2000, view)
+    stored = buffer.get(info.keys // (1 + is_mixed), NStep(1, 1))[0].next_time_step
+    after = items.next_time_step
+    seen = mapped(lambda leaf: leaf[:, -1] if history else leaf, after.observation)
+    reached = seen["achieved_goal"] == seen["desired_goal"]
+    assert (after.discount.T == ~reached).all()
+    assert_same(after.step_type, np.where(reached, LAST, stored.step_type).astype(np.int32))
+    assert (reached & (stored.step_type == MID)).any()
+    assert (~reached & (stored.discount.T == 0)).any()
+    assert (after.reward == -9).mean() == 0.2
+
+
+def test_discounts_stay_without_terminated_fn_and_those_that_are_not_zero_with_it():
+    buffer = walked(4)
+    buffer.update([0, 1, 2, 3], {"discount": [0.5, 0.5, 0.5, 0]})
+    for terminated_fn, discounts in [
+        (None, [0.5, 0.5, 0.5, 0]),
+        (lambda achieved, *_: achieved == 2, [0.5, 0, 0.5, 1]),
+    ]:
+        view = Hindsight(is_reached, terminated_fn=terminated_fn, share=1)
+        assert buffer.get([0, 1, 2, 3], view)[0].next_time_step.discount.tolist() == discounts
+
+
+def test_both_functions_get_their_own_copy_of_the_policy_info():
+    def is_late(achieved, goal, info):
+        info["time"] -= 3
+        return info["time"] >= 0
+
+    items, _ = wandered().sample(99, Hindsight(is_late, terminated_fn=is_late, share=1))
+    late = items.action_step.info["time"] >= 3
+    assert late.any() and (items.next_time_step.reward == late).all()
+    assert (items.next_time_step.discount == ~late).all()
+
+
+def test_a_terminal_step_whose_next_observation_is_unknown_is_not_relabelled():
+    buffer = ReplayBuffer(trajectory_spec(goal_spec()), 9)
+    for t, one in enumerate(episode([5, 5])[:2]):
+        seen = {"observation": t, "achieved_goal": t, "desired_goal": -1}
+        buffer.add_batch(one._replace(observation=seen, discount=1 - t))
+    buffer.cut()
+    never = lambda achieved, *_: achieved < 0  # noqa: E731
+    after = buffer.get([0, 1], Hindsight(is_reached, terminated_fn=never, share=1))[0][2]
+    assert after.observation["desired_goal"].tolist() == [1, -1]
+    assert (after.reward.tolist(), after.discount.tolist()) == ([1, 5], [1, 0])
+
+
+def ended_by(terminated_fn):
+    return walked(3).sample(4, Hindsight(is_reached, terminated_fn=terminated_fn))
+
+
 def sampled_from(observation, **options):
     return ReplayBuffer(trajectory_spec(observation), 9, **options).sample(1, Hindsight(distance))
 
@@ -184,6 +266,9 @@ def sampled_from(observation, **options):
     "call, cause",
     [
         (lambda: Hindsight(3), "reward_fn must be a function"),
+        (lambda: Hindsight(distance, terminated_fn=True), "terminated_fn must be a function"),
+        (lambda: ended_by(lambda *_: False), r"terminated_fn.*\(4,\).*got \(\)"),
+        (lambda: ended_by(lambda *_: [0.5] * 4), "terminated_fn.*0.5"),
         (lambda: Hindsight(distance, strategy="random"), "strategy must be one of"),
         (lambda: Hindsight(distance, share=4), "share must be .* from 0 to 1"),
         (lambda: sampled_from(INT), "to hold.*achieved_goal"),

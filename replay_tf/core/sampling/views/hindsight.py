@@ -1,7 +1,9 @@
 """Transitions whose goals are swapped for ones that were achieved."""
 
+import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from replay_tf.core.kernels.rows import (
     BEGINS,
     BLANK,
     IS_BOUNDARY,
+    LAST,
     flags_at,
     frame_ids,
     has_successor,
@@ -26,10 +29,12 @@ from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
 from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.trajectories import TimeStep, Transition
 
 _STRATEGIES = "future", "final", "episode"
 _FUTURE, _FINAL, _EPISODE = range(3)
 _GOALS = "achieved_goal", "desired_goal"
+_GoalFunction = Callable[[Any, Any, dict], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +42,27 @@ class Hindsight(View):
     """A transition of a finished episode, as `NStep(1, 1.0)` gives it.
 
     For `share` of a batch, the `desired_goal` becomes the `achieved_goal` after an action of the
-    same episode: this or a later one ("future"), the last ("final"), or any ("episode"). Their
-    rewards are from `reward_fn(next_achieved_goals, goals, {})`, which gets the whole batch.
+    same episode.
+
+    Args:
+        reward_fn: It gives the relabelled items' rewards, as `reward_fn(next_achieved_goals, goals,
+            info)`, and gets the whole batch. `info` is the steps' `policy_info` if that is a dict,
+            and otherwise empty.
+        terminated_fn: It is called in the same way, and says which relabelled items end in a
+            terminal state. Those get a discount of 0 and a LAST next step, and the others do not
+            keep a discount of 0. Without it, all discounts stay.
+        strategy: Which action achieved the goal: this or a later one ("future"), the last
+            ("final"), or any ("episode").
+        share: The part of each batch that is relabelled, from 0 to 1.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range or, at sampling, a function's result does
+            not fit the batch.
     """
 
-    reward_fn: Callable[[Any, Any, dict], Any] = dataclasses.field(hash=False)
+    reward_fn: _GoalFunction = dataclasses.field(hash=False)
     _: dataclasses.KW_ONLY
+    terminated_fn: _GoalFunction | None = dataclasses.field(default=None, hash=False)
     strategy: str = "future"
     share: float = 0.8
 
@@ -53,6 +73,10 @@ class Hindsight(View):
         if not callable(self.reward_fn):
             raise InvalidArgumentError(
                 f"Hindsight's reward_fn must be a function; got {self.reward_fn!r}"
+            )
+        if not (self.terminated_fn is None or callable(self.terminated_fn)):
+            raise InvalidArgumentError(
+                f"Hindsight's terminated_fn must be a function; got {self.terminated_fn!r}"
             )
         self._check_choice("strategy", _STRATEGIES)
         self._check_fraction("share")
@@ -79,29 +103,56 @@ class Hindsight(View):
         (is_relabelled,), after = found.looked_up, items.next_time_step
         if not np.count_nonzero(is_relabelled):
             return
-        observed, rewarded = (layout.nest.children[name] for name in ("observation", "reward"))
-        arrays, goals = dict(zip(observed.paths(), observed.flatten(after.observation))), []
-        newest: Any = (..., -1) if layout.history else ...
-        for nest in (observed.children[name] for name in _GOALS):
-            goals.append(nest.pack(arrays[path][newest].copy() for path in nest.paths()))
-        answer = self.reward_fn(goals[0], goals[1], {})
-        try:
-            for rewards, new in zip(*map(rewarded.flatten, (after.reward, answer))):
-                np.copyto(rewards.T, _shaped_as(rewards, new).T, where=is_relabelled)
-        except InvalidStepError as error:
-            raise InvalidArgumentError(f"in what Hindsight's reward_fn returned, {error}") from None
+        rewarded = layout.nest.children["reward"]
+        answer = self.reward_fn(*_arguments(layout, items))
+        with _blaming("reward_fn"):
+            for rewards, new in zip(rewarded.flatten(after.reward), rewarded.flatten(answer)):
+                np.copyto(rewards.T, _shaped_as("reward", rewards, new).T, where=is_relabelled)
+        if self.terminated_fn is not None:
+            answer = self.terminated_fn(*_arguments(layout, items))
+            with _blaming("terminated_fn"):
+                terminated = _shaped_as("terminated", is_relabelled, answer)
+            _set_ends(layout, after, is_relabelled & terminated, is_relabelled & ~terminated)
 
 
-def _shaped_as(rewards: np.ndarray, value: Any) -> np.ndarray:
-    if type(value) is np.ndarray and (value.shape, value.dtype) == (rewards.shape, rewards.dtype):
+def _arguments(layout: Layout, items: Transition) -> tuple[Any, Any, dict]:
+    """Returns the next achieved goals, the goals and the info, as copies that a user may change."""
+    observed, goals = layout.nest.children["observation"], []
+    arrays = dict(zip(observed.paths(), observed.flatten(items.next_time_step.observation)))
+    newest: Any = (..., -1) if layout.history else ...
+    for nest in (observed.children[name] for name in _GOALS):
+        goals.append(nest.pack(arrays[path][newest].copy() for path in nest.paths()))
+    info = items.action_step.info
+    return goals[0], goals[1], copy.deepcopy(info) if isinstance(info, dict) else {}
+
+
+def _set_ends(layout: Layout, after: TimeStep, ends: np.ndarray, goes_on: np.ndarray) -> None:
+    """Where an item no longer terminates, its LAST step stays, and reads as a truncation."""
+    for discounts in layout.nest.children["discount"].flatten(after.discount):
+        np.copyto(discounts.T, 1, where=goes_on & (discounts.T == 0))
+        discounts[ends] = 0
+    for step_types in layout.nest.children["step_type"].flatten(after.step_type):
+        step_types[ends] = LAST
+
+
+@contextlib.contextmanager
+def _blaming(function: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidStepError as error:
+        raise InvalidArgumentError(f"in what Hindsight's {function} returned, {error}") from None
+
+
+def _shaped_as(name: str, like: np.ndarray, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and (value.shape, value.dtype) == (like.shape, like.dtype):
         return value
-    spec = ArraySpec(rewards.shape, rewards.dtype)
-    array = as_values("reward", spec, value)
-    if array.shape != rewards.shape and array.squeeze().shape != rewards.squeeze().shape:
+    spec = ArraySpec(like.shape, like.dtype)
+    array = as_values(name, spec, value)
+    if array.shape != like.shape and array.squeeze().shape != like.squeeze().shape:
         raise InvalidStepError(
-            f"the rewards must have shape {rewards.shape}, for a whole batch; got {array.shape}"
+            f"{name!r} must have shape {like.shape}, for a whole batch; got {array.shape}"
         )
-    return cast_to("reward", spec, array, False).reshape(rewards.shape)
+    return cast_to(name, spec, array, False).reshape(like.shape)
 
 
 def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
@@ -187,6 +238,9 @@ def _relabel(
     for sample, cell in enumerate(actions):
         if cell >= 0:
             stream, position = stream_and_position(keys[sample], len(rows.cursors))
+            if not has_successor(rows, stream, position):  # What it achieved was never stored.
+                actions[sample] = -1
+                continue
             if not starts[cell, 0] <= position < ends[cell]:  # The cell was another step's.
                 _learn_episode(rows, cache, stream, position)
             first, end = max(int(starts[cell, 0]), rows.cursors[stream].oldest), ends[cell]
