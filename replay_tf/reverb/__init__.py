@@ -11,7 +11,8 @@ from typing import Any
 
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.support import providers
-from replay_tf.reverb.errors import Refusal, absent
+from replay_tf.reverb.errors import absent
+from replay_tf.reverb.placeholders import PLACEHOLDERS
 
 _NAMES_IN = {
     "checkpointers": "CheckpointerBase DefaultCheckpointer TempDirCheckpointer "
@@ -63,7 +64,6 @@ _MODULES = {
         for name in "pattern_dataset pybind structured structured_writer timestep_dataset".split()
     },
 }
-_REFUSED = "PatternDataset StructuredWriter TableExtensionBase TimestepDataset Writer".split()
 
 
 def install() -> None:
@@ -77,10 +77,10 @@ def install() -> None:
 
 
 def _load(module: types.ModuleType, name: str) -> Any:
-    if name in _REFUSED:
-        return Refusal(f"{module.__name__}.{name}")
+    if name in PLACEHOLDERS:
+        return PLACEHOLDERS[name]
     if name not in module.__all__:
-        raise absent(f"{module.__name__}.{name}")
+        raise absent(f"{module.__name__}.{name}", "one of the names in the manual's API page")
     vars(module)[name] = value = getattr(providers.load(f"reverb.{name}"), name)
     return value
 

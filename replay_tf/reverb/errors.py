@@ -2,7 +2,9 @@
 
 from replay_tf.core.errors import InvalidArgumentError, ReplayError, ReplayTimeoutError
 
-_INSTEAD = "replay_tf.ActorHub for other processes, or replay_tf.RayReplayBuffer for other machines"
+FOR_OTHER_PROCESSES = (
+    "replay_tf.ActorHub for other processes, or replay_tf.RayReplayBuffer for other machines"
+)
 
 
 class ReverbError(ReplayError):
@@ -21,39 +23,22 @@ class MisuseError(ReverbError, RuntimeError):
     """A call came at the wrong time."""
 
 
-def unsupported(
-    part: str, nearest: str = "a trajectory_writer and a TrajectoryDataset"
-) -> Exception:
-    return UnsupportedError(
-        f"replay_tf.reverb does not have {part}, so use {nearest} in this process, {_INSTEAD}"
-    )
+def unsupported(part: str, instead: str) -> UnsupportedError:
+    return UnsupportedError(f"replay_tf.reverb does not have {part}, so use {instead}")
 
 
 class AbsentError(UnsupportedError, AttributeError):
     """`pickle` and others probe every module, and expect an `AttributeError`."""
 
 
-class Refusal:
-    """In the place of one of Reverb's classes, so that it can be imported, and fails when used."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __call__(self, *arguments: object, **keywords: object) -> None:
-        raise unsupported(self._name)
-
-    def __getattr__(self, name: str) -> None:
-        raise absent(f"{vars(self).get('_name')}.{name}")
-
-
-def absent(part: str) -> AbsentError:
-    return AbsentError(*unsupported(part).args)
+def absent(part: str, instead: str) -> AbsentError:
+    return AbsentError(*unsupported(part, instead).args)
 
 
 def unreachable(address: object) -> str:
     return (
         f"replay_tf.reverb opens no port and this process runs no server at {address!r}, so use "
-        f"{_INSTEAD}"
+        f"{FOR_OTHER_PROCESSES}"
     )
 
 

@@ -58,6 +58,11 @@ class TrajectoryColumn:
         return range(int(np.min(positions)), int(np.max(positions)) + 1)
 
     @property
+    def is_squeezed(self) -> bool:
+        """Whether the column is one step without a time axis."""
+        return isinstance(self.positions, int)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return (*np.shape(self.positions), *self._spec.shape)
 

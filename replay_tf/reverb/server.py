@@ -8,7 +8,7 @@ from replay_tf.core.items.store import ItemStore
 from replay_tf.reverb.addresses import Service
 from replay_tf.reverb.checkpointers import CheckpointerBase, default_checkpointer
 from replay_tf.reverb.client import Client
-from replay_tf.reverb.errors import unsupported
+from replay_tf.reverb.errors import FOR_OTHER_PROCESSES, unsupported
 from replay_tf.reverb.table import Table
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.seeds import global_seed
@@ -57,7 +57,8 @@ class Server(Checkpointed):
         self._core.close("the server has stopped")
 
     def wait(self) -> Any:
-        raise unsupported("Server.wait, which serves other processes", "threads that you join")
+        instead = f"threads that you join, {FOR_OTHER_PROCESSES}"
+        raise unsupported("Server.wait, which serves other processes", instead)
 
     def __repr__(self) -> str:
         return f"Server(port={self.port}, tables={list(self._service.tables.values())})"

@@ -35,7 +35,7 @@ class TableInfo:
     num_unique_samples: int
 
     def __getattr__(self, name: str) -> Any:
-        raise absent(f"TableInfo.{name}")
+        raise absent(f"TableInfo.{name}", "current_size, or counts of your own")
 
 
 class Table:

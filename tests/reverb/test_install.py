@@ -2,6 +2,7 @@ import multiprocessing
 import pickle
 import sys
 import types
+import typing
 
 import psutil
 import pytest
@@ -50,19 +51,59 @@ def test_install_is_refused_after_the_real_one(monkeypatch):
         lambda server, client: reverb.Client("localhost:9").server_info(),
         lambda server, client: dataset(reverb.Client("localhost:9")),
         lambda server, client: server.wait(),
-        lambda server, client: client.writer(3),
-        lambda server, client: client.structured_writer([]),
-        lambda server, client: client.trajectory_writer(1).append(1, partial_step=True),
-        lambda server, client: client.server_info()["t"].num_episodes,
-        lambda server, client: table(extensions=[object()]),
-        lambda server, client: reverb.TimestepDataset(client.server_address),
-        lambda server, client: reverb.TimestepDataset.from_table_signature,
-        lambda server, client: reverb.structured_writer.create_config,
     ],
 )
-def test_what_only_reverb_has_gets_one_sentence(use):
+def test_what_needs_another_process_gets_one_sentence(use):
     with pytest.raises(ReplayError, match=INSTEAD):
         use(*served())
+
+
+@pytest.mark.parametrize(
+    "use, instead",
+    [
+        (lambda client: client.writer(3), "Client.trajectory_writer"),
+        (lambda client: client.structured_writer([]), "Client.trajectory_writer"),
+        (lambda client: client.trajectory_writer(1).append(1, partial_step=True), "one append"),
+        (lambda client: client.server_info()["t"].num_episodes, "current_size"),
+        (lambda client: table(extensions=[object()]), "a table without"),
+        (lambda client: type("Own", (reverb.TableExtensionBase,), {})(), "a table without"),
+        (lambda client: reverb.TimestepDataset(client.server_address), "TrajectoryDataset"),
+        (lambda client: reverb.TimestepDataset.from_table_signature("t"), "TrajectoryDataset"),
+        (lambda client: reverb.PatternDataset(None, []), "tf.data"),
+        (lambda client: reverb.structured_writer.create_config({}, "t"), "create_item"),
+        (lambda client: reverb.structured.Condition.step_index(), "create_item"),
+        (lambda client: reverb.Tabel, "one of the names"),
+    ],
+)
+def test_what_only_reverb_has_gets_one_sentence_that_fits_it(use, instead):
+    with pytest.raises(ReplayError, match=rf"^[^\n]*, so use [^\n]*{instead}[^\n]*$") as caught:
+        use(served()[1])
+    assert "ActorHub" not in str(caught.value)
+
+
+def test_what_only_reverb_has_can_be_named():
+    patterns = reverb.structured_writer
+
+    def annotated(
+        configs: typing.Sequence[patterns.Config] | None,
+        transform: typing.Callable[[patterns.ReferenceStep], patterns.Pattern],
+        sampler: reverb.reverb_types.SelectorType | None,
+        dataset: typing.Any = reverb.TimestepDataset.from_table_signature,
+    ): ...
+
+    assert patterns.Config is reverb.structured.Config
+    assert len(typing.get_type_hints(annotated)) == 4
+    assert not isinstance(served()[1].trajectory_writer(1), reverb.Writer)
+
+
+def test_a_column_says_whether_it_is_squeezed():
+    writer = served()[1].trajectory_writer(2)
+    writer.append(1), writer.append(2)
+    history, column = writer.history, reverb.TrajectoryColumn
+    for one in (history[-1], history[:][0], column([history[0]], squeeze=True)):
+        assert one.is_squeezed is True and one.shape == ()
+    for one in (history[-1:], history[[0]], history[-1][:], column([history[0]])):
+        assert one.is_squeezed is False and one.shape == (1,)
 
 
 def test_a_port_is_only_a_name():
