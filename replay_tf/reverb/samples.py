@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.items.changes import INFO
-from replay_tf.core.items.forms import Columns
-from replay_tf.core.items.store import Check
+from replay_tf.core.items.forms import Check, Columns
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
 
@@ -40,14 +39,22 @@ class ReplaySample(NamedTuple):
     data: Any
 
 
-def checker(specs: Sequence[Any], whose: str, by_step: bool = False) -> Check:
-    """Refuses items unless they, or `by_step` their steps, fit these flat `TensorSpec`s."""
+def checker(
+    specs: Sequence[Any], whose: str, by_step: bool = False, fields: Sequence[str] = ()
+) -> Check:
+    """Refuses items unless they, or `by_step` their steps, fit these flat `TensorSpec`s.
+
+    `fields` are the specs' paths, for an error to name.
+    """
 
     @functools.lru_cache(maxsize=1024)
     def check(layout: Layout, columns: Columns, length: int) -> None:
         if len(columns) != len(specs):
+            wanted = f", for {list(fields)}" if fields else ""
+            paths = [layout.leaves[column.leaf].path for column in columns]
             raise InvalidArgumentError(
-                f"{whose} has {len(specs)} array(s), but the item has {len(columns)}"
+                f"{whose} has {len(specs)} array(s){wanted}, but the item has {len(columns)}, "
+                f"from {paths}"
             )
         for number, (spec, column) in enumerate(zip(specs, columns)):
             leaf = layout.leaves[column.leaf]
@@ -56,13 +63,11 @@ def checker(specs: Sequence[Any], whose: str, by_step: bool = False) -> Check:
                 leaf.spec.dtype,
             )
             if not (spec.dtype == tf.as_dtype(dtype) and spec.shape.is_compatible_with(shape)):
+                field = f", {named(fields[number])}" if any(fields) else ""
                 raise InvalidArgumentError(
-                    f"{whose} has {spec.dtype.name} of shape {spec.shape} as array {number}, but "
-                    f"the item has {dtype.name} of shape {shape}, from {named(leaf.path)}"
+                    f"{whose} has {spec.dtype.name} of shape {spec.shape} as array {number}"
+                    f"{field}, but the item has {dtype.name} of shape {shape}, from "
+                    f"{named(leaf.path)}"
                 )
 
     return check
-
-
-def accept(layout: Layout, columns: Columns, length: int) -> None:
-    """The `Check` that any item passes."""

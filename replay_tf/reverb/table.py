@@ -1,6 +1,8 @@
 """A table's definition, and what it reports."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import types
 import weakref
@@ -11,12 +13,15 @@ import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.items import changes
-from replay_tf.core.items.store import Check, ItemStore
+from replay_tf.core.items.forms import Check, Columns, accept
+from replay_tf.core.items.store import ItemStore
 from replay_tf.core.items.table import Settings
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.reverb.errors import absent, unsupported
 from replay_tf.reverb.rate_limiters import Queue, RateLimiter, Stack
-from replay_tf.reverb.samples import accept, checker
+from replay_tf.reverb.samples import checker
 from replay_tf.reverb.selectors import Fifo, Lifo, Selector
 
 _MOST = (1 << 31) - 1
@@ -63,17 +68,24 @@ class Table:
             raise InvalidArgumentError(
                 f"min_size_to_sample is {needed:,}, which a max_size of {size:,} never reaches"
             )
-        self.settings = Settings(
-            name, size, max(times, 0), rate_limiter.pacing, sampler.setting(), remover.setting()
-        )
         self.check_item: Check = accept
         self.check_step: Check = accept
         if signature is not None:
             specs, whose = tf.nest.flatten(signature), f"the signature of the table {name!r}"
             for spec in specs:
                 _require("each leaf of a signature", spec, tf.TensorSpec, "tf.TensorSpec([None])")
-            self.check_item = checker(specs, whose)
-            self.check_step = checker(specs, whose, by_step=True)
+            fields = Nest.of(signature, []).paths()
+            self.check_item = checker(specs, whose, fields=fields)
+            self.check_step = checker(specs, whose, by_step=True, fields=fields)
+        self.settings = Settings(
+            name,
+            size,
+            max(times, 0),
+            rate_limiter.pacing,
+            sampler.setting(),
+            remover.setting(),
+            check_restored=functools.partial(_check_restored, self.check_item, self.check_step),
+        )
         self._given: dict[str, Any] = dict(
             name=name,
             sampler=sampler,
@@ -145,6 +157,16 @@ class Table:
 
     def __repr__(self) -> str:
         return f"Table({', '.join(f'{key}={value!r}' for key, value in self._given.items())})"
+
+
+def _check_restored(
+    check_item: Check, check_step: Check, layout: Layout, columns: Columns, length: int
+) -> None:
+    """An item of one step may be from `Client.insert`, whose signatures have no time axis."""
+    if length == 1:
+        with contextlib.suppress(InvalidArgumentError):
+            return check_step(layout, columns, length)
+    return check_item(layout, columns, length)
 
 
 def _require(name: str, value: Any, kind: type, example: str) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from replay_tf import ReplayBuffer, SnapshotError, reverb
 from replay_tf.core.snapshots import stream
 from replay_tf.core.support.saving import Part
-from tests.helpers import INT, stack
+from tests.helpers import INT, STACK, stack
 from tests.reverb.parts import (
     drained,
     frame_store,
@@ -170,6 +170,48 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path):
         with pytest.raises(SnapshotError, match=words):
             restore(server, data)
     assert sample(client)[1] == [5]
+
+
+SIGNATURE = {
+    "image": tf.TensorSpec([None, *STACK.shape], tf.uint8),
+    "t": tf.TensorSpec([None], tf.int64),
+}
+
+
+@pytest.mark.parametrize("saved_under", [None, SIGNATURE])
+@pytest.mark.parametrize(
+    "signature, field",
+    [
+        ({**SIGNATURE, "t": tf.TensorSpec([None], tf.int32)}, "field 't'"),
+        ({**SIGNATURE, "t": tf.TensorSpec([2], tf.int64)}, "field 't'"),
+        ({**SIGNATURE, "image": tf.TensorSpec([None, 9, 9], tf.uint8)}, "field 'image'"),
+        ({**SIGNATURE, "extra": tf.TensorSpec([None])}, "'extra'"),
+        ({"image": SIGNATURE["image"]}, "'t'"),
+    ],
+)
+def test_a_checkpoint_under_another_signature_is_refused(signature, field, saved_under, tmp_path):
+    saved, client = served(table(signature=saved_under), checkpointer=Checkpointer(tmp_path))
+    write(client, range(4), length=2), write(client, range(3), length=3)
+    before = (file := Path(client.checkpoint())).read_bytes()
+    with pytest.raises(SnapshotError, match=field):
+        served(table(signature=signature), checkpointer=Checkpointer(tmp_path))
+    assert file.read_bytes() == before
+    server, _ = served(table(signature=signature))
+    untouched, path = snapshot_of(server), tf.train.Checkpoint(server=saved).save(tmp_path / "ckpt")
+    with pytest.raises(SnapshotError, match=field):
+        tf.train.Checkpoint(server=server).restore(path)
+    assert snapshot_of(server) == untouched
+    for fitting in (SIGNATURE, None):
+        assert size(served(table(signature=fitting), checkpointer=Checkpointer(tmp_path))[1]) == 4
+
+
+def test_inserted_steps_restore_under_their_signature_without_a_time_axis():
+    signature = {"weights": tf.TensorSpec([3], tf.float64)}
+    saved, client = served(table(signature=signature))
+    client.insert({"weights": np.ones(3)}, {"t": 1})
+    server, resumed = served(table(signature=signature))
+    restore(server, snapshot_of(saved))
+    assert size(resumed) == 1
 
 
 def test_a_checkpoint_by_reverb_itself_is_not_passed_over(tmp_path):

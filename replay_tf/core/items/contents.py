@@ -80,6 +80,7 @@ class Contents:
                 layout = (kind := kinds[number]).layout
                 self.number_of((kind, tuple(Column.described(one, layout) for one in columns)))
             self.steps.frames.verify(*self.steps.count_references(self._spans(held)))
+            self._check_signatures()
             chains.release_spans(self.steps.frames.index, held)  # Those writers are gone.
             for resume in resumers:
                 resume(self.steps.frames.index)
@@ -92,6 +93,14 @@ class Contents:
         self.steps.frames.check_invariants(references)
         for table in self.tables.values():
             table.check_invariants()
+
+    def _check_signatures(self) -> None:
+        for table in self.tables.values():
+            items = table.items[table.items["length"] > 0]
+            for form in np.unique(items["form"]):
+                kind, columns = self.forms[form]
+                for length in np.unique(items["length"][items["form"] == form]).tolist():
+                    table.settings.check_restored(kind.layout, columns, length)
 
     def _spans(self, held: np.ndarray) -> np.ndarray:
         """Those of all the items, after these."""

@@ -1,5 +1,6 @@
 """What an item gives of the steps in its span."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,3 +54,8 @@ class Column(NamedTuple):
 
 
 Columns = tuple[Column, ...]
+Check = Callable[[Layout, Columns, int], None]  # It may refuse an item of that length.
+
+
+def accept(layout: Layout, columns: Columns, length: int) -> None:
+    """The `Check` that any item passes."""

@@ -10,12 +10,11 @@ from replay_tf.core.errors import ClosedError, ReplayTimeoutError
 from replay_tf.core.items import changes
 from replay_tf.core.items.changes import INFO
 from replay_tf.core.items.contents import Contents
-from replay_tf.core.items.forms import Columns
+from replay_tf.core.items.forms import Check, Columns
 from replay_tf.core.items.steps import Source
 from replay_tf.core.items.table import Settings
 from replay_tf.core.limiter import Waiters
 from replay_tf.core.sampling.samplers import seeded_random
-from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store.pages import PageAllocator
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import new_lock
@@ -23,7 +22,6 @@ from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Rea
 
 SNAPSHOT_KIND = "Reverb server"
 _MOST_BYTES_AT_ONCE = 1 << 23  # Of several items.
-Check = Callable[[Layout, Columns, int], None]  # It may refuse an item of that length.
 
 
 class Items(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from replay_tf.core.errors import InvalidArgumentError, logger
 from replay_tf.core.items import changes
 from replay_tf.core.items.changes import COUNTS, ITEM, RULES, Table
+from replay_tf.core.items.forms import Check, accept
 from replay_tf.core.items.selectors import PRIORITIZED, RANDOM
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.trees import levels_over
@@ -47,6 +48,7 @@ class Settings(NamedTuple):
     pacing: Pacing
     sampler: tuple[int, float]  # A selector's kind, and its exponent.
     remover: tuple[int, float]
+    check_restored: Check = accept  # It refuses a snapshot's item that the signature rules out.
 
     @property
     def has_samples_to_spare(self) -> bool:
