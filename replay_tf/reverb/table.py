@@ -70,6 +70,7 @@ class Table:
             )
         self.check_item: Check = accept
         self.check_step: Check = accept
+        fields: list[str] = []
         if signature is not None:
             specs, whose = tf.nest.flatten(signature), f"the signature of the table {name!r}"
             for spec in specs:
@@ -84,6 +85,7 @@ class Table:
             rate_limiter.pacing,
             sampler.setting(),
             remover.setting(),
+            fields=tuple(fields),
             check_restored=functools.partial(_check_restored, self.check_item, self.check_step),
         )
         self._given: dict[str, Any] = dict(

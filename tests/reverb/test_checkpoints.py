@@ -205,6 +205,15 @@ def test_a_checkpoint_under_another_signature_is_refused(signature, field, saved
         assert size(served(table(signature=fitting), checkpointer=Checkpointer(tmp_path))[1]) == 4
 
 
+def test_a_checkpoint_whose_fields_had_other_names_is_refused():
+    saved, client = served(table(signature=SIGNATURE))
+    write(client, range(3))
+    server, resumed = served(table(signature={"image": SIGNATURE["image"], "u": SIGNATURE["t"]}))
+    with pytest.raises(SnapshotError, match=r"saved with .*'t'.* now has .*'u'"):
+        restore(server, snapshot_of(saved))
+    assert size(resumed) == 0
+
+
 def test_inserted_steps_restore_under_their_signature_without_a_time_axis():
     signature = {"weights": tf.TensorSpec([3], tf.float64)}
     saved, client = served(table(signature=signature))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.errors import InvalidArgumentError, logger
+from replay_tf.core.errors import InvalidArgumentError, SnapshotError, logger
 from replay_tf.core.items import changes
 from replay_tf.core.items.changes import COUNTS, ITEM, RULES, Table
 from replay_tf.core.items.forms import Check, accept
@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     pacing: Pacing
     sampler: tuple[int, float]  # A selector's kind, and its exponent.
     remover: tuple[int, float]
+    fields: tuple[str, ...] = ()  # The paths of the signature's leaves, if it has a signature.
     check_restored: Check = accept  # It refuses a snapshot's item that the signature rules out.
 
     @property
@@ -55,6 +56,14 @@ class Settings(NamedTuple):
         """Whether one reader may draw ahead, without repeating itself or starving another."""
         is_rationed = self.max_times_sampled or self.pacing.min_diff > -NO_BOUND
         return self.sampler[0] in RANDOM and not is_rationed
+
+    def check_saved_fields(self, saved: list[str] | None) -> None:
+        """An item's arrays have only an order, so other names would give them other meanings."""
+        if saved and self.fields and list(self.fields) != saved:
+            raise SnapshotError(
+                f"the table {self.name!r} was saved with the fields {saved!r:.1000}, but its "
+                f"signature now has {list(self.fields)}"
+            )
 
     def check_priority(self, priority: float) -> None:
         is_weighed = self.sampler[0] == PRIORITIZED or self.remover[0] == PRIORITIZED
@@ -113,10 +122,13 @@ class ItemTable:
     def capture(self) -> tuple[Manifest, Part]:
         counts = {name: int(self.counts[name]) for name in (*_SAVED_COUNTS, "cells_issued")}
         own = {"name": self.settings.name, "pacing": list(self.settings.pacing), **counts}
+        if self.settings.fields:
+            own["fields"] = list(self.settings.fields)
         return own, Part.of(self.items.view(np.uint8).copy())  # Faster than field by field.
 
     def read(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, Callable]:
         """Into a new table. Give the result the index, once the items' steps are verified."""
+        self.settings.check_saved_fields(manifest.get("fields"))
         yield (items := body.array((count_in(manifest, "cells_issued"),), ITEM, "items"))
         is_vacant, is_in = items["length"] == 0, _is_in(items)
         numbers = (items[name] for name in ("length", "created", "updated", "times_sampled"))
