@@ -1,5 +1,6 @@
 """The things that a public class can wrap, as its `_core`."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -61,6 +62,7 @@ class StoredSource(BatchSource, Protocol):
     """One that has steps of its own: a `Buffer`, or shards on a cluster."""
 
     options: Options
+    directory: str | None
 
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]: ...
 
@@ -74,6 +76,12 @@ class StoredSource(BatchSource, Protocol):
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         """The function that it returns checks all, and returns one that puts it in place."""
+
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        """Learns the path of the checkpoint that `thread` has captured, and is about to write."""
+
+    def note_restore(self, prefix: str) -> None:
+        """Learns the path of the checkpoint that this thread has just restored."""
 
 
 def sink_of(target: Any) -> StepSink:

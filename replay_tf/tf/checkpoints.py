@@ -9,6 +9,8 @@ import secrets
 import struct
 import threading
 import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import tensorflow as tf
@@ -20,12 +22,15 @@ from replay_tf.core.snapshots import copies
 from replay_tf.core.snapshots.stream import Loader, Snapshot
 from replay_tf.core.support.saving import Purpose, Reader, damaged
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
+from replay_tf.tf.joint_restores import JointlyRestored
+from replay_tf.tf.path_listener import PathListener
 
 PIECES = 128
 ATTRIBUTE = "_replay_tf_snapshot"
 _STAMP = struct.Struct("<16sIQ")  # The save's random id, the piece's number, the snapshot's bytes.
 
 copyreg.pickle(Buffer, copies.reduced_buffer)
+ForkingPickler.register(Buffer, copies.reduced_for_child)
 
 
 class Checkpointed(RefusesValues):
@@ -36,6 +41,8 @@ class Checkpointed(RefusesValues):
     def _track_snapshot(self) -> None:
         saver = _Saver(self)
         setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
+        if getattr(self._core, "directory", None):
+            self._replay_tf_path_listener = saver.listener = PathListener(self)
         refuse_foreign_children(self, ATTRIBUTE)
 
     def _saved_core(self) -> StoredSource:
@@ -116,6 +123,7 @@ class _Saver:
         self._owner: Any = weakref.ref(owner)
         self._saves: dict[int, _Division] = {}
         self._restores: dict[int, Reassembly] = {}
+        self.listener: PathListener | None = None
 
     def __reduce__(self) -> tuple:
         return _Saver, (self._owner(),)
@@ -124,20 +132,23 @@ class _Saver:
         save = self._saves.pop(threading.get_ident(), None)
         if save is None or save.has_given(number):
             save = _Division(Snapshot(*self._owner()._saved_core().capture(Purpose.CHECKPOINT)))
+            if self.listener:
+                self.listener.saving_thread = threading.current_thread()
         piece = save.give(number)
         if not save.is_complete:
             self._saves[threading.get_ident()] = save
         return piece
 
-    def deserialize(self, number: int, piece: bytes) -> None:
+    def verify(self, number: int, piece: bytes) -> Callable[[], None] | None:
+        """Takes a piece. After the last, it returns a function that puts the snapshot in place."""
         restore = self._restores.pop(threading.get_ident(), None)
         if restore is None or restore.has(number):
             restore = Reassembly(self._owner()._saved_core().read)
         restore.take(number, piece)
         if restore.is_complete:
-            restore.result()()
-        else:
-            self._restores[threading.get_ident()] = restore
+            return restore.result()
+        self._restores[threading.get_ident()] = restore
+        return None
 
 
 class EagerState(tf.train.experimental.PythonState):
@@ -155,7 +166,7 @@ class EagerState(tf.train.experimental.PythonState):
         return {**vars(self), "_self_update_uid": -1}
 
 
-class _Piece(EagerState):
+class _Piece(JointlyRestored, EagerState):
     def __init__(self, saver: _Saver, number: int) -> None:
         super().__init__()
         self._saver, self._number = saver, number
@@ -163,8 +174,8 @@ class _Piece(EagerState):
     def serialize(self) -> bytes:
         return self._saver.serialize(self._number)
 
-    def deserialize(self, string_value: bytes) -> None:
-        self._saver.deserialize(self._number, string_value)
+    def verify(self, value: bytes) -> Callable[[], None] | None:
+        return self._saver.verify(self._number, value)
 
 
 def refuse_tracing() -> None:

@@ -1,5 +1,6 @@
 """Several buffers, sampled as one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from replay_tf.core.mixture import MixedSource
 from replay_tf.core.support.saving import damaged
 from replay_tf.tf.checkpoints import EagerState
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
+from replay_tf.tf.joint_restores import JointlyRestored
 from replay_tf.tf.ops import unconverted
 from replay_tf.tf.sampling import Sampling
 from replay_tf.tf.updates import update_steps
@@ -54,7 +56,7 @@ class Mixture(RefusesValues, Sampling):
         return update_steps(self._core, keys, self._core.buffers[0].changes.by_leaf(values))
 
 
-class _BatchCount(EagerState):
+class _BatchCount(JointlyRestored, EagerState):
     def __init__(self, core: MixedSource) -> None:
         super().__init__()
         self._source = core
@@ -62,7 +64,8 @@ class _BatchCount(EagerState):
     def serialize(self) -> bytes:
         return self._source.batches_drawn.to_bytes(_COUNT_BYTES, "little")
 
-    def deserialize(self, string_value: bytes) -> None:
-        if len(string_value) != _COUNT_BYTES:
+    def verify(self, value: bytes) -> Callable[[], None]:
+        if len(value) != _COUNT_BYTES:
             raise damaged("a mixture's count of batches has the wrong length")
-        self._source.batches_drawn = int.from_bytes(string_value, "little")
+        count = int.from_bytes(value, "little")
+        return functools.partial(setattr, self._source, "batches_drawn", count)

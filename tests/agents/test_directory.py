@@ -4,6 +4,7 @@ from tf_agents.utils import common
 
 import replay_tf
 from tests.core.disk.parts import noise, pages
+from tests.core.disk.runs import Run, restorable
 from tests.helpers import assert_same, stacked
 
 SPEC = {"number": tf.TensorSpec((), tf.int32), "image": tf.TensorSpec((64, 64), tf.uint8)}
@@ -27,3 +28,12 @@ def test_a_drop_in_resumes_from_its_directory(tmp_path, name, sizes):
     expected = stacked([stacked(list(map(noise, range(220, 300))))])
     assert_same(resumed()[0].gather_all(), expected)
     assert 3 < len(pages(tmp_path / "frames")) <= 12
+
+
+def test_all_that_a_checkpointer_keeps_restore(tmp_path):
+    run = Run(tmp_path)
+    checkpointer = common.Checkpointer(str(tmp_path / "train"), replay=run.buffer, added=run.added)
+    for step in range(10):
+        run.grow()
+        checkpointer.save(step)
+    assert restorable(tmp_path, checkpointer.manager.checkpoints) == [True] * 10

@@ -216,6 +216,27 @@ def test_the_checkpoint_of_anything_else_is_refused(other, tmp_path):
     assert [*map(snapshot_of, buffers)] == before
 
 
+@pytest.mark.parametrize("misfit", [0, 1])
+@pytest.mark.parametrize("holder", [lambda buffers: Mixture(buffers, [0.5, 0.5]), list])
+def test_a_restore_that_fails_for_one_buffer_changes_none(tmp_path, holder, misfit):
+    def holding(value, streams=(1, 1)):
+        buffers = [ReplayBuffer(INT, 9, num_streams=count) for count in streams]
+        for buffer in buffers:
+            buffer.add_batch([value] * buffer.num_streams)
+        return buffers, tf.train.Checkpoint(replay=holder(buffers))
+
+    bad = holding(1, [2 if number == misfit else 1 for number in range(2)])[1]
+    (buffers, checkpoint), good = holding(2), holding(3)[1]
+    if holder is not list:
+        bad.replay.sample(2)
+    with pytest.raises(SnapshotError, match="num_streams"):
+        checkpoint.read(bad.write(str(tmp_path / "bad")))
+    assert [everything(buffer).tolist() for buffer in buffers] == [[2], [2]]
+    assert holder is list or checkpoint.replay._core.batches_drawn == 0
+    checkpoint.read(good.write(str(tmp_path / "good")))
+    assert [everything(buffer).tolist() for buffer in buffers] == [[3], [3]]
+
+
 def test_a_rate_limiter_counts_its_own_buffer_s_part():
     mixture, _, online = pair(steps=0, rate_limiter=RateLimiter(5, 3, tolerance=6))
     writer = threading.Thread(target=filled, args=(online, range(45)))

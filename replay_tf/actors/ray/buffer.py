@@ -8,7 +8,6 @@ from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import PathLike
-from replay_tf.core.support.saving import Purpose
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 
 
@@ -54,4 +53,4 @@ class RayReplayBuffer(BaseReplayBuffer):
 
     def snapshot_shards(self) -> None:
         """Renews the snapshots that dead shards return from, as every checkpoint does."""
-        self._core.renew_snapshots(Purpose.FALLBACK)
+        self._core.renew_snapshots()

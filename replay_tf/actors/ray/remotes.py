@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
 from replay_tf.actors.ray.transfers import Unpacker
+from replay_tf.core.disk.retention import Retention
+from replay_tf.core.disk.saves import Save, SaveStore
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
 
@@ -19,6 +21,7 @@ class _Baseline(NamedTuple):
 
     resets: Resets
     snapshot: list[tuple[Any, int]]  # Parts in Ray's object store, and their sizes.
+    files: list[str]  # The page files that the snapshot refers to.
 
 
 class RemoteShard:
@@ -31,9 +34,17 @@ class RemoteShard:
         ray_options = {**_placement(number), **ray_options, "max_restarts": -1}
         self.handle = ray.remote(Shard).options(**ray_options).remote(options)
         self.is_up = True
-        self._baseline = _Baseline(Resets(), [])
+        self._baseline = _Baseline(Resets(), [], [])
         self._lock = threading.Lock()  # Keeps `is_up` and calls in step with the baseline.
         self._stop = threading.Event()
+        self.retention: Retention | None = None
+        if options.directory:
+            records = _RemoteRecords(weakref.proxy(self))
+            self.retention = Retention(records, options.directory, options.keep_saves)
+
+    @property
+    def files(self) -> list[str]:
+        return self._baseline.files
 
     @property
     def snapshot(self) -> list[tuple[Any, int]]:
@@ -67,30 +78,33 @@ class RemoteShard:
 
     def catch_up(self) -> Any:
         """Begins the call that starts the shard, or has it make up for the resets it missed."""
-        resets, snapshot = self._baseline
+        resets, snapshot, _ = self._baseline
         return self.call("catch_up", resets, *(part for part, _ in snapshot))
 
     def clear(self) -> Any:
         """Begins the call that empties it. Should that be lost, it is emptied on its return."""
         with self._lock:
             restores, clears = self._baseline.resets
-            self._baseline = _Baseline(Resets(restores, clears + 1), [])
+            self._baseline = _Baseline(Resets(restores, clears + 1), [], [])
             return self.catch_up()
 
-    def switch_to(self, snapshot: list[tuple[Any, int]]) -> Any:
+    def switch_to(self, snapshot: list[tuple[Any, int]], files: list[str]) -> Any:
         """Begins the call that starts it from a snapshot that it has just verified."""
         with self._lock:
             restores, clears = self._baseline.resets
-            self._baseline = _Baseline(Resets(restores + 1, clears), snapshot)
+            self._baseline = _Baseline(Resets(restores + 1, clears), snapshot, files)
             self.is_up = True  # It has just answered, and takes this call before any draw.
             return self.call("start", self._baseline.resets)
 
     def take_snapshot(self, begun: Any) -> None:
         """Fetches what `begin_save` captured. If the shard is down, the snapshot before stands."""
-        parts = None if begun is None else self._fetched(begun)
-        if parts is not None:
-            self._baseline = self._baseline._replace(snapshot=parts)
-            return
+        if begun is not None and (fetched := self._fetched(begun)):
+            parts, files = fetched
+            if self.retention:  # With the earlier files, which are needed if this call is lost.
+                self.retention.pin(sorted({*self.files, *files}))
+            if self.is_up:
+                self._baseline = self._baseline._replace(snapshot=parts, files=files)
+                return
         logger.warning(
             "Shard %d is down and gave no snapshot: a checkpoint saved now holds %s.",
             self.number,
@@ -122,8 +136,8 @@ class RemoteShard:
                 self.is_up = True
             logger.warning("Shard %d is back.", self.number)
 
-    def _fetched(self, begun: Any) -> list[tuple[Any, int]] | None:
-        size, parts = self.answer(begun), []
+    def _fetched(self, begun: Any) -> tuple[list[tuple[Any, int]], list[str]] | None:
+        (size, files), parts = self.answer(begun, (None, [])), []
         if size is None:
             return None
         for _ in range(size // PART_BYTES + 1):
@@ -132,7 +146,37 @@ class RemoteShard:
                 return None
             # Put anew, so that it does not go down with the shard's machine.
             parts.append((ray.put(data), len(data)))
-        return parts
+        return parts, files
+
+
+class _RemoteRecords(SaveStore):
+    """The records in a shard's directory. New ones wait here while the shard is down."""
+
+    def __init__(self, shard: RemoteShard) -> None:
+        self._shard = shard
+        self._unsent: list[Save] = []
+
+    def saves(self) -> list[Save]:
+        self._send()
+        return self._ask("saves") or []
+
+    def record(self, save: Save) -> None:
+        self._unsent.append(save)
+        self._send()
+
+    def drop(self, names: list[str]) -> None:
+        self._ask("drop", names)
+
+    def _send(self) -> None:
+        while self._unsent:
+            save = self._unsent.pop(0)
+            if not self._ask("record", save):
+                self._unsent.insert(0, save)
+                return
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        shard = self._shard
+        return shard.answer(shard.call(method, *arguments)) if shard.is_up else None
 
 
 def _placement(number: int) -> dict[str, Any]:

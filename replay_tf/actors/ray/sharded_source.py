@@ -66,6 +66,9 @@ class ShardedSource(StoredSource):
         self._epoch = 0  # Batches in flight from before a clear or a restore are dropped.
         self._top_priority = 0.0
         self._is_closed = False
+        self.directory = options.directory
+        # Each shard's page files in a thread's latest checkpoint, until its path is known.
+        self._captured_files: dict[threading.Thread, list[list[str]]] = {}
         self._stream_counts = np.bincount(np.arange(options.num_streams) % shards)
         require_ray()
         all_options = [*map(self._shard_options, range(shards))]
@@ -178,20 +181,23 @@ class ShardedSource(StoredSource):
             self._forget()
             self._await([shard.clear() for shard in self.shards])
 
-    def renew_snapshots(self, purpose: Purpose) -> list[list]:
+    def renew_snapshots(self) -> list[list]:
         """Each shard's snapshot: a new one or, with a warning, its last."""
         with self._lock:
             for shard in self.shards:
                 if self._is_closed and not shard.is_up:  # Nothing else watches for its return.
                     shard.check()
-            for shard, begun in zip(self.shards, self._begin("begin_save", purpose)):
+            for shard, begun in zip(self.shards, self._begin("begin_save")):
                 shard.take_snapshot(begun)
             return [shard.snapshot for shard in self.shards]
 
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
+        with self._lock:
+            snapshots = self.renew_snapshots()
+            self._captured_files[threading.current_thread()] = [one.files for one in self.shards]
         parts = [
             Part(sum(size for _, size in snapshot), (ray.get(part) for part, _ in snapshot))
-            for snapshot in self.renew_snapshots(purpose)
+            for snapshot in snapshots
         ]
         manifest = {"kind": SHARDED_KIND, "num_streams": self.options.num_streams}
         manifest["random"] = samplers.random_state(self._random)
@@ -209,12 +215,25 @@ class ShardedSource(StoredSource):
                 snapshot.append((ray.put(part), len(part)))
         return functools.partial(self._verified, snapshots, random)
 
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        for shard, files in zip(self.shards, self._captured_files.pop(thread, [])):
+            if shard.retention:
+                shard.retention.note_save(prefix, files, thread)
+
+    def note_restore(self, prefix: str) -> None:
+        for shard in self.shards:
+            if shard.retention:
+                shard.retention.note_restore(prefix, shard.files)
+
     def close(self) -> None:
         self._is_closed = True
         self._slabs.release()
         for shard in self.shards:
             shard.close()
         if self.options.directory and ray.is_initialized():
+            for shard in self.shards:
+                if shard.retention:
+                    shard.retention.note_return()
             self._ask("release")
 
     def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:
@@ -234,20 +253,21 @@ class ShardedSource(StoredSource):
             for shard, snapshot in zip(self.shards, snapshots)
         ]
         try:
-            for shard, call in zip(self.shards, calls):
-                shard.insist(call)
+            files = [shard.insist(call) for shard, call in zip(self.shards, calls)]
         except BaseException:
             for shard in self.shards:
                 shard.call("discard")
             raise
-        return functools.partial(self._switch_to, snapshots, random)
+        return functools.partial(self._switch_to, snapshots, files, random)
 
-    def _switch_to(self, snapshots: list[list], random: np.random.Generator) -> None:
+    def _switch_to(
+        self, snapshots: list[list], files: list[list[str]], random: np.random.Generator
+    ) -> None:
         """Completes a restore, once each shard has verified its snapshot."""
         with self._lock:
             self._forget()
             self._random = random
-            self._await([shard.switch_to(own) for shard, own in zip(self.shards, snapshots)])
+            self._await(list(map(RemoteShard.switch_to, self.shards, snapshots, files)))
 
     def _forget(self) -> None:
         self._epoch += 1

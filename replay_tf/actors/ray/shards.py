@@ -11,14 +11,16 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
 from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.disk.file_pages import allocator_for
+from replay_tf.core.disk.file_pages import FilePages, allocator_for
+from replay_tf.core.disk.saves import Save
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.views.base import Selection, View
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.stats import Stats
 from replay_tf.core.store.pages import PageAllocator
-from replay_tf.core.support.saving import Purpose
+from replay_tf.core.store.saved_pages import files_named
+from replay_tf.core.support.saving import Body, Manifest, Purpose, Reading
 
 try:
     import ray
@@ -82,10 +84,17 @@ class Shard:
             raise NotStarted
         return self._started
 
+    @property
+    def _file_pages(self) -> FilePages:
+        if not isinstance(self._allocator, FilePages):
+            raise NotStarted
+        return self._allocator
+
     def catch_up(self, resets: Resets, *parts: np.ndarray) -> None:
         """Starts from the snapshot if it is new or a restore is due, or clears if that is."""
         if self._started is None or resets.restores > self._resets.restores:
-            self._started, self._links = self._loaded(parts), {}
+            self._started, _ = self._loaded(parts)
+            self._links = {}
         elif resets.clears > self._resets.clears:
             self._started.clear()
         self._resets = max(resets, self._resets)
@@ -146,9 +155,22 @@ class Shard:
     def stats(self) -> Stats:
         return self._buffer.stats()
 
-    def begin_save(self, purpose: Purpose) -> int:
-        self._saving = Snapshot(*self._buffer.capture(purpose))
-        return self._saving.size
+    def begin_save(self) -> tuple[int, list[str]]:
+        """Captures a snapshot, and returns its size and the page files that it refers to."""
+        manifest, parts = self._buffer.capture(Purpose.CHECKPOINT)
+        self._saving = Snapshot(manifest, parts)
+        return self._saving.size, files_named(manifest["store"])
+
+    def saves(self) -> list[Save]:
+        return self._file_pages.saves.saves()
+
+    def record(self, save: Save) -> bool:
+        self._file_pages.saves.record(save)
+        return True
+
+    def drop(self, names: list[str]) -> None:
+        self._file_pages.saves.drop(names)
+        self._file_pages.sweep()
 
     def read(self, size: int) -> np.ndarray:
         if self._saving is None:
@@ -158,10 +180,11 @@ class Shard:
             self._saving = None
         return data
 
-    def verify(self, *parts: np.ndarray) -> None:
-        """Loads a snapshot beside the live steps, for `start`."""
+    def verify(self, *parts: np.ndarray) -> list[str]:
+        """Loads a snapshot beside the live steps, for `start`, and returns its page files."""
         self._verified = None
-        self._verified = self._loaded(parts)
+        self._verified, files = self._loaded(parts)
+        return files
 
     def discard(self) -> None:
         self._verified = None
@@ -170,14 +193,21 @@ class Shard:
         if self._allocator:
             self._allocator.release()
 
-    def _loaded(self, parts: tuple[np.ndarray, ...]) -> Buffer:
-        """No parts mean no steps."""
+    def _loaded(self, parts: tuple[np.ndarray, ...]) -> tuple[Buffer, list[str]]:
+        """Returns a buffer, and the page files that the snapshot needs. No parts mean no steps."""
         options = self._options
         self._allocator = self._allocator or allocator_for(options.directory, options.keep_saves)
         buffer = Buffer(options, self._allocator)
+        files: list[str] = []
+
+        def read(manifest: Manifest, body: Body) -> Reading:
+            finish = yield from buffer.read(manifest, body)
+            files.extend(files_named(manifest["store"]))
+            return finish
+
         if parts:
-            loaded(buffer.read, *parts)()
-        return buffer
+            loaded(read, *parts)()
+        return buffer, files
 
 
 def require_ray() -> None:

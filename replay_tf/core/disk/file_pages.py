@@ -3,23 +3,25 @@
 import contextlib
 import errno
 import os
-import secrets
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import xxhash
 
 from replay_tf.core.disk.folder import PAGE_NAME, Folder, reporting
-from replay_tf.core.disk.ledger import Save
 from replay_tf.core.disk.mapping import ReadAhead, map_over
+from replay_tf.core.disk.retention import Retention
+from replay_tf.core.disk.saves import SaveStore
 from replay_tf.core.errors import SnapshotError, StorageError
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.store.pages import MOVES_AT_ONCE, Page, PageAllocator, PageFile
 from replay_tf.core.store.saved_pages import files_named
 from replay_tf.core.support import memory
+from replay_tf.core.support.file_system import sync_to_disk
 from replay_tf.core.support.locks import new_lock
-from replay_tf.core.support.saving import Manifest, Part, Purpose, damaged
+from replay_tf.core.support.saving import Manifest, damaged
 
 _READ_BYTES = 1 << 20
 _MOST_WAITING = MOVES_AT_ONCE + 2  # More than an add closes, unless it has much to tidy.
@@ -47,9 +49,11 @@ class VisitedPages(PageAllocator):
         path = self._path_of(file)
         if not os.path.isfile(path):
             raise SnapshotError(
-                f"the snapshot needs {path}, which {self._why_gone(file, saved_in)}"
+                f"the snapshot needs {path}, which is gone; it was saved with "
+                f"directory={saved_in!r}, where a checkpoint that is moved or copied away keeps "
+                "its files only while it is among the newest keep_saves"
             )
-        with _as_snapshot_error(path), open(path, "rb") as opened:
+        with _as_snapshot_error(path), self._open(file) as opened:
             if (size := os.fstat(opened.fileno()).st_size) != file.size + SLACK:
                 raise damaged(f"{path} has {size:,} bytes, and not {file.size + SLACK:,}")
             map_over((page := self.allocate(size)).data, opened.fileno())
@@ -59,7 +63,7 @@ class VisitedPages(PageAllocator):
     def verify(self, file: PageFile) -> None:
         """By plain reads, where a bad sector is an error and not a signal."""
         checksum, path = xxhash.xxh3_128(), self._path_of(file)
-        with _as_snapshot_error(path), open(path, "rb") as opened:
+        with _as_snapshot_error(path), self._open(file) as opened:
             while data := opened.read(_READ_BYTES):
                 checksum.update(data)
         if checksum.hexdigest() != file.checksum:
@@ -68,8 +72,8 @@ class VisitedPages(PageAllocator):
     def _path_of(self, file: PageFile) -> str:
         return os.path.join(self.directory, file.name)
 
-    def _why_gone(self, file: PageFile, saved_in: str) -> str:
-        return f"is gone; it was saved with directory={saved_in!r}"
+    def _open(self, file: PageFile) -> BinaryIO:
+        return open(self._path_of(file), "rb")
 
 
 class FilePages(VisitedPages):
@@ -77,14 +81,21 @@ class FilePages(VisitedPages):
 
     def __init__(self, path: str, keep_saves: int | None) -> None:
         super().__init__(path)
-        self._folder, self._lock = Folder(path, keep_saves), new_lock()
+        self._folder, self._lock = Folder(path), new_lock()
+        self._retention = Retention(self._folder, path, keep_saves)
         self._waiting: weakref.WeakKeyDictionary[Page, int] = weakref.WeakKeyDictionary()
         self._in_use: weakref.WeakValueDictionary[str, PageFile] = weakref.WeakValueDictionary()
         self._in_use_when_swept = 0
         self._synced: weakref.WeakSet[PageFile] = weakref.WeakSet()
-        # The saves that have been read to their end, by the thread that did, and their purpose.
-        self._handed_over: dict[tuple[threading.Thread, Purpose], str] = {}
+        # The files of each thread's latest snapshot, which stay until its path is known.
+        self._unplaced: weakref.WeakKeyDictionary[threading.Thread, Sequence[PageFile]]
+        self._unplaced = weakref.WeakKeyDictionary()
         self._abandon = weakref.finalize(self, _abandon, self._folder)
+
+    @property
+    def saves(self) -> SaveStore:
+        """The folder's records, for a shard whose checkpoints another process saves."""
+        return self._folder
 
     def can_refer(self) -> bool:
         return not self._folder.is_forked
@@ -121,44 +132,38 @@ class FilePages(VisitedPages):
         self._synced.add(held)
         return super().reopen(held, saved_in)
 
-    def keep(self, files: Sequence[PageFile], purpose: Purpose) -> tuple[Manifest, Part]:
-        alive = threading.enumerate()
-        ended = [one for one, its in list(self._handed_over) if its is purpose and one not in alive]
-        # The last of those may have ended because its save failed.
-        for thread in (*ended[:-1], threading.current_thread()):
-            self._confirm(thread, purpose)
+    def keep(self, files: Sequence[PageFile]) -> None:
         for file in files:
             self._sync(file)
-        names, id = [file.name for file in files], secrets.token_hex(8)
-        self._folder.record(Save(id, names, is_checkpoint=purpose is Purpose.CHECKPOINT))
-        self.sweep()
+        self._unplaced[threading.current_thread()] = files
 
-        def hand_over() -> Iterator[bytes]:
-            self._handed_over[threading.current_thread(), purpose] = id
-            yield b""
-
-        return {"directory": self.directory, "save": id}, Part(0, hand_over())
-
-    def confirm_save(self) -> None:
-        if self._handed_over:
-            self._confirm(threading.current_thread(), Purpose.CHECKPOINT)
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        if (files := self._unplaced.pop(thread, None)) is not None:
+            self._retention.note_save(prefix, [file.name for file in files], thread)
+            self.sweep()
 
     def restored(self, saved: Manifest) -> None:
-        if "save" in saved:
-            self._folder.note_restore(str(saved["save"]), files_named(saved))
+        self._unplaced.pop(threading.current_thread(), None)
+        if "pages" in saved and self.can_refer():
+            files = (self._in_use.get(name) for name in files_named(saved))
+            self._unplaced[threading.current_thread()] = [file for file in files if file]
         self.sweep()
 
+    def note_restore(self, prefix: str) -> None:
+        if (files := self._unplaced.pop(threading.current_thread(), None)) is not None:
+            self._retention.note_restore(prefix, [file.name for file in files])
+
+    def note_return(self) -> None:
+        if self.can_refer() and self._retention.note_return():
+            self.sweep()
+
     def release(self) -> None:
+        self.note_return()
         self.sweep()
         self._folder.release()
 
     def abandon(self) -> None:
         self._abandon()
-
-    def _confirm(self, thread: threading.Thread, purpose: Purpose) -> None:
-        if id := self._handed_over.pop((thread, purpose), None):
-            self._folder.confirm(id)
-            self.sweep()
 
     def _seal(self, page: Page, filled: int) -> None:
         content = page.data[: filled + SLACK].data
@@ -168,7 +173,7 @@ class FilePages(VisitedPages):
         try:
             self._folder.write(file.name, content)
             with reporting(f"cannot map {self._path_of(file)}"):
-                with open(self._path_of(file), "rb") as opened:
+                with self._open(file) as opened:
                     map_over(page.data, opened.fileno())
         except StorageError:
             del self._in_use[file.name]
@@ -177,19 +182,21 @@ class FilePages(VisitedPages):
         page.file = file
 
     def _sync(self, file: PageFile) -> None:
-        path = self._path_of(file)
-        with reporting(f"only save(path) can save this buffer, as it has lost {path}"):
-            if os.stat(path).st_size != file.size + SLACK:
-                raise OSError(errno.EIO, "something else has changed its size")
-            if file not in self._synced:
-                with open(path, "rb") as opened:
-                    os.fsync(opened.fileno())
-                self._synced.add(file)
+        with reporting(
+            f"only save(path) can save this buffer, as it has lost {self._path_of(file)}"
+        ):
+            with self._open(file) as opened:
+                if os.fstat(opened.fileno()).st_size != file.size + SLACK:
+                    raise OSError(errno.EIO, "something else has changed its size")
+                if file not in self._synced:
+                    sync_to_disk(opened.fileno())
+                    self._synced.add(file)
 
-    def _why_gone(self, file: PageFile, saved_in: str) -> str:
-        if file.name.startswith(f"replay_tf-{self._folder.id}-"):
-            return "is gone; only the files of the newest keep_saves saves are kept"
-        return f"is another buffer's, and not there; it was saved with directory={saved_in!r}"
+    def _path_of(self, file: PageFile) -> str:
+        return self._folder.path_of(file.name).path
+
+    def _open(self, file: PageFile) -> BinaryIO:
+        return self._folder.open(file.name)
 
 
 def _abandon(folder: Folder) -> None:

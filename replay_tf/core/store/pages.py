@@ -5,12 +5,13 @@ A page is only ever appended to, and is dropped whole, so a reader needs no more
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from replay_tf.core.support import memory
-from replay_tf.core.support.saving import Manifest, Part, Purpose, misfit
+from replay_tf.core.support.saving import Manifest, misfit
 
 LARGEST_PAGE = 1 << 24
 MOVES_AT_ONCE = 8  # Pages; it bounds the pause.
@@ -63,12 +64,17 @@ class PageAllocator:
         """Whether a snapshot may refer to files, in place of holding their pages."""
         return False
 
-    def keep(self, files: Sequence[PageFile], purpose: Purpose) -> tuple[Manifest, Part]:
-        """Syncs and keeps a snapshot's files. Gives more of its manifest, and its last part."""
-        raise NotImplementedError
+    def keep(self, files: Sequence[PageFile]) -> None:
+        """Syncs the files of this thread's snapshot, and holds them until `note_save`."""
 
-    def confirm_save(self) -> None:
-        """This thread is at other work, so any checkpoint that it was writing is complete."""
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        """Keeps the files of that thread's snapshot for as long as `prefix` holds it."""
+
+    def note_restore(self, prefix: str) -> None:
+        """Does the same for the snapshot that this thread has just restored."""
+
+    def note_return(self) -> None:
+        """Frees what this thread's last checkpoint has displaced, now that it is at other work."""
 
     def reopen(self, file: PageFile, saved_in: str) -> Page:
         """A page that a snapshot refers to. Use it only after `verify`."""
@@ -78,7 +84,7 @@ class PageAllocator:
         """Raises unless it holds what it was written with."""
 
     def restored(self, saved: Manifest) -> None:
-        """A snapshot has been put in place. `saved` has what `keep` gave for it, if anything."""
+        """A snapshot has been put in place. `saved` is its frame store's manifest."""
 
     def release(self) -> None:
         """Lets another buffer have the folder. The pages stay readable."""

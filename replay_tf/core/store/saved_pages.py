@@ -10,7 +10,7 @@ from replay_tf.core.compression.payloads import lay_end_to_end, total_length
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.store.pages import Page, PageAllocator, PageFile
-from replay_tf.core.support.saving import Body, Captured, Manifest, Part, Purpose, count_in, damaged
+from replay_tf.core.support.saving import Body, Captured, Manifest, Part, count_in, damaged
 
 _PLACE = np.dtype([("page", "<i4"), ("offset", "<i4")])
 _LARGEST_PAGE = (1 << 31) - 1
@@ -28,7 +28,6 @@ def refer(
     table: np.ndarray,
     places: np.ndarray,
     allocator: PageAllocator,
-    purpose: Purpose,
 ) -> Captured:
     """Each frame's place, the names of the sealed pages, and the bytes of the others."""
     is_live, is_used = table["live"] > 0, places["length"] > 0
@@ -45,8 +44,8 @@ def refer(
             else:
                 described.append({"bytes": size})
                 parts.append(Part.of(page.data[:size]))
-    more, ending = allocator.keep(files, purpose)
-    return {"pages": described, **more}, [*parts, ending]
+    allocator.keep(files)
+    return {"pages": described, "directory": allocator.directory}, parts
 
 
 def files_named(manifest: Manifest) -> list[str]:

@@ -202,7 +202,7 @@ class LocalLocation(Location):
 
     def _rename(self, new: Location) -> None:
         os.replace(self, new)
-        _sync_folder(new.parent)
+        sync_folder(new.parent)
 
     def _remove_folder(self) -> None:
         shutil.rmtree(self)
@@ -279,7 +279,8 @@ def sync_to_disk(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _sync_folder(folder: Location) -> None:
+def sync_folder(folder: Location) -> None:
+    """Makes the names in a local folder survive a power cut."""
     with contextlib.suppress(OSError):  # Windows cannot.
         handle = os.open(folder, os.O_RDONLY)
         try:

@@ -20,11 +20,10 @@ MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeEr
 
 
 class Purpose(enum.Enum):
-    """What a snapshot is for. All but a copy may refer to page files, which are then kept."""
+    """What a snapshot is for. A checkpoint may refer to page files, which a copy never does."""
 
     COPY = enum.auto()
     CHECKPOINT = enum.auto()
-    FALLBACK = enum.auto()  # What a shard returns to after its death.
 
 
 @dataclasses.dataclass

@@ -277,6 +277,36 @@ def shards_keep_their_frames_in_a_directory(cluster):
             assert_holds(restored, 80)
 
 
+def a_checkpoint_without_a_dead_shard_keeps_the_files_of_its_last_snapshot(cluster):
+    import ray
+    import tensorflow as tf
+
+    def grow(first):
+        with sharded.writer(0) as writer:
+            for start in range(first, first + 80, 8):
+                filled(writer, map(noise, range(start, start + 8))).flush()
+
+    with tempfile.TemporaryDirectory() as root:
+        options = {"num_shards": 1, "directory": f"{root}/frames", "keep_saves": 1}
+        with replay_tf.RayReplayBuffer(NOISE, 80, **options) as sharded:
+            checkpoint, (shard,) = tf.train.Checkpoint(replay=sharded), sharded._core.shards
+            grow(0)
+            sharded.snapshot_shards()
+            shard.close()  # So that it stays down for now.
+            ray.kill(shard.handle, no_restart=False)
+            until(lambda: len(sharded) == 0)
+            best = checkpoint.write(f"{root}/best")
+            shard._stop.clear()
+            shard.watch()
+            until(lambda: len(sharded) == 80)
+            for first in range(80, 720, 80):
+                grow(first)
+                checkpoint.write(f"{root}/latest")
+            assert len(pages(Path(root, "frames", "shard-0"))) <= 3 * 7
+            checkpoint.read(best)
+            assert_same(sharded.get(range(80))[0], stacked([*map(noise, range(80))]))
+
+
 def a_flush_reports_once_what_a_restart_lost(cluster):
     import ray
 
@@ -461,6 +491,7 @@ SCENARIOS = [
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
     a_killed_shard_is_sampled_around_and_returns_from_its_snapshot,
     shards_keep_their_frames_in_a_directory,
+    a_checkpoint_without_a_dead_shard_keeps_the_files_of_its_last_snapshot,
     a_flush_reports_once_what_a_restart_lost,
     a_stuck_shard_misses_no_priorities_and_no_clear,
     a_checkpoint_without_a_stuck_shard_warns_and_a_restore_reaches_it,

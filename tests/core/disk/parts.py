@@ -1,5 +1,7 @@
 """Buffers of noise, whose pages fill within a few steps."""
 
+import threading
+
 import numpy as np
 
 from replay_tf import ArraySpec, ReplayBuffer
@@ -27,9 +29,11 @@ def grown(buffer, steps=CAPACITY):
     return buffer
 
 
-def checkpoint_of(buffer, purpose=Purpose.CHECKPOINT):
-    """The bytes that `tf.train.Checkpoint` gets."""
-    return b"".join(Snapshot(*buffer._core.capture(purpose)))
+def checkpoint_of(buffer):
+    """The bytes that `tf.train.Checkpoint` gets, as of a checkpoint that is moved away at once."""
+    data = b"".join(Snapshot(*buffer._core.capture(Purpose.CHECKPOINT)))
+    buffer._core.note_save(f"{buffer._core.directory}-outbox/ckpt", threading.current_thread())
+    return data
 
 
 def assert_holds(buffer, added, steps=CAPACITY):

@@ -57,43 +57,32 @@ def test_a_closed_buffer_is_checkpointed_unless_another_has_had_its_folder(tmp_p
     assert_holds(ReplayBuffer.load(tmp_path / "all"), 160)
 
 
-def test_only_our_unsaved_files_are_cleared_away(tmp_path):
+def test_only_unsaved_pages_and_unfinished_records_are_cleared_away(tmp_path):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     other = grown(new_buffer(theirs))
     with new_buffer(ours) as buffer:
         saved = checkpoint_of(grown(buffer))
-        needed = pages(ours)
+        needed = set(ours.iterdir())
         grown(buffer)
-    (ledger,) = ours.glob("*.saves")
-    (ours / f"{ledger.stem}-{'1' * 16}.page").mkdir()
-    (ours / f"{ledger.stem}-{'2' * 16}.page").symlink_to(min(pages(theirs)))
-    shutil.copy(min(pages(theirs)), ours)
-    for name in ("notes.txt", "1.page", f"{min(needed).name}.bak", ".x.tmp"):
-        (ours / name).write_text("mine")
-    expected = set(ours.iterdir()) - {
-        path
-        for path in pages(ours) - needed
-        if ledger.stem in path.name
-        and path.stat().st_nlink == 1
-        and not path.is_symlink()
-        and path.is_file()
-    }
-    (ours / f"{ledger.stem}-{'3' * 16}.page").write_bytes(b"half")
-    (ours / f".{ledger.name}.0123abcd.tmp").write_bytes(b"{")
+    assert pages(ours) - needed
+    stem = f"replay_tf-{'0' * 16}"
+    (folder := ours / f"{stem}-{'1' * 16}.unsaved.page").mkdir()
+    (link := ours / f"{stem}-{'2' * 16}.unsaved.page").symlink_to(min(pages(theirs)))
+    users = [ours / name for name in ("notes.txt", "1.page", "1.unsaved.page", ".x.tmp")]
+    for path in users:
+        path.write_text("mine")
+    (ours / f"{stem}-{'3' * 16}.unsaved.page").write_bytes(b"half")
+    (ours / f".{stem}.save.0123abcd.tmp").write_bytes(b"{")
     buffer = new_buffer(ours, keep_saves=1)
-    assert set(ours.iterdir()) == expected and len(expected) == len(needed) + 9
+    assert set(ours.iterdir()) == {*needed, folder, link, *users}
     assert_holds(restore(buffer, saved), 80)
     assert_holds(other, 80)
 
 
-@pytest.mark.parametrize("text", ["", "{", "[]", '{"saves": [1]}', '{"saves": [{"id": 1}]}', None])
-def test_a_damaged_or_lost_list_of_saves_costs_no_save(tmp_path, caplog, text):
-    with new_buffer(tmp_path) as buffer:
-        saved = checkpoint_of(grown(buffer))
-    (ledger,) = tmp_path.glob("*.saves")
-    ledger.unlink() if text is None else ledger.write_text(text)
-    assert_holds(restore(grown(new_buffer(tmp_path)), saved), 80)
-    assert (f"{ledger} is damaged" in caplog.text) == (text is not None)
+def test_pages_are_read_only(tmp_path):
+    checkpoint_of(buffer := grown(new_buffer(tmp_path)))
+    grown(buffer)
+    assert {path.stat().st_mode & 0o222 for path in pages(tmp_path)} == {0}
 
 
 def test_a_folder_that_is_replaced_under_a_buffer_is_left_to_its_new_owner(tmp_path):

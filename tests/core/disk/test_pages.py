@@ -9,6 +9,7 @@ import os
 import pickle
 import resource
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -243,15 +244,17 @@ def test_a_full_disk_and_a_read_only_one_leave_the_buffer_whole(tmp_path):
 
 def test_an_interrupted_add_or_save_leaves_the_buffer_and_its_last_save_whole(tmp_path):
     buffer, random = new_buffer(tmp_path, keep_saves=1), np.random.default_rng(0)
-    saved, interrupted = checkpoint_of(grown(buffer)), np.zeros(2, int)
+    saved, interrupted = b"".join(Snapshot(*grown(buffer)._core.capture())), np.zeros(2, int)
+    prefix = tmp_path / "ckpt"
     for _ in range(150):
         with failing_at_line(random.integers(5000), KeyboardInterrupt) as raised:
             grown(buffer, 17)
         assert_holds(buffer, buffer.stats().steps_added)
-        with failing_at_line(random.integers(700), KeyboardInterrupt) as raised_in_save:
+        with failing_at_line(random.integers(4000), KeyboardInterrupt) as raised_in_save:
             saving = Snapshot(*buffer._core.capture(Purpose.CHECKPOINT))
+            buffer._core.note_save(str(prefix), threading.current_thread())
         if not raised_in_save:
-            saved = b"".join(saving)
+            prefix.with_suffix(".index").write_bytes(saved := b"".join(saving))
         loaded(buffer._core.read, saved)  # It is verified, and not put in place.
         interrupted += bool(raised), bool(raised_in_save)
     assert 10 < interrupted.min() and interrupted.max() < 145

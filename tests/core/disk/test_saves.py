@@ -1,10 +1,8 @@
 """Checkpoints that refer to page files."""
 
-import contextlib
 import os
 import shutil
 import subprocess
-import threading
 
 import pytest
 import tensorflow as tf
@@ -25,22 +23,6 @@ from tests.core.disk.parts import (
 from tests.helpers import assert_same, python, restore, snapshot_of
 
 
-def restorable(buffer, saves):
-    """Tried in a copy of the folder, since a restore would confirm a save."""
-    found = []
-    shutil.copytree(path := buffer._core.directory, copied := f"{path}-copy")
-    with new_buffer(copied) as other:
-        for data in saves:
-            try:
-                assert_holds(restore(other, data), other.stats().steps_added)
-                found.append(True)
-            except SnapshotError as error:
-                assert ".page, which is gone" in str(error)
-                found.append(False)
-    shutil.rmtree(copied)
-    return found
-
-
 def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_path):
     run, moved = tmp_path / "run", tmp_path / "moved"
     with grown(new_buffer(run / "frames", 900), 1000) as buffer:
@@ -56,53 +38,12 @@ def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_pat
     assert restored.stats().unique_frames == 899
 
 
-@pytest.mark.parametrize(("keep", "kept"), [(1, 1), (3, 3), (None, 6)])
-def test_the_newest_saves_keep_their_files_and_the_rest_go(tmp_path, keep, kept):
-    buffer = new_buffer(tmp_path / "frames", keep_saves=keep)
-    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(6)]
-    for _ in range(3):
-        snapshot_of(grown(buffer))
-        checkpoint_of(buffer, Purpose.FALLBACK)
-    grown(buffer).clear()
-    assert restorable(buffer, saves) == [False] * (6 - kept) + [True] * kept
-    assert len(pages(tmp_path / "frames")) <= 6 * (kept + 2)
-
-
-def test_a_save_displaces_none_until_its_thread_has_come_back(tmp_path):
-    buffer = new_buffer(tmp_path / "frames", keep_saves=1)
-    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(2)]
-    (collector := threading.Thread(target=grown, args=(buffer, 100))).start()
-    collector.join()
-    assert restorable(buffer, saves) == [True, True]
-    assert restorable(grown(buffer, 1), saves) == [False, True]
-
-
 def test_a_page_may_be_sealed_between_the_capture_and_the_writing(tmp_path):
     buffer = grown(new_buffer(tmp_path), 85)
     store = buffer._core._state.store.frames
     pack = store.capture(Purpose.CHECKPOINT)
     store.capture = lambda _: lambda: grown(buffer, 30) and pack()
     assert_holds(restore(buffer, checkpoint_of(buffer)), 85)
-
-
-def test_saves_by_threads_that_end_keep_two_spare_and_no_more(tmp_path):
-    buffer, saves = new_buffer(tmp_path / "frames", keep_saves=1), []
-    for _ in range(5):
-        grown(buffer, 100)
-        (saver := threading.Thread(target=lambda: saves.append(checkpoint_of(buffer)))).start()
-        saver.join()
-    assert restorable(buffer, saves) == [False, False, True, True, True]
-
-
-def test_a_buffer_warns_before_it_displaces_saves_that_it_never_restored(tmp_path, caplog):
-    with new_buffer(tmp_path) as buffer:
-        saved = checkpoint_of(grown(buffer))
-    with restore(new_buffer(tmp_path), saved) as buffer:
-        checkpoint_of(buffer)
-    assert not caplog.text
-    with new_buffer(tmp_path) as buffer:
-        checkpoint_of(buffer), checkpoint_of(buffer)
-    assert caplog.text.count("an earlier buffer's checkpoints, none of which was restored") == 1
 
 
 def test_a_process_that_dies_of_a_failed_checkpoint_keeps_the_one_before(tmp_path):
@@ -129,37 +70,6 @@ def test_a_process_that_dies_of_a_failed_checkpoint_keeps_the_one_before(tmp_pat
     assert_holds(buffer, 80)
 
 
-def test_a_restored_save_can_be_gone_back_to_until_the_next(tmp_path):
-    buffer = new_buffer(tmp_path / "frames", keep_saves=2)
-    saves = [checkpoint_of(grown(buffer, 100)) for _ in range(3)]
-    grown(restore(buffer, saves[0]), 200)
-    assert restorable(buffer, saves) == [True, True, True]
-    checkpoint_of(buffer)
-    assert restorable(grown(buffer, 1), saves) == [False, False, True]
-
-
-def test_saves_that_never_end_displace_none(tmp_path):
-    with new_buffer(path := tmp_path / "frames", keep_saves=1) as buffer:
-        completed = checkpoint_of(grown(buffer))
-    for _ in range(3):
-        with contextlib.suppress(OSError), new_buffer(path, keep_saves=1) as buffer:
-            restore(buffer, completed)
-            Snapshot(*grown(buffer, 100)._core.capture(Purpose.CHECKPOINT)).read(100)
-            checkpoint_of(grown(buffer, 100))
-            raise OSError("TensorFlow could not write it")
-    buffer = restore(new_buffer(path, keep_saves=1), completed)
-    assert_holds(buffer, 80)
-    checkpoint_of(grown(buffer, 100))
-    assert len(pages(grown(buffer, 1) and path)) <= 6
-
-
-def test_opening_with_a_lower_keep_saves_removes_nothing_before_the_next_save(tmp_path):
-    with new_buffer(path := tmp_path / "frames") as buffer:
-        saves = [checkpoint_of(grown(buffer, 100)) for _ in range(3)]
-    buffer = grown(restore(new_buffer(path, keep_saves=1), saves[-1]))
-    assert restorable(buffer, saves) == [True] * 3
-
-
 def flip(path, _):
     data = bytearray(path.read_bytes())
     data[1000] ^= 1
@@ -181,7 +91,8 @@ def test_a_file_that_is_gone_damaged_or_foreign_is_named_and_nothing_changes(tmp
     buffer, other = new_buffer(ours := tmp_path / "ours"), new_buffer(tmp_path / "other")
     saved, needed = checkpoint_of(grown(buffer)), pages(ours)
     grown(buffer, 200), grown(other, 400)
-    harm(harmed := min(needed), min(pages(tmp_path / "other")))
+    (harmed := min(needed)).chmod(0o644)
+    harm(harmed, min(pages(tmp_path / "other")))
     before = contents(ours)
     with pytest.raises(SnapshotError, match=str(harmed)):
         restore(buffer, saved)
@@ -210,13 +121,16 @@ def test_each_file_is_synced_once_and_before_the_save_is_listed(tmp_path, monkey
     buffer, synced, sync = new_buffer(tmp_path, 999), [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda at: (synced.append(os.fstat(at).st_ino), sync(at)))
     for _ in range(2):
-        old = pages(tmp_path)
+        old_pages = {path.stat().st_ino for path in pages(tmp_path)}
+        old_records = set(tmp_path.glob("*.save"))
         grown(buffer)
         synced.clear()
         checkpoint_of(buffer)
-        (ledger,) = tmp_path.glob("*.saves")
-        assert sorted(synced[:-2]) == sorted(path.stat().st_ino for path in pages(tmp_path) - old)
-        assert synced[-2:] == [ledger.stat().st_ino, tmp_path.stat().st_ino]
+        new_pages = {path.stat().st_ino for path in pages(tmp_path)} - old_pages
+        (record,) = set(tmp_path.glob("*.save")) - old_records
+        assert sorted(synced[: len(new_pages)]) == sorted(new_pages)
+        assert not (old_pages | new_pages) & set(synced[len(new_pages) :])
+        assert synced[-3:] == [record.stat().st_ino, *[tmp_path.stat().st_ino] * 2]
 
 
 def test_a_saved_file_needs_no_folder_and_loads_into_one(tmp_path):
@@ -262,7 +176,7 @@ def test_either_kind_of_checkpoint_restores_into_a_directory(tmp_path, directory
 def test_a_frame_in_an_impossible_place_is_refused(tmp_path, field, value):
     buffer = grown(new_buffer(tmp_path))
     manifest, parts = buffer._core.capture(Purpose.CHECKPOINT)
-    (places,) = parts[-3].chunks
+    (places,) = parts[-2].chunks
     places[field][0] = value
     with pytest.raises(SnapshotError, match="damaged"):
         restore(buffer, b"".join(Snapshot(manifest, parts)))

@@ -1,0 +1,81 @@
+"""Tells a buffer with a directory where TensorFlow saves and restores its checkpoints.
+
+`PythonState` is not told. A registered saver is, after all Python state has been saved or restored.
+"""
+
+import os
+import threading
+import weakref
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model import registration
+
+from replay_tf.core.interfaces import StoredSource
+
+_PACKAGE, _NAME = "replay_tf", "path"  # Checkpoints store these names.
+_SAVER = f"{_PACKAGE}.{_NAME}"
+
+
+class _Owner(Protocol):
+    _core: StoredSource
+
+
+class PathListener(tf.Module):
+    """A child of a buffer that saves nothing, and passes on the checkpoint's path."""
+
+    def __init__(self, owner: _Owner) -> None:
+        super().__init__(name="path_listener")
+        self._owner = weakref.ref(owner)
+        # The thread that captured the buffer last. A session saves on a thread of its own.
+        self.saving_thread = threading.current_thread()
+
+    def __reduce__(self) -> tuple:
+        return PathListener, (self._owner(),)
+
+    def note_save(self, saver_prefix: bytes, thread: threading.Thread) -> None:
+        """Takes the prefix that TensorFlow gives a saver, which ends in the saver's name."""
+        if owner := self._owner():
+            owner._core.note_save(os.fsdecode(saver_prefix).removesuffix(f"-{_SAVER}"), thread)
+
+    def note_restore(self, prefix: bytes) -> None:
+        """Takes the prefix of the checkpoint that has just been restored."""
+        if owner := self._owner():
+            owner._core.note_restore(os.fsdecode(prefix))
+
+
+def _known_value(path: tf.Tensor) -> bytes | None:
+    value = tf.get_static_value(path)
+    return None if value is None else np.array(value, object).item()
+
+
+def _save(trackables: dict[str, PathListener], file_prefix: tf.Tensor) -> list[tf.Tensor]:
+    if (prefix := _known_value(file_prefix)) is not None:
+        for listener in trackables.values():
+            listener.note_save(prefix, threading.current_thread())
+        return []
+
+    def note_in_session(fed_prefix: bytes) -> np.bool_:
+        for listener in trackables.values():
+            listener.note_save(fed_prefix, listener.saving_thread)
+        return np.True_
+
+    # In graph mode the path is fed later, and an op runs only if some part of the save needs it.
+    is_noted = tf.numpy_function(note_in_session, [file_prefix], tf.bool)
+    saved = tf.raw_ops.SaveV2(
+        prefix=file_prefix, tensor_names=[_SAVER], shape_and_slices=[""], tensors=[is_noted]
+    )
+    with tf.control_dependencies([saved]):
+        return [tf.identity(file_prefix)]
+
+
+def _restore(trackables: dict[str, PathListener], merged_prefix: tf.Tensor) -> None:
+    if (prefix := _known_value(merged_prefix)) is not None:
+        for listener in trackables.values():
+            listener.note_restore(prefix)
+
+
+registration.register_checkpoint_saver(
+    _PACKAGE, _NAME, lambda trackable: isinstance(trackable, PathListener), _save, _restore
+)
