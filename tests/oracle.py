@@ -16,9 +16,13 @@ class Oracle:
         self.steps = [[] for _ in range(streams)]
         self.cuts = [{0} for _ in range(streams)]
         self.floors = [0] * streams
+        self.rewound = set()  # The streams that are cut at their next add.
         self.priorities, self.top = {}, 1.0
 
     def add(self, stream, step, priority=None):
+        if stream in self.rewound:
+            self.rewound.remove(stream)
+            self.cut(stream)
         key = len(self.steps[stream]) * len(self.steps) + stream
         self.steps[stream].append(step)
         self.set_priority(key, self.top if priority is None else priority)
@@ -76,6 +80,14 @@ class Oracle:
         assert position in self.stored(stream)
         return build(stream, position, view)
 
+    def episodes(self):
+        """As they are stored, unlike the items of `Episode`."""
+        starts = (divmod(key, len(self.steps)) for key in self.items(Episode(1)))
+        return [stacked(self._rest(stream, position)[0]) for position, stream in starts]
+
+    def has_gap(self, stream, position, steps):
+        return any(self._is_gap_after(stream, at) for at in range(position, position + steps - 1))
+
     def goals(self, key, strategy):
         """What hindsight may draw for a start, each as likely as the next."""
         position, stream = divmod(key, len(self.steps))
@@ -126,8 +138,19 @@ class Oracle:
             rest.append(rest[-1]._replace(step_type=np.int32(LAST)))
         return rest, is_over
 
+    def _is_gap_after(self, stream, position):
+        step = self.steps[stream][position]
+        if not hasattr(step, "step_type"):
+            return position + 1 in self.cuts[stream]
+        says_so = (
+            step.step_type == LAST or step.next_step_type == FIRST or not np.any(step.discount)
+        )
+        return self._begins(stream, position + 1) and not says_so
+
     def _window(self, stream, position, view):
         if position + view.n > len(self.steps[stream]):
+            return None
+        if self.has_gap(stream, position, view.n):
             return None
         return stacked([self._sampled(stream, position + at) for at in range(view.n)])
 
@@ -164,6 +187,8 @@ class Oracle:
         if rest[0].step_type != FIRST or not is_over:
             return None
         blank = _boundary(rest[0]) if view.padding == "boundary" else mapped(blank_like, rest[0])
+        if len(rest) < view.max_steps:
+            rest[-1] = _before_padding(rest[-1])
         padded = (rest + [blank] * view.max_steps)[: view.max_steps]
         return EpisodeBatch(stacked(padded), np.arange(view.max_steps) < len(rest))
 
@@ -179,9 +204,16 @@ class Oracle:
             self._sampled(stream, at) if is_real else _boundary(rest[0])
             for at, is_real in zip(times, mask)
         ]
+        if not mask[-1]:
+            last = np.flatnonzero(mask)[-1]
+            steps[last] = _before_padding(steps[last])
         return SequenceBatch(
             stacked(steps), mask, np.where(mask, times * len(self.steps) + stream, -1)
         )
+
+
+def _before_padding(step):
+    return step._replace(step_type=np.int32(LAST)) if np.any(step.discount) else step
 
 
 def _boundary(like):

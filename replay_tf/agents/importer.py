@@ -33,10 +33,13 @@ def import_checkpoint(path: PathLike, buffer: Any, *, name: str | None = None) -
     saved = _tf_buffer(node, core) if "_last_id" in node.children else _python_buffer(node, core)
     kept = saved.rows[-core.options.stream_capacity :]
     warn_if_left_out("checkpoint", saved.rows.size, kept.size)
+    had_steps = core.size() > 0
     with core.prefill():
         core.cut()
         for rows in kept:
             core.add([read(rows) for read in saved.readers])
+        if had_steps:  # Whoever added those would go on from the last imported step.
+            core.cut()
     return kept.size
 
 

@@ -1,17 +1,17 @@
 """Glue for TF-Agents' `Actor` and `Learner`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from replay_tf.core.buffer import buffer_of
+from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.interfaces import source_of
-from replay_tf.core.kernels.rows import LAST
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling.views.base import SampleInfo, View
-from replay_tf.tf.ops import unconverted
+from replay_tf.tf.ops import add_op, effect_op, needs_op, unconverted
 
 
 def learner_arguments(
@@ -37,7 +37,7 @@ def learner_arguments(
 
     @unconverted
     def for_agent(items: Any, info: SampleInfo) -> tuple[Any, Any]:
-        experience = _ended_at_cuts(items.trajectory, items.mask) if is_padded else items
+        experience = items.trajectory if is_padded else items
         if not is_prioritized:
             return experience, info
         rest = (info, items._replace(trajectory=())) if is_padded else info
@@ -78,19 +78,6 @@ def learner_arguments(
     }
 
 
-def _ended_at_cuts(steps: Any, mask: tf.Tensor) -> Any:
-    """Makes the step before a cut LAST, or an agent would bootstrap from the padding's zeros."""
-    if not {"step_type", "discount"} <= set(getattr(steps, "_fields", ())):
-        return steps
-    goes_on = tf.zeros_like(mask)
-    for discount in tf.nest.flatten(steps.discount):
-        goes_on |= tf.reduce_any(tf.cast(discount, bool), range(2, discount.shape.rank))
-    is_cut = goes_on & mask & ~tf.pad(mask[:, 1:], [[0, 0], [0, 1]], constant_values=True)
-    kinds = steps.step_type
-    is_cut = tf.reshape(is_cut, mask.shape.as_list() + [1] * (kinds.shape.rank - 2))
-    return steps._replace(step_type=tf.where(is_cut, tf.cast(LAST, kinds.dtype), kinds))
-
-
 def _largest_errors(keys: tf.Tensor, loss_info: Any) -> tf.Tensor:
     errors: Any = getattr(loss_info.extra, "td_error", ())
     if not tf.is_tensor(errors) and not isinstance(errors, tf.distribute.DistributedValues):
@@ -102,21 +89,40 @@ def _largest_errors(keys: tf.Tensor, loss_info: Any) -> tf.Tensor:
 
 
 class Observer:
-    """Adds each trajectory it is called with. It has the methods of TF-Agents' Reverb observers."""
+    """Adds each trajectory that it is called with, eagerly or inside `tf.function`.
+
+    It has the methods of TF-Agents' Reverb observers.
+
+    Args:
+        buffer: a buffer in this process.
+        stream: the stream to add to. By default each trajectory has a step for every stream.
+
+    Raises:
+        InvalidArgumentError: if `buffer` is no such buffer, or has no such stream.
+    """
 
     def __init__(self, buffer: Any, stream: int | None = None) -> None:
         self._core = buffer_of(buffer, "Observer")
         self._stream = None if stream is None else self._core.one_stream(stream)
 
-    def __call__(self, trajectory: Any) -> None:
-        self._core.add(self._core.layout.nest.flatten(trajectory), self._stream)
+    @unconverted
+    def __call__(self, trajectory: Any) -> tf.Tensor | None:
+        leaves = self._core.layout.nest.flatten(trajectory)
+        if needs_op(leaves):
+            return add_op(self._core, leaves, self._stream)
+        self._core.add(leaves, self._stream)
+        return None
 
     def flush(self) -> None:
         """There is never anything to flush: a step is stored by the call that brings it."""
 
+    @unconverted
     def reset(self, write_cached_steps: bool = True) -> None:
         """Ends the episode that is under way."""
-        self._core.cut(self._stream)
+        if needs_op():
+            effect_op(self._core, functools.partial(Buffer.cut, stream=self._stream), [], "cut")
+        else:
+            self._core.cut(self._stream)
 
     def close(self) -> None:
         """Ends the episode that is under way. The buffer stays open."""

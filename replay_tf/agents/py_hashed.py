@@ -13,11 +13,9 @@ from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import Request, request_of
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import NotEnoughDataError, logger
-from replay_tf.core.kernels.rows import LAST
+from replay_tf.core.errors import logger
 from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.sampling.slabs import Allocate
-from replay_tf.core.spec.arrays import blank
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.datasets import endless
@@ -27,37 +25,13 @@ _adds = LenientAdds(broadcasts=True)
 _decoded = np.frompyfunc(lambda data: data.decode(errors="surrogateescape"), 1, 1)
 
 
-class _Sampler:
-    """Samples, or gives zeros while the buffer is empty, as the original's callers expect."""
-
-    def __init__(self) -> None:
-        self._has_warned = False
-
-    def __call__(
-        self,
-        core: Buffer,
-        *sizes: np.ndarray,
-        request: Request,
-        allocate: Allocate | None = None,
-    ) -> list[np.ndarray]:
-        request = request.resolved(core, sizes)
-        try:
-            arrays = request.sample(core, allocate)
-        except NotEnoughDataError:
-            if not core.size():
-                return self._zeros(core, request)
-            # Either steps have just arrived, or there are too few, and this raises again.
-            arrays = request.sample(core, allocate)
-        return request.shaped(arrays[: len(request.specs)])
-
-    def _zeros(self, core: Buffer, request: Request) -> list[np.ndarray]:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("The replay buffer is empty: giving zeros, marked as LAST steps.")
-        return [
-            np.full(shape, LAST, dtype) if leaf.path.endswith("step_type") else blank(shape, dtype)
-            for leaf, (shape, dtype) in zip(core.layout.leaves, request.outputs())
-        ]
+def _sample(
+    core: Buffer, *sizes: np.ndarray, request: Request, allocate: Allocate | None = None
+) -> list[np.ndarray]:
+    """Returns the leaves of one sample, without its info."""
+    request = request.resolved(core, sizes)
+    arrays = request.sample(core, allocate)
+    return request.shaped(arrays[: len(request.specs)])
 
 
 @configurable_like(
@@ -89,7 +63,6 @@ class PyHashedReplayBuffer(DropIn):
         given |= {"directory": directory, "keep_saves": keep_saves}
         super().__init__(Options(data_spec, capacity, **given))
         self._log_interval = limits.whole_number("log_interval", log_interval or 0, 0, 1 << 62)
-        self._sample = _Sampler()
         specs = self._core.layout.nest.flatten(data_spec)
         kinds = (getattr(spec.dtype, "kind", None) for spec in specs)
         self._text_leaves = tuple(number for number, kind in enumerate(kinds) if kind == "U")
@@ -109,10 +82,9 @@ class PyHashedReplayBuffer(DropIn):
             dataset = self._single_pass(sample_batch_size, num_steps, num_parallel_calls)
         else:
             request.prepare(self._core)
-            sample = self._sample
 
             def new_sampler() -> Callable[..., list[np.ndarray]]:
-                return functools.partial(sample, request=request, allocate=request.new_allocator())
+                return functools.partial(_sample, request=request, allocate=request.new_allocator())
 
             outputs, pack = request.outputs(), request.nest.for_datasets().pack
             dataset = endless(
@@ -161,10 +133,10 @@ class PyHashedReplayBuffer(DropIn):
         request, sizes = self._request(sample_batch_size, num_steps)
         if needs_op(sizes):
             request.prepare(self._core)
-            draw = functools.partial(self._sample, request=request)
+            draw = functools.partial(_sample, request=request)
             leaves = call_op(self._core, draw, sizes, request.outputs(), "sample")
         else:
-            leaves = self._as_given(self._sample(self._core, *sizes, request=request))
+            leaves = self._as_given(_sample(self._core, *sizes, request=request))
         if time_stacked or num_steps is None:
             return request.nest.pack(leaves)
         return [request.nest.pack(step) for step in request.unstacked(leaves)]

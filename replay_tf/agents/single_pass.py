@@ -9,8 +9,6 @@ import tensorflow as tf
 from replay_tf.agents.requests import Request, static_value
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.keys import key_of
-from replay_tf.core.sampling.views.windows import Window
 from replay_tf.core.support import limits
 from replay_tf.tf.datasets import mapped, without_helper_threads
 from replay_tf.tf.ops import call_op, unconverted
@@ -82,10 +80,9 @@ class SinglePass:
     def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
         first, count, start, length = part.tolist()
         streams = _range(first, first + count)
-        keys = key_of(streams, start, core.options.num_streams)
-        arrays = core.get(core.plan(Window(length)), keys)
+        arrays = core.read_stored(streams, start, length)
         ids = streams[:, None] * core.options.stream_capacity + _range(start, start + length)
-        arrays = [*arrays[: len(self._request.specs)], ids]
+        arrays = [*arrays, ids]
         return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,11 +13,11 @@ from replay_tf.core import errors
 from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.disk.file_pages import allocator_for
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
-from replay_tf.core.kernels.keys import key_after, key_of
+from replay_tf.core.kernels.keys import key_after
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
 from replay_tf.core.limiter import Pace, Throttle
 from replay_tf.core.options import Options, require_prioritized
-from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling import child_processes, samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.sampling.views.base import Selection
@@ -67,6 +68,9 @@ class Buffer(StepSink, StoredSource):
         has_stacks = not all(leaf.is_one_colour_image for leaf in self.layout.compressed)
         is_watched = has_stacks and not self.layout.history
         self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if is_watched else 0
+        self.children = 0
+        self._ancestry: tuple[int, ...] = ()  # Which child this copy is, in each generation.
+        child_processes.follow_forks(self)
 
     def size(self) -> int:
         with self._lock:
@@ -270,23 +274,24 @@ class Buffer(StepSink, StoredSource):
         with self._lock:
             return self._state.store.strings_of(leaf)
 
-    def read_stretches(
-        self, stretches: Iterable[StoredEpisode]
-    ) -> Iterator[tuple[StoredEpisode, list[np.ndarray]]]:
-        """Each with its leaves as [time, ...], unless it has lost a step by its turn."""
-        plan, state, streams = self.plan(Step()), self._state, self.options.num_streams
+    def read_episodes(self, episodes: Iterable[StoredEpisode]) -> Iterator[list[np.ndarray]]:
+        """The leaves of each as [time, ...], unless it has lost a step by its turn."""
+        plan, state = self.plan(Step()), self._state
 
-        def read(stretch: StoredEpisode) -> tuple[StoredEpisode, list[np.ndarray]] | None:
-            first, count = stretch.positions.start, plan.checked_size(len(stretch.positions))
-            keys = key_of(stretch.stream, _range(first, count), streams)
+        def read(episode: StoredEpisode) -> list[np.ndarray] | None:
             with self._lock:
-                oldest = state.steps.rows.cursors["oldest"][stretch.stream]
-                if state is not self._state or first < oldest:
+                oldest = state.steps.rows.cursors["oldest"][episode.stream]
+                if state is not self._state or episode.positions.start < oldest:
                     return None
-                selection = state.select(plan, keys, np.ones(count))
-            return stretch, plan.build(selection, samplers.Uniform())[: len(self.layout.leaves)]
+                selection = state.select_range(plan, episode.stream, episode.positions)
+            return plan.build_leaves(selection)
 
-        return filter(None, map(read, stretches))
+        return filter(None, map(read, episodes))
+
+    def frozen_state(self) -> State:
+        """Returns the steps as they are now. It keeps them, whatever is evicted or changed."""
+        with self._lock:
+            return self._state.frozen()
 
     def predecessors(self, streams: np.ndarray, step_types: np.ndarray) -> tuple[np.ndarray, list]:
         """Which such steps would continue an episode if added now, and the steps before those."""
@@ -305,8 +310,15 @@ class Buffer(StepSink, StoredSource):
                 specs = (leaf.sampled_spec for leaf in self.layout.leaves)
                 return [np.zeros((len(end), 0, *spec.shape), spec.dtype) for spec in specs]
             plan = self.plan(Window(length))
-            selection = self.select(plan, key_of(np.arange(len(end)), end - length, len(end)))
-        return plan.build(selection, self.options.sampler)[: len(self.layout.leaves)]
+            selection = self._state.select_stored(plan, _range(0, len(end)), end - length)
+        return plan.build_leaves(selection)
+
+    def read_stored(self, streams: np.ndarray, first: int, length: int) -> list[np.ndarray]:
+        """Returns every leaf as [stream, time] from the position `first` on, across any cuts."""
+        plan = self.plan(Window(length))
+        with self._lock:
+            selection = self._state.select_stored(plan, streams, first)
+        return plan.build_leaves(selection)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         require_prioritized(self.is_prioritized, "update_priorities")
@@ -339,7 +351,13 @@ class Buffer(StepSink, StoredSource):
 
     def reseed(self, seed: int | None) -> None:
         with self._lock:
-            self._state.random = samplers.seeded_random(seed)
+            self._state.random = samplers.seeded_random(seed, self._ancestry)
+
+    def draw_as_child(self) -> None:
+        """Gives this copy, in a new process, draws that differ from its parent's and siblings'."""
+        self._ancestry += (self.children,)
+        self.children = 0
+        self.reseed(samplers.random_state(self._state.random)["state"])
 
     def wake(self) -> None:
         """Has whoever waits for the rate limiter look again."""
@@ -359,11 +377,14 @@ class Buffer(StepSink, StoredSource):
 
     def clear(self, *, reuse_keys: bool = False) -> None:
         with self._write_lock, self._lock:
-            store = self._new_store()
-            if not reuse_keys:
-                store.steps.lay_out(*[self.bounds()[1]] * 3)
+            store, counters = self._new_store(), dict(self._state.counters)
+            _, end = self.bounds()
+            if reuse_keys:
+                counters["steps_before_key_reset"] += int(end.sum())
+            else:
+                store.steps.lay_out(end, end, end)
             new = State(self.options, store, self._state.random)
-            new.counters = dict(self._state.counters)
+            new.counters = counters
             self._replace(new, dataclasses.replace(self._pace(), inserts=0, samples=0))
         self._allocator.sweep()
         self._slabs.release()
@@ -376,7 +397,7 @@ class Buffer(StepSink, StoredSource):
         self._slabs.release()
         if self._throttle:
             self._throttle.close()
-        self._allocator.release()  # It confirms no save: a failed one may be why we are here.
+        self._allocator.release()
 
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         """The buffer as it is now. Writers are held up only while references are taken."""
@@ -384,6 +405,12 @@ class Buffer(StepSink, StoredSource):
             finish, pace = self._state.capture(purpose), dataclasses.asdict(self._pace())
         state, parts = finish()
         return {"kind": SNAPSHOT_KIND, **self.options.describe(), **state, "pace": pace}, parts
+
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        self._allocator.note_save(prefix, thread)
+
+    def note_restore(self, prefix: str) -> None:
+        self._allocator.note_restore(prefix)
 
     def read(self, manifest: Manifest, body: Body) -> Reading:
         require_kind(manifest, SNAPSHOT_KIND)
@@ -395,7 +422,9 @@ class Buffer(StepSink, StoredSource):
             return functools.partial(put_in_place, Pace.described(manifest["pace"]))
 
         def put_in_place(pace: Pace) -> None:
-            self._replace(state, pace)
+            with self._write_lock, self._lock:
+                state.take_over_from(self._state, self.plan(Step()))
+                self._replace(state, pace)
             self._allocator.restored(manifest["store"])
 
         return finish
@@ -446,7 +475,7 @@ class Buffer(StepSink, StoredSource):
             if self._is_closed:
                 self._check_open()
             if self.directory:
-                self._allocator.confirm_save()
+                self._allocator.note_return()
                 self._allocator.flush()
             if count not in self._stages:
                 self._stages[count] = Stage(self.layout, count, self._judge)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from replay_tf.core.compression.codec import Book
-from replay_tf.core.errors import logger, warn_if_left_out
+from replay_tf.core.errors import InvalidArgumentError, logger, warn_if_left_out
 from replay_tf.core.kernels import starts, sums
-from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.limiter import Pace
 from replay_tf.core.options import Options
@@ -25,7 +25,7 @@ from replay_tf.core.store.upgrades import Upgrade
 from replay_tf.core.support import limits
 from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, count_in
 
-_COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates")
+_COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates", "steps_before_key_reset")
 _NUMBERS = "reward", "discount"
 _LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
 
@@ -61,6 +61,8 @@ class State:
         rewards, discounts = ({*change.leaves} & {*layout.under(name)} for name in _NUMBERS)
         if rewards or discounts:
             self.distribution.empty_caches()
+        if discounts:
+            self.distribution.forget_gaps_after(keys)
         is_untidy = self.distribution.following(rewrite, keys, True) if discounts else rewrite()
         if is_untidy or self._budget and self._weigh() > self._budget:
             self.tidy()
@@ -125,6 +127,25 @@ class State:
         frames = self.store.frames.payloads_at(sources, is_compiled)
         return Selection(keys, chances, copies, lengths, found, frames, batches, len(rows.cursors))
 
+    def select_stored(
+        self, plan: BatchPlan, streams: np.ndarray, firsts: np.ndarray | int
+    ) -> Selection:
+        """Selects steps or windows as they are stored, whether or not they could be drawn."""
+        oldest, end = self.steps.bounds()
+        keys = key_of(streams, firsts, len(end))
+        plan.checked_size(len(keys))
+        is_stored = (oldest[streams] <= firsts) & (firsts + plan.rules.width <= end[streams])
+        if not is_stored.all():
+            raise InvalidArgumentError(self.why_no_start(plan, keys[~is_stored][0]))
+        return self.select(plan, keys, np.ones(len(keys)))
+
+    def select_range(self, step_plan: BatchPlan, stream: int, positions: range) -> Selection:
+        """Selects consecutive steps of one stream, which are stored, as a batch of `Step()`."""
+        count = step_plan.checked_size(len(positions))
+        numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
+        keys = key_of(stream, numbers, self._options.num_streams)
+        return self.select(step_plan, keys, np.ones(count))
+
     def starts(self, plan: BatchPlan) -> np.ndarray:
         keys = np.empty(len(self.steps), np.int64)
         return keys[: starts.list_starts(self.steps.rows, plan.start_rule, keys)]
@@ -158,7 +179,7 @@ class State:
             steps=steps,
             capacity=options.capacity,
             num_streams=options.num_streams,
-            steps_added=int(rows.cursors["next"].sum()),
+            steps_added=self.counters["steps_before_key_reset"] + int(rows.cursors["next"].sum()),
             steps_sampled=self.counters["steps_sampled"],
             unique_frames=len(self.store.frames),
             frame_references=total(self.store.frames.index, "references"),
@@ -172,6 +193,10 @@ class State:
             sample_wait_seconds=pace.sample_wait_seconds,
             bytes_on_disk=self.store.frames.bytes_on_disk(),
         )
+
+    def frozen(self) -> "State":
+        """Returns the steps as they are now, to be read without a lock whatever happens here."""
+        return State(self._options, self.store.frozen(), self.random)
 
     def capture(self, purpose: Purpose) -> Callable[[], Captured]:
         """The result does the slow part, and needs no lock."""
@@ -190,7 +215,8 @@ class State:
         """Fills a new state with what `capture` gave."""
         saved, ours = self._options.check_fit(manifest), self._options.layout
         upgrade = Upgrade(saved, ours) if saved.slots < ours.slots else None
-        self.counters = {name: count_in(manifest, name) for name in _COUNTERS}
+        counts = {"steps_before_key_reset": 0, **manifest}  # Formats 1 and 2 lack that one.
+        self.counters = {name: count_in(counts, name) for name in _COUNTERS}
         self.random = samplers.restored_random(manifest["random"])
         yield from self.steps.read_positions(manifest, body, saved.row_bytes)
         yield from self.distribution.read(manifest, body)
@@ -199,6 +225,24 @@ class State:
         yield (priorities := body.array((count,), np.float64, "priorities"))
         yield from self.store.frames.read(manifest["store"], body)
         return lambda: self._fit(manifest, priorities, upgrade)
+
+    def take_over_from(self, replaced: "State", step_plan: BatchPlan) -> None:
+        """Has a stream cut at its next add, if its writer would go on from a step that is gone.
+
+        The cut waits for that add, so that the next draws are still those of the saved buffer.
+        """
+        ours, theirs = self.steps.rows.cursors, replaced.steps.rows.cursors
+        ours["is_rewound"] = theirs["next"] > 0
+        are_open = (ours["open_start"] < ours["next"]) & (theirs["open_start"] < theirs["next"])
+        streams = np.flatnonzero(are_open & (theirs["is_rewound"] == 0))
+        if len(streams):
+            newest = (state._newest_steps(streams, step_plan) for state in (self, replaced))
+            differences = [(one != other).reshape(len(streams), -1) for one, other in zip(*newest)]
+            ours["is_rewound"][streams] = np.hstack(differences).any(axis=1)
+
+    def _newest_steps(self, streams: np.ndarray, step_plan: BatchPlan) -> list[np.ndarray]:
+        _, end = self.steps.bounds()
+        return step_plan.build_leaves(self.select_stored(step_plan, streams, end[streams] - 1))
 
     def _fit(self, manifest: Manifest, priorities: np.ndarray, upgrade: Upgrade | None) -> None:
         """Checks what was read, and fits it to this buffer's sampler, capacity and budget."""

@@ -7,22 +7,41 @@ from tqdm import tqdm
 
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import NotEnoughDataError
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.views.windows import Step
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.state import State
+from replay_tf.core.store.episodes import stored_episodes
 from replay_tf.core.support.file_system import Location, PathLike, locate
 from replay_tf.formats.reader import Piece, steps_per_piece
 
 
 def export_dataset(buffer: Any, path: PathLike, *, progress: bool = False) -> None:
-    """Writes every stored step to a new folder as RLDS, losslessly and atomically."""
+    """Writes the steps that are stored at the call to a new folder as RLDS, losslessly.
+
+    Other threads may go on adding, updating and clearing. What they drop is kept until the end.
+
+    Args:
+        buffer: a buffer in this process, whose spec has the fields of a `Trajectory`.
+        path: a new or empty folder. If the export fails, nothing is left there.
+        progress: whether to show a progress bar.
+
+    Raises:
+        FileExistsError: if `path` holds something.
+        InvalidArgumentError: if the buffer or its spec does not suit RLDS.
+        NotEnoughDataError: if the buffer is empty.
+    """
     export_shards([buffer_of(buffer, "export_dataset")], locate(path), progress)
 
 
 def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) -> tuple[int, int]:
     """As one dataset. It returns how many episodes and steps that has."""
+    states = [shard.frozen_state() for shard in shards]
     from replay_tf.formats.rlds_shards import INFO_FILE  # Only now is the extra needed.
     from replay_tf.formats.rlds_writer import RldsWriter
 
     writer, steps = RldsWriter(shards[0].layout, target), 0
-    total = sum(shard.size() for shard in shards)
+    total = sum(len(state.steps) for state in states)
     with (
         target.new_folder(last=INFO_FILE) as folder,
         tqdm(desc="exporting", total=total, unit=" steps", disable=not progress) as bar,
@@ -30,8 +49,8 @@ def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) ->
 
         def counted_pieces() -> Iterator[Piece]:
             nonlocal steps
-            for shard in shards:
-                for piece in _pieces(shard):
+            for shard, state in zip(shards, states):
+                for piece in _pieces(state, shard.plan(Step()), shard.layout):
                     yield piece
                     steps += piece.steps
                     bar.update(piece.steps)
@@ -42,19 +61,14 @@ def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) ->
     return episodes, steps
 
 
-def _pieces(buffer: Buffer) -> Iterator[Piece]:
-    """A long episode is never decoded whole."""
-    paths = buffer.layout.nest.paths()
-    size = steps_per_piece(leaf.sampled_spec for leaf in buffer.layout.leaves)
-    stretches = buffer.stored_episodes()
-    beginnings = {(stretch.stream, stretch.positions.start) for stretch in stretches}
-    parts = (
-        stretch._replace(positions=stretch.positions[start : start + size])
-        for stretch in stretches
-        for start in range(0, len(stretch.positions), size)
-    )
-    reached = None
-    for part, leaves in buffer.read_stretches(parts):  # It passes over what has been evicted.
-        place = part.stream, part.positions.start
-        yield Piece(dict(zip(paths, leaves)), place == reached and place not in beginnings)
-        reached = part.stream, part.positions.stop
+def _pieces(state: State, step_plan: BatchPlan, layout: Layout) -> Iterator[Piece]:
+    """Yields every step, a few at a time, so that a long episode is never decoded whole."""
+    paths = layout.nest.paths()
+    size = steps_per_piece(leaf.sampled_spec for leaf in layout.leaves)
+    for episode in stored_episodes(state.steps, layout):
+        for start in range(0, len(episode.positions), size):
+            positions = episode.positions[start : start + size]
+            leaves = step_plan.build_leaves(
+                state.select_range(step_plan, episode.stream, positions)
+            )
+            yield Piece(dict(zip(paths, leaves)), start > 0)

@@ -41,7 +41,8 @@ class ReplayBuffer(BaseReplayBuffer):
         rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.
         seed: for the draws.
         directory: a local folder to keep the frames in. Checkpoints then refer to its files.
-        keep_saves: how many of the newest checkpoints keep their files there. None keeps all.
+        keep_saves: how many of the newest checkpoints keep their files there even if they have
+            been moved or deleted. None keeps all. One that is still in its place always does.
     """
 
     _core: Buffer
@@ -101,7 +102,7 @@ class ReplayBuffer(BaseReplayBuffer):
         core = self._core
         core.layout.require("episodes", "step_type")
         finished = [episode for episode in core.stored_episodes() if episode.is_finished]
-        return (core.layout.nest.pack(leaves) for _, leaves in core.read_stretches(finished))
+        return map(core.layout.nest.pack, core.read_episodes(finished))
 
     @unconverted
     def cut(self, stream: int | None = None) -> Any:

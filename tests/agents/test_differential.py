@@ -20,6 +20,7 @@ from tf_agents.trajectories.trajectory import Trajectory
 
 import replay_tf
 from tests.helpers import frame
+from tests.oracle import Oracle
 
 Pair = collections.namedtuple("Pair", "z a")
 Record = attr.make_class("Record", ["z", "_a"])
@@ -403,13 +404,16 @@ def test_the_python_drop_in_does_what_both_originals_do(seed):
                 options = batch, steps, random.random() < 0.7
                 with contextlib.suppress(OriginalRefuses):
                     expected = accepted(theirs.get_next, *options)
-                    check_python_samples([ours.get_next(*options)], [expected], theirs, *options)
+                    with refusal_if_nothing_happened(theirs, steps):
+                        found = ours.get_next(*options)
+                        check_python_samples([found], [expected], theirs, *options)
             elif not 0 < theirs.size < (steps or 1):
                 with contextlib.suppress(OriginalRefuses):
                     known, expected = accepted(mode.elements, two_of(theirs, batch, steps))
-                    static, found = mode.elements(two_of(ours, batch, steps))
-                    assert_as_static(static, known)
-                    check_python_samples(found, expected, theirs, batch, steps)
+                    with refusal_if_nothing_happened(theirs, steps):
+                        static, found = mode.elements(two_of(ours, batch, steps))
+                        assert_as_static(static, known)
+                        check_python_samples(found, expected, theirs, batch, steps)
             assert ours.size == theirs.size
             if theirs.size:
                 assert_equal(ours.gather_all(), oldest_first(theirs))
@@ -424,6 +428,21 @@ def accepted(function, *arguments):
         return function(*arguments)
     except REFUSALS as error:
         raise OriginalRefuses from error
+
+
+def refusal_if_nothing_happened(original, steps):
+    """The original makes steps up while it is empty, and its windows pass any reset."""
+    has_window = original.size > 0 or steps == 0
+    if original.size and steps and isinstance(stored := oldest_first(original), Trajectory):
+        oracle = Oracle(1, original.size)
+        for time in range(original.size):
+            oracle.add(0, map_structure(lambda leaf, time=time: leaf[0, time], stored))
+        has_window = any(
+            not oracle.has_gap(0, at, steps) for at in range(original.size - steps + 1)
+        )
+    if has_window:
+        return contextlib.nullcontext()
+    return pytest.raises((replay_tf.NotEnoughDataError, tf.errors.OpError), match="have .* need")
 
 
 def two_of(buffer, batch, steps):

@@ -19,9 +19,15 @@ from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuf
 from tf_agents.specs import BoundedArraySpec
 from tf_agents.utils import common
 
-from replay_tf import InvalidStepError, PyHashedReplayBuffer, ReplayBuffer, TFHashedReplayBuffer
+from replay_tf import (
+    InvalidStepError,
+    NotEnoughDataError,
+    PyHashedReplayBuffer,
+    ReplayBuffer,
+    TFHashedReplayBuffer,
+)
 from tests.agents.parts import Corridor, batched, dqn, play, played, step_spec
-from tests.helpers import LAST, STACK, assert_same, everything, filled, run_python, sliding, stacked
+from tests.helpers import STACK, assert_same, everything, filled, run_python, sliding, stacked
 
 NUMBER = tf.TensorSpec([], tf.int32)
 ONES = np.ones((84, 84, 4), np.uint8)
@@ -117,14 +123,37 @@ def test_clear_and_num_frames(traced):
     assert (int(item), int(info.ids)) == (7, 0)
 
 
-def test_the_empty_python_buffer_gives_zeros_marked_last_and_warns_once(caplog):
+def test_the_empty_python_buffer_raises_and_works_once_there_is_data():
     buffer = PyHashedReplayBuffer(step_spec(), 9)
     iterator = iter(buffer.as_dataset(2, 2))
-    for batch in (next(iterator), buffer.get_next(2, 2)):
-        assert (np.all(batch.step_type == LAST), np.any(batch.observation)) == (True, False)
-    assert caplog.text.count("is empty") == 1
-    filled(buffer, played(2))
-    assert np.any(next(iterator).observation)
+    with pytest.raises(NotEnoughDataError, match="have 0 steps, need 2"):
+        buffer.get_next(2, 2)
+    with pytest.raises(tf.errors.OpError, match="have 0 steps, need 2"):
+        next(iterator)
+    filled(buffer, steps := played(2))
+    assert_same(next(iterator), stacked([stacked(steps)] * 2))
+
+
+@pytest.mark.parametrize("kind", [PyHashedReplayBuffer, TFHashedReplayBuffer])
+def test_only_what_is_drawn_stops_at_a_reset(kind):
+    steps = [*played(2), *played(2)]
+    buffer = filled(python_or_tf(kind, step_spec(as_tensors=True)), map(batched, steps))
+    bare = (lambda item: item) if kind is PyHashedReplayBuffer else (lambda pair: pair[0])
+    drawn = bare(next(iter(buffer.as_dataset(50, 2))))
+    assert_same(drawn, stacked([stacked(steps[:2])] * 50))
+    (whole,) = buffer.as_dataset(num_steps=4, single_deterministic_pass=True)
+    assert_same(bare(whole), stacked(steps))
+    assert_same(buffer.gather_all(), stacked([stacked(steps)]))
+
+
+def test_clearing_starts_the_ids_again_but_not_the_count_of_steps():
+    buffer = TFHashedReplayBuffer(NUMBER, 2)
+    for _ in range(2):
+        buffer.add_batch([1, 2])
+        buffer.clear()
+    buffer.add_batch([3, 4])
+    for one in (buffer, copy.deepcopy(buffer)):
+        assert (one.stats().steps_added, one.get_next()[1].ids) == (6, 0)
 
 
 def test_a_value_outside_its_bounds_is_accepted_and_frames_are_logged(caplog):

@@ -1,14 +1,19 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from tf_agents import trajectories
-from tf_agents.policies import random_py_policy
+from tf_agents.drivers import dynamic_episode_driver, dynamic_step_driver, tf_driver
+from tf_agents.environments import tf_py_environment
+from tf_agents.policies import fixed_policy, random_py_policy
 from tf_agents.train import learner
 
 from replay_tf import (
     Collector,
     InvalidArgumentError,
     Mixture,
+    MonteCarlo,
     NStep,
     Observer,
     Prioritized,
@@ -143,15 +148,42 @@ def test_the_python_drop_in_feeds_a_learner_once_its_items_are_pairs(tmp_path):
     assert np.isfinite(trained(lambda: buffer.as_dataset(4, 2).map(lambda x: (x, ()))).loss)
 
 
-def test_an_observer_s_reset_keeps_the_steps_and_only_a_window_crosses_it():
+def test_an_observer_s_reset_keeps_the_steps_and_no_view_crosses_it():
     buffer = ReplayBuffer(step_spec(), 99)
     observer, steps = Observer(buffer), played(3)
     observer(steps[0]), observer(steps[1])
     observer.reset(write_cached_steps=False)
     observer(steps[2])
     assert_same(everything(buffer), stacked(steps[:3]))
-    assert buffer.starts(Window(2)).tolist() == [0, 1]
+    assert buffer.starts(Window(2)).tolist() == [0]
     assert buffer.starts(NStep(1, 1)).tolist() == [0]
+
+
+@pytest.mark.parametrize("kind", ["steps", "episodes", "tf_driver"])
+@pytest.mark.parametrize("stream", [None, 1])
+def test_an_observer_in_a_traced_driver_stores_what_it_does_eagerly(kind, stream):
+    def stored(wrap):
+        environment = tf_py_environment.TFPyEnvironment(Corridor())
+        specs = environment.time_step_spec(), environment.action_spec()
+        policy = fixed_policy.FixedPolicy(tf.constant(1, specs[1].dtype), *specs)
+        buffer = ReplayBuffer(policy.trajectory_spec, 99, num_streams=1 if stream is None else 2)
+        observer = Observer(buffer, stream)
+        driver = {
+            "steps": functools.partial(dynamic_step_driver.DynamicStepDriver, num_steps=12),
+            "episodes": functools.partial(
+                dynamic_episode_driver.DynamicEpisodeDriver, num_episodes=2
+            ),
+            "tf_driver": functools.partial(
+                tf_driver.TFDriver, max_steps=12, disable_tf_function=wrap is not tf.function
+            ),
+        }[kind](environment, policy, [observer])
+        wrap(driver.run)(environment.reset())
+        wrap(observer.reset)()
+        return everything(buffer), buffer.starts(MonteCarlo(1))
+
+    eager = stored(lambda function: function)
+    assert len(eager[1]) > 5
+    assert_same(stored(tf.function), eager)
 
 
 def test_the_collector_stores_what_a_driver_would():

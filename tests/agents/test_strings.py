@@ -35,7 +35,6 @@ def test_the_tensorflow_drop_in(tmp_path):
 @pytest.mark.parametrize(("dtype", "values"), [("U5", ["ü", "", "go"]), ("S5", [b"a", b"", b"go"])])
 def test_the_python_drop_in_gives_text_as_the_original_does(tmp_path, dtype, values):
     spec = ArraySpec((), dtype)
-    assert PyHashedReplayBuffer(spec, 3).get_next(2).tolist() == [values[1]] * 2
     original, ours = (
         filled(kind(spec, 3), np.array(values, dtype)[:, None])
         for kind in (PyUniformReplayBuffer, PyHashedReplayBuffer)

@@ -160,7 +160,7 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     )
     oracle = Oracle(streams, length, history)
     views = [Step(), Window(3), NStep(1, 0.5), NStep(4, 0.5), MonteCarlo(1), Episode(5)]
-    views += [Episode(4, "boundary"), Sequence(1), Sequence(3, burn_in=2, stride=2)]
+    views += [Episode(4, "zeros"), Sequence(1), Sequence(3, burn_in=2, stride=2)]
     views += [Sequence(2, stride=3), Sequence(2, burn_in=4)]
     for t in range(160):
         luck, stream = random.random(), int(random.integers(streams))
@@ -199,9 +199,8 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
         check(buffer)
     for view in views:
         compare(buffer, oracle, view, alpha)
-    padded = oracle.items(Episode(length)).values()
-    for got, (steps, mask) in zip(buffer.episodes(), padded, strict=True):
-        assert_same(got, mapped(lambda leaf: leaf[mask], steps))  # noqa: B023
+    for got, expected in zip(buffer.episodes(), oracle.episodes(), strict=True):
+        assert_same(got, expected)
 
 
 class Budgeted:
@@ -262,9 +261,9 @@ class Budgeted:
         writer.start()
         restore(self.buffer, data)
         writer.join()
-        for stream, one in steps[
-            len(steps) - (self.buffer.stats().steps_added - saved.steps_added) :
-        ]:
+        replaced = len(steps) - (self.buffer.stats().steps_added - saved.steps_added)
+        self.oracle.rewound = {stream for stream, _ in steps[:replaced]}
+        for stream, one in steps[replaced:]:
             self.oracle.add(stream, one)
         self.follow()
 

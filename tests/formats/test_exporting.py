@@ -15,7 +15,10 @@ from replay_tf import (
     export_dataset,
     load_dataset,
 )
+from replay_tf.core.snapshots.stream import VERSION
 from replay_tf.formats import reader, rlds_writer
+from tests.core.disk.parts import SPEC as NOISE
+from tests.core.disk.parts import noise
 from tests.formats import buffers
 from tests.formats.parts import cut_short, refusal, warnings_in
 from tests.helpers import (
@@ -48,7 +51,8 @@ def assert_alike(got, buffer):
 
 
 def test_what_a_release_exported_opens_whole(stretches):
-    assert_alike(load_dataset(ROOT / "tests/fixtures/format_2/exported"), stretches)
+    for version in range(2, VERSION + 1):
+        assert_alike(load_dataset(ROOT / f"tests/fixtures/format_{version}/exported"), stretches)
 
 
 def test_every_bit_and_container_comes_back(tmp_path):
@@ -126,20 +130,34 @@ def test_a_drop_in_comes_back_with_tf_agents_class(tmp_path):
     assert type(got) is Trajectory and got.reward.tolist() == [1, 2, 0]
 
 
-def test_steps_evicted_meanwhile_leave_a_cut(tmp_path, monkeypatch):
-    buffer = filled(ReplayBuffer(trajectory_spec(), 5), episode([1, 2, 3, 4]))
-    append = rlds_writer.append
+@pytest.mark.parametrize("change", ["add", "clear", "update"])
+@pytest.mark.parametrize("options", [{}, {"max_bytes": 300_000}, {"directory": "frames"}])
+def test_an_export_has_exactly_the_steps_that_were_stored_at_the_call(
+    tmp_path, monkeypatch, change, options
+):
+    def play(first):
+        for one in episode([1] * 49, first=first):
+            buffer.add_batch(one._replace(observation=noise(one.observation)["image"]))
 
-    def append_while_adding(*arguments):
-        if buffer.stats().steps_added == 5:
-            filled(buffer, episode([5, 6], first=10))
+    def append_after_a_change(*arguments):
+        if buffer.stats().steps_added < 600:
+            if change == "clear":
+                buffer.clear()
+            elif change == "update":
+                keys = buffer.starts()
+                images = np.zeros((len(keys), 64, 64), np.uint8)
+                buffer.update(keys, {"observation": images, "action": np.full(len(keys), 7)})
+            play(buffer.stats().steps_added)
         return append(*arguments)
 
+    monkeypatch.chdir(tmp_path)
+    buffer = ReplayBuffer(trajectory_spec(NOISE["image"]), 100, **options)
+    play(0), play(50)
+    expected, append = everything(buffer), rlds_writer.append
     monkeypatch.setattr(reader, "PIECE_BYTES", 1)
-    monkeypatch.setattr(rlds_writer, "append", append_while_adding)
-    got = reloaded(buffer, tmp_path)
-    assert everything(got).observation.tolist() == [0, 3, 4]
-    assert everything(got, NStep(1, 1.0)).time_step.observation.tolist() == [3]
+    monkeypatch.setattr(rlds_writer, "append", append_after_a_change)
+    assert_same(everything(reloaded(buffer, tmp_path / "out")), expected)
+    assert buffer.stats().steps_added == 600
 
 
 @pytest.mark.parametrize("target", ["mine", "."])

@@ -169,15 +169,17 @@ def test_a_full_budget_keeps_every_step_though_sharing_costs_room():
     assert smaller.stats().bytes_used < budget
 
 
-def test_strings_and_shared_vectors_open_whole():
-    buffer = ReplayBuffer.load(FIXTURES / "format_2" / "strings.replay")
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_strings_and_shared_vectors_open_whole(version):
+    buffer = ReplayBuffer.load(FIXTURES / f"format_{version}" / "strings.replay")
     check(buffer)
     assert_same(everything(buffer), everything(string_example()))
     assert buffer.stats().unique_frames == 4 + 2
 
 
-def test_a_checkpoint_with_a_directory_opens_whole(tmp_path):
-    shutil.copytree(FIXTURES / "format_2" / "directory", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_a_checkpoint_with_a_directory_opens_whole(tmp_path, version):
+    shutil.copytree(FIXTURES / f"format_{version}" / "directory", tmp_path, dirs_exist_ok=True)
     restored = empty_with_directory(tmp_path / "frames")
     tf.train.Checkpoint(replay=restored).read(str(tmp_path / "ckpt")).assert_consumed()
     check(restored)
@@ -185,8 +187,28 @@ def test_a_checkpoint_with_a_directory_opens_whole(tmp_path):
     assert 0 < restored.stats().bytes_on_disk < 8 * 1024
 
 
-def test_pictures_open_whole():
-    buffer = ReplayBuffer.load(FIXTURES / "format_2" / "pictures.replay")
+def test_a_checkpoint_of_format_2_keeps_its_pages_until_its_note_is_deleted(tmp_path, caplog):
+    shutil.copytree(FIXTURES / "format_2" / "directory", tmp_path, dirs_exist_ok=True)
+    (old_page,) = (tmp_path / "frames").glob("*.page")
+    for _ in range(2):
+        with empty_with_directory(tmp_path / "frames") as buffer:
+            checkpoint = tf.train.Checkpoint(replay=buffer)
+            checkpoint.read(str(tmp_path / "ckpt")).assert_consumed()
+            assert_same(everything(buffer), everything(directory_example(None)))
+            for _ in range(8):
+                checkpoint.write(str(tmp_path / "later"))
+                buffer.clear()
+    (note,) = (tmp_path / "frames").glob("*.keep")
+    assert caplog.text.count(f"They stay until you delete {note}") == 1
+    assert old_page.stat().st_mode & 0o222 == 0
+    note.unlink()
+    checkpoint.write(str(tmp_path / "later"))
+    assert not old_page.exists()
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_pictures_open_whole(version):
+    buffer = ReplayBuffer.load(FIXTURES / f"format_{version}" / "pictures.replay")
     check(buffer)
     assert_same(everything(buffer), everything(picture_example()))
     assert {codec.name for codec in buffer._core._state.store.frames._tables.codecs} >= {

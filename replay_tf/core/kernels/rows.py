@@ -59,8 +59,8 @@ def has_successor(rows: Rows, stream: int, position: int) -> bool:
 
 @per_row
 def is_terminal(rows: Rows, row: Any) -> bool:
-    """Whether every number of the row's discount is zero."""
-    bits = 0
+    """Whether the row has a discount, and every number of it is zero."""
+    bits = int(rows.discount_bytes == 0)
     for at in range(rows.discount_bytes):
         holds_sign = (at + 1) % rows.discount_size == 0  # -0.0 is zero too.
         bits |= load1(row, rows.discount + at) & (0x7F if holds_sign else 0xFF)
@@ -92,6 +92,13 @@ def copy_row(rows: Rows, stream: int, position: int, out: Any) -> None:
     copy_bytes(out, 0, row_at(rows, stream, position), 0, rows.row_bytes)
 
 
+@per_row
+def end_before_padding(rows: Rows, copy: Any) -> None:
+    """Makes a copied row LAST unless it is terminal, so that no agent bootstraps from padding."""
+    if not is_terminal(rows, copy):
+        store1(copy, rows.step_type, LAST)
+
+
 @inlined
 def frame_ids(rows: Rows, row: Any) -> Any:
     return vectors.int32s_at(vectors.address_of(row) + IDS_OFFSET, rows.slots)
@@ -113,7 +120,7 @@ def _type_flags(step_type: int) -> int:
 def _continues(rows: Rows, stream: int, flags: int) -> bool:
     """Whether a step with these flags of its own, added now, is of the episode under way."""
     cursor = rows.cursors[stream]
-    if flags & BEGINS or cursor.open_start == cursor.next:
+    if flags & BEGINS or cursor.open_start == cursor.next or cursor.is_rewound:
         return False
     return flags & IS_BOUNDARY != 0 or not flags_at(rows, stream, cursor.next - 1) & IS_ENDING
 
@@ -169,6 +176,9 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
     else:
         flags |= BEGINS
         ids[:] = BLANK
+        if position > cursor.oldest and not flags_at(rows, stream, position - 1) & IS_BOUNDARY:
+            cursor.latest_cut = position
+    cursor.is_rewound = False
     store1(row, 0, flags)
     for slot, number in enumerate(frame_ids(rows, staged)):
         if number == JOINED:

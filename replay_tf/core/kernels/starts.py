@@ -8,6 +8,7 @@ from numba import types
 from replay_tf.core.kernels import index as lookup
 from replay_tf.core.kernels.blocks import ROWS_TYPE, Rows, row_at
 from replay_tf.core.kernels.callbacks import Callbacks
+from replay_tf.core.kernels.gaps import is_gapless
 from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
@@ -52,6 +53,8 @@ def settled_end(rows: Rows, stream: int, rule: StartRule) -> int:
 @per_row
 def is_start(rows: Rows, stream: int, position: int, rule: StartRule) -> bool:
     """For a position before the settled end."""
+    if not (rule.by_episodes or is_gapless(rows, stream, position, position + rule.reach)):
+        return False
     return not rule.test or _test_start(rule.test, (rows, stream, position, rule.setting))
 
 
@@ -74,22 +77,6 @@ def stream_at(firsts: Any, rank: int) -> int:
         middle = (stream + last) // 2
         stream, last = (middle + 1, last) if firsts[middle + 1] <= rank else (stream, middle)
     return stream
-
-
-@kernel
-def draw_windows(
-    cursors: np.ndarray, reach: int, uniforms: np.ndarray, firsts: np.ndarray, keys: np.ndarray
-) -> int:
-    """Draws evenly from all windows, and returns how many there are. `firsts` is scratch space."""
-    total = firsts[0] = 0
-    for stream, cursor in enumerate(cursors):
-        total += max(cursor.next - cursor.oldest - reach + 1, 0)
-        firsts[stream + 1] = total
-    for number in range(len(keys) if total else 0):
-        rank = min(int(uniforms[number] * total), total - 1)
-        stream = stream_at(firsts, rank)
-        keys[number] = key_of(stream, cursors[stream].oldest + rank - firsts[stream], len(cursors))
-    return total
 
 
 @kernel

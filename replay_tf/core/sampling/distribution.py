@@ -1,5 +1,6 @@
 """Draws starts, and keeps the tables that are derived from the rows to do so."""
 
+import copy
 import functools
 from collections.abc import Callable, Generator, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -7,17 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replay_tf.core.errors import logger
-from replay_tf.core.kernels import starts, trees
-from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.kernels import gaps, trees
 from replay_tf.core.kernels.starts import StartRule
 from replay_tf.core.kernels.trees import RANGE, Cache, Tree
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
+from replay_tf.core.sampling.window_table import WindowTable
 from replay_tf.core.store.step_table import StepTable
 from replay_tf.core.support import limits, memory
 from replay_tf.core.support.saving import Body, Manifest, Part, count_in
 
 _SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
 _FEWEST_SPARE_CELLS = 64
+_MOST_WINDOW_TABLES = 4 * limits.MAX_VIEWS_IN_USE  # They are much smaller than trees.
 _Result = TypeVar("_Result")
 
 
@@ -50,31 +52,38 @@ class Distribution:
         self._streams = len(steps.rows.cursors)
         self._trees: dict[StartRule, Tree | None] = {}  # The least recently used first.
         self._caches: dict[CacheKey, Cache | None] = {}
+        self._windows: dict[int, WindowTable] = {}  # By width, the oldest first.
         self._cells = _Cells.of(np.ones(self._streams))
-        self._scratch = np.zeros(self._streams + 1, np.int64)
         self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
         self._swept_at = 0
         self._burst_room = 0  # The spare cells that bursts have lately called for.
         self._has_warned = False
 
     def bytes_used(self) -> int:
+        window_bytes = sum([table.bytes_used() for table in self._windows.values()])
         if not (self._trees or self._caches):
-            return 0
+            return window_bytes
         firsts, levels = self._cells
         tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
         cell_bytes = sum([8 + 8 * key.width for key in self._caches])
-        return len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
+        return window_bytes + len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
 
     def is_reserved(self, rule: StartRule, cache_key: CacheKey | None) -> bool:
         """Whether `bytes_used` already counts what drawing such a view takes."""
-        return self._needs_no_tree(rule) or (
+        if self._is_uniform_window(rule):
+            if rule.reach > 1:
+                self.mass(rule)  # The table grows here, if it must, and not during the draw.
+            return True
+        return (
             rule in self._trees
             and (cache_key is None or cache_key in self._caches)
             and trees.fits(self._steps.rows.cursors, self._cells.firsts)
         )
 
     def reserve(self, rule: StartRule, cache_key: CacheKey | None) -> None:
-        if not self._needs_no_tree(rule):
+        if self._is_uniform_window(rule):
+            self.mass(rule)
+        else:
             self._cover_streams()
             self._use(self._trees, rule)
             if cache_key is not None:
@@ -90,6 +99,8 @@ class Distribution:
 
     def shrink(self, tolerance: float = 1 + _SLACK) -> None:
         """Follows streams that have become shorter, if the tables are so much too large."""
+        for table in self._windows.values():
+            table.shrink(self._steps.rows)
         lengths = self._steps.lengths()
         for_bursts = np.minimum(self._spans(), lengths + min(self._burst_room, _most_room(lengths)))
         spans = np.maximum(self._wanted_spans(), for_bursts)
@@ -98,12 +109,12 @@ class Distribution:
 
     def keep_latest(self) -> None:
         """Forgets the tables of all views but the last."""
-        self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:]})
+        self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]})
 
     def mass(self, rule: StartRule) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
-        if self._needs_no_tree(rule):
-            return float(np.maximum(self._steps.lengths() - rule.reach + 1, 0).sum())
+        if self._is_uniform_window(rule):
+            return float(self._window_table(rule.reach).count(self._steps.rows))
         return self._tree(rule)[1]
 
     def drawable(self, rule: StartRule) -> int:
@@ -113,11 +124,10 @@ class Distribution:
     def draw(self, rule: StartRule, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """The keys and probabilities of the starts at `fractions`, which are overwritten."""
         keys = np.empty(len(fractions), np.int64)
-        if self._needs_no_tree(rule):
-            cursors = self._steps.rows.cursors
-            total = starts.draw_windows(cursors, rule.reach, fractions, self._scratch, keys)
-            fractions.fill(1 / (total or 1))
-            return (keys, fractions) if total else None
+        if self._is_uniform_window(rule):
+            count = self._window_table(rule.reach).draw(self._steps.rows, fractions, keys)
+            fractions.fill(1 / (count or 1))
+            return (keys, fractions) if count else None
         tree, total = self._tree(rule)
         if not total:
             return None
@@ -126,11 +136,8 @@ class Distribution:
 
     def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
         """A key that is no start gets a negative one."""
-        if self._needs_no_tree(rule):
-            streams, positions = stream_and_position(keys, self._streams)
-            oldest, end = (self._steps.rows.cursors[name][streams] for name in ("oldest", "next"))
-            is_start = (oldest <= positions) & (positions <= end - rule.reach)
-            return np.where(is_start, 1 / max(self.mass(rule), 1), -1.0)
+        if self._is_uniform_window(rule):
+            return self._window_table(rule.reach).probabilities(self._steps.rows, keys)
         (tree, total), masses = self._tree(rule), np.empty(len(keys))
         trees.find_masses(self._steps.rows, tree, keys, masses)
         return np.divide(masses, total or 1, masses, where=masses > 0)
@@ -149,6 +156,15 @@ class Distribution:
             trees.refresh(self._steps.rows, tree, keys, anew, np.empty_like(keys))
         self._trees = held
         return result
+
+    def forget_gaps_after(self, keys: np.ndarray) -> None:
+        """Drops what is known of gaps, if new discounts for these steps could change that."""
+        if gaps.is_any_cut_off(self._steps.rows, keys):
+            self._steps.rows.cursors["gapless_stop"] = 0
+            self._windows = {}
+            self._trees = {
+                rule: tree if rule.by_episodes else None for rule, tree in self._trees.items()
+            }
 
     def empty_caches(self) -> None:
         self._caches = dict.fromkeys(self._caches)
@@ -179,9 +195,21 @@ class Distribution:
                 assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
                 leaves = tree.nodes[: tree.levels[1]]
                 assert tree.drawable == np.count_nonzero(leaves), "a wrong count of starts"
+        for width, table in self._windows.items():
+            fresh_count = WindowTable(self._streams, width).count(self._steps.rows)
+            assert copy.deepcopy(table).count(self._steps.rows) == fresh_count, "a stale table"
 
-    def _needs_no_tree(self, rule: StartRule) -> bool:
+    def _is_uniform_window(self, rule: StartRule) -> bool:
+        """Tells whether a `WindowTable` serves the rule, in place of a tree."""
         return self._alpha is None and not (rule.test or rule.by_episodes or rule.lead)
+
+    def _window_table(self, width: int) -> WindowTable:
+        self._used.add(width)
+        if width not in self._windows:
+            if len(self._windows) == _MOST_WINDOW_TABLES:
+                del self._windows[next(iter(self._windows))]
+            self._windows[width] = WindowTable(self._streams, width)
+        return self._windows[width]
 
     def _spans(self) -> np.ndarray:
         return np.diff(self._cells.firsts)
@@ -212,6 +240,7 @@ class Distribution:
     def _keep(self, keys: set) -> None:
         self._trees = {key: tree for key, tree in self._trees.items() if key in keys}
         self._caches = {key: cache for key, cache in self._caches.items() if key in keys}
+        self._windows = {key: table for key, table in self._windows.items() if key in keys}
 
     def _cover_streams(self) -> None:
         if trees.fits(self._steps.rows.cursors, self._cells.firsts):

@@ -12,7 +12,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
 from replay_tf.core.sampling.distribution import CacheKey
-from replay_tf.core.sampling.samplers import Sampler, importance_weights
+from replay_tf.core.sampling.samplers import Sampler, Uniform, importance_weights
 from replay_tf.core.sampling.slabs import Allocate, fresh_slab
 from replay_tf.core.sampling.views.base import Output, SampleInfo, Selection, View, filled
 from replay_tf.core.sampling.views.windows import Step
@@ -125,6 +125,10 @@ class BatchPlan:
         if self.view.complete:
             self.view.complete(self._layout, self.nest.pack(arrays)[0], selection)
         return arrays
+
+    def build_leaves(self, selection: Selection) -> list[np.ndarray]:
+        """Returns the arrays of the batch without those of its info."""
+        return self.build(selection, Uniform())[: -len(_INFO)]
 
     def _slab_shape(self, count: int) -> _SlabShape:
         arrays, size = [], 0

@@ -79,9 +79,10 @@ def permutation(random: np.random.Generator, count: int) -> np.ndarray:
     return order
 
 
-def seeded_random(seed: Any) -> np.random.Generator:
+def seeded_random(seed: Any, ancestry: tuple[int, ...] = ()) -> np.random.Generator:
+    """Returns a generator. Those with one seed but another `ancestry` are independent."""
     checked = None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128)
-    generator = np.random.PCG64(checked)
+    generator = np.random.PCG64(np.random.SeedSequence(checked, spawn_key=ancestry))
     freed_in_forks(generator.lock)
     return np.random.Generator(generator)
 

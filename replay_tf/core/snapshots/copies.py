@@ -16,6 +16,17 @@ def reduced_buffer(buffer: Buffer) -> tuple:
     return rebuilt_buffer, (snapshot, options.data_spec, picklable(options.codec), options.sampler)
 
 
+def reduced_for_child(buffer: Buffer) -> tuple:
+    """Reduces a buffer that `multiprocessing` sends, so that it draws as a forked one would."""
+    buffer.children += 1
+    return *reduced_buffer(buffer), buffer.children, None, None, _become_child
+
+
+def _become_child(buffer: Buffer, number: int) -> None:
+    buffer.children = number
+    buffer.draw_as_child()
+
+
 def reduced_store(store: HandleStore) -> tuple:
     return rebuilt_store, (b"".join(Snapshot(*store.capture())), picklable(store.codec))
 

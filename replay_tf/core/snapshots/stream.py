@@ -13,7 +13,7 @@ from replay_tf.core.support import saving
 from replay_tf.core.support.saving import Manifest, Part, Reader, Reading, as_bytes, damaged
 
 MAGIC = b"REPLAYTF"
-VERSION = 2
+VERSION = 3
 HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
 CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24

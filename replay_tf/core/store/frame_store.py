@@ -1,5 +1,6 @@
 """The frame store: each distinct frame once, reference-counted, its payload in a page."""
 
+import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -161,19 +162,24 @@ class FrameStore:
         for frame, source in zip(frames, self._encoded_anew(self.payloads_of(frames), book)):
             self._move(np.array([frame]), source)
 
+    def frozen(self) -> "FrameStore":
+        """Returns a store, only for reading payloads, that keeps the frames that are stored now."""
+        frozen = copy.copy(self)
+        frozen._stop_sharing_tables()
+        return frozen
+
     def capture(self, purpose: Purpose = Purpose.COPY) -> Callable[[], Captured]:
         """It copies only where each payload is. The result does the rest, and needs no lock."""
-        (index, pages, _), codecs, ids = self._tables, self._codecs_in_use(), len(self.identities)
-        places = index.places[:ids].view(np.uint8).copy().view(PLACE)  # Faster than by fields.
-        table, allocator = index.pages.copy(), self._allocator
+        (index, pages, codecs), allocator = self._copied_tables(), self._allocator
+        ids = len(index.places)
 
         def pack() -> Captured:
-            sources = _sources(index._replace(places=places), np.arange(ids))
+            sources = _sources(index, np.arange(ids))
             frames = Payloads(sources, codecs, pages, read_ahead=allocator.read_ahead)
             descriptions, parts = packing.pack(frames)
             more: Manifest = {}
-            if purpose is not Purpose.COPY and allocator.can_refer():
-                more, parts[-1:] = saved_pages.refer(pages, table, places, allocator, purpose)
+            if purpose is Purpose.CHECKPOINT and allocator.can_refer():
+                more, parts[-1:] = saved_pages.refer(pages, index.pages, index.places, allocator)
             return {"ids": ids, "schemes": descriptions, **more}, parts
 
         return pack
@@ -218,6 +224,20 @@ class FrameStore:
         assert all(pages[page] for page in np.flatnonzero(index.pages["live"])), "a lost page"
         used = np.flatnonzero(index.codecs["users"][1:]) + 1
         assert UNCOMPRESSED not in [codecs[number] for number in used], "a lost codec"
+
+    def _copied_tables(self) -> _Tables:
+        """Returns enough of the tables to find each payload, whatever is evicted or moved later."""
+        index, pages, _ = self._tables
+        places = index.places[: len(self.identities)]
+        index = index._replace(
+            places=places.view(np.uint8).copy().view(PLACE),  # Faster than field by field.
+            pages=index.pages.copy(),
+            codecs=index.codecs.copy(),
+        )
+        return _Tables(index, pages, self._codecs_in_use())
+
+    def _stop_sharing_tables(self) -> None:
+        self._tables = self._copied_tables()
 
     def _use(self, index: Index) -> None:
         self._tables = self._tables._replace(index=index)

@@ -1,5 +1,6 @@
 """Steps and their frames together, within a capacity and a memory budget."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -59,6 +60,12 @@ class StepStore:
     def tables(self) -> tuple:
         """The `Rows` and the `Index`, for a kernel that works on both."""
         return self.steps.rows[:], self.frames.index[:]
+
+    def frozen(self) -> "StepStore":
+        """Returns a store, only for reading, that keeps what this one holds now."""
+        frozen = copy.copy(self)
+        frozen.steps, frozen.frames = self.steps.frozen(), self.frames.frozen()
+        return frozen
 
     def adopt(self, steps: EncodedSteps, count: int) -> tuple[np.ndarray, np.ndarray, Payloads]:
         """What `commit` takes, for the first `count` rows and the frames that they use."""

@@ -1,5 +1,6 @@
 """The rows of every stream, and the pages that hold them."""
 
+import copy
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -24,13 +25,6 @@ _WIDE_ADD_BYTES = 1 << 20  # Fresh memory for this much takes longer to map than
 _NO_PAGE = np.zeros(0, np.uint8)
 _FIRST_PRIORITY = 1.0
 _SAVED_POSITIONS = ["oldest", "next", "open_start", "evicted_start"]
-
-
-class _Lease:
-    """Lives for as long as a reader may look at these pages, and keeps them."""
-
-    def __init__(self, held: dict[int, np.ndarray]) -> None:
-        self.pages = held
 
 
 class StepTable:
@@ -76,7 +70,7 @@ class StepTable:
         self._pages: dict[int, np.ndarray] = {}  # By address.
         self._reusable: set[int] = set()  # The pages of wide adds that no snapshot holds.
         self._spare = _NO_PAGE
-        self._leases: list[weakref.ref[_Lease]] = []
+        self._readers: list[weakref.ref[StepTable]] = []  # Those that `frozen` gave.
 
     def __len__(self) -> int:
         return int(self.lengths().sum())
@@ -138,8 +132,8 @@ class StepTable:
 
     def unshare(self, keys: np.ndarray | None = None) -> None:
         """Copies the pages, of these steps or of all, that a snapshot has yet to read."""
-        leases = self._live_leases()
-        if not leases:
+        readers = self._live_readers()
+        if not readers:
             return
         is_wanted = np.full(len(self.rows.pages), keys is None)
         if keys is not None:
@@ -147,23 +141,28 @@ class StepTable:
         for number in np.flatnonzero(is_wanted):
             page = self.rows.pages[number]
             old_address = int(page["address"])
-            if any(old_address in lease.pages for lease in leases):
+            if any(old_address in reader._pages for reader in readers):
                 copy = memory.grown(self._pages[old_address], page["room"], page["filled"])
                 self._pages[address := locate_array(copy)] = copy
                 page["address"] = address
                 del self._pages[old_address]
+
+    def frozen(self) -> "StepTable":
+        """Returns a table, only for reading, that keeps the rows that are stored now."""
+        self._reusable.clear()
+        cursors, rings, table = (array.copy() for array in self.rows[:3])
+        frozen = copy.copy(self)
+        frozen.rows = self.rows._replace(cursors=cursors, rings=rings, pages=table)
+        frozen._pages, frozen._reusable, frozen._spare = dict(self._pages), set(), _NO_PAGE
+        self._readers = [*map(weakref.ref, [*self._live_readers(), frozen])]
+        return frozen
 
     def read_later(self) -> Iterator[np.ndarray]:
         """The rows that are stored now, less their priorities, in portions of [row, byte].
 
         They come stream by stream, oldest first, and can be read without a lock.
         """
-        self._reusable.clear()
-        cursors, rings, table = (array.copy() for array in self.rows[:3])
-        frozen = self.rows._replace(cursors=cursors, rings=rings, pages=table)
-        lease = _Lease(dict(self._pages))
-        self._leases = [*map(weakref.ref, [*self._live_leases(), lease])]
-        return _read(frozen, len(self), self._saved_row_bytes, lease)
+        return _read(self.frozen(), self._saved_row_bytes)
 
     def capture(self) -> tuple[Part, Part, Part]:
         """The streams' positions, the rows, and their priorities."""
@@ -203,6 +202,7 @@ class StepTable:
         """Gives a new table's streams blank rows at these positions."""
         shift, cursors = self.rows.block_shift, self.rows.cursors
         cursors["oldest"], cursors["next"], cursors["open_start"] = oldest, end, open_start
+        cursors["latest_cut"] = end - 1  # The rows are not known yet, so any may follow a cut.
         cursors["room_end"] = oldest >> shift << shift
         counts = ((end - 1 >> shift) + 1 - (oldest >> shift)) * (end > oldest)
         self._divide_rings(_powers_of_two(counts))  # No more than the saved table can have had.
@@ -223,8 +223,8 @@ class StepTable:
         assert (rows.pages["filled"] <= rows.pages["room"]).all(), "a page overflows"
         assert set(rows.pages["address"].tolist()) <= {0, *self._pages}, "a lost page"
 
-    def _live_leases(self) -> list[_Lease]:
-        return [lease for reference in self._leases if (lease := reference())]
+    def _live_readers(self) -> list["StepTable"]:
+        return [reader for reference in self._readers if (reader := reference()) is not None]
 
     def _held_blocks(self) -> np.ndarray:
         shift, cursors = self.rows.block_shift, self.rows.cursors
@@ -277,9 +277,8 @@ def _portions(count: int, width: int) -> Iterator[np.ndarray]:
         yield np.empty((min(step, count - start), width), np.uint8)
 
 
-def _read(rows: Rows, count: int, width: int, _lease: _Lease) -> Iterator[np.ndarray]:
-    """`_lease` is held here so that the rows outlive their eviction."""
+def _read(table: StepTable, width: int) -> Iterator[np.ndarray]:
     place = np.zeros(2, np.int64)
-    for portion in _portions(count, width):
-        blocks.transfer(rows, place, portion, 0, False)
+    for portion in _portions(len(table), width):
+        blocks.transfer(table.rows, place, portion, 0, False)
         yield portion

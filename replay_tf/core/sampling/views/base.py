@@ -27,7 +27,8 @@ class Rules(NamedTuple):
     width: int  # How many rows are copied for an item.
     needs: str  # What the buffer must hold, for an error to say.
     # A step is judged once `reach` rows from it are stored or, with `by_episodes`, once its
-    # episode has ended. With neither, the reach is the width.
+    # episode has ended. With neither, the reach is the width. Without `by_episodes`, a step is no
+    # start if a gap lies within its reach.
     reach: int = 0
     by_episodes: bool = False
     lead: int = 0  # A step is a start only while so many before it in its episode are stored.

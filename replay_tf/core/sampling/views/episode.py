@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.rows import IS_FIRST, LAST, copy_row, flags_at, has_successor
+from replay_tf.core.kernels.rows import (
+    IS_FIRST,
+    LAST,
+    copy_row,
+    end_before_padding,
+    flags_at,
+    has_successor,
+)
 from replay_tf.core.kernels.vectors import store1
 from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
@@ -18,13 +25,21 @@ _PADDINGS = "zeros", "boundary"
 
 @dataclasses.dataclass(frozen=True)
 class Episode(View):
-    """A finished episode, padded. A longer one gives its first `max_steps` steps.
+    """Gives a finished episode, padded to `max_steps`, and a mask of the steps that are real.
 
-    The `padding` is "zeros", or "boundary": zeros whose `step_type` is LAST, which agents skip.
+    If the episode was cut, the step before the padding is given as LAST, unless its discount is 0.
+
+    Args:
+        max_steps: the length of an item. A longer episode gives its first `max_steps` steps.
+        padding: "boundary" for zeros whose `step_type` is LAST, which agents skip, or "zeros" for
+            plain zeros, which read as FIRST steps unless you apply the mask.
+
+    Raises:
+        InvalidArgumentError: if an argument is out of range.
     """
 
     max_steps: int
-    padding: str = "zeros"
+    padding: str = "boundary"
 
     def __post_init__(self) -> None:
         self._check_steps("max_steps")
@@ -55,6 +70,8 @@ class Episode(View):
             length += 1
         for time in range(length):
             copy_row(rows, stream, position + time, out[time])
+        if length < len(out):
+            end_before_padding(rows, out[length - 1])
         for time in range(length, len(out) if padding else 0):
             store1(out[time], rows.step_type, LAST)
         return length

@@ -13,6 +13,7 @@ from replay_tf.core.kernels.rows import (
     IS_BOUNDARY,
     LAST,
     copy_row,
+    end_before_padding,
     episode_start,
     flags_at,
     has_successor,
@@ -30,7 +31,8 @@ class Sequence(View):
     """`burn_in` steps before a start and `length` from it, padded where they leave its episode.
 
     Every `stride`-th action of an episode is a start. Padding is zeros whose `step_type` is LAST,
-    with a false `mask` and a key of -1.
+    with a false `mask` and a key of -1. If the episode was cut, the step before the padding is
+    given as LAST too, unless its discount is 0.
     """
 
     length: int
@@ -84,6 +86,8 @@ class Sequence(View):
                 copy_row(rows, stream, origin + time, out[time])
             else:
                 store1(out[time], rows.step_type, LAST)
+        if end < len(out):
+            end_before_padding(rows, out[end - 1])
         return first * _PAIR + end
 
     def _mask(self, found: Selection) -> np.ndarray:

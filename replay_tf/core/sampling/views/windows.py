@@ -20,7 +20,18 @@ class Step(View):
 
 @dataclasses.dataclass(frozen=True)
 class Window(View):
-    """`n` consecutive steps of one stream, which may cross episodes: `[B, n, ...]`."""
+    """Gives `n` consecutive steps of one stream, as `[B, n, ...]`.
+
+    A window may run from one episode into the next, but only after a step that is LAST, has a
+    `next_step_type` of FIRST, or has a discount of 0. So it never joins two steps that an agent
+    would take for a transition which did not happen.
+
+    Args:
+        n: the number of steps.
+
+    Raises:
+        InvalidArgumentError: if `n` is not a whole number from 1 to 2**24.
+    """
 
     n: int
 
@@ -28,7 +39,10 @@ class Window(View):
         self._check_steps("n")
 
     def rules(self) -> Rules:
-        return Rules(self.n, f"{self.n:,} consecutive step(s) in one stream")
+        needs = f"{self.n:,} consecutive step(s) in one stream"
+        if self.n > 1:
+            needs += ", with no cut or reset in mid-episode among them"
+        return Rules(self.n, needs)
 
     def outputs(self, layout: Layout) -> Any:
         return whole_steps(layout)
