@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
-from replay_tf import InvalidArgumentError, NStep, export_dataset, load_dataset
+from replay_tf import InvalidArgumentError, MonteCarlo, NStep, export_dataset, load_dataset
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.formats import reader, records
 from replay_tf.formats.reader import by_path
@@ -109,6 +109,20 @@ def test_a_number_that_cannot_be_held_is_never_made_up(robot, caplog, fields):
     assert "'discount' (it is not numbers of one shape)" in warnings_in(caplog)[0]
     with pytest.raises(InvalidArgumentError, match="needs the field 'discount'"):
         buffer.sample(1, NStep(1, 0.9))
+
+
+def test_a_reward_that_cannot_be_held_gives_no_returns(robot, caplog):
+    file = robot / "features.json"
+    features = json.loads(file.read_text())
+    step = features["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+    fields = step["featuresDict"]["features"]
+    fields["reward"] = fields["observation"]["featuresDict"]["features"]["contacts"]
+    file.write_text(json.dumps(features))
+    buffer = load_dataset(robot)
+    assert buffer.sample(1, NStep(1, 0.9))[0].next_time_step.reward == ()
+    assert "'reward' (it is not numbers of one shape)" in warnings_in(caplog)[0]
+    with pytest.raises(InvalidArgumentError, match="needs the field 'reward'"):
+        buffer.sample(1, MonteCarlo(0.9))
 
 
 def test_the_only_split_and_the_missing_fields_need_no_naming(folder):
