@@ -97,9 +97,10 @@ def test_the_printed_recipe_is_the_manuals_for_the_installed_tensorflow(tmp_path
     assert "--no-deps" in keras and "tf-keras==2.19.*" in keras
 
 
-def test_the_advice_for_datasets_is_the_extra_beside_the_installed_tensorflow(monkeypatch):
+@pytest.mark.parametrize("error", [ImportError("no h5py"), Exception("too old a protobuf")])
+def test_the_advice_for_datasets_is_the_extra_beside_the_installed_tensorflow(monkeypatch, error):
     with pytest.raises(ImportError) as raised, needing_extra():
-        raise ImportError("No module named 'h5py'")
+        raise error
     advice = shlex.split(str(raised.value).splitlines()[-1])
     extra = declared_by_setup(monkeypatch)["extras_require"]["datasets"]
     kept = f"tensorflow=={importlib.metadata.version('tensorflow')}"

@@ -27,9 +27,12 @@ def needing_extra() -> Iterator[None]:
     """Wrap the import of a format's library in this."""
     try:
         yield
-    except ImportError as error:
-        message = f"This format needs another package ({error}). Run\n    {_install_command()}"
-        raise ImportError(message, name=error.name) from error
+    except Exception as error:  # A version that does not suit the others can raise anything.
+        raise ImportError(
+            f"This format needs a package that is missing or fails to import ({error}). "
+            f"Run\n    {_install_command()}",
+            name=getattr(error, "name", None),
+        ) from error
 
 
 def _install_command() -> str:
