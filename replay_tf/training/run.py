@@ -1,6 +1,7 @@
 """The reference training loop: play, learn, report and checkpoint, in turns."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import random
@@ -60,8 +61,7 @@ class Run:
         checkpoint = tf.train.Checkpoint(
             agent=self._dqn.agent, replay=self.buffer, steps=self._saved_steps
         )
-        folder = str(root / run_folder.CHECKPOINTS)
-        self._checkpoints = tf.train.CheckpointManager(checkpoint, folder, _KEPT_CHECKPOINTS)
+        self._checkpoints = _manager(checkpoint, root / run_folder.CHECKPOINTS)
         if latest := self._checkpoints.latest_checkpoint:
             _restore(checkpoint, latest)
             self._steps = int(self._saved_steps)
@@ -207,6 +207,18 @@ class Run:
         except tf.errors.OpError as error:
             raise replay_tf.ReplayError(f"cannot save a checkpoint: {error.message}") from None
         self._summaries.flush()
+
+
+def _manager(checkpoint: tf.train.Checkpoint, folder: Location) -> tf.train.CheckpointManager:
+    """Refuses a list of checkpoints that it cannot read, which TensorFlow takes for a new run."""
+    listing = folder / "checkpoint"
+    with contextlib.suppress(ValueError):  # The list is empty.
+        if not listing.exists() or tf.train.get_checkpoint_state(str(folder)):
+            return tf.train.CheckpointManager(checkpoint, str(folder), _KEPT_CHECKPOINTS)
+    raise replay_tf.SnapshotError(
+        f"cannot resume, as {listing} is damaged; make it the one line "
+        'model_checkpoint_path: "ckpt-N", with the highest N in that folder'
+    )
 
 
 def _restore(checkpoint: tf.train.Checkpoint, path: str) -> None:

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from replay_tf import NStep
+from replay_tf import NStep, SnapshotError
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.training.config_files import load_settings
 from tests.helpers import FIRST, MID, assert_same, everything
@@ -91,3 +91,14 @@ def test_a_checkpoint_that_holds_no_scores_resumes(tmp_path):
     tf.train.CheckpointManager(older, str(tmp_path / "checkpoints"), 2).save(7)
     outcome = new_run(tmp_path, 8).train(threading.Event())
     assert (outcome.resumed_at, outcome.steps, outcome.recent_scores) == (7, 8, [])
+
+
+@pytest.mark.parametrize("damaged", [b"", b"\0\0", b'model_checkpoint_path: "ckpt-99"'])
+def test_a_run_whose_checkpoint_cannot_be_found_does_not_start_over(tmp_path, damaged):
+    """Starting over would in time delete the checkpoints that are still there."""
+    new_run(tmp_path, 8).train(threading.Event())
+    (tmp_path / "checkpoints" / "checkpoint").write_bytes(damaged)
+    with pytest.raises(SnapshotError, match="cannot resume"):
+        new_run(tmp_path, 16)
+    (tmp_path / "checkpoints" / "checkpoint").write_text('model_checkpoint_path: "ckpt-8"')
+    assert new_run(tmp_path, 16).train(threading.Event()).resumed_at == 8
