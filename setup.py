@@ -36,6 +36,7 @@ TEST_REQUIREMENTS = [
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
+    f'rlds; {WITH_TF_AGENTS} and sys_platform == "linux" and platform_machine == "x86_64"',
     # The settings that keep Ray on loopback in the tests rest on this version's internals.
     'ray==2.61.0; python_version >= "3.11"',  # It has no wheel for 3.10.
 ]
