@@ -113,7 +113,10 @@ class State:
     def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray) -> Selection:
         """For keys that are starts."""
         rows, rules, batches = self.steps.rows, plan.rules, self.counters["batches_drawn"]
-        copies = np.zeros((len(keys), rules.width, rows.row_bytes), np.uint8)
+        allocate = (
+            np.zeros if plan.copier else np.empty
+        )  # Only a view's own copier leaves rows out.
+        copies = allocate((len(keys), rules.width, rows.row_bytes), np.uint8)
         lengths = np.empty(len(keys), np.int64)
         sources = np.empty((len(keys), plan.frame_rows, rows.slots), SOURCE)
         reading = plan.copier, rules.setting, plan.frame_times

@@ -79,6 +79,12 @@ def stream_at(firsts: Any, rank: int) -> int:
     return stream
 
 
+@per_row
+def _place_of(rows: Rows, key: int) -> tuple[int, int]:
+    """Returns a key's stream and position, without a slow division where there is one stream."""
+    return (0, key) if len(rows.cursors) == 1 else stream_and_position(key, len(rows.cursors))
+
+
 @kernel
 def gather(
     tables: tuple,
@@ -96,12 +102,12 @@ def gather(
     """
     rows, index = Rows(*tables[0]), Index(*tables[1])
     for key in keys:
-        stream, position = stream_and_position(key, len(rows.cursors))
+        stream, position = _place_of(rows, key)
         first = address_of(row_at(rows, stream, position))
         for at in range(0, min(out.shape[1] * rows.row_bytes, 3 * LINE) + LINE, LINE):
             prefetch(first + at)
     for sample in range(len(keys)):
-        stream, position = stream_and_position(keys[sample], len(rows.cursors))
+        stream, position = _place_of(rows, keys[sample])
         if copier:
             for row in out[sample]:
                 frame_ids(rows, row)[:] = BLANK
@@ -113,7 +119,7 @@ def gather(
         if rows.slots:  # A stream's frames mostly have consecutive ids, so these two lead to all.
             lookup.prefetch_place(index, frame_ids(rows, out[sample, 0])[0])
             lookup.prefetch_place(index, frame_ids(rows, out[sample, -1])[-1])
-    return find_frames(tables, frame_times, out, sources)
+    return rows.slots == 0 or find_frames(tables, frame_times, out, sources)
 
 
 @kernel

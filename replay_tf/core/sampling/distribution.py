@@ -126,7 +126,6 @@ class Distribution:
         keys = np.empty(len(fractions), np.int64)
         if self._is_uniform_window(rule):
             count = self._window_table(rule.reach).draw(self._steps.rows, fractions, keys)
-            fractions.fill(1 / (count or 1))
             return (keys, fractions) if count else None
         tree, total = self._tree(rule)
         if not total:

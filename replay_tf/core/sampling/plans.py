@@ -73,7 +73,7 @@ class BatchPlan:
             if leaf is None or not spec.nbytes:
                 self._computed.append((number, output.compute or filled(spec, 0).compute))
             elif leaf.is_column:
-                self._columns.append((number, leaf.field, (_ALL, _ALL if time is None else time)))
+                self._columns.append((number, leaf.field, time))
             else:
                 row = (time or 0) % rules.width
                 first = listed.index(row) if listed else row
@@ -107,8 +107,9 @@ class BatchPlan:
         arrays: list = [None] * (len(self.specs) - len(_INFO))
         weights = importance_weights(sampler, selection.probabilities, selection.batches_drawn)
         rows = selection.rows.view(self._row_dtype)[..., 0]
-        for number, field, times in self._columns:
-            arrays[number] = rows[field][times].copy()
+        for number, field, time in self._columns:
+            column = rows[field] if time is None else rows[field][:, time]
+            arrays[number] = column.copy()
         for number, compute in self._computed:
             arrays[number] = compute(selection)
         for number, place in self._strings:

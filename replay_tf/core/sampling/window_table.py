@@ -15,7 +15,7 @@ _SEGMENT = record(start="i8", first_window="i8")
 # A stream's segments are segments[first:stop], with room up to `limit`. Its steps have been
 # searched for gaps up to the position `searched`.
 _STREAM = record(first="i8", stop="i8", limit="i8", searched="i8")
-_NO_ROOM = -1
+_NEW_CUTS = -1  # In place of a count: the rows must be searched for gaps first.
 
 
 class _Arrays(NamedTuple):
@@ -46,10 +46,17 @@ class WindowTable:
         return self.draw(rows, np.empty(0), np.empty(0, np.int64))
 
     def draw(self, rows: Rows, fractions: np.ndarray, keys: np.ndarray) -> int:
-        """Fills `keys` with the starts at these fractions of all windows, and returns `count`."""
-        while (count := _draw(rows[:], self._arrays[:], fractions, keys)) == _NO_ROOM:
-            self._divide(self._wanted_rooms() + 1)
-        return count
+        """Fills `keys` with the starts at these fractions of all windows, and returns `count`.
+
+        Each fraction is replaced by the probability of its start, as in a draw from a tree.
+        """
+        scratch = np.empty((4, len(keys)), np.int64)
+        while True:
+            count = _draw(rows.cursors, self._arrays[:], fractions, keys, scratch)
+            if count != _NEW_CUTS:
+                return count
+            if not _search_for_gaps(rows, self._arrays):
+                self._divide(self._wanted_rooms() + 1)
 
     def probabilities(self, rows: Rows, keys: np.ndarray) -> np.ndarray:
         """Returns each key's chance of being drawn, or -1 for one where no window starts."""
@@ -109,7 +116,7 @@ def _follow_evictions(table: _Arrays, stream: int, oldest: int) -> None:
 
 
 @subroutine
-def _follow_adds(rows: Rows, table: _Arrays, stream: int) -> bool:
+def _search_stream(rows: Rows, table: _Arrays, stream: int) -> bool:
     """Starts a segment after each new gap. Returns False if the room ran out before the last."""
     own, cursor = table.streams[stream], rows.cursors[stream]
     for position in range(max(own.searched, cursor.oldest), cursor.latest_cut):
@@ -127,55 +134,75 @@ def _follow_adds(rows: Rows, table: _Arrays, stream: int) -> bool:
     return True
 
 
-@per_row
-def _catch_up(rows: Rows, table: _Arrays) -> int:
-    """Follows the adds and evictions since the last call, and returns the number of windows."""
-    total, has_room = 0, True
+@kernel
+def _search_for_gaps(rows: Rows, table: _Arrays) -> bool:
+    """Enters the new gaps of every stream. Returns False if one of them ran out of room."""
+    has_room = True
     for stream in range(len(rows.cursors)):
-        own, cursor = table.streams[stream], rows.cursors[stream]
+        has_room &= _search_stream(rows, table, stream)
+    return has_room
+
+
+@per_row
+def _count_windows(cursors: np.ndarray, table: _Arrays) -> int:
+    """Follows the evictions, and fills in `totals`. Returns the last, or else `_NEW_CUTS`."""
+    total, has_new_cuts = 0, False
+    for stream in range(len(cursors)):
+        own, cursor = table.streams[stream], cursors[stream]
+        has_new_cuts |= own.searched < cursor.latest_cut
         _follow_evictions(table, stream, cursor.oldest)
-        if table.width > 1 and own.searched < cursor.latest_cut:
-            has_room &= _follow_adds(rows, table, stream)
         first, last = table.segments[own.first], table.segments[own.stop - 1]
         total += last.first_window - first.first_window
         total += _windows_between(last.start, cursor.next, table.width)
         table.totals[stream + 1] = total
-    return total if has_room else _NO_ROOM
+    return _NEW_CUTS if has_new_cuts and table.width > 1 else total
 
 
 @per_row
-def _last_at_most(values: np.ndarray, first: int, stop: int, target: int) -> int:
-    """Returns the last index in a range of ascending values whose value is at most `target`.
+def _search(values: np.ndarray, targets: np.ndarray, found: np.ndarray, lasts: np.ndarray) -> None:
+    """Moves each of `found` on, as far as `lasts` allows, while `values` stay within its target.
 
-    It is a binary search with no branch to mispredict, so the searches of a batch overlap.
+    The binary searches go step by step together and have no branches, so that they overlap.
     """
-    count = stop - first
-    while count > 1:
-        half = count >> 1
-        first += half & (values[np.uint64(first + half)] - target - 1) >> 63
-        count -= half
-    return first
-
-
-@per_row
-def _key_at(table: _Arrays, rank: int) -> int:
-    """Returns the start of the window that has this rank among all of them."""
-    num_streams, first_windows = len(table.streams), table.segments["first_window"]
-    stream = _last_at_most(table.totals, 0, num_streams, rank)
-    first, stop = table.streams["first"][stream], table.streams["stop"][stream]
-    window = first_windows[first] + rank - table.totals[stream]
-    segment = _last_at_most(first_windows, first, stop, window)
-    position = table.segments["start"][segment] + window - first_windows[segment]
-    return key_of(stream, position, num_streams)
+    longest = 0
+    for sample in range(len(found)):
+        longest = max(longest, lasts[sample] - found[sample])
+    while longest:
+        step = longest + 1 >> 1
+        for sample in range(len(found)):
+            probe = min(found[sample] + step, lasts[sample])
+            is_within = values[np.uint64(probe)] <= targets[sample]
+            found[sample] += (probe - found[sample]) & -np.int64(is_within)
+        longest -= step
 
 
 @kernel
-def _draw(row_fields: tuple, table_fields: tuple, fractions: np.ndarray, keys: np.ndarray) -> int:
-    rows, table = Rows(*row_fields), _Arrays(*table_fields)
-    total = _catch_up(rows, table)
-    if total > 0:
-        for sample in range(len(keys)):
-            keys[sample] = _key_at(table, min(int(fractions[sample] * total), total - 1))
+def _draw(
+    cursors: np.ndarray, fields: tuple, fractions: np.ndarray, keys: np.ndarray, scratch: np.ndarray
+) -> int:
+    """Does the work of `WindowTable.draw`, unless there are `_NEW_CUTS`."""
+    table = _Arrays(*fields)
+    total = _count_windows(cursors, table)
+    if total <= 0:
+        return total
+    ranks, streams, segments, lasts = scratch[0], scratch[1], scratch[2], scratch[3]
+    for sample in range(len(keys)):
+        ranks[sample] = min(int(fractions[sample] * total), total - 1)
+        streams[sample], lasts[sample] = 0, len(cursors) - 1
+    _search(table.totals, ranks, streams, lasts)
+
+    windows = ranks  # A rank among all windows now becomes a window's number in its stream.
+    for sample, stream in enumerate(streams):
+        own = table.streams[stream]
+        windows[sample] += table.segments[own.first].first_window - table.totals[stream]
+        segments[sample], lasts[sample] = own.first, own.stop - 1
+    _search(table.segments["first_window"], windows, segments, lasts)
+
+    for sample, stream in enumerate(streams):
+        segment = table.segments[segments[sample]]
+        position = segment.start + windows[sample] - segment.first_window
+        keys[sample] = key_of(stream, position, len(cursors))
+    fractions[:] = 1 / total
     return total
 
 

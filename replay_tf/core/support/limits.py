@@ -35,6 +35,8 @@ MAX_ALPHA = 5.0
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
     """`value` as an int. A float such as 1e6 will do if it is whole."""
+    if type(value) is int and least <= value <= most:  # Every batch's size comes this way.
+        return value
     try:
         is_whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
         number = int(value) if is_whole_float else operator.index(value)
