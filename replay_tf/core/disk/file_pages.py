@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+import numpy as np
 import xxhash
 
 from replay_tf.core.disk.folder import PAGE_NAME, Folder, reporting
@@ -132,9 +133,12 @@ class FilePages(VisitedPages):
         self._synced.add(held)
         return super().reopen(held, saved_in)
 
-    def keep(self, files: Sequence[PageFile]) -> None:
-        for file in files:
-            self._sync(file)
+    def keep(self, pages: Sequence[Page]) -> None:
+        files = []
+        for page in pages:
+            assert page.file, "only a sealed page is referred to"
+            self._sync(page.file, page.data)
+            files.append(page.file)
         self._unplaced[threading.current_thread()] = files
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
@@ -181,16 +185,16 @@ class FilePages(VisitedPages):
             raise
         page.file = file
 
-    def _sync(self, file: PageFile) -> None:
-        with reporting(
-            f"only save(path) can save this buffer, as it has lost {self._path_of(file)}"
-        ):
-            with self._open(file) as opened:
-                if os.fstat(opened.fileno()).st_size != file.size + SLACK:
-                    raise OSError(errno.EIO, "something else has changed its size")
-                if file not in self._synced:
-                    sync_to_disk(opened.fileno())
-                    self._synced.add(file)
+    def _sync(self, file: PageFile, mapped: np.ndarray) -> None:
+        """Makes sure that a page's file is whole and on the disk."""
+        if self._folder.write_if_lost(file.name, mapped[: file.size + SLACK].data):
+            self._synced.discard(file)
+        with reporting(f"cannot save {self._path_of(file)}"), self._open(file) as opened:
+            if os.fstat(opened.fileno()).st_size != file.size + SLACK:
+                raise OSError(errno.EIO, "something else has changed its size")
+            if file not in self._synced:
+                sync_to_disk(opened.fileno())
+                self._synced.add(file)
 
     def _path_of(self, file: PageFile) -> str:
         return self._folder.path_of(file.name).path

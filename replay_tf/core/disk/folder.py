@@ -75,6 +75,19 @@ class Folder(SaveStore):
             with open(self._unsaved_path(name), "xb", opener=_create_read_only) as file:
                 file.write(content)
 
+    def write_if_lost(self, name: str, content: memoryview) -> bool:
+        """Writes a page anew if its file has been removed, and tells whether it has."""
+        with self._lock:
+            if self.path_of(name).exists():
+                return False
+            try:
+                self.write(name, content)
+            except BaseException:
+                with contextlib.suppress(OSError):  # It is in use, so no sweep would remove it.
+                    self._unsaved_path(name).remove()
+                raise
+            return True
+
     def saves(self) -> list[Save]:
         with self._lock, self._owning("read"):
             return [save for save in self._records() if save.number != _ADOPTED]

@@ -64,8 +64,8 @@ class PageAllocator:
         """Whether a snapshot may refer to files, in place of holding their pages."""
         return False
 
-    def keep(self, files: Sequence[PageFile]) -> None:
-        """Syncs the files of this thread's snapshot, and holds them until `note_save`."""
+    def keep(self, pages: Sequence[Page]) -> None:
+        """Syncs the sealed pages of this thread's snapshot, and holds them until `note_save`."""
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
         """Keeps the files of that thread's snapshot for as long as `prefix` holds it."""

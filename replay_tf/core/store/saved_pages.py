@@ -35,16 +35,16 @@ def refer(
     saved["page"] = (np.cumsum(is_live) - 1)[places["page"] * is_used] * is_used
     saved["offset"] = places["offset"] * is_used
     described: list[Manifest] = []
-    files, parts = [], [Part.of(saved)]
+    sealed, parts = [], [Part.of(saved)]
     for page, size, is_wanted in zip(pages, table["filled"].tolist(), is_live):
         if page and is_wanted:
             if file := page.file:  # It may have been filled further, and sealed, since the capture.
                 described.append({"bytes": file.size, "file": file.name, "checksum": file.checksum})
-                files.append(file)
+                sealed.append(page)
             else:
                 described.append({"bytes": size})
                 parts.append(Part.of(page.data[:size]))
-    allocator.keep(files)
+    allocator.keep(sealed)
     return {"pages": described, "directory": allocator.directory}, parts
 
 

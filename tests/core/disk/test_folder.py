@@ -40,7 +40,7 @@ def test_a_second_owner_is_refused_until_the_first_is_closed_or_gone(tmp_path):
     assert_holds(first, 80)
 
 
-def test_a_closed_buffer_is_checkpointed_unless_another_has_had_its_folder(tmp_path):
+def test_a_closed_buffer_is_checkpointed_unless_another_has_its_folder(tmp_path):
     with new_buffer(tmp_path) as closed:
         grown(closed)
     saved = checkpoint_of(closed)
@@ -51,8 +51,9 @@ def test_a_closed_buffer_is_checkpointed_unless_another_has_had_its_folder(tmp_p
         del closed
         assert_holds(restore(grown(second), saved), 80)
         grown(second)
-    with new_buffer(tmp_path), pytest.raises(StorageError, match=r"has lost .*\.page"):
-        checkpoint_of(second)
+    new_buffer(tmp_path).close()  # It clears away the pages that `second` has not saved.
+    saved = checkpoint_of(second)
+    assert_holds(restore(new_buffer(tmp_path), saved), 160)
     second.save(tmp_path / "all")
     assert_holds(ReplayBuffer.load(tmp_path / "all"), 160)
 

@@ -20,7 +20,8 @@ from tests.core.disk.parts import (
     noise,
     pages,
 )
-from tests.helpers import assert_same, python, restore, snapshot_of
+from tests.core.disk.runs import Run
+from tests.helpers import assert_same, python, restore, run_python
 
 
 def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_path):
@@ -109,12 +110,30 @@ def test_another_buffers_checkpoint_says_where_its_files_are(tmp_path):
         assert_holds(other, 30)
 
 
-def test_a_save_notices_that_a_file_has_been_removed(tmp_path):
-    buffer = grown(new_buffer(tmp_path))
-    (lost := min(pages(tmp_path))).unlink()
-    with pytest.raises(StorageError, match=str(lost)):
-        checkpoint_of(buffer)
-    assert_holds(restore(new_buffer(), snapshot_of(buffer)), 80)
+def test_a_save_writes_a_removed_page_anew_and_notices_a_truncated_one(tmp_path):
+    with grown(new_buffer(tmp_path)) as buffer:
+        for _ in range(2):
+            min(pages(tmp_path)).unlink()
+            saved = checkpoint_of(buffer)
+    with restore(new_buffer(tmp_path), saved) as buffer:
+        assert_holds(buffer, 80)
+        (harmed := min(pages(tmp_path))).chmod(0o644)
+        os.truncate(harmed, harmed.stat().st_size - 1)
+        with pytest.raises(StorageError, match=f"{harmed}: something else has changed its size"):
+            checkpoint_of(buffer)
+
+
+def test_an_exit_handler_that_is_older_than_the_buffer_can_checkpoint_it(tmp_path):
+    code = """
+        import atexit, sys
+
+        atexit.register(lambda: run.checkpoint.write(f"{sys.argv[1]}/ckpt"))
+        from tests.core.disk.runs import Run
+
+        run = Run(sys.argv[1]).grow()
+    """
+    run_python(code, tmp_path)
+    assert len(Run(tmp_path).restore(tmp_path / "ckpt").buffer) == 80
 
 
 def test_each_file_is_synced_once_and_before_the_save_is_listed(tmp_path, monkeypatch):
