@@ -14,7 +14,7 @@ from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
 from tests.helpers import ROOT, code_blocks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 # What an example is there to show, checked at its end.
 CLAIMS = {

@@ -94,7 +94,7 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
 class _Trial:
     """A step's number decides everything in it.
 
-    A restore can splice two episodes, so every discount is 0: a return is then known all the same.
+    A restore can cut an episode short, so every discount is 0: a return is then known all the same.
     """
 
     def __init__(self, screens: np.ndarray, folder: str) -> None:
