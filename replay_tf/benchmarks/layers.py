@@ -123,8 +123,11 @@ def _writers(name: str, steps: int) -> tuple[list[float], list[float]]:
         for writer, restarts, *own in zip(singles, was_over, *outcome):
             writer.reset(own[2]) if restarts else writer.step(*own)
 
-    for writer, observation in zip(singles, vector.reset(envs.reset(seed=0)[0])):
-        writer.reset(observation)
+    def reset_all() -> None:
+        for writer, observation in zip(singles, vector.reset(envs.reset(seed=0)[0])):
+            writer.reset(observation)
+
+    reset_all()
     freeze_heap()
     times = np.zeros((2, steps))
     for step in range(steps):
@@ -135,6 +138,7 @@ def _writers(name: str, steps: int) -> tuple[list[float], list[float]]:
             write: Any = (write_singly, vector.step)[side]
             times[side, step] = seconds(functools.partial(write, *outcome))
         was_over = terminated | truncated
+    reset_all()  # A single writer holds its first boundary step back until its next reset.
     if one.stats().steps != other.stats().steps:
         raise replay_tf.ReplayError("the two ways of writing stored different steps")
     turns = [1e6 * part.mean(1) for part in np.array_split(times, _TURNS, 1)]

@@ -152,7 +152,7 @@ class GymnasiumWriter:
         if self._detector:
             self._detector.see(observation, leaves, terminated, truncated)
         # A vector may already have reset, so its final observation waits for `reset` to confirm it.
-        if following == LAST and not (self._detector and self._detector.sees_slices):
+        if following == LAST and not (self._detector and self._detector.surely_sees_a_vector):
             self._add_boundary()
         return acting
 
@@ -160,7 +160,7 @@ class GymnasiumWriter:
         """Refuses a reset that only passes on the observation of a vector's ending step."""
         if not detector.is_repeat(leaves):
             self._is_loop_sound = True
-        elif detector.suspects_a_vector:
+        elif detector.may_see_a_vector:
             self._waiting = None
             raise InvalidStepError(
                 "reset got the observation that ended the last episode, from what looks like a "

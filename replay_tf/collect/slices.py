@@ -17,7 +17,6 @@ class SliceDetector:
 
     def __init__(self, observation: object, leaves: list[np.ndarray]) -> None:
         self._rows = _rows_in(observation)
-        self._are_scalars = all(isinstance(part, np.generic) for part in _parts(observation))
         self._latest = leaves
         self._has_changed = self._has_numpy_flags = False
 
@@ -29,18 +28,19 @@ class SliceDetector:
         self._latest = leaves
 
     @property
-    def sees_slices(self) -> bool:
-        """Whether the observations were one row of changing batches, or scalars like the flags."""
-        is_cut_out = bool(self._rows) or self._are_scalars and self._has_numpy_flags
-        return self._has_changed and is_cut_out
+    def surely_sees_a_vector(self) -> bool:
+        """Whether the observations were one row of a batch of several, or of one like the flags."""
+        is_row = any(shape[0] > 1 or self._has_numpy_flags for shape, _ in self._rows)
+        return self._has_changed and is_row
+
+    @property
+    def may_see_a_vector(self) -> bool:
+        """Whether the observations or the flags look cut from batches."""
+        return self._has_changed and (bool(self._rows) or self._has_numpy_flags)
 
     def is_repeat(self, leaves: list[np.ndarray]) -> bool:
         """Whether a reset to this observation only repeats the final one."""
         return are_same(self._latest, leaves)
-
-    @property
-    def suspects_a_vector(self) -> bool:
-        return self.sees_slices or self._has_changed and self._has_numpy_flags
 
 
 def _rows_in(observation: object) -> set[tuple]:

@@ -17,7 +17,17 @@ from replay_tf import (
     gymnasium_spec,
 )
 from tests.collect.test_vector_writer import Diary, buffer_for, diaries, outcome_of
-from tests.helpers import FIRST, LAST, MID, assert_same, everything, mapped, stacked
+from tests.helpers import (
+    FIRST,
+    LAST,
+    MID,
+    assert_same,
+    everything,
+    mapped,
+    spec_like,
+    stacked,
+    trajectory_spec,
+)
 
 
 class Noting(gymnasium.Wrapper):
@@ -52,10 +62,13 @@ def single_buffer(environment, **options):
     return ReplayBuffer(spec, 9999, **options)
 
 
-def assert_all_real(buffer, environments):
+def assert_all_real(buffer, environments, but_for_final_observations=False):
     real = set().union(*(one.real for one in environments))
     steps = everything(buffer)
     is_pair = (steps.step_type[:-1] != LAST) & (steps.step_type[1:] != FIRST)
+    if but_for_final_observations:
+        assert (steps.step_type == LAST).sum() <= buffer.num_streams
+        is_pair &= steps.step_type[1:] != LAST
     for at in is_pair.nonzero()[0]:
         assert pair(row(steps.observation, at), row(steps.observation, at + 1)) in real
 
@@ -91,7 +104,25 @@ def test_slices_of_a_vector_are_refused(name, options, count, copy, mode, at_the
     envs = SyncVectorEnv([lambda: Noting(name)] * count, copy=copy, autoreset_mode=mode)
     with pytest.raises(InvalidStepError, match="VectorWriter"):
         write_slices(buffer := buffer_for(envs), envs, at_the_end, **options)
-    assert_all_real(buffer, envs.envs)
+    # Until their reset is refused, these look like the sound loops of the next test.
+    looks_single = name == "FrozenLake-v1" or (count == 1 and bool(options))
+    assert_all_real(
+        buffer, envs.envs, but_for_final_observations=looks_single and mode == "SameStep"
+    )
+
+
+@pytest.mark.parametrize(
+    "show, flag", [(lambda t: np.full((1, 2), t)[0], bool), (np.int64, np.bool_)]
+)
+def test_a_sound_loop_stores_each_final_observation_at_once(show, flag):
+    spec = trajectory_spec(spec_like(np.asarray(show(0))))
+    buffer = ReplayBuffer(spec, 99)
+    for episodes in range(1, 4):
+        writer = GymnasiumWriter(buffer)
+        writer.reset(show(0))
+        for t in range(1, 4):
+            writer.step(0, 1.0, show(t), flag(t == 3), flag(False))
+        assert everything(buffer).step_type.tolist() == [FIRST, MID, MID, LAST] * episodes
 
 
 def test_copies_of_slices_are_refused_by_their_flags():
