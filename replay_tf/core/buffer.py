@@ -475,7 +475,7 @@ class Buffer(StepSink, StoredSource):
             if self._is_closed:
                 self._check_open()
             if self.directory:
-                self._allocator.note_return()
+                self._allocator.finish_save()
                 self._allocator.flush()
             if count not in self._stages:
                 self._stages[count] = Stage(self.layout, count, self._judge)

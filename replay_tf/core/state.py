@@ -234,14 +234,19 @@ class State:
 
         The cut waits for that add, so that the next draws are still those of the saved buffer.
         """
-        ours, theirs = self.steps.rows.cursors, replaced.steps.rows.cursors
-        ours["is_rewound"] = theirs["next"] > 0
-        are_open = (ours["open_start"] < ours["next"]) & (theirs["open_start"] < theirs["next"])
-        streams = np.flatnonzero(are_open & (theirs["is_rewound"] == 0))
+        restored, live = self.steps.rows.cursors, replaced.steps.rows.cursors
+        was_cleared = replaced.counters["steps_before_key_reset"] > 0
+        restored["cuts_next_add"] = (live["next"] > 0) | was_cleared  # Each that has had a writer.
+
+        # A writer can go on after all, if its episode's newest step is the restored one too.
+        may_go_on = (restored["open_start"] < restored["next"]) & (
+            live["open_start"] < live["next"]
+        )
+        streams = np.flatnonzero(may_go_on & (live["cuts_next_add"] == 0))
         if len(streams):
             newest = (state._newest_steps(streams, step_plan) for state in (self, replaced))
             differences = [(one != other).reshape(len(streams), -1) for one, other in zip(*newest)]
-            ours["is_rewound"][streams] = np.hstack(differences).any(axis=1)
+            restored["cuts_next_add"][streams] = np.hstack(differences).any(axis=1)
 
     def _newest_steps(self, streams: np.ndarray, step_plan: BatchPlan) -> list[np.ndarray]:
         _, end = self.steps.bounds()

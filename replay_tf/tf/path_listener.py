@@ -45,15 +45,10 @@ class PathListener(tf.Module):
             owner._core.note_restore(os.fsdecode(prefix))
 
 
-def _known_value(path: tf.Tensor) -> bytes | None:
-    value = tf.get_static_value(path)
-    return None if value is None else np.array(value, object).item()
-
-
 def _save(trackables: dict[str, PathListener], file_prefix: tf.Tensor) -> list[tf.Tensor]:
-    if (prefix := _known_value(file_prefix)) is not None:
+    if not tf.is_symbolic_tensor(file_prefix):
         for listener in trackables.values():
-            listener.note_save(prefix, threading.current_thread())
+            listener.note_save(file_prefix.numpy(), threading.current_thread())
         return []
 
     def note_in_session(fed_prefix: bytes) -> np.bool_:
@@ -71,9 +66,11 @@ def _save(trackables: dict[str, PathListener], file_prefix: tf.Tensor) -> list[t
 
 
 def _restore(trackables: dict[str, PathListener], merged_prefix: tf.Tensor) -> None:
-    if (prefix := _known_value(merged_prefix)) is not None:
+    if not tf.is_symbolic_tensor(
+        merged_prefix
+    ):  # In graph mode, TensorFlow would run no op of ours.
         for listener in trackables.values():
-            listener.note_restore(prefix)
+            listener.note_restore(merged_prefix.numpy())
 
 
 registration.register_checkpoint_saver(

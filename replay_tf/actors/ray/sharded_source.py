@@ -194,7 +194,9 @@ class ShardedSource(StoredSource):
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         with self._lock:
             snapshots = self.renew_snapshots()
-            self._captured_files[threading.current_thread()] = [one.files for one in self.shards]
+            if self.directory:
+                files = [shard.files for shard in self.shards]
+                self._captured_files[threading.current_thread()] = files
         parts = [
             Part(sum(size for _, size in snapshot), (ray.get(part) for part, _ in snapshot))
             for snapshot in snapshots
@@ -233,7 +235,7 @@ class ShardedSource(StoredSource):
         if self.options.directory and ray.is_initialized():
             for shard in self.shards:
                 if shard.retention:
-                    shard.retention.note_return()
+                    shard.retention.finish_save()
             self._ask("release")
 
     def _ask(self, method: str, *arguments: Any, otherwise: Any = None) -> list:

@@ -7,7 +7,6 @@ a folder `PREFIX_temp`, which only a save that fails leaves behind.
 import contextlib
 import enum
 import os
-import secrets
 from typing import NamedTuple
 
 import xxhash
@@ -16,42 +15,41 @@ from replay_tf.core.disk.saves import Place, Save
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.support.file_system import LocalLocation, Location, locate
 
-# By this file, a folder that has lost a checkpoint is told from another folder at the same path,
-# such as the mount point of a disk that is away.
-_FOLDER_ID_FILE = ".replay_tf-folder-id"
-
 
 class Status(enum.Enum):
     """What has become of a checkpoint."""
 
-    PRESENT = enum.auto()  # Or it cannot be looked for just now.
+    PRESENT = enum.auto()  # Or its disk is away, or cannot be read.
     ABSENT = enum.auto()  # Its folder is there without it.
-    FOLDER_MISSING = enum.auto()
-    FAILED = enum.auto()  # It has never been seen, and there are signs of a failure.
+    FOLDER_MISSING = enum.auto()  # Or another folder has taken that one's name.
+    FAILED = enum.auto()  # It has never been seen, and there are signs that its save failed.
 
 
 class Finding(NamedTuple):
     """The result of a search."""
 
     status: Status
-    checksum: str  # Of its index file, or "" if that has never been seen.
+    save: Save  # The record, with whatever the search has learnt.
 
 
 def place_of(prefix: str, directory: str) -> Place:
     """Describes where a checkpoint is about to be written, or has just been read."""
     given = locate(prefix if "://" in prefix else os.path.abspath(prefix))
-    checkpoint = given.parent.resolved() / given.name
-    relative = checkpoint.path
+    folder = given.parent.resolved()
+    checkpoint = folder / given.name
+    place = Place(checkpoint.path, relative_prefix=checkpoint.path)
     if isinstance(checkpoint, LocalLocation):
-        relative = os.path.relpath(checkpoint, directory)
-    folder_id, checksum, has_leftovers = "", "", False
+        place = place._replace(relative_prefix=os.path.relpath(checkpoint, directory))
     # If this fails, so will the save, and the caller should get TensorFlow's own error for it.
     with contextlib.suppress(OSError):
-        checksum, has_leftovers = _checksum(checkpoint), _has_leftovers(checkpoint)
-        if not _folder_id(checkpoint):
-            (checkpoint.parent / _FOLDER_ID_FILE).write([secrets.token_hex(8).encode()])
-        folder_id = _folder_id(checkpoint)
-    return Place(checkpoint.path, relative, folder_id, checksum, has_leftovers)
+        folder.make_folder()
+        place = place._replace(
+            mount_point=_mount_point(folder),
+            folder_inode=_inode(folder),
+            found_checksum=_checksum(checkpoint),
+            found_leftovers=_has_leftovers(checkpoint),
+        )
+    return place
 
 
 def prefixes_of(place: Place, directory: str) -> list[str]:
@@ -65,60 +63,71 @@ def prefixes_of(place: Place, directory: str) -> list[str]:
 def search(save: Save, directory: str) -> Finding:
     """Looks for the checkpoint of a record."""
     if save.place is None:
-        return Finding(Status.ABSENT, "")
+        return Finding(Status.ABSENT, save)
     try:
-        candidates = [locate(prefix) for prefix in prefixes_of(save.place, directory)]
-        if save.checksum:
-            return Finding(_search_again(save.place, save.checksum, candidates), save.checksum)
-        return _search_first(save.place, candidates)
+        return _search(save, save.place, directory)
     except (InvalidArgumentError, OSError):  # Its file system is not registered, or not readable.
-        return Finding(Status.PRESENT, save.checksum)
+        return Finding(Status.PRESENT, save)
 
 
-def missing_folder(place: Place) -> tuple[str, str]:
-    """Returns the nearest folder that is there, and what has gone from it with this checkpoint."""
-    folder = locate(place.prefix).parent
-    if folder.is_folder():
-        return folder.parent.path, place.folder_id  # Another folder has taken its name.
-    while folder.parent != folder and not folder.parent.is_folder():
+def _search(save: Save, place: Place, directory: str) -> Finding:
+    original = locate(place.prefix)
+    if save.checksum and _checksum(original) == save.checksum:
+        # These change if the folder has come back from a backup, or is on another machine.
+        folder = original.parent
+        place = place._replace(mount_point=_mount_point(folder), folder_inode=_inode(folder))
+        return Finding(Status.PRESENT, save._replace(place=place))
+
+    moved = [locate(path) for path in prefixes_of(place, directory) if path != place.prefix]
+    candidates = [prefix for prefix in moved if prefix.parent.is_folder()]
+    is_disk_away = bool(place.mount_point) and not os.path.ismount(place.mount_point)
+    if not is_disk_away:
+        candidates += [folder / original.name for folder in _same_folder(original.parent, place)]
+
+    for checksum in map(_checksum, candidates):
+        is_new = checksum not in ("", place.found_checksum)
+        is_ours = checksum == save.checksum if save.checksum else is_new
+        if is_ours:
+            return Finding(Status.PRESENT, save._replace(checksum=checksum))
+    if not save.checksum:
+        has_new_leftovers = any(map(_has_leftovers, candidates)) and not place.found_leftovers
+        if has_new_leftovers or place.folder_inode is None:
+            return Finding(Status.FAILED, save)
+    if candidates:
+        return Finding(Status.ABSENT, save)
+    return Finding(Status.PRESENT if is_disk_away else Status.FOLDER_MISSING, save)
+
+
+def _same_folder(folder: Location, place: Place) -> list[Location]:
+    """Returns the checkpoint's own folder, which may have been renamed, if it is still there."""
+    if folder.is_folder() and place.folder_inode in (None, _inode(folder)):
+        return [folder]
+    if not isinstance(folder, LocalLocation) or not folder.parent.is_folder():
+        return []
+    with os.scandir(folder.parent) as entries:
+        same = [one for one in entries if one.inode() == place.folder_inode and one.is_dir()]
+    return [LocalLocation(entry.path) for entry in same]
+
+
+def _inode(folder: Location) -> int:
+    return os.stat(folder).st_ino if isinstance(folder, LocalLocation) else 0
+
+
+def _mount_point(folder: Location) -> str:
+    if not isinstance(folder, LocalLocation):
+        return ""
+    while not os.path.ismount(folder):
         folder = folder.parent
-    return folder.parent.path, folder.name
-
-
-def _search_first(place: Place, candidates: list[Location]) -> Finding:
-    at_home = [prefix for prefix in candidates if _folder_id(prefix) == place.folder_id]
-    for prefix in at_home:
-        if (checksum := _checksum(prefix)) not in ("", place.earlier_checksum):
-            return Finding(Status.PRESENT, checksum)
-    has_new_leftovers = any(map(_has_leftovers, at_home)) and not place.had_leftovers
-    if has_new_leftovers or not place.folder_id:
-        return Finding(Status.FAILED, "")
-    return Finding(Status.ABSENT if at_home else Status.FOLDER_MISSING, "")
-
-
-def _search_again(place: Place, checksum: str, candidates: list[Location]) -> Status:
-    if checksum in map(_checksum, candidates):
-        return Status.PRESENT
-    if place.folder_id and place.folder_id in map(_folder_id, candidates):
-        return Status.ABSENT
-    return Status.FOLDER_MISSING
+    return folder.path
 
 
 def _checksum(prefix: Location) -> str:
-    index = _content(prefix.with_ending(".index"))
-    return xxhash.xxh3_128_hexdigest(index) if index else ""
-
-
-def _folder_id(prefix: Location) -> str:
-    return _content(prefix.parent / _FOLDER_ID_FILE).decode(errors="replace")
+    index = prefix.with_ending(".index")
+    if not index.is_file():
+        return ""
+    with index.opened() as (file, _):
+        return xxhash.xxh3_128_hexdigest(file.read())
 
 
 def _has_leftovers(prefix: Location) -> bool:
     return prefix.with_ending("_temp").is_folder()
-
-
-def _content(file: Location) -> bytes:
-    if not file.is_file():
-        return b""
-    with file.opened() as (opened, _):
-        return opened.read()

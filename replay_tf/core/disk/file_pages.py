@@ -157,12 +157,12 @@ class FilePages(VisitedPages):
         if (files := self._unplaced.pop(threading.current_thread(), None)) is not None:
             self._retention.note_restore(prefix, [file.name for file in files])
 
-    def note_return(self) -> None:
-        if self.can_refer() and self._retention.note_return():
+    def finish_save(self) -> None:
+        if self.can_refer() and self._retention.finish_save():
             self.sweep()
 
     def release(self) -> None:
-        self.note_return()
+        self.finish_save()
         self.sweep()
         self._folder.release()
 

@@ -4,10 +4,8 @@ Every checkpoint that still exists keeps them, as does one whose folder may only
 `keep_saves` keep them even if they are gone, since they may have been moved.
 """
 
-import collections
 import contextlib
 import threading
-from collections.abc import Iterator
 
 from replay_tf.core.disk import checkpoint_search, saves
 from replay_tf.core.disk.checkpoint_search import Finding, Status
@@ -15,8 +13,9 @@ from replay_tf.core.disk.saves import Save, SaveStore
 from replay_tf.core.errors import StorageError
 from replay_tf.core.support.locks import new_lock
 
-# Of those that were side by side. More are a program that deletes a folder for each checkpoint.
-_MISSING_FOLDERS_KEPT = 5
+# A missing folder may have been put aside. But if folders keep going, one after another, then each
+# checkpoint has its own and they are being deleted.
+_DISAPPEARANCES_KEPT = 5
 # A save that was never seen may still be under way, beneath a signal handler that saves again.
 _UNSEEN_SAVES_KEPT = 2
 
@@ -48,13 +47,16 @@ class Retention:
         with self._lock, contextlib.suppress(StorageError):  # A read-only directory loses nothing.
             place = checkpoint_search.place_of(prefix, self._directory)
             for save in self._store.saves():
-                if save.place and set(save.files) == set(files):
+                if save.place and save.checksum == place.found_checksum:
                     if place.prefix in checkpoint_search.prefixes_of(save.place, self._directory):
                         return
-            self._store.record(Save(saves.new_name(), files, place, place.earlier_checksum))
+            self._store.record(Save(saves.new_name(), files, place, place.found_checksum))
 
-    def note_return(self) -> bool:
-        """Takes this thread's save to be over, as it is at other work. Tells whether it had one."""
+    def finish_save(self) -> bool:
+        """Looks for this thread's last checkpoint, and drops those that it has displaced.
+
+        Call it only when the thread cannot be saving. Returns whether it had saved anything.
+        """
         if not self._under_way or threading.current_thread() not in self._under_way:
             return False
         with self._lock:
@@ -68,50 +70,52 @@ class Retention:
             earlier, self._pinned_name = self._pinned_name, saves.new_name()
             self._store.record(Save(self._pinned_name, files))
             self._store.drop([earlier])
+            self._drop_unneeded()
 
     def _drop_unneeded(self) -> None:
         self._under_way = {one: name for one, name in self._under_way.items() if one.is_alive()}
-        if self._keep_saves is None:
-            return
         in_use = {self._pinned_name, *self._under_way.values()}
         with contextlib.suppress(StorageError):  # The next save tries again.
-            found = [
-                (save, checkpoint_search.search(save, self._directory))
-                for save in reversed(self._store.saves())
-                if save.name not in in_use
-            ]
-            unneeded = [save.name for save in _unneeded(found, self._keep_saves)]
-            self._store.drop(unneeded)
-            for save, finding in found:
-                if finding.checksum != save.checksum and save.name not in unneeded:
-                    self._store.record(save._replace(checksum=finding.checksum))
+            if self._keep_saves is None:
+                return self._store.drop([])  # What the user has given up still goes.
+            records = self._store.saves()
+            idle = [save for save in reversed(records) if save.name not in in_use]
+            findings = [self._search(save, newest=records[-1].number) for save in idle]
+            needed = _may_exist(findings) | _recent(findings, self._keep_saves)
+            self._store.drop([save.name for save in idle if save.name not in needed])
+            for before, (_, save) in zip(idle, findings):
+                if save != before and save.name in needed:
+                    self._store.record(save)
+
+    def _search(self, save: Save, newest: int) -> Finding:
+        status, save = checkpoint_search.search(save, self._directory)
+        since = (save.missing_since or newest) if status is Status.FOLDER_MISSING else 0
+        return Finding(status, save._replace(missing_since=since))
 
 
-def _unneeded(newest_first: list[tuple[Save, Finding]], keep_saves: int) -> Iterator[Save]:
-    """Yields the saves whose files may go.
+def _may_exist(findings: list[Finding]) -> set[str]:
+    """Returns the names of the saves that are there, or whose folders were the last to go."""
+    disappearances = sorted({save.missing_since for _, save in findings} - {0})
+    latest = disappearances[-_DISAPPEARANCES_KEPT:]
+    return {
+        save.name
+        for status, save in findings
+        if status is Status.PRESENT or save.missing_since in latest
+    }
 
-    A save that was never seen either failed or was moved at once. So it counts towards `keep_saves`
-    only against others like it, and not even against those if there are signs that it failed.
+
+def _recent(newest_first: list[Finding], keep_saves: int) -> set[str]:
+    """Returns the names of the saves that `keep_saves` protects.
+
+    A save that was never seen either failed or was moved at once. So it is protected, but cannot
+    push out one that was seen. With signs of a failure, it pushes out only other failures.
     """
-    newer_seen: set[str] = set()  # By checksum, since a checkpoint may be known in several places.
-    newer_unseen = 0
-    missing_folders: dict[str, list[str]] = collections.defaultdict(list)
-    for newer, (save, (status, checksum)) in enumerate(newest_first):
-        if checksum:
-            is_recent = len(newer_seen - {checksum}) < keep_saves
-            newer_seen.add(checksum)
-        elif status is Status.FAILED:
-            is_recent = newer < _UNSEEN_SAVES_KEPT
-        else:
-            is_recent = len(newer_seen) + newer_unseen < max(keep_saves, _UNSEEN_SAVES_KEPT)
-            newer_unseen += 1
+    records = [save for _, save in newest_first]
+    # By checksum, since a checkpoint has a record for each place where it has been restored.
+    checksums = list(dict.fromkeys(save.checksum for save in records if save.checksum))
+    seen = [save for save in records if save.checksum in checksums[:keep_saves]]
 
-        may_exist = status is Status.PRESENT
-        if status is Status.FOLDER_MISSING and save.place:
-            parent, folder = checkpoint_search.missing_folder(save.place)
-            if folder not in missing_folders[parent]:
-                missing_folders[parent].append(folder)
-            may_exist = missing_folders[parent].index(folder) < _MISSING_FOLDERS_KEPT
-
-        if not (may_exist or is_recent):
-            yield save
+    not_failed = [save for status, save in newest_first if status is not Status.FAILED]
+    newest = not_failed[: max(keep_saves, _UNSEEN_SAVES_KEPT)] + records[:_UNSEEN_SAVES_KEPT]
+    unseen = [save for save in newest if not save.checksum]
+    return {save.name for save in seen + unseen}

@@ -12,10 +12,12 @@ class Place(NamedTuple):
 
     prefix: str  # As TensorFlow names a checkpoint, but absolute.
     relative_prefix: str  # The same from the directory, in case the two move together.
-    folder_id: str  # From a hidden file in its folder, or "" if that could not be written.
-    # What was there before the save, by which to tell afterwards whether it was written.
-    earlier_checksum: str
-    had_leftovers: bool
+    # These tell a folder that has lost the checkpoint from a disk that is away, or a new folder.
+    mount_point: str = ""
+    folder_inode: int | None = None  # None if the folder could not be made.
+    # What was there at the time, by which to tell afterwards whether a save was written.
+    found_checksum: str = ""
+    found_leftovers: bool = False
 
 
 class Save(NamedTuple):
@@ -26,6 +28,7 @@ class Save(NamedTuple):
     place: Place | None = None  # Without one, it is no checkpoint that can be looked for.
     checksum: str = ""  # Of the checkpoint's index file, once that has been seen.
     number: int = 0  # A directory's records count up from 1, as they are first written.
+    missing_since: int = 0  # While its folder is missing: the newest number when that was noticed.
 
 
 class SaveStore(Protocol):
@@ -35,7 +38,7 @@ class SaveStore(Protocol):
         """Returns the records, oldest first."""
 
     def record(self, save: Save) -> None:
-        """Writes a record, or adds its checksum. Its files then outlast a crash."""
+        """Writes a record, or what has been learnt of one. Its files then outlast a crash."""
 
     def drop(self, names: list[str]) -> None:
         """Deletes these records, and gives up the files that only they list."""
@@ -52,13 +55,13 @@ def read(file: Location) -> Save | None:
         text = opened.read()
     try:
         fields = json.loads(text)
-        place = None
-        if fields["place"] is not None:
-            *texts, had_leftovers = Place(**fields["place"])
-            place = Place._make([*map(str, texts), bool(had_leftovers)])
-        files = [str(name) for name in fields["files"]]
-        return Save(file.name, files, place, str(fields["checksum"]), int(fields["number"]))
-    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+        place = None if fields["place"] is None else Place(**fields["place"])
+        save = Save(name=file.name, **{**fields, "place": place})
+        texts = [*save.files, save.checksum, *(place[:3] if place else ())]
+        numbers = save.number, save.missing_since
+        is_sound = {*map(type, texts)} == {str} and {*map(type, numbers)} == {int}
+        return save if is_sound else None
+    except (LookupError, RecursionError, TypeError, ValueError):
         return None
 
 

@@ -120,7 +120,7 @@ def _type_flags(step_type: int) -> int:
 def _continues(rows: Rows, stream: int, flags: int) -> bool:
     """Whether a step with these flags of its own, added now, is of the episode under way."""
     cursor = rows.cursors[stream]
-    if flags & BEGINS or cursor.open_start == cursor.next or cursor.is_rewound:
+    if flags & BEGINS or cursor.open_start == cursor.next or cursor.cuts_next_add:
         return False
     return flags & IS_BOUNDARY != 0 or not flags_at(rows, stream, cursor.next - 1) & IS_ENDING
 
@@ -178,7 +178,7 @@ def _append(rows: Rows, index: Index, stream: int, staged: Any, digests: Any, so
         ids[:] = BLANK
         if position > cursor.oldest and not flags_at(rows, stream, position - 1) & IS_BOUNDARY:
             cursor.latest_cut = position
-    cursor.is_rewound = False
+    cursor.cuts_next_add = False
     store1(row, 0, flags)
     for slot, number in enumerate(frame_ids(rows, staged)):
         if number == JOINED:

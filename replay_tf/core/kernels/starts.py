@@ -1,6 +1,6 @@
 """Finds a view's starts and copies their rows, by calling the view's own compiled functions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -67,16 +67,6 @@ def list_starts(rows: Rows, rule: StartRule, keys: np.ndarray) -> int:
                 keys[count] = key_of(stream, position, len(rows.cursors))
                 count += 1
     return count
-
-
-@subroutine
-def stream_at(firsts: Any, rank: int) -> int:
-    """The stream whose range holds `rank`, given where each starts and where the last ends."""
-    stream, last = 0, len(firsts) - 2
-    while stream < last:
-        middle = (stream + last) // 2
-        stream, last = (middle + 1, last) if firsts[middle + 1] <= rank else (stream, middle)
-    return stream
 
 
 @per_row

@@ -10,7 +10,7 @@ from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.jit import also_in_kernels, kernel, per_row, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
-from replay_tf.core.kernels.starts import StartRule, first_whole, is_start, settled_end, stream_at
+from replay_tf.core.kernels.starts import StartRule, first_whole, is_start, settled_end
 from replay_tf.core.kernels.vectors import address_of, load_float64, prefetch
 
 FAN_OUT = 8  # The children of a node fill one cache line.
@@ -146,13 +146,23 @@ def find_leaves(tree: Any, targets: Any, keys: Any) -> None:
         targets[sample] = tree.nodes[keys[sample]] / root
 
 
+@subroutine
+def _stream_at(firsts: Any, rank: int) -> int:
+    """The stream whose range holds `rank`, given where each starts and where the last ends."""
+    stream, last = 0, len(firsts) - 2
+    while stream < last:
+        middle = (stream + last) // 2
+        stream, last = (middle + 1, last) if firsts[middle + 1] <= rank else (stream, middle)
+    return stream
+
+
 @kernel
 def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
     """As `find_leaves`, but it gives the starts' keys."""
     tree = Tree(*tree_fields)
     find_leaves(tree, targets, keys)
     for sample in range(len(keys)):
-        stream = stream_at(tree.firsts, keys[sample])
+        stream = _stream_at(tree.firsts, keys[sample])
         oldest, first = tree.covered[stream].start, tree.firsts[stream]
         position = oldest + (keys[sample] - first - oldest) % (tree.firsts[stream + 1] - first)
         keys[sample] = key_of(stream, position, len(tree.covered))

@@ -69,7 +69,7 @@ class Distribution:
         return window_bytes + len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
 
     def is_reserved(self, rule: StartRule, cache_key: CacheKey | None) -> bool:
-        """Whether `bytes_used` already counts what drawing such a view takes."""
+        """Whether `bytes_used` counts what drawing such a view takes, once this has returned."""
         if self._is_uniform_window(rule):
             if rule.reach > 1:
                 self.mass(rule)  # The table grows here, if it must, and not during the draw.

@@ -73,8 +73,8 @@ class PageAllocator:
     def note_restore(self, prefix: str) -> None:
         """Does the same for the snapshot that this thread has just restored."""
 
-    def note_return(self) -> None:
-        """Frees what this thread's last checkpoint has displaced, now that it is at other work."""
+    def finish_save(self) -> None:
+        """Frees what this thread's last checkpoint has displaced. The thread must not be saving."""
 
     def reopen(self, file: PageFile, saved_in: str) -> Page:
         """A page that a snapshot refers to. Use it only after `verify`."""

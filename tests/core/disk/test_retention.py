@@ -13,13 +13,17 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.ops import gen_io_ops
 
+from replay_tf.benchmarks.isolation import loopback_prefix
+from replay_tf.core.disk.retention import Retention
+from replay_tf.core.store.saved_pages import files_named
+from replay_tf.core.support.saving import Purpose
 from tests.core.disk.parts import assert_holds, grown, new_buffer, pages
 from tests.core.disk.runs import Killed, Run, checkpoints_in, moved_to, play, restorable
 from tests.helpers import python
 
 
 def assert_sound(root, keep_saves):
-    """Beside those that exist, files are kept for few: see `retention._unneeded`."""
+    """Beside those that exist, files are kept for few: see `retention._recent`."""
     existing = checkpoints_in(root)
     assert all(restorable(root, existing))
     spare = keep_saves + max(keep_saves, 2) + 2
@@ -175,23 +179,90 @@ def test_runs_that_are_all_killed_in_their_first_save_fill_no_disk(tmp_path):
 @pytest.mark.parametrize("mount_point", ["gone", "empty", "written to"])
 def test_checkpoints_on_a_disk_that_is_away_lose_nothing(tmp_path, mount_point):
     run = Run(tmp_path, keep_saves=1)
-    away = [run.write(f"disk/run/step-{number}/ckpt") for number in range(7)]
+    away = [run.write(f"disk/step-{number}/ckpt") for number in range(7)]
     away.append(run.write("disk/ckpt"))
-    (tmp_path / "disk").rename(tmp_path / "unmounted")
+    (tmp_path / "elsewhere").mkdir()
+    aside = (tmp_path / "disk").rename(tmp_path / "elsewhere" / "disk")
     if mount_point != "gone":
         (tmp_path / "disk").mkdir()
     for _ in range(4):
         run.write("disk/ckpt" if mount_point == "written to" else "ckpt")
     shutil.rmtree(tmp_path / "disk", ignore_errors=True)
-    (tmp_path / "unmounted").rename(tmp_path / "disk")
+    aside.rename(tmp_path / "disk")
     assert all(restorable(tmp_path, away))
 
 
-def test_a_folder_for_each_checkpoint_that_is_then_deleted_fills_no_disk(tmp_path):
+@pytest.mark.parametrize("folder", ["step-{}", "step-{}/nested"])
+def test_a_folder_for_each_checkpoint_that_is_then_deleted_fills_no_disk(tmp_path, folder):
     run = Run(tmp_path, keep_saves=1)
     for number in range(12):
-        shutil.rmtree(Path(run.write(f"step-{number}/ckpt")).parent)
-    run.grow(1).assert_keeps_at_most(5)
+        shutil.rmtree(Path(run.write(f"{folder.format(number)}/ckpt")).parent)
+    run.grow(1).assert_keeps_at_most(6)
+
+
+@pytest.mark.skipif(loopback_prefix() is None, reason="mounting a disk needs a namespace")
+@pytest.mark.long
+def test_an_unmounted_disk_loses_nothing_however_many_folders_go_meanwhile(tmp_path):
+    code = """
+        import pathlib, shutil, subprocess, sys
+        from tests.core.disk.runs import Run, restorable
+
+        run = Run(root := pathlib.Path(sys.argv[1]), keep_saves=1)
+        for name in ("disk", "aside"):
+            (root / name).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "none", root / "disk"], check=True)
+        best = run.write("disk/ckpt")
+        subprocess.run(["mount", "--move", root / "disk", root / "aside"], check=True)
+        for number in range(9):
+            run.write("disk/ckpt")
+            shutil.rmtree(pathlib.Path(run.write(f"step-{number}/nested/ckpt")).parent)
+        subprocess.run(["mount", "--move", root / "aside", root / "disk"], check=True)
+        assert restorable(root, [best]) == [True]
+    """
+    command, options = python(code, tmp_path)
+    prefix = ["unshare", loopback_prefix()[1] + "m"]
+    done = subprocess.run([*prefix, *command], capture_output=True, timeout=280, **options)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_folder_that_is_renamed_once_it_is_complete_is_followed(tmp_path):
+    run = Run(tmp_path, keep_saves=1)
+    for number in range(8):
+        Path(run.write("saves/unfinished/ckpt")).parent.rename(tmp_path / f"saves/step-{number}")
+    assert restorable(tmp_path, checkpoints_in(tmp_path)) == [True] * 8
+
+
+def test_a_program_may_prune_the_folder_itself(tmp_path):
+    run, kept = Run(tmp_path, keep_saves=1), {"ckpt-0"}
+    for number in range(9):
+        run.write(f"saves/ckpt-{number}")
+        for file in (tmp_path / "saves").iterdir():
+            if file.stem not in {*kept, f"ckpt-{number}"}:
+                file.unlink()
+    assert restorable(tmp_path, checkpoints_in(tmp_path)) == [True] * 2
+    run.grow(1).assert_keeps_at_most(2)
+
+
+def test_a_backup_that_is_copied_over_a_checkpoint_and_restored_is_kept(tmp_path):
+    run = Run(tmp_path, keep_saves=2)
+    best = run.write("best/ckpt")
+    shutil.copytree(tmp_path / "best", tmp_path / "backup")
+    run.checkpoint.write(best)
+    run.grow(1)
+    shutil.copytree(tmp_path / "backup", tmp_path / "best", dirs_exist_ok=True)
+    run.restore(best)
+    for _ in range(5):
+        run.save()
+    assert restorable(tmp_path, [best]) == [True]
+
+
+def test_the_files_that_earlier_runs_pinned_for_their_shards_fill_no_disk(tmp_path):
+    for _ in range(8):
+        with grown(new_buffer(tmp_path)) as buffer:
+            manifest, _ = buffer._core.capture(Purpose.CHECKPOINT)
+            retention = Retention(buffer._core._allocator.saves, str(tmp_path), keep_saves=1)
+            retention.pin(files_named(manifest["store"]))
+    assert len(pages(tmp_path)) <= 3 * 6
 
 
 def test_a_moved_checkpoint_is_kept_from_when_it_is_restored_until_it_is_deleted(tmp_path):
@@ -231,12 +302,16 @@ def test_every_way_to_save_tells_the_path(tmp_path, monkeypatch, way):
         if way == "graph":
             modes.enter_context(tf.Graph().as_default())
             modes.enter_context(tf.compat.v1.Session())
-        checkpoint = tf.train.Checkpoint(replay=buffer)
+        checkpoint = tf.train.Checkpoint(replay=buffer, step=(step := tf.Variable(0)))
+        if way == "graph":
+            step.initializer.run()
         options = tf.train.CheckpointOptions(enable_async=way == "async")
         for name in ["best", *["latest"] * 5]:
             grown(buffer, 100)
             checkpoint.write(f"{folder}/{name}", options)
             checkpoint.sync()
         assert len(pages(tmp_path / "frames")) <= 3 * 6
-        checkpoint.read(f"{folder}/best")
+        status = checkpoint.read(f"{folder}/best")
+        if way == "graph":
+            status.run_restore_ops()
     assert_holds(buffer, 100)

@@ -108,6 +108,14 @@ def test_a_restore_cuts_only_a_stream_whose_writer_has_moved_on():
     assert {*windows(buffer)} == {(0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (5, 6)}
 
 
+@pytest.mark.parametrize("reuse_keys", [False, True])
+def test_a_restore_after_a_clear_cuts_too(reuse_keys):
+    saved = snapshot_of(buffer := filled(ReplayBuffer(trajectory_spec(), 99, seed=0), UNFINISHED))
+    filled(buffer, map(step, range(4, 10)))._core.clear(reuse_keys=reuse_keys)
+    filled(restore(buffer, saved), [step(10), step(11)])
+    assert {*windows(buffer)} == {(0, 1), (1, 2), (2, 3), (10, 11)}
+
+
 @pytest.mark.parametrize("view", [Episode(6), Sequence(6, stride=9)])
 @pytest.mark.parametrize(("discount", "kind"), [(1.0, LAST), (0.0, MID)])
 def test_the_step_before_the_padding_of_a_cut_episode_is_last(view, discount, kind):
