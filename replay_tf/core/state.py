@@ -235,8 +235,11 @@ class State:
         The cut waits for that add, so that the next draws are still those of the saved buffer.
         """
         restored, live = self.steps.rows.cursors, replaced.steps.rows.cursors
-        was_cleared = replaced.counters["steps_before_key_reset"] > 0
-        restored["cuts_next_add"] = (live["next"] > 0) | was_cleared  # Each that has had a writer.
+        # Any stream that has had steps may have a writer. A reset of the keys hides which have.
+        has_reset_keys = replaced.counters["steps_before_key_reset"] > 0
+        restored["cuts_next_add"] = (
+            (live["next"] > 0) | (live["cuts_next_add"] > 0) | has_reset_keys
+        )
 
         # A writer can go on after all, if its episode's newest step is the restored one too.
         may_go_on = (restored["open_start"] < restored["next"]) & (

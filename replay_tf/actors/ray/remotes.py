@@ -168,11 +168,8 @@ class _RemoteRecords(SaveStore):
         self._ask("drop", names)
 
     def _send(self) -> None:
-        while self._unsent:
-            save = self._unsent.pop(0)
-            if not self._ask("record", save):
-                self._unsent.insert(0, save)
-                return
+        while self._unsent and self._ask("record", self._unsent[0]):
+            del self._unsent[0]
 
     def _ask(self, method: str, *arguments: object) -> Any:
         shard = self._shard

@@ -6,7 +6,9 @@ a folder `PREFIX_temp`, which only a save that fails leaves behind.
 
 import contextlib
 import enum
+import itertools
 import os
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import xxhash
@@ -19,9 +21,11 @@ from replay_tf.core.support.file_system import LocalLocation, Location, locate
 class Status(enum.Enum):
     """What has become of a checkpoint."""
 
-    PRESENT = enum.auto()  # Or its disk is away, or cannot be read.
-    ABSENT = enum.auto()  # Its folder is there without it.
+    PRESENT = enum.auto()
+    UNREADABLE = enum.auto()  # Its file system gives errors, or is not registered.
+    DISK_AWAY = enum.auto()  # Nothing is mounted where its disk was.
     FOLDER_MISSING = enum.auto()  # Or another folder has taken that one's name.
+    ABSENT = enum.auto()  # Its folder is there without it.
     FAILED = enum.auto()  # It has never been seen, and there are signs that its save failed.
 
 
@@ -35,21 +39,14 @@ class Finding(NamedTuple):
 def place_of(prefix: str, directory: str) -> Place:
     """Describes where a checkpoint is about to be written, or has just been read."""
     given = locate(prefix if "://" in prefix else os.path.abspath(prefix))
-    folder = given.parent.resolved()
-    checkpoint = folder / given.name
-    place = Place(checkpoint.path, relative_prefix=checkpoint.path)
-    if isinstance(checkpoint, LocalLocation):
-        place = place._replace(relative_prefix=os.path.relpath(checkpoint, directory))
-    # If this fails, so will the save, and the caller should get TensorFlow's own error for it.
-    with contextlib.suppress(OSError):
-        folder.make_folder()
-        place = place._replace(
-            mount_point=_mount_point(folder),
-            folder_inode=_inode(folder),
-            found_checksum=_checksum(checkpoint),
-            found_leftovers=_has_leftovers(checkpoint),
+    checkpoint = given.parent.resolved() / given.name
+    try:
+        checkpoint.parent.make_folder()
+        return _described(checkpoint, directory)._replace(
+            found_checksum=_checksum(checkpoint), found_leftovers=_has_leftovers(checkpoint)
         )
-    return place
+    except OSError:  # The save will fail too, and should do so with TensorFlow's own error.
+        return Place(checkpoint.path, checkpoint.path, is_usable=False)
 
 
 def prefixes_of(place: Place, directory: str) -> list[str]:
@@ -60,65 +57,96 @@ def prefixes_of(place: Place, directory: str) -> list[str]:
     return list(dict.fromkeys([moved, place.prefix]))
 
 
-def search(save: Save, directory: str) -> Finding:
-    """Looks for the checkpoint of a record."""
+def search(save: Save, directory: str, later_prefixes: Set[str]) -> Finding:
+    """Looks for the checkpoint of a record.
+
+    Args:
+        save: the record.
+        directory: where its directory is now.
+        later_prefixes: where later checkpoints, of other files, were saved.
+
+    Returns:
+        What has become of it. If it is found, its record then says where.
+    """
     if save.place is None:
         return Finding(Status.ABSENT, save)
     try:
-        return _search(save, save.place, directory)
-    except (InvalidArgumentError, OSError):  # Its file system is not registered, or not readable.
-        return Finding(Status.PRESENT, save)
+        if found := _found(save, save.place, directory, later_prefixes):
+            return Finding(Status.PRESENT, found)
+        return Finding(_why_not_found(save, save.place, directory), save)
+    except (InvalidArgumentError, OSError):
+        return Finding(Status.UNREADABLE, save)
 
 
-def _search(save: Save, place: Place, directory: str) -> Finding:
-    original = locate(place.prefix)
-    if save.checksum and _checksum(original) == save.checksum:
-        # These change if the folder has come back from a backup, or is on another machine.
-        folder = original.parent
-        place = place._replace(mount_point=_mount_point(folder), folder_inode=_inode(folder))
-        return Finding(Status.PRESENT, save._replace(place=place))
-
-    moved = [locate(path) for path in prefixes_of(place, directory) if path != place.prefix]
-    candidates = [prefix for prefix in moved if prefix.parent.is_folder()]
-    is_disk_away = bool(place.mount_point) and not os.path.ismount(place.mount_point)
-    if not is_disk_away:
-        candidates += [folder / original.name for folder in _same_folder(original.parent, place)]
-
-    for checksum in map(_checksum, candidates):
-        is_new = checksum not in ("", place.found_checksum)
-        is_ours = checksum == save.checksum if save.checksum else is_new
+def _found(save: Save, place: Place, directory: str, later_prefixes: Set[str]) -> Save | None:
+    """Returns the record as it should be now, if its checkpoint can be found."""
+    prefixes = [locate(path) for path in prefixes_of(place, directory)]
+    for prefix in itertools.chain(prefixes, _in_renamed_folders(prefixes, place)):
+        checksum = _checksum(prefix)
+        if save.checksum:
+            is_ours = checksum == save.checksum
+        elif checksum in ("", place.found_checksum):
+            is_ours = False
+        elif prefix.path in later_prefixes:  # That save may have failed, if it had this folder.
+            is_ours = prefix in prefixes and _is_own_folder(prefix.parent, place)
+        else:
+            is_ours = True
         if is_ours:
-            return Finding(Status.PRESENT, save._replace(checksum=checksum))
+            return save._replace(place=_described(prefix, directory), checksum=checksum)
+    return None
+
+
+def _why_not_found(save: Save, place: Place, directory: str) -> Status:
+    prefixes = [locate(path) for path in prefixes_of(place, directory)]
     if not save.checksum:
-        has_new_leftovers = any(map(_has_leftovers, candidates)) and not place.found_leftovers
-        if has_new_leftovers or place.folder_inode is None:
-            return Finding(Status.FAILED, save)
-    if candidates:
-        return Finding(Status.ABSENT, save)
-    return Finding(Status.PRESENT if is_disk_away else Status.FOLDER_MISSING, save)
+        has_new_leftovers = any(map(_has_leftovers, prefixes)) and not place.found_leftovers
+        if has_new_leftovers or not place.is_usable:
+            return Status.FAILED
+    for prefix in prefixes:
+        folder = prefix.parent
+        # A copy of the run has new folders. One that is empty may only be a mount point.
+        is_copy = prefix.path != place.prefix and folder.is_folder() and bool(folder.children())
+        if is_copy or _is_own_folder(folder, place):
+            return Status.ABSENT
+    if place.mount_point and not os.path.ismount(place.mount_point):
+        return Status.DISK_AWAY
+    return Status.FOLDER_MISSING
 
 
-def _same_folder(folder: Location, place: Place) -> list[Location]:
-    """Returns the checkpoint's own folder, which may have been renamed, if it is still there."""
-    if folder.is_folder() and place.folder_inode in (None, _inode(folder)):
-        return [folder]
-    if not isinstance(folder, LocalLocation) or not folder.parent.is_folder():
-        return []
-    with os.scandir(folder.parent) as entries:
-        same = [one for one in entries if one.inode() == place.folder_inode and one.is_dir()]
-    return [LocalLocation(entry.path) for entry in same]
+def _in_renamed_folders(prefixes: list[Location], place: Place) -> Iterator[Location]:
+    """Yields the prefix that a checkpoint has if its folder has been renamed in place."""
+    for prefix in prefixes:
+        folder = prefix.parent
+        if isinstance(folder, LocalLocation) and not _is_own_folder(folder, place):
+            with contextlib.suppress(OSError), os.scandir(folder.parent) as entries:
+                for entry in entries:
+                    if entry.inode() == place.folder_inode:
+                        yield LocalLocation(entry.path) / prefix.name
 
 
-def _inode(folder: Location) -> int:
-    return os.stat(folder).st_ino if isinstance(folder, LocalLocation) else 0
+def _described(prefix: Location, directory: str) -> Place:
+    if not isinstance(prefix, LocalLocation):
+        return Place(prefix.path, prefix.path)
+    mount_point = folder = prefix.parent
+    while not os.path.ismount(mount_point):
+        mount_point = mount_point.parent
+    return Place(
+        prefix.path,
+        os.path.relpath(prefix, directory),
+        mount_point.path,
+        disk_id=os.statvfs(folder).f_fsid,
+        folder_inode=os.stat(folder).st_ino,
+    )
 
 
-def _mount_point(folder: Location) -> str:
+def _is_own_folder(folder: Location, place: Place) -> bool:
+    """Tells whether this is the very folder that the checkpoint was in. A URL has only its name."""
+    if not folder.is_folder():
+        return False
     if not isinstance(folder, LocalLocation):
-        return ""
-    while not os.path.ismount(folder):
-        folder = folder.parent
-    return folder.path
+        return True
+    identity = os.statvfs(folder).f_fsid, os.stat(folder).st_ino
+    return identity == (place.disk_id, place.folder_inode)
 
 
 def _checksum(prefix: Location) -> str:

@@ -13,8 +13,9 @@ from replay_tf.core.disk.saves import Save, SaveStore
 from replay_tf.core.errors import StorageError
 from replay_tf.core.support.locks import new_lock
 
-# A missing folder may have been put aside. But if folders keep going, one after another, then each
-# checkpoint has its own and they are being deleted.
+_OUT_OF_SIGHT = Status.FOLDER_MISSING, Status.DISK_AWAY
+# All that are first missed at the same save are one disappearance. They may come back. But if
+# folders keep going, or disks do, then each checkpoint or job has its own, and they are gone.
 _DISAPPEARANCES_KEPT = 5
 # A save that was never seen may still be under way, beneath a signal handler that saves again.
 _UNSEEN_SAVES_KEPT = 2
@@ -80,35 +81,43 @@ class Retention:
                 return self._store.drop([])  # What the user has given up still goes.
             records = self._store.saves()
             idle = [save for save in reversed(records) if save.name not in in_use]
-            findings = [self._search(save, newest=records[-1].number) for save in idle]
+            findings = self._search(idle, records)
             needed = _may_exist(findings) | _recent(findings, self._keep_saves)
             self._store.drop([save.name for save in idle if save.name not in needed])
             for before, (_, save) in zip(idle, findings):
                 if save != before and save.name in needed:
                     self._store.record(save)
 
-    def _search(self, save: Save, newest: int) -> Finding:
-        status, save = checkpoint_search.search(save, self._directory)
-        since = (save.missing_since or newest) if status is Status.FOLDER_MISSING else 0
-        return Finding(status, save._replace(missing_since=since))
+    def _search(self, wanted: list[Save], records: list[Save]) -> list[Finding]:
+        findings = []
+        for save in wanted:
+            # One with the same files may be this very checkpoint, restored.
+            later = [one for one in records if one.number > save.number and one.files != save.files]
+            later_prefixes = {one.place.prefix for one in later if one.place}
+            status, save = checkpoint_search.search(save, self._directory, later_prefixes)
+            since = (save.missing_since or records[-1].number) if status in _OUT_OF_SIGHT else 0
+            findings.append(Finding(status, save._replace(missing_since=since)))
+        return findings
 
 
 def _may_exist(findings: list[Finding]) -> set[str]:
-    """Returns the names of the saves that are there, or whose folders were the last to go."""
-    disappearances = sorted({save.missing_since for _, save in findings} - {0})
-    latest = disappearances[-_DISAPPEARANCES_KEPT:]
-    return {
-        save.name
-        for status, save in findings
-        if status is Status.PRESENT or save.missing_since in latest
+    """Returns the names of the saves that are there, or were among the last to go out of sight."""
+    names = {
+        save.name for status, save in findings if status in (Status.PRESENT, Status.UNREADABLE)
     }
+    for kind in _OUT_OF_SIGHT:
+        missed = [save for status, save in findings if status is kind]
+        latest = sorted({save.missing_since for save in missed})[-_DISAPPEARANCES_KEPT:]
+        names.update(save.name for save in missed if save.missing_since in latest)
+    return names
 
 
 def _recent(newest_first: list[Finding], keep_saves: int) -> set[str]:
     """Returns the names of the saves that `keep_saves` protects.
 
-    A save that was never seen either failed or was moved at once. So it is protected, but cannot
-    push out one that was seen. With signs of a failure, it pushes out only other failures.
+    Those are the newest that were seen, whatever has come after them. A save that was never seen
+    either failed or was moved at once, so it stays while it is among the newest that may have been
+    written. An earlier run's pin counts as such a save. One that failed stays only briefly.
     """
     records = [save for _, save in newest_first]
     # By checksum, since a checkpoint has a record for each place where it has been restored.
@@ -116,6 +125,7 @@ def _recent(newest_first: list[Finding], keep_saves: int) -> set[str]:
     seen = [save for save in records if save.checksum in checksums[:keep_saves]]
 
     not_failed = [save for status, save in newest_first if status is not Status.FAILED]
-    newest = not_failed[: max(keep_saves, _UNSEEN_SAVES_KEPT)] + records[:_UNSEEN_SAVES_KEPT]
-    unseen = [save for save in newest if not save.checksum]
+    maybe_moved = not_failed[: max(keep_saves, _UNSEEN_SAVES_KEPT)]
+    maybe_under_way = records[:_UNSEEN_SAVES_KEPT]
+    unseen = [save for save in maybe_moved + maybe_under_way if not save.checksum]
     return {save.name for save in seen + unseen}

@@ -12,10 +12,12 @@ class Place(NamedTuple):
 
     prefix: str  # As TensorFlow names a checkpoint, but absolute.
     relative_prefix: str  # The same from the directory, in case the two move together.
-    # These tell a folder that has lost the checkpoint from a disk that is away, or a new folder.
+    # On a local disk, these tell its own folder from an empty mount point or a new folder.
     mount_point: str = ""
-    folder_inode: int | None = None  # None if the folder could not be made.
-    # What was there at the time, by which to tell afterwards whether a save was written.
+    disk_id: int = 0
+    folder_inode: int = 0
+    # How things stood before the save, by which to tell afterwards whether it was written.
+    is_usable: bool = True  # Its folder could be made and read.
     found_checksum: str = ""
     found_leftovers: bool = False
 
@@ -28,7 +30,7 @@ class Save(NamedTuple):
     place: Place | None = None  # Without one, it is no checkpoint that can be looked for.
     checksum: str = ""  # Of the checkpoint's index file, once that has been seen.
     number: int = 0  # A directory's records count up from 1, as they are first written.
-    missing_since: int = 0  # While its folder is missing: the newest number when that was noticed.
+    missing_since: int = 0  # The newest number when its folder or disk was first missed, or 0.
 
 
 class SaveStore(Protocol):

@@ -226,10 +226,38 @@ def test_an_unmounted_disk_loses_nothing_however_many_folders_go_meanwhile(tmp_p
 
 
 def test_a_folder_that_is_renamed_once_it_is_complete_is_followed(tmp_path):
-    run = Run(tmp_path, keep_saves=1)
+    run = Run(tmp_path / "run", keep_saves=1)
     for number in range(8):
-        Path(run.write("saves/unfinished/ckpt")).parent.rename(tmp_path / f"saves/step-{number}")
-    assert restorable(tmp_path, checkpoints_in(tmp_path)) == [True] * 8
+        Path(run.write("saves/unfinished/ckpt")).parent.rename(run.root / f"saves/step-{number}")
+    run.buffer.close()
+    moved = Run(run.root.rename(tmp_path / "moved"), keep_saves=1)
+    for _ in range(3):
+        moved.write("saves/unfinished/ckpt")
+    assert restorable(moved.root, checkpoints_in(moved.root)) == [True] * 9
+
+
+def test_a_run_that_comes_back_from_a_backup_keeps_its_last_checkpoint(tmp_path):
+    final = (run := Run(tmp_path / "run", keep_saves=1)).write("final/ckpt")
+    run.stop_dead()
+    shutil.copytree(run.root.rename(tmp_path / "old"), tmp_path / "run")
+    run = Run(tmp_path / "run", keep_saves=1)
+    for number in range(8):
+        shutil.rmtree(Path(run.write(f"step-{number}/nested/ckpt")).parent)
+    assert restorable(run.root, [final]) == [True]
+
+
+def test_a_copied_run_frees_what_it_deletes(tmp_path):
+    run = Run(tmp_path / "run", keep_saves=1)
+    for _ in range(3):
+        run.save("latest", 2)
+    run.stop_dead()
+    shutil.copytree(run.root, tmp_path / "copy")
+    copied = Run(tmp_path / "copy", keep_saves=1)
+    copied.restore(copied.manager("latest", 2).latest_checkpoint)
+    for _ in range(4):
+        copied.save("latest", 2)
+    copied.grow(1).assert_keeps_at_most(2)
+    assert restorable(run.root, checkpoints_in(run.root)) == [True] * 2
 
 
 def test_a_program_may_prune_the_folder_itself(tmp_path):

@@ -116,6 +116,13 @@ def test_a_restore_after_a_clear_cuts_too(reuse_keys):
     assert {*windows(buffer)} == {(0, 1), (1, 2), (2, 3), (10, 11)}
 
 
+def test_so_does_one_after_the_restore_of_an_empty_buffer():
+    empty = snapshot_of(buffer := ReplayBuffer(trajectory_spec(), 99, seed=0))
+    saved = snapshot_of(filled(buffer, UNFINISHED))
+    restore(restore(filled(buffer, [step(4)]), empty), saved)
+    assert {*windows(filled(buffer, [step(5), step(6)]))} == {(0, 1), (1, 2), (2, 3), (5, 6)}
+
+
 @pytest.mark.parametrize("view", [Episode(6), Sequence(6, stride=9)])
 @pytest.mark.parametrize(("discount", "kind"), [(1.0, LAST), (0.0, MID)])
 def test_the_step_before_the_padding_of_a_cut_episode_is_last(view, discount, kind):
