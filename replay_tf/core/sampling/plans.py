@@ -106,7 +106,7 @@ class BatchPlan:
             read_ahead(selection.frames.sources)
         arrays: list = [None] * (len(self.specs) - len(_INFO))
         weights = importance_weights(sampler, selection.probabilities, selection.batches_drawn)
-        rows = selection.rows.view(self._row_dtype)[..., 0]
+        rows: np.ndarray = np.ndarray(selection.rows.shape[:2], self._row_dtype, selection.rows)
         for number, field, time in self._columns:
             column = rows[field] if time is None else rows[field][:, time]
             arrays[number] = column.copy()
