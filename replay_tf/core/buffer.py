@@ -283,7 +283,8 @@ class Buffer(StepSink, StoredSource):
                 oldest = state.steps.rows.cursors["oldest"][episode.stream]
                 if state is not self._state or episode.positions.start < oldest:
                     return None
-                selection = state.select_range(plan, episode.stream, episode.positions)
+                positions = _range(episode.positions.start, len(episode.positions))
+                selection = state.select_stored(plan, episode.stream, positions)
             return plan.build_leaves(selection)
 
         return filter(None, map(read, episodes))

@@ -113,9 +113,8 @@ class State:
     def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray) -> Selection:
         """For keys that are starts."""
         rows, rules, batches = self.steps.rows, plan.rules, self.counters["batches_drawn"]
-        allocate = (
-            np.zeros if plan.copier else np.empty
-        )  # Only a view's own copier leaves rows out.
+        # Only a view's own copier leaves rows unwritten, which must then be zeros.
+        allocate = np.zeros if plan.copier else np.empty
         copies = allocate((len(keys), rules.width, rows.row_bytes), np.uint8)
         lengths = np.empty(len(keys), np.int64)
         sources = np.empty((len(keys), plan.frame_rows, rows.slots), SOURCE)
@@ -131,23 +130,20 @@ class State:
         return Selection(keys, chances, copies, lengths, found, frames, batches, len(rows.cursors))
 
     def select_stored(
-        self, plan: BatchPlan, streams: np.ndarray, firsts: np.ndarray | int
+        self, plan: BatchPlan, streams: np.ndarray | int, firsts: np.ndarray | int
     ) -> Selection:
-        """Selects steps or windows as they are stored, whether or not they could be drawn."""
-        oldest, end = self.steps.bounds()
-        keys = key_of(streams, firsts, len(end))
+        """Selects steps or windows as they are stored, whether or not they could be drawn.
+
+        Each item starts at a stream and a position. One of the two may be the same for all.
+        """
+        cursors = self.steps.rows.cursors
+        keys = key_of(streams, firsts, len(cursors))
         plan.checked_size(len(keys))
-        is_stored = (oldest[streams] <= firsts) & (firsts + plan.rules.width <= end[streams])
+        oldest, end = cursors["oldest"][streams], cursors["next"][streams]
+        is_stored = (oldest <= firsts) & (firsts + plan.rules.width <= end)
         if not is_stored.all():
             raise InvalidArgumentError(self.why_no_start(plan, keys[~is_stored][0]))
         return self.select(plan, keys, np.ones(len(keys)))
-
-    def select_range(self, step_plan: BatchPlan, stream: int, positions: range) -> Selection:
-        """Selects consecutive steps of one stream, which are stored, as a batch of `Step()`."""
-        count = step_plan.checked_size(len(positions))
-        numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
-        keys = key_of(stream, numbers, self._options.num_streams)
-        return self.select(step_plan, keys, np.ones(count))
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         keys = np.empty(len(self.steps), np.int64)
@@ -237,15 +233,13 @@ class State:
         restored, live = self.steps.rows.cursors, replaced.steps.rows.cursors
         # Any stream that has had steps may have a writer. A reset of the keys hides which have.
         has_reset_keys = replaced.counters["steps_before_key_reset"] > 0
-        restored["cuts_next_add"] = (
-            (live["next"] > 0) | (live["cuts_next_add"] > 0) | has_reset_keys
-        )
+        is_cut_pending = live["cuts_next_add"] > 0
+        restored["cuts_next_add"] = (live["next"] > 0) | has_reset_keys | is_cut_pending
 
         # A writer can go on after all, if its episode's newest step is the restored one too.
-        may_go_on = (restored["open_start"] < restored["next"]) & (
-            live["open_start"] < live["next"]
-        )
-        streams = np.flatnonzero(may_go_on & (live["cuts_next_add"] == 0))
+        is_open = restored["open_start"] < restored["next"]
+        was_open = live["open_start"] < live["next"]
+        streams = np.flatnonzero(is_open & was_open & ~is_cut_pending)
         if len(streams):
             newest = (state._newest_steps(streams, step_plan) for state in (self, replaced))
             differences = [(one != other).reshape(len(streams), -1) for one, other in zip(*newest)]

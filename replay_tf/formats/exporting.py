@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from replay_tf.core.buffer import Buffer, buffer_of
@@ -67,8 +68,8 @@ def _pieces(state: State, step_plan: BatchPlan, layout: Layout) -> Iterator[Piec
     size = steps_per_piece(leaf.sampled_spec for leaf in layout.leaves)
     for episode in stored_episodes(state.steps, layout):
         for start in range(0, len(episode.positions), size):
-            positions = episode.positions[start : start + size]
-            leaves = step_plan.build_leaves(
-                state.select_range(step_plan, episode.stream, positions)
-            )
+            part = episode.positions[start : start + size]
+            positions = np.arange(part.start, part.stop, dtype=np.int64)
+            selection = state.select_stored(step_plan, episode.stream, positions)
+            leaves = step_plan.build_leaves(selection)
             yield Piece(dict(zip(paths, leaves)), start > 0)

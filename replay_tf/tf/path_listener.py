@@ -66,9 +66,8 @@ def _save(trackables: dict[str, PathListener], file_prefix: tf.Tensor) -> list[t
 
 
 def _restore(trackables: dict[str, PathListener], merged_prefix: tf.Tensor) -> None:
-    if not tf.is_symbolic_tensor(
-        merged_prefix
-    ):  # In graph mode, TensorFlow would run no op of ours.
+    # In graph mode the path is fed later, and TensorFlow would run no op that we made here.
+    if not tf.is_symbolic_tensor(merged_prefix):
         for listener in trackables.values():
             listener.note_restore(merged_prefix.numpy())
 

@@ -162,14 +162,14 @@ class Shard:
         return self._saving.size, files_named(manifest["store"])
 
     def saves(self) -> list[Save]:
-        return self._file_pages.saves.saves()
+        return self._file_pages.records.saves()
 
     def record(self, save: Save) -> bool:
-        self._file_pages.saves.record(save)
+        self._file_pages.records.record(save)
         return True
 
     def drop(self, names: list[str]) -> None:
-        self._file_pages.saves.drop(names)
+        self._file_pages.records.drop(names)
         self._file_pages.sweep()
 
     def read(self, size: int) -> np.ndarray:

@@ -71,33 +71,40 @@ def search(save: Save, directory: str, later_prefixes: Set[str]) -> Finding:
     if save.place is None:
         return Finding(Status.ABSENT, save)
     try:
-        if found := _found(save, save.place, directory, later_prefixes):
-            return Finding(Status.PRESENT, found)
-        return Finding(_why_not_found(save, save.place, directory), save)
+        prefixes = [locate(path) for path in prefixes_of(save.place, directory)]
+        if found := _find(save, save.place, prefixes, later_prefixes):
+            prefix, checksum = found
+            place = _described(prefix, directory)
+            return Finding(Status.PRESENT, save._replace(place=place, checksum=checksum))
+        return Finding(_why_not_found(save, save.place, prefixes), save)
     except (InvalidArgumentError, OSError):
         return Finding(Status.UNREADABLE, save)
 
 
-def _found(save: Save, place: Place, directory: str, later_prefixes: Set[str]) -> Save | None:
-    """Returns the record as it should be now, if its checkpoint can be found."""
-    prefixes = [locate(path) for path in prefixes_of(place, directory)]
+def _find(
+    save: Save, place: Place, prefixes: list[Location], later_prefixes: Set[str]
+) -> tuple[Location, str] | None:
+    """Returns where the checkpoint is, and its checksum, if it can be found.
+
+    One that has been seen before is known by its checksum. Otherwise any new index is taken for it.
+    """
     for prefix in itertools.chain(prefixes, _in_renamed_folders(prefixes, place)):
         checksum = _checksum(prefix)
         if save.checksum:
             is_ours = checksum == save.checksum
         elif checksum in ("", place.found_checksum):
             is_ours = False
-        elif prefix.path in later_prefixes:  # That save may have failed, if it had this folder.
+        elif prefix.path in later_prefixes:
+            # In another folder, the index is the later save's. In ours, that save may have failed.
             is_ours = prefix in prefixes and _is_own_folder(prefix.parent, place)
         else:
             is_ours = True
         if is_ours:
-            return save._replace(place=_described(prefix, directory), checksum=checksum)
+            return prefix, checksum
     return None
 
 
-def _why_not_found(save: Save, place: Place, directory: str) -> Status:
-    prefixes = [locate(path) for path in prefixes_of(place, directory)]
+def _why_not_found(save: Save, place: Place, prefixes: list[Location]) -> Status:
     if not save.checksum:
         has_new_leftovers = any(map(_has_leftovers, prefixes)) and not place.found_leftovers
         if has_new_leftovers or not place.is_usable:

@@ -94,7 +94,7 @@ class FilePages(VisitedPages):
         self._abandon = weakref.finalize(self, _abandon, self._folder)
 
     @property
-    def saves(self) -> SaveStore:
+    def records(self) -> SaveStore:
         """The folder's records, for a shard whose checkpoints another process saves."""
         return self._folder
 

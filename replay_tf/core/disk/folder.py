@@ -42,8 +42,8 @@ class Folder(SaveStore):
         self.is_forked = False  # A child leaves the files to its parent.
         self._lock = new_lock()
         self._owner: BinaryIO | None = None  # The lock file, while it is ours.
-        self._run_id = secrets.token_hex(8)
-        self._unsaved: set[str] = set()  # Pages that may be so, by their saved names.
+        # The pages that no record lists, by their final names. Ctrl-C may leave others here.
+        self._unsaved: set[str] = set()
         tell_of_forks(self)
         try:
             with reporting(f"cannot use the directory {path}"):
@@ -56,7 +56,7 @@ class Folder(SaveStore):
 
     def new_name(self) -> str:
         """Returns a name that no other page has."""
-        return f"replay_tf-{self._run_id}-{secrets.token_hex(8)}.page"
+        return f"replay_tf-{secrets.token_hex(8)}-{secrets.token_hex(8)}.page"
 
     def path_of(self, name: str) -> Location:
         """Returns where a page is now."""

@@ -91,13 +91,18 @@ class Retention:
     def _search(self, wanted: list[Save], records: list[Save]) -> list[Finding]:
         findings = []
         for save in wanted:
-            # One with the same files may be this very checkpoint, restored.
-            later = [one for one in records if one.number > save.number and one.files != save.files]
-            later_prefixes = {one.place.prefix for one in later if one.place}
+            # Only a save that has never been seen can be mistaken for a later one.
+            later_prefixes = set() if save.checksum else _later_prefixes(save, records)
             status, save = checkpoint_search.search(save, self._directory, later_prefixes)
             since = (save.missing_since or records[-1].number) if status in _OUT_OF_SIGHT else 0
             findings.append(Finding(status, save._replace(missing_since=since)))
         return findings
+
+
+def _later_prefixes(save: Save, records: list[Save]) -> set[str]:
+    """Returns where later checkpoints were saved. One with the same files may be this one."""
+    later = [one for one in records if one.number > save.number and one.files != save.files]
+    return {one.place.prefix for one in later if one.place}
 
 
 def _may_exist(findings: list[Finding]) -> set[str]:

@@ -142,8 +142,8 @@ class StepTable:
             page = self.rows.pages[number]
             old_address = int(page["address"])
             if any(old_address in reader._pages for reader in readers):
-                copy = memory.grown(self._pages[old_address], page["room"], page["filled"])
-                self._pages[address := locate_array(copy)] = copy
+                own = memory.grown(self._pages[old_address], page["room"], page["filled"])
+                self._pages[address := locate_array(own)] = own
                 page["address"] = address
                 del self._pages[old_address]
 
