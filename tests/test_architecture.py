@@ -10,8 +10,8 @@ import pytest
 import replay_tf
 from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 
-CORE = "snapshots items mixture acting buffer interfaces state options limiter stats"
-CORE += " disk sampling store compression spec support kernels errors"
+CORE = "snapshots items mixture acting buffer local_source interfaces state_gate state"
+CORE += " options limiter stats disk sampling store compression spec support kernels errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),

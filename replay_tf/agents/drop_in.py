@@ -61,9 +61,11 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
             self._core.reseed(self._global_seed())
             self._is_seeded = True
 
-    def _request(self, sample_batch_size: Any, num_steps: Any) -> tuple[Request, list]:
+    def _request(
+        self, sample_batch_size: Any, num_steps: Any, with_info: bool = False
+    ) -> tuple[Request, list]:
         self._ensure_seeded()
-        return request_of(self._core, sample_batch_size, num_steps)
+        return request_of(self._core, sample_batch_size, num_steps, with_info)
 
     def _num_frames_op(self) -> tf.Tensor:
         count = lambda core: [np.int64(core.size())]  # noqa: E731

@@ -1,6 +1,5 @@
 """The drop-in for TF-Agents' `PyHashedReplayBuffer` and `PyUniformReplayBuffer`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,28 +9,17 @@ from tf_agents.replay_buffers import py_hashed_replay_buffer, py_uniform_replay_
 
 from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
-from replay_tf.agents.requests import Request, request_of
+from replay_tf.agents.requests import request_of
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import logger
 from replay_tf.core.options import KEEP_SAVES, Options
-from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import PathLike
-from replay_tf.tf.datasets import endless
-from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
+from replay_tf.tf.ops import effect_op, needs_op, unconverted
 
 _adds = LenientAdds(broadcasts=True)
 _decoded = np.frompyfunc(lambda data: data.decode(errors="surrogateescape"), 1, 1)
-
-
-def _sample(
-    core: Buffer, *sizes: np.ndarray, request: Request, allocate: Allocate | None = None
-) -> list[np.ndarray]:
-    """Returns the leaves of one sample, without its info."""
-    request = request.resolved(core, sizes)
-    arrays = request.sample(core, allocate)
-    return request.shaped(arrays[: len(request.specs)])
 
 
 @configurable_like(
@@ -81,15 +69,8 @@ class PyHashedReplayBuffer(DropIn):
         if single_deterministic_pass:
             dataset = self._single_pass(sample_batch_size, num_steps, num_parallel_calls)
         else:
-            request.prepare(self._core)
-
-            def new_sampler() -> Callable[..., list[np.ndarray]]:
-                return functools.partial(_sample, request=request, allocate=request.new_allocator())
-
-            outputs, pack = request.outputs(), request.nest.for_datasets().pack
-            dataset = endless(
-                self._core, new_sampler, outputs, pack, num_parallel_calls, inputs=sizes
-            )
+            pack = request.nest.for_datasets().pack
+            dataset = request.dataset(self._core, sizes, pack, num_parallel_calls)
         if sequence_preprocess_fn is None:
             return dataset
         # Wrapped, since tf.data spreads a plain tuple over a function's arguments.
@@ -132,11 +113,9 @@ class PyHashedReplayBuffer(DropIn):
     ) -> Any:
         request, sizes = self._request(sample_batch_size, num_steps)
         if needs_op(sizes):
-            request.prepare(self._core)
-            draw = functools.partial(_sample, request=request)
-            leaves = call_op(self._core, draw, sizes, request.outputs(), "sample")
+            leaves = request.op(self._core, sizes)
         else:
-            leaves = self._as_given(_sample(self._core, *sizes, request=request))
+            leaves = self._as_given(request.sample(self._core, *sizes))
         if time_stacked or num_steps is None:
             return request.nest.pack(leaves)
         return [request.nest.pack(step) for step in request.unstacked(leaves)]

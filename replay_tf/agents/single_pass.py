@@ -10,7 +10,7 @@ from replay_tf.agents.requests import Request, static_value
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.support import limits
-from replay_tf.tf.datasets import mapped, without_helper_threads
+from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 
 
@@ -57,7 +57,7 @@ class SinglePass:
 
         lists = mapped(tf.data.Dataset.range(1), core, list_parts)
         parts = lists.flat_map(unconverted(lambda rows: tf.data.Dataset.from_tensor_slices(rows)))
-        return without_helper_threads(mapped(parts, core, read, num_parallel_calls))
+        return with_our_options(mapped(parts, core, read, num_parallel_calls))
 
     def _parts(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
         """Each element's first stream, stream count, first position and length."""

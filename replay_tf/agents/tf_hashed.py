@@ -4,25 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tf_agents.replay_buffers import table
 from tf_agents.replay_buffers.tf_uniform_replay_buffer import BufferInfo, TFUniformReplayBuffer
 
 from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
-from replay_tf.agents.requests import Request, static_value
+from replay_tf.agents.requests import static_value
 from replay_tf.agents.single_pass import SinglePass
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.options import KEEP_SAVES, Options
-from replay_tf.core.sampling.slabs import Allocate
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits
 from replay_tf.core.support.file_system import PathLike
-from replay_tf.tf.datasets import endless
-from replay_tf.tf.ops import call_op, effect_op, unconverted
+from replay_tf.tf.ops import effect_op, unconverted
 from replay_tf.tf.seeds import global_seed
 
 # Programs match on the original's words. In an op, a ValueError becomes its InvalidArgumentError.
@@ -94,16 +90,14 @@ class TFHashedReplayBuffer(DropIn):
     ) -> tf.data.Dataset:
         """Pairs of `[sample_batch_size, num_steps, ...]` items and their `BufferInfo`."""
         core = self._core
-        request, sizes = self._request(sample_batch_size, num_steps)
+        request, sizes = self._request(sample_batch_size, num_steps, with_info=True)
         if single_deterministic_pass:
             options = (self._drop_remainder, self._window_shift, _refuse_empty_pass)
             parts = SinglePass(core, request, *options).dataset(core, sizes, num_parallel_calls)
             dataset = parts.map(unconverted(lambda items, ids: (items, BufferInfo(ids, ()))))
         else:
-            request.prepare(core)
-            new_sampler = lambda: _Sampler(request, request.new_allocator())  # noqa: E731
-            outputs, pack = _outputs(request), functools.partial(_pack, request.nest.for_datasets())
-            dataset = endless(core, new_sampler, outputs, pack, num_parallel_calls, inputs=sizes)
+            pack = functools.partial(_pack, request.nest.for_datasets())
+            dataset = request.dataset(core, sizes, pack, num_parallel_calls, _as_the_original_says)
         if sequence_preprocess_fn is None:
             return dataset
         return preprocessed(
@@ -125,11 +119,10 @@ class TFHashedReplayBuffer(DropIn):
     def _get_next(
         self, sample_batch_size: Any = None, num_steps: Any = None, time_stacked: bool = True
     ) -> tuple[Any, BufferInfo]:
-        request, sizes = self._request(sample_batch_size, num_steps)
-        request.prepare(self._core)
-        sample = _Sampler(request, None)
+        request, sizes = self._request(sample_batch_size, num_steps, with_info=True)
+        request.check_size(self._core)
         try:
-            tensors = call_op(self._core, sample, sizes, _outputs(request), "sample")
+            tensors = request.op(self._core, sizes, _as_the_original_says)
         except InvalidArgumentError as error:  # Eagerly, an op's exception comes as it is.
             raise tf.errors.InvalidArgumentError(None, None, str(error)) from None
         items, info = _pack(request.nest, tensors)
@@ -154,27 +147,8 @@ class TFHashedReplayBuffer(DropIn):
         return _as_op(effect_op(self._core, clear, [], "clear"))
 
 
-class _Sampler:
-    """The callback of a sampling op."""
-
-    def __init__(self, request: Request, allocate: Allocate | None) -> None:
-        self._request, self._allocate = request, allocate
-
-    def __call__(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
-        request = self._request.resolved(core, sizes)
-        try:
-            *leaves, keys, chances, _ = request.sample(core, self._allocate)
-        except NotEnoughDataError as error:
-            message = _EMPTY.format("sampling the buffer")
-            raise InvalidArgumentError(f"{message} ({error})") from None
-        _, ids = stream_and_position(keys, core.options.num_streams)
-        ids = ids if request.steps is None else ids[:, None] + np.arange(request.steps)
-        return request.shaped([*leaves, ids, chances])
-
-
-def _outputs(request: Request) -> list[tuple[tuple, Any]]:
-    outer = request.outer_shape
-    return [*request.outputs(), (outer, tf.int64), (outer[: request.batch is not None], tf.float32)]
+def _as_the_original_says(error: NotEnoughDataError) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{_EMPTY.format('sampling the buffer')} ({error})")
 
 
 def _pack(nest: Nest, tensors: list) -> tuple[Any, BufferInfo]:

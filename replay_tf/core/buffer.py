@@ -16,14 +16,15 @@ from replay_tf.core.interfaces import StepSink, StoredSource, core_of
 from replay_tf.core.kernels.keys import key_after
 from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
 from replay_tf.core.limiter import Pace, Throttle
+from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import Options, require_prioritized
-from replay_tf.core.sampling import child_processes, samplers
+from replay_tf.core.sampling import child_processes, output_pool, samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
-from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.state import State
+from replay_tf.core.state_gate import StateGate
 from replay_tf.core.stats import Stats
 from replay_tf.core.store.changes import Changes, checked_values
 from replay_tf.core.store.colour import ColourJudge
@@ -41,25 +42,27 @@ _STEPS_BEFORE_SHARING_HINT = 4000
 _Result = TypeVar("_Result")
 
 
-class Buffer(StepSink, StoredSource):
+class Buffer(LocalSource, StepSink, StoredSource):
     """Thread-safe."""
+
+    gate: StateGate
 
     def __init__(self, options: Options, allocator: PageAllocator | None = None) -> None:
         self.options, self.layout = options, options.layout
         self.is_prioritized = options.is_prioritized
-        self.plan = planner(self.layout, options.is_prioritized)
-        self._slabs = RecurringSlabs()
-        self._throttle: Throttle | None = None
+        self.plan = planner(self.layout)
+        self.throttle: Throttle | None = None
         if options.rate_limiter is not None:
-            self._throttle = Throttle(options.rate_limiter, options.capacity, options.num_streams)
+            self.throttle = Throttle(options.rate_limiter, options.capacity, options.num_streams)
         random = samplers.seeded_random(options.seed)
         # Only now, so that a bad argument leaves no folder taken.
         self._allocator = allocator or allocator_for(options.directory, options.keep_saves)
-        self.directory = self._allocator.directory
-        self._state = State(options, self._new_store(), random)
-        # Writers take the first and hold it while they encode. The second guards the state, and
-        # is held briefly.
-        self._write_lock, self._lock = new_lock(), new_lock()
+        self.directory, self.read_ahead = self._allocator.directory, self._allocator.read_ahead
+        # Writers take this lock first, and hold it while they encode. The gate is held briefly.
+        self._write_lock = new_lock()
+        self.gate = StateGate(State(options, self._new_store(), random))
+        self._locked = self.gate.exclusively
+        self._link_buffers(is_mixture=False)
         self._stages: dict[int, Stage] = {}
         self.changes = Changes(self.layout)
         self._judge = ColourJudge(self.layout, options.num_streams)
@@ -72,8 +75,16 @@ class Buffer(StepSink, StoredSource):
         self._ancestry: tuple[int, ...] = ()  # Which child this copy is, in each generation.
         child_processes.follow_forks(self)
 
+    @property
+    def buffers(self) -> list["Buffer"]:
+        return [self]
+
+    @property
+    def _state(self) -> State:
+        return self.gate.state
+
     def size(self) -> int:
-        with self._lock:
+        with self.gate.lock:
             return len(self._state.steps)
 
     def one_stream(self, stream: int | None) -> int:
@@ -110,12 +121,12 @@ class Buffer(StepSink, StoredSource):
             require_prioritized(self.is_prioritized, "priorities=")
             priorities = samplers.checked_priorities_like(priorities, series.shape)
             priorities = priorities.reshape(keys.shape)
-        self._check_open()
+        self.check_open()
         start = 0
         while start < series.length:
             room, free, counted = series.times_from(start) * count, 0, 0
-            if self._throttle:
-                room, counted = self._throttle.admit_inserts(count, room, self.size)
+            if self.throttle:
+                room, counted = self.throttle.admit_inserts(count, room, self.size)
                 free = room - counted
             try:
                 times = 1 << (room // count).bit_length() - 1  # So a few stages serve every length.
@@ -125,8 +136,8 @@ class Buffer(StepSink, StoredSource):
                 last = self._add(portion, streams, count * times, given, times)
                 counted -= max(count * times - free, 0)
             finally:
-                if self._throttle:
-                    self._throttle.settle(unused_inserts=counted)
+                if self.throttle:
+                    self.throttle.settle(unused_inserts=counted)
             keys[:, now] = key_after(last[:, None], _range(1 - times, times), options.num_streams)
             start += times
         return keys.reshape(series.shape)
@@ -134,93 +145,67 @@ class Buffer(StepSink, StoredSource):
     def add_encoded(self, stream: int, steps: EncodedSteps) -> None:
         """In as many turns as the rate limiter calls for."""
         while count := len(steps.rows):
-            self._check_open()
+            self.check_open()
             counted = 0
-            if self._throttle:
-                count, counted = self._throttle.admit_inserts(1, count, self.size)
+            if self.throttle:
+                count, counted = self.throttle.admit_inserts(1, count, self.size)
             try:
                 with self._write_lock:
                     self._allocator.flush()
                     staged, digests, frames = self._state.store.adopt(steps, count)
-                    with self._lock:
-                        self._state.commit(_range(stream, 1), staged, digests, frames.sources)
+                    streams = _range(stream, 1)
+                    self._locked(self._state.commit, streams, staged, digests, frames.sources)
                     steps, counted = steps._replace(rows=steps.rows[count:]), 0
             finally:
-                if self._throttle:
-                    self._throttle.settle(unused_inserts=counted)
+                if self.throttle:
+                    self.throttle.settle(unused_inserts=counted)
 
     def cut(self, stream: Any = None) -> None:
         first = self.one_stream(stream)
-        with self._write_lock, self._lock:
-            self._state.steps.cut(slice(first, None if stream is None else first + 1))
+        streams = slice(first, None if stream is None else first + 1)
+        with self._write_lock:
+            self._locked(self._state.steps.cut, streams)
         self.wake()
-
-    def sample(
-        self, plan: BatchPlan, count: int, allocate: Allocate | None = None, awaited: bool = False
-    ) -> list[np.ndarray]:
-        """An `awaited` batch has already been through `await_batch`."""
-        if not awaited:
-            self._check_open()
-            if self._throttle:
-                self.await_batch(plan, count)
-        try:
-            selection = self._with_tables(self._draw, plan, count)
-            return plan.build(selection, self.options.sampler, allocate or self._slabs)
-        except BaseException:
-            self.refund(count)
-            raise
-
-    def draw(self, plan: BatchPlan, count: int) -> tuple[Selection, np.ndarray | None]:
-        """A part of someone else's batch, for which they have called `await_batch`.
-
-        If the buffer is prioritized, its `log_weights` come too.
-        """
-        self._check_open()
-        if not self.is_prioritized:
-            return self._with_tables(self._draw, plan, count), None
-
-        def draw(state: State, _: BatchPlan) -> tuple[Selection, int]:
-            return self._draw(state, plan, count), state.distribution.drawable(plan.start_rule)
-
-        part, starts = self._with_tables(draw, plan)
-        boosts = starts * part.probabilities
-        return part, samplers.log_weights(self.options.sampler, boosts, part.batches_drawn)
-
-    def refund(self, count: int) -> None:
-        """Takes back what `await_batch` counted."""
-        if self._throttle:
-            self._throttle.settle(unused_samples=count)
 
     def permutation(self, count: int) -> np.ndarray:
         """From the buffer's own generator, which is seeded and saved."""
-        return samplers.permutation(self._state.random, count)
-
-    @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
-        slabs = SlabPool()
-        return lambda buffer: buffer.sample(plan, count, slabs, awaited)
+        return self._locked(lambda: samplers.permutation(self._state.random, count))
 
     def patience(self, count: int) -> float | None:
-        if self._throttle is None:
+        if self.throttle is None:
             return None
-        self._throttle.check_batch(count)
-        return self._throttle.limiter.timeout
+        self.throttle.check_batch(count)
+        return self.throttle.limiter.timeout
 
-    def await_batch(self, plan: BatchPlan, count: int, timeout: float | None = None) -> None:
-        if self._throttle is None:
-            return
+    def await_batch(self, plan: BatchPlan, count: int, timeout: float) -> float:
+        """Waits until the rate limiter lets such a batch be drawn. Returns how long that took."""
+        assert self.throttle
         try:
-            self._throttle.admit_samples(count, self.size, lambda: self.shortage(plan), timeout)
+            return self.throttle.await_samples(
+                count, self.size, lambda: self.shortage(plan), timeout
+            )
         except errors.ClosedError:
-            self._check_open()  # A failure says more than that the buffer was closed for it.
+            self.check_open()  # A failure says more than that the buffer was closed for it.
             raise
+
+    def build_tables(self, plan: BatchPlan) -> None:
+        """Builds the tables that drawing this view takes, within the budget."""
+        self._with_tables(State.build_tables, plan)
 
     def draw_share(self, plan: BatchPlan, fractions: np.ndarray) -> Selection | None:
         """As a shard: the starts at these fractions of its `mass`. Every shard counts the batch."""
-        with self._lock:
-            selection = self._state.draw(plan, fractions.copy()) if len(fractions) else None
-            self._state.counters["batches_drawn"] += selection is None
-            return selection
+        selection = Selection.empty(plan.sample_layout, len(fractions))
+        selection.headers["probability"] = fractions
+
+        def count_batch() -> None:
+            self._state.counters.batches_drawn += 1
+
+        while len(fractions) and self.mass(plan):
+            if not (obstacle := self._locked(self._run_draw, plan, selection, True)):
+                return selection
+            self._overcome(obstacle, plan, timeout=0, waited=0)
+        self._locked(count_batch)
+        return None
 
     def shortage(self, plan: BatchPlan) -> str | None:
         """Why nothing can be drawn for this view, if that is so."""
@@ -233,14 +218,19 @@ class Buffer(StepSink, StoredSource):
     def select(self, plan: BatchPlan, keys: Any) -> Selection:
         keys = samplers.checked_keys(keys)
         plan.checked_size(len(keys), least=0)
-        with self._lock:
+
+        def select() -> Selection:
             chances = self._state.distribution.probabilities(plan.start_rule, keys)
             if len(strays := keys[chances < 0]):
                 raise errors.InvalidArgumentError(self._state.why_no_start(plan, strays[0]))
             return self._state.select(plan, keys, chances)
 
+        return self._locked(select)
+
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
-        return plan.build(self.select(plan, keys), self.options.sampler)
+        selection = self.select(plan, keys)
+        selection.weigh_by(self.options.sampler)
+        return plan.build(selection)
 
     def begin_epoch(self, plan: BatchPlan) -> np.ndarray:
         """The view's starts, once its tables fit the budget."""
@@ -248,87 +238,79 @@ class Buffer(StepSink, StoredSource):
 
     def get_remaining(self, plan: BatchPlan, keys: np.ndarray, count: int, chance: float) -> tuple:
         """A batch of the first `count` keys that are still starts, and how many keys it used up."""
-        self._check_open()
+        self.check_open()
 
         def select(state: State, _: BatchPlan) -> tuple[np.ndarray, Selection]:
             numbers = state.first_starts(plan, keys, count)
-            return numbers, state.select(plan, keys[numbers], np.full(len(numbers), chance))
+            return numbers, state.select(plan, keys[numbers], chance)
 
         numbers, selection = self._with_tables(select, plan)
         used = numbers[-1] + 1 if len(numbers) == count else len(keys)
-        return plan.build(selection, samplers.Uniform(), self._slabs), used
+        return plan.build(selection, self._slabs), used
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
-        with self._lock:
-            return self._state.starts(plan)
+        return self._locked(lambda: self._state.starts(plan))
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        with self._lock:
+        with self.gate.lock:
             return self._state.steps.bounds()
 
     def stored_episodes(self) -> list[StoredEpisode]:
-        with self._lock:
-            return list(stored_episodes(self._state.steps, self.layout))
+        return self._locked(lambda: list(stored_episodes(self._state.steps, self.layout)))
 
     def stored_strings(self, leaf: Leaf) -> tuple[Payloads, np.ndarray]:
-        with self._lock:
-            return self._state.store.strings_of(leaf)
+        return self._locked(lambda: self._state.store.strings_of(leaf))
 
     def read_episodes(self, episodes: Iterable[StoredEpisode]) -> Iterator[list[np.ndarray]]:
         """The leaves of each as [time, ...], unless it has lost a step by its turn."""
         plan, state = self.plan(Step()), self._state
 
-        def read(episode: StoredEpisode) -> list[np.ndarray] | None:
-            with self._lock:
-                oldest = state.steps.rows.cursors["oldest"][episode.stream]
-                if state is not self._state or episode.positions.start < oldest:
-                    return None
-                positions = _range(episode.positions.start, len(episode.positions))
-                selection = state.select_stored(plan, episode.stream, positions)
-            return plan.build_leaves(selection)
+        def select(episode: StoredEpisode) -> Selection | None:
+            oldest = state.steps.rows.cursors["oldest"][episode.stream]
+            if state is not self._state or episode.positions.start < oldest:
+                return None
+            positions = _range(episode.positions.start, len(episode.positions))
+            return state.select_stored(plan, episode.stream, positions)
 
-        return filter(None, map(read, episodes))
+        selections = (self._locked(select, episode) for episode in episodes)
+        return map(plan.build_leaves, filter(None, selections))
 
     def frozen_state(self) -> State:
         """Returns the steps as they are now. It keeps them, whatever is evicted or changed."""
-        with self._lock:
-            return self._state.frozen()
+        return self._locked(lambda: self._state.frozen())
 
     def predecessors(self, streams: np.ndarray, step_types: np.ndarray) -> tuple[np.ndarray, list]:
         """Which such steps would continue an episode if added now, and the steps before those."""
         plan, keys = self.plan(Step()), np.empty(len(streams), np.int64)
-        with self._lock:
+
+        def select() -> Selection:
             find_predecessors(self._state.steps.rows, streams, step_types, keys)
-            selection = self._state.select(plan, found := keys[keys >= 0], np.ones(len(found)))
-        return keys >= 0, plan.build(selection, samplers.Uniform())
+            return self._state.select(plan, keys[keys >= 0], 1.0)
+
+        arrays = plan.build(self._locked(select))
+        return keys >= 0, arrays
 
     def gather_all(self) -> list[np.ndarray]:
         """Every leaf as [stream, time], oldest first, from streams that are equally long."""
-        with self._lock:
+
+        def select() -> tuple[BatchPlan, Selection] | None:
             oldest, end = self.bounds()
-            length = int((end - oldest).min())
-            if length == 0:
-                specs = (leaf.sampled_spec for leaf in self.layout.leaves)
-                return [np.zeros((len(end), 0, *spec.shape), spec.dtype) for spec in specs]
+            if not (length := int((end - oldest).min())):
+                return None
             plan = self.plan(Window(length))
-            selection = self._state.select_stored(plan, _range(0, len(end)), end - length)
-        return plan.build_leaves(selection)
+            return plan, self._state.select_stored(plan, _range(0, len(end)), end - length)
+
+        if selected := self._locked(select):
+            plan, selection = selected
+            return plan.build_leaves(selection)
+        specs = (leaf.sampled_spec for leaf in self.layout.leaves)
+        return [np.zeros((self.options.num_streams, 0, *spec.shape), spec.dtype) for spec in specs]
 
     def read_stored(self, streams: np.ndarray, first: int, length: int) -> list[np.ndarray]:
         """Returns every leaf as [stream, time] from the position `first` on, across any cuts."""
         plan = self.plan(Window(length))
-        with self._lock:
-            selection = self._state.select_stored(plan, streams, first)
+        selection = self._locked(lambda: self._state.select_stored(plan, streams, first))
         return plan.build_leaves(selection)
-
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        require_prioritized(self.is_prioritized, "update_priorities")
-        keys = samplers.checked_keys(keys)
-        priorities = samplers.checked_priorities(priorities, len(keys))
-        with self._lock:
-            ignored = self._state.distribution.update(keys, priorities)
-            self._state.counters["ignored_updates"] += ignored
-        self.wake()
 
     def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
         """For values that `changes.by_leaf` gave."""
@@ -342,17 +324,15 @@ class Buffer(StepSink, StoredSource):
                 self._allocator.flush()
             if change.frames.staged:
                 self._state.store.frames.encode_missing(*change.frames.to_encode)
-            with self._lock:
-                self._state.rewrite(flat, change)
+            self._locked(self._state.rewrite, flat, change)
         self.wake()
 
     def raise_top_priority(self, least: float) -> None:
-        with self._lock:
-            self._state.steps.raise_top_priority(least)
+        self._locked(lambda: self._state.steps.raise_top_priority(least))
 
     def reseed(self, seed: int | None) -> None:
-        with self._lock:
-            self._state.random = samplers.seeded_random(seed, self._ancestry)
+        random = samplers.seeded_random(seed, self._ancestry)
+        self._locked(lambda: setattr(self._state, "random", random))
 
     def draw_as_child(self) -> None:
         """Gives this copy, in a new process, draws that differ from its parent's and siblings'."""
@@ -362,50 +342,54 @@ class Buffer(StepSink, StoredSource):
 
     def wake(self) -> None:
         """Has whoever waits for the rate limiter look again."""
-        if self._throttle:
-            self._throttle.settle()
+        if self.throttle:
+            self.throttle.settle()
 
     def prefill(self) -> contextlib.AbstractContextManager:
-        return self._throttle.prefill() if self._throttle else contextlib.nullcontext()
+        return self.throttle.prefill() if self.throttle else contextlib.nullcontext()
 
     def patient(self, is_in_a_hurry: Callable[[], bool]) -> contextlib.AbstractContextManager:
         """A context in which this thread's adds wait without a timeout, unless in a hurry."""
-        return self._throttle.patient(is_in_a_hurry) if self._throttle else contextlib.nullcontext()
+        return self.throttle.patient(is_in_a_hurry) if self.throttle else contextlib.nullcontext()
 
     def stats(self) -> Stats:
-        with self._lock:
-            return self._state.stats(self._pace())
+        return self._locked(lambda: self._state.stats(self._pace()))
 
     def clear(self, *, reuse_keys: bool = False) -> None:
-        with self._write_lock, self._lock:
-            store, counters = self._new_store(), dict(self._state.counters)
-            _, end = self.bounds()
-            if reuse_keys:
-                counters["steps_before_key_reset"] += int(end.sum())
-            else:
+        def replace_state() -> None:
+            store, (_, end) = self._new_store(), self.bounds()
+            if not reuse_keys:
                 store.steps.lay_out(end, end, end)
             new = State(self.options, store, self._state.random)
-            new.counters = counters
+            new.count_on_from(self._state)
+            if reuse_keys:
+                new.counters.steps_before_key_reset += int(end.sum())
             self._replace(new, dataclasses.replace(self._pace(), inserts=0, samples=0))
+
+        with self._write_lock:
+            self._locked(replace_state)
         self._allocator.sweep()
         self._slabs.release()
+        output_pool.release()
         self.wake()
 
     def close(self, failure: BaseException | None = None) -> None:
         """Ends adding and sampling. With a `failure`, those raise it from now on."""
         self._failure = self._failure or failure
         self._is_closed = True
+        self.gate.memory.record.is_ended = True
         self._slabs.release()
-        if self._throttle:
-            self._throttle.close()
+        output_pool.release()
+        if self.throttle:
+            self.throttle.close()
         self._allocator.release()
 
     def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
         """The buffer as it is now. Writers are held up only while references are taken."""
-        with self._lock:
-            finish, pace = self._state.capture(purpose), dataclasses.asdict(self._pace())
+        finish, pace = self._locked(lambda: (self._state.capture(purpose), self._pace()))
         state, parts = finish()
-        return {"kind": SNAPSHOT_KIND, **self.options.describe(), **state, "pace": pace}, parts
+        own = {"kind": SNAPSHOT_KIND, **self.options.describe()}
+        return {**own, **state, "pace": dataclasses.asdict(pace)}, parts
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
         self._allocator.note_save(prefix, thread)
@@ -422,18 +406,21 @@ class Buffer(StepSink, StoredSource):
             finish_state()
             return functools.partial(put_in_place, Pace.described(manifest["pace"]))
 
+        def replace_state(pace: Pace) -> None:
+            state.take_over_from(self._state, self.plan(Step()))
+            self._replace(state, pace)
+
         def put_in_place(pace: Pace) -> None:
-            with self._write_lock, self._lock:
-                state.take_over_from(self._state, self.plan(Step()))
-                self._replace(state, pace)
+            with self._write_lock:
+                self._locked(replace_state, pace)
             self._allocator.restored(manifest["store"])
 
         return finish
 
     def check_invariants(self) -> None:
-        with self._write_lock, self._lock:
-            self._state.store.check_invariants()
-            self._state.distribution.check_invariants()
+        with self._write_lock:
+            self._locked(self._state.store.check_invariants)
+            self._locked(self._state.distribution.check_invariants)
 
     def _new_store(self) -> StepStore:
         options = self.options
@@ -441,15 +428,16 @@ class Buffer(StepSink, StoredSource):
         return StepStore(*sizes, options.is_prioritized, options.codecs, self._allocator)
 
     def _replace(self, state: State, pace: Pace) -> None:
-        with self._write_lock, self._lock:
-            self._state = state
-            if self._throttle:
-                self._throttle.pace = pace
+        """Is called with the write lock and the gate held."""
+        self.gate.state = state
+        if self.throttle:
+            self.throttle.pace = pace
 
     def _pace(self) -> Pace:
-        return dataclasses.replace(self._throttle.pace) if self._throttle else Pace()
+        return self.throttle.pace if self.throttle else Pace()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
+        """Raises if the buffer has been closed."""
         if self._failure is not None:
             raise errors.collection_failure(self._failure) from self._failure
         if self._is_closed:
@@ -458,14 +446,14 @@ class Buffer(StepSink, StoredSource):
     def _paced_add(
         self, leaves: list, streams: np.ndarray, count: int, priorities: Any, waits: bool = True
     ) -> np.ndarray:
-        if self._throttle is None:
+        if self.throttle is None:
             return self._add(leaves, streams, count, priorities)
-        self._check_open()
-        _, counted = self._throttle.admit_inserts(len(streams), len(streams), self.size, waits)
+        self.check_open()
+        _, counted = self.throttle.admit_inserts(len(streams), len(streams), self.size, waits)
         try:
             keys, counted = self._add(leaves, streams, count, priorities), 0
         finally:
-            self._throttle.settle(unused_inserts=counted)
+            self.throttle.settle(unused_inserts=counted)
         return keys
 
     def _add(
@@ -474,7 +462,7 @@ class Buffer(StepSink, StoredSource):
         """The leaves hold `count` steps: `times` for each of `streams`, and then only repeats."""
         with self._write_lock:
             if self._is_closed:
-                self._check_open()
+                self.check_open()
             if self.directory:
                 self._allocator.finish_save()
                 self._allocator.flush()
@@ -483,32 +471,29 @@ class Buffer(StepSink, StoredSource):
             stage = self._stages[count]
             frames = stage.fill(leaves)
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
+            state = self.gate.state
             if frames.staged:
-                new = self._state.store.frames.encode_missing(*frames.to_encode)
+                new = state.store.frames.encode_missing(*frames.to_encode)
                 if self._steps_until_hint:
                     self._watch_sharing(count, is_shared=new < frames.compressible)
             rows = stage.rows if times == 1 else stage.rows.reshape(len(streams), times, -1)
-            with self._lock:
-                return self._state.commit(streams, rows, frames.digests, frames.sources)
+            return self._locked(state.commit, streams, rows, frames.digests, frames.sources)
 
-    def _with_tables(self, ask: Callable[..., _Result], plan: BatchPlan, *more: Any) -> _Result:
-        """Calls `ask(state, plan, *more)` once the view's tables fit the budget."""
-        with self._lock:
-            if self._state.has_room_for(plan):
-                return ask(self._state, plan, *more)
-        # Making room evicts, which must not come between a writer's encoding and its commit.
-        with self._write_lock, self._lock:
+    def _with_tables(self, ask: Callable[[State, BatchPlan], _Result], plan: BatchPlan) -> _Result:
+        """Calls `ask` under the gate, once the view's tables fit the budget."""
+
+        def ask_if_they_fit() -> list[_Result]:
+            return [ask(self._state, plan)] if self._state.has_room_for(plan) else []
+
+        def make_room_and_ask() -> _Result:
             self._state.make_room_for(plan)
-            return ask(self._state, plan, *more)
+            return ask(self._state, plan)
 
-    def _draw(self, state: State, plan: BatchPlan, count: int) -> Selection:
-        sampler = self.options.sampler
-        selection = state.draw(plan, samplers.draw_fractions(sampler, state.random, count))
-        if selection is None:
-            # A failed call leaves the random sequence alone, however often it is retried.
-            samplers.take_back_fractions(sampler, state.random, count)
-            raise errors.NotEnoughDataError(f"cannot sample {plan.view}: {state.shortage(plan)}")
-        return selection
+        for answer in self._locked(ask_if_they_fit):
+            return answer
+        # Making room evicts, which must not come between a writer's encoding and its commit.
+        with self._write_lock:
+            return self._locked(make_room_and_ask)
 
     def _watch_sharing(self, steps: int, is_shared: bool) -> None:
         self._steps_until_hint = 0 if is_shared else max(self._steps_until_hint - steps, 0)

@@ -38,18 +38,11 @@ class BatchSource(Protocol):
         """For a `count` that the plan has checked."""
 
     @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
-        """A function that samples one batch after another from the source that it is given.
-
-        An `awaited` batch has already been through `await_batch`.
-        """
+    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list]:
+        """A function that samples one batch after another from the source that it is given."""
 
     def patience(self, count: int) -> float | None:
         """How long such a batch waits for a rate limiter, if there is one. It may refuse it."""
-        return None
-
-    def await_batch(self, plan: BatchPlan, count: int, timeout: float | None = None) -> None:
-        """Waits until any rate limiter lets such a batch be sampled, and counts it."""
         return None
 
     def update_priorities(self, keys: Any, priorities: Any) -> Any: ...

@@ -1,6 +1,7 @@
 """Keeps sampling and adding in step with each other."""
 
 import contextlib
+import ctypes
 import dataclasses
 import math
 import threading
@@ -9,11 +10,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
+from replay_tf.core.kernels import pace as pacing
+from replay_tf.core.kernels.structs import new_record
+from replay_tf.core.kernels.system import await_change
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import new_lock, tell_of_forks
 from replay_tf.core.support.saving import Manifest, count_in
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
+_LONGEST_WATCH = 0.01  # While an add watches the count of samples, nothing else can wake it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +77,12 @@ class Waiters:
         attempt: Callable[[], str | None],
         timeout: float,
         count: Callable[[float], None] | None = None,
+        nap: Callable[[float], None] | None = None,
     ) -> str | None:
         """Calls `attempt` under the lock, after each change, until it gives no reason to wait.
 
         Returns the last reason if the time runs out. `count` is told of each nap, under the lock.
+        With `nap`, it calls that in place of sleeping until it is woken.
         """
         while True:
             with self._lock:
@@ -85,7 +92,10 @@ class Waiters:
                 alarm.acquire()
                 self._alarms[threading.get_ident()] = alarm
             started = time.monotonic()
-            alarm.acquire(timeout=min(timeout, _LONGEST_NAP))
+            if nap:
+                nap(timeout)
+            else:
+                alarm.acquire(timeout=min(timeout, _LONGEST_NAP))
             timeout -= (waited := nap_since(started))
             if count:
                 with self._lock:
@@ -99,7 +109,10 @@ class Waiters:
 
 
 class Throttle:
-    """A `RateLimiter` at work. It knows only counts. Thread-safe."""
+    """A `RateLimiter` at work. It knows only counts. Thread-safe.
+
+    A draw counts its own samples, in the record at `address`, while it holds the buffer's gate.
+    """
 
     def __init__(self, limiter: RateLimiter, capacity: int, insert_batch: int) -> None:
         if not isinstance(limiter, RateLimiter):
@@ -109,8 +122,12 @@ class Throttle:
                 f"min_size is {limiter.min_size:,}, which a capacity of {capacity:,} never reaches"
             )
         self.limiter = limiter
-        self.pace = Pace()
-        self._insert_batch, self._sample_batch = insert_batch, 1
+        self._counts = counts = new_record(pacing.PACE)
+        self.address = ctypes.addressof(counts)
+        counts.min_size, counts.ratio = limiter.min_size, limiter.samples_per_insert or 0
+        counts.tolerance = -1 if limiter.tolerance is None else limiter.tolerance
+        counts.insert_batch, counts.sample_batch = insert_batch, 1
+        self._wait_seconds = {"add": 0.0, "sample": 0.0}
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
         self._prefills: list[int] = []  # The thread of each.
@@ -120,58 +137,73 @@ class Throttle:
         self.check_batch(1)
         tell_of_forks(self)
 
+    @property
+    def pace(self) -> Pace:
+        """A copy of what it has counted. To set it, hold the buffer's gate."""
+        return Pace(self._counts.inserts, self._counts.samples, *self._wait_seconds.values())
+
+    @pace.setter
+    def pace(self, pace: Pace) -> None:
+        self._counts.inserts, self._counts.samples = pace.inserts, pace.samples
+        self._wait_seconds = {"add": pace.add_wait_seconds, "sample": pace.sample_wait_seconds}
+
     def forget_other_threads(self) -> None:
         self._prefills = [thread for thread in self._prefills if thread == threading.get_ident()]
         self._starved, self._patient_threads = set(), {}
 
     def check_batch(self, sample_batch: int) -> None:
         """Refuses a batch size with which both sides could end up waiting."""
-        ratio, tolerance = self.limiter.samples_per_insert, self.limiter.tolerance
-        if ratio and tolerance is not None:
-            needed = (sample_batch + self._insert_batch * ratio) / 2
-            if tolerance < needed:
-                raise InvalidArgumentError(
-                    f"with a tolerance of {tolerance:g} both sides could block: batches of "
-                    f"{sample_batch} and adds of {self._insert_batch} step(s) at {ratio:g} "
-                    f"samples each need a tolerance of at least {needed:g}"
-                )
+        counts = self._counts
+        if pacing.could_deadlock(counts, sample_batch):
+            raise InvalidArgumentError(
+                f"with a tolerance of {counts.tolerance:g} both sides could block: batches of "
+                f"{sample_batch} and adds of {counts.insert_batch} step(s) at {counts.ratio:g} "
+                "samples each need a tolerance of at least "
+                f"{pacing.least_tolerance(counts, sample_batch):g}"
+            )
 
     def admit_inserts(
         self, least: int, most: int, size: Callable[[], int], waits: bool = True
     ) -> tuple[int, int]:
         """Waits until `least` steps may be added. Returns how many may, and how many count."""
-        ratio = self.limiter.samples_per_insert
+        ratio, counts = self.limiter.samples_per_insert, self._counts
         is_in_a_hurry = self._patient_threads.get(threading.get_ident())
-        admitted = counted = 0
+        admitted = counted = sampled = 0
 
         def attempt() -> str | None:
-            nonlocal admitted, counted
+            nonlocal admitted, counted, sampled
+            sampled = counts.samples
             free = most if self._prefills or not ratio else max(self.limiter.min_size - size(), 0)
-            earned = (self._tolerance() - self._balance()) / ratio if ratio else 0
+            earned = (pacing.tolerance(counts, 0) - pacing.balance(counts)) / ratio if ratio else 0
             needed_anyway = least if self._starved else 0
             admitted = min(most, max(free + max(int(earned + 1e-9), 0), needed_anyway))
             if not waits or is_in_a_hurry and is_in_a_hurry():
                 admitted = most
             counted = max(admitted - free, 0)
             if admitted >= least:
-                self.pace.inserts += counted
+                counts.inserts += counted
                 return None
-            needed = self.pace.samples + (least - free - earned) * (ratio or 0)
-            return f"have {self.pace.samples:,} items sampled, need {needed:,.0f}"
+            needed = sampled + (least - free - earned) * (ratio or 0)
+            return f"have {sampled:,} items sampled, need {needed:,.0f}"
 
-        self._retry("add", attempt, None if is_in_a_hurry is None else math.inf)
+        def watch_samples(seconds: float) -> None:
+            """An op that samples has no GIL, and so cannot wake a thread."""
+            await_change(self.address, sampled, int(min(seconds, _LONGEST_WATCH) * 1e6))
+
+        timeout = self.limiter.timeout if is_in_a_hurry is None else math.inf
+        self._retry("add", attempt, timeout, watch_samples)
         return admitted, counted
 
-    def admit_samples(
+    def await_samples(
         self,
         count: int,
         size: Callable[[], int],
         shortage: Callable[[], str | None],
-        timeout: float | None = None,
-    ) -> None:
-        """Waits until `count` items may be sampled, and counts them."""
+        timeout: float,
+    ) -> float:
+        """Waits until `count` items may be sampled. Returns how long that took."""
         self.check_batch(count)
-        ratio, thread = self.limiter.samples_per_insert, threading.get_ident()
+        counts, thread = self._counts, threading.get_ident()
 
         def obstacle() -> str | None:
             if (have := size()) < self.limiter.min_size:
@@ -179,41 +211,33 @@ class Throttle:
             lack = shortage()
             if not lack:
                 self._starved.discard(thread)
-            elif thread not in self._starved:
+            else:
                 self._starved.add(thread)
-                self._waiters.wake_all()
-            if lack or not ratio or self._balance() - count >= -self._tolerance() - 1e-9:
+            if lack or pacing.has_earned(counts, count):
                 return lack
-            needed = (self.pace.samples + count - self._tolerance()) / ratio
-            return f"have {self.pace.inserts:,} steps added past min_size, need {needed:,.0f}"
-
-        def attempt() -> str | None:
-            if count > self._sample_batch:
-                self._sample_batch = count
-                self._waiters.wake_all()
-            reason = obstacle()
-            if reason is None:
-                self.pace.samples += count
-                self._waiters.wake_all()
-            return reason
+            needed = (counts.samples + count - pacing.tolerance(counts, count)) / counts.ratio
+            return f"have {counts.inserts:,} steps added past min_size, need {needed:,.0f}"
 
         try:
-            self._retry("sample", attempt, timeout)
+            counts.sample_batch = max(counts.sample_batch, count)
+            return self._retry("sample", obstacle, timeout)
         finally:
             self._starved.discard(thread)
 
-    def settle(self, *, unused_inserts: int = 0, unused_samples: int = 0) -> None:
+    def refund_samples(self, count: int) -> None:
+        """Takes back samples whose batch failed. Hold the buffer's gate, and then `settle`."""
+        self._counts.samples = max(self._counts.samples - count, 0)
+
+    def settle(self, *, unused_inserts: int = 0) -> None:
         """Takes back what was admitted but failed, and has every waiter look again."""
         with self._lock:
-            self.pace.inserts = max(self.pace.inserts - unused_inserts, 0)
-            self.pace.samples = max(self.pace.samples - unused_samples, 0)
+            self._counts.inserts = max(self._counts.inserts - unused_inserts, 0)
             self._waiters.wake_all()
 
     @contextlib.contextmanager
     def prefill(self) -> Iterator[None]:
         with self._lock:
             self._prefills.append(thread := threading.get_ident())
-            self._waiters.wake_all()
         try:
             yield
         finally:
@@ -236,30 +260,32 @@ class Throttle:
         self._is_closed = True
         self.settle()
 
-    def _balance(self) -> float:
-        return self.pace.inserts * (self.limiter.samples_per_insert or 0) - self.pace.samples
+    def _retry(
+        self,
+        verb: str,
+        attempt: Callable[[], str | None],
+        timeout: float,
+        nap: Callable[[float], None] | None = None,
+    ) -> float:
+        """Returns how long it waited."""
+        total = 0.0
 
-    def _tolerance(self) -> float:
-        if self.limiter.tolerance is not None:
-            return self.limiter.tolerance
-        return self._sample_batch + self._insert_batch * (self.limiter.samples_per_insert or 0)
-
-    def _retry(self, verb: str, attempt: Callable[[], str | None], timeout: float | None) -> None:
         def while_open() -> str | None:
             if self._is_closed:
                 raise ClosedError("the buffer is closed")
             return attempt()
 
         def count(waited: float) -> None:
-            field = f"{verb}_wait_seconds"
-            setattr(self.pace, field, getattr(self.pace, field) + waited)
+            nonlocal total
+            total += waited
+            self._wait_seconds[verb] += waited
 
-        left = self.limiter.timeout if timeout is None else timeout
-        if reason := self._waiters.retry(while_open, left, count):
+        if reason := self._waiters.retry(while_open, timeout, count, nap):
             raise ReplayTimeoutError(
                 f"could not {verb} within the rate limiter's timeout of "
                 f"{self.limiter.timeout:g} s: {reason}"
             )
+        return total
 
 
 def nap_since(started: float) -> float:

@@ -1,33 +1,55 @@
 """Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core.compression.codec import Book
+from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.errors import InvalidArgumentError, logger, warn_if_left_out
 from replay_tf.core.kernels import starts, sums
+from replay_tf.core.kernels.blocks import Rows
+from replay_tf.core.kernels.gathering import gather
+from replay_tf.core.kernels.generators import random_of
+from replay_tf.core.kernels.index import Index
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.stacks import SOURCE
+from replay_tf.core.kernels.structs import Packed, new_record
+from replay_tf.core.kernels.tables import COUNTERS, TABLES, Tables
 from replay_tf.core.limiter import Pace
 from replay_tf.core.options import Options
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.distribution import Distribution
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.views.base import Lookup, Selection
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.stats import Stats
 from replay_tf.core.store.changes import StagedChange
 from replay_tf.core.store.frame_index import total
 from replay_tf.core.store.step_store import StepStore
 from replay_tf.core.store.upgrades import Upgrade
 from replay_tf.core.support import limits
+from replay_tf.core.support.gate import Lease
 from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, count_in
 
-_COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates", "steps_before_key_reset")
+_SAVED_COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates", "steps_before_key_reset")
+_NO_SOURCES = np.zeros(0, SOURCE)
 _NUMBERS = "reward", "discount"
 _LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
+
+
+class PackedTables(NamedTuple):
+    """A state's `Tables` at one time, and what they were made from."""
+
+    address: int
+    lease: Lease  # It keeps all that the address leads to.
+    frames: Payloads  # With no sources.
+    rows: Rows
+    frame_index: Index
+    sampling_tables: set[Packed | None]
 
 
 class State:
@@ -35,13 +57,41 @@ class State:
 
     def __init__(self, options: Options, store: StepStore, random: np.random.Generator) -> None:
         self._options, self._budget = options, options.max_bytes
-        self.store, self.steps, self.random = store, store.steps, random
+        self.store, self.steps, self._random = store, store.steps, random
         self.distribution = Distribution(store.steps, options.sampler)
-        self.counters = dict.fromkeys(_COUNTERS, 0)
-        self._latest_draw: tuple[np.ndarray, np.ndarray] | None = None
+        self.counters = new_record(COUNTERS)
+        self._packed: PackedTables | None = None
         self._budgeted_table_bytes = 0
         self._is_spared = False  # Until an add passes the budget, no step is given up for it.
         self._store_bytes = store.bytes_used() if self._budget else 0
+
+    @property
+    def random(self) -> np.random.Generator:
+        """The generator of its draws."""
+        return self._random
+
+    @random.setter
+    def random(self, random: np.random.Generator) -> None:
+        self._packed = None
+        self._random = random
+
+    def tables(self) -> PackedTables:
+        """Returns all that a kernel needs to sample, packed anew if any of it has been replaced."""
+        packed, built = self._packed, self.distribution.built()
+        rows, index = self.steps.rows, self.store.frames.index
+        if packed and packed.rows is rows and packed.frame_index is index:
+            if packed.sampling_tables == built:
+                return packed
+        listed, trees = self.distribution.listed(), self.distribution.tree_addresses()
+        if self._budget and self.distribution.bytes_used() > self._budgeted_table_bytes:
+            listed["follow"] = 0  # Room must be made for them before the next draw.
+        frames, lease = self.store.frames.payloads_at(_NO_SOURCES), Lease()
+        counters, random = ctypes.addressof(self.counters), random_of(self._random)
+        is_compiled = not frames.needs_python
+        tables = Tables(rows, index, listed, trees, counters, random, is_compiled, lease.address)
+        lease.owner = TABLES.pack(tables, (self.store, frames, built, self.counters, self._random))
+        self._packed = PackedTables(lease.owner.address, lease, frames, rows, index, built)
+        return self._packed
 
     def bytes_used(self) -> int:
         """With a budget, it leaves out what an add has begun and not yet made room for."""
@@ -63,12 +113,13 @@ class State:
             self.distribution.empty_caches()
         if discounts:
             self.distribution.forget_gaps_after(keys)
-        is_untidy = self.distribution.following(rewrite, keys, True) if discounts else rewrite()
+        is_untidy = self.distribution.judging_anew(rewrite, keys) if discounts else rewrite()
         if is_untidy or self._budget and self._weigh() > self._budget:
             self.tidy()
 
     def tidy(self, inherited: Sequence[Book] = ()) -> None:
         """Wins back dead space, then gives up the oldest steps until `max_bytes` holds."""
+        self._packed = None  # It would keep the pages that are dropped.
         self.store.tidy()
         self.distribution.tidy()
         while self._budget and (used := self._weigh()) > self._budget:
@@ -89,6 +140,14 @@ class State:
         self.distribution.reserve(plan.start_rule, plan.cache_key)
         self.tidy()
 
+    def build_tables(self, plan: BatchPlan) -> None:
+        """Builds what drawing this view takes, once room has been made for that."""
+        if plan.cache_key:
+            self.distribution.build_cache(plan.cache_key)
+        self.mass(plan)
+        self._budgeted_table_bytes = self.distribution.bytes_used()
+        self._packed = None
+
     def mass(self, plan: BatchPlan) -> float:
         return self.distribution.mass(plan.start_rule)
 
@@ -100,34 +159,17 @@ class State:
         priority = ", starting at a priority above 0" * self._options.is_prioritized
         return f"have {lengths.sum():,} steps{longest}, need {plan.rules.needs}{priority}"
 
-    def draw(self, plan: BatchPlan, fractions: np.ndarray) -> Selection | None:
-        """The starts at these fractions of the total mass, unless there is none."""
-        drawn = self.distribution.draw(plan.start_rule, fractions)
-        if drawn is None:
-            return None
-        self.counters["batches_drawn"] += 1
-        self.counters["steps_sampled"] += len(fractions)
-        self._latest_draw = drawn[0].copy(), self.steps.rows.cursors["next"].copy()
-        return self.select(plan, *drawn)
-
-    def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray) -> Selection:
-        """For keys that are starts."""
-        rows, rules, batches = self.steps.rows, plan.rules, self.counters["batches_drawn"]
-        # Only a view's own copier leaves rows unwritten, which must then be zeros.
-        allocate = np.zeros if plan.copier else np.empty
-        copies = allocate((len(keys), rules.width, rows.row_bytes), np.uint8)
-        lengths = np.empty(len(keys), np.int64)
-        sources = np.empty((len(keys), plan.frame_rows, rows.slots), SOURCE)
-        reading = plan.copier, rules.setting, plan.frame_times
-        is_compiled = starts.gather(self.store.tables(), *reading, keys, copies, lengths, sources)
-        found = []
-        if plan.cache_key is not None:
-            cache = self.distribution.cache(plan.cache_key)
-            found = plan.look_up(Lookup(rows, cache, keys, copies, self.random))
-        if rules.edits_rows and rows.slots:
-            is_compiled = starts.find_frames(self.store.tables(), plan.frame_times, copies, sources)
-        frames = self.store.frames.payloads_at(sources, is_compiled)
-        return Selection(keys, chances, copies, lengths, found, frames, batches, len(rows.cursors))
+    def select(self, plan: BatchPlan, keys: np.ndarray, chances: np.ndarray | float) -> Selection:
+        """Returns the samples that start at these keys, which are starts. Their weights are 1."""
+        if plan.cache_key:
+            self.distribution.build_cache(plan.cache_key)
+        selection, tables = Selection.empty(plan.sample_layout, len(keys)), self.tables()
+        headers = selection.headers
+        headers["key"], headers["probability"] = keys, chances
+        headers["log_boost"] = headers["beta"] = 0
+        gather(tables.address, plan.reading.address, selection.address, len(keys))
+        selection.stores = [tables.frames]
+        return selection
 
     def select_stored(
         self, plan: BatchPlan, streams: np.ndarray | int, firsts: np.ndarray | int
@@ -143,7 +185,7 @@ class State:
         is_stored = (oldest <= firsts) & (firsts + plan.rules.width <= end)
         if not is_stored.all():
             raise InvalidArgumentError(self.why_no_start(plan, keys[~is_stored][0]))
-        return self.select(plan, keys, np.ones(len(keys)))
+        return self.select(plan, keys, 1.0)
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         keys = np.empty(len(self.steps), np.int64)
@@ -169,25 +211,21 @@ class State:
         return f"{plan.view} cannot start at key {key}: it needs the start of {plan.rules.needs}"
 
     def stats(self, pace: Pace) -> Stats:
-        options, rows, steps, age = self._options, self.steps.rows, len(self.steps), 0.0
-        if self._latest_draw is not None:
-            keys, ends = self._latest_draw
-            streams, positions = stream_and_position(keys, len(ends))
-            age = float(np.mean(ends[streams] - 1 - positions))
+        options, rows, steps = self._options, self.steps.rows, len(self.steps)
         return Stats(
             steps=steps,
             capacity=options.capacity,
             num_streams=options.num_streams,
-            steps_added=self.counters["steps_before_key_reset"] + int(rows.cursors["next"].sum()),
-            steps_sampled=self.counters["steps_sampled"],
+            steps_added=self.counters.steps_before_key_reset + int(rows.cursors["next"].sum()),
+            steps_sampled=self.counters.steps_sampled,
             unique_frames=len(self.store.frames),
             frame_references=total(self.store.frames.index, "references"),
             bytes_used=self.bytes_used(),
             bytes_uncompressed=steps * options.layout.sampled_bytes,
-            mean_sample_age=age,
+            mean_sample_age=self.counters.mean_sample_age,
             max_priority=self.steps.top_priority if rows.priority else 0.0,
             mean_priority=sums.value_of(rows.priority_sum) / max(steps, 1),
-            ignored_priority_updates=self.counters["ignored_updates"],
+            ignored_priority_updates=self.counters.ignored_updates,
             add_wait_seconds=pace.add_wait_seconds,
             sample_wait_seconds=pace.sample_wait_seconds,
             bytes_on_disk=self.store.frames.bytes_on_disk(),
@@ -201,7 +239,8 @@ class State:
         """The result does the slow part, and needs no lock."""
         (positions, *rows), pack_frames = self.steps.capture(), self.store.frames.capture(purpose)
         parts = [positions, self.distribution.capture(), *rows]
-        own: Manifest = {"top_priority": self.steps.top_priority, **self.counters}
+        own: Manifest = {"top_priority": self.steps.top_priority}
+        own |= {name: getattr(self.counters, name) for name in _SAVED_COUNTERS}
         own["random"] = samplers.random_state(self.random)
 
         def finish() -> Captured:
@@ -215,7 +254,8 @@ class State:
         saved, ours = self._options.check_fit(manifest), self._options.layout
         upgrade = Upgrade(saved, ours) if saved.slots < ours.slots else None
         counts = {"steps_before_key_reset": 0, **manifest}  # Formats 1 and 2 lack that one.
-        self.counters = {name: count_in(counts, name) for name in _COUNTERS}
+        for name in _SAVED_COUNTERS:
+            setattr(self.counters, name, count_in(counts, name))
         self.random = samplers.restored_random(manifest["random"])
         yield from self.steps.read_positions(manifest, body, saved.row_bytes)
         yield from self.distribution.read(manifest, body)
@@ -225,6 +265,11 @@ class State:
         yield from self.store.frames.read(manifest["store"], body)
         return lambda: self._fit(manifest, priorities, upgrade)
 
+    def count_on_from(self, cleared: "State") -> None:
+        """Takes over the counters of a state that this new one replaces."""
+        for name in _SAVED_COUNTERS:
+            setattr(self.counters, name, getattr(cleared.counters, name))
+
     def take_over_from(self, replaced: "State", step_plan: BatchPlan) -> None:
         """Has a stream cut at its next add, if its writer would go on from a step that is gone.
 
@@ -232,7 +277,7 @@ class State:
         """
         restored, live = self.steps.rows.cursors, replaced.steps.rows.cursors
         # Any stream that has had steps may have a writer. A reset of the keys hides which have.
-        has_reset_keys = replaced.counters["steps_before_key_reset"] > 0
+        has_reset_keys = replaced.counters.steps_before_key_reset > 0
         is_cut_pending = live["cuts_next_add"] > 0
         restored["cuts_next_add"] = (live["next"] > 0) | has_reset_keys | is_cut_pending
 

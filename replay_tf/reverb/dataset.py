@@ -15,7 +15,7 @@ from replay_tf.reverb.addresses import service_at
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
 from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout, new_lookout
-from replay_tf.tf.datasets import mapped, without_helper_threads
+from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 from replay_tf.tf.shortcuts import inline_if_simple
 
@@ -71,9 +71,7 @@ class TrajectoryDataset(tf.data.Dataset):
         chunks = mapped(ticks, service.store, draw, inline=True)
         chunks = chunks.take_while(unconverted(lambda goes_on, _: goes_on))
         items = chunks.map(unconverted(lambda _, chunk: chunk)).unbatch()
-        self._items = without_helper_threads(
-            items if max_samples == -1 else items.take(max_samples)
-        )
+        self._items = with_our_options(items if max_samples == -1 else items.take(max_samples))
         super().__init__(tf.data.experimental.to_variant(self._items))
 
     @classmethod

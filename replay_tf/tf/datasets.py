@@ -1,7 +1,6 @@
 """Batches as a `tf.data.Dataset`."""
 
 import functools
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 from replay_tf.core.interfaces import BatchSource
-from replay_tf.core.limiter import nap_since
+from replay_tf.core.local_source import LocalSource
+from replay_tf.core.sampling import output_pool
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.tf import interrupts, shortcuts
-from replay_tf.tf.ops import Closable, call_op, unconverted
+from replay_tf.tf import shortcuts
+from replay_tf.tf.native.sample_op import Batches, sample_op
+from replay_tf.tf.ops import Closable, Outputs, call_op, unconverted
 
-_WAIT_SLICE_SECONDS = 0.1
+Pack = Callable[[list], Any]  # Makes an element of a list of tensors.
 
 
 def batch_outputs(plan: BatchPlan, count: int | None) -> list[tuple[tuple, Any]]:
@@ -24,28 +24,56 @@ def batch_outputs(plan: BatchPlan, count: int | None) -> list[tuple[tuple, Any]]
 
 
 def sample_dataset(
-    core: BatchSource, plan: BatchPlan, count: int, num_parallel_calls: Any
+    core: BatchSource, plan: BatchPlan, count: int, num_parallel_calls: int | None
 ) -> tf.data.Dataset:
     """Endless (items, info) pairs."""
-    new_sampler, ticks = functools.partial(type(core).batch_sampler, plan, count), None
-    if (timeout := core.patience(count)) is not None:
-        new_sampler = functools.partial(new_sampler, awaited=True)
-        ticks = _admissions(core, _Gate(plan, count, timeout))
-    outputs, pack = batch_outputs(plan, count), plan.nest.for_datasets().pack
-    return endless(core, new_sampler, outputs, pack, num_parallel_calls, ticks=ticks)
+    pack = plan.nest.for_datasets().pack
+    if isinstance(core, LocalSource):
+        return local_dataset(core, Batches(plan, count), pack, num_parallel_calls)
+    new_sampler = functools.partial(type(core).batch_sampler, plan, count)
+    return callback_dataset(core, new_sampler, batch_outputs(plan, count), pack, num_parallel_calls)
 
 
-def endless(
+def local_dataset(
+    core: LocalSource,
+    batches: Batches,
+    pack: Pack,
+    num_parallel_calls: int | None,
+    wanted: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list,
+) -> tf.data.Dataset:
+    """Returns what the sampling op gives, again and again. `wanted` chooses among its outputs."""
+    timeout = core.patience(batches.count)
+    if timeout is None:
+
+        def element(owner: LocalSource, _: tf.Tensor) -> Any:
+            return pack(wanted(sample_op(owner, batches)))
+
+        dataset = mapped(_ticks(), core, element, num_parallel_calls, inline=True)
+    else:
+
+        def attempt(owner: LocalSource, _: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            *tensors, is_ready = sample_op(owner, batches._replace(timeout=timeout))
+            return pack(wanted(tensors)), is_ready
+
+        # Parallel calls would wait on the threads that TensorFlow shares among all its ops.
+        attempts = mapped(_ticks(), core, attempt, inline=True)
+        successes = attempts.filter(unconverted(lambda _, is_ready: is_ready))
+        dataset = successes.map(unconverted(lambda element, _: element))
+        if num_parallel_calls is not None:
+            dataset = dataset.prefetch(num_parallel_calls)
+    weakref.finalize(dataset, output_pool.release).atexit = False
+    return shortcuts.quickly_packed(with_our_options(dataset), pack)
+
+
+def callback_dataset(
     core: BatchSource,
     new_sampler: Callable[[], Callable[..., list[np.ndarray]]],
-    outputs: list[tuple[tuple, Any]],
-    pack: Callable[[list], Any],
-    num_parallel_calls: Any,
-    *,
+    outputs: Outputs,
+    pack: Pack,
+    num_parallel_calls: int | None,
     inputs: Sequence = (),
-    ticks: tf.data.Dataset | None = None,
 ) -> tf.data.Dataset:
-    """What a sampler gives for the core and the values of `inputs`, again and again."""
+    """Returns what a Python sampler gives for the core and `inputs`, again and again."""
     # TensorFlow never lets go of a callback, so the sampler and its memory belong to the dataset.
     sampler = new_sampler()
     reference = weakref.ref(sampler)
@@ -56,11 +84,9 @@ def endless(
     def tensors(owner: BatchSource, _: Any) -> Any:
         return pack(call_op(owner, sample, inputs, outputs, "sample"))
 
-    if ticks is None:
-        ticks = tf.data.Dataset.from_tensors(True).repeat()
-    batches = mapped(ticks, core, tensors, num_parallel_calls, inline=True)
+    batches = mapped(_ticks(), core, tensors, num_parallel_calls, inline=True)
     batches._replay_tf_sampler = sampler
-    return shortcuts.quickly_packed(without_helper_threads(batches), pack)
+    return shortcuts.quickly_packed(with_our_options(batches), pack)
 
 
 def mapped(
@@ -82,47 +108,15 @@ def mapped(
     return result
 
 
-def without_helper_threads(dataset: tf.data.Dataset) -> tf.data.Dataset:
+def with_our_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Returns the dataset with the two options that it needs. They hold for a whole pipeline."""
     options = tf.data.Options()
     # Unasked, tf.data would draw a batch early: with old priorities, or before any data.
     options.experimental_optimization.inject_prefetch = False
-    # The tuner's thread can miss its cancellation, and deleting an iterator then takes a minute.
-    options.autotune.enabled = False
+    # The buffer has a checkpoint of its own, so an iterator's need not hold it.
+    options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     return dataset.with_options(options)
 
 
-class _Gate:
-    """Waits for the rate limiter in short slices, between which an iterator can be deleted.
-
-    It takes the batch's allowance, so that no other caller can leave the draw after it waiting.
-    """
-
-    def __init__(self, plan: BatchPlan, count: int, timeout: float) -> None:
-        self._plan, self._count, self._timeout = plan, count, timeout
-        self._waited, self._lookout = 0.0, interrupts.Lookout()
-
-    def __call__(self, core: BatchSource) -> list[np.bool_]:
-        waited, self._waited = self._waited, 0.0
-        if not waited:
-            self._lookout.forget_signals()
-        started, left = time.monotonic(), self._timeout - waited
-        try:
-            core.await_batch(self._plan, self._count, min(left, _WAIT_SLICE_SECONDS))
-        except ReplayTimeoutError:
-            if left <= _WAIT_SLICE_SECONDS:
-                raise
-            if self._lookout.is_signal_held_up():
-                raise ReplayError("a signal interrupted the wait for a batch") from None
-            self._waited = waited + nap_since(started)
-            return [np.False_]
-        return [np.True_]
-
-
-def _admissions(core: BatchSource, gate: _Gate) -> tf.data.Dataset:
-    """An element for each batch that the rate limiter lets through."""
-
-    def is_ready(owner: BatchSource, _: Any) -> tf.Tensor:
-        return call_op(owner, gate, [], [((), tf.bool)], "await_batch")[0]
-
-    attempts = mapped(tf.data.Dataset.from_tensors(True).repeat(), core, is_ready)
-    return attempts.filter(unconverted(lambda ready: ready))
+def _ticks() -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensors(True).repeat()

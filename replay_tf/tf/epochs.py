@@ -10,7 +10,7 @@ from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.support import limits
-from replay_tf.tf.datasets import batch_outputs, mapped, without_helper_threads
+from replay_tf.tf.datasets import batch_outputs, mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 
 
@@ -62,4 +62,4 @@ def epoch_dataset(
         return call_op(owner, list_keys, [], [((None,), tf.int64)], "starts")[0]
 
     epochs = mapped(tf.data.Dataset.range(count), core, listed)
-    return without_helper_threads(epochs.flat_map(epoch).map(packed))
+    return with_our_options(epochs.flat_map(epoch).map(packed))

@@ -17,7 +17,10 @@ from replay_tf.core.store.series import outer_shape
 from replay_tf.tf import user_errors
 from replay_tf.tf.thread_states import keep_thread_state
 
+Outputs = Sequence[tuple[Sequence[int | None], np.dtype | tf.DType]]  # Shapes and dtypes.
 _Function = TypeVar("_Function", bound=Callable)
+_Core = TypeVar("_Core")
+_Result = TypeVar("_Result")
 
 _CORES = ("replay_tf",)  # A collection whose key is no string is left out of exported graphs.
 _EXIT_QUIET_SECONDS, _EXIT_WAIT_SECONDS = 0.05, 10.0
@@ -45,8 +48,11 @@ class _Calls:
         while (self.has_run or self.running) and time.monotonic() < deadline:
             self.has_run = False
             time.sleep(_EXIT_QUIET_SECONDS)
+        for finish in after_the_last_callback:
+            finish(deadline)
 
 
+after_the_last_callback: list[Callable[[float], None]] = []  # Each gets a deadline, at exit.
 _calls = _Calls()
 atexit.register(_calls.drain)
 
@@ -64,39 +70,46 @@ def needs_op(values: Sequence = ()) -> bool:
     return tf.inside_function() or any(map(tf.is_tensor, values))
 
 
-def call_op(
-    core: Closable,
-    function: Callable[..., Sequence],
-    inputs: Sequence,
-    outputs: Sequence[tuple[Sequence[int | None], Any]],
-    name: str,
-) -> list[tf.Tensor]:
-    """An op that runs `function(core, *inputs)`, with outputs of these shapes and dtypes.
-
-    TensorFlow keeps a callback for good, so `function` must not refer to the core. A v1 graph keeps
-    the core alive, as it would a variable.
-    """
-    reference, calls = weakref.ref(core), _calls
-    calls.cores.add(core)
+def adopt(core: Closable) -> None:
+    """Notes that a core has an op. It is closed at exit, and a v1 graph keeps it alive."""
+    _calls.cores.add(core)
     if not tf.compat.v1.executing_eagerly_outside_functions():
         with tf.init_scope():
             tf.compat.v1.add_to_collection(_CORES, core)
 
+
+def run_callback(
+    reference: Callable[[], _Core | None], function: Callable[..., _Result], *arrays: np.ndarray
+) -> _Result:
+    """Runs `function(core, *arrays)` for an op, unless the core has been deleted."""
+    _calls.running.append(None)
+    try:
+        keep_thread_state()
+        core = reference()
+        if core is None:
+            raise ClosedError("the buffer has been deleted; keep a reference to it")
+        return function(core, *arrays)
+    except BaseException as error:
+        user_errors.keep(error)
+        raise
+    finally:
+        _calls.has_run = True
+        _calls.running.pop()
+
+
+def call_op(
+    core: Closable, function: Callable[..., Sequence], inputs: Sequence, outputs: Outputs, name: str
+) -> list[tf.Tensor]:
+    """An op that runs `function(core, *inputs)` in Python, with these outputs.
+
+    TensorFlow keeps a callback for good, so `function` must not refer to the core.
+    """
+    adopt(core)
+    reference = weakref.ref(core)
+
     @unconverted
     def callback(*arrays: np.ndarray) -> Sequence:
-        calls.running.append(None)
-        try:
-            keep_thread_state()
-            owner = reference()
-            if owner is None:
-                raise ClosedError("the buffer has been deleted; keep a reference to it")
-            return function(owner, *arrays)
-        except BaseException as error:
-            user_errors.keep(error)
-            raise
-        finally:
-            calls.has_run = True
-            calls.running.pop()
+        return run_callback(reference, function, *arrays)
 
     dtypes = [tf.as_dtype(dtype) for _, dtype in outputs]
     tensors = tf.nest.flatten(tf.numpy_function(callback, list(inputs), dtypes, name=name))

@@ -7,9 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling.views.base import SampleInfo, View
 from replay_tf.tf.datasets import batch_outputs, sample_dataset
+from replay_tf.tf.native.priority_op import priority_op
+from replay_tf.tf.native.sample_op import Batches, sample_op
 from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
 
 
@@ -30,6 +33,8 @@ class Sampling:
         count = plan.checked_size(batch_size)
         if not needs_op():
             return plan.nest.pack(self._core.sample(plan, count))
+        if isinstance(self._core, LocalSource):
+            return plan.nest.pack(sample_op(self._core, Batches(plan, count)))
         outputs = batch_outputs(plan, count)
         tensors = call_op(self._core, lambda core: core.sample(plan, count), [], outputs, "sample")
         return plan.nest.pack(tensors)
@@ -40,7 +45,7 @@ class Sampling:
         """What `sample` gives, endlessly. An error does not end it."""
         core, plan = self._core, self._core.plan(view)
         sample = core.batch_sampler(plan, plan.checked_size(batch_size))
-        return _Batches(lambda: plan.nest.pack(sample(core)))
+        return _EndlessBatches(lambda: plan.nest.pack(sample(core)))
 
     @unconverted
     def as_dataset(
@@ -56,11 +61,13 @@ class Sampling:
         if not needs_op([keys, priorities]):
             return self._core.update_priorities(keys, priorities)
         require_prioritized(self._core.is_prioritized, "update_priorities")
+        if isinstance(self._core, LocalSource):
+            return priority_op(self._core, keys, priorities)
         update = type(self._core).update_priorities
         return effect_op(self._core, update, [keys, priorities], "update_priorities")
 
 
-class _Batches(Generator):
+class _EndlessBatches(Generator):
     """A generator that goes on after an error of its own, as one made with `yield` cannot."""
 
     # Keras 3 takes only what `isinstance` calls a real generator.

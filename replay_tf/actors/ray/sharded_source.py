@@ -25,10 +25,9 @@ from replay_tf.core.interfaces import StoredSource
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.options import Options, require_prioritized, require_same
 from replay_tf.core.sampling import samplers
-from replay_tf.core.sampling.merging import merged
 from replay_tf.core.sampling.plans import BatchPlan, planner
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
-from replay_tf.core.sampling.views.base import Selection
 from replay_tf.core.snapshots.buffers import SHARDED_KIND
 from replay_tf.core.stats import Stats
 from replay_tf.core.support.saving import (
@@ -59,7 +58,7 @@ class ShardedSource(StoredSource):
     def __init__(self, options: Options, shards: int, timeout: float, ray_options: dict) -> None:
         self.options, self.layout, self._portable = options, options.layout, options.portable()
         self.is_prioritized = options.is_prioritized
-        self.plan = functools.partial(_portable_plan, planner(self.layout, self.is_prioritized))
+        self.plan = functools.partial(_portable_plan, planner(self.layout))
         self._slabs = RecurringSlabs()
         self._random = samplers.seeded_random(options.seed)
         self._lock = threading.RLock()
@@ -100,11 +99,11 @@ class ShardedSource(StoredSource):
         for _ in range(len(self.shards) + 2):  # Each failure takes a shard out of the draw.
             selection, _ = self.collect(self.request(plan, count, self.masses(plan)))
             if selection:
-                return plan.build(selection, self.options.sampler, allocate or self._slabs)
+                return plan.build(selection, allocate or self._slabs)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int, awaited: bool = False) -> Callable[[Any], list]:
+    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list]:
         return _Pipeline(plan, count)
 
     def masses(self, plan: BatchPlan) -> np.ndarray:
@@ -137,17 +136,20 @@ class ShardedSource(StoredSource):
             if packed:
                 with self._lock:
                     parts.append(shard.unpacker.unpack(packed, lent))
-        if sum(len(part.keys) for part in parts) < len(owners) or request.epoch != self._epoch:
+        if sum(part.count for part in parts) < len(owners) or request.epoch != self._epoch:
             return None, masses
         places, streams = np.argsort(owners, kind="stable"), self.options.num_streams
-        selection = merged(parts, places, parts[0].rows.shape[2], streams)
-        own, positions = stream_and_position(selection.keys, self._stream_counts[owners])
-        keys = key_of(own * len(self.shards) + owners, positions, streams)
+        selection = Selection.merged(parts, places)
+        headers = selection.headers
+        own, positions = stream_and_position(headers["key"], self._stream_counts[owners])
+        headers["key"] = key_of(own * len(self.shards) + owners, positions, streams)
+        headers["num_streams"] = streams
         if request.shares is None:
-            chances = selection.probabilities / (masses.sum() or 1)
+            headers["probability"] /= masses.sum() or 1
         else:
-            chances = selection.probabilities * request.shares[owners] / masses[owners]
-        return selection._replace(keys=keys, probabilities=chances), masses
+            headers["probability"] *= request.shares[owners] / masses[owners]
+        selection.weigh_by(self.options.sampler)
+        return selection, masses
 
     def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]:
         owners, own_keys = self._routed(samplers.checked_keys(keys))
@@ -158,7 +160,7 @@ class ShardedSource(StoredSource):
         selection, _ = self.collect(request)
         if selection is None:
             raise InvalidArgumentError("some of the keys belong to a shard that is down")
-        return plan.build(selection, self.options.sampler)
+        return plan.build(selection)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Does not wait: a shard takes this process's calls in order."""
@@ -335,4 +337,4 @@ class _Pipeline:
                 return core.sample(plan, count, self._slabs)
             while len(self._requests) < _IN_FLIGHT:
                 self._requests.append(core.request(plan, count, masses))
-        return plan.build(selection, core.options.sampler, self._slabs)
+        return plan.build(selection, self._slabs)

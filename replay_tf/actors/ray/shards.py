@@ -15,7 +15,8 @@ from replay_tf.core.disk.file_pages import FilePages, allocator_for
 from replay_tf.core.disk.saves import Save
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.options import Options
-from replay_tf.core.sampling.views.base import Selection, View
+from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.views.base import View
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.stats import Stats
 from replay_tf.core.store.pages import PageAllocator
@@ -51,8 +52,8 @@ class Draw(NamedTuple):
     def of(cls, mass: float, selection: Selection | None, known: dict[str, int]) -> "Draw":
         if selection is None:
             return cls(mass, None)
-        weighed = selection._replace(probabilities=selection.probabilities * mass)
-        return cls(mass, PackedSelection.of(weighed, known))
+        selection.headers["probability"] *= mass
+        return cls(mass, PackedSelection.of(selection, known))
 
 
 class Resets(NamedTuple):

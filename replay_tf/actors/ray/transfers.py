@@ -8,16 +8,17 @@ import numpy as np
 from replay_tf.core.compression import packing
 from replay_tf.core.compression.choice import CodecChoice
 from replay_tf.core.compression.codec import Book
-from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.kernels.samples import SampleLayout
 from replay_tf.core.kernels.stacks import JOINED
-from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.support.saving import as_bytes
 
 _KEPT_BOOK_BYTES = 1 << 30
 
 
 class PackedSelection(NamedTuple):
-    selection: Selection  # Without its frames.
+    layout: SampleLayout
+    samples: bytes  # The selection's memory. Its addresses mean nothing in another process.
     numbers: np.ndarray  # int32 [sample, time, slot]: which of the packed frames each one is.
     joined: np.ndarray  # The number of the packed frame, if any, that stands for JOINED.
     codecs: list
@@ -29,9 +30,9 @@ class PackedSelection(NamedTuple):
         frames, numbers = selection.frames.distinct()
         codecs, parts = packing.pack(frames, known)
         data = b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks)
-        bare = selection._replace(frames=Payloads(np.empty(0), (), None))
         joined = np.flatnonzero(frames.sources["address"] == JOINED)
-        return cls(bare, numbers.astype(np.int32), joined, codecs, len(frames.sources), data)
+        samples = selection.layout, selection.data.tobytes()
+        return cls(*samples, numbers.astype(np.int32), joined, codecs, len(frames.sources), data)
 
 
 class Unpacker:
@@ -46,7 +47,7 @@ class Unpacker:
         return dict(self._books)
 
     def unpack(self, packed: PackedSelection, lent: dict[str, Book]) -> Selection:
-        bare, numbers, joined, codecs, count, data = packed
+        layout, samples, numbers, joined, codecs, count, data = packed
         frames = packing.unpack_message(codecs, count, data, self._named, self._books | lent)
         frames.sources["address"][joined] = JOINED
         for codec in frames.codecs:
@@ -55,4 +56,6 @@ class Unpacker:
                 self._books.move_to_end(codec.book.id)
         while sum(kept.nbytes for kept in self._books.values()) > self._room:
             self._books.popitem(last=False)
-        return bare._replace(frames=frames.at(numbers))
+        selection = Selection(layout, np.frombuffer(bytearray(samples), np.uint8))
+        selection.frames = frames.at(numbers)
+        return selection

@@ -3,86 +3,99 @@
 import ctypes
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.stacks import RAW, STRING, TARGET, target_of
+from replay_tf.core.kernels.helpers import JOBS
+from replay_tf.core.kernels.jit import record
+from replay_tf.core.kernels.rebuilding import (
+    REBUILDERS,
+    REBUILDING,
+    Rebuilding,
+    rebuild_all,
+    rebuild_some,
+)
+from replay_tf.core.kernels.stacks import RAW, SOURCE, STRING, TARGET, target_of
+from replay_tf.core.kernels.structs import Packed, address_of_array
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.support import memory
 from replay_tf.core.support.cores import helpers
 
 _BYTES_FOR_A_HELPER = 1 << 19  # Fewer are built in the time that it takes to wake.
-_SPINS = 1 << 16  # Some 100 µs, in which helpers mostly finish. To sleep and wake takes as long.
 # The cache cannot hold a larger batch and the one before it, so it is written past the cache.
 _SMALLEST_STREAMED = 1 << 23
 _PORTION_BYTES = 1 << 21
+_LONE_FRAME = record(source=SOURCE, codecs="i8")
 
 
 class Rebuilder:
-    """Builds the TARGETs' stacks from frames[sample, time, slot] of these sizes. Thread-safe."""
+    """Tells `rebuild_all` how to build stacks from frames[sample, time, slot]. Thread-safe."""
 
-    def __init__(self, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int) -> None:
+    def __init__(
+        self, times: int, slot_sizes: np.ndarray, targets: list[tuple], largest_frame: int
+    ) -> None:
         """Each of `targets` is the arguments of `target_of`, but for the first."""
-        self._sizes, self._places = slot_sizes, np.count_nonzero(slot_sizes != STRING)
-        self._targets = functools.cache(
-            lambda is_streamed: np.array([target_of(is_streamed, *one) for one in targets], TARGET)
-        )
-        self._targets(False)
-        self._scratch_bytes = self._places * memory.padded(largest_frame + SLACK)
-        self._idle: list[tuple[np.ndarray, ...]] = []
+        self.address = REBUILDERS.address_of(rebuild_all)
+        places = np.count_nonzero(slot_sizes != STRING)
+        scratch_bytes = places * memory.padded(largest_frame + SLACK)
+        shape = times, len(slot_sizes), places, scratch_bytes
 
-    def rebuild(self, frames: Payloads, slab: np.ndarray, offsets: np.ndarray) -> None:
-        """Fills each target's output, which is at its offset in `slab`."""
-        sources, table = frames.sources, frames.table
-        table = codec_table(frames.codecs) if table is None else table
-        owners: list = [frames]  # A helper may outlast an interrupted caller.
-        if not (frames.is_compiled or table["decoder"][1:].all()):
-            owners.append(self._decompress(sources := sources.copy(), frames, table))
-        targets = self._targets(len(slab) >= _SMALLEST_STREAMED)
-        arguments = sources, table, targets, slab, offsets, np.zeros(2, np.int64)
-        wanted = min(len(slab) // _BYTES_FOR_A_HELPER, len(sources) - 1)
-        job = helpers.offer(functools.partial(self._work, arguments, owners, 0), wanted)
-        is_built = self._work(arguments, owners, _SPINS)
-        job.finish(wait=not is_built)
+        @functools.cache
+        def packed(is_streamed: bool) -> Packed[Rebuilding]:
+            records = np.array([target_of(is_streamed, *target) for target in targets], TARGET)
+            return REBUILDING.pack(Rebuilding(records, *shape, JOBS.address_of(rebuild_some)))
 
-    def _work(self, arguments: tuple, _owners: Any, spins: int) -> bool:
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            size, slots = self._scratch_bytes, self._places
-            space = memory.aligned(memory.lazy_zeros(size + memory.ALIGNMENT), size)
-            scratch = space, np.zeros(slots, stacks.HELD_FRAME), np.zeros(slots, np.int64)
-        is_built = stacks.rebuild(*arguments, spins, *scratch)
-        self._idle.append(scratch)
-        return is_built
+        self._packed = packed
 
-    def _decompress(self, sources: np.ndarray, frames: Payloads, table: np.ndarray) -> np.ndarray:
-        """Decompresses the frames that Python must, each once, and points `sources` at them."""
-        pending = (sources["codec"] != RAW) & (table["decoder"][sources["codec"]] == 0)
-        found = sources[pending]
-        _, firsts, repeats = np.unique(found["address"], return_index=True, return_inverse=True)
-        sizes = stacks.frame_sizes(sources, self._sizes)[pending][firsts]
-        distinct, decompressed = found[firsts], np.empty(sizes.sum(), np.uint8)
-        space, at = decompressed.data, 0
-        for (address, length, codec), size in zip(distinct.tolist(), sizes.tolist()):
-            payload = ctypes.string_at(address, length)
-            space[at : at + size] = frames.codecs[codec].decompress(payload, size)
-            at += size
-        distinct["length"], distinct["codec"] = sizes, RAW
-        lay_end_to_end(distinct, decompressed)
-        sources[pending] = distinct[repeats]
-        return decompressed
+    def rebuilding(self, batch_bytes: int) -> Packed[Rebuilding]:
+        """Returns the instructions that suit a batch whose stacks take so many bytes."""
+        return self._packed(batch_bytes >= _SMALLEST_STREAMED)
+
+
+def start_helpers(batch_bytes: int, samples: int) -> int:
+    """Returns how many helper threads should join in such a batch, once they are running."""
+    return helpers.start(min(batch_bytes // _BYTES_FOR_A_HELPER, samples - 1))
+
+
+def decompress_in_python(frames: Payloads, slot_sizes: np.ndarray) -> Payloads:
+    """Returns frames[..., slot] with raw copies of those that have no compiled decoder."""
+    sources = frames.sources.copy()
+    is_compiled = np.array([codec.decode is not None for codec in frames.codecs])
+    pending = (sources["codec"] != RAW) & ~is_compiled[sources["codec"]]
+    found = sources[pending]
+    _, firsts, repeats = np.unique(found["address"], return_index=True, return_inverse=True)
+    sizes = stacks.frame_sizes(sources, slot_sizes)[pending][firsts]
+    distinct, decompressed = found[firsts], np.empty(sizes.sum(), np.uint8)
+    space, at = decompressed.data, 0
+    for (address, length, codec), size in zip(distinct.tolist(), sizes.tolist()):
+        payload = ctypes.string_at(address, length)
+        space[at : at + size] = frames.codecs[codec].decompress(payload, size)
+        at += size
+    distinct["length"], distinct["codec"] = sizes, RAW
+    lay_end_to_end(distinct, decompressed)
+    sources[pending] = distinct[repeats]
+    return frames._replace(sources=sources, owners=(frames.owners, decompressed))
 
 
 def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     """A list of frames of one size, as [frame, byte] arrays in turn."""
-    rebuilder = Rebuilder(np.array([size]), [(0, 1, 0, 1, size, size, 1)], size)
+    sizes = np.array([size])
+    rebuilder = Rebuilder(1, sizes, [(0, 1, 0, 1, size, size, 1)], size)
+    table = codec_table(frames.codecs) if frames.table is None else frames.table
     step = max(_PORTION_BYTES // size, 1)
     for start in range(0, len(frames.sources), step):
-        sources = frames.sources[start : start + step].reshape(-1, 1, 1)
-        decoded = np.empty(len(sources) * size, np.uint8)
-        rebuilder.rebuild(frames._replace(sources=sources), decoded, np.zeros(1, np.int64))
-        yield decoded.reshape(-1, size)
+        portion = frames.at(slice(start, start + step))
+        if frames.needs_python:
+            portion = decompress_in_python(portion, sizes)
+        count = len(portion.sources)
+        samples, decoded = np.empty(count, _LONE_FRAME), np.empty((count, size), np.uint8)
+        samples["source"], samples["codecs"] = portion.sources, address_of_array(table)
+        outputs = np.array([address_of_array(decoded)], np.int64)
+        inputs = address_of_array(samples), address_of_array(samples["codecs"]), samples.itemsize
+        rebuilding = rebuilder.rebuilding(decoded.nbytes).address
+        wanted = start_helpers(decoded.nbytes, count)
+        if not rebuild_all(rebuilding, *inputs, count, address_of_array(outputs), wanted):
+            raise MemoryError("there is no memory left to decode frames")
+        yield decoded

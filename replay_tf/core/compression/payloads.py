@@ -1,17 +1,24 @@
 """Compressed frames in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from replay_tf.core.compression import strings
 from replay_tf.core.compression.codec import UNCOMPRESSED, Codec
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.index import CODEC
 from replay_tf.core.kernels.jit import kernel
-from replay_tf.core.kernels.stacks import DECODERS, RAW, SOURCE, STRING
+from replay_tf.core.kernels.stacks import CODEC, DECODERS, RAW, SOURCE, STRING
 from replay_tf.core.kernels.vectors import SLACK, address_of
+
+
+class ReadsAhead(Protocol):
+    """Has the system fetch payloads from the disk before they are read."""
+
+    address: int  # Of its state, for `kernels/building.py`.
+
+    def __call__(self, sources: np.ndarray) -> None: ...
 
 
 class Payloads(NamedTuple):
@@ -19,8 +26,12 @@ class Payloads(NamedTuple):
     codecs: Sequence[Codec]  # By number. UNCOMPRESSED is the first, and fills unused places.
     owners: Any  # Keeps the payloads alive, and SLACK bytes after each.
     table: np.ndarray | None = None  # The `codec_table` of the codecs, if it is at hand.
-    is_compiled: bool = False  # It is known that no source needs `Codec.decompress`.
-    read_ahead: Callable[[np.ndarray], None] | None = None  # For sources that may be on disk.
+    read_ahead: ReadsAhead | None = None  # For sources that may be on disk.
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether one of the codecs has no compiled decoder."""
+        return any(codec.decode is None and codec is not UNCOMPRESSED for codec in self.codecs)
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":

@@ -9,16 +9,25 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, subroutine
-from replay_tf.core.kernels.stacks import locate_array
-from replay_tf.core.kernels.vectors import SLACK, address_of
+from replay_tf.core.kernels.building import READERS_AHEAD
+from replay_tf.core.kernels.jit import nogil_kernel, record, subroutine
+from replay_tf.core.kernels.stacks import SOURCE, locate_array
+from replay_tf.core.kernels.structs import (
+    address_of_array,
+    new_record,
+    record_reader,
+    strided_array_reader,
+)
+from replay_tf.core.kernels.vectors import SLACK, address_of, load1, local_words
 
 _MAP_FIXED, _WILL_NEED = 0x10, 3  # The same on Linux, macOS and the BSDs.
 _LARGEST_REQUEST = 1 << 17  # By default, Linux reads no more for one call.
 _PROBES = 4
 _BATCHES_AFTER_A_MISS = 256
 _STRIDE = 2_147_483_647  # A prime, so that the probes come to every slot in turn.
+_STATE = record(function="i8", page_size="i8", batches="i8", cold_until="i8")
 
+_state_at, _sources_at = record_reader(_STATE), strided_array_reader(SOURCE, 2)
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 _mincore = types.ExternalFunction("mincore", types.intc(types.intp, types.intp, types.intp))
 
@@ -44,15 +53,14 @@ class ReadAhead:
     """
 
     def __init__(self) -> None:
-        self._batches = self._cold_until = 0
-        self._answer = np.zeros(1, np.uint8)
+        self.state = new_record(_STATE)
+        self.state.function = READERS_AHEAD.address_of(read_ahead)
+        self.state.page_size = mmap.PAGESIZE
+        self.address = ctypes.addressof(self.state)
 
     def __call__(self, sources: np.ndarray) -> None:
-        self._batches += 1
-        if _finds_a_miss(flat := sources.reshape(-1), self._batches, mmap.PAGESIZE, self._answer):
-            self._cold_until = self._batches + _BATCHES_AFTER_A_MISS
-        if self._batches < self._cold_until:
-            _request_all(flat, mmap.PAGESIZE)
+        flat = np.ascontiguousarray(sources).reshape(-1)
+        read_ahead(self.address, address_of_array(flat), 1, len(flat), 0)
 
 
 @functools.cache
@@ -63,29 +71,43 @@ def _system_mmap() -> Any:
     return function
 
 
-@kernel
-def _finds_a_miss(sources: np.ndarray, turn: int, unit: int, answer: np.ndarray) -> bool:
-    for probe in range(min(_PROBES, len(sources))):
-        at = (turn * _PROBES + probe) % len(sources) * _STRIDE % len(sources)
-        while at and not sources[at].length:
+@nogil_kernel
+def read_ahead(state_address: int, address: int, count: int, each: int, stride: int) -> None:
+    """Is a `ReadAhead`'s work, for `count` groups of `each` sources that lie `stride` apart."""
+    state, sources = _state_at(state_address), _sources_at(address, (count, each), stride)
+    state.batches += 1
+    if _finds_a_miss(sources, state.batches, state.page_size):
+        state.cold_until = state.batches + _BATCHES_AFTER_A_MISS
+    if state.batches < state.cold_until:
+        _request_all(sources, state.page_size)
+
+
+@subroutine
+def _finds_a_miss(sources: np.ndarray, turn: int, unit: int) -> bool:
+    answer, each = local_words(1), sources.shape[1]
+    for probe in range(min(_PROBES, sources.size)):
+        at = (turn * _PROBES + probe) % sources.size * _STRIDE % sources.size
+        while at and not sources[at // each, at % each].length:
             at -= 1
-        if sources[at].length:
-            middle = sources[at].address + sources[at].length // 2
-            if _mincore(middle & -unit, 1, address_of(answer)) or not answer[0] & 1:
+        source = sources[at // each, at % each]
+        if source.length:
+            middle = source.address + source.length // 2
+            if _mincore(middle & -unit, 1, address_of(answer)) or not load1(answer, 0) & 1:
                 return True
     return False
 
 
-@nogil_kernel
+@subroutine
 def _request_all(sources: np.ndarray, unit: int) -> None:
     start = stop = 0
-    for source in sources:
-        if source.length:
-            first, end = source.address & -unit, source.address + source.length + SLACK
-            if not start <= first <= stop:
-                _request(start, stop)
-                start = stop = first
-            stop = max(stop, end)
+    for group in sources:
+        for source in group:
+            if source.length:
+                first, end = source.address & -unit, source.address + source.length + SLACK
+                if not start <= first <= stop:
+                    _request(start, stop)
+                    start = stop = first
+                stop = max(stop, end)
     _request(start, stop)
 
 

@@ -61,18 +61,15 @@ def release_span(index: Index, step: int, length: int) -> None:
 
 
 @subroutine
-def copy_span(index: Index, step: int, rows: Any, sources: Any) -> bool:
-    """Fills rows[time, 0] and sources[time, 0]. Returns whether Python need decode no frame."""
-    is_compiled, size = True, rows.shape[2]
+def copy_span(index: Index, step: int, rows: Any, sources: Any) -> None:
+    """Fills rows[time, 0] and sources[time, 0]."""
+    size = rows.shape[2]
     for time in range(len(rows) - 1, -1, -1):
         address = _address(index, step)
         copy_bytes(rows[time, 0], 0, bytes_at(address + HEADER_BYTES, size), 0, size)
         for slot, frame in enumerate(_frame_ids(address)):
             lookup.describe(index, frame, sources[time, 0, slot])
-            codec = sources[time, 0, slot].codec
-            is_compiled &= codec == RAW or index.codecs[codec].decoder != 0
         step = int32s_at(address, _WORDS)[_PREVIOUS]
-    return is_compiled
 
 
 @kernel
@@ -132,8 +129,8 @@ def release_spans(index: Index, spans: np.ndarray) -> None:
 
 
 @kernel
-def read_span(index: Index, step: int, rows: np.ndarray, sources: np.ndarray) -> bool:
-    return copy_span(index, step, rows, sources)
+def read_span(index: Index, step: int, rows: np.ndarray, sources: np.ndarray) -> None:
+    copy_span(index, step, rows, sources)
 
 
 @nogil_kernel

@@ -198,21 +198,21 @@ def peek(table_fields: tuple) -> tuple[int, int]:
 @kernel
 def take(
     table_fields: tuple, index_fields: tuple, infos: np.ndarray, rows: Any, sources: Any
-) -> tuple[int, bool]:
+) -> int:
     """Samples items into `infos`, and their steps end to end, while they are like the first.
 
-    Returns how many, and what `chains.copy_span` does. An unlike one is the next call's first.
+    Returns how many. An unlike one is the next call's first.
     """
     table, index = Table(*table_fields), Index(*index_fields)
-    rules, counts, is_compiled = table.rules[0], table.counts[0], True
+    rules, counts = table.rules[0], table.counts[0]
     form, length = -1, len(rows) // len(infos)
     for number, info in enumerate(infos):
         if not may_sample(rules, counts, 1):
-            return number, is_compiled
+            return number
         cell = _pick(table, _SAMPLER)
         item = table.items[cell]
         if item.length != length or number and item.form != form:
-            return number, is_compiled
+            return number
         form = item.form
         counts.random += 1
         counts.samples += 1
@@ -222,11 +222,11 @@ def take(
         info.table_size, info.priority = counts.size, item.priority
         info.times_sampled = item.times_sampled
         start, stop = number * length, (number + 1) * length
-        is_compiled &= chains.copy_span(index, item.last, rows[start:stop], sources[start:stop])
+        chains.copy_span(index, item.last, rows[start:stop], sources[start:stop])
         if 0 < rules.max_times_sampled <= item.times_sampled:
             _remove(table, index, cell)
         _settle(table, index)
-    return len(infos), is_compiled
+    return len(infos)
 
 
 @kernel

@@ -15,8 +15,7 @@ from replay_tf.core.items import chains
 from replay_tf.core.items.chains import HEADER_BYTES, NEXT, OLDEST, SPAN
 from replay_tf.core.kernels.stacks import SOURCE
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.samplers import Uniform
-from replay_tf.core.sampling.views.base import Selection
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.store.colour import ColourJudge
@@ -27,7 +26,6 @@ from replay_tf.core.support import limits, memory
 from replay_tf.core.support.saving import damaged
 
 Leaves = Callable[[], list[np.ndarray]]  # Builds them as [step, ...], and needs no lock.
-_NOTHING, _UNIFORM = np.zeros(0), Uniform()
 _FEWEST_WORTH_TIDYING = 64
 _MOST_IN_USE = 16  # Kinds, and sizes of frame. Whole episodes as steps bring ever more of both.
 
@@ -65,7 +63,7 @@ class _Workspace:
 
     def __init__(self, kind: Kind) -> None:
         layout = kind.layout
-        self.plan = BatchPlan(layout, False, Step())
+        self.plan = BatchPlan(layout, Step())
         self.stage = Stage(layout, 1, ColourJudge(layout, 1))
         self.row = self.stage.rows[0, 0]
         self.scratch = np.zeros(kind.step_bytes, np.uint8), np.zeros(layout.slots + 1, SOURCE)
@@ -125,14 +123,16 @@ class SharedSteps:
     def read(self, source: Source, positions: range) -> Leaves:
         kind, last = self.locate(source, positions)
         space = kind.space_for(len(positions))
-        return self.leaves(kind, *space, chains.read_span(self.frames.index, last, *space))
+        chains.read_span(self.frames.index, last, *space)
+        return self.leaves(kind, *space)
 
-    def leaves(self, kind: Kind, rows: np.ndarray, sources: Any, is_compiled: bool) -> Leaves:
+    def leaves(self, kind: Kind, rows: np.ndarray, sources: np.ndarray) -> Leaves:
         """For what a kernel has just copied."""
-        frames = self.frames.payloads_at(sources, is_compiled)
-        selection = Selection(_NOTHING, _NOTHING, rows, _NOTHING, [], frames, 0, 1)
         plan = self._workspace(kind).plan
-        return lambda: plan.build(selection, _UNIFORM)[: len(kind.layout.leaves)]
+        selection = Selection.zeros(plan.sample_layout, len(rows))
+        selection.rows[...] = rows
+        selection.frames = self.frames.payloads_at(sources)
+        return lambda: plan.build_leaves(selection)
 
     def forget(self, source: Source, for_good: bool) -> None:
         if source in self._holdings:

@@ -113,11 +113,9 @@ class ItemStore:
             check(kind.layout, columns, length)
             count = min(most, _MOST_BYTES_AT_ONCE // (length * kind.layout.step_bytes + 1) + 1)
             infos, (rows, sources) = np.empty(count, INFO), kind.space_for(count * length)
-            count, is_compiled = changes.take(
-                own.fields, steps.frames.index[:], infos, rows, sources
-            )
+            count = changes.take(own.fields, steps.frames.index[:], infos, rows, sources)
             used = slice(count * length)
-            leaves = steps.leaves(kind, rows[used], sources[used], is_compiled)
+            leaves = steps.leaves(kind, rows[used], sources[used])
             drawn[:] = infos[:count], length, columns, leaves
             if own.settings.max_times_sampled:
                 steps.tidy_if_emptier()

@@ -54,7 +54,8 @@ class Rows(NamedTuple):
 
 
 _NO_TABLES = np.zeros(0, CURSOR), np.zeros(0, np.int64), np.zeros(0, PAGE), np.zeros(0)
-ROWS_TYPE = numba.typeof(Rows._make([*_NO_TABLES, sums.new_sum(), *[0] * 11]))
+NO_ROWS = Rows._make([*_NO_TABLES, sums.new_sum(), *[0] * 11])
+ROWS_TYPE = numba.typeof(NO_ROWS)
 
 _PAGE_SHIFT = 40
 _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1

@@ -20,8 +20,6 @@ PLACE = np.dtype(
 # The list of unused ids holds each as one more than it is, and ends in 0.
 TOTALS = record(ids_issued="i8", first_unused="i8", frames="i8", references="i8", relisted="i8")
 PAGE = record(address="i8", room="i8", filled="i8", live="i8")  # The last three count bytes.
-# The first two are addresses, or 0.
-CODEC = record(decoder="i8", book="i8", spills="i8", users="i8", peak_users="i8")
 
 
 class Index(NamedTuple):

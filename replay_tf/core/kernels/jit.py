@@ -15,6 +15,7 @@ from replay_tf.core.kernels.cache import KernelCache
 from replay_tf.core.kernels.vectors import IS_CHECKED
 
 Kernel = Callable[..., Any]
+Record = Any  # One row of a `record`, whose fields are attributes that no type checker can know.
 
 # Kernels allocate nothing, so they can do without reference counting on every array argument.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -33,7 +34,7 @@ def _fingerprint(folder: Path) -> str:
 def _compile(function: Kernel, **options: Any) -> Kernel:
     ending = f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
     function.__qualname__ = function.__qualname__.removesuffix(ending) + ending
-    compiled = numba.jit(nopython=True, **_OPTIONS, **options)(function)
+    compiled = numba.jit(nopython=True, **_OPTIONS | options)(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in every process.
         compiled._cache = KernelCache(function)  # Where `cache=True` would put Numba's own.
     return compiled
@@ -52,6 +53,11 @@ def kernel(function: Kernel) -> Kernel:
 def nogil_kernel(function: Kernel) -> Kernel:
     """For work on whole frames, during which other threads should run."""
     return _compile(function, nogil=True)
+
+
+def address_kernel(function: Kernel, is_for_c: bool = False) -> Kernel:
+    """For code that is called only by its address: by other kernels, or else by a C library."""
+    return _compile(function, no_cpython_wrapper=True, no_cfunc_wrapper=not is_for_c)
 
 
 def subroutine(function: Kernel) -> Kernel:

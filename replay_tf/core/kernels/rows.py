@@ -89,7 +89,7 @@ def copy_row(rows: Rows, stream: int, position: int, out: Any) -> None:
     cursor = rows.cursors[stream]
     if vectors.IS_CHECKED and not cursor.oldest <= position < cursor.next:
         raise IndexError("that row is not stored")
-    copy_bytes(out, 0, row_at(rows, stream, position), 0, rows.row_bytes)
+    copy_bytes(out, 0, row_at(rows, stream, position), 0, len(out))
 
 
 @per_row

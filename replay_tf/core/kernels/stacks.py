@@ -15,10 +15,13 @@ from numba import types
 from replay_tf.core.kernels import vectors, weaving
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
+from replay_tf.core.kernels.structs import record_reader
 from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes_at
 
 # Where a frame's payload is, and its codec's number. With no payload, all three are 0.
 SOURCE = record(address="i8", length="i4", codec="i4")
+# The first two are addresses, or 0.
+CODEC = record(decoder="i8", book="i8", spills="i8", users="i8", peak_users="i8")
 RAW = 0  # The number of the codec whose payload is the frame.
 JOINED = -3  # As a frame id, or a source's address: this slice is in the frame of the slot before.
 STRING = -1  # As a frame's size: it is a string, whose payload says how long it is.
@@ -44,6 +47,7 @@ _FEWEST_CLAIMED_AHEAD = 24  # In a smaller batch, claiming two samples would lea
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
 _decode, _weave_vectors = DECODERS.caller(), weaving.WEAVERS.caller()
+_CODEC_BYTES, _codec_at = CODEC.itemsize, record_reader(CODEC)
 
 
 def target_of(
@@ -146,7 +150,7 @@ def _stream(address: int, source: Any) -> None:
 
 @subroutine
 def _decoded(
-    source: Any, codecs: Any, size: int, scratch: Any, held: Any, places: int, now: int
+    source: Any, codecs: int, size: int, scratch: Any, held: Any, places: int, now: int
 ) -> int:
     """The address of the frame's bytes, which are decoded unless the scratch space holds them."""
     address = source.address
@@ -166,7 +170,7 @@ def _decoded(
     if held[place].tag != tag:
         held[place].tag = tag
         if address:
-            _decode_into(frame, size, source, codecs[source.codec])
+            _decode_into(frame, size, source, _codec_at(codecs + source.codec * _CODEC_BYTES))
         else:
             frame[:size] = 0
     return address_of(frame)
@@ -180,38 +184,35 @@ def _prefetch_sample(sources: Any, sample: int) -> None:
                 vectors.prefetch(source.address + at)
 
 
-@nogil_kernel
+@subroutine
 def rebuild(
     sources: np.ndarray,
-    codecs: np.ndarray,
+    codec_tables: np.ndarray,
     targets: np.ndarray,
-    slab: np.ndarray,
-    offsets: np.ndarray,
-    progress: np.ndarray,
-    spins: int,
+    outputs: np.ndarray,
+    claimed: np.ndarray,
     scratch: np.ndarray,
     held: np.ndarray,
     planes: np.ndarray,
-) -> bool:
-    """Builds the stacks of sources[sample, time, slot], each target's at its offset in `slab`.
+) -> None:
+    """Builds the stacks of sources[sample, time, slot], each target's at its address in `outputs`.
 
-    Several threads may run this on one batch: `progress` counts the samples that are claimed, and
-    those that are built. Returns whether all are built, having looked up to `spins` times.
+    Each sample has the address of a CODEC table. Several threads may run this on one batch:
+    claimed[0] counts the samples that they have taken on.
     """
     for place in held:
         place.tag = place.last_use = 0
-    claimed, built, now, own_samples = progress[:1], progress[1:], 0, 0
-    following = -1
+    now, following = 0, -1
     while (sample := following if following >= 0 else vectors.fetch_and_add(claimed, 1)) < len(
         sources
     ):
-        own_samples += 1
+        codecs = codec_tables[sample]
         if len(sources) >= _FEWEST_CLAIMED_AHEAD:
             following = vectors.fetch_and_add(claimed, 1)
             if following < len(sources):
                 _prefetch_sample(sources, following)
         for time in range(sources.shape[1]):
-            for target, offset in zip(targets, offsets):
+            for target, output in zip(targets, outputs):
                 row, slots, first = time - target.first_time, target.count, target.first_slot
                 if not 0 <= row < target.times:
                     continue
@@ -222,10 +223,11 @@ def rebuild(
                 if channels > 1:  # Fewer places keep the larger frames in the processor's cache.
                     count, size, places = count // channels, size * channels, places // channels
                     weaver = target.image_weaver if channels == target.channels else 0
-                start = address_of(slab) + offset + (sample * target.times + row) * count * size
+                start = output + (sample * target.times + row) * count * size
                 if count == 1 and own[first].codec != RAW and not target.is_streamed:
                     # What spills may fall only on this sample's later frames, which come next.
-                    codec, room = codecs[own[first].codec], (target.times - row) * size
+                    codec = _codec_at(codecs + own[first].codec * _CODEC_BYTES)
+                    room = (target.times - row) * size
                     if room >= size + SLACK * codec.spills:
                         _decode_into(bytes_at(start, room), size, own[first], codec)
                         continue
@@ -239,11 +241,6 @@ def rebuild(
                         _stream(start + plane * size, bytes_at(planes[plane], size))
                 else:
                     _weave(bytes_at(start, count * size), planes, count, size, piece, weaver)
-    vectors.fetch_and_add(built, own_samples)
-    for _ in range(spins):  # noqa: SIM110
-        if vectors.fetch_and_add(built, 0) == len(sources):
-            return True
-    return False
 
 
 @kernel

@@ -10,7 +10,8 @@ from replay_tf.core.kernels.blocks import Rows, row_at
 from replay_tf.core.kernels.jit import also_in_kernels, kernel, per_row, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
 from replay_tf.core.kernels.rows import give_priority
-from replay_tf.core.kernels.starts import StartRule, first_whole, is_start, settled_end
+from replay_tf.core.kernels.starts import OUTGROWN, StartRule, first_whole, is_start, settled_end
+from replay_tf.core.kernels.structs import Struct
 from replay_tf.core.kernels.vectors import address_of, load_float64, prefetch
 
 FAN_OUT = 8  # The children of a node fill one cache line.
@@ -33,6 +34,12 @@ class Cache(NamedTuple):
     firsts: np.ndarray
     values: np.ndarray  # float64 [cell, value]
     tags: np.ndarray  # int64. Cells are reused, so a tag should say whose value it is.
+
+
+_WORDS, _RULE = np.zeros(0, np.int64), StartRule(0, 0, 0, False, 0)
+TREE = Struct(Tree(np.zeros(0), _WORDS, np.zeros(0, RANGE), _WORDS, _RULE, 0.0, _WORDS))
+CACHE = Struct(Cache(_WORDS, np.zeros((0, 0)), _WORDS))
+tree_at, cache_at = TREE.reader(), CACHE.reader()
 
 
 def levels_over(leaves: int) -> np.ndarray:
@@ -100,14 +107,14 @@ def fits(cursors: np.ndarray, firsts: np.ndarray) -> bool:
 
 
 @kernel
-def catch_up(row_fields: tuple, tree_fields: tuple) -> float:
-    """Follows the adds and evictions since the last call. Returns the total mass.
+def follow(rows: Rows, address: int) -> int:
+    """Catches up with the adds and evictions, and returns how many starts can be drawn.
 
-    Returns -1 instead, and does nothing, if a stream has outgrown its leaves.
+    Returns OUTGROWN instead, and does nothing, if a stream has more steps than leaves.
     """
-    rows, tree = Rows(*row_fields), Tree(*tree_fields)
+    tree = tree_at(address)
     if not fits(rows.cursors, tree.firsts):
-        return -1.0
+        return OUTGROWN
     for stream in range(len(rows.cursors)):
         start, stop = tree.covered[stream].start, tree.covered[stream].stop
         oldest = first_whole(rows, stream, tree.rule, start)
@@ -115,7 +122,7 @@ def catch_up(row_fields: tuple, tree_fields: tuple) -> float:
         _set_range(rows, tree, stream, start, min(stop, oldest), False)
         _set_range(rows, tree, stream, max(stop, oldest), end, True)
         tree.covered[stream].start, tree.covered[stream].stop = oldest, end
-    return tree.nodes[len(tree.nodes) - 1]
+    return tree.drawable[0]
 
 
 @per_row
@@ -156,10 +163,9 @@ def _stream_at(firsts: Any, rank: int) -> int:
     return stream
 
 
-@kernel
-def descend(tree_fields: tuple, targets: np.ndarray, keys: np.ndarray) -> None:
-    """As `find_leaves`, but it gives the starts' keys."""
-    tree = Tree(*tree_fields)
+def find(address: int, targets: np.ndarray, keys: np.ndarray) -> None:
+    """Gives the starts at these fractions of the total mass, and leaves their chances there."""
+    tree = tree_at(address)
     find_leaves(tree, targets, keys)
     for sample in range(len(keys)):
         stream = _stream_at(tree.firsts, keys[sample])
@@ -202,7 +208,7 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, anew: bool, changed: np.nd
                 sum_children(tree, level, changed[number])
 
 
-@kernel
+@subroutine
 def set_priorities(rows: Rows, keys: np.ndarray, priorities: np.ndarray) -> int:
     """Writes priorities into the rows, in order. Returns how many keys were not stored."""
     ignored = 0

@@ -1,16 +1,19 @@
-"""Draws starts, and keeps the tables that are derived from the rows to do so."""
+"""Keeps the tables that are derived from the rows to draw starts."""
 
-import copy
-import functools
+import itertools
 from collections.abc import Callable, Generator, Hashable
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from replay_tf.core.errors import logger
 from replay_tf.core.kernels import gaps, trees
-from replay_tf.core.kernels.starts import StartRule
-from replay_tf.core.kernels.trees import RANGE, Cache, Tree
+from replay_tf.core.kernels.starts import FINDERS, FOLLOWERS, OUTGROWN, StartRule
+from replay_tf.core.kernels.structs import Packed
+from replay_tf.core.kernels.tables import LISTED_TABLE
+from replay_tf.core.kernels.trees import CACHE, RANGE, TREE, Cache, Tree
+from replay_tf.core.sampling import window_table
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 from replay_tf.core.sampling.window_table import WindowTable
 from replay_tf.core.store.step_table import StepTable
@@ -26,6 +29,15 @@ _Result = TypeVar("_Result")
 class CacheKey(NamedTuple):
     name: Hashable
     width: int  # Values for each step.
+
+
+_table_ids: dict[StartRule | CacheKey | None, int] = {}
+_new_ids = itertools.count()
+
+
+def table_id(key: StartRule | CacheKey | None) -> int:
+    """Returns the number by which kernels find the table for a rule or a cache, in any buffer."""
+    return _table_ids.setdefault(key, next(_new_ids))
 
 
 class _Cells(NamedTuple):
@@ -50,14 +62,41 @@ class Distribution:
         self._steps = steps
         self._alpha = sampler.alpha if isinstance(sampler, Prioritized) else None
         self._streams = len(steps.rows.cursors)
-        self._trees: dict[StartRule, Tree | None] = {}  # The least recently used first.
-        self._caches: dict[CacheKey, Cache | None] = {}
-        self._windows: dict[int, WindowTable] = {}  # By width, the oldest first.
+        self._trees: dict[StartRule, Packed[Tree] | None] = {}  # The least recently used first.
+        self._caches: dict[CacheKey, Packed[Cache] | None] = {}
+        self._windows: dict[StartRule, WindowTable] = {}  # The oldest first.
         self._cells = _Cells.of(np.ones(self._streams))
         self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
         self._swept_at = 0
         self._burst_room = 0  # The spare cells that bursts have lately called for.
         self._has_warned = False
+        self._listed = np.zeros(0, LISTED_TABLE)  # As `listed` last gave it, and its tables' keys.
+        self._listed_keys: list[StartRule | CacheKey] = []
+
+    def built(self) -> set[Packed | None]:
+        """Returns the tables that exist now, so that the caller can tell when they change."""
+        windows = [table.packed for table in self._windows.values()]
+        return {*self._trees.values(), *self._caches.values(), *windows}
+
+    def listed(self) -> np.ndarray:
+        """Returns the tables as kernels find them. Kernels note in it which ones they use."""
+        self._note_uses()
+        rows: dict[StartRule | CacheKey, tuple[int, int, int]] = {}
+        for rule, windows in self._windows.items():
+            rows[rule] = windows.packed.address, *_functions(window_table)
+        for rule, tree in self._trees.items():
+            if tree:
+                rows[rule] = tree.address, *_functions(trees)
+        for key, cache in self._caches.items():
+            if cache:
+                rows[key] = cache.address, 0, 0
+        listed = np.array([(table_id(key), *row, 0) for key, row in rows.items()], LISTED_TABLE)
+        self._listed, self._listed_keys = listed, list(rows)
+        return listed
+
+    def tree_addresses(self) -> np.ndarray:
+        """Returns where the trees are, all of which must follow a change of priorities."""
+        return np.array([tree.address for tree in self._trees.values() if tree], np.int64)
 
     def bytes_used(self) -> int:
         window_bytes = sum([table.bytes_used() for table in self._windows.values()])
@@ -93,6 +132,7 @@ class Distribution:
         """Forgets the tables that were not used while all the steps were replaced."""
         added = int(self._steps.rows.cursors["next"].sum())
         if added - self._swept_at > len(self._steps):
+            self._note_uses()
             self._keep(self._used)
             self._used, self._swept_at = set(), added
             self._burst_room //= 2
@@ -109,50 +149,30 @@ class Distribution:
 
     def keep_latest(self) -> None:
         """Forgets the tables of all views but the last."""
+        self._note_uses()
         self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]})
 
     def mass(self, rule: StartRule) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
         if self._is_uniform_window(rule):
-            return float(self._window_table(rule.reach).count(self._steps.rows))
-        return self._tree(rule)[1]
-
-    def drawable(self, rule: StartRule) -> int:
-        """How many starts have a mass above 0."""
-        return int(self.mass(rule) if self._alpha is None else self._tree(rule)[0].drawable[0])
-
-    def draw(self, rule: StartRule, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """The keys and probabilities of the starts at `fractions`, which are overwritten."""
-        keys = np.empty(len(fractions), np.int64)
-        if self._is_uniform_window(rule):
-            count = self._window_table(rule.reach).draw(self._steps.rows, fractions, keys)
-            return (keys, fractions) if count else None
-        tree, total = self._tree(rule)
-        if not total:
-            return None
-        trees.descend(tree[:], fractions, keys)
-        return keys, fractions
+            return float(self._window_table(rule).count(self._steps.rows))
+        return float(self._tree(rule).nodes[-1])
 
     def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
         """A key that is no start gets a negative one."""
         if self._is_uniform_window(rule):
-            return self._window_table(rule.reach).probabilities(self._steps.rows, keys)
-        (tree, total), masses = self._tree(rule), np.empty(len(keys))
+            return self._window_table(rule).probabilities(self._steps.rows, keys)
+        tree, masses = self._tree(rule), np.empty(len(keys))
         trees.find_masses(self._steps.rows, tree, keys, masses)
-        return np.divide(masses, total or 1, masses, where=masses > 0)
+        return np.divide(masses, tree.nodes[-1] or 1, masses, where=masses > 0)
 
-    def update(self, keys: np.ndarray, priorities: np.ndarray) -> int:
-        """Returns how many keys were not stored."""
-        change = functools.partial(trees.set_priorities, self._steps.rows, keys, priorities)
-        return self.following(change, keys, anew=False)
-
-    def following(self, change: Callable[[], _Result], keys: np.ndarray, anew: bool) -> _Result:
-        """Makes a change to these steps. With `anew` it may decide which of them are starts."""
+    def judging_anew(self, change: Callable[[], _Result], keys: np.ndarray) -> _Result:
+        """Makes a change to these steps, which may decide which of them are starts."""
         # Set aside, so that an interruption drops the trees rather than leave them stale.
         held, self._trees = self._trees, dict.fromkeys(self._trees)
         result = change()
         for tree in filter(None, held.values()):
-            trees.refresh(self._steps.rows, tree, keys, anew, np.empty_like(keys))
+            trees.refresh(self._steps.rows, tree.value, keys, True, np.empty_like(keys))
         self._trees = held
         return result
 
@@ -168,13 +188,15 @@ class Distribution:
     def empty_caches(self) -> None:
         self._caches = dict.fromkeys(self._caches)
 
-    def cache(self, key: CacheKey) -> Cache:
+    def build_cache(self, key: CacheKey) -> None:
+        """Makes sure that the cache exists, with a cell for every step."""
         self._cover_streams()
-        firsts, cells = self._cells.firsts, int(self._cells.firsts[-1])
-        cache = self._caches[key] = self._use(self._caches, key) or Cache(
-            firsts, memory.lazy_zeros((cells, key.width), float), memory.lazy_zeros(cells, np.int64)
-        )
-        return cache
+        if self._use(self._caches, key) is None:
+            firsts, cells = self._cells.firsts, int(self._cells.firsts[-1])
+            values = memory.lazy_zeros((cells, key.width), float)
+            self._caches[key] = CACHE.pack(
+                Cache(firsts, values, memory.lazy_zeros(cells, np.int64))
+            )
 
     def capture(self) -> Part:
         """Each stream's span of cells. They order a tree's leaves, and so its draws."""
@@ -188,40 +210,54 @@ class Distribution:
         self._lay_out(spans.clip(1, self._steps.rows.capacity))
 
     def check_invariants(self) -> None:
-        for tree in filter(None, self._trees.values()):
-            fresh = self._new_tree(tree.rule)
-            if min(trees.catch_up(self._steps.rows[:], one[:]) for one in (tree, fresh)) >= 0:
-                assert np.array_equal(tree.nodes, fresh.nodes), "a stale tree"
+        rows = self._steps.rows
+        for packed in filter(None, self._trees.values()):
+            tree, fresh = packed.value, self._new_tree(packed.value.rule)
+            if OUTGROWN not in [trees.follow(rows, one.address) for one in (packed, fresh)]:
+                assert np.array_equal(tree.nodes, fresh.value.nodes), "a stale tree"
                 leaves = tree.nodes[: tree.levels[1]]
                 assert tree.drawable == np.count_nonzero(leaves), "a wrong count of starts"
-        for width, table in self._windows.items():
-            fresh_count = WindowTable(self._streams, width).count(self._steps.rows)
-            assert copy.deepcopy(table).count(self._steps.rows) == fresh_count, "a stale table"
+        for rule, table in self._windows.items():
+            fresh_count = WindowTable(self._streams, rule.reach).count(rows)
+            assert table.copy().count(rows) == fresh_count, "a stale table"
 
     def _is_uniform_window(self, rule: StartRule) -> bool:
         """Tells whether a `WindowTable` serves the rule, in place of a tree."""
         return self._alpha is None and not (rule.test or rule.by_episodes or rule.lead)
 
-    def _window_table(self, width: int) -> WindowTable:
-        self._used.add(width)
-        if width not in self._windows:
+    def _window_table(self, rule: StartRule) -> WindowTable:
+        self._used.add(rule)
+        if rule not in self._windows:
             if len(self._windows) == _MOST_WINDOW_TABLES:
                 del self._windows[next(iter(self._windows))]
-            self._windows[width] = WindowTable(self._streams, width)
-        return self._windows[width]
+            self._windows[rule] = WindowTable(self._streams, rule.reach)
+        return self._windows[rule]
 
     def _spans(self) -> np.ndarray:
         return np.diff(self._cells.firsts)
 
-    def _tree(self, rule: StartRule) -> tuple[Tree, float]:
+    def _tree(self, rule: StartRule) -> Tree:
+        """Returns the rule's tree, once it has caught up with the rows."""
         tree = self._use(self._trees, rule)
-        if tree is None or (total := trees.catch_up(self._steps.rows[:], tree[:])) < 0:
+        if tree is None or trees.follow(self._steps.rows, tree.address) == OUTGROWN:
             self._cover_streams()
             tree = self._trees[rule] = self._new_tree(rule)
-            total = trees.catch_up(self._steps.rows[:], tree[:])
-        return tree, total
+            trees.follow(self._steps.rows, tree.address)
+        return tree.value
+
+    def _note_uses(self) -> None:
+        """Takes over what kernels have noted, as if Python had used those tables in that order."""
+        uses = self._listed["last_use"]
+        for place in sorted(np.flatnonzero(uses), key=uses.__getitem__):
+            self._used.add(key := self._listed_keys[place])
+            tables: dict = self._caches if isinstance(key, CacheKey) else self._trees
+            if key in tables:
+                tables[key] = tables.pop(key)
+        uses.fill(0)
 
     def _use(self, tables: dict, key: Any) -> Any:
+        if key not in tables:
+            self._note_uses()
         self._used.add(key)
         table = tables[key] = tables.pop(key, None)
         if len(tables) > limits.MAX_VIEWS_IN_USE:
@@ -266,12 +302,17 @@ class Distribution:
         self._trees, self._caches = dict.fromkeys(self._trees), dict.fromkeys(self._caches)
         self._cells = _Cells.of(spans)
 
-    def _new_tree(self, rule: StartRule) -> Tree:
+    def _new_tree(self, rule: StartRule) -> Packed[Tree]:
         firsts, levels = self._cells
         nodes = memory.lazy_zeros(int(levels[-1]) + 1, np.float64)
         covered = self._steps.rows.cursors["oldest"].repeat(2).view(RANGE)
         alpha = 1.0 if self._alpha is None else self._alpha
-        return Tree(nodes, levels, covered, firsts, rule, alpha, np.zeros(1, np.int64))
+        return TREE.pack(Tree(nodes, levels, covered, firsts, rule, alpha, np.zeros(1, np.int64)))
+
+
+def _functions(kind: ModuleType) -> tuple[int, int]:
+    """Returns the addresses of `follow` and `find`, for the module of one kind of table."""
+    return FOLLOWERS.address_of(kind.follow), FINDERS.address_of(kind.find)
 
 
 def _most_room(lengths: np.ndarray) -> int:

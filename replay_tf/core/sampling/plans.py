@@ -1,94 +1,93 @@
 """For one view of one layout: how its rows are read, and how they become a batch."""
 
+import array
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core.compression import strings
-from replay_tf.core.compression.decoding import Rebuilder
+from replay_tf.core.compression.decoding import Rebuilder, decompress_in_python, start_helpers
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.stacks import SOURCE
-from replay_tf.core.kernels.starts import ROW_COPIERS, START_TESTS, StartRule
-from replay_tf.core.sampling.distribution import CacheKey
-from replay_tf.core.sampling.samplers import Sampler, Uniform, importance_weights
+from replay_tf.core.kernels import building, gathering
+from replay_tf.core.kernels.building import BUILDERS, BUILDING, COMPUTERS, Building
+from replay_tf.core.kernels.gathering import GATHERERS, LOOKUPS, READING, ROW_COPIERS, Reading
+from replay_tf.core.kernels.samples import sample_layout
+from replay_tf.core.kernels.stacks import locate_array
+from replay_tf.core.kernels.starts import START_TESTS, StartRule
+from replay_tf.core.kernels.structs import Packed, address_of_array, memory_at
+from replay_tf.core.sampling.distribution import CacheKey, table_id
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.slabs import Allocate, fresh_slab
-from replay_tf.core.sampling.views.base import Output, SampleInfo, Selection, View, filled
+from replay_tf.core.sampling.views.base import Output, Rules, SampleInfo, Setting, View
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits, memory
 
-_ALL = slice(None)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
 
 
-class _SlabShape(NamedTuple):
+class StringOutput(NamedTuple):
+    """An output of strings, and which of each sample's sources they are."""
+
+    number: int
+    first_time: int
+    times: int
+    first_slot: int
+    slots: int
+
+
+class Sizes(NamedTuple):
+    """What depends on the size of a batch."""
+
     samples: int
-    size: int
-    arrays: list[tuple]  # Each one's number in the batch, shape, dtype and offset.
-    offsets: np.ndarray
+    building: Packed[Building]
+    stack_bytes: int  # Of the outputs that are made of frames, each padded.
+    # For each output that the kernel fills: its number, shape and dtype, and its size in bytes.
+    stacks: list[tuple[int, tuple[int, ...], np.dtype, int]]
+    others: list[tuple[int, tuple[int, ...], np.dtype, int]]
 
 
 class BatchPlan:
-    """Thread-safe."""
+    """Describes a view to the kernels that draw and build its batches. Thread-safe."""
 
-    def __init__(self, layout: Layout, prioritized: bool, view: View) -> None:
+    def __init__(self, layout: Layout, view: View) -> None:
         outputs: list[Output] = []
         # A batch wraps the data spec in a few more levels, and may hold it twice.
         self.nest = Nest.of((view.outputs(layout), _INFO), outputs, "", -3, 4 * limits.MAX_LEAVES)
         self.view, self.rules = view, (rules := view.rules())
-        self.specs = [
-            ArraySpec((rules.width,) * bool(out.leaf and out.time is None) + out.shape, out.dtype)
-            for out in outputs
-        ]
-        self.copier = ROW_COPIERS.address_of(view.copy_rows)
-        test, reach = START_TESTS.address_of(view.is_start), rules.reach
-        reach = reach if reach or rules.by_episodes else rules.width
-        self.start_rule = StartRule(test, rules.setting, reach, rules.by_episodes, rules.lead)
-        self.cache_key: CacheKey | None = None
-        if rules.cache_key is not None:
-            self.cache_key = CacheKey(rules.cache_key, view.cache_width(layout))
-            self.look_up = view.looker(layout)
+        self.specs = [_spec_of(output, rules) for output in outputs]
+        self.start_rule = _start_rule(view, rules)
         self._layout = layout
+        lookup = view.lookup(layout)
+        self.cache_key = lookup and CacheKey(lookup.cache_name, lookup.cache_width)
+
         # The rows whose frames are wanted. If that is all of them, none is listed.
         times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
-        listed = [] if None in times else sorted({time % rules.width for time in times})
-        self.frame_times = np.array(listed, np.int64)
-        self.frame_rows = len(listed) or rules.width
-        self._row_dtype = layout.row_dtype(prioritized)
-        self._item_bytes = (
-            sum(spec.nbytes for spec in self.specs)
-            + rules.width * self._row_dtype.itemsize
-            + self.frame_rows * layout.slots * SOURCE.itemsize
+        frame_times = [] if None in times else sorted({time % rules.width for time in times})
+        frames = len(frame_times) or rules.width, layout.slots
+        found = lookup.found if lookup else 0
+        self.sample_layout = sample_layout(found, *frames, rules.width, layout.row_bytes)
+        self._item_bytes = sum(spec.nbytes for spec in self.specs) + self.sample_layout.size
+        reading = Reading(
+            layout=self.sample_layout,
+            table_id=table_id(self.start_rule),
+            copier=ROW_COPIERS.address_of(view.copy_rows),
+            setting=rules.setting,
+            look_up=LOOKUPS.address_of(lookup and lookup.function),
+            look_up_setting=_number_of(lookup.setting) if lookup else 0,
+            cache_id=table_id(self.cache_key),
+            frame_times=np.array(frame_times, np.int64),
+            gather=GATHERERS.address_of(gathering.gather),
         )
-        self._columns: list[tuple] = []
-        self._computed: list[tuple] = []
-        self._strings: list[tuple] = []
-        self._stacks, targets = [], []
-        for number, (output, spec) in enumerate(zip(outputs[: -len(_INFO)], self.specs)):
-            leaf, time = output.leaf, output.time
-            if leaf is None or not spec.nbytes:
-                self._computed.append((number, output.compute or filled(spec, 0).compute))
-            elif leaf.is_column:
-                self._columns.append((number, leaf.field, time))
-            else:
-                row = (time or 0) % rules.width
-                first = listed.index(row) if listed else row
-                if leaf.spec.is_string:
-                    slots = slice(leaf.first_slot, leaf.first_slot + leaf.count)
-                    self._strings.append((number, (_ALL, _ALL if time is None else first, slots)))
-                    continue
-                self._stacks.append((number, spec))
-                frames = leaf.first_slot, leaf.count, leaf.frame_bytes, leaf.piece_bytes
-                targets.append((first, rules.width if time is None else 1, *frames, leaf.channels))
-        sizes = (leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
-        self._rebuilder = Rebuilder(layout.slot_sizes(), targets, max([0, *sizes]))
-        self._latest_slab = self._slab_shape(0)
+        self.reading = READING.pack(reading, lookup)
+        self._sort_outputs(outputs[: -len(_INFO)], frame_times)
+        self._latest_sizes = self.sizes(0)
 
-    def checked_size(self, batch_size: Any, least: int = 1) -> int:
+    def checked_size(self, batch_size: object, least: int = 1) -> int:
         count = limits.whole_number("batch_size", batch_size, least, limits.MAX_BATCH_BYTES)
         if count * self._item_bytes > limits.MAX_BATCH_BYTES:
             raise InvalidArgumentError(
@@ -98,54 +97,131 @@ class BatchPlan:
             )
         return count
 
-    def build(
-        self, selection: Selection, sampler: Sampler, allocate: Allocate = fresh_slab
-    ) -> list[np.ndarray]:
-        """The arrays of the batch and of its info, in the order of `specs`."""
-        if read_ahead := selection.frames.read_ahead:
-            read_ahead(selection.frames.sources)
-        arrays: list = [None] * (len(self.specs) - len(_INFO))
-        weights = importance_weights(sampler, selection.probabilities, selection.batches_drawn)
-        rows: np.ndarray = np.ndarray(selection.rows.shape[:2], self._row_dtype, selection.rows)
-        for number, field, time in self._columns:
-            column = rows[field] if time is None else rows[field][:, time]
-            arrays[number] = column.copy()
-        for number, compute in self._computed:
-            arrays[number] = compute(selection)
-        for number, place in self._strings:
-            found = strings.read(selection.frames.sources[place])
-            arrays[number] = found.reshape(len(rows), *self.specs[number].shape)
-        if self._stacks:
-            if (shape := self._latest_slab).samples != len(rows):
-                shape = self._latest_slab = self._slab_shape(len(rows))
-            slab = allocate(shape.size)
-            for number, array_shape, dtype, offset in shape.arrays:
-                arrays[number] = np.ndarray(array_shape, dtype, slab, offset)
-            self._rebuilder.rebuild(selection.frames, slab, shape.offsets)
-        arrays += [selection.keys, selection.probabilities.astype(np.float32), weights]
+    def sizes(self, count: int) -> Sizes:
+        """Returns what it takes to build a batch of `count` samples."""
+        described = [
+            (number, (count, *spec.shape), spec.dtype, count * spec.nbytes)
+            for number in self._filled
+            for spec in [self.specs[number]]
+        ]
+        stacks, others = described[: self._stack_count], described[self._stack_count :]
+        stack_bytes = sum(memory.padded(size) for *_, size in stacks)
+        rebuilder = self._rebuilder
+        rebuilding = rebuilder and rebuilder.rebuilding(stack_bytes)
+        addresses = (rebuilder.address, rebuilding.address) if rebuilder and rebuilding else (0, 0)
+        fields = self.sample_layout, len(stacks), *addresses, self._columns, self._computed
+        packed = BUILDING.pack(Building._make(fields), (rebuilding, self._settings))
+        return Sizes(count, packed, stack_bytes, stacks, others)
+
+    def decompress(self, selection: Selection) -> None:
+        """Decompresses the frames whose codecs have no compiled decoder, such as a user's."""
+        for number, store in enumerate(selection.stores):
+            if store.needs_python and store.table is not None:
+                is_own = selection.headers["codecs"] == address_of_array(store.table)
+                frames = store._replace(sources=selection.sources[is_own])
+                frames = decompress_in_python(frames, self._layout.slot_sizes())
+                selection.sources[is_own] = frames.sources
+                selection.stores[number] = frames
+
+    def build(self, selection: Selection, allocate: Allocate = fresh_slab) -> list[np.ndarray]:
+        """Returns the arrays of the batch and of its info, in the order of `specs`."""
+        self.decompress(selection)
+        if (sizes := self._latest_sizes).samples != selection.count:
+            sizes = self._latest_sizes = self.sizes(selection.count)
+        arrays: list = [None] * len(self.specs)
+        addresses = array.array("q")
+        if sizes.stacks:
+            slab, offset = allocate(sizes.stack_bytes), 0
+            start = locate_array(slab)
+            for number, shape, dtype, size in sizes.stacks:
+                arrays[number] = np.ndarray(shape, dtype, slab, offset)
+                addresses.append(start + offset)
+                offset += memory.padded(size)
+        for number, shape, dtype, size in sizes.others:
+            space = np.empty(size, np.uint8)
+            arrays[number] = np.ndarray(shape, dtype, space)
+            addresses.append(locate_array(space))
+        self._fill(selection, sizes, addresses.buffer_info()[0])
+        return self._completed(arrays, selection)
+
+    def build_leaves(self, selection: Selection) -> list[np.ndarray]:
+        """Returns the arrays of the batch without those of its info."""
+        return self.build(selection)[: -len(_INFO)]
+
+    def complete_in_place(self, selection: Selection, sizes: Sizes, outputs: Sequence[int]) -> None:
+        """Runs the view's `complete` on a batch that an op has built at these addresses."""
+        arrays: list = [None] * len(self.specs)
+        for (number, shape, dtype, size), address in zip(sizes.stacks + sizes.others, outputs):
+            arrays[number] = np.ndarray(shape, dtype, memory_at(address, size))
+        self._completed(arrays, selection)
+
+    def _fill(self, selection: Selection, sizes: Sizes, outputs: int) -> None:
+        reader = 0
+        for store in selection.stores:
+            reader = store.read_ahead.address if store.read_ahead else reader
+        arguments = sizes.building.address, selection.address, selection.count, outputs, reader
+        if not sizes.stacks:  # To win the GIL back can take much longer than this work.
+            building.build(*arguments, 0)
+            return
+        helpers = start_helpers(sizes.stack_bytes, selection.count)
+        if not building.build_without_gil(BUILDERS.address_of(building.build), *arguments, helpers):
+            raise MemoryError("there is no memory left to decode a batch")
+
+    def _completed(self, arrays: list, selection: Selection) -> list[np.ndarray]:
+        """Adds the arrays that only Python can make, and lets the view have the last word."""
+        for number in self._empty:
+            spec = self.specs[number]
+            arrays[number] = np.empty((selection.count, *spec.shape), spec.dtype)
+        for number, first_time, times, first_slot, slots in self.strings:
+            sources = selection.sources[:, first_time : first_time + times]
+            found = strings.read(sources[:, :, first_slot : first_slot + slots])
+            arrays[number] = found.reshape(selection.count, *self.specs[number].shape)
         if self.view.complete:
             self.view.complete(self._layout, self.nest.pack(arrays)[0], selection)
         return arrays
 
-    def build_leaves(self, selection: Selection) -> list[np.ndarray]:
-        """Returns the arrays of the batch without those of its info."""
-        return self.build(selection, Uniform())[: -len(_INFO)]
+    def _sort_outputs(self, outputs: list[Output], frame_times: list[int]) -> None:
+        """Lists the outputs by how they are made."""
+        layout, width = self._layout, self.rules.width
+        stacks: dict[int, tuple] = {}
+        columns: dict[int, tuple] = {}
+        computed: dict[int, tuple] = {}
+        self.strings: list[StringOutput] = []
+        self._empty: list[int] = []
+        for number, (output, spec) in enumerate(zip(outputs, self.specs)):
+            leaf = output.leaf
+            row, times = (0, width) if output.time is None else (output.time % width, 1)
+            if not spec.nbytes:
+                self._empty.append(number)
+            elif leaf is None:
+                function = COMPUTERS.address_of(output.compute)
+                computed[number] = function, _number_of(output.setting), spec.nbytes
+            elif leaf.is_column:
+                columns[number] = row, times, layout.offsets[leaf.path], leaf.spec.nbytes
+            else:
+                first = frame_times.index(row) if frame_times else row
+                sources = first, times, leaf.first_slot, leaf.count
+                if leaf.spec.is_string:
+                    self.strings.append(StringOutput(number, *sources))
+                else:
+                    stacks[number] = *sources, leaf.frame_bytes, leaf.piece_bytes, leaf.channels
+        info = range(len(outputs), len(self.specs))
+        self._filled, self._stack_count = [*stacks, *columns, *computed, *info], len(stacks)
+        self._columns = np.array([*columns.values()], building.COLUMN)
+        self._computed = np.array([*computed.values()], building.COMPUTED)
+        self._settings = [output.setting for output in outputs]
+        self._rebuilder: Rebuilder | None = None
+        if stacks:
+            largest = max(leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
+            shape = self.sample_layout.frame_rows, layout.slot_sizes()
+            self._rebuilder = Rebuilder(*shape, [*stacks.values()], largest)
 
-    def _slab_shape(self, count: int) -> _SlabShape:
-        arrays, size = [], 0
-        for number, spec in self._stacks:
-            arrays.append((number, (count, *spec.shape), spec.dtype, size))
-            size += memory.padded(count * spec.nbytes)
-        return _SlabShape(
-            count, size, arrays, np.array([offset for *_, offset in arrays], np.int64)
-        )
 
-
-def planner(layout: Layout, prioritized: bool) -> Callable[[View | None], BatchPlan]:
+def planner(layout: Layout) -> Callable[[View | None], BatchPlan]:
     """A thread-safe function that gives a view's plan, and keeps those in recent use."""
     # Uniform windows need no table, and so come on top of the limit.
     cached = functools.lru_cache(4 * limits.MAX_VIEWS_IN_USE)
-    plan_of = cached(functools.partial(BatchPlan, layout, prioritized))
+    plan_of = cached(functools.partial(BatchPlan, layout))
 
     def plan(view: View | None) -> BatchPlan:
         if not isinstance(view, View) and view is not None:
@@ -156,3 +232,18 @@ def planner(layout: Layout, prioritized: bool) -> Callable[[View | None], BatchP
         return plan_of(view or Step())
 
     return plan
+
+
+def _spec_of(output: Output, rules: Rules) -> ArraySpec:
+    has_time_axis = output.leaf is not None and output.time is None
+    return ArraySpec((rules.width,) * has_time_axis + output.shape, output.dtype)
+
+
+def _start_rule(view: View, rules: Rules) -> StartRule:
+    test = START_TESTS.address_of(view.is_start)
+    reach = rules.reach if rules.reach or rules.by_episodes else rules.width
+    return StartRule(test, rules.setting if test else 0, reach, rules.by_episodes, rules.lead)
+
+
+def _number_of(setting: Setting) -> int:
+    return setting.address if isinstance(setting, Packed) else setting

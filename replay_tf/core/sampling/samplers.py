@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.jit import kernel
+from replay_tf.core.kernels.generators import random_of
+from replay_tf.core.sampling import draws
 from replay_tf.core.support import limits
 from replay_tf.core.support.locks import freed_in_forks
 
@@ -39,7 +40,8 @@ class Prioritized:
             object.__setattr__(self, "beta", limits.real_number("beta", self.beta, 0))
         object.__setattr__(self, "_beta_takes_count", needs_an_argument(self.beta))
 
-    def _beta_at(self, batches_drawn: int) -> float:
+    def beta_at(self, batches_drawn: int) -> float:
+        """Returns beta for the batch of that number."""
         if not callable(self.beta):
             return self.beta
         value = self.beta(batches_drawn) if self._beta_takes_count else self.beta()
@@ -60,22 +62,16 @@ Sampler = Uniform | Prioritized
 
 
 def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
-    """Where along the total mass to draw, as fractions of it, in random order."""
-    fractions = random.random(count)
-    if isinstance(sampler, Prioritized):
-        _stratify(fractions, random.random(count))
+    """Returns where along the total mass to draw, as fractions of it, in random order."""
+    fractions = np.empty(count)
+    draws.draw_fractions(random_of(random), isinstance(sampler, Prioritized), fractions)
     return fractions
 
 
-def take_back_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> None:
-    """Undoes `draw_fractions`."""
-    used = count * (2 if isinstance(sampler, Prioritized) else 1)
-    random.bit_generator.advance(-used)  # type: ignore[attr-defined]
-
-
 def permutation(random: np.random.Generator, count: int) -> np.ndarray:
-    """For a batch, in half the time that NumPy's own takes."""
-    _shuffle(order := np.empty(count, np.int64), random.random(count))
+    """Returns the numbers below `count` in random order, in half the time that NumPy takes."""
+    order = np.arange(count, dtype=np.int64)
+    draws.shuffle(random_of(random), order.reshape(-1, 1))
     return order
 
 
@@ -99,23 +95,6 @@ def restored_random(state: dict[str, int]) -> np.random.Generator:
     }
     generator.state = {**generator.state, "state": words}
     return random
-
-
-def importance_weights(
-    sampler: Sampler, probabilities: np.ndarray, batches_drawn: int
-) -> np.ndarray:
-    """A start that cannot be drawn, which only `get` can ask for, has weight 0."""
-    weights = np.empty(len(probabilities), np.float32)
-    if isinstance(sampler, Uniform):
-        weights.fill(1)
-    else:
-        _weigh(probabilities, sampler._beta_at(batches_drawn), weights)
-    return weights
-
-
-def log_weights(sampler: Any, boosts: np.ndarray, batches_drawn: int) -> np.ndarray:
-    """Before they are normalised. A boost is a start's probability over the uniform one."""
-    return -sampler._beta_at(batches_drawn) * np.log(boosts)
 
 
 def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
@@ -166,31 +145,3 @@ def checked_priorities_like(priorities: Any, shape: tuple[int, ...]) -> np.ndarr
             f"priorities must be one number, or have the shape {shape}; got {np.shape(priorities)}"
         )
     return array
-
-
-@kernel
-def _stratify(fractions: np.ndarray, uniforms: np.ndarray) -> None:
-    """Moves each fraction into its own equal share of the range from 0 to 1, and shuffles them."""
-    for number in range(len(fractions)):
-        fraction = (fractions[number] + number) / len(fractions)
-        other = min(int(uniforms[number] * (number + 1)), number)
-        fractions[number] = fractions[other]
-        fractions[other] = fraction
-
-
-@kernel
-def _shuffle(order: np.ndarray, uniforms: np.ndarray) -> None:
-    for number in range(len(order)):
-        other = min(int(uniforms[number] * (number + 1)), number)
-        order[number] = order[other]
-        order[other] = number
-
-
-@kernel
-def _weigh(probabilities: np.ndarray, beta: float, weights: np.ndarray) -> None:
-    least = 1.0
-    for chance in probabilities:
-        least = min(least, chance) if chance > 0 else least
-    for number in range(len(weights)):
-        chance = probabilities[number]
-        weights[number] = (least / chance) ** beta if chance > 0 else 0

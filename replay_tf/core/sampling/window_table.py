@@ -1,5 +1,6 @@
 """Draws windows uniformly, from a table with a line for each gap and not for each step."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,9 @@ from replay_tf.core.kernels.blocks import Rows
 from replay_tf.core.kernels.gaps import has_gap_after, is_gapless
 from replay_tf.core.kernels.jit import kernel, per_row, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
+from replay_tf.core.kernels.starts import OUTGROWN
+from replay_tf.core.kernels.structs import Struct
+from replay_tf.core.kernels.vectors import local_words
 
 # Consecutive steps with no gap among them. One that is too short for a window is left out.
 # Each window of a stream has a number, and those of a segment count up from `first_window`.
@@ -15,7 +19,7 @@ _SEGMENT = record(start="i8", first_window="i8")
 # A stream's segments are segments[first:stop], with room up to `limit`. Its steps have been
 # searched for gaps up to the position `searched`.
 _STREAM = record(first="i8", stop="i8", limit="i8", searched="i8")
-_NEW_CUTS = -1  # In place of a count: the rows must be searched for gaps first.
+_AT_ONCE = 256  # Samples whose searches overlap.
 
 
 class _Arrays(NamedTuple):
@@ -27,6 +31,10 @@ class _Arrays(NamedTuple):
     width: int
 
 
+_ARRAYS = Struct(_Arrays(np.zeros(0, _STREAM), np.zeros(0, _SEGMENT), np.zeros(0, np.int64), 0))
+_arrays_at = _ARRAYS.reader()
+
+
 class WindowTable:
     """Counts and finds the windows of one width. It follows the rows lazily. Not thread-safe."""
 
@@ -34,8 +42,18 @@ class WindowTable:
         streams = np.zeros(num_streams, _STREAM)
         streams["first"] = np.arange(num_streams)
         streams["stop"] = streams["limit"] = streams["first"] + 1
-        segments = np.zeros(num_streams, _SEGMENT)
-        self._arrays = _Arrays(streams, segments, np.zeros(num_streams + 1, np.int64), width)
+        segments, totals = np.zeros(num_streams, _SEGMENT), np.zeros(num_streams + 1, np.int64)
+        self.packed = _ARRAYS.pack(_Arrays(streams, segments, totals, width))
+
+    @property
+    def _arrays(self) -> _Arrays:
+        return self.packed.value
+
+    def copy(self) -> "WindowTable":
+        """Returns a table that can follow the rows without changing this one."""
+        twin = copy.copy(self)
+        twin.packed = _ARRAYS.pack(copy.deepcopy(self._arrays))
+        return twin
 
     def bytes_used(self) -> int:
         """Returns the size of the part that grows with the gaps."""
@@ -43,20 +61,9 @@ class WindowTable:
 
     def count(self, rows: Rows) -> int:
         """Returns how many windows are stored."""
-        return self.draw(rows, np.empty(0), np.empty(0, np.int64))
-
-    def draw(self, rows: Rows, fractions: np.ndarray, keys: np.ndarray) -> int:
-        """Fills `keys` with the starts at these fractions of all windows, and returns `count`.
-
-        Each fraction is replaced by the probability of its start, as in a draw from a tree.
-        """
-        scratch = np.empty((4, len(keys)), np.int64)
-        while True:
-            count = _draw(rows.cursors, self._arrays[:], fractions, keys, scratch)
-            if count != _NEW_CUTS:
-                return count
-            if not _search_for_gaps(rows, self._arrays):
-                self._divide(self._wanted_rooms() + 1)
+        while (count := follow(rows, self.packed.address)) == OUTGROWN:
+            self._divide(self._wanted_rooms() + 1)
+        return count
 
     def probabilities(self, rows: Rows, keys: np.ndarray) -> np.ndarray:
         """Returns each key's chance of being drawn, or -1 for one where no window starts."""
@@ -86,7 +93,7 @@ class WindowTable:
         streams["stop"] = streams["first"] + old.streams["stop"] - old.streams["first"]
         segments = np.zeros(rooms.sum(), _SEGMENT)
         segments[_in_use(streams)] = old.segments[_in_use(old.streams)]
-        self._arrays = old._replace(streams=streams, segments=segments)
+        self.packed = _ARRAYS.pack(old._replace(streams=streams, segments=segments))
 
 
 def _in_use(streams: np.ndarray) -> np.ndarray:
@@ -135,27 +142,22 @@ def _search_stream(rows: Rows, table: _Arrays, stream: int) -> bool:
 
 
 @kernel
-def _search_for_gaps(rows: Rows, table: _Arrays) -> bool:
-    """Enters the new gaps of every stream. Returns False if one of them ran out of room."""
-    has_room = True
+def follow(rows: Rows, address: int) -> int:
+    """Follows the new gaps and the evictions, and returns how many windows are stored.
+
+    Returns OUTGROWN instead if a stream has run out of room for its gaps.
+    """
+    table, total, has_room = _arrays_at(address), 0, True
     for stream in range(len(rows.cursors)):
-        has_room &= _search_stream(rows, table, stream)
-    return has_room
-
-
-@per_row
-def _count_windows(cursors: np.ndarray, table: _Arrays) -> int:
-    """Follows the evictions, and fills in `totals`. Returns the last, or else `_NEW_CUTS`."""
-    total, has_new_cuts = 0, False
-    for stream in range(len(cursors)):
-        own, cursor = table.streams[stream], cursors[stream]
-        has_new_cuts |= own.searched < cursor.latest_cut
+        own, cursor = table.streams[stream], rows.cursors[stream]
         _follow_evictions(table, stream, cursor.oldest)
+        if own.searched < cursor.latest_cut and table.width > 1:
+            has_room &= _search_stream(rows, table, stream)
         first, last = table.segments[own.first], table.segments[own.stop - 1]
         total += last.first_window - first.first_window
         total += _windows_between(last.start, cursor.next, table.width)
         table.totals[stream + 1] = total
-    return _NEW_CUTS if has_new_cuts and table.width > 1 else total
+    return total if has_room else OUTGROWN
 
 
 @per_row
@@ -176,19 +178,21 @@ def _search(values: np.ndarray, targets: np.ndarray, found: np.ndarray, lasts: n
         longest -= step
 
 
-@kernel
-def _draw(
-    cursors: np.ndarray, fields: tuple, fractions: np.ndarray, keys: np.ndarray, scratch: np.ndarray
-) -> int:
-    """Does the work of `WindowTable.draw`, unless there are `_NEW_CUTS`."""
-    table = _Arrays(*fields)
-    total = _count_windows(cursors, table)
-    if total <= 0:
-        return total
-    ranks, streams, segments, lasts = scratch[0], scratch[1], scratch[2], scratch[3]
+def find(address: int, fractions: np.ndarray, keys: np.ndarray) -> None:
+    """Gives the starts at these fractions of all windows, and leaves their chances there."""
+    table = _arrays_at(address)
+    for first in range(0, len(keys), _AT_ONCE):
+        _find_some(table, fractions[first : first + _AT_ONCE], keys[first : first + _AT_ONCE])
+
+
+@subroutine
+def _find_some(table: _Arrays, fractions: np.ndarray, keys: np.ndarray) -> None:
+    total, count = table.totals[len(table.streams)], len(keys)
+    ranks, streams = local_words(_AT_ONCE)[:count], local_words(_AT_ONCE)[:count]
+    segments, lasts = local_words(_AT_ONCE)[:count], local_words(_AT_ONCE)[:count]
     for sample in range(len(keys)):
         ranks[sample] = min(int(fractions[sample] * total), total - 1)
-        streams[sample], lasts[sample] = 0, len(cursors) - 1
+        streams[sample], lasts[sample] = 0, len(table.streams) - 1
     _search(table.totals, ranks, streams, lasts)
 
     windows = ranks  # A rank among all windows now becomes a window's number in its stream.
@@ -201,9 +205,8 @@ def _draw(
     for sample, stream in enumerate(streams):
         segment = table.segments[segments[sample]]
         position = segment.start + windows[sample] - segment.first_window
-        keys[sample] = key_of(stream, position, len(cursors))
-    fractions[:] = 1 / total
-    return total
+        keys[sample] = key_of(stream, position, len(table.streams))
+        fractions[sample] = 1 / total
 
 
 @kernel

@@ -225,7 +225,7 @@ class Layout:
         places = np.arange(found.size).reshape(found.shape)
         found["offset"] = self.offsets[leaf.path] + dtype.itemsize * places
         if is_float(dtype):
-            found["kind"] = numbers.FLOAT if dtype.kind == "f" else numbers.BFLOAT
+            found["kind"] = numbers.kind_of_float(dtype)
         else:
             found["kind"] = numbers.SIGNED if dtype.kind == "i" else numbers.UNSIGNED
         return found

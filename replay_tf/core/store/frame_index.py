@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.kernels import index as kernels
-from replay_tf.core.kernels.index import CODEC, IDENTITY, PAGE, PLACE, TOTALS, Index
+from replay_tf.core.kernels.index import IDENTITY, PAGE, PLACE, TOTALS, Index
+from replay_tf.core.kernels.stacks import CODEC
 from replay_tf.core.support import memory
 from replay_tf.core.support.saving import damaged
 

@@ -112,12 +112,10 @@ class FrameStore:
                 sources[own], sources["codec"][own] = foreign.sources[own], self._number_of(codec)
         return Payloads(sources, self._tables.codecs, owners)
 
-    def payloads_at(self, sources: np.ndarray, is_compiled: bool = False) -> Payloads:
+    def payloads_at(self, sources: np.ndarray) -> Payloads:
         """For sources that a kernel has just found in the index."""
         index, pages, codecs = self._tables
-        return Payloads(
-            sources, codecs, pages, index.codecs, is_compiled, self._allocator.read_ahead
-        )
+        return Payloads(sources, codecs, pages, index.codecs, self._allocator.read_ahead)
 
     def payloads_of(self, frames: np.ndarray) -> Payloads:
         return self.payloads_at(_sources(self.index, frames))

@@ -6,10 +6,11 @@ A page is only ever appended to, and is dropped whole, so a reader needs no more
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from replay_tf.core.compression.payloads import ReadsAhead
 from replay_tf.core.support import memory
 from replay_tf.core.support.saving import Manifest, misfit
 
@@ -43,7 +44,7 @@ class PageAllocator:
     """
 
     directory: str | None = None
-    read_ahead: Callable[[np.ndarray], None] | None = None  # Takes sources, before they are read.
+    read_ahead: ReadsAhead | None = None
 
     def __init__(self) -> None:
         self._ids = itertools.count()

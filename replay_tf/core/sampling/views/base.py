@@ -1,18 +1,16 @@
 """What a view is, and the outputs that views have in common."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.trees import Cache
-from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.kernels.jit import Kernel
+from replay_tf.core.kernels.structs import Packed
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.support import limits
+
+Setting = int | Packed  # A compiled function gets the number, or the packed tuple's address.
 
 
 class SampleInfo(NamedTuple):
@@ -33,31 +31,18 @@ class Rules(NamedTuple):
     by_episodes: bool = False
     lead: int = 0  # A step is a start only while so many before it in its episode are stored.
     setting: int = 0  # Any number that the view's compiled methods need.
-    cache_key: Hashable = None  # If there is one, the view's `looker` gets the cache of that name.
-    edits_rows: bool = False  # The `looker` changes the copied rows, and perhaps their frames.
-
-
-class Selection(NamedTuple):
-    """All that is read under the lock. The batch is built from it afterwards."""
-
-    keys: np.ndarray
-    probabilities: np.ndarray
-    rows: np.ndarray  # uint8 [sample, time, byte]
-    lengths: np.ndarray  # What `copy_rows` returned.
-    looked_up: list[np.ndarray]
-    frames: Payloads  # [sample, time, slot], for the times whose frames are wanted.
-    batches_drawn: int  # This one included.
-    num_streams: Any  # That the keys were made with: one number, or [sample, 1].
 
 
 class Lookup(NamedTuple):
-    """What a view's `looker` works with."""
+    """How a view finds more for each sample while the buffer is locked, such as a return."""
 
-    rows: Rows
-    cache: Cache
-    keys: np.ndarray
-    copies: np.ndarray  # As `Selection.rows`.
-    random: np.random.Generator
+    # `function(rows, cache, random, setting, samples)` is compiled. It fills `samples.found`, and
+    # may change `samples.rows`, even their frames.
+    function: Kernel
+    setting: Setting
+    found: int  # How many numbers it finds for a sample.
+    cache_name: Hashable  # Lookups with the same name share their cache.
+    cache_width: int = 1  # How many values the cache has for each step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +53,9 @@ class Output:
     dtype: Any
     leaf: Leaf | None = None
     time: int | None = None  # For a leaf: one of the rows, or with None all of them.
-    compute: Callable[[Selection], np.ndarray] | None = None
+    # `compute(samples, setting, out)` is compiled. It fills the bytes out[sample, byte].
+    compute: Kernel | None = None
+    setting: Setting = 0
 
 
 class View:
@@ -97,13 +84,9 @@ class View:
         """An item, as a nest of `Output`s. It raises if the layout does not suit the view."""
         raise NotImplementedError
 
-    def cache_width(self, layout: Layout) -> int:
-        """How many values its cache has for each step."""
-        return 1
-
-    def looker(self, layout: Layout) -> Callable[[Lookup], list[np.ndarray]]:
-        """A function that finds the arrays for `Selection.looked_up`, under the lock."""
-        raise NotImplementedError
+    def lookup(self, layout: Layout) -> Lookup | None:
+        """Returns how it finds what the copied rows do not say, if it needs to."""
+        return None
 
     def _check_steps(self, field: str, least: int = 1) -> None:
         name = f"{type(self).__name__}'s {field}"
@@ -128,12 +111,3 @@ def at_time(leaf: Leaf, time: int | None) -> Output:
 
 def whole_steps(layout: Layout, time: int | None = None) -> Any:
     return layout.nest.pack(at_time(leaf, time) for leaf in layout.leaves)
-
-
-def filled(spec: ArraySpec, value: float) -> Output:
-    def compute(found: Selection) -> np.ndarray:
-        array = np.empty((len(found.keys), *spec.shape), spec.dtype)
-        array.fill(value)
-        return array
-
-    return Output(spec.shape, spec.dtype, compute=compute)

@@ -15,6 +15,7 @@ from replay_tf.core.kernels.rows import (
     flags_at,
     has_successor,
 )
+from replay_tf.core.kernels.samples import Samples
 from replay_tf.core.kernels.vectors import store1
 from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
@@ -55,9 +56,7 @@ class Episode(View):
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("Episode", "step_type")
-        size = self.max_steps
-        mask = Output((size,), bool, compute=lambda found: np.arange(size) < found.lengths[:, None])
-        return EpisodeBatch(whole_steps(layout), mask)
+        return EpisodeBatch(whole_steps(layout), Output((self.max_steps,), bool, compute=_mask))
 
     @staticmethod
     def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
@@ -75,3 +74,9 @@ class Episode(View):
         for time in range(length, len(out) if padding else 0):
             store1(out[time], rows.step_type, LAST)
         return length
+
+
+def _mask(samples: Samples, setting: int, out: np.ndarray) -> None:
+    for sample, header in enumerate(samples.headers):
+        for time in range(out.shape[1]):
+            out[sample, time] = time < header.length

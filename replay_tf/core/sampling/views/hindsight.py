@@ -4,14 +4,16 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import kernel, per_row, subroutine
+from replay_tf.core.kernels.generators import Random, uniform
+from replay_tf.core.kernels.jit import per_row, subroutine
 from replay_tf.core.kernels.keys import stream_and_position
+from replay_tf.core.kernels.rewriting import MOVE
 from replay_tf.core.kernels.rows import (
     BEGINS,
     BLANK,
@@ -22,9 +24,12 @@ from replay_tf.core.kernels.rows import (
     has_successor,
     is_terminal,
 )
-from replay_tf.core.kernels.trees import cell_of
+from replay_tf.core.kernels.samples import Samples
+from replay_tf.core.kernels.structs import Struct
+from replay_tf.core.kernels.trees import Cache, cell_of
 from replay_tf.core.kernels.vectors import address_of, copy_bytes, prefetch
-from replay_tf.core.sampling.views.base import Lookup, Rules, Selection, View
+from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.views.base import Lookup, Rules, View
 from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
 from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
@@ -82,25 +87,20 @@ class Hindsight(View):
         self._check_fraction("share")
 
     def rules(self) -> Rules:
-        needs = "a finished episode"
-        return Rules(2, needs, by_episodes=True, cache_key="episodes", edits_rows=True)
+        return Rules(2, "a finished episode", by_episodes=True)
 
     def outputs(self, layout: Layout) -> Any:
         return transition_outputs(layout, 1.0, "Hindsight")
 
-    def looker(self, layout: Layout) -> Callable[[Lookup], list[np.ndarray]]:
+    def lookup(self, layout: Layout) -> Lookup:
+        """Finds the position of the action that achieved each sample's new goal, or else -1."""
         moves = layout.moves(layout, _goal_pairs(layout))
-        rule = moves, bool(layout.history), _STRATEGIES.index(self.strategy), self.share
+        strategy = _STRATEGIES.index(self.strategy)
+        setting = _RELABELLING.pack(_Relabelling(moves, bool(layout.history), strategy, self.share))
+        return Lookup(_relabel, setting, found=1, cache_name="episodes")
 
-        def look_up(at: Lookup) -> list[np.ndarray]:
-            luck, actions = at.random.random(2 * len(at.keys) + 1), np.empty_like(at.keys)
-            _relabel(at.rows[:], at.cache[:], *rule, at.keys, luck, at.copies, actions)
-            return [actions >= 0]
-
-        return look_up
-
-    def complete(self, layout: Layout, items: Any, found: Selection) -> None:
-        (is_relabelled,), after = found.looked_up, items.next_time_step
+    def complete(self, layout: Layout, items: Any, selection: Selection) -> None:
+        is_relabelled, after = selection.found[:, 0] >= 0, items.next_time_step
         if not np.count_nonzero(is_relabelled):
             return
         rewarded = layout.nest.children["reward"]
@@ -177,8 +177,21 @@ def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
     return list(zip(achieved, desired))
 
 
+class _Relabelling(NamedTuple):
+    """The view's settings, as its kernel takes them."""
+
+    moves: np.ndarray  # MOVE: from a row's achieved goal to a row's desired one.
+    has_history: bool
+    strategy: int
+    share: float
+
+
+_RELABELLING = Struct(_Relabelling(np.zeros(0, MOVE), False, 0, 0.0))
+_relabelling_at = _RELABELLING.reader()
+
+
 @subroutine
-def _learn_episode(rows: Rows, cache: tuple, stream: int, position: int) -> None:
+def _learn_episode(rows: Rows, cache: Cache, stream: int, position: int) -> None:
     """Gives the cells of a finished episode its first stored action, and as a tag their end."""
     firsts, starts, ends = cache
     first = end = position
@@ -207,49 +220,40 @@ def _give_goal(rows: Rows, moves: Any, has_history: bool, source: Any, row: Any)
                 ids[move.target + at] = achieved[move.source + move.length - 1]
 
 
-@kernel
-def _relabel(
-    row_fields: tuple,
-    cache: tuple,
-    moves: np.ndarray,
-    has_history: bool,
-    strategy: int,
-    share: float,
-    keys: np.ndarray,
-    luck: np.ndarray,
-    copies: np.ndarray,
-    actions: np.ndarray,
-) -> None:
-    """Chooses samples, and gives their two rows new goals. `luck` is uniform: two each, and one.
+def _relabel(rows: Rows, cache: Cache, random: Random, setting: int, samples: Samples) -> None:
+    """Chooses samples, and gives their two rows new goals.
 
-    `actions` gets the position of the action that achieved each one's goal, or else -1. It goes
-    through the batch three times, so that the cache misses overlap.
+    It goes through the batch three times, so that the cache misses overlap.
     """
-    rows, (firsts, starts, ends), count = Rows(*row_fields), cache, len(keys)
-    wanted = int(share * count + luck[2 * count])
-    for sample in range(count):
+    firsts, starts, ends = cache
+    moves, has_history, strategy, share = _relabelling_at(setting)
+    actions, count = samples.found[:, 0], len(samples.headers)
+    wanted = int(share * count + uniform(random))
+    for sample, header in enumerate(samples.headers):
         actions[sample] = -1
-        if luck[2 * sample] * (count - sample) < wanted:
+        if uniform(random) * (count - sample) < wanted:
             wanted -= 1
-            stream, position = stream_and_position(keys[sample], len(rows.cursors))
-            actions[sample] = cell = cell_of(firsts, stream, position)
-            prefetch(address_of(starts) + 8 * cell)
-            prefetch(address_of(ends) + 8 * cell)
-    for sample, cell in enumerate(actions):
-        if cell >= 0:
-            stream, position = stream_and_position(keys[sample], len(rows.cursors))
+            stream, position = stream_and_position(header.key, len(rows.cursors))
+            actions[sample] = position
+            prefetch(address_of(starts) + 8 * cell_of(firsts, stream, position))
+            prefetch(address_of(ends) + 8 * cell_of(firsts, stream, position))
+    for sample, header in enumerate(samples.headers):
+        if actions[sample] >= 0:
+            stream, position = stream_and_position(header.key, len(rows.cursors))
             if not has_successor(rows, stream, position):  # What it achieved was never stored.
                 actions[sample] = -1
                 continue
+            cell = cell_of(firsts, stream, position)
             if not starts[cell, 0] <= position < ends[cell]:  # The cell was another step's.
                 _learn_episode(rows, cache, stream, position)
             first, end = max(int(starts[cell, 0]), rows.cursors[stream].oldest), ends[cell]
             first = position if strategy == _FUTURE else end - 1 if strategy == _FINAL else first
-            actions[sample] = first + int(luck[2 * sample + 1] * (end - first))
-            prefetch(address_of(row_at(rows, stream, actions[sample])) + rows.row_bytes)
-    for sample, action in enumerate(actions):
+            actions[sample] = action = first + int(uniform(random) * (end - first))
+            prefetch(address_of(row_at(rows, stream, action)) + rows.row_bytes)
+    for sample, header in enumerate(samples.headers):
+        action = int(actions[sample])
         if action >= 0:
-            stream, _ = stream_and_position(keys[sample], len(rows.cursors))
+            stream, _ = stream_and_position(header.key, len(rows.cursors))
             source = row_at(rows, stream, action + has_successor(rows, stream, action))
-            for row in copies[sample]:
+            for row in samples.rows[sample]:
                 _give_goal(rows, moves, has_history, source, row)

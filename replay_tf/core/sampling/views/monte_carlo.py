@@ -3,19 +3,20 @@
 import dataclasses
 import itertools
 from collections import namedtuple
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import kernel
+from replay_tf.core.kernels.generators import Random
 from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.numbers import number_in
+from replay_tf.core.kernels.numbers import NUMBER, kind_of_float, number_in, store_float
 from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, flags_at, has_successor, is_terminal
-from replay_tf.core.kernels.trees import cell_of
-from replay_tf.core.sampling.views.base import Lookup, Output, Rules, Selection, View, whole_steps
+from replay_tf.core.kernels.samples import Samples
+from replay_tf.core.kernels.structs import Struct
+from replay_tf.core.kernels.trees import Cache, cell_of
+from replay_tf.core.sampling.views.base import Lookup, Output, Rules, View, whole_steps
 from replay_tf.core.sampling.views.n_step import NStep
 from replay_tf.core.sampling.views.rewards import Terms, terms_of
 from replay_tf.core.spec.arrays import ArraySpec
@@ -36,7 +37,7 @@ class MonteCarlo(View):
         self._check_fraction("gamma")
 
     def rules(self) -> Rules:
-        return Rules(2, "a finished episode", by_episodes=True, cache_key=("returns", self.gamma))
+        return Rules(2, "a finished episode", by_episodes=True)
 
     def outputs(self, layout: Layout) -> Any:
         layout.require("MonteCarlo", "step_type", "reward", "discount")
@@ -45,23 +46,37 @@ class MonteCarlo(View):
         return MonteCarloBatch(
             whole_steps(layout),
             layout.nest.children["reward"].pack(map(_returns, terms, ends)),
-            Output((), bool, compute=lambda found: found.looked_up[1]),
+            Output((), bool, compute=_write_truncated),
         )
 
-    def cache_width(self, layout: Layout) -> int:
-        return sum(len(one.rewards) for one in _all_terms(layout))
-
-    def looker(self, layout: Layout) -> Callable[[Lookup], list[np.ndarray]]:
+    def lookup(self, layout: Layout) -> Lookup:
+        """Finds each part of the return, and then whether the episode was truncated."""
         _, *numbers = zip(*_all_terms(layout))
         rewards, discounts = map(np.concatenate, numbers)
+        setting = _DISCOUNTING.pack(_Discounting(rewards, discounts, self.gamma))
+        parts = len(rewards)
+        return Lookup(_episode_returns, setting, parts + 1, ("returns", self.gamma), parts)
 
-        def look_up(at: Lookup) -> list[np.ndarray]:
-            found = [np.empty((len(at.keys), len(rewards))), np.empty(len(at.keys), np.bool_)]
-            rule = rewards, discounts, self.gamma
-            _episode_returns(at.rows[:], *rule, at.cache[:], at.keys, *found)
-            return found
 
-        return look_up
+class _Discounting(NamedTuple):
+    """Where a row has each part of the reward, and its discount."""
+
+    rewards: np.ndarray  # NUMBER [part]
+    discounts: np.ndarray
+    gamma: float
+
+
+class _Returns(NamedTuple):
+    """Which of the parts go to one output, and as what kind of float."""
+
+    first_part: int
+    size: int
+    kind: int
+
+
+_DISCOUNTING = Struct(_Discounting(np.zeros(0, NUMBER), np.zeros(0, NUMBER), 0.0))
+_RETURNS = Struct(_Returns(0, 0, 0))
+_discounting_at, _returns_at = _DISCOUNTING.reader(), _RETURNS.reader()
 
 
 def _all_terms(layout: Layout) -> list[Terms]:
@@ -74,33 +89,35 @@ def _all_terms(layout: Layout) -> list[Terms]:
 
 
 def _returns(terms: Terms, end: int) -> Output:
-    spec, parts = terms.spec, slice(end - len(terms.rewards), end)
-
-    def compute(found: Selection) -> np.ndarray:
-        return found.looked_up[0][:, parts].astype(spec.dtype).reshape(len(found.keys), *spec.shape)
-
-    return Output(spec.shape, spec.dtype, compute=compute)
+    dtype = terms.spec.dtype
+    setting = _Returns(end - len(terms.rewards), dtype.itemsize, kind_of_float(dtype))
+    return Output(terms.spec.shape, dtype, compute=_write_returns, setting=_RETURNS.pack(setting))
 
 
-@kernel
+def _write_returns(samples: Samples, setting: int, out: np.ndarray) -> None:
+    first_part, size, kind = _returns_at(setting)
+    for sample, numbers in enumerate(out):
+        for part in range(len(numbers) // size):
+            store_float(numbers, part, size, kind, samples.found[sample, first_part + part])
+
+
+def _write_truncated(samples: Samples, setting: int, out: np.ndarray) -> None:
+    for sample, found in enumerate(samples.found):
+        out[sample, 0] = found[-1] != 0
+
+
 def _episode_returns(
-    row_fields: tuple,
-    rewards: np.ndarray,
-    discounts: np.ndarray,
-    gamma: float,
-    cache: tuple,
-    keys: np.ndarray,
-    returns: np.ndarray,
-    truncated: np.ndarray,
+    rows: Rows, cache: Cache, random: Random, setting: int, samples: Samples
 ) -> None:
     """Looks up returns in the steps' cells, working out an episode on a miss.
 
     A tag is twice (position + 1), plus 1 if the episode was truncated.
     """
-    rows, (firsts, known, tags) = Rows(*row_fields), cache
-    for sample in range(len(keys)):
-        stream, position = stream_and_position(keys[sample], len(rows.cursors))
-        cell, totals = cell_of(firsts, stream, position), returns[sample]
+    firsts, known, tags = cache
+    rewards, discounts, gamma = _discounting_at(setting)
+    for sample, header in enumerate(samples.headers):
+        stream, position = stream_and_position(header.key, len(rows.cursors))
+        cell, totals = cell_of(firsts, stream, position), samples.found[sample, :-1]
         if tags[cell] >> 1 != position + 1:
             step = position
             while has_successor(rows, stream, step):
@@ -120,4 +137,4 @@ def _episode_returns(
                 step -= 1
         for part in range(len(totals)):
             totals[part] = known[cell, part]
-        truncated[sample] = tags[cell] & 1
+        samples.found[sample, -1] = tags[cell] & 1

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import kernel
-from replay_tf.core.kernels.numbers import number_in
+from replay_tf.core.kernels.jit import Kernel, per_row
+from replay_tf.core.kernels.numbers import NUMBER, kind_of_float, number_in, store_float
 from replay_tf.core.kernels.rows import (
     IS_BOUNDARY,
     LAST,
@@ -18,9 +18,11 @@ from replay_tf.core.kernels.rows import (
     has_successor,
     is_terminal,
 )
+from replay_tf.core.kernels.samples import Samples
+from replay_tf.core.kernels.structs import Struct
 from replay_tf.core.kernels.vectors import store1
-from replay_tf.core.sampling.views.base import Output, Rules, Selection, View, at_time, filled
-from replay_tf.core.sampling.views.rewards import terms_of
+from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
+from replay_tf.core.sampling.views.rewards import Terms, terms_of
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout, Leaf, return_dtype
 from replay_tf.core.spec.nests import known_type
@@ -85,17 +87,16 @@ def transition_outputs(layout: Layout, gamma: float, user: str) -> Any:
         numbers = map(field, ("reward", "discount"), made)
         return time_step(field("step_type", copied), *numbers, field("observation", copied))
 
-    def unknown(make: Callable[[Leaf], Output], leaf: Leaf) -> Output:
-        return filled(ArraySpec((like := make(leaf)).shape, like.dtype), np.nan)
-
     def summed(leaf: Leaf) -> Output:
-        spec, *numbers = terms_of(layout, leaf, user)
-        return _folded(spec, _sum_rewards, *numbers, gamma)
+        return _folded(terms_of(layout, leaf, user), gamma, _sum_rewards)
 
     def multiplied(leaf: Leaf) -> Output:
         spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
         discounts = layout.numbers(leaf).flatten()
-        return _folded(spec, _multiply_discounts, discounts, gamma)
+        return _folded(Terms(spec, discounts, discounts), gamma, _multiply_discounts)
+
+    def unknown(make: Callable[[Leaf], Output], leaf: Leaf) -> Output:
+        return dataclasses.replace(make(leaf), compute=_fill_with_nan)
 
     first, last = (functools.partial(at_time, time=time) for time in (0, -1))
     return transition(
@@ -105,45 +106,58 @@ def transition_outputs(layout: Layout, gamma: float, user: str) -> Any:
     )
 
 
-def _folded(spec: ArraySpec, fold: Callable[..., None], *arguments: Any) -> Output:
-    work, parts = np.float64 if spec.dtype == np.float64 else np.float32, len(arguments[0])
+class _Fold(NamedTuple):
+    """How the numbers of a transition's rows become one output."""
 
-    def compute(found: Selection) -> np.ndarray:
-        folded = np.empty((len(found.keys), parts), work)
-        fold(found.rows, found.lengths, *arguments, folded)
-        return folded.astype(spec.dtype, copy=False).reshape(len(folded), *spec.shape)
-
-    return Output(spec.shape, spec.dtype, compute=compute)
-
-
-@kernel
-def _sum_rewards(
-    rows: np.ndarray,
-    lengths: np.ndarray,
-    rewards: np.ndarray,
-    discounts: np.ndarray,
-    gamma: float,
-    totals: np.ndarray,
-) -> None:
-    """Sums each part of the rewards in rows[sample, :length]. It rounds as TF-Agents does."""
-    real = totals.dtype.type
-    for part, (reward, discount) in enumerate(zip(rewards, discounts)):
-        for sample, length in enumerate(lengths):
-            total = real(number_in(rows[sample, length - 1], reward))
-            for time in range(length - 2, -1, -1):
-                row = rows[sample, time]
-                kept = real(gamma) * real(number_in(row, discount))
-                total = total * kept + real(number_in(row, reward))
-            totals[sample, part] = total
+    rewards: np.ndarray  # NUMBER [part]
+    discounts: np.ndarray
+    gamma: float
+    size: int  # Of the output's floats, and their kind.
+    kind: int
 
 
-@kernel
-def _multiply_discounts(
-    rows: np.ndarray, lengths: np.ndarray, discounts: np.ndarray, gamma: float, products: np.ndarray
-) -> None:
-    for part, discount in enumerate(discounts):
-        for sample, length in enumerate(lengths):
-            product = number_in(rows[sample, 0], discount)
-            for time in range(1, length):
-                product *= gamma * number_in(rows[sample, time], discount)
-            products[sample, part] = product
+_FOLD = Struct(_Fold(np.zeros(0, NUMBER), np.zeros(0, NUMBER), 0.0, 0, 0))
+_fold_at = _FOLD.reader()
+
+
+def _folded(terms: Terms, gamma: float, fold: Kernel) -> Output:
+    spec, rewards, discounts = terms
+    setting = _Fold(rewards, discounts, gamma, spec.dtype.itemsize, kind_of_float(spec.dtype))
+    return Output(spec.shape, spec.dtype, compute=fold, setting=_FOLD.pack(setting))
+
+
+@per_row
+def _rounded(fold: _Fold, value: float) -> float:
+    """Rounds as TF-Agents' arithmetic does, which is in float32 unless the output is float64."""
+    return value if fold.size == 8 else np.float64(np.float32(value))
+
+
+def _sum_rewards(samples: Samples, setting: int, out: np.ndarray) -> None:
+    fold = _fold_at(setting)
+    gamma = _rounded(fold, fold.gamma)
+    for part, (reward, discount) in enumerate(zip(fold.rewards, fold.discounts)):
+        for sample, header in enumerate(samples.headers):
+            total = _rounded(fold, number_in(samples.rows[sample, header.length - 1], reward))
+            for time in range(header.length - 2, -1, -1):
+                row = samples.rows[sample, time]
+                kept = _rounded(fold, gamma * _rounded(fold, number_in(row, discount)))
+                later = _rounded(fold, total * kept)
+                total = _rounded(fold, later + _rounded(fold, number_in(row, reward)))
+            store_float(out[sample], part, fold.size, fold.kind, total)
+
+
+def _multiply_discounts(samples: Samples, setting: int, out: np.ndarray) -> None:
+    fold = _fold_at(setting)
+    for part, discount in enumerate(fold.discounts):
+        for sample, header in enumerate(samples.headers):
+            product = number_in(samples.rows[sample, 0], discount)
+            for time in range(1, header.length):
+                product *= fold.gamma * number_in(samples.rows[sample, time], discount)
+            store_float(out[sample], part, fold.size, fold.kind, _rounded(fold, product))
+
+
+def _fill_with_nan(samples: Samples, setting: int, out: np.ndarray) -> None:
+    fold = _fold_at(setting)
+    for numbers in out:
+        for part in range(len(fold.discounts)):
+            store_float(numbers, part, fold.size, fold.kind, np.nan)

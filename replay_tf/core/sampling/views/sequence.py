@@ -18,8 +18,9 @@ from replay_tf.core.kernels.rows import (
     flags_at,
     has_successor,
 )
+from replay_tf.core.kernels.samples import Samples
 from replay_tf.core.kernels.vectors import store1
-from replay_tf.core.sampling.views.base import Output, Rules, Selection, View, whole_steps
+from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
 
 SequenceBatch = namedtuple("SequenceBatch", "trajectory mask keys")
@@ -61,8 +62,8 @@ class Sequence(View):
         shape = (self.burn_in + self.length,)
         return SequenceBatch(
             whole_steps(layout),
-            Output(shape, bool, compute=self._mask),
-            Output(shape, np.int64, compute=self._keys),
+            Output(shape, bool, compute=_mask),
+            Output(shape, np.int64, compute=_keys, setting=self.burn_in),
         )
 
     @staticmethod
@@ -90,11 +91,18 @@ class Sequence(View):
             end_before_padding(rows, out[end - 1])
         return first * _PAIR + end
 
-    def _mask(self, found: Selection) -> np.ndarray:
-        times, (first, end) = np.arange(found.rows.shape[1]), divmod(found.lengths[:, None], _PAIR)
-        return (first <= times) & (times < end)
 
-    def _keys(self, found: Selection) -> np.ndarray:
-        steps = np.arange(-self.burn_in, self.length, dtype=np.int64)
-        keys = key_after(found.keys[:, None], steps, found.num_streams)
-        return np.where(self._mask(found), keys, -1)
+def _mask(samples: Samples, setting: int, out: np.ndarray) -> None:
+    for sample, header in enumerate(samples.headers):
+        first, end = divmod(header.length, _PAIR)
+        for time in range(out.shape[1]):
+            out[sample, time] = first <= time < end
+
+
+def _keys(samples: Samples, burn_in: int, out: np.ndarray) -> None:
+    keys = out.view(np.int64)
+    for sample, header in enumerate(samples.headers):
+        first, end = divmod(header.length, _PAIR)
+        for time in range(keys.shape[1]):
+            key = key_after(header.key, time - burn_in, header.num_streams)
+            keys[sample, time] = key if first <= time < end else -1

@@ -1,0 +1,82 @@
+"""Shares the rebuilding of a batch's stacks among threads, each with scratch space of its own."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import types
+
+from replay_tf.core.kernels import stacks
+from replay_tf.core.kernels.callbacks import Callbacks
+from replay_tf.core.kernels.helpers import JOB_FIELDS, work_together
+from replay_tf.core.kernels.jit import nogil_kernel, record
+from replay_tf.core.kernels.stacks import HELD_FRAME, SOURCE, TARGET
+from replay_tf.core.kernels.structs import Struct, array_reader, record_reader, strided_array_reader
+from replay_tf.core.kernels.system import free, malloc
+from replay_tf.core.kernels.vectors import LINE, address_of, bytes_at, local_words
+
+
+class Rebuilding(NamedTuple):
+    """How the frames of each sample become stacks."""
+
+    targets: np.ndarray  # TARGET [target]
+    times: int  # The shape of a sample's sources.
+    slots: int
+    places: int  # How many decoded frames a thread keeps.
+    scratch_bytes: int  # For all of those, in whole cache lines.
+    work: int  # The address of `rebuild_some`.
+
+
+REBUILDING = Struct(Rebuilding(np.zeros(0, TARGET), 0, 0, 0, 0, 0))
+REBUILDERS = Callbacks(types.boolean(*[types.int64] * 7))  # As `rebuild_all`.
+_JOB = record(
+    **JOB_FIELDS,
+    rebuilding="i8",
+    sources="i8",
+    codecs="i8",
+    stride="i8",
+    count="i8",
+    outputs="i8",
+    claimed="(1,)i8",
+)
+_JOB_WORDS = _JOB.itemsize // 8
+_PLACE_BYTES = HELD_FRAME.itemsize + 8
+_job_at, _rebuilding_at = record_reader(_JOB), REBUILDING.reader()
+_sources_at, _codecs_at = strided_array_reader(SOURCE, 3), strided_array_reader(np.int64)
+_held_at, _words_at = array_reader(HELD_FRAME), array_reader(np.int64)
+
+
+@nogil_kernel
+def rebuild_all(
+    rebuilding: int, sources: int, codecs: int, stride: int, count: int, outputs: int, helpers: int
+) -> bool:
+    """Builds the stacks of `count` samples. Returns False if there was no memory for that.
+
+    The first sample has its sources at one address, and the address of its CODEC table at another.
+    Those of the next are `stride` bytes further on. `outputs` lists the address of each target.
+    """
+    address = address_of(local_words(_JOB_WORDS))
+    job = _job_at(address)
+    job.function, job.has_failed = _rebuilding_at(rebuilding).work, False
+    job.rebuilding, job.outputs = rebuilding, outputs
+    job.sources, job.codecs, job.stride, job.count = sources, codecs, stride, count
+    job.claimed[0] = 0
+    return work_together(address, helpers)
+
+
+def rebuild_some(address: int) -> bool:
+    """Is each thread's part in `rebuild_all`."""
+    job = _job_at(address)
+    rebuilding = _rebuilding_at(job.rebuilding)
+    places, targets = rebuilding.places, rebuilding.targets
+    memory = malloc(LINE + rebuilding.scratch_bytes + places * _PLACE_BYTES)
+    if not memory:
+        return False
+    scratch = bytes_at(memory + -memory % LINE, rebuilding.scratch_bytes)
+    held = _held_at(address_of(scratch) + len(scratch), (places,))
+    planes = _words_at(address_of(held) + places * held.itemsize, (places,))
+    sources = _sources_at(job.sources, (job.count, rebuilding.times, rebuilding.slots), job.stride)
+    codecs = _codecs_at(job.codecs, (job.count,), job.stride)
+    outputs = _words_at(job.outputs, (len(targets),))
+    stacks.rebuild(sources, codecs, targets, outputs, job.claimed, scratch, held, planes)
+    free(memory)
+    return True

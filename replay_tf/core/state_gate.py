@@ -1,0 +1,25 @@
+"""A buffer's state behind its gate."""
+
+from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.state import State
+from replay_tf.core.support.gate import Gate
+
+
+class StateGate(Gate):
+    """Whenever Python lets go of it, ops see the state's tables as they are then."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.state = state
+
+    def show_tables(self) -> Payloads:
+        """Points kernels at the tables, while the gate is held. Returns what keeps the frames."""
+        tables = self.state.tables()
+        if self._has_ops:
+            self.memory.show(tables.address, tables.lease)
+        else:  # To keep them here would keep pages that the state has dropped.
+            self.memory.record.tables = tables.address
+        return tables.frames
+
+    def _before_opening(self) -> None:
+        self.show_tables()

@@ -1,0 +1,1 @@
+"""Sampling and priority updates as TensorFlow ops whose kernels are compiled by Numba."""

@@ -1,0 +1,101 @@
+"""The part of TensorFlow's C interface that it takes to define an op, from Python and kernels."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import tensorflow as tf
+from llvmlite import binding
+from numba import types
+
+from replay_tf.core.kernels.jit import Kernel
+
+# Where the wheels for Linux, macOS and Windows have the interface. TensorFlow has loaded them.
+_LIBRARIES = (
+    "libtensorflow_framework.so.2",
+    "libtensorflow_cc.so.2",
+    "libtensorflow_framework.2.dylib",
+    "libtensorflow_cc.2.dylib",
+    "python/_pywrap_tensorflow_common.dll",
+)
+_POINTER = c_void_p
+# Each function's result, and then its arguments.
+_SIGNATURES: dict[str, tuple[type | None, ...]] = {
+    "NewStatus": (_POINTER,),
+    "DeleteStatus": (None, _POINTER),
+    "SetStatus": (None, _POINTER, c_int, c_char_p),
+    "GetCode": (c_int, _POINTER),
+    "GetInput": (None, _POINTER, c_int, _POINTER, _POINTER),
+    "AllocateOutput": (_POINTER, _POINTER, c_int, c_int, _POINTER, c_int, c_size_t, _POINTER),
+    "SetOutput": (None, _POINTER, c_int, _POINTER, _POINTER),
+    "OpKernelContext_Failure": (None, _POINTER, _POINTER),
+    "NewTensor": (_POINTER, c_int, _POINTER, c_int, _POINTER, c_size_t, _POINTER, _POINTER),
+    "DeleteTensor": (None, _POINTER),
+    "TensorData": (_POINTER, _POINTER),
+    "TensorElementCount": (c_int64, _POINTER),
+    "NumDims": (c_int, _POINTER),
+    "Dim": (c_int64, _POINTER, c_int),
+    "StringCopy": (None, _POINTER, _POINTER, c_size_t),
+    "NewOpDefinitionBuilder": (_POINTER, c_char_p),
+    "OpDefinitionBuilderAddInput": (None, _POINTER, c_char_p),
+    "OpDefinitionBuilderAddOutput": (None, _POINTER, c_char_p),
+    "OpDefinitionBuilderAddAttr": (None, _POINTER, c_char_p),
+    "OpDefinitionBuilderSetIsStateful": (None, _POINTER, c_bool),
+    "OpDefinitionBuilderSetShapeInferenceFunction": (None, _POINTER, _POINTER),
+    "ShapeInferenceContextSetUnknownShape": (None, _POINTER, _POINTER),
+    "RegisterOpDefinition": (None, _POINTER, _POINTER),
+    "NewKernelBuilder": (_POINTER, c_char_p, c_char_p, _POINTER, _POINTER, _POINTER),
+    "RegisterKernelBuilder": (None, c_char_p, _POINTER, _POINTER),
+}
+STRING_BYTES = 24  # The size of a TF_TString.
+
+
+@functools.cache
+def _functions() -> dict[str, Kernel]:
+    """Finds as many of the functions as there are, and tells the kernels' linker of them."""
+    paths = (Path(tf.sysconfig.get_lib(), name) for name in _LIBRARIES)
+    libraries = [ctypes.PyDLL(str(path)) for path in paths if path.exists()]
+    found = {}
+    for name, (result, *arguments) in _SIGNATURES.items():
+        if library := next((one for one in libraries if hasattr(one, f"TF_{name}")), None):
+            found[name] = function = library[f"TF_{name}"]
+            function.restype, function.argtypes = result, arguments
+            binding.add_symbol(f"replay_tf_TF_{name}", ctypes.cast(function, c_void_p).value)
+    return found
+
+
+def is_available() -> bool:
+    """Tells whether this TensorFlow has the whole interface where its wheels are known to."""
+    return len(_functions()) == len(_SIGNATURES)
+
+
+def call(name: str, *arguments: int | bytes | None) -> int:
+    """Calls the function TF_`name` from Python."""
+    return _functions()[name](*arguments)
+
+
+def for_kernels(name: str) -> Kernel:
+    """Returns the function TF_`name` for kernels to call, with addresses as int64."""
+    kinds = {None: types.void, c_int: types.intc}
+    result, *arguments = (kinds.get(kind, types.int64) for kind in _SIGNATURES[name])
+    return types.ExternalFunction(f"replay_tf_TF_{name}", result(*arguments))
+
+
+def register_op(name: str, inputs: Sequence[str], compute: int) -> None:
+    """Registers a stateful CPU op with a list of outputs. `compute` is its kernel's address."""
+    definition = call("NewOpDefinitionBuilder", name.encode())
+    for declaration in inputs:
+        call("OpDefinitionBuilderAddInput", definition, declaration.encode())
+    call("OpDefinitionBuilderAddOutput", definition, b"outputs: Tout")
+    call("OpDefinitionBuilderAddAttr", definition, b"Tout: list(type)")
+    call("OpDefinitionBuilderSetIsStateful", definition, True)
+    no_shapes = ctypes.cast(_functions()["ShapeInferenceContextSetUnknownShape"], c_void_p)  # type: ignore[arg-type]
+    call("OpDefinitionBuilderSetShapeInferenceFunction", definition, no_shapes.value)
+    status = call("NewStatus")  # Neither call reports an error through it.
+    call("RegisterOpDefinition", definition, status)
+    kernel = call("NewKernelBuilder", name.encode(), b"CPU", None, compute, None)
+    call("RegisterKernelBuilder", name.encode(), kernel, status)
+    call("DeleteStatus", status)
+    tf.no_gradient(name)
