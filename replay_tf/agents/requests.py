@@ -29,7 +29,7 @@ OnEmpty = Callable[[NotEnoughDataError], Exception]
 class _WithIds(View):
     """Steps or windows, and each step's position in its stream, which is TF-Agents' id for it."""
 
-    view: Step | Window
+    view: View
 
     def __repr__(self) -> str:
         return repr(self.view)

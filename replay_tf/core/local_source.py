@@ -68,7 +68,7 @@ class LocalSource(BatchSource):
         self._slabs = RecurringSlabs()
         self._state_gates = [buffer.gate for buffer in self.buffers]
         # Every source takes these in the same order, so that none waits for another in a circle.
-        other_gates = sorted({*self._state_gates} - {self.gate}, key=id)
+        other_gates = sorted({gate for gate in self._state_gates if gate is not self.gate}, key=id)
         self._take_other_gates = [gate.exclusively for gate in other_gates]
         self.gates = [self.gate, *other_gates]
         self._schedules: dict[int, samplers.Prioritized] = {}

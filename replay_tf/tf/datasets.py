@@ -42,7 +42,7 @@ def local_dataset(
     wanted: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list,
 ) -> tf.data.Dataset:
     """Returns what the sampling op gives, again and again. `wanted` chooses among its outputs."""
-    timeout = core.patience(batches.count)
+    timeout = core.patience(batches.size)
     if timeout is None:
 
         def element(owner: LocalSource, _: tf.Tensor) -> Any:
@@ -109,10 +109,11 @@ def mapped(
 
 
 def with_our_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Returns the dataset with the two options that it needs. They hold for a whole pipeline."""
+    """Returns the dataset with the options that it needs. They hold for a whole pipeline."""
     options = tf.data.Options()
     # Unasked, tf.data would draw a batch early: with old priorities, or before any data.
     options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
     # The buffer has a checkpoint of its own, so an iterator's need not hold it.
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     return dataset.with_options(options)

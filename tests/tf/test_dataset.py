@@ -107,26 +107,38 @@ def test_batches_that_are_kept_stay_as_they_were(seaquest, calls):
         )
 
 
-def test_tensorflow_adopts_the_frames_without_a_copy(monkeypatch):
-    buffer, slabs = filled(ReplayBuffer(STACK, 9), [sliding(0)]), []
-    allocate = replay_tf.core.support.memory.huge_paged
-    monkeypatch.setattr(
-        "replay_tf.core.support.memory.huge_paged",
-        lambda size: slabs.append(allocate(size)) or slabs[-1],
-    )
-    batch, _ = next(iter(buffer.as_dataset(2)))
-    slabs[0][:] = 7
-    assert (batch.numpy() == 7).all()
-
-
-def test_the_autotuner_is_off_and_autotune_is_still_accepted():
+def test_autotune_is_accepted():
     buffer, auto = filled(ReplayBuffer(INT, 9), [3]), tf.data.AUTOTUNE
     batches = buffer.as_dataset(2, num_parallel_calls=auto).map(lambda x, _: x, auto).prefetch(auto)
-    assert batches.options().autotune.enabled is False
     assert next(iter(batches)).numpy().tolist() == [3, 3]
-    tuned = tf.data.Options()
-    tuned.autotune.enabled = True
-    assert batches.with_options(tuned).options().autotune.enabled is True
+
+
+@pytest.mark.parametrize("limiter", [None, RateLimiter()])
+def test_a_batch_is_drawn_only_when_it_is_asked_for_even_after_a_map(limiter):
+    buffer = filled(ReplayBuffer(INT, 9, rate_limiter=limiter), [3])
+    iterator = iter(buffer.as_dataset(2).map(lambda items, _: items + 1))
+    next(iterator)
+    time.sleep(0.1)
+    assert buffer.stats().steps_sampled == 2
+
+
+@pytest.mark.parametrize("limiter", [None, RateLimiter()])
+@pytest.mark.parametrize("calls", [None, 2])
+def test_a_restored_iterator_draws_from_the_buffer_of_its_own_dataset(tmp_path, limiter, calls):
+    def iterator_of(value):
+        buffer = filled(ReplayBuffer(INT, 9, rate_limiter=limiter), [value])
+        return iter(buffer.as_dataset(1, num_parallel_calls=calls).map(lambda x, _: x).take(9))
+
+    saved, restored = iterator_of(3), iterator_of(5)
+    next(saved)
+    path = tf.train.Checkpoint(iterator=saved).write(str(tmp_path / "ckpt"))
+    del saved
+    gc.collect()
+    tf.train.Checkpoint(iterator=restored).read(path).assert_consumed()
+    values = [int(batch[0]) for batch in restored]
+    read_ahead = values.count(3)  # The checkpoint holds those.
+    assert read_ahead <= (calls or 0)
+    assert values[read_ahead:] == [5] * (8 - read_ahead)
 
 
 def test_a_dataset_made_before_any_data_recovers_once_there_is_some():
@@ -232,22 +244,18 @@ def test_batches_are_the_same_where_tensorflow_lacks_the_private_names(view, mon
     assert_same(list(dataset), list(quick))
 
 
-def test_our_options_spread_to_a_pipeline_and_can_be_undone():
+def test_a_pipeline_that_the_dataset_joins_keeps_its_autotuner():
     ours = filled(ReplayBuffer(INT, 9), [3]).as_dataset(2)
     pipeline = tf.data.Dataset.zip((tf.data.Dataset.range(9), ours))
-    options = tf.data.Options()
-    options.autotune.enabled = options.experimental_optimization.inject_prefetch = True
-    for dataset, expected in ((pipeline, False), (pipeline.with_options(options), True)):
-        found = dataset.options()
-        assert found.autotune.enabled is found.experimental_optimization.inject_prefetch is expected
-        assert len(list(dataset)) == 9
+    assert pipeline.options().autotune.enabled is None
+    assert len(list(pipeline)) == 9
 
 
 def test_a_compiled_step_can_be_fed_but_cannot_hold_our_ops():
     buffer = filled(ReplayBuffer(INT, 9), [3])
     step = tf.function(lambda items: tf.reduce_sum(items), jit_compile=True)
     assert int(tf.function(lambda it: step(next(it)[0]))(iter(buffer.as_dataset(2)))) == 6
-    with pytest.raises(tf.errors.InvalidArgumentError, match="PyFunc"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="ReplaySample"):
         tf.function(lambda: buffer.sample(2), jit_compile=True)()
 
 

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import time
+import zlib
 
 import pytest
 import tensorflow as tf
@@ -66,15 +67,22 @@ def test_ctrl_c_ends_a_wait_for_a_batch():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"sampler": Prioritized()}, {"rate_limiter": RateLimiter(min_size=1)}]
+    ("options", "calls_back"),
+    [
+        ({}, False),
+        ({"sampler": Prioritized()}, False),
+        ({"rate_limiter": RateLimiter(min_size=1)}, False),
+        ({"sampler": Prioritized(beta=lambda: 0.5)}, True),
+        ({"codec": zlib, "rate_limiter": RateLimiter(min_size=1)}, True),
+    ],
 )
-def test_ctrl_c_arrives_as_itself_wherever_in_a_batch_it_lands(options):
+def test_ctrl_c_arrives_as_itself_wherever_in_a_batch_it_lands(options, calls_back):
     buffer = ReplayBuffer(STACK, 9, **options)
     buffer.add_batch(sliding(0))
     iterator = iter(buffer.as_dataset(2))
     next(iterator)
     outcomes = list(signalled_everywhere(iterator.__next__))
-    assert "callback" in dict(outcomes)
+    assert ("answer" in dict(outcomes)) == calls_back
     assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (next(iterator)[0].numpy() == sliding(0)).all()
@@ -96,14 +104,14 @@ def test_a_handler_s_exit_status_is_kept_wherever_in_a_batch_it_lands(status):
     def handler(*_):
         sys.exit(status)
 
-    iterator = batches()
+    iterator = batches(beta=lambda: 0.5)
     next(iterator)
     usual = signal.signal(signal.SIGINT, handler)
     try:
         outcomes = list(signalled_everywhere(iterator.__next__))
     finally:
         assert signal.signal(signal.SIGINT, usual) is handler
-    assert "callback" in dict(outcomes)
+    assert "answer" in dict(outcomes)
     assert {repr(raised) for _, raised in outcomes} == {f"SystemExit({status!r})"}
 
 

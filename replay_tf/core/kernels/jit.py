@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 import xxhash
+from numba.core.dispatcher import Dispatcher
 from numba.extending import register_jitable
 
 from replay_tf.core.kernels.cache import KernelCache
@@ -58,6 +59,11 @@ def nogil_kernel(function: Kernel) -> Kernel:
 def address_kernel(function: Kernel, is_for_c: bool = False) -> Kernel:
     """For code that is called only by its address: by other kernels, or else by a C library."""
     return _compile(function, no_cpython_wrapper=True, no_cfunc_wrapper=not is_for_c)
+
+
+def compile_now(compiled: Dispatcher, signature: str) -> None:
+    """Compiles or loads a kernel before its first call, which may come at a bad time for that."""
+    compiled.compile(signature)
 
 
 def subroutine(function: Kernel) -> Kernel:

@@ -64,7 +64,7 @@ class Struct(Generic[_Fields]):
 
 def address_of_array(array: np.ndarray) -> int:
     """Returns where any array starts, with nothing to compile."""
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 def memory_at(address: int, size: int) -> np.ndarray:

@@ -35,7 +35,8 @@ class Tables(NamedTuple):
     readers: int  # The address of a COUNTER of the ops that are decoding its frames.
 
 
-_INDEX_DTYPES = IDENTITY, PLACE, np.int32, np.int32, TOTALS, CODEC, PAGE
+_IDS = np.dtype(np.int32)
+_INDEX_DTYPES = IDENTITY, PLACE, _IDS, _IDS, TOTALS, CODEC, PAGE
 _NO_FRAMES = Index._make([*(np.zeros(0, dtype) for dtype in _INDEX_DTYPES), 0])
 _NO_LISTS = np.zeros(0, LISTED_TABLE), np.zeros(0, np.int64)
 TABLES = Struct(Tables(NO_ROWS, _NO_FRAMES, *_NO_LISTS, 0, Random(0, 0), False, 0))

@@ -250,9 +250,10 @@ class Distribution:
         uses = self._listed["last_use"]
         for place in sorted(np.flatnonzero(uses), key=uses.__getitem__):
             self._used.add(key := self._listed_keys[place])
-            tables: dict = self._caches if isinstance(key, CacheKey) else self._trees
-            if key in tables:
-                tables[key] = tables.pop(key)
+            if isinstance(key, CacheKey) and key in self._caches:
+                self._caches[key] = self._caches.pop(key)
+            elif isinstance(key, StartRule) and key in self._trees:
+                self._trees[key] = self._trees.pop(key)
         uses.fill(0)
 
     def _use(self, tables: dict, key: Any) -> Any:

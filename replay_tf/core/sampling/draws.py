@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_tf.core.kernels import pace as pacing
 from replay_tf.core.kernels.gates import gate_at
-from replay_tf.core.kernels.gathering import GATHERERS, place_of, reading_at
+from replay_tf.core.kernels.gathering import GATHERERS, Reading, place_of, reading_at
 from replay_tf.core.kernels.generators import Random, uniform
 from replay_tf.core.kernels.jit import Record, also_in_kernels, kernel, subroutine
 from replay_tf.core.kernels.keys import key_of
@@ -44,7 +44,7 @@ def items_up_to(share: float, count: int, batch_number: int) -> int:
 
 
 @subroutine
-def _obstacle(member: Record, table_id: int) -> int:
+def _obstacle(member: Record, reading: Reading) -> int:
     """Returns why the buffer cannot give its part now, or else DRAWN. Counts its starts."""
     gate = gate_at(member.gate)
     if gate.is_ended:
@@ -58,8 +58,10 @@ def _obstacle(member: Record, table_id: int) -> int:
             return HELD_BACK
         if not pacing.has_earned(pace, member.count):
             return HELD_BACK
-    place = find_listed(tables.listed, table_id)
+    place = find_listed(tables.listed, reading.table_id)
     if place < 0 or not tables.listed[place].follow:
+        return NEEDS_TABLES
+    if reading.look_up and find_listed(tables.listed, reading.cache_id) < 0:
         return NEEDS_TABLES
     listed = tables.listed[place]
     listed.last_use = counters_at(tables.counters).batches_drawn + 1
@@ -135,7 +137,7 @@ def draw(
         if member.has_share:
             member.count = items_up_to(member.share_end, count, batch.batches_drawn + 1) - given
             given += member.count
-            obstacle = _obstacle(member, reading.table_id)
+            obstacle = _obstacle(member, reading)
             if obstacle != DRAWN:
                 batch.blocked = number
                 return obstacle

@@ -2,18 +2,23 @@
 
 import os
 
+from replay_tf.core.kernels.jit import compile_now
 from replay_tf.core.kernels.output_blocks import POOL, RETURNERS, free_blocks, return_block
+
+_is_in_use = False
 
 
 def deallocator() -> int:
     """Returns the address of the C function that takes a block back, and puts the pool to use."""
-    free_blocks.compile(())  # Here, so that no finalizer has to compile it.
+    global _is_in_use
+    compile_now(free_blocks, "()")  # Finalizers call it.
+    _is_in_use = True
     return RETURNERS.address_of(return_block)
 
 
 def release() -> None:
     """Gives the memory back to the system. Ops that go on will take new memory."""
-    if free_blocks.overloads:
+    if _is_in_use:
         free_blocks()
 
 

@@ -8,12 +8,17 @@ import loky
 
 from replay_tf.core.kernels import system
 from replay_tf.core.kernels.helpers import MAILBOXES, MOST_HELPERS, serve
+from replay_tf.core.kernels.jit import compile_now
 
 MOST_CORES = MOST_HELPERS + 1
 
 
 class _Helpers:
     """For the whole process. They are started as they are needed, and again after a fork."""
+
+    most: int
+    _started: int
+    _unstarted: dict[int, bool]
 
     def __init__(self) -> None:
         self._reset()
@@ -24,7 +29,7 @@ class _Helpers:
         """Starts up to so many, unless they are running. Returns how many a job may ask for."""
         count = min(wanted, self.most)
         for number in range(self._started, count):
-            serve.compile("(int64, int64)")  # Here, where an error has somewhere to go.
+            compile_now(serve, "(int64, int64)")  # Here, where an error has somewhere to go.
             if self._unstarted.pop(number, False):
                 # `Thread.start` takes locks in Python code, where a Ctrl-C can leave one held.
                 with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.

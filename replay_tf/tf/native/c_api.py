@@ -22,7 +22,7 @@ _LIBRARIES = (
 )
 _POINTER = c_void_p
 # Each function's result, and then its arguments.
-_SIGNATURES: dict[str, tuple[type | None, ...]] = {
+_SIGNATURES: dict[str, tuple] = {
     "NewStatus": (_POINTER,),
     "DeleteStatus": (None, _POINTER),
     "SetStatus": (None, _POINTER, c_int, c_char_p),
@@ -57,7 +57,7 @@ def _functions() -> dict[str, Kernel]:
     """Finds as many of the functions as there are, and tells the kernels' linker of them."""
     paths = (Path(tf.sysconfig.get_lib(), name) for name in _LIBRARIES)
     libraries = [ctypes.PyDLL(str(path)) for path in paths if path.exists()]
-    found = {}
+    found: dict[str, Kernel] = {}
     for name, (result, *arguments) in _SIGNATURES.items():
         if library := next((one for one in libraries if hasattr(one, f"TF_{name}")), None):
             found[name] = function = library[f"TF_{name}"]
@@ -78,7 +78,7 @@ def call(name: str, *arguments: int | bytes | None) -> int:
 
 def for_kernels(name: str) -> Kernel:
     """Returns the function TF_`name` for kernels to call, with addresses as int64."""
-    kinds = {None: types.void, c_int: types.intc}
+    kinds: dict[type | None, types.Type] = {None: types.void, c_int: types.intc}
     result, *arguments = (kinds.get(kind, types.int64) for kind in _SIGNATURES[name])
     return types.ExternalFunction(f"replay_tf_TF_{name}", result(*arguments))
 

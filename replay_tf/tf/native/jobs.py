@@ -62,8 +62,8 @@ def native_op(
     ops.adopt(source)
     with _lock:
         if source not in _ids_of:
-            _ids_of[source] = ids = {}
-            weakref.finalize(source, _end_jobs, ids).atexit = False
+            _ids_of[source] = {}
+            weakref.finalize(source, _end_jobs, _ids_of[source]).atexit = False
         if key not in (ids := _ids_of[source]):
             ids[key] = _start_job(source, new_job())
     dtypes = [tf.as_dtype(dtype) for _, dtype in outputs]

@@ -27,7 +27,6 @@ from replay_tf.tf.native.dispatch import (
 from replay_tf.tf.native.jobs import Job, can_run_natively, native_op
 
 
-
 class _Updating(NamedTuple):
     """The addresses of `priorities.update`, and of the buffers' `Members`."""
 
@@ -90,7 +89,7 @@ class _PriorityJob(Job):
         source.update_priorities(_copy_of(keys, np.int64), _copy_of(values, np.float64))
 
 
-def _copy_of(tensor: int, dtype: type) -> np.ndarray:
+def _copy_of(tensor: int, dtype: type[np.number]) -> np.ndarray:
     shape = [c_api.call("Dim", tensor, axis) for axis in range(c_api.call("NumDims", tensor))]
     data = memory_at(c_api.call("TensorData", tensor), math.prod(shape) * np.dtype(dtype).itemsize)
     return data.view(dtype).reshape(shape).copy()

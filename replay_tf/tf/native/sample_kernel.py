@@ -54,7 +54,7 @@ class Sampling(NamedTuple):
     building: int
     reader: int
     return_block: int
-    count: int  # Of the samples in a batch.
+    batch_size: int  # A number of samples.
     helpers: int  # How many may join in.
     outputs: np.ndarray  # OUTPUT [output]
     has_flag: bool  # A last output says whether there is a batch.
@@ -82,7 +82,9 @@ def _draw_without_python(job: Sampling, samples: int, leases: np.ndarray) -> boo
     for member in members.buffers:
         is_drawn &= tables_at(gate_at(member.gate).tables).is_compiled
     if is_drawn:
-        is_drawn = _draw(job.draw, (job.members, job.reading, samples, job.count, False)) == DRAWN
+        is_drawn = (
+            _draw(job.draw, (job.members, job.reading, samples, job.batch_size, False)) == DRAWN
+        )
     for number in range(len(leases) if is_drawn else 0):
         leases[number] = tables_at(gate_at(members.buffers[number].gate).tables).readers
         atomic_add(counter_at(leases[number]), "value", 1)
@@ -122,7 +124,7 @@ def _copy_strings(sources: np.ndarray, output: Record, address: int) -> None:
 def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None:
     """Builds the outputs from the call's samples, or else leaves an error in its status."""
     call = call_at(call_address)
-    sources = samples_at(call.samples, job.count, building_at(job.building).layout).sources
+    sources = samples_at(call.samples, job.batch_size, building_at(job.building).layout).sources
     for index, output in enumerate(job.outputs):
         address = _new_output(job, call, index)
         if get_code(call.status):
@@ -132,7 +134,7 @@ def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None
         if output.slots:
             _copy_strings(sources, output, address)
     call.outputs = address_of(addresses)
-    arguments = job.building, call.samples, job.count, call.outputs, job.reader, job.helpers
+    arguments = job.building, call.samples, job.batch_size, call.outputs, job.reader, job.helpers
     if not _build(job.build, arguments):
         fail(call, NO_MEMORY)
     elif job.completes_in_python:
@@ -152,7 +154,9 @@ def run(arguments: int, call_address: int) -> bool:
     """Gives one batch, or leaves an error in the call's status."""
     job, call = _sampling_at(arguments), call_at(call_address)
     buffers, outputs = len(members_at(job.members).buffers), len(job.outputs)
-    memory = malloc(8 * (buffers + outputs) + job.count * building_at(job.building).layout.size)
+    memory = malloc(
+        8 * (buffers + outputs) + job.batch_size * building_at(job.building).layout.size
+    )
     if not memory:
         fail(call, NO_MEMORY)
         return True

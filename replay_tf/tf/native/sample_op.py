@@ -34,8 +34,8 @@ class Batches(NamedTuple):
     """What a sampling op gives."""
 
     plan: BatchPlan
-    count: int
-    has_batch_axis: bool = True  # Without it, `count` is 1.
+    size: int
+    has_batch_axis: bool = True  # Without it, `size` is 1.
     # If given, the op waits for a rate limiter only briefly, so that its iterator can be deleted,
     # and a last output says whether there is a batch. Its calls give up after this many seconds.
     timeout: float | None = None
@@ -43,7 +43,7 @@ class Batches(NamedTuple):
 
     def outputs(self) -> ops.Outputs:
         """Returns the shape and dtype of each of the batch's arrays."""
-        outer = (self.count,) * self.has_batch_axis
+        outer = (self.size,) * self.has_batch_axis
         return [((*outer, *spec.shape), spec.dtype) for spec in self.plan.specs]
 
 
@@ -91,7 +91,7 @@ class _PythonSampler:
         batches = self._batches
         try:
             if batches.timeout is None:
-                return source.draw(batches.plan, batches.count)
+                return source.draw(batches.plan, batches.size)
             return self._draw_within_a_slice(source, batches.timeout)
         except NotEnoughDataError as error:
             if batches.on_empty is None:
@@ -106,7 +106,7 @@ class _PythonSampler:
             wait = _Wait(0.0, started, delivered, interrupts.Lookout())
         left = timeout - wait.seconds
         try:
-            return source.draw(self._batches.plan, self._batches.count, min(left, _SLICE_SECONDS))
+            return source.draw(self._batches.plan, self._batches.size, min(left, _SLICE_SECONDS))
         except ReplayTimeoutError:
             if left <= _SLICE_SECONDS:
                 raise
@@ -124,7 +124,7 @@ class _SampleJob(Job):
     run = sample_kernel.run
 
     def __init__(self, source: LocalSource, batches: Batches) -> None:
-        plan, count = batches.plan, batches.count
+        plan, count = batches.plan, batches.size
         self._plan, self._sizes = plan, plan.sizes(count)
         self._sampler = _PythonSampler(batches)
         shapes = [np.array(shape, np.int64) for shape, _ in batches.outputs()]
@@ -136,7 +136,7 @@ class _SampleJob(Job):
             building=self._sizes.building.address,
             reader=source.read_ahead_address(),
             return_block=output_pool.deallocator(),
-            count=count,
+            batch_size=count,
             helpers=start_helpers(self._sizes.stack_bytes, count),
             outputs=self._described_outputs(shapes),
             has_flag=batches.timeout is not None,

@@ -2,9 +2,9 @@
 
 import copy
 import errno
+import functools
 import gc
 import itertools
-import mmap
 import os
 import pickle
 import resource
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from replay_tf import (
     ArraySpec,
@@ -143,25 +144,29 @@ def test_pages_are_mapped_read_only_and_hold_no_descriptors(tmp_path):
 
 @linux
 @pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("is_traced", [False, True])
 def test_a_batch_is_asked_for_only_once_its_pages_have_left_the_cache(
-    tmp_path, monkeypatch, is_mixed
+    tmp_path, is_mixed, is_traced
 ):
-    buffer, requests, request = grown(new_buffer(tmp_path, 400), 400), [], mapping._request_all
-    monkeypatch.setattr(mapping, "_request_all", lambda *given: requests.append(given))
+    buffer = grown(new_buffer(tmp_path, 400), 400)
     source = Mixture([grown(new_buffer()), buffer], [0.1, 0.9]) if is_mixed else buffer
+    sample = functools.partial(source.sample, 50, Window(2))
+    sample = tf.function(sample) if is_traced else sample
+    state = buffer._core.read_ahead.state
     checkpoint_of(buffer)
-    source.sample(50, Window(2))
-    assert not requests
-    cold._drop_from_cache(buffer)
-    last = buffer._core.select(buffer._core.plan(None), [0]).frames.sources.reshape(-1)
-    if not mapping._finds_a_miss(last, 0, mmap.PAGESIZE, np.zeros(1, np.uint8)):
-        pytest.skip("this file system is in memory")
-    source.sample(50, Window(2))
-    assert [len(sources) for sources, _ in requests] == [100]
+    sample()
+    assert (state.batches, state.cold_until) == (1, 0)
+
+    frames = buffer._core.select(buffer._core.plan(Window(2)), range(0, 300, 6)).frames
     cold._drop_from_cache(buffer)
     blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-    request(*requests[0])
+    (alone := mapping.ReadAhead())(frames.sources)
+    if not alone.state.cold_until:
+        pytest.skip("this file system is in memory")
     assert resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks > 50 * 4096 / 512
+    cold._drop_from_cache(buffer)
+    sample()
+    assert state.cold_until > state.batches == 2
 
 
 def test_a_batch_and_a_save_outlive_the_files_that_they_read(tmp_path):

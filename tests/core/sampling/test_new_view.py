@@ -22,6 +22,11 @@ from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
 from tests.helpers import STACK, assert_same, check, episode, filled, sliding, trajectory_spec
 
 
+def write_landed(samples, setting, out):
+    for sample, header in enumerate(samples.headers):
+        out[sample, 0] = header.length == 2
+
+
 @dataclasses.dataclass(frozen=True)
 class Leap(View):
     """From every `n`-th position: its observation, and the one `n` steps on in its episode."""
@@ -33,7 +38,7 @@ class Leap(View):
 
     def outputs(self, layout):
         [seen] = layout.under("observation")
-        landed = Output((), bool, compute=lambda found: found.lengths == 2)
+        landed = Output((), bool, compute=write_landed)
         return {"before": at_time(seen, 0), "after": at_time(seen, 1), "landed": landed}
 
     @staticmethod

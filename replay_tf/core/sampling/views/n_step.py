@@ -129,7 +129,7 @@ def _folded(terms: Terms, gamma: float, fold: Kernel) -> Output:
 @per_row
 def _rounded(fold: _Fold, value: float) -> float:
     """Rounds as TF-Agents' arithmetic does, which is in float32 unless the output is float64."""
-    return value if fold.size == 8 else np.float64(np.float32(value))
+    return value if fold.size == 8 else np.float64(np.float32(value))  # type: ignore[return-value]
 
 
 def _sum_rewards(samples: Samples, setting: int, out: np.ndarray) -> None:
