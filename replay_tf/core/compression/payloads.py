@@ -31,7 +31,7 @@ class Payloads(NamedTuple):
     @property
     def needs_python(self) -> bool:
         """Whether one of the codecs has no compiled decoder."""
-        return any(codec.decode is None and codec is not UNCOMPRESSED for codec in self.codecs)
+        return None in [codec.decode for codec in self.codecs if codec is not UNCOMPRESSED]
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":
