@@ -1,13 +1,46 @@
 """Lets Ctrl-C reach a main thread that is inside TensorFlow, getting a batch."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
-import sys
 import threading
+import time
+from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ANSWER_SECONDS = 0.09  # Just under the time from one poll to the next.
+
+
+class _Probe:
+    """Finds out whether the main thread can run a signal's handler, by sending it SIGURG.
+
+    The signal interrupts a sleep or a wait of Python's, which goes on once the handler has run.
+    In C code such as a TensorFlow op, the handler has to wait. By default SIGURG is ignored.
+    """
+
+    def __init__(self) -> None:
+        self.answered_at = -math.inf
+
+    def install(self) -> None:
+        """Does nothing on Windows, or if the program has its own use for the signal."""
+        if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+            signal.signal(signal.SIGURG, self._answer)
+
+    def send(self) -> float | None:
+        """Returns the time of sending, or None if the handler is not installed."""
+        if not hasattr(signal, "SIGURG") or signal.getsignal(signal.SIGURG) != self._answer:
+            return None
+        sent_at = time.monotonic()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        return sent_at
+
+    def _answer(self, number: int, frame: FrameType | None) -> None:
+        self.answered_at = time.monotonic()
+
+
+_probe = _Probe()
 
 
 class _Watch:
@@ -34,6 +67,7 @@ class _Watch:
             end.setblocking(False)
         signal.set_wakeup_fd(sockets[1].fileno(), warn_on_full_buffer=False)
         self._sockets = sockets
+        _probe.install()
 
     def count(self) -> int:
         """A Ctrl-C that will raise `KeyboardInterrupt` counts twice."""
@@ -82,18 +116,17 @@ class Lookout:
 
     def forget_signals(self) -> None:
         self._seen = _watch.count()
-        self._main_position: tuple[int, int] | None = None
+        self._probed_at: float | None = None
 
     def is_signal_held_up(self) -> bool:
-        """Whether the main thread has stood still in TensorFlow since a signal. Poll it."""
-        before, self._main_position = self._main_position, None
+        """Whether the main thread has been unable to run a handler since a signal. Poll it."""
+        probed_at = self._probed_at
+        if probed_at is not None and _probe.answered_at < probed_at:
+            if time.monotonic() - probed_at < _ANSWER_SECONDS:
+                return False
+            self.forget_signals()
+            return True
         if (count := _watch.count()) - self._seen >= self._needed:
             self._seen = count
-        elif before is None:
-            return False
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if frame is None or not frame.f_globals.get("__name__", "").startswith("tensorflow."):
-            return False
-        if before is None:
-            self._main_position = (id(frame), frame.f_lasti)
-        return before == (id(frame), frame.f_lasti)
+            self._probed_at = _probe.send()
+        return False

@@ -150,6 +150,59 @@ def test_a_schedule_that_runs_out_does_not_end_the_dataset_in_silence():
         next(batches(iter(()).__next__))
 
 
+def test_only_a_main_thread_that_cannot_run_handlers_holds_a_signal_up():
+    code = """
+        import ctypes, signal, threading, time
+        from replay_tf.tf.interrupts import Lookout
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        lookout = Lookout()
+
+        def is_held_up_in(wait):
+            polls, done = [], threading.Event()
+
+            def poll():
+                time.sleep(0.1)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+                for _ in range(3):
+                    time.sleep(0.1)
+                    # Two iterators of a dataset may poll its lookout at the same moment.
+                    polls.extend([lookout.is_signal_held_up(), lookout.is_signal_held_up()])
+                libc.pthread_mutex_unlock(mutex)
+                done.set()
+
+            threading.Thread(target=poll).start()
+            wait(done)
+            done.wait()
+            return any(polls)
+
+        def sleep(done):
+            time.sleep(0.6)
+
+        def wait_in_c(done):
+            libc.pthread_mutex_lock(mutex)
+
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+        for wait in (sleep, threading.Event.wait, wait_in_c):
+            libc.pthread_mutex_init(mutex, None)
+            libc.pthread_mutex_lock(mutex)
+            print(is_held_up_in(wait))
+    """
+    assert run_python(code).split() == ["False", "False", "True"]
+
+
+def test_a_program_keeps_its_own_handler_for_the_probe_s_signal_and_is_not_sent_it():
+    received = []
+    usual = signal.signal(signal.SIGURG, lambda number, _: received.append(number))
+    try:
+        probe = interrupts._Probe()
+        probe.install()
+        assert probe.send() is None and not received
+        signal.raise_signal(signal.SIGURG)
+        assert received == [signal.SIGURG]
+    finally:
+        signal.signal(signal.SIGURG, usual)
+
+
 def test_a_signal_to_a_forked_child_does_not_end_the_parent_s_wait():
     code = """
         import os, signal, threading, time, replay_tf
