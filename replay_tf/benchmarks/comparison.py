@@ -21,13 +21,13 @@ from replay_tf.benchmarks.trials import BATCHES, EAGER, MODES, TRACED, reading
 from replay_tf.benchmarks.workloads import CHANNEL_FIRST, NOISE, VECTORS
 
 BY_GAME = "Atari, by game"
+TRACED_TARGETS = {32: 2.0, 256: 2.2}  # Our speed over TFUniformReplayBuffer's, by batch size.
 _SUMMARY = "Atari, geometric mean over the games"
-_SPEED_STEPS, _SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 10_000, 30_000, 200_000, 50_000
+SPEED_STEPS, SHORT_STEPS, _LONG_STEPS, _SWITCH_STEPS = 10_000, 30_000, 200_000, 50_000
 _TABLE_STEPS = 100_000  # The capacity in TF-Agents' DQN example.
 _TIMED = ("add", *(reading(batch, mode) for mode in MODES for batch in BATCHES))
 _SPEED_TARGETS = [
-    (reading(32, TRACED), TF_UNIFORM, 1.2),
-    (reading(256, TRACED), TF_UNIFORM, 1.7),
+    *((reading(batch, TRACED), TF_UNIFORM, bound) for batch, bound in TRACED_TARGETS.items()),
     (reading(256, EAGER), TF_UNIFORM, 1.0),
     (reading(256, EAGER), REVERB, 12),
     (reading(256, EAGER), CPPRB, 12),
@@ -43,7 +43,7 @@ def atari(options: Options, report: Report) -> None:
     """Memory and speed on each game, beside every peer."""
     peers = available([OURS, TF_UNIFORM, PY_HASHED, REVERB, CPPRB], options, report)
     resident = {OURS: _memory_by_game(options, report)}
-    steps, speeds = options.scaled(_SPEED_STEPS), {}
+    steps, speeds = options.scaled(SPEED_STEPS), {}
     for game in options.games:
         saves, extras = game == options.main_game, not options.quick
         speeds[game] = side_by_side.speed(peers, game, options, steps, saves, extras)
@@ -75,7 +75,7 @@ def atari(options: Options, report: Report) -> None:
 
 def _memory_by_game(options: Options, report: Report) -> float:
     """Returns the mean resident bytes a step, at the most steps."""
-    bounds = {_SHORT_STEPS: 600} if options.quick else {_SHORT_STEPS: 600, _LONG_STEPS: 400}
+    bounds = {SHORT_STEPS: 600} if options.quick else {SHORT_STEPS: 600, _LONG_STEPS: 400}
     table, most = titles(BY_GAME)[0], options.scaled(max(bounds))
     for game in options.games:
         options.record(game, most)
@@ -86,7 +86,7 @@ def _memory_by_game(options: Options, report: Report) -> float:
         report.at_most(f"Atari: resident B/step at {steps:,} steps", mean, bound)
         for game, own in found.items():
             if count == max(bounds):
-                row = side_by_side.memory_row(own, game, options, options.scaled(_SPEED_STEPS))
+                row = side_by_side.memory_row(own, game, options, options.scaled(SPEED_STEPS))
                 report.row(table, game, {"steps": steps, **row})
             else:
                 report.row(table, game, {f"B/step at {steps:,}": own["resident"]})
@@ -104,7 +104,7 @@ def stand_in(options: Options, report: Report) -> None:
     for game in options.games if peers else ():
         options.record(game, steps)
         resident = {peer: memory(peer, [game], options, steps)["resident"] for peer in peers}
-        speed = side_by_side.speed(peers, game, options, options.scaled(_SPEED_STEPS))
+        speed = side_by_side.speed(peers, game, options, options.scaled(SPEED_STEPS))
         for peer in peers:
             times = {f"{what} µs": median(speed[peer][what]) for what in _TIMED}
             report.row(f"Through TF-Agents: {peer}", game, {RESIDENT: resident[peer], **times})
@@ -126,10 +126,10 @@ def workloads(options: Options, report: Report) -> None:
     eager = [reading(batch, EAGER) for batch in BATCHES]
     for name in (channel_first, NOISE, VECTORS):
         peers = available([OURS, TF_UNIFORM, *extra_peers.get(name, [])], options, report)
-        steps = options.scaled(_LONG_STEPS if name == VECTORS else _SHORT_STEPS)
+        steps = options.scaled(_LONG_STEPS if name == VECTORS else SHORT_STEPS)
         options.record(name, steps)
         found = memory(OURS, [name], options, steps)
-        speed = side_by_side.speed(peers, name, options, options.scaled(_SPEED_STEPS))
+        speed = side_by_side.speed(peers, name, options, options.scaled(SPEED_STEPS))
         figures = {RESIDENT: found["resident"], "frames/step": found["frames"]}
         report.row("Other workloads", name, figures | speed_row(speed))
         bounds: dict[str, float] = {}

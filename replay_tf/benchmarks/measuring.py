@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
@@ -60,6 +60,14 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
+@runtime_checkable
+class SelfTimed(Protocol):
+    """Work that keeps its own time."""
+
+    def turn(self, budget: float) -> float:
+        """Works for `budget` seconds or more, and returns the microseconds that a unit took."""
+
+
 class Traced:
     """A dataset that is read in a loop inside `tf.function`, as TF-Agents' `Learner` does."""
 
@@ -94,7 +102,7 @@ class Traced:
 def interleaved(
     sources: Mapping[Any, Any], repeats: int, budget: float = 0.1
 ) -> dict[Any, list[float]]:
-    """Microseconds for each call, or each element of a dataset or a `Traced`, in every repeat.
+    """Microseconds for each call, element of a dataset or unit of a `SelfTimed`, in every repeat.
 
     They take turns of `budget` seconds or more. A dataset gets a new iterator each turn: one that
     lived on would read ahead in the others' turns, slowing them, and then live off its queue.
@@ -103,16 +111,19 @@ def interleaved(
     for _ in range(repeats):
         for name, source in sources.items():
             freeze_heap()
-            if isinstance(source, Traced):
+            if isinstance(source, SelfTimed):
                 each = source.turn(budget)
             else:
-                each = _turn(source if callable(source) else iter(source).__next__, budget)
+                each = call_repeatedly(
+                    source if callable(source) else iter(source).__next__, budget
+                )
             times[name].append(each)
             _await_quiet()
     return times
 
 
-def _turn(call: Callable[[], Any], budget: float) -> float:
+def call_repeatedly(call: Callable[[], Any], budget: float) -> float:
+    """Microseconds a call, over `budget` seconds or more, after a few calls to warm up."""
     for _ in range(_WARM_CALLS):
         call()
     count, started = 0, time.perf_counter()

@@ -19,6 +19,7 @@ from replay_tf.benchmarks.roster import (
     PY_UNIFORM,
     REVERB,
     STAND_IN,
+    TF_HASHED,
     TF_UNIFORM,
 )
 from replay_tf.core.spec.trajectories import Trajectory
@@ -45,6 +46,10 @@ class Peer:
         """The ordinary ways to make a dataset, of which the benchmark takes the fastest."""
         raise NotImplementedError
 
+    def tutorial_dataset(self, batch: int) -> tf.data.Dataset:
+        """A dataset that is read ahead as in TF-Agents' tutorials."""
+        return self.buffer.as_dataset(batch, 2, num_parallel_calls=3).prefetch(3)
+
     def unpacked(self, element: Any) -> tuple[np.ndarray, np.ndarray]:
         """The first action of each window, and its two observations."""
         items = element if hasattr(element, "observation") else element[0]
@@ -63,6 +68,9 @@ class Ours(Peer):
 
     def datasets(self, batch: int) -> Datasets:
         return {"plain": lambda: self.buffer.as_dataset(batch, replay_tf.Window(2))}
+
+    def tutorial_dataset(self, batch: int) -> tf.data.Dataset:
+        return self.buffer.as_dataset(batch, replay_tf.Window(2), num_parallel_calls=3).prefetch(3)
 
 
 class _TfAgents(Peer):
@@ -95,6 +103,11 @@ class PyUniform(_TfAgents):
         self.buffer = PyUniformReplayBuffer(tf_agents_spec(example, as_arrays=True), capacity)
 
 
+class TfHashed(_TfAgents):
+    def __init__(self, example: Trajectory, capacity: int) -> None:
+        self.buffer = replay_tf.TFHashedReplayBuffer(tf_agents_spec(example), 1, capacity)
+
+
 class TfUniform(_TfAgents):
     def __init__(self, example: Trajectory, capacity: int) -> None:
         from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
@@ -106,8 +119,7 @@ class TfUniform(_TfAgents):
         self._add(prepared)
 
     def datasets(self, batch: int) -> Datasets:
-        parallel = {"parallel": lambda: self.buffer.as_dataset(batch, 2, 3).prefetch(3)}
-        return {**super().datasets(batch), **parallel}
+        return {**super().datasets(batch), "parallel": lambda: self.tutorial_dataset(batch)}
 
 
 class Reverb(Peer):
@@ -228,6 +240,7 @@ class Cpprb(Peer):
 
 PEERS: dict[str, Any] = {
     OURS: Ours,
+    TF_HASHED: TfHashed,
     TF_UNIFORM: TfUniform,
     PY_HASHED: PyHashed,
     PY_UNIFORM: PyUniform,

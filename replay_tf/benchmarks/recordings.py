@@ -10,7 +10,7 @@ import io
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import gymnasium
@@ -93,7 +93,7 @@ class Recording:
             with tempfile.TemporaryDirectory() as scratch:
                 isolated(_simulate, self.name, str(self.folder.absolute()), number, scratch)
         else:
-            episodes = map(_play_episode, itertools.repeat(Atari(self.name, seed=number, stack=1)))
+            episodes = map(play_episode, itertools.repeat(Atari(self.name, seed=number, stack=1)))
             self.write_part(number, episodes, _LARGEST_PART)
 
     def write_part(self, number: int, episodes: Iterator[Episode], largest: int) -> None:
@@ -140,11 +140,14 @@ def _simulate(name: str, folder: str, number: int, scratch: str) -> None:
         Recording(name, Path(folder)).write_part(number, episodes, _LARGEST_SIMULATED_PART)
 
 
-def _play_episode(environment: gymnasium.Env) -> Episode:
+def play_episode(
+    environment: gymnasium.Env, policy: Callable[[np.ndarray], int] | None = None
+) -> Episode:
+    """One episode, whose actions are random unless there is a policy."""
     frame, _ = environment.reset()
     step_type = FIRST
     while step_type != LAST:
-        action = environment.action_space.sample()
+        action = policy(frame) if policy else environment.action_space.sample()
         next_frame, reward, terminated, truncated, _ = environment.step(action)
         next_step_type = LAST if terminated or truncated else MID
         yield frame, (step_type, action, next_step_type, reward, float(not terminated))

@@ -6,6 +6,7 @@ from replay_tf.benchmarks.report import Options, Report
 OURS = "replay_tf"
 OURS_PREFETCHED = "replay_tf, prefetch(3)"
 OURS_16_STREAMS = "replay_tf, 16 streams"
+TF_HASHED = "TFHashedReplayBuffer"
 TF_UNIFORM = "TFUniformReplayBuffer"
 PY_HASHED = "PyHashedReplayBuffer"
 PY_UNIFORM = "PyUniformReplayBuffer"
@@ -20,7 +21,7 @@ def available(names: list[str], options: Options, report: Report) -> list[str]:
 
 
 def _can_run(name: str, options: Options, report: Report) -> bool:
-    if options.quick and name not in (OURS, TF_UNIFORM):
+    if options.quick and name not in (OURS, TF_HASHED, TF_UNIFORM):
         return False
     if name == REVERB:
         if not options.reverb or loopback_prefix() is None:

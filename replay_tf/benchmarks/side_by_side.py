@@ -28,6 +28,11 @@ def over_uniform(batch: int, mode: str) -> str:
     return f"{trials.reading(batch, mode)}: x TFUniform"
 
 
+def repeats(options: Options) -> int:
+    """How many turns each buffer takes."""
+    return min(options.scaled(10 * _REPEATS, 1), _QUICK_REPEATS if options.quick else _REPEATS)
+
+
 def memory(peer: str, names: list[str], options: Options, steps: int) -> dict[str, float]:
     arguments = (peer, names, options.folder, steps)
     figures = isolated(trials.memory, *arguments, loopback_only=peer == REVERB)
@@ -42,8 +47,7 @@ def speed(
     saves: bool = False,
     extras: bool = False,
 ) -> dict:
-    repeats = min(options.scaled(10 * _REPEATS, 1), _QUICK_REPEATS if options.quick else _REPEATS)
-    arguments = (peers, name, options.folder, steps, repeats, saves, extras)
+    arguments = (peers, name, options.folder, steps, repeats(options), saves, extras)
     results = isolated(trials.speed, *arguments, loopback_only=REVERB in peers)
     if not all(results[own]["exact"] for own in (OURS, STAND_IN) if own in peers):
         raise ReplayError(f"replay_tf sampled something that was not added, on {name}")

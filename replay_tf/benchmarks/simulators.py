@@ -3,6 +3,7 @@
 Run each in a process of its own: they load renderers, and ViZDoom writes to the working folder.
 """
 
+import functools
 import os
 from collections.abc import Callable, Generator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from PIL import Image
 Episodes = Generator[list[np.ndarray], None, None]
 
 WALKER = "walker_walk"
+PALETTED = "health_gathering_160x120"  # Not resized, so its frames keep their few colours.
 _ACTION_REPEAT, _FRAME_SKIP = 2, 4
 
 
@@ -58,7 +60,7 @@ def _crafter(seed: int) -> Episodes:
         yield frames
 
 
-def _health_gathering(seed: int) -> Episodes:
+def _health_gathering(width: int, height: int, seed: int) -> Episodes:
     import vizdoom
 
     random, game = np.random.default_rng(seed), vizdoom.DoomGame()
@@ -75,7 +77,7 @@ def _health_gathering(seed: int) -> Episodes:
             frames = []
             while not game.is_episode_finished():
                 screen = Image.fromarray(game.get_state().screen_buffer)
-                frames.append(np.asarray(screen.resize((96, 72), Image.Resampling.BOX)))
+                frames.append(np.asarray(screen.resize((width, height), Image.Resampling.BOX)))
                 game.make_action(buttons[random.integers(len(buttons))], _FRAME_SKIP)
             yield frames
     finally:
@@ -85,5 +87,6 @@ def _health_gathering(seed: int) -> Episodes:
 SIMULATORS = {
     WALKER: Simulator("dm_control", _walker_walk, stack=3),
     "crafter": Simulator("crafter", _crafter),
-    "health_gathering": Simulator("vizdoom", _health_gathering),
+    "health_gathering": Simulator("vizdoom", functools.partial(_health_gathering, 96, 72)),
+    PALETTED: Simulator("vizdoom", functools.partial(_health_gathering, 160, 120)),
 }

@@ -17,12 +17,16 @@ from replay_tf.benchmarks import (
     data,
     disk,
     distributed,
+    dqn,
     endurance,
+    few_values,
     fuzzing,
     layers,
     scale,
     stalls,
     stress,
+    traced,
+    write_back,
 )
 from replay_tf.benchmarks.report import Options, Report, machine
 
@@ -31,6 +35,10 @@ Suite = Callable[[Options, Report], None]
 USUAL: dict[str, Suite] = {
     "atari": comparison.atari,
     "colour": colour.colour,
+    "traced": traced.traced,
+    "few_values": few_values.few_values,
+    "write_back": write_back.write_back,
+    "dqn": dqn.dqn,
     "windows": scale.windows,
     "layers": layers.layers,
     "data": data.data,
@@ -54,7 +62,7 @@ ENDURANCE: dict[str, Suite] = {
 }
 SUITES = USUAL | ENDURANCE | {"stand_in": comparison.stand_in}
 QUICK = ("atari", "colour", "windows")
-WITH_CLIPS = ("colour", "data", "disk", "cold")
+WITH_CLIPS = ("colour", "traced", "few_values", "data", "disk", "cold")
 
 
 def run(

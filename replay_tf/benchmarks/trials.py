@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -26,6 +26,11 @@ from replay_tf.benchmarks.measuring import (
 from replay_tf.benchmarks.roster import MEMCPY, OURS, OURS_16_STREAMS, OURS_PREFETCHED
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.core.spec.trajectories import Trajectory
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from replay_tf.benchmarks.peers import Peer
 
 BATCHES = (32, 256)
 TRACED, EAGER = MODES = ("traced", "eager")
@@ -114,6 +119,27 @@ def speed(
     return results
 
 
+def filled(
+    peer_names: list[str], workload: Workload, steps: int
+) -> tuple[dict[str, "Peer"], list[int]]:
+    """Buffers that hold the workload's `numbered` steps, and each observation's hash."""
+    from replay_tf.benchmarks.peers import PEERS
+
+    peers = {peer: PEERS[peer](workload.example(), steps) for peer in peer_names}
+    return peers, _fill(peers, workload, steps, False, collections.defaultdict(dict))
+
+
+def is_exact(peer: "Peer", dataset: "tf.data.Dataset", mode: str, digests: list[int]) -> bool:
+    """Whether the observations of a batch have the hashes of those that were added."""
+    import tensorflow as tf
+
+    read = tf.function(lambda one: next(one), autograph=False) if mode == TRACED else next
+    return all(
+        [xxh3_64_intdigest(observation) for observation in pair] == digests[number : number + 2]
+        for number, pair in zip(*peer.unpacked(read(iter(dataset))))
+    )
+
+
 def _pairs(workloads: list[Workload], steps: int) -> Iterator[tuple[Any, Any]]:
     """Each step with the next, which for the last is None."""
     return itertools.pairwise(itertools.chain(numbered(workloads, steps), [None]))
@@ -156,8 +182,6 @@ def _time_batches(
     peers: dict[str, Any], batch: int, repeats: int, extras: bool, digests: list[int], results: dict
 ) -> None:
     """Every way of every buffer takes all the turns, and in each mode the fastest one counts."""
-    import tensorflow as tf
-
     ways = {
         name: {way: make() for way, make in peer.datasets(batch).items()}
         for name, peer in peers.items()
@@ -180,10 +204,6 @@ def _time_batches(
         if what not in found or statistics.median(own) < statistics.median(found[what]):
             found |= {what: own, f"way, {what}": way}
     for (name, peer), mode in itertools.product(peers.items(), MODES):
-        iterator = iter(ways[name][results[name][f"way, {reading(batch, mode)}"]])
-        read = tf.function(lambda one: next(one), autograph=False) if mode == TRACED else next
-        is_exact = all(
-            [xxh3_64_intdigest(observation) for observation in pair] == digests[number : number + 2]
-            for number, pair in zip(*peer.unpacked(read(iterator)))
-        )
-        results[name]["exact"] = results[name].get("exact", True) and is_exact
+        found = results[name]
+        dataset = ways[name][found[f"way, {reading(batch, mode)}"]]
+        found["exact"] = found.get("exact", True) and is_exact(peer, dataset, mode, digests)

@@ -28,6 +28,8 @@ GAMES = (
 QUICK_GAMES = ("pong", "seaquest", "enduro")  # From the easiest to compress to the hardest.
 NOISE, VECTORS = "noise", "vectors"
 CHANNEL_FIRST = ", channel-first"
+# The usual ways to give a network bytes as float32: what they are divided by, and then lowered by.
+SCALINGS = {", x / 255": (255.0, 0.0), ", x / 127.5 - 1": (127.5, 1.0)}
 _SYNTHETIC_EPISODE_STEPS = 1_000
 _VECTOR_SIZE = 17  # As in HalfCheetah.
 
@@ -39,11 +41,15 @@ class Workload:
     name: str
     folder: Path = dataclasses.field(default_factory=default_folder)
     channel_first: bool = False
+    scaling: str = ""  # One of SCALINGS, or none.
 
     @classmethod
     def in_folder(cls, name: str, folder: str) -> "Workload":
-        """A name may end in CHANNEL_FIRST."""
-        return cls(name.removesuffix(CHANNEL_FIRST), Path(folder), name.endswith(CHANNEL_FIRST))
+        """A name may end in CHANNEL_FIRST, and then in one of SCALINGS."""
+        scaling = next(filter(name.endswith, SCALINGS), "")
+        name = name.removesuffix(scaling)
+        channel_first = name.endswith(CHANNEL_FIRST)
+        return cls(name.removesuffix(CHANNEL_FIRST), Path(folder), channel_first, scaling)
 
     @property
     def recording(self) -> Recording | None:
@@ -57,12 +63,12 @@ class Workload:
         depth = self._depth
         stack: collections.deque = collections.deque(maxlen=depth)
         for frame, columns in itertools.islice(self._rows(), count):
-            stack.extend([frame] * (depth if columns["step_type"] == FIRST else 1))
+            stack.extend([self._scaled(frame)] * (depth if columns["step_type"] == FIRST else 1))
             yield Trajectory(observation=self._observation(stack), policy_info=(), **columns)
 
     def frames(self, count: int) -> Iterator[np.ndarray]:
         """The newest image of each of those steps."""
-        return (frame for frame, _ in itertools.islice(self._rows(), count))
+        return (self._scaled(frame) for frame, _ in itertools.islice(self._rows(), count))
 
     def example(self) -> Trajectory:
         """One step, to take shapes and dtypes from."""
@@ -77,6 +83,12 @@ class Workload:
         if self.name in SIMULATORS:
             return SIMULATORS[self.name].stack
         return 1 if self.name == VECTORS or self._is_clip else 4
+
+    def _scaled(self, frame: np.ndarray) -> np.ndarray:
+        if not self.scaling:
+            return frame
+        divisor, offset = SCALINGS[self.scaling]
+        return frame.astype(np.float32) / divisor - offset
 
     def _observation(self, stack: collections.deque) -> np.ndarray:
         if len(stack) == 1:

@@ -1,7 +1,7 @@
 """usage: replay-tf bench [--quick] [--clip=FILE ...] [--suites=...] [--games=...] [--reverb]
 
 Measures memory and speed beside other replay buffers, on Atari and colour frames that it records
-once. A full run takes about 55 minutes, and the first 35 more; --quick takes under ten.
+once. A full run takes about 70 minutes, and the first 35 more; --quick takes under ten.
 """
 
 import importlib.util
