@@ -88,7 +88,9 @@ def add_means(report: Report, title: str) -> dict[str, float]:
         for column, value in row.items():
             if isinstance(value, int | float) and not isinstance(value, bool) and column != "steps":
                 columns.setdefault(column, []).append(value)
-    means = {column: geometric_mean(values) for column, values in columns.items()}
+    means = {
+        column: geometric_mean(values) if all(values) else 0.0 for column, values in columns.items()
+    }
     report.row(title, MEAN, means)
     return means
 

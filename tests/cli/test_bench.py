@@ -1,30 +1,44 @@
 """That the benchmark runs and checks what it samples. Its figures are no business of a test."""
 
+import contextlib
 import json
+import os
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from replay_tf import ReplayError
 from replay_tf.benchmarks import (
     clips,
     cold,
     colour,
     data,
     disk,
+    dqn,
+    few_values,
     layers,
     peers,
     side_by_side,
     stress,
+    stress_checker,
+    traced,
+    traced_trials,
     trials,
+    write_back,
 )
+from replay_tf.benchmarks.contention import BusyThread, ClockedLoop
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import Traced, interleaved
 from replay_tf.benchmarks.png import mean_png_bytes
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.benchmarks.simulators import SIMULATORS
+from replay_tf.benchmarks.simulators import PALETTED, SIMULATORS
+from replay_tf.benchmarks.stress_lifetimes import filled_buffer
+from replay_tf.benchmarks.stress_steps import VIEWS, Steps
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.cli.main import main
 from tests.helpers import HAS_TF_AGENTS, ROOT
@@ -33,6 +47,27 @@ from tests.helpers import HAS_TF_AGENTS, ROOT
 def in_this_process(function, *arguments, loopback_only=False):
     """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
     return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
+
+
+@pytest.fixture
+def briefly(tmp_path, recordings, monkeypatch):
+    """Runs suites in this process, on Pong and a clip, with the shortest turns and no simulator."""
+    for simulator in SIMULATORS.values():
+        monkeypatch.setitem(sys.modules, simulator.package, None)
+    for module in (side_by_side, traced, few_values, write_back, dqn):
+        monkeypatch.setattr(module, "isolated", in_this_process)
+    for module in (trials, traced_trials, write_back):
+        monkeypatch.setattr(module, "interleaved", lambda work, *_: interleaved(work, 1, 0.002))
+    clip = np.random.default_rng(0).integers(256, size=(40, 24, 32, 3), dtype=np.uint8)
+    np.save(tmp_path / "clip.npy", clip)
+
+    def run(suites, with_clip=False):
+        options = f"--games=pong --scale=0 --output={tmp_path} --recordings={recordings}".split()
+        options += [f"--clip={tmp_path}/clip.npy"] if with_clip else []
+        assert main(["bench", f"--suites={suites}", *options]) == 0
+        return json.loads((tmp_path / "results.json").read_text())
+
+    return run
 
 
 @pytest.mark.long
@@ -69,6 +104,48 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
     assert memory["depth.npy"]["PNG B/step"] > 24 * 32 and speed["depth.npy"]["exact"]
     assert len(results["targets"]) == (5 if HAS_TF_AGENTS else 1)
     assert "Skipped crafter" in capsys.readouterr().out and (tmp_path / "chart.png").exists()
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_traced_reading_is_timed_in_each_setting_and_alone_only_once(briefly):
+    results = briefly("colour,traced", with_clip=True)
+    tables = results["tables"]
+    assert sum(": traced" in target["name"] for target in results["targets"]) == 4 + 2 * 3 * 2
+    for setting in traced_trials.SETTINGS:
+        assert tables[f"Traced, Atari, {setting}"]["pong"]["ours 256x2 µs"] > 0
+    assert "CartPole steps/s, ours 32x2" in tables["Traced, colour, beside CartPole"]["clip.npy"]
+    earlier = tables["Colour: speed"]["clip.npy"]
+    assert tables["Traced, colour, alone"]["clip.npy"] == {
+        f"{batch}x2: x TFUniform": earlier[f"traced {batch}x2: x TFUniform"] for batch in (32, 256)
+    }
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_scaled_floats_and_paletted_frames_are_held_to_their_targets(
+    briefly, recordings, monkeypatch
+):
+    frames = np.random.default_rng(0).integers(4, size=(300, 12, 16, 3), dtype=np.uint8)
+    Recording(PALETTED, recordings).write_part(0, iter([episode_of(frames)]), 300)
+    monkeypatch.setattr(few_values, "SCALINGS", [", x / 255"])
+    results = briefly("few_values", with_clip=True)
+    floats = results["tables"]["Scaled float32 images"]
+    assert list(floats) == ["pong, x / 255", "clip.npy, x / 255"]
+    assert results["tables"]["Paletted frames"][PALETTED]["32x2: x TFUniform"] > 0
+    assert len(results["targets"]) == 2 * 3 + 1
+    assert not list(colour.runnable(Options(str(recordings), scale=0), Report()))
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_a_write_back_loop_and_dqn_are_measured_beside_the_peer(briefly):
+    results = briefly("write_back,dqn")
+    slowdowns, training = results["tables"].values()
+    assert len(slowdowns) == 4 and all(row["slowdown"] > 0 for row in slowdowns.values())
+    assert list(training) == ["TFHashedReplayBuffer", "TFUniformReplayBuffer", "ratio"]
+    assert all(row["updates/s"] > 0 for row in training.values())
+    assert len(results["targets"]) == 2 + 1
 
 
 @pytest.mark.long
@@ -147,6 +224,42 @@ def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
     assert seen.count(0) == 1 + 3
 
 
+def test_a_clocked_loop_uses_every_element_and_leaves_out_the_caller_s_time():
+    @contextlib.contextmanager
+    def slow_to_enter():
+        time.sleep(0.01)
+        entered.append(time.time())
+        yield
+
+    entered, used = [], tf.Variable(0)
+    loop = ClockedLoop(tf.data.Dataset.counter(), lambda _: used.assign_add(1))
+    used.assign(0)
+    count, start, end = loop.run(0.01, slow_to_enter())
+    assert entered[0] < start <= end - 0.01
+    assert 0 < count < used.numpy()  # The warm-up is not counted.
+
+
+def test_a_busy_thread_s_rate_counts_only_the_steps_between_two_times():
+    steps = threading.Semaphore(0)
+    thread, start = BusyThread(steps.release), time.time()
+    with thread.running():
+        steps.acquire()
+    end = time.time() + 1
+    assert thread.rate(start, end) > 0 == thread.rate(end, end + 1)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "scale"),
+    [(", x / 255", lambda x: x / 255), (", x / 127.5 - 1", lambda x: x / 127.5 - 1)],
+)
+def test_a_scaled_workload_has_the_same_frames_as_floats(scaling, scale):
+    plain, scaled = (
+        Workload.in_folder(name, "").example() for name in ("noise", "noise" + scaling)
+    )
+    assert scaled.observation.dtype == np.float32
+    assert np.array_equal(scaled.observation, scale(plain.observation.astype(np.float32)))
+
+
 def test_an_array_is_played_once_as_it_is(tmp_path):
     frames = np.asfortranarray(np.arange(12 * 6).reshape(12, 2, 3), ">u2")
     np.save(tmp_path / "clip.npy", frames)
@@ -204,7 +317,12 @@ def test_png_is_a_yardstick_only_for_what_it_holds_exactly():
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("walker_walk", (84, 84, 9)), ("crafter", (64, 64, 3)), ("health_gathering", (72, 96, 3))],
+    [
+        ("walker_walk", (84, 84, 9)),
+        ("crafter", (64, 64, 3)),
+        ("health_gathering", (72, 96, 3)),
+        (PALETTED, (120, 160, 3)),
+    ],
 )
 def test_a_simulator_is_recorded_and_leaves_no_other_file(tmp_path, monkeypatch, name, shape):
     if not Report().has(SIMULATORS[name].package, name):
@@ -230,11 +348,55 @@ def test_a_cached_recording_needs_no_simulator_and_stacks_either_way(tmp_path, m
     assert np.array_equal(first, np.moveaxis(last, -1, 0))
 
 
+@pytest.fixture(scope="module")
+def stressed():
+    return isolated(stress.run_threads, 5, 300)
+
+
 @pytest.mark.long
-def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget():
-    found = isolated(stress.run_threads, 5, 300)
-    assert found["steps checked"] > 0 and found["checkpoints saved and restored"] > 0
+@pytest.mark.xdist_group("stress")
+def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget(stressed):
+    found = stressed
+    assert found["steps checked: NumPy"] > 0 and found["checkpoints saved and restored"] > 0
     assert found["wrong steps"] == 0 and found["fullest"] <= 1 < found["least compression"]
+    assert found["steps checked: traced sample"] > 0 == found["kept batches that changed"]
+    assert found["exits with ops in flight"] > 0 and found["foreign graphs tried"] > 0
+    assert any(name.startswith("forks") for name in found) == hasattr(os, "fork")
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("stress")
+@pytest.mark.xfail(strict=True, reason="TensorFlow numbers callbacks alike in every process")
+def test_a_graph_from_another_process_fails(stressed):
+    assert stressed["foreign graphs that ran"] == 0
+
+
+@pytest.fixture
+def stress_steps():
+    return Steps(np.random.default_rng(0).integers(256, size=(7, 8, 8, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=repr)
+def test_the_stress_suite_sees_a_wrong_value_in_any_leaf(stress_steps, view):
+    items, _ = filled_buffer(stress_steps).sample(16, view)
+    assert stress_steps.check(items).wrong == 0
+    for number in range(len(tf.nest.flatten(items))):
+        changed = tf.nest.map_structure(np.copy, items)
+        leaf = tf.nest.flatten(changed)[number]
+        if leaf.dtype.kind == "f":
+            leaf.flat[-1] = -1
+        else:
+            leaf.flat[-1] = ~leaf.flat[-1]
+        assert stress_steps.check(changed).wrong > 0, number
+
+
+def test_the_stress_suite_sees_a_kept_batch_change(stress_steps, monkeypatch):
+    monkeypatch.setattr(stress_checker, "_KEPT_SHARE", 1)
+    checker, batch = stress_checker.Checker(stress_steps), filled_buffer(stress_steps).sample(4)
+    checker.check(batch, "NumPy")
+    batch[0].observation["image"][3, 7, 7, 2] ^= 1
+    checker.check_kept_batches()
+    assert checker.counts["kept batches that changed"] == 1
 
 
 def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):
@@ -245,6 +407,9 @@ def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):
     assert not trials.speed(["replay_tf"], "noise", str(recordings), 100, 1, False)["replay_tf"][
         "exact"
     ]
+    if HAS_TF_AGENTS:
+        with pytest.raises(ReplayError, match="replay_tf sampled something that was not added"):
+            traced_trials.speed("noise", str(recordings), 20, 1, [traced_trials.BUSY])
 
 
 @pytest.mark.parametrize("flag", ["--output=~nobody_here/x", "--recordings=ram://frames"])
