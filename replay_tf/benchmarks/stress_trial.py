@@ -55,7 +55,9 @@ class Trial:
         self._steps, self._folder, self._pace = Steps(screens), folder, pace
         self.checker = Checker(self._steps)
         self._foreign_graphs = stress_processes.ForeignGraphs(self.checker)
-        self._next_child_at = 0.0
+        # A child starts slowly beside the threads, so a short run has only this one.
+        self._foreign_graphs.run()
+        self._next_child_at = time.monotonic() + _CHILD_SECONDS
         self.buffers = [self._new_buffer(setup) for setup in _SETUPS]
         mixture = replay_tf.Mixture([self.buffers[at] for at in _MIXED], [0.6, 0.4])
         self._sources: list[tuple[replay_tf.ReplayBuffer | replay_tf.Mixture, bool]] = [
