@@ -134,7 +134,8 @@ def test_no_module_reaches_into_a_core():
     for module, source in SOURCES.items():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and node.attr in insides:
-                assert ast.unparse(node.value) == "self", (module, ast.unparse(node))
+                is_ours = not ast.unparse(node).startswith("ffi.")  # LLVM's lock has that name.
+                assert ast.unparse(node.value) == "self" or not is_ours, (module, ast.unparse(node))
 
 
 def test_every_public_name_loads_and_is_in_the_manual():

@@ -28,12 +28,11 @@ class _Probe:
         if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
             signal.signal(signal.SIGURG, self._answer)
 
-    def send(self) -> float | None:
-        """Returns the time of sending, or None if the handler is not installed."""
-        if not hasattr(signal, "SIGURG") or signal.getsignal(signal.SIGURG) != self._answer:
-            return None
+    def send(self) -> float:
+        """Returns the time of sending. Without the handler no answer comes, so a wait ends."""
         sent_at = time.monotonic()
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) == self._answer:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         return sent_at
 
     def _answer(self, number: int, frame: FrameType | None) -> None:

@@ -366,7 +366,6 @@ def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budge
 
 @pytest.mark.long
 @pytest.mark.xdist_group("stress")
-@pytest.mark.xfail(strict=True, reason="TensorFlow numbers callbacks alike in every process")
 def test_a_graph_from_another_process_fails(stressed):
     assert stressed["foreign graphs that ran"] == 0
 

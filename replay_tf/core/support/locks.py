@@ -8,6 +8,7 @@ import threading
 import weakref
 from typing import Any
 
+from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock as _compiling
 
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -41,9 +42,9 @@ def _free_orphans() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_orphans)
-    # The compiler cannot be interrupted, so a fork waits for the kernel that it is at.
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
+    # The compiler cannot be interrupted, so a fork waits for the kernel that it is at. LLVM is also
+    # called outside the compiler's lock, under its own. The last to be registered is taken first.
+    for _lock in (ffi.lib._lock._lock, _compiling):
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
