@@ -1,19 +1,35 @@
-"""Zstandard, which Python runs on one frame at a time."""
+"""Zstandard, on one frame at a time."""
 
 from typing import Any
 
+import numpy as np
 import zstandard
 
+from replay_tf.core.compression import zstd_library
 from replay_tf.core.compression.codec import Codec
+from replay_tf.core.kernels.jit import Kernel
 
 
 class Zstd(Codec):
+    """Decodes in compiled code where the C library can be found, and otherwise through Python."""
+
     name = "zstd"
+    spills = False
 
     def __init__(self) -> None:
         # A context serves one thread at a time, so it is off its list while it works.
         self._idle_compressors: list[zstandard.ZstdCompressor] = []
         self._idle_decompressors: list[zstandard.ZstdDecompressor] = []
+
+    @property
+    def decode(self) -> Kernel | None:
+        """Looks for the library only when a buffer first holds such a frame."""
+        return zstd_library.decode if zstd_library.is_linked() else None
+
+    def is_sound(self, sources: np.ndarray, size: int) -> bool:
+        if not self.decode:
+            return True  # `decompress` raises for a damaged payload.
+        return not zstd_library.count_invalid(sources, np.empty(size, np.uint8))
 
     def compress(self, frame: memoryview) -> bytes:
         try:
