@@ -16,6 +16,8 @@ import tensorflow as tf
 import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
 from replay_tf.core.compression.choice import WITH_BOOKS
+from replay_tf.core.compression.palette import FORMATS
+from replay_tf.core.compression.paletted import WITH_PALETTES
 from replay_tf.core.snapshots.stream import VERSION
 from tests.formats.buffers import stretches
 from tests.helpers import (
@@ -85,6 +87,27 @@ def picture_example():
                 for name, one in spec.items()
             }
         )
+    return buffer
+
+
+def palette_example():
+    """It holds every format of palette, and codes in every codec. No two leaves have one size."""
+    numbers = [
+        (shape, dtype)
+        for shape in [(14, 40), (15, 40, 3), (3, 17, 40)]
+        for dtype in (np.float16, np.float32, np.float64)
+    ]
+    numbers += [((13, 40, 4), np.float32), ((1030,), np.int32), ((1040,), np.int32)]
+    spec = [ArraySpec(*one) for one in numbers]
+    colours = [ArraySpec((19, 40, 3), np.uint8), ArraySpec((3, 21, 40), np.uint8)]
+    buffer = ReplayBuffer((*spec, *colours), 5, frames="whole")
+    for t in range(20):
+        noise = np.frombuffer(hashlib.shake_128(bytes([t])).digest(2080), np.uint8)
+        step = [np.resize(noise & 7, one.shape).astype(one.dtype) for one in spec]
+        step[-1] = noise[:1040].astype(np.int32)  # Its codes stay raw.
+        pixels = noise[:840, None] % 8 * np.array([30, 7, 19], np.uint8)
+        step += [pixels[:760].reshape(19, 40, 3), pixels.T.reshape(3, 21, 40)]
+        buffer.add_batch(tuple(step))
     return buffer
 
 
@@ -216,6 +239,17 @@ def test_pictures_open_whole(version):
     }
 
 
+@pytest.mark.parametrize("version", range(3, VERSION + 1))
+def test_palettes_open_whole(version):
+    buffer = ReplayBuffer.load(FIXTURES / f"format_{version}" / "palettes.replay")
+    check(buffer)
+    assert_same(everything(buffer), everything(palette_example()))
+    codecs = buffer._core._state.store.frames._tables.codecs
+    assert {codec.name for codec in codecs} >= {*WITH_PALETTES}
+    palettes = [codec.book.palette for codec in codecs if codec.book]
+    assert {palette.format.name for palette in palettes if palette} == {*FORMATS}
+
+
 def test_the_first_format_goes_on_in_colour():
     path = FIXTURES / "format_1" / "buffer.replay"
     said = ReplayBuffer(SPEC, 16, num_streams=2, frames={"observation/screen": (-1, 3)})
@@ -253,6 +287,7 @@ if __name__ == "__main__":
     example().save(target / "buffer.replay")
     colour_example().save(target / "colour.replay")
     picture_example().save(target / "pictures.replay")
+    palette_example().save(target / "palettes.replay")
     string_example().save(target / "strings.replay")
     replay_tf.export_dataset(stretches(), target / "exported")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())

@@ -3,6 +3,7 @@
 from replay_tf.core.compression.books import BookWriter
 from replay_tf.core.compression.codec import UNCOMPRESSED, Codec, Encoded, StagedFrame
 from replay_tf.core.compression.differences import Predictor
+from replay_tf.core.compression.palette import Palette
 from replay_tf.core.kernels.residuals import GREY, KINDS
 
 _GOOD_RUNS = 1 / 6  # Bytes a pixel, within which no other codec is tried.
@@ -21,7 +22,7 @@ _JUMP_TOLERANCE = 2.5  # Over what payloads cost while the book filled.
 _MOST_RELUCTANCE = 64
 
 
-class _Backoff:
+class Backoff:
     """Spaces out attempts at something that keeps failing.
 
     Each success, up to `goodwill` of them, excuses one more failure.
@@ -48,27 +49,39 @@ class _Backoff:
 
 
 class AutoEncoder:
-    """For frames of one size. Its book holds up to `capacity` of them."""
+    """For frames of one size. Its book holds up to `capacity` of them.
+
+    If the frames are a palette's codes, each of its books gets that `palette`.
+    """
 
     def __init__(
-        self, frame_bytes: int, capacity: int, predictor: Predictor | None, fallback: Codec
+        self,
+        frame_bytes: int,
+        capacity: int,
+        predictor: Predictor | None,
+        fallback: Codec,
+        palette: Palette | None = None,
     ) -> None:
         self._frame_bytes, self._capacity = frame_bytes, capacity
         self._predictor, self._fallback = predictor, fallback
+        self._palette = palette
         self._worst_runs = int(frame_bytes * _WORST_RUNS)
         self._good_runs = self._worst_runs
         if predictor:
             self._good_runs = int(frame_bytes / KINDS[predictor.kind].channels * _GOOD_RUNS)
         self._runs_limit: float = self._good_runs
-        self._runs = _Backoff(patience=8, goodwill=_MOST_GOODWILL)
-        self._differences, self._zstd = _Backoff(patience=4), _Backoff(patience=4)
-        self._rescues = _Backoff(patience=2)
+        self._runs = Backoff(patience=8, goodwill=_MOST_GOODWILL)
+        self._differences, self._zstd = Backoff(patience=4), Backoff(patience=4)
+        self._rescues = Backoff(patience=2)
         # Grey games do well enough on their book, and so start with the quicker search.
         self._searches_frames = predictor is None or predictor.kind != GREY
         self._usual_cost = 0.0
         self.writer: BookWriter | None = None
         self._streak, self._reluctance = 0, 1
         self._forget_costs()
+
+    def writers(self) -> list[BookWriter]:
+        return [self.writer] if self.writer else []
 
     def encode(self, frame: StagedFrame) -> Encoded:
         if self._capacity and (encoded := self._with_book(frame)):
@@ -139,7 +152,9 @@ class AutoEncoder:
         return is_due
 
     def _open_book(self, first: StagedFrame) -> Encoded | None:
-        encoded = self._as_reference(writer := BookWriter(first.size, self._capacity), first)
+        writer = BookWriter(first.size, self._capacity)
+        writer.book.palette = self._palette
+        encoded = self._as_reference(writer, first)
         never_fitted = self._fresh_cost > self._worst_runs
         self._reluctance = min(2 * self._reluctance, _MOST_RELUCTANCE) if never_fitted else 1
         self._forget_costs()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from replay_tf.core.compression.palette import Palette
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.kernels.stacks import locate_array
 from replay_tf.core.kernels.vectors import SLACK
@@ -37,6 +38,7 @@ class Book:
         self.frame_bytes, self.capacity = frame_bytes, capacity
         self.id = id or secrets.token_hex(8)  # Its copies in other processes have the same.
         self.count = 0
+        self.palette: Palette | None = None  # With one, the references are frames of its codes.
         self.array = memory.lazy_zeros(frame_bytes * capacity + SLACK)
         self.address = locate_array(self.array)
         self._codecs: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -48,6 +50,15 @@ class Book:
     @property
     def nbytes(self) -> int:
         return self.count * self.frame_bytes
+
+    @property
+    def bytes_used(self) -> int:
+        return self.nbytes + (self.palette.entries.nbytes if self.palette else 0)
+
+    @property
+    def decoded_bytes(self) -> int:
+        """The size of the frames that its codecs give."""
+        return self.frame_bytes * (self.palette.format.width if self.palette else 1)
 
 
 class Codec:
@@ -64,6 +75,11 @@ class Codec:
     def __init_subclass__(cls) -> None:
         if cls.decode and cls.is_sound is Codec.is_sound:
             raise TypeError(f"{cls.__name__} has a compiled `decode`, and so needs `is_sound`")
+
+    @property
+    def book_address(self) -> int:
+        """Where the `book` that `decode` gets is. It is valid for as long as the codec lives."""
+        return self.book.address if self.book else 0
 
     def compress(self, frame: memoryview) -> Any:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """Turns frames of any size into payloads."""
 
 import collections
+import functools
 import math
 
 from replay_tf.core.compression.auto import AutoEncoder
@@ -8,6 +9,8 @@ from replay_tf.core.compression.books import LARGEST_BUDGET, BookWriter, book_ca
 from replay_tf.core.compression.choice import AUTO, CodecChoice
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Encoded, StagedFrame
 from replay_tf.core.compression.differences import Predictor
+from replay_tf.core.compression.palette_choice import PaletteChooser
+from replay_tf.core.compression.palette_writer import PaletteImage
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 
@@ -26,8 +29,9 @@ class FrameEncoder:
         self, choice: CodecChoice, book_budget: int = LARGEST_BUDGET, most_sizes: float = math.inf
     ) -> None:
         self.choice, self._book_budget, self._most_sizes = choice, book_budget, most_sizes
-        self._predictors: dict[int, Predictor | None] = {}  # All four are by size.
-        self._autos: dict[int, AutoEncoder] = {}
+        self._predictors: dict[int, Predictor | None] = {}  # All five are by size.
+        self._images: dict[int, PaletteImage | None] = {}
+        self._autos: dict[int, AutoEncoder | PaletteChooser] = {}
         self._latest_uses: dict[int, int] = {}
         self._closings: collections.Counter[int] = collections.Counter()
         self._frames = 0
@@ -35,6 +39,7 @@ class FrameEncoder:
     def expect(self, spec: ArraySpec) -> None:
         """Frames of one size are all taken to have the first image shape that is given for it."""
         self._predictors[spec.nbytes] = self._predictors.get(spec.nbytes) or Predictor.of(spec)
+        self._images[spec.nbytes] = self._images.get(spec.nbytes) or PaletteImage.of(spec)
 
     def encode(self, frame: StagedFrame) -> Encoded:
         """The payload lies in `frame`, and is valid until that is filled again."""
@@ -44,9 +49,8 @@ class FrameEncoder:
                 return frame.address, size, UNCOMPRESSED
             if self.choice.name != AUTO:
                 return self.choice.general.encoded(frame, size - 1)
-            capacity, predictor = book_capacity(size, self._book_budget), self._predictors.get(size)
             self._latest_uses[size] = self._frames
-            self._autos[size] = AutoEncoder(size, capacity, predictor, self.choice.general)
+            self._autos[size] = self._new_auto(size)
         if len(self._autos) > self._most_sizes:
             self._close_unused(size)
         return self._autos[size].encode(frame)
@@ -55,7 +59,19 @@ class FrameEncoder:
         return [writer.book for writer in self.writers()]
 
     def writers(self) -> list[BookWriter]:
-        return [auto.writer for auto in list(self._autos.values()) if auto.writer]
+        return [writer for auto in list(self._autos.values()) for writer in auto.writers()]
+
+    def _new_auto(self, size: int) -> AutoEncoder | PaletteChooser:
+        predictor, image = self._predictors.get(size), self._images.get(size)
+        fallback = self.choice.general
+        capacity = book_capacity(size, self._book_budget)
+        new_plain = functools.partial(AutoEncoder, size, capacity, predictor, fallback)
+        if image is None:
+            return new_plain()
+        capacity = book_capacity(image.codes.nbytes, self._book_budget // image.format.width)
+        if not capacity:
+            return new_plain()
+        return PaletteChooser(image, capacity, fallback, new_plain, predictor is not None)
 
     def _close_unused(self, used: int) -> None:
         self._frames += 1

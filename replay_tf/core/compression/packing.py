@@ -1,7 +1,8 @@
 """Compressed frames as bytes: the one encoding that snapshots, actors and Ray's shards share.
 
 It is a description of each codec, for a manifest, and then an entry for each frame, the codecs'
-books, and the payloads. Over a connection, the references that have crossed before are left out.
+books, each after its palette if it has one, and the payloads. Over a connection, the references
+that have crossed before are left out.
 """
 
 import io
@@ -12,6 +13,8 @@ import numpy as np
 
 from replay_tf.core.compression.choice import WITH_BOOKS
 from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
+from replay_tf.core.compression.palette import FORMATS, Palette
+from replay_tf.core.compression.paletted import WITH_PALETTES
 from replay_tf.core.compression.payloads import Payloads, joined, lay_end_to_end, total_length
 from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.stacks import MAX_BOOK_BYTES, MAX_REFERENCES, SOURCE
@@ -43,6 +46,10 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
                 del descriptions[-1]["codec"]
             if known is not None:
                 descriptions[-1].update(id=book.id, capacity=book.capacity, known=first)
+            if book.palette:
+                descriptions[-1]["palette"] = book.palette.format.name
+                entries = book.palette.entries.tobytes()  # A copy, since more may be set meanwhile.
+                parts.append(Part(len(entries), [entries]))
             parts.append(Part.of(book.array[first * size : count * size]))
     return descriptions, [*parts, Part(total_length(frames.sources), _payloads(frames))]
 
@@ -86,7 +93,8 @@ def read_tables(
         elif "book_of" in described:
             book = codecs[count_in(described, "book_of")].book
         name = described.get("codec", _UNNAMED)
-        codecs.append(book.codec(WITH_BOOKS[name]) if book else named(name))
+        kinds = WITH_PALETTES if book and book.palette else WITH_BOOKS
+        codecs.append(book.codec(kinds[name]) if book else named(name))
     usable = np.array([(codec is UNCOMPRESSED) == (at == 0) for at, codec in enumerate(codecs)])
     if not (usable[0] and _copy_if_sound(entries, usable, sources := np.empty(count, SOURCE))):
         raise damaged("its frame table is out of range")
@@ -108,7 +116,13 @@ def _read_book(
     capacity = count_in(described, "references" if held is None else "capacity", MAX_REFERENCES)
     size = count_in(described, "frame_bytes", MAX_BOOK_BYTES // capacity)
     book = None if held is None else held.get(described["id"])
-    book = book or Book(size, capacity, None if held is None else described["id"])
+    if book is None:
+        book = Book(size, capacity, None if held is None else described["id"])
+        if "palette" in described:
+            book.palette = Palette(FORMATS[described["palette"]])
+    if palette := book.palette:
+        yield (entries := body.array(palette.entries.shape, palette.entries.dtype, "palette"))
+        palette.merge(entries)
     count = count_in(described, "references", book.capacity)
     first = 0 if held is None else count_in(described, "known", min(count, book.count))
     body.claim((count - first) * book.frame_bytes, "reference frames")

@@ -67,7 +67,7 @@ def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
     rows = [
         (
             DECODERS.address_of(codec.decode),
-            codec.book.address if codec.book else 0,
+            codec.book_address,
             codec.spills,
             0,
             0,

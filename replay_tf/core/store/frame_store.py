@@ -70,7 +70,7 @@ class FrameStore:
         for writer in self.encoder.writers():
             books.add(writer.book)
             used += writer.runs.table_bytes
-        return used + sum([book.nbytes for book in books])
+        return used + sum([book.bytes_used for book in books])
 
     def bytes_on_disk(self) -> int:
         """The part of `bytes_used` that is in files."""
@@ -257,8 +257,8 @@ class FrameStore:
 
     def _encoded_anew(self, frames: Payloads, book: Book) -> Iterator[np.ndarray]:
         """For each of a book's payloads, a list of one source, which is valid until the next."""
-        staged = StagedFrame.blank(book.frame_bytes)
-        for portion in decoded_frames(frames, book.frame_bytes):
+        staged = StagedFrame.blank(book.decoded_bytes)
+        for portion in decoded_frames(frames, book.decoded_bytes):
             for frame in portion:
                 staged.data[:] = frame.data
                 yield np.array([self._encode(staged)], SOURCE)

@@ -163,6 +163,19 @@ def colour_grey_and_strings_cross_in_one_batch(cluster):
         sharded.close()
 
 
+def a_palette_that_grows_crosses_with_its_frames(cluster):
+    random = np.random.default_rng(0)
+    levels = np.arange(16, 257, 16)[:, None, None]
+    images = random.integers(levels, size=(16, 32, 32)).astype(np.float32) / 255
+    sharded = replay_tf.RayReplayBuffer(replay_tf.ArraySpec((32, 32), np.float32), 16, num_shards=1)
+    with sharded.writer(0) as writer:
+        for start in range(0, 16, 4):
+            filled(writer, images[start : start + 4]).flush()
+            items, info = sharded.sample(32)
+            assert_same(items, images[info.keys])
+    sharded.close()
+
+
 def frequencies_match_a_single_buffer(cluster):
     for sampler in (Uniform(), Prioritized(0.7)):
         sharded, single = twins(sampler)
@@ -486,6 +499,7 @@ def a_shard_moves_when_its_node_dies(cluster):
 SCENARIOS = [
     items_probabilities_and_weights_match_a_single_buffer,
     colour_grey_and_strings_cross_in_one_batch,
+    a_palette_that_grows_crosses_with_its_frames,
     frequencies_match_a_single_buffer,
     what_needs_one_process_is_refused_in_a_sentence,
     a_checkpoint_round_trips_and_a_misfit_changes_nothing,
