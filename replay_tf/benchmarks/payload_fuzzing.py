@@ -1,15 +1,23 @@
 """Mutated payloads, for the compiled decoders. Run it with every kernel's bounds checks on."""
 
 import collections
+import ctypes
+import functools
+import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.compression import paletted
 from replay_tf.core.compression.books import BookWriter
-from replay_tf.core.compression.codec import Codec, StagedFrame
+from replay_tf.core.compression.codec import UNCOMPRESSED, Codec, StagedFrame
 from replay_tf.core.compression.differences import Predictor
+from replay_tf.core.compression.palette import FORMATS, Palette, PaletteFormat
+from replay_tf.core.compression.palette_kernels import ADDRESSES
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.compression.snappy import Snappy
+from replay_tf.core.compression.zstd import Zstd
 from replay_tf.core.kernels.jit import kernel
 from replay_tf.core.kernels.vectors import SLACK
 from replay_tf.core.spec.arrays import ArraySpec
@@ -19,32 +27,35 @@ _SPECS = [
     ArraySpec((13, 37), np.uint16),
 ]
 _MARGIN = 1 << 12
+_compiled = functools.cache(kernel)
 Mutate = Callable[[bytes, np.random.Generator], bytes]
+
+
+class _Original(NamedTuple):
+    payload: bytes
+    codec: Codec
+    size: int  # Of its frame.
 
 
 def fuzz_payloads(trials: int, mutate: Mutate) -> dict[str, int]:
     """Raises if a payload passes `is_sound` and then touches memory that is not its own."""
     random, counts = np.random.default_rng(0), collections.Counter[str]()
-    originals = [payload for spec in _SPECS for payload in _payloads(spec, random)]
-    decoders = {type(codec): codec.decode for _, codec in originals}
-    compiled = {kind: kernel(decode) for kind, decode in decoders.items()}
+    originals = [one for spec in _SPECS for one in _with_books(spec, random)]
+    originals += [one for format in FORMATS.values() for one in _with_palette(format, random)]
+    originals += _without_books(random)
+    originals = [one for one in originals if one.codec.decode]
     for trial in range(trials):
-        payload, codec = originals[trial % len(originals)]
-        assert codec.book
+        payload, codec, size = originals[trial % len(originals)]
         payload = mutate(payload, random) or payload
-        is_sound = Payloads.of([(payload, codec)]).is_sound(codec.book.frame_bytes)
+        is_sound = Payloads.of([(payload, codec)]).is_sound(size)
         counts["payloads decoded" if is_sound else "payloads refused"] += 1
         # Predictions are read by address, which no check sees: what lies around must not matter.
-        if (
-            is_sound
-            and len({_decoded(compiled[type(codec)], payload, codec, fill) for fill in (0, 0xA5)})
-            > 1
-        ):
+        if is_sound and len({_decoded(payload, codec, size, fill) for fill in (0, 0xA5)}) > 1:
             raise AssertionError(f"{codec.name} read beyond its frame or its book: {payload!r}")
     return counts
 
 
-def _payloads(spec: ArraySpec, random: np.random.Generator) -> list[tuple[bytes, Codec]]:
+def _with_books(spec: ArraySpec, random: np.random.Generator) -> list[_Original]:
     """Of an image that repeats itself, and is partly new, by both codecs."""
     size, predictor = spec.nbytes, Predictor.of(spec)
     assert predictor
@@ -60,18 +71,54 @@ def _payloads(spec: ArraySpec, random: np.random.Generator) -> list[tuple[bytes,
         writer.runs: writer.runs.codec,
         predictor: predictor.codec(writer.book),
     }
+    originals = []
+    for encoder, codec in codecs.items():
+        length = encoder.encode(frame, writer.references, size)
+        originals.append(_Original(bytes(frame.payload[:length]), codec, size))
+    return originals
+
+
+def _with_palette(format: PaletteFormat, random: np.random.Generator) -> list[_Original]:
+    """Of a palette's codes, in each kind of inner codec."""
+    shape = (13, 37) if format.tables == 1 else (3, 13, 37) if format.is_planar else (13, 37, 3)
+    inner = _with_books(ArraySpec(shape, np.uint8), random)
+    book = inner[0].codec.book
+    assert book
+    book.palette = Palette(format)
+    book.palette.entries[:] = random.integers(1 << 16, size=book.palette.entries.shape)
+    codes = book.array[: book.frame_bytes].data
+    inner.append(_Original(bytes(codes), UNCOMPRESSED, len(codes)))
+    inner.append(_Original(Zstd().compress(codes), Zstd(), len(codes)))
     return [
-        (bytes(frame.payload[: encoder.encode(frame, writer.references, size)]), codec)
-        for encoder, codec in codecs.items()
+        _Original(payload, paletted.wrapping(codec, book), book.decoded_bytes)
+        for payload, codec, _ in inner
     ]
 
 
-def _decoded(decode: Callable, payload: bytes, codec: Codec, fill: int) -> bytes:
+def _without_books(random: np.random.Generator) -> list[_Original]:
+    """Of frames that repeat themselves at several distances."""
+    codecs = [Zstd(), Snappy()] if importlib.util.find_spec("cramjam") else [Zstd()]
+    originals = []
+    for periods in [(1, 3, 21), (7, 100, 2), (300, 40, 5)]:
+        parts = [np.resize(random.integers(0, 30, period, np.uint8), 400) for period in periods]
+        frame = np.concatenate(parts).data
+        originals += [_Original(codec.compress(frame), codec, len(frame)) for codec in codecs]
+    return originals
+
+
+def _decoded(payload: bytes, codec: Codec, size: int, fill: int) -> bytes:
+    """Decodes with `fill` all around the payload, the frame, and a book that has no palette."""
+
     def surrounded(data: bytes) -> np.ndarray:
         margin = bytes([fill]) * _MARGIN
         return np.frombuffer(bytearray(margin + data + margin), np.uint8)[_MARGIN : SLACK - _MARGIN]
 
-    assert codec.book
-    size, book = codec.book.frame_bytes, codec.book.array[: codec.book.nbytes].tobytes()
-    decode(surrounded(payload), surrounded(book), frame := surrounded(bytes([fill]) * size), size)
+    if codec.book and codec.book.palette:
+        book = ctypes.string_at(codec.book_address, ADDRESSES.itemsize)
+    else:
+        book = codec.book.array[: codec.book.nbytes].tobytes() if codec.book else b""
+    frame = surrounded(bytes([fill]) * size)
+    _compiled(codec.decode)(surrounded(payload), surrounded(book), frame, size)
+    if not codec.spills and (frame[size:] != fill).any():
+        raise AssertionError(f"{codec.name} wrote past its frame: {payload!r}")
     return frame[:size].tobytes()
