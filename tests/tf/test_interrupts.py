@@ -204,7 +204,7 @@ def test_a_program_keeps_its_own_handler_for_the_probe_s_signal_and_is_not_sent_
     try:
         probe = interrupts._Probe()
         probe.install()
-        assert probe.send() is None and not received
+        assert probe.send() > probe.answered_at and not received
         signal.raise_signal(signal.SIGURG)
         assert received == [signal.SIGURG]
     finally:
