@@ -12,18 +12,21 @@ import numpy as np
 
 from replay_tf.core.kernels import residuals
 from replay_tf.core.kernels.jit import Kernel, also_in_kernels, nogil_kernel, subroutine
-from replay_tf.core.kernels.residuals import BLOCKS, KINDS, MOST_MODES, WORDS
+from replay_tf.core.kernels.residuals import BLOCKS, KINDS, MOST_MODES, WORDS, unpack
 from replay_tf.core.kernels.vectors import (
     LANES,
+    LINE,
     SLACK,
     address_of,
     bytes_at,
     copy32,
     count_ones,
     equal_lanes,
+    load1,
     load4,
     load8,
     local_words,
+    prefetch,
     store4,
 )
 
@@ -32,6 +35,7 @@ _HEADER_BYTES, _LONGEST_STRETCH = 4, 255
 _FURTHEST_SIDEWAYS = 3  # Pixels.
 _ALL_BLOCKS, _ALL_LANES = 0x1111, (1 << LANES) - 1
 _ORIGINS = 3 * MOST_MODES
+_PAYLOAD_LEAD, _REFERENCE_LEAD = 2048, 1024  # How many bytes ahead the decoder prefetches.
 _PROBES = 48  # Places at which a frame is compared with every reference.
 
 
@@ -58,14 +62,17 @@ def _aim(origins: Any, unit: int, is_words: bool, reference: int, stride: int) -
 def decoder(kind: int) -> Kernel:
     """`Codec.decode`, for payloads that `encoder(kind)` wrote or `count_invalid` passed."""
     _, planes, unit = KINDS[kind]
+    step = LANES * unit  # From one group to the next.
 
     def decode(payload: Any, book: Any, frame: Any, size: int) -> None:
         plane, start, stride = size // planes, payload[0] * size, load4(payload, 0) >> 8
         origins, reference = local_words(_ORIGINS), address_of(book) + start
         inside = _aim(origins, unit, kind == WORDS, reference - address_of(frame), stride)
-        read, at, last = _HEADER_BYTES, 0, plane - LANES * unit
+        read, at, last = _HEADER_BYTES, 0, plane - step
+        for ahead in range(0, min(len(payload), _PAYLOAD_LEAD), LINE):
+            prefetch(address_of(payload) + ahead)
         while at < plane:
-            same, coded = payload[read], payload[read + 1]
+            same, coded = load1(payload, read), load1(payload, read + 1)
             read += 2
             for _ in range(same):
                 place = min(at, last)
@@ -73,12 +80,20 @@ def decoder(kind: int) -> Kernel:
                     for part in range(unit):
                         to = number * plane + place + part * LANES
                         copy32(frame, to, book, start + to)
-                at += LANES * unit
-            for _ in range(coded):
-                place = min(at, last)
-                mask = -(place >= inside)
-                read += residuals.unpack(kind, frame, place, plane, origins, mask, payload, read)
-                at += LANES * unit
+                at += step
+            stop = at + coded * step
+            while at < stop:  # The edge cases are settled here, and not for each group.
+                first = place = min(at, last)
+                mask = -(first >= inside)
+                until = min(stop, last + 1 if mask else min(inside, last + 1))
+                while place < until:
+                    prefetch(address_of(payload) + read + _PAYLOAD_LEAD)
+                    for number in range(planes):
+                        for part in range(0, step, LINE):
+                            prefetch(reference + number * plane + place + part + _REFERENCE_LEAD)
+                    read += unpack(kind, frame, place, plane, origins, mask, payload, read)
+                    place += step
+                at += place - first
 
     decode.__qualname__ += str(kind)
     return decode

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
-from replay_tf.core.kernels.vectors import LANES, Access
+from replay_tf.core.kernels.values import Value
+from replay_tf.core.kernels.vectors import LANES, LINE, Access, has_feature
 
 BLOCKS, MOST_MODES = 4, 8
 
@@ -41,77 +43,17 @@ KINDS = (
 )
 GREY, WORDS, RGB, RGBA, RGB_PLANES = range(len(KINDS))
 
-_I64 = ir.IntType(64)
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _LOW_BITS, _EVERY_BYTE = 0x1111111111111111, 0x0101010101010101
-_GREEN = 1
+_WIDTHS = (0, 2, 3, 4, 5, 6, 7, 8) * 2  # For each value of a block's nibble.
+_SCALE_TABLES = (  # What `_scales` computes, for each of those.
+    [8 - width for width in _WIDTHS],
+    [((1 << width) - 1) * 0x01010101 for width in _WIDTHS],
+    [(1 << width >> 1) * 0x01010101 for width in _WIDTHS],
+)
 
 
-class _Value:
-    """An integer or a vector in LLVM's IR, with Python's operators."""
-
-    def __init__(self, builder: Any, value: Any) -> None:
-        self._builder, self.value = builder, value
-
-    def _like(self, other: Any) -> Any:
-        if isinstance(other, _Value):
-            return other.value
-        is_splat = isinstance(self.value.type, ir.VectorType) and isinstance(other, int)
-        return self.value.type([other] * self.value.type.count if is_splat else other)
-
-    def _made(self, instruction: str, *arguments: Any) -> "_Value":
-        return _Value(self._builder, getattr(self._builder, instruction)(*arguments))
-
-    def _binary(self, instruction: str, other: Any) -> "_Value":
-        return self._made(instruction, self.value, self._like(other))
-
-    __add__ = functools.partialmethod(_binary, "add")
-    __sub__ = functools.partialmethod(_binary, "sub")
-    __and__ = functools.partialmethod(_binary, "and_")
-    __or__ = functools.partialmethod(_binary, "or_")
-    __lshift__ = functools.partialmethod(_binary, "shl")
-    __rshift__ = functools.partialmethod(_binary, "lshr")
-    __mul__ = functools.partialmethod(_binary, "mul")
-    __xor__ = functools.partialmethod(_binary, "xor")
-    signed_shift = functools.partialmethod(_binary, "ashr")
-
-    def constant(self, number: Any) -> "_Value":
-        return _Value(self._builder, self._like(number))
-
-    def lanes(self, bits: int) -> "_Value":
-        """The same bytes, as numbers of this size."""
-        kind = self.value.type
-        count = kind.count * kind.element.width // bits
-        return self._made("bitcast", self.value, ir.VectorType(ir.IntType(bits), count))
-
-    def splat(self, bits: int) -> "_Value":
-        kind = ir.VectorType(ir.IntType(bits), 8 * LANES // bits)
-        low = self._builder.trunc(self.value, kind.element)
-        return self._made("insert_element", kind(None), low, _I64(0)).picked([0] * kind.count)
-
-    def picked(self, order: Any, other: "_Value | None" = None) -> "_Value":
-        """These lanes, counting on through `other`."""
-        order = ir.VectorType(ir.IntType(32), len(order))(list(order))
-        return self._made("shuffle_vector", self.value, (other or self).value, order)
-
-    def blended(self, other: "_Value", bits: int, first: int, stop: int, period: int) -> "_Value":
-        """With the lanes from `first` to `stop` of every `period` taken from `other`."""
-        count = 8 * LANES // bits
-        order = [at + count * (first <= at % period < stop) for at in range(count)]
-        return self.lanes(bits).picked(order, other.lanes(bits))
-
-    def lane(self, number: int) -> "_Value":
-        return self._made("extract_element", self.value, _I64(number))
-
-    def with_lane(self, number: int, value: Any) -> "_Value":
-        return self._made("insert_element", self.value, value, _I64(number))
-
-    def at_least(self, bound: int) -> "_Value":
-        """-1 in the lanes that are, and 0 in the others."""
-        passed = self._builder.icmp_signed(">=", self.value, self._like(bound))
-        return self._made("sext", passed, self.value.type)
-
-
-def _joined(vectors: list[_Value]) -> _Value:
+def _joined(vectors: list[Value]) -> Value:
     """Two to four vectors end to end, padded to four."""
     a, b, c, d = (*vectors, *vectors)[:4]
     return a.picked(range(2 * LANES), b).picked(range(4 * LANES), c.picked(range(2 * LANES), d))
@@ -123,9 +65,10 @@ class _Group:
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         self._builder, self._kind = builder, signature.args[0].literal_value
         self._pixels = KINDS[self._kind]
+        self._can_expand = has_feature(context, "avx512vbmi2")
         self._access = Access(context, builder, signature.args, arguments)
         self._origins = context.make_array(signature.args[4])(context, builder, arguments[4]).data
-        self.arguments = [_Value(builder, argument) for argument in arguments]
+        self.arguments = [Value(builder, argument) for argument in arguments]
         plane_bytes, pixels = self.arguments[3], self._pixels
         self._parts = [  # Where each vector of the group lies, and which of a plane's it is.
             (plane_bytes * plane + LANES * part, part)
@@ -133,7 +76,7 @@ class _Group:
             for part in range(pixels.unit)
         ]
 
-    def residuals(self, modes: _Value) -> list[_Value]:
+    def residuals(self, modes: Value) -> list[Value]:
         """Channel by channel."""
         bits, unit = 16 if self._kind == WORDS else 8, self._pixels.unit
         vectors = [
@@ -147,7 +90,7 @@ class _Group:
             vectors = [woven.picked(range(at, unit * LANES, unit)) for at in range(unit)]
         return self._against_green(vectors, operator.sub)
 
-    def restore(self, residuals: list[_Value], modes: _Value) -> None:
+    def restore(self, residuals: list[Value], modes: Value) -> None:
         bits, unit = 16 if self._kind == WORDS else 8, self._pixels.unit
         vectors = self._against_green(residuals, operator.add)
         if unit > 1:
@@ -157,7 +100,7 @@ class _Group:
         for (skip, _), vector, guess in zip(self._parts, vectors, self._predictions(modes)):
             self._access.store(1, LANES, (vector + guess.lanes(bits)).value, skip.value)
 
-    def widths(self, residuals: list[_Value]) -> _Value:
+    def widths(self, residuals: list[Value]) -> Value:
         """A nibble for each channel and block."""
         folded = residuals[0].lanes(64).constant(0)
         for channel, residual in enumerate(residuals):
@@ -172,7 +115,7 @@ class _Group:
         widths = widths.lanes(64) << [4 * block for block in range(BLOCKS)]
         return functools.reduce(operator.or_, map(widths.lane, range(BLOCKS)))
 
-    def pack(self, argument: int, residuals: list[_Value], modes: _Value) -> _Value:
+    def pack(self, argument: int, residuals: list[Value], modes: Value) -> Value:
         """Returns how many bytes that took."""
         widths = self.widths(residuals)
         header = widths - _are_positive(widths)
@@ -191,34 +134,66 @@ class _Group:
                 self._access.store(argument, 8, words.lane(block).value, start.value)
         return end
 
-    def unpack(self, argument: int) -> tuple[list[_Value], _Value, _Value]:
+    def unpack(self, argument: int, mode_mask: Value) -> tuple[list[Value], Value, Value]:
         """The residuals, the modes, and how many bytes they took."""
         header, channels = self._load(argument, 8, kind=_I64), self._pixels.channels
-        codes = header & int("7777" * channels, 16)
-        widths, modes = codes + _are_positive(codes), header.constant(0)
-        for bit in range(min(channels, 3)):
-            modes = modes | (header >> 16 * bit + 3 & 0x1111) << bit
+        mode_bits = header & (mode_mask & int("8888" * min(channels, 3), 16))
+        modes = mode_bits * (1 << 30 | 1 << 15 | 1) >> 33  # Each block's three meet in one nibble.
+        unpack = self._unpack_pairs if self._can_expand else self._unpack_blocks
+        residuals, length = unpack(argument, header & int("7777" * channels, 16))
+        return residuals, modes, length
+
+    def _unpack_blocks(self, argument: int, codes: Value) -> tuple[list[Value], Value]:
+        """Takes one channel at a time, with a load for each block."""
+        widths = codes + _are_positive(codes)
         (starts, end), residuals = self._starts(widths), []
-        for channel in range(channels):
-            words = header.splat(64)
+        for channel in range(self._pixels.channels):
+            words = codes.splat(64)
             for block, start in enumerate(starts[channel]):
                 words = words.with_lane(block, self._load(argument, 8, start, _I64).value)
-            gap, mask, middle = _scales(widths, channel)
-            for bits, shift in ((32, gap.lanes(64) >> 30), (16, gap + gap), (8, gap)):
-                words = words.blended(words.lanes(max(2 * bits, 32)) << shift, bits, 1, 2, 2)
-            residuals.append((words & mask) - middle)
-        return residuals, modes, end
+            residuals.append(_spread(words, *_scales(widths, channel)))
+        return residuals, end
 
-    def _load(self, argument: int, width: int, skip: Any = None, kind: Any = None) -> _Value:
-        return _Value(self._builder, self._access.load(argument, width, kind, skip and skip.value))
+    def _unpack_pairs(self, argument: int, codes: Value) -> tuple[list[Value], Value]:
+        """Takes two channels at a time, with one load that deals their bytes out to the blocks."""
+        channels, residuals = self._pixels.channels, []
+        end = codes.constant(2 * channels)
+        for first in range(0, channels, 2):
+            nibbles = self._load(argument, 4, codes.constant(2 * first), _I32).splat(32, LINE)
+            nibbles = nibbles >> [4 * (lane // 2) for lane in range(4 * BLOCKS)] & 15
+            gap, mask, middle = map(nibbles.looked_up, _SCALE_TABLES)
+            mask, middle = mask.lanes(8), middle.lanes(8)
+            is_stored = mask & [1 << lane % 8 for lane in range(LINE)]
+            pair = _spread(
+                self._load_expanded(argument, end, is_stored, nibbles), gap, mask, middle
+            )
+            residuals += [pair.picked(range(LANES)), pair.picked(range(LANES, LINE))]
+            end = end + _total_width(codes >> 16 * first & 0xFFFFFFFF)
+        return residuals[:channels], end
 
-    def _predictions(self, modes: _Value) -> list[_Value]:
+    def _load_expanded(self, argument: int, skip: Value, is_wanted: Value, rest: Value) -> Value:
+        """Puts consecutive bytes in the lanes where `is_wanted` is not 0. `rest` fills the others.
+
+        With zeros for `rest`, AMD's processors wait for whatever the register last held.
+        """
+        builder, kind = self._builder, is_wanted.value.type
+        pointer = self._access.pointer(argument, kind.element, kind.count, skip.value)
+        wanted = builder.icmp_unsigned("!=", is_wanted.value, kind(None))
+        signature = ir.FunctionType(kind, [pointer.type, wanted.type, kind])
+        name = f"llvm.masked.expandload.v{kind.count}i8"
+        load = cgutils.get_or_insert_function(builder.module, signature, name)
+        return Value(builder, builder.call(load, [pointer, wanted, rest.lanes(8).value]))
+
+    def _load(self, argument: int, width: int, skip: Any = None, kind: Any = None) -> Value:
+        return Value(self._builder, self._access.load(argument, width, kind, skip and skip.value))
+
+    def _predictions(self, modes: Value) -> list[Value]:
         if self._kind != WORDS:
             return self._term(modes, 0)
         terms = zip(*(self._term(modes, term) for term in range(3)))
         return [a.lanes(16) + b.lanes(16) - c.lanes(16) for a, b, c in terms]
 
-    def _term(self, modes: _Value, term: int) -> list[_Value]:
+    def _term(self, modes: Value, term: int) -> list[Value]:
         """An origin may lie in the book, so these loads are not checked against the frame."""
         builder, unit, vectors = self._builder, self._pixels.unit, []
         pixels = builder.ptrtoint(self._access.pointer(1, ir.IntType(8), 1), _I64)
@@ -230,21 +205,21 @@ class _Group:
             for block, origin in enumerate(origins):
                 first = block * unit - part * BLOCKS  # In 8-byte lanes.
                 if -unit < first < BLOCKS:
-                    address = _Value(builder, origin) + _Value(builder, pixels) + skip
+                    address = Value(builder, origin) + Value(builder, pixels) + skip
                     pointer = builder.inttoptr(address.value, kind.as_pointer())
-                    loaded = _Value(builder, builder.load(pointer, align=1, typ=kind))
+                    loaded = Value(builder, builder.load(pointer, align=1, typ=kind))
                     vector = vector.blended(loaded, 64, first, BLOCKS, BLOCKS) if vector else loaded
             vectors.append(vector)
         return vectors
 
-    def _against_green(self, channels: list[_Value], combine: Any) -> list[_Value]:
+    def _against_green(self, channels: list[Value], combine: Any) -> list[Value]:
         """Red and blue mostly move with green."""
         if len(channels) < 3:
             return channels
         red, green, blue, *rest = channels
         return [combine(red, green), green, combine(blue, green), *rest]
 
-    def _starts(self, widths: _Value) -> tuple[list[list[_Value]], _Value]:
+    def _starts(self, widths: Value) -> tuple[list[list[Value]], Value]:
         """Of each channel's blocks, and the end of the last. One product sums them all."""
         channels, nibbles = self._pixels.channels, _EVERY_BYTE * 15
         odd = widths >> 4 & nibbles
@@ -257,18 +232,31 @@ class _Group:
         return starts, ends >> 56
 
 
-def _woven(channels: list[_Value]) -> list[_Value]:
+def _woven(channels: list[Value]) -> list[Value]:
     unit, joined = len(channels), _joined(channels)
     order = [channel * LANES + pixel for pixel in range(LANES) for channel in range(unit)]
     return [joined.picked(order[at : at + LANES]) for at in range(0, unit * LANES, LANES)]
 
 
-def _are_positive(nibbles: _Value) -> _Value:
+def _are_positive(nibbles: Value) -> Value:
     """For nibbles up to 8."""
     return nibbles + 7 * _LOW_BITS >> 3 & _LOW_BITS
 
 
-def _scales(widths: _Value, channel: int) -> tuple[_Value, _Value, _Value]:
+def _total_width(codes: Value) -> Value:
+    """Of up to eight blocks. The next group waits for it, and it comes sooner than a product."""
+    ones, twos, fours = ((codes & 0x11111111 << bit).count_ones() << bit for bit in range(3))
+    return (ones + twos) + (fours + (codes + 0x77777777 & 0x88888888).count_ones())
+
+
+def _spread(words: Value, gap: Value, mask: Value, middle: Value) -> Value:
+    """Gives each of the 8 residuals that are packed in a word its own byte."""
+    for bits, shift in ((32, gap.lanes(64) >> 30), (16, gap + gap), (8, gap)):
+        words = words.blended(words.lanes(max(2 * bits, 32)) << shift, bits, 1, 2, 2)
+    return (words & mask) - middle
+
+
+def _scales(widths: Value, channel: int) -> tuple[Value, Value, Value]:
     """For a channel's blocks: 8 less the width, twice each; and the bytes' mask and mid-range."""
     shifts = [16 * (channel % 2) + 4 * (lane // 2) for lane in range(2 * BLOCKS)]
     width = (widths >> 32 * (channel // 2)).splat(32) >> shifts & 15
@@ -319,12 +307,12 @@ def unpack(
     data: Any,
     read: Any,
 ) -> Any:
-    """Decodes a group, whose modes are taken under `mask`, and returns its length."""
+    """Decodes a group and returns its length. `mask` is -1, or 0 to take every mode for 0."""
 
     def emit(*context: Any) -> Any:
         group = _Group(*context)
-        residuals, modes, length = group.unpack(6)
-        group.restore(residuals, modes & group.arguments[5])
+        residuals, modes, length = group.unpack(6, group.arguments[5])
+        group.restore(residuals, modes)
         return length.value
 
     return _signature(kind, frame, origins, data, types.int64), emit

@@ -25,6 +25,12 @@ def _lanes(order: Any) -> Any:
     return ir.Constant(ir.VectorType(_I32, len(order)), order)
 
 
+def has_feature(context: Any, name: str) -> bool:
+    """Whether the processor that Numba compiles for has this feature, by LLVM's name for it."""
+    _, _, features = context.codegen().magic_tuple()
+    return f"+{name}" in features.split(",")
+
+
 class Access:
     """Emits the loads and stores of one intrinsic, whose arguments come as (array, offset)."""
 
@@ -89,10 +95,35 @@ def _copier(width: int) -> Any:
 
 load1, store1 = _accessors(types.uint8)
 load4, store4 = _accessors(types.uint32)
-load8, _ = _accessors(types.int64)
+load8, store8 = _accessors(types.int64)
 load_float32, _ = _accessors(types.float32)
 load_float64, store_float64 = _accessors(types.float64)
-copy1, copy2, copy4, copy8, copy16, copy32, copy128 = map(_copier, (1, 2, 4, 8, 16, 32, 128))
+copy1, copy2, copy4, copy8 = map(_copier, (1, 2, 4, 8))
+copy16, copy32, copy64, copy128 = map(_copier, (16, 32, 64, 128))
+
+
+@intrinsic
+def fill128(_: Any, target: Any, to: Any, word: Any) -> Any:
+    """Fills 128 bytes with copies of an int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        one = builder.insert_element(ir.VectorType(_I64, 16)(None), arguments[2], _I32(0))
+        words = builder.shuffle_vector(one, one, _lanes([0] * 16))
+        Access(context, builder, signature.args, arguments).store(0, 128, words)
+
+    return types.void(target, types.int64, types.int64), emit
+
+
+@intrinsic
+def select(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Picks one of two integers without a branch, for conditions that follow no pattern."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        picked = builder.select(*arguments)
+        picked.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return picked
+
+    return types.int64(types.boolean, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -205,6 +236,16 @@ def local_words(_: Any, count: Any) -> Any:
         return array._getvalue()
 
     return (kind(count), emit) if isinstance(count, types.IntegerLiteral) else None
+
+
+@intrinsic
+def keep_out_of_line(_: Any) -> Any:
+    """Stops its caller from being inlined, so that a tight loop has all the registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
 
 
 @intrinsic

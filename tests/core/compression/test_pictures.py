@@ -15,7 +15,16 @@ from replay_tf.core.compression.codec import StagedFrame
 from replay_tf.core.compression.decoding import decoded_frames
 from replay_tf.core.compression.differences import Predictor
 from replay_tf.core.compression.payloads import Payloads
-from tests.helpers import assert_same, check, everything, filled, restore, snapshot_of, spec_like
+from tests.helpers import (
+    assert_same,
+    check,
+    everything,
+    filled,
+    restore,
+    run_python,
+    snapshot_of,
+    spec_like,
+)
 
 
 def filmed(screens, count=60):
@@ -97,6 +106,16 @@ def test_any_image_comes_back_from_both_codecs(before, after, dtype):
             codec = predictor.codec(writer.book)
             fitted["differences"] += round_trip(predictor, codec, writer, pixels)
     assert min(fitted["runs"], fitted["differences"]) > 100
+
+
+def test_a_processor_without_wide_vectors_decodes_the_same():
+    code = """
+        import numpy as np
+        from tests.core.compression import test_pictures as tests
+        for after, dtype in (((3,), np.uint8), ((), np.uint16)):
+            tests.test_any_image_comes_back_from_both_codecs((), after, dtype)
+    """
+    run_python(code, NUMBA_CPU_NAME="generic")
 
 
 @pytest.mark.parametrize(
