@@ -17,17 +17,26 @@ import numpy as np
 
 from replay_tf.core.kernels.jit import nogil_kernel, subroutine
 from replay_tf.core.kernels.vectors import (
+    IS_CHECKED,
     LANES,
+    LINE,
     SLACK,
+    address_of,
     bytes_at,
     copy16,
-    copy32,
+    copy64,
     copy128,
     equal_lanes,
+    fill128,
+    keep_out_of_line,
     lanes_holding,
     load4,
     load8,
+    local_words,
+    prefetch,
+    select,
     store4,
+    store8,
     trailing_zeros,
 )
 
@@ -40,6 +49,9 @@ _EARLIER = 6
 _OWN, _FURTHEST = -(1 << 40), (1 << 15) - 1
 
 _MAX_LITERALS, _MAX_RUN = 15, 1023
+_COPY = 128  # Bytes that `decode` copies at once, however short the run.
+_COPY_WORDS = _COPY // 8
+_LEAD = 512  # How many bytes ahead it prefetches.
 
 CELL = 8  # The encoder keeps a one-byte hash of every CELL bytes of every reference.
 WAYS = 2  # Offsets kept for each hash of a few bytes.
@@ -60,42 +72,101 @@ def _is_earlier(word: int) -> bool:
 
 
 @subroutine
-def _next_shift(word: int, at: int, size: int, shift: int, previous: int) -> tuple[int, int]:
-    mode = (word >> 4) & 3
-    given = ((word >> 16) & 0xFFFFFF) - at if mode & 1 else ((word >> 16) & 0xFF) * size
-    if _is_earlier(word):
-        given = _OWN - (word >> 16 & 0x7F | word >> 17 & 0x7F80)
-    kept = previous if mode & 1 else shift
-    return (given if mode & 2 else kept), (shift if mode else previous)
+def _token_bytes(word: int) -> int:
+    """Without its literals."""
+    return (0x0005_0003_0002_0002 >> (word & 0x30) & 0xFFFF) + _is_earlier(word)
+
+
+@subroutine
+def _next_shift(
+    word: int, at: int, size: int, shift: int, previous: int, book_start: int, frame_start: int
+) -> tuple[int, int]:
+    """The two shifts after a token, as if the book and the frame started at these places."""
+    is_odd_mode, has_extra_bytes = word & 0x10 != 0, word & 0x20 != 0
+    in_book = select(is_odd_mode, (word >> 16 & 0xFFFFFF) - at, (word >> 16 & 0xFF) * size)
+    back = word >> 16 & 0x7F | word >> 17 & 0x7F80
+    given = select(_is_earlier(word), frame_start - back, book_start + in_book)
+    kept = select(is_odd_mode, previous, shift)
+    return select(has_extra_bytes, given, kept), select(word & 0x30 != 0, shift, previous)
+
+
+@subroutine
+def _copy_from_either(target: Any, to: int, frame: Any, at: int, book: Any) -> None:
+    """Copies _COPY bytes from `at`, which counts from the frame's start but may lie in the book."""
+    if IS_CHECKED and not 0 <= at < len(frame):
+        copy128(target, to, book, at + address_of(frame) - address_of(book))
+    else:
+        copy128(target, to, frame, at)
 
 
 def decode(payload: Any, book: Any, frame: Any, size: int) -> None:
-    """Decodes a payload that `encode` wrote or `count_invalid` passed."""
-    read = at = shift = previous = 0
+    """Decodes a payload that `encode` wrote or `count_invalid` passed.
+
+    Shifts are distances in memory here, so that one copy serves both the book and the frame.
+    """
+    shift = previous = book_start = address_of(book) - address_of(frame)
+    first_bytes = bytes_at(address_of(local_words(_COPY_WORDS)), _COPY)  # They stay in registers.
+    read = at = 0
     while at < size:
         word = load8(payload, read)
         literals, run = word & 15, (word >> 6) & _MAX_RUN
-        read += 2 + _extra_bytes((word >> 4) & 3) + _is_earlier(word)
+        read += _token_bytes(word)
         copy16(frame, at, payload, read)
         read += literals
         at += literals
-        shift, previous = _next_shift(word, at, size, shift, previous)
-        end = at + run
-        if shift < _OWN:
-            start = at + shift - _OWN
-            while at < end:  # A run may overlap its source: each round doubles what there is.
-                back, stop = at - start, min(end, 2 * at - start)
-                while at < stop:
-                    copy32(frame, at, frame, at - back)
-                    at += LANES
-                at = stop
-            continue
-        copy128(frame, at, book, at + shift)
-        at += 128
-        while at < end:
-            copy128(frame, at, book, at + shift)
-            at += 128
+        shift, previous = _next_shift(word, at, size, shift, previous, book_start, 0)
+        prefetch(address_of(payload) + read + _LEAD)
+        prefetch(address_of(frame) + at + _LEAD)
+        _copy_from_either(first_bytes, 0, frame, at + shift, book)
+        copy128(frame, at, first_bytes, 0)
+        end, back = at + run, np.uint64(-shift)
+        # `back` is unsigned, so that a book which lies after the frame counts as far back.
+        if run > _COPY or np.uint64(run) > back:
+            if back < np.uint64(_COPY):  # The run repeats its first bytes.
+                period = -shift
+                while period < 16:  # A longer period takes fewer copies.
+                    copy16(frame, at + period, first_bytes, 0)
+                    copy128(first_bytes, 0, frame, at)
+                    period *= 2
+                while (at := at + period) < end:
+                    copy128(frame, at, first_bytes, 0)
+            else:
+                while (at := at + _COPY) < end:
+                    _copy_from_either(frame, at, frame, at + shift, book)
         at = end
+
+
+@subroutine
+def decode_lines(payload: Any, book: Any, frame: Any, size: int, lines: Any) -> bool:
+    """Decodes only the lines in which a token starts, and leaves the others in the book.
+
+    It fills `lines`, the frame's line table (see `line_tables.py`), and returns True. If a run
+    comes from the frame itself, it returns False, and the frame is still to be decoded.
+    """
+    keep_out_of_line()
+    book_start, frame_start = address_of(book), address_of(frame)
+    shift = previous = book_start
+    read = at = 0
+    while at < size:
+        word = load8(payload, read)
+        if _is_earlier(word):
+            return False
+        literals, run = word & 15, (word >> 6) & _MAX_RUN
+        read += _token_bytes(word)
+        copy16(frame, at, payload, read)
+        store8(lines, at // LINE * 8, frame_start)
+        read += literals
+        at += literals
+        shift, previous = _next_shift(word, at, size, shift, previous, book_start, 0)
+        source = bytes_at(shift, book_start + len(book) - shift)
+        copy64(frame, at, source, at)  # The rest of the line in which the run starts.
+        store8(lines, at // LINE * 8, frame_start)
+        fill128(lines, at // LINE * 8 + 8, shift)  # Enough for any run. Later tokens overwrite it.
+        last_line = max(at, (at + run) & -LINE)
+        copy64(frame, last_line, source, last_line)  # The line in which it ends.
+        at += run
+    store8(lines, size // LINE * 8, frame_start)
+    return True
 
 
 @subroutine
@@ -105,9 +176,9 @@ def _is_valid(payload: Any, length: int, book_bytes: int, size: int) -> bool:
     while at < size and read < length:
         word = load8(payload, read)
         literals, run = word & 15, (word >> 6) & _MAX_RUN
-        read += 2 + _extra_bytes((word >> 4) & 3) + _is_earlier(word) + literals
+        read += _token_bytes(word) + literals
         at += literals
-        shift, previous = _next_shift(word, at, size, shift, previous)
+        shift, previous = _next_shift(word, at, size, shift, previous, 0, _OWN)
         if at + shift - _OWN * (shift < _OWN) < 0 or at + shift + run > book_bytes:
             return False
         at += run

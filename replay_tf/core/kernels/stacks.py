@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from replay_tf.core.kernels import vectors, weaving
+from replay_tf.core.kernels import line_tables, runs, vectors, weaving
 from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.jit import kernel, nogil_kernel, record, subroutine
+from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, record, subroutine
 from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes_at
 
 # Where a frame's payload is, and its codec's number. With no payload, all three are 0.
@@ -35,11 +35,16 @@ TARGET = record(
     channels="i8",
     image_weaver="i8",  # The same for images of so many channels. Others are woven slowly.
     is_streamed="i8",  # Its stacks are written past the cache.
+    runs_decoder="i8",  # If `weaver` takes line tables, the address of `runs.decode`. Or 0.
 )
 
-HELD_FRAME = record(tag="i8", last_use="i8")  # What one place in the scratch space holds.
+# What one place in the scratch space holds, and the address that a weaver takes for it.
+HELD_FRAME = record(tag="i8", last_use="i8", address="i8")
 
 _FEWEST_CLAIMED_AHEAD = 24  # In a smaller batch, claiming two samples would leave cores idle.
+# The places in the scratch space share these. A frame whose table would not fit is decoded whole.
+_LINE_TABLE_WORDS = 4000
+_BY_LINES = 1 << 62  # In a tag: the frame may have a line table.
 
 MAX_BOOK_BYTES, MAX_REFERENCES = 1 << 24, 128
 DECODERS = Callbacks(types.void(BYTES, BYTES, BYTES, types.int64))  # As `Codec.decode`.
@@ -59,6 +64,7 @@ def target_of(
     """A TARGET, whose vector code this compiles."""
     of_slices = weaving.weaver(count, size, piece, is_streamed)
     of_images = weaving.weaver(count // channels, size * channels, piece * channels, is_streamed)
+    takes_tables = weaving.takes_line_tables(count, size, piece)
     return (
         first_time,
         times,
@@ -70,6 +76,7 @@ def target_of(
         channels,
         of_images,
         is_streamed,
+        DECODERS.address_of(runs.decode if takes_tables else None),
     )
 
 
@@ -128,10 +135,16 @@ def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, weaver: i
         _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
 
 
+@inlined
+def _payload_and_book(source: Any, codec: Any) -> tuple[np.ndarray, np.ndarray]:
+    payload = bytes_at(source.address, source.length + SLACK)
+    return payload, bytes_at(codec.book, MAX_BOOK_BYTES + SLACK)
+
+
 @subroutine
 def _decode_into(frame: Any, size: int, source: Any, codec: Any) -> None:
-    payload = bytes_at(source.address, source.length + SLACK)
-    _decode(codec.decoder, (payload, bytes_at(codec.book, MAX_BOOK_BYTES + SLACK), frame, size))
+    payload, book = _payload_and_book(source, codec)
+    _decode(codec.decoder, (payload, book, frame, size))
 
 
 @subroutine
@@ -144,15 +157,28 @@ def _stream(address: int, source: Any) -> None:
     vectors.copy_bytes(target, tail, source, tail, len(source) - tail)
 
 
-@subroutine
+@inlined
 def _decoded(
-    source: Any, codecs: Any, size: int, scratch: Any, held: Any, places: int, now: int
+    source: Any,
+    codecs: Any,
+    size: int,
+    scratch: Any,
+    held: Any,
+    places: int,
+    now: int,
+    tables: Any,
+    runs_decoder: int,
 ) -> int:
-    """The address of the frame's bytes, which are decoded unless the scratch space holds them."""
+    """The frame's address for a weaver. It is decoded unless the scratch space holds it.
+
+    If its codec has `runs_decoder`, it may get a line table, in its place's share of `tables`.
+    """
     address = source.address
     if address and source.codec == RAW:
         return address
-    tag = address if address else -size
+    codec, table_room = codecs[source.codec], len(tables) // len(held) * 8
+    is_by_lines = codec.decoder == runs_decoder and line_tables.table_bytes(size) <= table_room
+    tag = address + _BY_LINES * is_by_lines if address else -size
     place = 0
     for other in range(places):
         if held[other].tag == tag:
@@ -164,20 +190,24 @@ def _decoded(
     frame = bytes_at(address_of(scratch) + place * room, size + SLACK)
     held[place].last_use = now
     if held[place].tag != tag:
-        held[place].tag = tag
-        if address:
-            _decode_into(frame, size, source, codecs[source.codec])
-        else:
+        held[place].tag, held[place].address = tag, address_of(frame)
+        table = bytes_at(address_of(tables) + place * table_room, table_room)
+        payload, book = _payload_and_book(source, codec)
+        if not address:
             frame[:size] = 0
-    return address_of(frame)
+        elif is_by_lines and runs.decode_lines(payload, book, frame, size, table):
+            held[place].address = -address_of(table)
+        else:
+            _decode_into(frame, size, source, codec)
+    return held[place].address
 
 
 @subroutine
 def _prefetch_sample(sources: Any, sample: int) -> None:
     for time in range(min(sources.shape[1], 2)):
         for source in sources[sample, time]:
-            for at in range(0, min(source.length, 7 * LINE) + LINE, LINE):
-                vectors.prefetch(source.address + at)
+            for at in range(0, 8 * LINE, LINE):  # A count that varied would be mispredicted.
+                vectors.prefetch(source.address + min(at, source.length))
 
 
 @nogil_kernel
@@ -201,7 +231,7 @@ def rebuild(
     for place in held:
         place.tag = place.last_use = 0
     claimed, built, now, own_samples = progress[:1], progress[1:], 0, 0
-    following = -1
+    following, tables = -1, vectors.local_words(_LINE_TABLE_WORDS)
     while (sample := following if following >= 0 else vectors.fetch_and_add(claimed, 1)) < len(
         sources
     ):
@@ -229,10 +259,13 @@ def rebuild(
                     if room >= size + SLACK * codec.spills:
                         _decode_into(bytes_at(start, room), size, own[first], codec)
                         continue
+                runs_decoder = target.runs_decoder if channels == 1 else 0
                 for plane in range(count):
                     now += 1
                     source = own[first + plane * channels]
-                    planes[plane] = _decoded(source, codecs, size, scratch, held, places, now)
+                    planes[plane] = _decoded(
+                        source, codecs, size, scratch, held, places, now, tables, runs_decoder
+                    )
                 piece = target.piece * channels
                 if target.is_streamed and (count == 1 or piece == size):
                     for plane in range(count):

@@ -14,11 +14,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from replay_tf.core.kernels import line_tables
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import Kernel, nogil_kernel
-from replay_tf.core.kernels.vectors import BYTES, IS_CHECKED, LANES, store_past_cache
+from replay_tf.core.kernels.vectors import (
+    BYTES,
+    IS_CHECKED,
+    LANES,
+    LINE,
+    has_feature,
+    store_past_cache,
+)
 
-# Takes a stack to fill, its frames' addresses, and the size of each.
+# Takes a stack to fill, its frames' addresses, and the size of each. Where `takes_line_tables`, a
+# frame may be given by its line table instead (see `line_tables.py`).
 WEAVERS = Callbacks(types.void(BYTES, types.int64[::1], types.int64))
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -36,7 +45,13 @@ def weaver(count: int, size: int, piece: int, is_streamed: bool = False) -> int:
     """
     if not _suits(count, size, piece):
         return 0
-    return WEAVERS.address_of(_weaver(count, piece, is_streamed and count * size % _HALF == 0))
+    make = _line_weaver if takes_line_tables(count, size, piece) else _weaver
+    return WEAVERS.address_of(make(count, piece, is_streamed and count * size % _HALF == 0))
+
+
+def takes_line_tables(count: int, size: int, piece: int) -> bool:
+    """Whether such a stack has a weaver that reads line tables."""
+    return count in (2, 4) and piece < LANES and LANES % piece == 0 and size >= LINE
 
 
 def splitter(count: int, size: int, piece: int) -> Kernel | None:
@@ -61,6 +76,22 @@ def _weaver(count: int, piece: int, is_streamed: bool) -> Kernel:
         _weave_block(stack, (size - block) * count, sources, size - block, size, piece, is_streamed)
 
     weave.__qualname__ = f"weave_{count}_by_{piece}" + "_streamed" * is_streamed
+    return weave
+
+
+@functools.cache
+def _line_weaver(count: int, piece: int, is_streamed: bool) -> Kernel:
+    def weave(stack: Any, frames: Any, size: int) -> None:
+        tables, whole_lines = line_tables.tables_of(frames, count), size // LINE
+        # The frames' last LINE bytes are woven first. Their source is right only for those that
+        # follow the last whole line, and that line then overwrites the others.
+        at, sources = size - LINE, line_tables.sources_of(tables, whole_lines)
+        _weave_line(stack, at * count, sources, at, size, piece, is_streamed)
+        for line in range(whole_lines):
+            at, sources = line * LINE, line_tables.sources_of(tables, line)
+            _weave_line(stack, at * count, sources, at, size, piece, is_streamed)
+
+    weave.__qualname__ = f"weave_lines_{count}_by_{piece}" + "_streamed" * is_streamed
     return weave
 
 
@@ -92,22 +123,41 @@ def _addresses(_: Any, array: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
+def _weave_line(
+    _: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any, is_streamed: Any
+) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        output, inputs = _blocks(context, builder, arguments, is_streamed.literal_value)
+        if has_feature(context, "avx512bw"):
+            lines = [block.load(0, LINE) for block in inputs]
+            for number, line in enumerate(_zipped_lines(builder, lines, piece.literal_value)):
+                output.store(number * LINE, line)
+        else:
+            for first in range(0, LINE, LANES):
+                vectors = [block.load(first, LANES) for block in inputs]
+                output.store(first * len(inputs), _zipped(builder, vectors, piece.literal_value))
+
+    return types.void(
+        stack, types.int64, frames, types.int64, types.int64, piece, is_streamed
+    ), emit
+
+
+@intrinsic(prefer_literal=True)
 def _weave_block(
     _: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any, is_streamed: Any
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = _StreamedBlock if is_streamed.literal_value else _Block
-        output = kind.in_array(context, builder, *arguments[:2])
-        inputs = [
-            _Block(context, builder, builder.inttoptr(address, _I8.as_pointer()), *arguments[3:5])
-            for address in cgutils.unpack_tuple(builder, arguments[2])
-        ]
+        output, inputs = _blocks(context, builder, arguments, is_streamed.literal_value)
+        order = _woven_order(len(inputs), piece.literal_value)
+        length = len(order) // len(inputs)
         if _is_even(len(inputs), piece.literal_value):
             vectors = [block.load(0, LANES) for block in inputs]
             output.store(0, _zipped(builder, vectors, piece.literal_value))
+        elif len(inputs) <= 4 and has_feature(context, "avx512vbmi"):
+            for first in range(0, len(order), LINE):
+                output.store(first, _permuted(builder, inputs, order[first : first + LINE], length))
         else:
-            order = _woven_order(len(inputs), piece.literal_value)
-            output.fill(inputs, len(order) // len(inputs), order)
+            output.fill(inputs, length, order)
 
     return types.void(
         stack, types.int64, frames, types.int64, types.int64, piece, is_streamed
@@ -180,6 +230,19 @@ class _StreamedBlock(_Block):
             store_past_cache(builder, half, self._pointer(offset + 8 * at, half.type))
 
 
+def _blocks(
+    context: Any, builder: Any, arguments: Any, is_streamed: bool
+) -> tuple[_Block, list[_Block]]:
+    """The stack's block and the frames', for arguments that begin (stack, to, frames, at, size)."""
+    stack, to, frames, at, size = arguments[:5]
+    output = (_StreamedBlock if is_streamed else _Block).in_array(context, builder, stack, to)
+    inputs = [
+        _Block(context, builder, builder.inttoptr(address, _I8.as_pointer()), at, size)
+        for address in cgutils.unpack_tuple(builder, frames)
+    ]
+    return output, inputs
+
+
 def _shuffled(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
     lanes = list(order)
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
@@ -198,6 +261,20 @@ def _zipped(builder: Any, vectors: list, piece: int) -> Any:
     return _shuffled(builder, low, high, order)
 
 
+def _zipped_lines(builder: Any, lines: Sequence[ir.Value], piece: int) -> list[ir.Value]:
+    """The pieces of two or four lines in turn, as that many lines."""
+    if len(lines) == 4:
+        halves = [_zipped_lines(builder, pair, piece) for pair in (lines[:2], lines[2:])]
+        return [line for pair in zip(*halves) for line in _zipped_lines(builder, pair, 2 * piece)]
+    order = [
+        frame * LINE + start + byte
+        for start in range(0, LINE, piece)
+        for frame in range(2)
+        for byte in range(piece)
+    ]
+    return [_shuffled(builder, lines[0], lines[1], order[at : at + LINE]) for at in (0, LINE)]
+
+
 def _woven_order(count: int, piece: int) -> list[_Byte]:
     return [
         (frame, start + byte)
@@ -205,6 +282,23 @@ def _woven_order(count: int, piece: int) -> list[_Byte]:
         for frame in range(count)
         for byte in range(piece)
     ]
+
+
+def _permuted(builder: Any, inputs: list[_Block], wanted: Sequence[_Byte], limit: int) -> Any:
+    """Up to a LINE of bytes from up to four blocks, for a processor that shuffles two lines freely.
+
+    The two lines hold a window of each block, which ends by `limit`.
+    """
+    width = LINE if len(inputs) == 2 else LANES
+    starts = [limit - width] * len(inputs)
+    for source, offset in wanted:
+        starts[source] = min(starts[source], offset)
+    lines = windows = [block.load(start, width) for block, start in zip(inputs, starts)]
+    if width < LINE:
+        pairs = windows[:2], (windows[2], windows[-1])
+        lines = [_shuffled(builder, first, second, range(LINE)) for first, second in pairs]
+    order = [source * width + offset - starts[source] for source, offset in wanted]
+    return _shuffled(builder, lines[0], lines[1], order)
 
 
 def _windows(wanted: Sequence[_Byte], limit: int) -> list[_Byte]:

@@ -32,6 +32,24 @@ def test_stacks_of_any_length_are_split_and_woven_exactly(count, piece):
         assert between[1].tobytes() == woven[0].tobytes() and (between[::2] == 7).all()
 
 
+@pytest.mark.parametrize(("count", "piece"), [(2, 31), (3, 2), (3, 13), (3, 16), (4, 16), (4, 5)])
+def test_wide_pieces_are_woven_exactly(count, piece):
+    woven = np.random.default_rng(0).integers(0, 256, (67, count, piece), np.uint8)
+    frames, size = woven.swapaxes(0, 1).flatten(), 67 * piece
+    addresses = stacks.locate_array(frames) + size * np.arange(count)
+    weave_with(weaving.weaver(count, size, piece), stack := np.zeros_like(frames), addresses, size)
+    assert stack.tobytes() == woven.tobytes()
+
+
+def test_a_processor_without_wide_vectors_weaves_the_same():
+    code = """
+        from tests.core.kernels import test_weaving as tests
+        for shape in ((4, 1), (4, 2), (3, 3), (2, 6)):
+            tests.test_stacks_of_any_length_are_split_and_woven_exactly(*shape)
+    """
+    run_python(code, NUMBA_CPU_NAME="generic")
+
+
 def test_no_access_leaves_the_stack_or_its_frames():
     code = """
         import numpy as np, pytest
