@@ -36,6 +36,7 @@ _JOB = record(
     stride="i8",
     count="i8",
     outputs="i8",
+    threads="i8",
     claimed="(1,)i8",
 )
 _JOB_WORDS = _JOB.itemsize // 8
@@ -59,7 +60,7 @@ def rebuild_all(
     job.function, job.has_failed = _rebuilding_at(rebuilding).work, False
     job.rebuilding, job.outputs = rebuilding, outputs
     job.sources, job.codecs, job.stride, job.count = sources, codecs, stride, count
-    job.claimed[0] = 0
+    job.threads, job.claimed[0] = 1 + helpers, 0
     return work_together(address, helpers)
 
 
@@ -77,6 +78,7 @@ def rebuild_some(address: int) -> bool:
     sources = _sources_at(job.sources, (job.count, rebuilding.times, rebuilding.slots), job.stride)
     codecs = _codecs_at(job.codecs, (job.count,), job.stride)
     outputs = _words_at(job.outputs, (len(targets),))
-    stacks.rebuild(sources, codecs, targets, outputs, job.claimed, scratch, held, planes)
+    progress = job.claimed, job.threads
+    stacks.rebuild(sources, codecs, targets, outputs, *progress, scratch, held, planes)
     free(memory)
     return True
