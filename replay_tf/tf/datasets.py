@@ -41,26 +41,25 @@ def local_dataset(
     num_parallel_calls: int | None,
     wanted: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list,
 ) -> tf.data.Dataset:
-    """Returns what the sampling op gives, again and again. `wanted` chooses among its outputs."""
-    timeout = core.patience(batches.size)
-    if timeout is None:
+    """Returns what the sampling op gives, again and again. `wanted` chooses among its outputs.
 
-        def element(owner: LocalSource, _: tf.Tensor) -> Any:
-            return pack(wanted(sample_op(owner, batches)))
+    In place of parallel calls it reads so many batches ahead. Helper threads already share each
+    batch among the cores, and to build one at a time keeps less memory in the processor's cache.
+    """
+    batches = batches._replace(timeout=core.patience(batches.size))
 
-        dataset = mapped(_ticks(), core, element, num_parallel_calls, inline=True)
-    else:
+    def element(owner: LocalSource, _: tf.Tensor) -> Any:
+        tensors = sample_op(owner, batches)
+        if batches.timeout is None:
+            return pack(wanted(tensors))
+        return pack(wanted(tensors[:-1])), tensors[-1]
 
-        def attempt(owner: LocalSource, _: tf.Tensor) -> tuple[Any, tf.Tensor]:
-            *tensors, is_ready = sample_op(owner, batches._replace(timeout=timeout))
-            return pack(wanted(tensors)), is_ready
-
-        # Parallel calls would wait on the threads that TensorFlow shares among all its ops.
-        attempts = mapped(_ticks(), core, attempt, inline=True)
-        successes = attempts.filter(unconverted(lambda _, is_ready: is_ready))
-        dataset = successes.map(unconverted(lambda element, _: element))
-        if num_parallel_calls is not None:
-            dataset = dataset.prefetch(num_parallel_calls)
+    dataset = mapped(_ticks(), core, element, inline=True)
+    if batches.timeout is not None:
+        dataset = dataset.filter(unconverted(lambda _, is_ready: is_ready))
+        dataset = dataset.map(unconverted(lambda element, _: element))
+    if num_parallel_calls is not None:
+        dataset = dataset.prefetch(num_parallel_calls)
     weakref.finalize(dataset, output_pool.release).atexit = False
     return shortcuts.quickly_packed(with_our_options(dataset), pack)
 

@@ -24,8 +24,8 @@ from replay_tf.core.support import memory
 from replay_tf.core.support.cores import helpers
 
 _BYTES_FOR_A_HELPER = 1 << 19  # Fewer are built in the time that it takes to wake.
-# The cache cannot hold a larger batch and the one before it, so it is written past the cache.
-_SMALLEST_STREAMED = 1 << 23
+# Batches are written past the cache while those in use take more than this, which it cannot hold.
+CACHED_BYTES = 1 << 24
 _PORTION_BYTES = 1 << 21
 _LONE_FRAME = record(source=SOURCE, codecs="i8")
 
@@ -47,11 +47,7 @@ class Rebuilder:
             records = np.array([target_of(is_streamed, *target) for target in targets], TARGET)
             return REBUILDING.pack(Rebuilding(records, *shape, JOBS.address_of(rebuild_some)))
 
-        self._packed = packed
-
-    def rebuilding(self, batch_bytes: int) -> Packed[Rebuilding]:
-        """Returns the instructions that suit a batch whose stacks take so many bytes."""
-        return self._packed(batch_bytes >= _SMALLEST_STREAMED)
+        self.rebuilding = packed  # Takes whether to write past the cache.
 
 
 def start_helpers(batch_bytes: int, samples: int) -> int:
@@ -94,7 +90,7 @@ def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
         samples["source"], samples["codecs"] = portion.sources, address_of_array(table)
         outputs = np.array([address_of_array(decoded)], np.int64)
         inputs = address_of_array(samples), address_of_array(samples["codecs"]), samples.itemsize
-        rebuilding = rebuilder.rebuilding(decoded.nbytes).address
+        rebuilding = rebuilder.rebuilding(False).address
         wanted = start_helpers(decoded.nbytes, count)
         if not rebuild_all(rebuilding, *inputs, count, address_of_array(outputs), wanted):
             raise MemoryError("there is no memory left to decode frames")

@@ -10,7 +10,14 @@ from numba import types
 from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.jit import Record, kernel, record, subroutine
 from replay_tf.core.kernels.structs import new_global, record_reader
-from replay_tf.core.kernels.system import atomic_swap, back_off, compare_and_swap, free, malloc
+from replay_tf.core.kernels.system import (
+    atomic_add,
+    atomic_swap,
+    back_off,
+    compare_and_swap,
+    free,
+    malloc,
+)
 from replay_tf.core.kernels.vectors import LINE
 
 SMALLEST_BLOCK = 1 << 16  # The system's allocator reuses less than this well enough.
@@ -24,6 +31,7 @@ _HAS_HUGE_PAGES = sys.platform == "linux"
 _POOL = record(
     is_locked="i8",
     generation="i8",  # Blocks of earlier ones are freed when they come back.
+    lent_bytes="i8",
     idle_count="i8",
     idle_bytes="i8",
     idle=f"({_MOST_IDLE},)i8",  # The addresses of the blocks that are not in use, the oldest first.
@@ -77,12 +85,21 @@ def take_block(size: int) -> int:
             block = _remove_idle(pool, place)
             break
     atomic_swap(pool, "is_locked", 0)
-    return block or _new_block(size, pool.generation)
+    block = block or _new_block(size, pool.generation)
+    atomic_add(pool, "lent_bytes", size if block else 0)
+    return block
+
+
+@subroutine
+def lent_bytes() -> int:
+    """Returns the size of all the blocks that tensors hold."""
+    return _pool_at(_pool_address()).lent_bytes
 
 
 def return_block(block: int, size: int, _unused: int) -> None:
     """Takes a block back. It has the form of a TensorFlow tensor's deallocator."""
     pool, header = _pool_at(_pool_address()), _header_at(block - LINE)
+    atomic_add(pool, "lent_bytes", -size)
     _lock(pool)
     if header.generation != pool.generation:
         free(header.allocation)

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_tf.core.compression import strings
-from replay_tf.core.compression.decoding import Rebuilder, decompress_in_python, start_helpers
+from replay_tf.core.compression.decoding import (
+    CACHED_BYTES,
+    Rebuilder,
+    decompress_in_python,
+    start_helpers,
+)
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.kernels import building, gathering
 from replay_tf.core.kernels.building import BUILDERS, BUILDING, COMPUTERS, Building
@@ -97,8 +102,8 @@ class BatchPlan:
             )
         return count
 
-    def sizes(self, count: int) -> Sizes:
-        """Returns what it takes to build a batch of `count` samples."""
+    def sizes(self, count: int, batches_in_use: int = 2) -> Sizes:
+        """Returns what it takes to build a batch of `count` samples, if so many exist at a time."""
         described = [
             (number, (count, *spec.shape), spec.dtype, count * spec.nbytes)
             for number in self._filled
@@ -107,7 +112,7 @@ class BatchPlan:
         stacks, others = described[: self._stack_count], described[self._stack_count :]
         stack_bytes = sum(memory.padded(size) for *_, size in stacks)
         rebuilder = self._rebuilder
-        rebuilding = rebuilder and rebuilder.rebuilding(stack_bytes)
+        rebuilding = rebuilder and rebuilder.rebuilding(batches_in_use * stack_bytes > CACHED_BYTES)
         addresses = (rebuilder.address, rebuilding.address) if rebuilder and rebuilding else (0, 0)
         fields = self.sample_layout, len(stacks), *addresses, self._columns, self._computed
         packed = BUILDING.pack(Building._make(fields), (rebuilding, self._settings))

@@ -8,7 +8,7 @@ from replay_tf.core.kernels.building import BUILDERS, building_at
 from replay_tf.core.kernels.gates import enter_gates, gate_at, leave_gates
 from replay_tf.core.kernels.jit import Record, record, subroutine
 from replay_tf.core.kernels.members import DRAWERS, DRAWN, members_at
-from replay_tf.core.kernels.output_blocks import SMALLEST_BLOCK, take_block
+from replay_tf.core.kernels.output_blocks import SMALLEST_BLOCK, lent_bytes, take_block
 from replay_tf.core.kernels.samples import samples_at
 from replay_tf.core.kernels.structs import Struct, array_reader
 from replay_tf.core.kernels.system import atomic_add, counter_at, free, malloc
@@ -52,6 +52,8 @@ class Sampling(NamedTuple):
     reading: int
     build: int
     building: int
+    crowded_building: int
+    cached_bytes: int  # While the outputs in use take more, it builds with `crowded_building`.
     reader: int
     return_block: int
     batch_size: int  # A number of samples.
@@ -64,7 +66,7 @@ class Sampling(NamedTuple):
 
 
 SAMPLING = Struct(
-    Sampling._make([*[0] * 9, np.zeros(0, OUTPUT), False, False, False, np.zeros(1, "i8")])
+    Sampling._make([*[0] * 11, np.zeros(0, OUTPUT), False, False, False, np.zeros(1, "i8")])
 )
 _sampling_at, _words_at = SAMPLING.reader(), array_reader(np.int64)
 _draw, _build = DRAWERS.caller(on_error=-1), BUILDERS.caller(on_error=False)
@@ -134,7 +136,8 @@ def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None
         if output.slots:
             _copy_strings(sources, output, address)
     call.outputs = address_of(addresses)
-    arguments = job.building, call.samples, job.batch_size, call.outputs, job.reader, job.helpers
+    building = job.crowded_building if lent_bytes() > job.cached_bytes else job.building
+    arguments = building, call.samples, job.batch_size, call.outputs, job.reader, job.helpers
     if not _build(job.build, arguments):
         fail(call, NO_MEMORY)
     elif job.completes_in_python:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.compression.decoding import start_helpers
+from replay_tf.core.compression.decoding import CACHED_BYTES, start_helpers
 from replay_tf.core.errors import NotEnoughDataError, ReplayError, ReplayTimeoutError
 from replay_tf.core.kernels import building
 from replay_tf.core.kernels.jit import Record
@@ -26,6 +26,7 @@ from replay_tf.tf.native import sample_kernel
 from replay_tf.tf.native.jobs import Job, can_run_natively, native_op
 from replay_tf.tf.native.sample_kernel import DRAW, OUTPUT, SAMPLING, Sampling
 
+_BATCHES_WHEN_READING_AHEAD = 4
 _SLICE_SECONDS = 0.1
 _MOST_SECONDS_BETWEEN_SLICES = 1.0
 
@@ -125,7 +126,8 @@ class _SampleJob(Job):
 
     def __init__(self, source: LocalSource, batches: Batches) -> None:
         plan, count = batches.plan, batches.size
-        self._plan, self._sizes = plan, plan.sizes(count)
+        self._plan, self._sizes = plan, plan.sizes(count, batches_in_use=1)
+        crowded = plan.sizes(count, _BATCHES_WHEN_READING_AHEAD).building
         self._sampler = _PythonSampler(batches)
         shapes = [np.array(shape, np.int64) for shape, _ in batches.outputs()]
         sampling = Sampling(
@@ -134,6 +136,8 @@ class _SampleJob(Job):
             reading=plan.reading.address,
             build=building.BUILDERS.address_of(building.build),
             building=self._sizes.building.address,
+            crowded_building=crowded.address,
+            cached_bytes=CACHED_BYTES,
             reader=source.read_ahead_address(),
             return_block=output_pool.deallocator(),
             batch_size=count,
@@ -144,7 +148,7 @@ class _SampleJob(Job):
             completes_in_python=plan.view.complete is not None,
             delivered=self._sampler.delivered,
         )
-        self.arguments = SAMPLING.pack(sampling, (source.members, shapes))
+        self.arguments = SAMPLING.pack(sampling, (source.members, shapes, crowded))
 
     def answer(self, source: LocalSource, call: Record) -> None:
         plan, sizes = self._plan, self._sizes

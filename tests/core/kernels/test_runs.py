@@ -7,6 +7,10 @@ from replay_tf.core.compression.codec import UNCOMPRESSED, Book
 from replay_tf.core.compression.copy_runs import CopyRuns
 from replay_tf.core.compression.decoding import Rebuilder
 from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.kernels.rebuilding import rebuild_all
+from replay_tf.core.kernels.samples import sample_layout
+from replay_tf.core.kernels.structs import address_of_array
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.support import memory
 from tests.helpers import run_python
 
@@ -76,7 +80,13 @@ def rebuilt(payloads, numbers, size, depths):
     lengths = [samples * times * depth * size for depth in depths]
     offsets = np.cumsum([0, *map(memory.padded, lengths)])
     slab = memory.huge_paged(int(offsets[-1]))
-    Rebuilder(np.full(slots, size), targets, size).rebuild(payloads.at(numbers), slab, offsets[:-1])
+    rebuilder = Rebuilder(times, np.full(slots, size), targets, size)
+    selection = Selection.zeros(sample_layout(0, times, slots, 0, 0), samples)
+    selection.frames = payloads.at(numbers)
+    inputs = (address_of_array(array) for array in (selection.sources, selection.headers["codecs"]))
+    outputs = address_of_array(slab) + offsets
+    rebuilding = rebuilder.rebuilding(len(slab) > 1 << 23).address
+    assert rebuild_all(rebuilding, *inputs, selection.layout.size, samples, outputs.ctypes.data, 0)
     return [
         slab[offset : offset + length].reshape(samples, times, size, depth)
         for offset, length, depth in zip(offsets, lengths, depths)
