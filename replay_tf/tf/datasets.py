@@ -119,4 +119,5 @@ def with_our_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _ticks() -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensors(True).repeat()
+    """Returns an endless dataset. To repeat a short one would make a new iterator each time."""
+    return tf.data.Dataset.range(1 << 62).repeat()

@@ -12,7 +12,6 @@ from replay_tf.core.kernels.system import (
     back_off,
     compare_and_swap,
     release_lock,
-    yield_core,
 )
 
 MOST_HELPERS = 7  # More would wait for memory, and a learner wants some cores too.
@@ -30,7 +29,7 @@ MAILBOXES = new_global("replay_tf_mailboxes", _MAILBOX, MOST_HELPERS)
 _MAILBOX_BYTES = _MAILBOX.itemsize
 _mailboxes, _mailbox_at = MAILBOXES.address, record_reader(_MAILBOX)
 _job_at, _run = record_reader(record(**JOB_FIELDS)), JOBS.caller(on_error=False)
-_YIELDS_BEFORE_SLEEPING = 400
+_LOOKS_BEFORE_YIELDING = 100_000  # Tens of microseconds, in which a helper mostly finishes.
 
 
 @subroutine
@@ -57,28 +56,28 @@ def work_together(address: int, helpers: int) -> bool:
     for number in range(MOST_HELPERS if offered else 0):
         mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
         compare_and_swap(mailbox, "job", address, 0)
-        waited = 0
+        looks = waited = 0
         while atomic_load(mailbox, "job") == -address:
-            waited = back_off(waited)
+            looks += 1
+            if looks > _LOOKS_BEFORE_YIELDING:
+                waited = back_off(waited)
     return not _job_at(address).has_failed
 
 
 @nogil_kernel
 def serve(number: int, alarm: int) -> None:
-    """Is the life of one helper thread. `alarm` is a new lock of its own."""
+    """Is the life of one helper thread. `alarm` is a new lock of its own.
+
+    It sleeps between jobs. To spin would gain little, and lose its core to any busy thread.
+    """
     mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
     acquire_lock(alarm, 1)
     atomic_swap(mailbox, "alarm", alarm)
-    yields = 0
     while True:
         address = atomic_load(mailbox, "job")
         if address and compare_and_swap(mailbox, "job", address, -address):
             _work_on(address)
             atomic_swap(mailbox, "job", 0)
-            yields = 0
-        elif yields < _YIELDS_BEFORE_SLEEPING:
-            yield_core()
-            yields += 1
         else:
             atomic_swap(mailbox, "is_asleep", 1)
             # A job may have come meanwhile. If its owner has seen the flag, it rings the alarm.
