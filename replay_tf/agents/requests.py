@@ -64,6 +64,7 @@ class Request:
         self.outer_shape = tuple(
             None if size == _LATE else size for size in (batch, steps) if size is not None
         )
+        self._planned: tuple[BatchPlan, int] | None = None
         self.nest = core.layout.nest
         self.specs = [leaf.spec for leaf in core.layout.leaves]
 
@@ -135,9 +136,11 @@ class Request:
 
     def _plan(self, core: Buffer) -> tuple[BatchPlan, int]:
         """Returns the plan and the batch size of a resolved request, unless that is too large."""
-        view = Step() if self.steps is None else Window(self.steps or 1)
-        plan = core.plan(_WithIds(view) if self._with_info else view)
-        return plan, plan.checked_size(1 if self.batch is None else self.batch, 0)
+        if self._planned is None:
+            view = Step() if self.steps is None else Window(self.steps or 1)
+            plan = core.plan(_WithIds(view) if self._with_info else view)
+            self._planned = plan, plan.checked_size(1 if self.batch is None else self.batch, 0)
+        return self._planned
 
     def _batches(self, core: Buffer, on_empty: OnEmpty | None) -> Batches | None:
         """Returns it as the sampling op takes it, unless a size is late or `steps` is 0."""

@@ -63,6 +63,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self.gate = StateGate(State(options, self._new_store(), random))
         self._locked = self.gate.exclusively
         self._link_buffers(is_mixture=False)
+        self._all_streams = _range(0, options.num_streams)
         self._stages: dict[int, Stage] = {}
         self.changes = Changes(self.layout)
         self._judge = ColourJudge(self.layout, options.num_streams)
@@ -92,11 +93,13 @@ class Buffer(LocalSource, StepSink, StoredSource):
 
     def add(self, leaves: list, stream: Any = None, priorities: Any = None) -> np.ndarray:
         """Adds one step to `stream`, or one to every stream."""
-        first, count = self.one_stream(stream), self.options.num_streams if stream is None else 1
+        streams = self._all_streams.copy() if stream is None else _range(self.one_stream(stream), 1)
         if priorities is not None:
             require_prioritized(self.is_prioritized, "priorities=")
-            priorities = samplers.checked_priorities(priorities, count)
-        return self._paced_add(leaves, _range(first, count), count, priorities)
+            priorities = samplers.checked_priorities(priorities, len(streams))
+        if self.throttle is None:
+            return self._add(leaves, streams, len(streams), priorities)
+        return self._paced_add(leaves, streams, len(streams), priorities)
 
     def add_chosen(self, leaves: list, first: int, chosen: np.ndarray, waits: bool = True) -> None:
         """Adds leaf[n] to the stream `first` + n, for each of the chosen n, which ascend.
@@ -194,7 +197,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
 
     def draw_share(self, plan: BatchPlan, fractions: np.ndarray) -> Selection | None:
         """As a shard: the starts at these fractions of its `mass`. Every shard counts the batch."""
-        selection = Selection.empty(plan.sample_layout, len(fractions))
+        selection = Selection(plan.sample_layout, len(fractions))
         selection.headers["probability"] = fractions
 
         def count_batch() -> None:

@@ -101,7 +101,7 @@ class LocalSource(BatchSource):
 
     def draw(self, plan: BatchPlan, count: int, timeout: float | None = None) -> Selection:
         """Draws the samples of a batch. A `timeout` takes the place of the rate limiters' own."""
-        selection, waited = Selection.empty(plan.sample_layout, count), 0.0
+        selection, waited = Selection(plan.sample_layout, count), 0.0
         try:
             while obstacle := self.gate.exclusively(self._try_to_draw, plan, selection):
                 waited += self._overcome(obstacle, plan, timeout, waited)

@@ -58,12 +58,19 @@ class State:
     def __init__(self, options: Options, store: StepStore, random: np.random.Generator) -> None:
         self._options, self._budget = options, options.max_bytes
         self.store, self.steps, self._random = store, store.steps, random
-        self.distribution = Distribution(store.steps, options.sampler)
+        self._distribution = Distribution(store.steps, options.sampler)
+        self._may_have_new_tables = False
         self.counters = new_record(COUNTERS)
         self._packed: PackedTables | None = None
         self._budgeted_table_bytes = 0
         self._is_spared = False  # Until an add passes the budget, no step is given up for it.
         self._store_bytes = store.bytes_used() if self._budget else 0
+
+    @property
+    def distribution(self) -> Distribution:
+        """Its sampling tables. Whoever asks for them may build or drop some."""
+        self._may_have_new_tables = True
+        return self._distribution
 
     @property
     def random(self) -> np.random.Generator:
@@ -77,26 +84,21 @@ class State:
 
     def tables(self) -> PackedTables:
         """Returns all that a kernel needs to sample, packed anew if any of it has been replaced."""
-        packed, built = self._packed, self.distribution.built()
-        rows, index = self.steps.rows, self.store.frames.index
-        if packed and packed.rows is rows and packed.frame_index is index:
-            if packed.sampling_tables == built:
-                return packed
-        listed, trees = self.distribution.listed(), self.distribution.tree_addresses()
-        if self._budget and self.distribution.bytes_used() > self._budgeted_table_bytes:
-            listed["follow"] = 0  # Room must be made for them before the next draw.
-        frames, lease = self.store.frames.payloads_at(_NO_SOURCES), Lease()
-        counters, random = ctypes.addressof(self.counters), random_of(self._random)
-        is_compiled = not frames.needs_python
-        tables = Tables(rows, index, listed, trees, counters, random, is_compiled, lease.address)
-        lease.owner = TABLES.pack(tables, (self.store, frames, built, self.counters, self._random))
-        self._packed = PackedTables(lease.owner.address, lease, frames, rows, index, built)
-        return self._packed
+        packed = self._packed
+        if (
+            packed is None
+            or packed.rows is not self.steps.rows
+            or packed.frame_index is not self.store.frames.index
+            or (self._may_have_new_tables and packed.sampling_tables != self._distribution.built())
+        ):
+            packed = self._packed = self._pack_tables()
+        self._may_have_new_tables = False
+        return packed
 
     def bytes_used(self) -> int:
         """With a budget, it leaves out what an add has begun and not yet made room for."""
         stored = self._store_bytes if self._budget else self.store.bytes_used()
-        return stored + self.distribution.bytes_used()
+        return stored + self._distribution.bytes_used()
 
     def commit(self, streams: np.ndarray, *staged: np.ndarray) -> np.ndarray:
         """As `StepStore.commit`, within the budget. Returns the keys."""
@@ -163,10 +165,9 @@ class State:
         """Returns the samples that start at these keys, which are starts. Their weights are 1."""
         if plan.cache_key:
             self.distribution.build_cache(plan.cache_key)
-        selection, tables = Selection.empty(plan.sample_layout, len(keys)), self.tables()
+        selection, tables = Selection(plan.sample_layout, len(keys)), self.tables()
         headers = selection.headers
         headers["key"], headers["probability"] = keys, chances
-        headers["log_boost"] = headers["beta"] = 0
         gather(tables.address, plan.reading.address, selection.address, len(keys))
         selection.stores = [tables.frames]
         return selection
@@ -289,6 +290,26 @@ class State:
             newest = (state._newest_steps(streams, step_plan) for state in (self, replaced))
             differences = [(one != other).reshape(len(streams), -1) for one, other in zip(*newest)]
             restored["cuts_next_add"][streams] = np.hstack(differences).any(axis=1)
+
+    def _pack_tables(self) -> PackedTables:
+        rows, index, distribution = self.steps.rows, self.store.frames.index, self._distribution
+        built, listed = distribution.built(), distribution.listed()
+        if self._budget and distribution.bytes_used() > self._budgeted_table_bytes:
+            listed["follow"] = 0  # Room must be made for them before the next draw.
+        frames, lease = self.store.frames.payloads_at(_NO_SOURCES), Lease()
+        tables = Tables(
+            rows=rows,
+            frames=index,
+            listed=listed,
+            trees=distribution.tree_addresses(),
+            counters=ctypes.addressof(self.counters),
+            random=random_of(self._random),
+            is_compiled=not frames.needs_python,
+            readers=lease.address,
+        )
+        packed = TABLES.pack(tables, (self.store, frames, built, self.counters, self._random))
+        lease.owner = packed
+        return PackedTables(packed.address, lease, frames, rows, index, built)
 
     def _newest_steps(self, streams: np.ndarray, step_plan: BatchPlan) -> list[np.ndarray]:
         _, end = self.steps.bounds()

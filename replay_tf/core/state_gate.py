@@ -15,11 +15,10 @@ class StateGate(Gate):
     def show_tables(self) -> Payloads:
         """Points kernels at the tables, while the gate is held. Returns what keeps the frames."""
         tables = self.state.tables()
-        if self._has_ops:
-            self.memory.show(tables.address, tables.lease)
-        else:  # To keep them here would keep pages that the state has dropped.
+        if not self._has_ops:  # To keep the tables here would keep pages that the state drops.
             self.memory.record.tables = tables.address
+        elif tables.lease is not self.memory.lease:
+            self.memory.show(tables.address, tables.lease)
         return tables.frames
 
-    def _before_opening(self) -> None:
-        self.show_tables()
+    _before_opening = show_tables  # type: ignore[assignment]

@@ -148,6 +148,7 @@ class ShardedSource(StoredSource):
             headers["probability"] /= masses.sum() or 1
         else:
             headers["probability"] *= request.shares[owners] / masses[owners]
+        headers["boost"] = headers["probability"]
         selection.weigh_by(self.options.sampler)
         return selection, masses
 

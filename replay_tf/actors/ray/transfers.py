@@ -56,6 +56,6 @@ class Unpacker:
                 self._books.move_to_end(codec.book.id)
         while sum(kept.nbytes for kept in self._books.values()) > self._room:
             self._books.popitem(last=False)
-        selection = Selection(layout, np.frombuffer(bytearray(samples), np.uint8))
+        selection = Selection(layout, len(numbers), np.frombuffer(bytearray(samples), np.uint8))
         selection.frames = frames.at(numbers)
         return selection

@@ -129,9 +129,7 @@ class SharedSteps:
     def leaves(self, kind: Kind, rows: np.ndarray, sources: np.ndarray) -> Leaves:
         """For what a kernel has just copied."""
         plan = self._workspace(kind).plan
-        selection = Selection.zeros(plan.sample_layout, len(rows))
-        selection.rows[...] = rows
-        selection.frames = self.frames.payloads_at(sources)
+        selection = Selection.of_rows(plan.sample_layout, rows, self.frames.payloads_at(sources))
         return lambda: plan.build_leaves(selection)
 
     def forget(self, source: Source, for_good: bool) -> None:

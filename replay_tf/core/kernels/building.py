@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.jit import Record, kernel, nogil_kernel, record, subroutine
+from replay_tf.core.kernels.jit import Record, kernel, nogil_kernel, per_row, record, subroutine
 from replay_tf.core.kernels.rebuilding import REBUILDERS
 from replay_tf.core.kernels.samples import (
     CODECS_OFFSET,
@@ -65,16 +65,21 @@ def _copy_column(rows: np.ndarray, column: Record, address: int) -> None:
             to += size
 
 
+@per_row
+def _log_weight(header: Record) -> float:
+    return -header.beta * np.log(header.boost) if header.beta else 0.0
+
+
 @subroutine
 def _weigh(headers: np.ndarray, weights: np.ndarray) -> None:
     """Gives importance weights, the largest of which is 1. A start with no chance gets 0."""
     largest = -np.inf
     for header in headers:
-        if header.log_boost > -np.inf:
-            largest = max(largest, -header.beta * header.log_boost)
+        if header.boost:
+            largest = max(largest, _log_weight(header))
     for sample, header in enumerate(headers):
-        exponent = -header.beta * header.log_boost - largest
-        if header.log_boost == -np.inf:
+        exponent = _log_weight(header) - largest
+        if not header.boost:
             weights[sample] = 0
         else:
             weights[sample] = np.exp(exponent) if exponent else 1

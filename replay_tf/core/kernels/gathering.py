@@ -56,7 +56,7 @@ def place_of(rows: Rows, key: int) -> tuple[int, int]:
 
 @kernel
 def gather(tables_address: int, reading_address: int, samples_address: int, count: int) -> None:
-    """Fills in the samples, whose keys are starts. The view's cache, if any, must be listed."""
+    """Fills in the samples, which have keys and probabilities. The view's cache must be listed."""
     tables, reading = tables_at(tables_address), reading_at(reading_address)
     rows, index, layout = tables.rows, tables.frames, reading.layout
     samples = samples_at(samples_address, count, layout)
@@ -70,6 +70,7 @@ def gather(tables_address: int, reading_address: int, samples_address: int, coun
     for sample, header in enumerate(samples.headers):
         header.num_streams, header.codecs = len(rows.cursors), address_of(index.codecs)
         header.batch_number = batches_drawn
+        header.boost, header.beta = header.probability, 0
         stream, position = place_of(rows, header.key)
         out = _rows_at(address_of(samples.rows[sample]), (layout.width, layout.row_bytes))
         if reading.copier:

@@ -16,9 +16,9 @@ from replay_tf.core.kernels.structs import strided_array_reader
 HEADER = record(
     key="i8",
     probability="f8",
-    # Its importance weight is in proportion to exp(-beta * log_boost). A boost is its probability
-    # over the uniform one.
-    log_boost="f8",
+    # Its importance weight is in proportion to boost ** -beta. A boost is its probability times a
+    # number that is the same for its whole buffer.
+    boost="f8",
     beta="f8",
     length="i8",  # What the view's `copy_rows` returned.
     num_streams="i8",  # That its key was made with.

@@ -96,8 +96,6 @@ def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> No
     for header in headers:
         stream, position = place_of(rows, header.key)
         total_age += rows.cursors[stream].next - 1 - position
-        header.beta = member.beta
-        header.log_boost = np.log(member.starts * header.probability) if rows.priority else 0.0
     counters.batches_drawn += 1
     counters.steps_sampled += len(headers)
     counters.mean_sample_age = total_age / max(len(headers), 1)
@@ -150,11 +148,13 @@ def draw(
         _draw_starts(member, headers, has_fractions)
         tables = gate_at(member.gate).tables
         _gather(reading.gather, (tables, reading_address, address, member.count))
-        for sample in range(member.count if members.is_mixture else 0):
-            header = headers[sample]
-            header.key = key_of(number, header.key, len(buffers))
-            header.num_streams *= len(buffers)
-            header.probability *= member.count / count
+        for header in headers:
+            header.beta = member.beta
+            if members.is_mixture:
+                header.key = key_of(number, header.key, len(buffers))
+                header.num_streams *= len(buffers)
+                header.boost *= member.starts
+                header.probability *= member.count / count
         address += member.count * size
 
     batch.batches_drawn += 1

@@ -32,6 +32,7 @@ from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.support import limits, memory
 
+_BYTE = np.dtype(np.uint8)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
 
 
@@ -143,7 +144,7 @@ class BatchPlan:
                 addresses.append(start + offset)
                 offset += memory.padded(size)
         for number, shape, dtype, size in sizes.others:
-            space = np.empty(size, np.uint8)
+            space = np.empty(size, _BYTE)
             arrays[number] = np.ndarray(shape, dtype, space)
             addresses.append(locate_array(space))
         self._fill(selection, sizes, addresses.buffer_info()[0])

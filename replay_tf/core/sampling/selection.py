@@ -10,6 +10,8 @@ from replay_tf.core.kernels.stacks import SOURCE, locate_array
 from replay_tf.core.kernels.structs import address_of_array
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 
+_BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float64)
+
 
 class Selection:
     """All that is read under a buffer's lock. `kernels/samples.py` describes its memory.
@@ -17,28 +19,28 @@ class Selection:
     Its properties are views of that memory, which can be written to.
     """
 
-    def __init__(self, layout: SampleLayout, data: np.ndarray) -> None:
+    def __init__(self, layout: SampleLayout, count: int, data: np.ndarray | None = None) -> None:
+        """`data` is bytes that hold the samples already, with room for at least one."""
         self.layout = layout
-        self.data = data  # uint8 [byte]
-        self.address = locate_array(data)
-        self.count = len(data) // layout.size
+        self.count = count
+        self.data = np.empty((count or 1) * layout.size, _BYTE) if data is None else data
+        self.address = locate_array(self.data)
         # For each frame store that the samples come from, its codecs and what keeps its payloads.
         self.stores: list[Payloads] = []
 
     @classmethod
-    def empty(cls, layout: SampleLayout, count: int) -> "Selection":
-        """Returns room for so many samples."""
-        return cls(layout, np.empty(count * layout.size, np.uint8))
-
-    @classmethod
-    def zeros(cls, layout: SampleLayout, count: int) -> "Selection":
-        """Returns so many samples, with no key and no frames."""
-        return cls(layout, np.zeros(count * layout.size, np.uint8))
+    def of_rows(cls, layout: SampleLayout, rows: np.ndarray, frames: Payloads) -> "Selection":
+        """Returns samples that were not drawn from a buffer, and so have no keys."""
+        selection = cls(layout, len(rows))
+        selection.data.fill(0)
+        selection._part(_BYTE, layout.width, layout.row_bytes, layout.rows_offset)[...] = rows
+        selection.frames = frames
+        return selection
 
     @classmethod
     def merged(cls, parts: Sequence["Selection"], places: np.ndarray) -> "Selection":
         """Returns the samples of the parts, which go to `places` in turn."""
-        merged = cls.empty(parts[0].layout, len(places))
+        merged = cls(parts[0].layout, len(places))
         merged._by_sample()[places] = np.concatenate([part._by_sample() for part in parts])
         merged.stores = [store for part in parts for store in part.stores]
         return merged
@@ -46,26 +48,18 @@ class Selection:
     @property
     def headers(self) -> np.ndarray:
         """HEADER [sample]."""
-        return np.ndarray(self.count, HEADER, self.data, 0, self.layout.size)
+        return np.ndarray(self.count, HEADER, self.data, 0, (self.layout.size,))
 
     @property
     def found(self) -> np.ndarray:
         """What the view's `look_up` gave: float64 [sample, number]."""
-        return self._by_sample()[:, HEADER.itemsize : self.layout.sources_offset].view(np.float64)
+        return self._part(_FLOAT, 1, self.layout.found, HEADER.itemsize)[:, 0]
 
     @property
     def sources(self) -> np.ndarray:
         """SOURCE [sample, time, slot]."""
         layout = self.layout
-        sources = self._by_sample()[:, layout.sources_offset : layout.rows_offset].view(SOURCE)
-        return sources.reshape(self.count, layout.frame_rows, layout.slots)
-
-    @property
-    def rows(self) -> np.ndarray:
-        """uint8 [sample, time, byte]."""
-        layout = self.layout
-        rows = self._by_sample()[:, layout.rows_offset :][:, : layout.width * layout.row_bytes]
-        return rows.reshape(self.count, layout.width, layout.row_bytes)
+        return self._part(SOURCE, layout.frame_rows, layout.slots, layout.sources_offset)
 
     @property
     def frames(self) -> Payloads:
@@ -75,18 +69,23 @@ class Selection:
 
     @frames.setter
     def frames(self, frames: Payloads) -> None:
-        table = codec_table(frames.codecs) if frames.table is None else frames.table
+        table = frames.table
+        if table is None:
+            frames = frames._replace(table=(table := codec_table(frames.codecs)))
         self.sources[...] = frames.sources
         self.headers["codecs"] = address_of_array(table)
-        self.stores = [frames._replace(table=table)]
+        self.stores = [frames]
 
     def weigh_by(self, sampler: Sampler) -> None:
-        """Sets the importance weights by the probabilities, for samples of a single sampler."""
+        """Gives the samples the sampler's beta, for their importance weights."""
         if isinstance(sampler, Prioritized) and self.count:
             headers = self.headers
-            headers["beta"] = sampler.beta_at(int(headers["batch_number"].max()))
-            with np.errstate(divide="ignore"):
-                headers["log_boost"] = np.log(headers["probability"])
+            headers["beta"] = sampler.beta_at(max(headers["batch_number"].tolist()))
+
+    def _part(self, dtype: np.dtype, times: int, each: int, offset: int) -> np.ndarray:
+        """Returns the part of every sample that starts at `offset`, as [sample, times, each]."""
+        strides = self.layout.size, each * dtype.itemsize, dtype.itemsize
+        return np.ndarray((self.count, times, each), dtype, self.data, offset, strides)
 
     def _by_sample(self) -> np.ndarray:
-        return self.data.reshape(self.count, self.layout.size)
+        return self._part(_BYTE, 1, self.layout.size, 0)

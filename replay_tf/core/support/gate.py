@@ -50,10 +50,8 @@ class GateMemory:
 
     def show(self, address: int, lease: Lease) -> None:
         """Has ops read the tables at an address from now on. Python must hold the gate."""
-        if lease is not self.lease:
-            retire(self.lease)
-            self.lease = lease
-        self.record.tables = address
+        retire(self.lease)
+        self.record.tables, self.lease = address, lease
 
 
 class Gate:
@@ -82,13 +80,14 @@ class Gate:
         with self.lock:
             if not self._has_ops:
                 return action(*arguments)
-            set_holder(self.memory.address, PYTHON, True)
+            address = self.memory.address
+            set_holder(address, PYTHON, True)
             try:
                 return action(*arguments)
             finally:
                 if not is_nested:
                     self._before_opening()
-                    set_holder(self.memory.address, PYTHON, False)
+                    set_holder(address, PYTHON, False)
                     if _retired:
                         drop_unread()
 

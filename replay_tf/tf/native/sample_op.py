@@ -153,8 +153,8 @@ class _SampleJob(Job):
     def answer(self, source: LocalSource, call: Record) -> None:
         plan, sizes = self._plan, self._sizes
         if call.request != DRAW:
-            layout = plan.sample_layout
-            selection = Selection(layout, memory_at(call.samples, sizes.samples * layout.size))
+            samples = memory_at(call.samples, (sizes.samples or 1) * plan.sample_layout.size)
+            selection = Selection(plan.sample_layout, sizes.samples, samples)
             outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
             source.refunding(selection, plan.complete_in_place, selection, sizes, outputs)
         elif drawn := self._sampler.draw(source):

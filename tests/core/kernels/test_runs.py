@@ -81,7 +81,7 @@ def rebuilt(payloads, numbers, size, depths):
     offsets = np.cumsum([0, *map(memory.padded, lengths)])
     slab = memory.huge_paged(int(offsets[-1]))
     rebuilder = Rebuilder(times, np.full(slots, size), targets, size)
-    selection = Selection.zeros(sample_layout(0, times, slots, 0, 0), samples)
+    selection = Selection(sample_layout(0, times, slots, 0, 0), samples)
     selection.frames = payloads.at(numbers)
     inputs = (address_of_array(array) for array in (selection.sources, selection.headers["codecs"]))
     outputs = address_of_array(slab) + offsets
