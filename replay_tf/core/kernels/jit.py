@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import xxhash
 from numba.core.dispatcher import Dispatcher
+from numba.core.types import unliteral
 from numba.extending import register_jitable
 
 from replay_tf.core.kernels.cache import KernelCache
@@ -41,6 +42,14 @@ def _compile(function: Kernel, **options: Any) -> Kernel:
     return compiled
 
 
+def _compile_for_kernels(function: Kernel, **options: bool) -> Kernel:
+    compiled = numba.jit(nopython=True, no_cpython_wrapper=True, **_OPTIONS, **options)(function)
+    # Numba would compile it anew for each constant that a caller passes.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: resolve([*map(unliteral, kinds)], named)
+    return compiled
+
+
 def record(**fields: Any) -> np.dtype:
     """A table's row. Kernels write `table[n].field`, and Python `table["field"][n]`."""
     return np.dtype(list(fields.items()))
@@ -68,12 +77,12 @@ def compile_now(compiled: Dispatcher, signature: str) -> None:
 
 def subroutine(function: Kernel) -> Kernel:
     """For code that only kernels call."""
-    return numba.jit(nopython=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return _compile_for_kernels(function, forceinline=False)
 
 
 def per_row(function: Kernel) -> Kernel:
     """For a subroutine in a loop over rows, where passing the tables would cost the most."""
-    return numba.jit(nopython=True, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return _compile_for_kernels(function, forceinline=True)
 
 
 def inlined(function: Kernel) -> Kernel:

@@ -14,7 +14,7 @@ from numba import types
 
 from replay_tf.core.kernels import line_tables, runs, vectors, weaving
 from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.jit import inlined, kernel, nogil_kernel, record, subroutine
+from replay_tf.core.kernels.jit import kernel, nogil_kernel, per_row, record, subroutine
 from replay_tf.core.kernels.structs import record_reader
 from replay_tf.core.kernels.vectors import BYTES, LINE, SLACK, address_of, bytes_at
 
@@ -138,7 +138,7 @@ def _weave(stack: Any, planes: Any, count: int, size: int, piece: int, weaver: i
         _copy_pieces(stack, plane * piece, count * piece, frame, 0, piece, piece, size // piece)
 
 
-@inlined
+@per_row
 def _payload_and_book(source: Any, codec: Any) -> tuple[np.ndarray, np.ndarray]:
     payload = bytes_at(source.address, source.length + SLACK)
     return payload, bytes_at(codec.book, MAX_BOOK_BYTES + SLACK)
@@ -160,7 +160,7 @@ def _stream(address: int, source: Any) -> None:
     vectors.copy_bytes(target, tail, source, tail, len(source) - tail)
 
 
-@inlined
+@per_row
 def _decoded(
     source: Any,
     codecs: int,

@@ -4,8 +4,10 @@ import copy
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
-from replay_tf.core.kernels.blocks import Rows
+from replay_tf.core.kernels.blocks import ROWS_TYPE, Rows
+from replay_tf.core.kernels.callbacks import Callbacks
 from replay_tf.core.kernels.gaps import has_gap_after, is_gapless
 from replay_tf.core.kernels.jit import kernel, per_row, record, subroutine
 from replay_tf.core.kernels.keys import key_of, stream_and_position
@@ -29,10 +31,12 @@ class _Arrays(NamedTuple):
     segments: np.ndarray  # _SEGMENT [segment], stream by stream, oldest first.
     totals: np.ndarray  # int64 [stream + 1]: how many windows all the earlier streams have.
     width: int
+    search: int  # The address of `_search_stream`. It is 0, and not compiled, until the first cut.
 
 
-_ARRAYS = Struct(_Arrays(np.zeros(0, _STREAM), np.zeros(0, _SEGMENT), np.zeros(0, np.int64), 0))
-_arrays_at = _ARRAYS.reader()
+_ARRAYS = Struct(_Arrays(np.zeros(0, _STREAM), np.zeros(0, _SEGMENT), np.zeros(0, np.int64), 0, 0))
+_SEARCHERS = Callbacks(types.boolean(ROWS_TYPE, _ARRAYS.type, types.int64))
+_arrays_at, _search_for_gaps = _ARRAYS.reader(), _SEARCHERS.caller()
 
 
 class WindowTable:
@@ -43,7 +47,7 @@ class WindowTable:
         streams["first"] = np.arange(num_streams)
         streams["stop"] = streams["limit"] = streams["first"] + 1
         segments, totals = np.zeros(num_streams, _SEGMENT), np.zeros(num_streams + 1, np.int64)
-        self.packed = _ARRAYS.pack(_Arrays(streams, segments, totals, width))
+        self.packed = _ARRAYS.pack(_Arrays(streams, segments, totals, width, 0))
 
     @property
     def _arrays(self) -> _Arrays:
@@ -62,7 +66,11 @@ class WindowTable:
     def count(self, rows: Rows) -> int:
         """Returns how many windows are stored."""
         while (count := follow(rows, self.packed.address)) == OUTGROWN:
-            self._divide(self._wanted_rooms() + 1)
+            if self._arrays.search:
+                self._divide(self._wanted_rooms() + 1)
+            else:
+                search = _SEARCHERS.address_of(_search_stream)
+                self.packed = _ARRAYS.pack(self._arrays._replace(search=search))
         return count
 
     def probabilities(self, rows: Rows, keys: np.ndarray) -> np.ndarray:
@@ -122,7 +130,6 @@ def _follow_evictions(table: _Arrays, stream: int, oldest: int) -> None:
         first.first_window = min(first.first_window, segments[own.first + 1].first_window)
 
 
-@subroutine
 def _search_stream(rows: Rows, table: _Arrays, stream: int) -> bool:
     """Starts a segment after each new gap. Returns False if the room ran out before the last."""
     own, cursor = table.streams[stream], rows.cursors[stream]
@@ -145,14 +152,14 @@ def _search_stream(rows: Rows, table: _Arrays, stream: int) -> bool:
 def follow(rows: Rows, address: int) -> int:
     """Follows the new gaps and the evictions, and returns how many windows are stored.
 
-    Returns OUTGROWN instead if a stream has run out of room for its gaps.
+    Returns OUTGROWN instead if a stream has no room for its gaps, or the table cannot search yet.
     """
     table, total, has_room = _arrays_at(address), 0, True
     for stream in range(len(rows.cursors)):
         own, cursor = table.streams[stream], rows.cursors[stream]
         _follow_evictions(table, stream, cursor.oldest)
         if own.searched < cursor.latest_cut and table.width > 1:
-            has_room &= _search_stream(rows, table, stream)
+            has_room &= table.search != 0 and _search_for_gaps(table.search, (rows, table, stream))
         first, last = table.segments[own.first], table.segments[own.stop - 1]
         total += last.first_window - first.first_window
         total += _windows_between(last.start, cursor.next, table.width)
