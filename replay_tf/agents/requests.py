@@ -99,7 +99,7 @@ class Request:
 
     def op(self, core: Buffer, sizes: list, on_empty: OnEmpty | None = None) -> list[tf.Tensor]:
         """Returns a sample as tensors."""
-        if batches := self._batches(core, on_empty):
+        if not tf.executing_eagerly() and (batches := self._batches(core, on_empty)):
             return self._wanted(sample_op(core, batches))
         sample = functools.partial(self.sample, on_empty=on_empty)
         return call_op(core, sample, sizes, self._sample_outputs(), "sample")

@@ -473,7 +473,8 @@ class Buffer(LocalSource, StepSink, StoredSource):
                 self._stages[count] = Stage(self.layout, count, self._judge)
             stage = self._stages[count]
             frames = stage.fill(leaves)
-            stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
+            if self.is_prioritized:
+                stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
             state = self.gate.state
             if frames.staged:
                 new = state.store.frames.encode_missing(*frames.to_encode)

@@ -68,7 +68,9 @@ class Dqn:
 
 class _TimedIterator:
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._iterator = iter(dataset)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # Its thread can hold up the end of a run for a minute.
+        self._iterator = iter(dataset.with_options(options))
         self.seconds = tf.Variable(0, dtype=tf.float64, trainable=False)
 
     def waiting_for(self, hook: Callable[..., None]) -> Callable[..., None]:

@@ -3,7 +3,7 @@
 from numba import types
 
 from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.jit import nogil_kernel, record, subroutine
+from replay_tf.core.kernels.jit import Record, nogil_kernel, record, subroutine
 from replay_tf.core.kernels.structs import new_global, record_reader
 from replay_tf.core.kernels.system import (
     acquire_lock,
@@ -12,6 +12,7 @@ from replay_tf.core.kernels.system import (
     back_off,
     compare_and_swap,
     release_lock,
+    yield_core,
 )
 
 MOST_HELPERS = 7  # More would wait for memory, and a learner wants some cores too.
@@ -23,13 +24,15 @@ _MAILBOX = record(
     job="i8",  # 0, the address of a job that is on offer, or its negative while the helper works.
     is_asleep="i8",
     alarm="i8",  # A lock whose release wakes the helper, or 0 if it has not started.
-    padding="5i8",  # So that no two mailboxes share a cache line.
+    offers="i8",  # How many jobs it has been offered.
+    padding="4i8",  # So that no two mailboxes share a cache line.
 )
 MAILBOXES = new_global("replay_tf_mailboxes", _MAILBOX, MOST_HELPERS)
 _MAILBOX_BYTES = _MAILBOX.itemsize
 _mailboxes, _mailbox_at = MAILBOXES.address, record_reader(_MAILBOX)
 _job_at, _run = record_reader(record(**JOB_FIELDS)), JOBS.caller(on_error=False)
 _LOOKS_BEFORE_YIELDING = 100_000  # Tens of microseconds, in which a helper mostly finishes.
+_YIELDS_BEFORE_SLEEPING, _MOST_OFFERS_IN_A_WATCH, _SLEEPS_BETWEEN_WATCHES = 400, 3, 48
 
 
 @subroutine
@@ -50,6 +53,7 @@ def work_together(address: int, helpers: int) -> bool:
         mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
         if offered < helpers and mailbox.alarm and compare_and_swap(mailbox, "job", 0, address):
             offered += 1
+            mailbox.offers += 1
             if atomic_swap(mailbox, "is_asleep", 0):
                 release_lock(mailbox.alarm)
     _work_on(address)
@@ -64,22 +68,43 @@ def work_together(address: int, helpers: int) -> bool:
     return not _job_at(address).has_failed
 
 
+@subroutine
+def _watch_for_job(mailbox: Record) -> bool:
+    """Stays awake for a moment. Returns whether that paid: a job came, and few were missed."""
+    offers = atomic_load(mailbox, "offers")
+    for _ in range(_YIELDS_BEFORE_SLEEPING):
+        if atomic_load(mailbox, "job"):
+            return atomic_load(mailbox, "offers") - offers <= _MOST_OFFERS_IN_A_WATCH
+        yield_core()
+    return False
+
+
+@subroutine
+def _sleep(mailbox: Record) -> None:
+    atomic_swap(mailbox, "is_asleep", 1)
+    # A job may have come meanwhile. If its owner has seen the flag, it rings the alarm.
+    if not (atomic_load(mailbox, "job") and atomic_swap(mailbox, "is_asleep", 0)):
+        acquire_lock(mailbox.alarm, 1)
+
+
 @nogil_kernel
 def serve(number: int, alarm: int) -> None:
     """Is the life of one helper thread. `alarm` is a new lock of its own.
 
-    It sleeps between jobs. To spin would gain little, and lose its core to any busy thread.
+    To wake takes as long as its part of a small batch, so it stays awake between jobs that come
+    back to back. It sleeps if they come seldom, or if a busy thread takes its core meanwhile.
     """
     mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
     acquire_lock(alarm, 1)
     atomic_swap(mailbox, "alarm", alarm)
+    sleeps_due = 0
     while True:
         address = atomic_load(mailbox, "job")
         if address and compare_and_swap(mailbox, "job", address, -address):
             _work_on(address)
             atomic_swap(mailbox, "job", 0)
-        else:
-            atomic_swap(mailbox, "is_asleep", 1)
-            # A job may have come meanwhile. If its owner has seen the flag, it rings the alarm.
-            if not (atomic_load(mailbox, "job") and atomic_swap(mailbox, "is_asleep", 0)):
-                acquire_lock(alarm, 1)
+        elif sleeps_due:
+            sleeps_due -= 1
+            _sleep(mailbox)
+        elif not _watch_for_job(mailbox):
+            sleeps_due = _SLEEPS_BETWEEN_WATCHES

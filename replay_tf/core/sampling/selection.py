@@ -7,7 +7,6 @@ import numpy as np
 from replay_tf.core.compression.payloads import Payloads, codec_table
 from replay_tf.core.kernels.samples import HEADER, SampleLayout
 from replay_tf.core.kernels.stacks import SOURCE, locate_array
-from replay_tf.core.kernels.structs import address_of_array
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float64)
@@ -72,8 +71,10 @@ class Selection:
         table = frames.table
         if table is None:
             frames = frames._replace(table=(table := codec_table(frames.codecs)))
-        self.sources[...] = frames.sources
-        self.headers["codecs"] = address_of_array(table)
+        layout, size = self.layout, SOURCE.itemsize
+        sources = self._part(_BYTE, layout.frame_rows, layout.slots * size, layout.sources_offset)
+        sources[...] = frames.sources.view(_BYTE)  # As bytes, since NumPy copies records slowly.
+        self.headers["codecs"] = locate_array(table.view(_BYTE))
         self.stores = [frames]
 
     def weigh_by(self, sampler: Sampler) -> None:
