@@ -7,7 +7,7 @@ LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
 LOWEST_TESTS ?= -m 'not long' tests/core/store/test_store.py tests/tf/test_formats.py \
   tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
-  tests/cli/test_import_and_export.py \
+  tests/cli/test_import_and_export.py tests/tf/native/test_safety.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 OLDER_TF_VENV ?= .venv-older-tf
 OLDER_TF_TESTS ?= tests/cli/test_import_and_export.py::test_there_and_back \

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import secrets
+import threading
 import time
 import traceback
 import weakref
@@ -97,13 +98,17 @@ def _start_job(source: LocalSource, job: Job) -> int:
     return id
 
 
+def _withdraw(id: int) -> None:
+    """Makes the ops that start from now on fail. A finalizer calls it, so it waits for no lock."""
+    with threading.Lock():  # A memory barrier: ops see this before Python reads their number.
+        SLOTS.records["id"][id % MOST_JOBS] = 0
+
+
 def _end_jobs(ids: dict[Hashable, int]) -> None:
     """Keeps new ops away from a deleted source, and frees its memory once the others are done."""
     for id in ids.values():
-        number = id % MOST_JOBS
-        with _lock:  # It also makes sure that ops see this, before their number is read.
-            SLOTS.records["id"][number] = 0
-        retire(Lease(_jobs[id], SLOTS.records[number:].ctypes.data))
+        _withdraw(id)
+        retire(Lease(_jobs[id], SLOTS.records[id % MOST_JOBS :].ctypes.data))
         del _jobs[id]
     output_pool.release()
 
@@ -134,9 +139,8 @@ def _code_of(error: BaseException) -> int:
 
 def _end_all_jobs(deadline: float) -> None:
     """Waits for the ops that are running, since Python is about to free what they read."""
-    with _lock:
-        for id in list(_jobs):
-            SLOTS.records["id"][id % MOST_JOBS] = 0
+    for id in list(_jobs):
+        _withdraw(id)
     while SLOTS.records["users"].any() and time.monotonic() < deadline:
         time.sleep(0.001)
 
