@@ -115,7 +115,10 @@ class Request:
         """Returns endless samples, from so many parallel `calls`."""
         if batches := self._batches(core, on_empty):
             return local_dataset(core, batches, pack, calls, self._wanted)
-        new_sampler = functools.partial(functools.partial, self.sample, on_empty=on_empty)
+
+        def new_sampler() -> Callable[..., list[np.ndarray]]:
+            return functools.partial(self.sample, on_empty=on_empty)
+
         return callback_dataset(core, new_sampler, self._sample_outputs(), pack, calls, sizes)
 
     def outputs(self, outer_shape: tuple | None = None) -> list[tuple[tuple, Any]]:

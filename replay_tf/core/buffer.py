@@ -97,8 +97,6 @@ class Buffer(LocalSource, StepSink, StoredSource):
         if priorities is not None:
             require_prioritized(self.is_prioritized, "priorities=")
             priorities = samplers.checked_priorities(priorities, len(streams))
-        if self.throttle is None:
-            return self._add(leaves, streams, len(streams), priorities)
         return self._paced_add(leaves, streams, len(streams), priorities)
 
     def add_chosen(self, leaves: list, first: int, chosen: np.ndarray, waits: bool = True) -> None:
@@ -431,7 +429,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         return StepStore(*sizes, options.is_prioritized, options.codecs, self._allocator)
 
     def _replace(self, state: State, pace: Pace) -> None:
-        """Is called with the write lock and the gate held."""
+        """Call it with the write lock and the gate held."""
         self.gate.state = state
         if self.throttle:
             self.throttle.pace = pace

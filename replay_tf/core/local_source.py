@@ -69,6 +69,7 @@ class LocalSource(BatchSource):
         self._state_gates = [buffer.gate for buffer in self.buffers]
         # Every source takes these in the same order, so that none waits for another in a circle.
         other_gates = sorted({gate for gate in self._state_gates if gate is not self.gate}, key=id)
+        # Each of these takes one gate, and then calls its first argument with the others.
         self._take_other_gates = [gate.exclusively for gate in other_gates]
         self.gates = [self.gate, *other_gates]
         self._schedules: dict[int, samplers.Prioritized] = {}
@@ -152,19 +153,18 @@ class LocalSource(BatchSource):
         priorities.update(self.members.address, keys, checked)
 
     def _try_to_draw(self, plan: BatchPlan, selection: Selection) -> Obstacle | None:
-        """Is called with this source's own gate held. A mixture overrides it."""
+        """Call it with this source's own gate held. A mixture overrides it."""
         return self._run_draw(plan, selection)
 
     def _run_draw(
         self, plan: BatchPlan, selection: Selection, has_fractions: bool = False
     ) -> Obstacle | None:
-        """Is called with all the gates held."""
+        """Call it with all the gates held."""
         selection.stores = [gate.show_tables() for gate in self._state_gates]
         addresses = self.members.address, plan.reading.address, selection.address
         if cause := draws.draw(*addresses, selection.count, has_fractions):
-            members = self.members.value
-            number = int(members.batch["blocked"][0])
-            return Obstacle(cause, number, int(members.buffers["count"][number]))
+            _, blocked, items = self.members.value.batch[0].item()
+            return Obstacle(cause, blocked, items)
         return None
 
     def _overcome(
@@ -184,7 +184,7 @@ class LocalSource(BatchSource):
         return 0.0
 
     def _forget_shares(self) -> None:
-        """Is where a mixture learns that a draw has failed."""
+        """A hook for a mixture, called when a draw has failed."""
 
     def _follow_schedules(self, selection: Selection) -> None:
         headers, owners = selection.headers, self._owners_of(selection)

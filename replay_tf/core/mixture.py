@@ -43,8 +43,10 @@ class MixedSource(LocalSource):
         self._scheduled_batch = -1  # The batch that the schedule's latest shares are for.
 
     def __reduce__(self) -> tuple:
-        state = None, {"batches_drawn": self.batches_drawn}  # In this form, pickle uses `setattr`.
-        return MixedSource, (self._buffers, self.shares), state
+        return MixedSource, (self._buffers, self.shares), {"batches_drawn": self.batches_drawn}
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        self.batches_drawn = state["batches_drawn"]
 
     @property
     def buffers(self) -> list[Buffer]:

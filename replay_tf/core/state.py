@@ -296,7 +296,9 @@ class State:
         built, listed = distribution.built(), distribution.listed()
         if self._budget and distribution.bytes_used() > self._budgeted_table_bytes:
             listed["follow"] = 0  # Room must be made for them before the next draw.
-        frames, lease = self.store.frames.payloads_at(_NO_SOURCES), Lease()
+        # A writer may have added a codec meanwhile, but samples will refer to this index's table.
+        frames = self.store.frames.payloads_at(_NO_SOURCES)._replace(table=index.codecs)
+        lease = Lease()
         tables = Tables(
             rows=rows,
             frames=index,

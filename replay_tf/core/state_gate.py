@@ -21,4 +21,4 @@ class StateGate(Gate):
             self.memory.show(tables.address, tables.lease)
         return tables.frames
 
-    _before_opening = show_tables  # type: ignore[assignment]
+    _before_opening = show_tables

@@ -12,10 +12,12 @@ from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import output_pool
 from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.support import limits
 from replay_tf.tf import shortcuts
 from replay_tf.tf.native.sample_op import Batches, sample_op
 from replay_tf.tf.ops import Closable, Outputs, call_op, unconverted
 
+_MOST_CALLS = 1 << 62
 Pack = Callable[[list], Any]  # Makes an element of a list of tensors.
 
 
@@ -59,6 +61,8 @@ def local_dataset(
         dataset = dataset.filter(unconverted(lambda _, is_ready: is_ready))
         dataset = dataset.map(unconverted(lambda element, _: element))
     if num_parallel_calls is not None:
+        if not tf.is_tensor(num_parallel_calls) and num_parallel_calls != tf.data.AUTOTUNE:
+            limits.whole_number("num_parallel_calls", num_parallel_calls, 1, _MOST_CALLS)
         dataset = dataset.prefetch(num_parallel_calls)
     weakref.finalize(dataset, output_pool.release).atexit = False
     return shortcuts.quickly_packed(with_our_options(dataset), pack)

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay_tf.core.compression.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.kernels import stacks
-from replay_tf.core.kernels.helpers import JOBS
+from replay_tf.core.kernels.helpers import TASKS
 from replay_tf.core.kernels.jit import record
 from replay_tf.core.kernels.rebuilding import (
     REBUILDERS,
@@ -45,7 +45,7 @@ class Rebuilder:
         @functools.cache
         def packed(is_streamed: bool) -> Packed[Rebuilding]:
             records = np.array([target_of(is_streamed, *target) for target in targets], TARGET)
-            return REBUILDING.pack(Rebuilding(records, *shape, JOBS.address_of(rebuild_some)))
+            return REBUILDING.pack(Rebuilding(records, *shape, TASKS.address_of(rebuild_some)))
 
         self.rebuilding = packed  # Takes whether to write past the cache.
 

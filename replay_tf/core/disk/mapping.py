@@ -73,7 +73,7 @@ def _system_mmap() -> Any:
 
 @nogil_kernel
 def read_ahead(state_address: int, address: int, count: int, each: int, stride: int) -> None:
-    """Is a `ReadAhead`'s work, for `count` groups of `each` sources that lie `stride` apart."""
+    """Does a `ReadAhead`'s work, for `count` groups of `each` sources that lie `stride` apart."""
     state, sources = _state_at(state_address), _sources_at(address, (count, each), stride)
     state.batches += 1
     if _finds_a_miss(sources, state.batches, state.page_size):

@@ -91,21 +91,21 @@ def build(
     samples_address: int,
     count: int,
     outputs_address: int,
-    reader: int,
+    read_ahead: int,
     helpers: int,
 ) -> bool:
     """Fills the outputs, whose addresses are listed. Returns False if it ran out of memory.
 
-    `reader` is the address of a `ReadAhead`'s state, or 0. Up to so many `helpers` join in.
+    `read_ahead` is the address of a `ReadAhead`'s state, or 0. Up to so many `helpers` join in.
     """
     building = building_at(building_address)
     layout = building.layout
     samples = samples_at(samples_address, count, layout)
     sources = address_of(samples.sources)
-    if reader:
+    if read_ahead:
         sources_each = layout.frame_rows * layout.slots
         _read_ahead(
-            _reader_at(reader).function, (reader, sources, count, sources_each, layout.size)
+            _reader_at(read_ahead).function, (read_ahead, sources, count, sources_each, layout.size)
         )
 
     output = building.stacks
@@ -133,7 +133,13 @@ def build(
 
 @nogil_kernel
 def build_without_gil(
-    function: int, building: int, samples: int, count: int, outputs: int, reader: int, helpers: int
+    function: int,
+    building: int,
+    samples: int,
+    count: int,
+    outputs: int,
+    read_ahead: int,
+    helpers: int,
 ) -> bool:
     """Calls `build` by its address, so that it is compiled once."""
-    return _build(function, (building, samples, count, outputs, reader, helpers))
+    return _build(function, (building, samples, count, outputs, read_ahead, helpers))

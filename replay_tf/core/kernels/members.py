@@ -21,7 +21,11 @@ MEMBER = record(
     table="i8",  # The addresses of its table of starts, and of that one's `find`.
     find="i8",
 )
-BATCH = record(batches_drawn="i8", blocked="i8")  # The second is the buffer that held up a draw.
+BATCH = record(
+    batches_drawn="i8",
+    blocked="i8",  # The buffer that held up the latest draw, and how many items it was asked for.
+    items="i8",
+)
 
 
 class Members(NamedTuple):

@@ -7,7 +7,7 @@ from numba import types
 
 from replay_tf.core.kernels import stacks
 from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.helpers import JOB_FIELDS, work_together
+from replay_tf.core.kernels.helpers import TASK_FIELDS, work_together
 from replay_tf.core.kernels.jit import nogil_kernel, record
 from replay_tf.core.kernels.stacks import HELD_FRAME, SOURCE, TARGET
 from replay_tf.core.kernels.structs import Struct, array_reader, record_reader, strided_array_reader
@@ -28,8 +28,8 @@ class Rebuilding(NamedTuple):
 
 REBUILDING = Struct(Rebuilding(np.zeros(0, TARGET), 0, 0, 0, 0, 0))
 REBUILDERS = Callbacks(types.boolean(*[types.int64] * 7))  # As `rebuild_all`.
-_JOB = record(
-    **JOB_FIELDS,
+_TASK = record(
+    **TASK_FIELDS,
     rebuilding="i8",
     sources="i8",
     codecs="i8",
@@ -39,9 +39,9 @@ _JOB = record(
     threads="i8",
     claimed="(1,)i8",
 )
-_JOB_WORDS = _JOB.itemsize // 8
+_TASK_WORDS = _TASK.itemsize // 8
 _PLACE_BYTES = HELD_FRAME.itemsize + 8
-_job_at, _rebuilding_at = record_reader(_JOB), REBUILDING.reader()
+_task_at, _rebuilding_at = record_reader(_TASK), REBUILDING.reader()
 _sources_at, _codecs_at = strided_array_reader(SOURCE, 3), strided_array_reader(np.int64)
 _held_at, _words_at = array_reader(HELD_FRAME), array_reader(np.int64)
 
@@ -55,19 +55,19 @@ def rebuild_all(
     The first sample has its sources at one address, and the address of its CODEC table at another.
     Those of the next are `stride` bytes further on. `outputs` lists the address of each target.
     """
-    address = address_of(local_words(_JOB_WORDS))
-    job = _job_at(address)
-    job.function, job.has_failed = _rebuilding_at(rebuilding).work, False
-    job.rebuilding, job.outputs = rebuilding, outputs
-    job.sources, job.codecs, job.stride, job.count = sources, codecs, stride, count
-    job.threads, job.claimed[0] = 1 + helpers, 0
+    address = address_of(local_words(_TASK_WORDS))
+    task = _task_at(address)
+    task.function, task.has_failed = _rebuilding_at(rebuilding).work, False
+    task.rebuilding, task.outputs = rebuilding, outputs
+    task.sources, task.codecs, task.stride, task.count = sources, codecs, stride, count
+    task.threads, task.claimed[0] = 1 + helpers, 0
     return work_together(address, helpers)
 
 
 def rebuild_some(address: int) -> bool:
-    """Is each thread's part in `rebuild_all`."""
-    job = _job_at(address)
-    rebuilding = _rebuilding_at(job.rebuilding)
+    """Does one thread's part of `rebuild_all`."""
+    task = _task_at(address)
+    rebuilding = _rebuilding_at(task.rebuilding)
     places, targets = rebuilding.places, rebuilding.targets
     memory = malloc(LINE + rebuilding.scratch_bytes + places * _PLACE_BYTES)
     if not memory:
@@ -75,10 +75,12 @@ def rebuild_some(address: int) -> bool:
     scratch = bytes_at(memory + -memory % LINE, rebuilding.scratch_bytes)
     held = _held_at(address_of(scratch) + len(scratch), (places,))
     planes = _words_at(address_of(held) + places * held.itemsize, (places,))
-    sources = _sources_at(job.sources, (job.count, rebuilding.times, rebuilding.slots), job.stride)
-    codecs = _codecs_at(job.codecs, (job.count,), job.stride)
-    outputs = _words_at(job.outputs, (len(targets),))
-    progress = job.claimed, job.threads
+    sources = _sources_at(
+        task.sources, (task.count, rebuilding.times, rebuilding.slots), task.stride
+    )
+    codecs = _codecs_at(task.codecs, (task.count,), task.stride)
+    outputs = _words_at(task.outputs, (len(targets),))
+    progress = task.claimed, task.threads
     stacks.rebuild(sources, codecs, targets, outputs, *progress, scratch, held, planes)
     free(memory)
     return True

@@ -16,8 +16,8 @@ from replay_tf.core.kernels.structs import strided_array_reader
 HEADER = record(
     key="i8",
     probability="f8",
-    # Its importance weight is in proportion to boost ** -beta. A boost is its probability times a
-    # number that is the same for its whole buffer.
+    # Its importance weight is in proportion to boost ** -beta. A boost is its probability in its
+    # own buffer and, so that a mixture's buffers compare, times that buffer's number of starts.
     boost="f8",
     beta="f8",
     length="i8",  # What the view's `copy_rows` returned.

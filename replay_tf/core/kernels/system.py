@@ -37,6 +37,7 @@ _sleep = c_function(_system, "Sleep" if _IS_WINDOWS else "usleep", types.void(ty
 yield_core = c_function(_system, "SwitchToThread" if _IS_WINDOWS else "sched_yield", types.intc())
 malloc = c_function(_c_library, "malloc", types.int64(types.int64))
 free = c_function(_c_library, "free", types.void(types.int64))
+thread_id = c_function(ctypes.pythonapi, "PyThread_get_thread_ident", types.ulong())
 
 # Python's own portable locks, which any thread may release.
 new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))

@@ -19,6 +19,7 @@ COUNTERS = record(
     mean_sample_age="f8",  # Of the latest batch.
 )
 # A tree, a table of windows or a cache. The first two have the functions that `starts.py` names.
+# A `follow` of 0 says that Python must make room in the budget before anything is drawn from it.
 LISTED_TABLE = record(id="i8", address="i8", follow="i8", find="i8", last_use="i8")
 
 

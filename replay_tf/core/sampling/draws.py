@@ -44,8 +44,8 @@ def items_up_to(share: float, count: int, batch_number: int) -> int:
 
 
 @subroutine
-def _obstacle(member: Record, reading: Reading) -> int:
-    """Returns why the buffer cannot give its part now, or else DRAWN. Counts its starts."""
+def _obstacle(member: Record, items: int, reading: Reading) -> int:
+    """Returns why the buffer cannot give so many items now, or else DRAWN. Counts its starts."""
     gate = gate_at(member.gate)
     if gate.is_ended:
         return ENDED
@@ -54,9 +54,9 @@ def _obstacle(member: Record, reading: Reading) -> int:
         steps, pace = 0, _pace_at(member.pace)
         for cursor in tables.rows.cursors:
             steps += cursor.next - cursor.oldest
-        if steps < pace.min_size or pacing.could_deadlock(pace, member.count):
+        if steps < pace.min_size or pacing.could_deadlock(pace, items):
             return HELD_BACK
-        if not pacing.has_earned(pace, member.count):
+        if not pacing.has_earned(pace, items):
             return HELD_BACK
     place = find_listed(tables.listed, reading.table_id)
     if place < 0 or not tables.listed[place].follow:
@@ -135,7 +135,10 @@ def draw(
         if member.has_share:
             member.count = items_up_to(member.share_end, count, batch.batches_drawn + 1) - given
             given += member.count
-            obstacle = _obstacle(member, reading)
+            batch.items = 0
+            for earlier in buffers[: number + 1]:  # A mixture may list a buffer twice.
+                batch.items += earlier.count * (earlier.has_share and earlier.gate == member.gate)
+            obstacle = _obstacle(member, batch.items, reading)
             if obstacle != DRAWN:
                 batch.blocked = number
                 return obstacle

@@ -162,10 +162,10 @@ class BatchPlan:
         self._completed(arrays, selection)
 
     def _fill(self, selection: Selection, sizes: Sizes, outputs: int) -> None:
-        reader = 0
+        read_ahead = 0
         for store in selection.stores:
-            reader = store.read_ahead.address if store.read_ahead else reader
-        arguments = sizes.building.address, selection.address, selection.count, outputs, reader
+            read_ahead = store.read_ahead.address if store.read_ahead else read_ahead
+        arguments = sizes.building.address, selection.address, selection.count, outputs, read_ahead
         if not sizes.stacks:  # To win the GIL back can take much longer than this work.
             building.build(*arguments, 0)
             return

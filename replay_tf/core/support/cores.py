@@ -26,7 +26,7 @@ class _Helpers:
             os.register_at_fork(after_in_child=self._reset)
 
     def start(self, wanted: int) -> int:
-        """Starts up to so many, unless they are running. Returns how many a job may ask for."""
+        """Starts up to so many, unless they are running. Returns how many a task may ask for."""
         count = min(wanted, self.most)
         for number in range(self._started, count):
             compile_now(serve, "(int64, int64)")  # Here, where an error has somewhere to go.

@@ -1,16 +1,21 @@
 """Python's side of sharing memory with ops, which run without the GIL."""
 
+import _thread
+import contextlib
 import ctypes
 import os
+import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from replay_tf.core.kernels.gates import FORK, GATE, PYTHON, set_holder
+from replay_tf.core.kernels.gates import FORK, GATE, OP, PYTHON, set_holder
 from replay_tf.core.kernels.structs import new_record, record_in_place
 from replay_tf.core.kernels.system import COUNTER
 from replay_tf.core.support.locks import new_lock
 
+_POLL_SECONDS = 0.005
 _Result = TypeVar("_Result")
 
 
@@ -38,6 +43,20 @@ def drop_unread() -> None:
     for lease in list(_retired):
         if not lease.readers.value:
             _retired.pop(lease, None)
+
+
+def retire_at_last(lease: Lease) -> None:
+    """As `retire`, where no later call may come to free it: a thread waits for its readers."""
+    retire(lease)
+    if lease in _retired:
+        with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+            _thread.start_new_thread(_drop_when_unread, (lease,))
+
+
+def _drop_when_unread(lease: Lease) -> None:
+    while lease in _retired:
+        time.sleep(_POLL_SECONDS)
+        drop_unread()
 
 
 class GateMemory:
@@ -91,29 +110,37 @@ class Gate:
                     if _retired:
                         drop_unread()
 
-    def _before_opening(self) -> None:
-        """Is where a subclass shows ops what Python has changed."""
+    def _before_opening(self) -> object:
+        """A hook for a subclass, to show ops what Python has changed."""
+        return None
 
 
 _gates_with_ops: weakref.WeakSet[GateMemory] = weakref.WeakSet()
+_forking = threading.Lock()  # A gate has one bit for forks, so they take turns.
 
 
-def _hold_for_fork(holds: bool) -> None:
-    """Keeps ops out during a fork, since the child would get what one had half changed."""
+def _before_fork() -> None:
+    """Keeps ops out, since the child would get what one had half changed."""
+    _forking.acquire()
     for gate in list(_gates_with_ops):
-        set_holder(gate.address, FORK, holds)
+        set_holder(gate.address, FORK, True)
+
+
+def _after_fork() -> None:
+    for gate in list(_gates_with_ops):
+        set_holder(gate.address, FORK, False)
+    _forking.release()
 
 
 def _start_child() -> None:
     _retired.clear()  # The threads that were reading are gone.
     for gate in list(_gates_with_ops):
         gate.lease.readers.value = 0
-    _hold_for_fork(False)
+        gate.record.holders &= ~OP
+    _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _hold_for_fork(True),
-        after_in_parent=lambda: _hold_for_fork(False),
-        after_in_child=_start_child,
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_start_child
     )

@@ -36,7 +36,7 @@ CALL = record(
     lease="i8",
 )
 RUNNERS = Callbacks(types.boolean(types.int64, types.int64))  # The arguments, and the CALL.
-COMPUTERS = Callbacks(types.void(types.int64, types.int64), is_for_c=True)
+OP_KERNELS = Callbacks(types.void(types.int64, types.int64), is_for_c=True)
 CALLBACK_SYMBOL = "replay_tf_callback"
 
 _MESSAGES = (

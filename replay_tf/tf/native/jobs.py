@@ -19,7 +19,7 @@ from replay_tf.core.kernels.jit import Kernel, Record
 from replay_tf.core.kernels.structs import Packed, record_in_place
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import output_pool
-from replay_tf.core.support.gate import Lease, retire
+from replay_tf.core.support.gate import Lease, retire_at_last
 from replay_tf.core.support.locks import new_lock
 from replay_tf.tf import ops
 from replay_tf.tf.native import c_api, dispatch
@@ -83,7 +83,7 @@ def native_op(
 
 def _start_job(source: LocalSource, job: Job) -> int:
     if job.op_name not in _registered_ops:
-        compute = dispatch.COMPUTERS.address_of(dispatch.compute)
+        compute = dispatch.OP_KERNELS.address_of(dispatch.compute)
         _registered_ops.add(job.op_name)  # First, since to register it twice ends the process.
         c_api.register_op(job.op_name, ["job: int64", *job.inputs], compute)
     for gate in source.gates:
@@ -100,7 +100,7 @@ def _start_job(source: LocalSource, job: Job) -> int:
 
 def _withdraw(id: int) -> None:
     """Makes the ops that start from now on fail. A finalizer calls it, so it waits for no lock."""
-    with threading.Lock():  # A memory barrier: ops see this before Python reads their number.
+    with threading.Lock():  # A memory barrier, between this and reading the count of users.
         SLOTS.records["id"][id % MOST_JOBS] = 0
 
 
@@ -108,7 +108,7 @@ def _end_jobs(ids: dict[Hashable, int]) -> None:
     """Keeps new ops away from a deleted source, and frees its memory once the others are done."""
     for id in ids.values():
         _withdraw(id)
-        retire(Lease(_jobs[id], SLOTS.records[id % MOST_JOBS :].ctypes.data))
+        retire_at_last(Lease(_jobs[id], SLOTS.records[id % MOST_JOBS :].ctypes.data))
         del _jobs[id]
     output_pool.release()
 

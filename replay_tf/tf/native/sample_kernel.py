@@ -11,7 +11,7 @@ from replay_tf.core.kernels.members import DRAWERS, DRAWN, members_at
 from replay_tf.core.kernels.output_blocks import SMALLEST_BLOCK, lent_bytes, take_block
 from replay_tf.core.kernels.samples import samples_at
 from replay_tf.core.kernels.structs import Struct, array_reader
-from replay_tf.core.kernels.system import atomic_add, counter_at, free, malloc
+from replay_tf.core.kernels.system import atomic_add, counter_at, free, malloc, thread_id
 from replay_tf.core.kernels.tables import tables_at
 from replay_tf.core.kernels.vectors import address_of, local_words
 from replay_tf.tf.native.c_api import STRING_BYTES, for_kernels
@@ -29,6 +29,8 @@ from replay_tf.tf.native.dispatch import (
 # What it may ask of Python. DRAW sets the call's `samples` and `lease`, or neither after a short
 # wait. COMPLETE reads the call's `samples` and `outputs`.
 DRAW, COMPLETE = range(2)
+# On the main thread it lets Python draw now and then, so that Ctrl-C can end a long `reduce`.
+_BATCHES_BETWEEN_SIGNALS = 256
 
 OUTPUT = record(
     dtype="i8",
@@ -52,21 +54,24 @@ class Sampling(NamedTuple):
     reading: int
     build: int
     building: int
-    crowded_building: int
-    cached_bytes: int  # While the outputs in use take more, it builds with `crowded_building`.
-    reader: int
+    building_past_cache: int
+    most_cached_bytes: (
+        int  # While the outputs in use take more, it builds with `building_past_cache`.
+    )
+    read_ahead: int
     return_block: int
     batch_size: int  # A number of samples.
     helpers: int  # How many may join in.
     outputs: np.ndarray  # OUTPUT [output]
     has_flag: bool  # A last output says whether there is a batch.
+    main_thread: int  # Its identifier.
     draws_in_python: bool
     completes_in_python: bool
     delivered: np.ndarray  # int64 [1]: it changes with each batch.
 
 
 SAMPLING = Struct(
-    Sampling._make([*[0] * 11, np.zeros(0, OUTPUT), False, False, False, np.zeros(1, "i8")])
+    Sampling._make([*[0] * 11, np.zeros(0, OUTPUT), False, 0, False, False, np.zeros(1, "i8")])
 )
 _sampling_at, _words_at = SAMPLING.reader(), array_reader(np.int64)
 _draw, _build = DRAWERS.caller(on_error=-1), BUILDERS.caller(on_error=False)
@@ -78,7 +83,12 @@ _new_tensor, _copy_string = for_kernels("NewTensor"), for_kernels("StringCopy")
 def _draw_without_python(job: Sampling, samples: int, leases: np.ndarray) -> bool:
     """Draws if nothing stands in the way, and takes a lease on the frames of each buffer."""
     members = members_at(job.members)
-    if job.draws_in_python or not enter_gates(members.gates):
+    if job.draws_in_python:
+        return False
+    if job.delivered[0] % _BATCHES_BETWEEN_SIGNALS == _BATCHES_BETWEEN_SIGNALS - 1:
+        if thread_id() == job.main_thread:
+            return False
+    if not enter_gates(members.gates):
         return False
     is_drawn = True
     for member in members.buffers:
@@ -136,8 +146,8 @@ def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None
         if output.slots:
             _copy_strings(sources, output, address)
     call.outputs = address_of(addresses)
-    building = job.crowded_building if lent_bytes() > job.cached_bytes else job.building
-    arguments = building, call.samples, job.batch_size, call.outputs, job.reader, job.helpers
+    building = job.building_past_cache if lent_bytes() > job.most_cached_bytes else job.building
+    arguments = building, call.samples, job.batch_size, call.outputs, job.read_ahead, job.helpers
     if not _build(job.build, arguments):
         fail(call, NO_MEMORY)
     elif job.completes_in_python:

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -59,13 +60,34 @@ def sample_op(source: LocalSource, batches: Batches) -> list[tf.Tensor]:
     return ops.call_op(source, _PythonSampler(batches).sample, [], outputs, "sample")
 
 
-class _Wait(NamedTuple):
-    """A wait for a rate limiter, between two of its slices."""
+class _Wait:
+    """A wait for a rate limiter, which goes on from one call of the op to the next.
 
-    seconds: float
-    paused_at: float
-    delivered: int  # The count of batches then.
-    lookout: interrupts.Lookout
+    All the iterators that wait for such a batch share it, since no call says whose it is.
+    """
+
+    def __init__(self, delivered: int) -> None:
+        self.delivered = delivered  # How many batches the op had given when it began.
+        self.seconds = 0.0
+        self.counted_until = time.monotonic()
+        self._lookout, self._is_interrupted = interrupts.Lookout(), False
+
+    def is_over(self, delivered: int) -> bool:
+        """Tells whether a batch has come since, or its iterators have stopped calling."""
+        pause = time.monotonic() - self.counted_until
+        return delivered != self.delivered or pause > _MOST_SECONDS_BETWEEN_SLICES
+
+    def count_slice(self) -> None:
+        """Adds the time since the last slice ended.
+
+        Raises:
+            ReplayError: The main thread cannot handle a Ctrl-C until the wait ends.
+        """
+        self.seconds += nap_since(self.counted_until)
+        self.counted_until = time.monotonic()
+        self._is_interrupted |= self._lookout.is_signal_held_up()
+        if self._is_interrupted:
+            raise ReplayError("a signal interrupted the wait for a batch")
 
 
 class _PythonSampler:
@@ -74,10 +96,10 @@ class _PythonSampler:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self.delivered = np.zeros(1, np.int64)
-        self._waits: dict[int, _Wait] = {}  # By thread. An iterator keeps its own for a whole wait.
+        self._wait: _Wait | None = None
 
     def sample(self, source: LocalSource) -> list[np.ndarray]:
-        """Is the whole op, as a callback."""
+        """Does the op's whole work, as a callback."""
         batches, selection = self._batches, self.draw(source)
         if selection is None:
             return [*(np.empty(0, spec.dtype) for spec in batches.plan.specs), np.array(False)]
@@ -100,23 +122,22 @@ class _PythonSampler:
             raise batches.on_empty(error) from None
 
     def _draw_within_a_slice(self, source: LocalSource, timeout: float) -> Selection | None:
-        started, delivered = time.monotonic(), int(self.delivered[0])
-        wait = self._waits.pop(threading.get_ident(), None)
-        is_recent = wait and started - wait.paused_at < _MOST_SECONDS_BETWEEN_SLICES
-        if not (wait and is_recent and wait.delivered == delivered):
-            wait = _Wait(0.0, started, delivered, interrupts.Lookout())
+        wait, delivered = self._wait, int(self.delivered[0])
+        if wait is None or wait.is_over(delivered):
+            wait = self._wait = _Wait(delivered)
         left = timeout - wait.seconds
         try:
-            return source.draw(self._batches.plan, self._batches.size, min(left, _SLICE_SECONDS))
-        except ReplayTimeoutError:
-            if left <= _SLICE_SECONDS:
-                raise
-        if wait.lookout.is_signal_held_up():
-            raise ReplayError("a signal interrupted the wait for a batch")
-        waited = wait.seconds + nap_since(started)
-        self._waits[threading.get_ident()] = wait._replace(
-            seconds=waited, paused_at=time.monotonic()
-        )
+            try:
+                return source.draw(
+                    self._batches.plan, self._batches.size, min(left, _SLICE_SECONDS)
+                )
+            except ReplayTimeoutError:
+                if left <= _SLICE_SECONDS:
+                    raise
+            wait.count_slice()
+        except BaseException:
+            self._wait = None
+            raise
         return None
 
 
@@ -127,7 +148,7 @@ class _SampleJob(Job):
     def __init__(self, source: LocalSource, batches: Batches) -> None:
         plan, count = batches.plan, batches.size
         self._plan, self._sizes = plan, plan.sizes(count, batches_in_use=1)
-        crowded = plan.sizes(count, _BATCHES_WHEN_READING_AHEAD).building
+        past_cache = plan.sizes(count, _BATCHES_WHEN_READING_AHEAD).building
         self._sampler = _PythonSampler(batches)
         shapes = [np.array(shape, np.int64) for shape, _ in batches.outputs()]
         sampling = Sampling(
@@ -136,33 +157,41 @@ class _SampleJob(Job):
             reading=plan.reading.address,
             build=building.BUILDERS.address_of(building.build),
             building=self._sizes.building.address,
-            crowded_building=crowded.address,
-            cached_bytes=CACHED_BYTES,
-            reader=source.read_ahead_address(),
+            building_past_cache=past_cache.address,
+            most_cached_bytes=CACHED_BYTES,
+            read_ahead=source.read_ahead_address(),
             return_block=output_pool.deallocator(),
             batch_size=count,
             helpers=start_helpers(self._sizes.stack_bytes, count),
             outputs=self._described_outputs(shapes),
             has_flag=batches.timeout is not None,
+            main_thread=threading.main_thread().ident or 0,
             draws_in_python=source.has_schedule,
             completes_in_python=plan.view.complete is not None,
             delivered=self._sampler.delivered,
         )
-        self.arguments = SAMPLING.pack(sampling, (source.members, shapes, crowded))
+        self.arguments = SAMPLING.pack(sampling, (source.members, shapes, past_cache))
 
     def answer(self, source: LocalSource, call: Record) -> None:
-        plan, sizes = self._plan, self._sizes
         if call.request != DRAW:
-            samples = memory_at(call.samples, (sizes.samples or 1) * plan.sample_layout.size)
-            selection = Selection(plan.sample_layout, sizes.samples, samples)
-            outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
-            source.refunding(selection, plan.complete_in_place, selection, sizes, outputs)
+            try:
+                self._complete(source, call)
+            except BaseException as error:
+                _clear_locals(error)  # They are views of memory that the op is about to free.
+                raise
         elif drawn := self._sampler.draw(source):
-            source.refunding(drawn, plan.decompress, drawn)
+            source.refunding(drawn, self._plan.decompress, drawn)
             lease = Lease(drawn)
             lease.readers.value = 1
             retire(lease)
             call.lease, call.samples = lease.address, drawn.address
+
+    def _complete(self, source: LocalSource, call: Record) -> None:
+        plan, sizes = self._plan, self._sizes
+        samples = memory_at(call.samples, (sizes.samples or 1) * plan.sample_layout.size)
+        selection = Selection(plan.sample_layout, sizes.samples, samples)
+        outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
+        source.refunding(selection, plan.complete_in_place, selection, sizes, outputs)
 
     def _described_outputs(self, shapes: list[np.ndarray]) -> np.ndarray:
         outputs = np.zeros(len(shapes), OUTPUT)
@@ -177,3 +206,9 @@ class _SampleJob(Job):
             for field in ("first_time", "times", "first_slot", "slots"):
                 outputs[field][strings.number] = getattr(strings, field)
         return outputs
+
+
+def _clear_locals(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import itertools
 import threading
+import time
+import traceback
 import weakref
 
 import numpy as np
@@ -11,7 +13,9 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ArraySpec, Hindsight, Prioritized, ReplayBuffer
+from replay_tf.core.compression.zstd import Zstd
 from replay_tf.core.kernels.output_blocks import POOL
+from replay_tf.core.sampling.distribution import Distribution
 from replay_tf.tf.native.dispatch import MOST_JOBS
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_interruptions import failing_at_line
@@ -92,6 +96,58 @@ def test_a_function_that_outlives_its_buffer_fails_and_keeps_none_of_it():
             call()
 
 
+def test_a_buffer_that_is_dropped_under_a_running_op_is_freed_when_that_ends():
+    def reward_fn(*arguments):
+        buffers.clear()  # The op's call now has the last reference.
+        return is_reached(*arguments)
+
+    buffers = [walked(5)]
+    store = weakref.ref(buffers[0]._core.gate.state.store)
+    traced(lambda: buffers[0].sample(8, Hindsight(reward_fn)))()
+    deadline = time.monotonic() + 30
+    while store() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert store() is None
+
+
+def test_the_traceback_of_a_reward_function_s_error_holds_none_of_the_op_s_memory():
+    def reward_fn(*_):
+        raise KeyError
+
+    with pytest.raises(KeyError) as raised:
+        next(iter(walked(5).as_dataset(8, Hindsight(reward_fn))))
+    frames = [frame for frame, _ in traceback.walk_tb(raised.value.__traceback__)]
+    assert "complete" in [frame.f_code.co_name for frame in frames]
+    assert not any({"items", "selection", "after"} & frame.f_locals.keys() for frame in frames)
+
+
+def test_a_batch_keeps_its_codec_table_if_a_writer_adds_a_codec_meanwhile(monkeypatch):
+    buffer = filled(ReplayBuffer(NOISE, 9), [noise(0)])
+    core, listed = buffer._core, Distribution.listed
+    frames = core.gate.state.store.frames
+    monkeypatch.setattr(
+        Distribution, "listed", lambda it: (frames._number_of(Zstd()), listed(it))[1]
+    )
+    selection = core.select(core.plan(None), [0])
+    assert selection.headers["codecs"][0] == selection.frames.table.ctypes.data
+
+
+def test_ctrl_c_ends_a_long_call_that_samples_on_the_main_thread():
+    code = """
+        import os, signal, threading, tensorflow as tf, replay_tf
+        from tests.helpers import INT, filled
+        batches = filled(replay_tf.ReplayBuffer(INT, 9), [1]).as_dataset(1)
+        iterator = iter(batches.filter(lambda items, _: items[0] < 0))
+        next(iter(batches))
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            next(iterator)
+        except (KeyboardInterrupt, tf.errors.UnknownError):
+            print("ended")
+    """
+    assert run_python(code) == "ended\n"
+
+
 @pytest.mark.parametrize(
     "foreign", [lambda id: id + MOST_JOBS, lambda id: -id, lambda _: 0, lambda _: np.zeros(0, "i8")]
 )
@@ -120,7 +176,7 @@ def test_ops_go_on_wherever_python_is_interrupted(operation):
         check(buffer)
         if not raised:
             break
-    assert count > 50
+    assert count > (50 if operation == "add" else 20 * 23)
 
 
 def test_ops_read_exact_bytes_while_pages_are_freed_and_overwritten():
@@ -150,7 +206,7 @@ def test_ops_read_exact_bytes_while_pages_are_freed_and_overwritten():
 
 def test_forks_and_the_exit_are_safe_while_ops_run():
     code = """
-        import os, threading, tensorflow as tf, replay_tf
+        import os, signal, threading, tensorflow as tf, replay_tf
         from tests.helpers import check, filled
         from tests.tf.native.test_safety import NOISE, noise
 
@@ -166,13 +222,20 @@ def test_forks_and_the_exit_are_safe_while_ops_run():
         learn(tf.constant(1)), buffer.sample(300), check(buffer)
         threading.Thread(target=learn, args=(tf.constant(2**30),), daemon=True).start()
         statuses = set()
-        for _ in range(20):
-            if not (child := os.fork()):
-                buffer.add_batch(noise(100))
-                check(buffer)
-                items, _ = buffer.sample(300)
-                os._exit(int((items["image"][0] != noise(items["number"][0])["image"]).any()))
-            statuses.add(os.waitpid(child, 0)[1])
+
+        def fork_children():
+            for _ in range(15):
+                if not (child := os.fork()):
+                    signal.alarm(60)
+                    buffer.add_batch(noise(100))
+                    check(buffer)
+                    items, _ = buffer.sample(300)
+                    os._exit(int((items["image"][0] != noise(items["number"][0])["image"]).any()))
+                statuses.add(os.waitpid(child, 0)[1])
+
+        (other := threading.Thread(target=fork_children)).start()
+        fork_children()
+        other.join()
         print(statuses)
     """
     assert run_python(code) == "{0}\n"

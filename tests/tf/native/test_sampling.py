@@ -4,6 +4,7 @@ import ctypes
 import functools
 import threading
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import tensorflow as tf
 from replay_tf import (
     ArraySpec,
     Hindsight,
+    InvalidArgumentError,
     Mixture,
     MonteCarlo,
     NotEnoughDataError,
@@ -23,7 +25,7 @@ from replay_tf import (
     Window,
 )
 from replay_tf.tf import ops
-from replay_tf.tf.native import c_api
+from replay_tf.tf.native import c_api, sample_op
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_properties import random_spec, random_step, with_shared_leaves
 from tests.helpers import (
@@ -53,7 +55,9 @@ def as_numpy(nest):
 
 @pytest.fixture
 def callbacks(monkeypatch):
-    """A list that grows with each call from an op into Python."""
+    """A list that grows with each call from an op into Python, for jobs made after this."""
+    # On the main thread an op would call now and then, only to let signal handlers run.
+    monkeypatch.setattr(sample_op, "threading", Mock(main_thread=lambda: Mock(ident=0)))
     calls, run = [], ops.run_callback
     monkeypatch.setattr(ops, "run_callback", lambda *given: calls.append(None) or run(*given))
     return calls
@@ -220,15 +224,50 @@ def test_large_batches_come_while_another_thread_keeps_the_gil(seaquest):
     assert after - before > 10
 
 
-def test_a_waiting_add_goes_on_when_an_op_samples(callbacks):
-    buffer = filled(ReplayBuffer(INT, 99, rate_limiter=RateLimiter(1, 2, 2, timeout=30)), [0, 1])
+def test_a_waiting_add_goes_on_when_an_op_samples(callbacks, monkeypatch):
+    monkeypatch.setattr("replay_tf.core.limiter._LONGEST_WATCH", 100)
+    buffer = filled(ReplayBuffer(INT, 99, rate_limiter=RateLimiter(1, 2, 2, timeout=100)), [0, 1])
     sample = traced(lambda: buffer.sample(2))
+    sample(), buffer.add_batch(2)
+    (writer := threading.Thread(target=buffer.add_batch, args=(3,), daemon=True)).start()
+    writer.join(0.2)
+    assert len(buffer) == 3
+    del callbacks[:]
     sample()
-    (writer := threading.Thread(target=filled, args=(buffer, range(40)))).start()
-    for _ in range(40):
-        sample()
-    writer.join()
-    assert (len(buffer), buffer.stats().steps_sampled) == (42, 82)
+    writer.join(30)
+    assert (len(buffer), callbacks) == (4, [])
+
+
+def test_a_buffer_that_a_mixture_lists_twice_is_limited_as_one():
+    buffer = filled(ReplayBuffer(INT, 9, rate_limiter=RateLimiter(1, 1, 10, timeout=0)), [0])
+    mixture = Mixture([buffer, buffer], [0.5, 0.5])
+    mixture.sample(6)
+    with pytest.raises(tf.errors.OpError, match="could not sample"):
+        traced(lambda: mixture.sample(6))()
+    assert buffer.stats().steps_sampled == 6
+
+
+def test_a_wait_s_timeout_holds_when_its_slices_move_among_threads(monkeypatch):
+    monkeypatch.setattr("replay_tf.tf.native.sample_op.nap_since", lambda _: 0.1)
+    buffer, slices = ReplayBuffer(INT, 9, rate_limiter=RateLimiter(timeout=0.45)), []
+    draw = buffer._core.draw
+    monkeypatch.setattr(buffer._core, "draw", lambda *given: slices.append(0) or draw(*given))
+    threads = tf.compat.v1.ConfigProto(
+        inter_op_parallelism_threads=16, use_per_session_threads=True
+    )
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=threads) as session:
+        iterator = tf.compat.v1.data.make_initializable_iterator(buffer.as_dataset(1))
+        session.run(iterator.initializer)
+        for _ in range(2):
+            with pytest.raises(tf.errors.OpError, match="could not sample"):
+                session.run(iterator.get_next())
+    assert len(slices) == 10
+
+
+@pytest.mark.parametrize("calls", [0, -5, 1.5])
+def test_a_bad_number_of_parallel_calls_is_named(calls):
+    with pytest.raises(InvalidArgumentError, match="num_parallel_calls"):
+        ReplayBuffer(INT, 9).as_dataset(1, num_parallel_calls=calls)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, tf.bfloat16.as_numpy_dtype, np.float32, np.float64])
