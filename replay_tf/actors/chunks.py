@@ -62,7 +62,8 @@ class ChunkEncoder:
         self._layout = layout = options.layout
         self._stage = Stage(layout, 1, ColourJudge(layout, 1))
         self._encoder = encoder_for(layout, options.codecs)
-        self._compressor = zstandard.ZstdCompressor(level=1)
+        # The checksum keeps a damaged chunk from a palette that stored frames rely on.
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._sent = _Recent(layout)
         self._known: dict[str, int] = {}  # How many references of each open book have crossed.
         self._steps: list[tuple[bytes, list[bytes]]] = []  # Each row, and its frames' digests.

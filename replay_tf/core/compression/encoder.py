@@ -71,7 +71,7 @@ class FrameEncoder:
         capacity = book_capacity(image.codes.nbytes, self._book_budget // image.format.width)
         if not capacity:
             return new_plain()
-        return PaletteChooser(image, capacity, fallback, new_plain, predictor is not None)
+        return PaletteChooser(image, capacity, fallback, new_plain)
 
     def _close_unused(self, used: int) -> None:
         self._frames += 1

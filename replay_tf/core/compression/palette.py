@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replay_tf.core.support.saving import damaged
+
 CODES = 256
 
 
@@ -55,5 +57,11 @@ class Palette:
         self.entries = np.zeros((format.tables, CODES), format.entry_dtype)
 
     def merge(self, entries: np.ndarray) -> None:
-        """Takes in the entries of an older or a newer copy of this palette."""
+        """Takes in the entries of an older or a newer copy of this palette.
+
+        Raises:
+            SnapshotError: The copy has another value for an entry that is set. Nothing changes.
+        """
+        if ((entries != self.entries) & (entries != 0) & (self.entries != 0)).any():
+            raise damaged("a palette contradicts its earlier copy")
         np.copyto(self.entries, entries, where=entries != 0)

@@ -8,6 +8,7 @@ from replay_tf.core.compression.auto import AutoEncoder, Backoff
 from replay_tf.core.compression.books import BookWriter
 from replay_tf.core.compression.codec import Codec, Encoded, StagedFrame
 from replay_tf.core.compression.palette import CODES
+from replay_tf.core.compression.palette_order import colour_keys
 from replay_tf.core.compression.palette_writer import PaletteImage, PaletteWriter, Values
 
 # Colour images in bytes mostly do well as they are. They get a palette once so many of them,
@@ -15,6 +16,7 @@ from replay_tf.core.compression.palette_writer import PaletteImage, PaletteWrite
 _POOR_FRAMES, _POOR_PAYLOAD = 8, 0.4
 _POOR_PLANES = 2048  # In bytes. Planes need three times the runs, so large ones are poor sooner.
 _LONGEST_PAUSE = 4096  # Frames between two looks for few values.
+_LONGEST_NUMBERS_PAUSE = 256  # Floats gain much more by a palette than colours in bytes do.
 _MOST_MISSES = 64  # After so many frames in a row that it cannot hold, a palette goes.
 _FEWEST_HITS = 256  # After so many in a row that it holds, the book for other frames goes.
 
@@ -27,7 +29,6 @@ class PaletteChooser:
         capacity: How many references a book of codes holds, at least 1.
         fallback: The codec for codes that no better one suits.
         new_plain: Makes an encoder for frames as they are.
-        prefers_plain: Whether a palette is only for frames that such an encoder does badly on.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class PaletteChooser:
         capacity: int,
         fallback: Codec,
         new_plain: Callable[[], AutoEncoder],
-        prefers_plain: bool,
     ) -> None:
         self._image, self._capacity, self._fallback = image, capacity, fallback
-        self._new_plain, self._prefers_plain = new_plain, prefers_plain
+        self._new_plain = new_plain
+        # Colours in bytes get a palette only if such an encoder does badly on them.
+        self._prefers_plain = image.sort_key is colour_keys
         self._poor_length = image.codes.nbytes * _POOR_PAYLOAD
         if image.format.is_split:
             self._poor_length = min(self._poor_length, _POOR_PLANES)
@@ -85,6 +87,8 @@ class PaletteChooser:
     def _count_hit(self) -> None:
         self._hits += 1
         self._misses = 0
+        if self._hits == _FEWEST_HITS:  # It has paid, so the next one need not wait for long.
+            self._pause = 0
         if self._plain and self._hits >= self._hits_to_close_plain:
             self._plain = None
             self._hits_to_close_plain *= 2  # Or frames that keep coming back would buy many books.
@@ -94,7 +98,7 @@ class PaletteChooser:
         self._hits = 0
         if self._misses >= _MOST_MISSES:
             self._paletted = None
-            self._lengthen_pause()
+            self._lengthen_pause(_LONGEST_PAUSE)
 
     def _look_for_few_values(self, frame: StagedFrame, needed: int) -> None:
         """Opens a palette once `needed` frames in a row would fit in one."""
@@ -107,7 +111,7 @@ class PaletteChooser:
             values = [np.unique(np.concatenate(table)) for table in zip(*self._seen)]
         if not values or max(map(len, values)) > CODES:
             self._seen = []
-            self._lengthen_pause()
+            self._lengthen_pause(_LONGEST_PAUSE if self._prefers_plain else _LONGEST_NUMBERS_PAUSE)
         elif len(self._seen) >= needed:
             self._seen = []
             self._open_palette(values)
@@ -118,6 +122,6 @@ class PaletteChooser:
         self._paletted = PaletteWriter(self._image, values, self._capacity, self._fallback)
         return self._paletted
 
-    def _lengthen_pause(self) -> None:
-        self._pause = min(4 * self._pause + 4, _LONGEST_PAUSE)
+    def _lengthen_pause(self, longest: int) -> None:
+        self._pause = min(4 * self._pause + 4, longest)
         self._frames_to_skip = self._pause

@@ -1,5 +1,6 @@
 """Images with few distinct values: floats that are scaled bytes, and paletted colours."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -20,7 +21,17 @@ from replay_tf.core.compression.payloads import Payloads
 from replay_tf.core.support.saving import MALFORMED, as_bytes
 from tests.core.compression.test_pictures import codecs_of, filmed
 from tests.core.test_interruptions import failing_at_line
-from tests.helpers import check, everything, filled, restore, run_python, snapshot_of, spec_like
+from tests.helpers import (
+    assert_same,
+    check,
+    everything,
+    filled,
+    restore,
+    run_python,
+    snapshot_of,
+    spec_like,
+    stacked,
+)
 from tests.reverb import parts as reverb_parts
 
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -326,3 +337,38 @@ def test_a_chunk_of_wider_values_than_the_buffers_is_refused(camera):
     encoder.add([camera[0] / 255])
     with pytest.raises(ReplayError, match="does not fit its frame"):
         ChunkDecoder(receiver).decode(encoder.take())
+
+
+def test_no_damaged_chunk_changes_the_frames_that_are_stored(camera):
+    steps = scaled(camera[:11, :32, :32])
+    for at in range(0, 1000, 7):
+        buffer = ReplayBuffer(spec_like(steps[0]), 20)
+        encoder, decoder = ChunkEncoder(buffer._core.options), ChunkDecoder(buffer._core.options)
+        for step in steps[:10]:
+            encoder.add([step])
+        buffer._core.add_encoded(0, decoder.decode(encoder.take()))
+        encoder.add([steps[10]])
+        chunk = bytearray(encoder.take())
+        chunk[at % len(chunk)] ^= 4
+        with contextlib.suppress(ReplayError):
+            decoder.decode(bytes(chunk))
+        assert_holds(buffer, steps[:10])
+
+
+def test_each_episode_with_a_scale_of_its_own_soon_gets_a_palette(camera):
+    images = np.concatenate([np.roll(camera[:, :32, :32], shift, 1) for shift in range(4)])
+    steps = np.concatenate([scaled(images) * np.float32(1 + episode / 7) for episode in range(8)])
+    assert paletted_share(holding(steps)) > 0.8
+
+
+def test_floats_get_a_palette_soon_after_noise(camera):
+    noise = np.random.default_rng(0).random((1400, 32, 32, 3), np.float32)
+    images = np.concatenate([np.roll(camera[:, :32, :32], shift, 1) for shift in range(5)])
+    assert paletted_share(holding(np.concatenate([noise, scaled(images)]))) > 0.3
+
+
+def test_floats_get_a_palette_beside_bytes_of_the_same_size(camera):
+    steps = [{"a": scaled(one[:32, :32, 0]), "b": one[:64, :64, 1]} for one in camera]
+    buffer = filled(ReplayBuffer(spec_like(steps[0]), len(steps)), steps)
+    assert paletted_share(buffer) > 0.4
+    assert_same(everything(buffer), stacked(steps))
