@@ -130,7 +130,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_module_reaches_into_a_core():
-    insides = {"_state", "_throttle", "_stages", "_lock", "_write_lock", "_tables", "_encoder"}
+    insides = {"_state", "_stages", "_lock", "_write_lock", "_tables", "_encoder"}
     for module, source in SOURCES.items():
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and node.attr in insides:

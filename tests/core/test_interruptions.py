@@ -90,7 +90,7 @@ def new_buffer(steps=70, **options):
 def test_an_interrupted_add_stores_all_of_the_step_or_none(error):
     buffer, random, interrupted = new_buffer(max_bytes=90_000), np.random.default_rng(0), 0
     for t in range(70, 1600):
-        with failing_at_line(random.integers(600), error) as raised:
+        with failing_at_line(random.integers(800), error) as raised:
             buffer.add_batch(numbered(t))
         if raised:
             interrupted += 1

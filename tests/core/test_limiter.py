@@ -133,10 +133,9 @@ def run_schedule(seed):
             if pause:
                 time.sleep(pause)
             call()
-            with buffer._throttle._lock:
-                balances.append(
-                    buffer._throttle.pace.inserts * ratio - buffer._throttle.pace.samples
-                )
+            with buffer.throttle._lock, buffer.gate.lock:
+                pace = buffer.throttle.pace
+            balances.append(pace.inserts * ratio - pace.samples)
 
     jobs = [
         (lambda: buffer.add([[1, 1]]), 8),

@@ -355,9 +355,9 @@ def test_no_damaged_chunk_changes_the_frames_that_are_stored(camera):
         assert_holds(buffer, steps[:10])
 
 
-def test_each_episode_with_a_scale_of_its_own_soon_gets_a_palette(camera):
-    images = np.concatenate([np.roll(camera[:, :32, :32], shift, 1) for shift in range(4)])
-    steps = np.concatenate([scaled(images) * np.float32(1 + episode / 7) for episode in range(8)])
+def test_each_episode_with_a_scale_of_its_own_soon_gets_a_palette():
+    images = np.random.default_rng(0).integers(0, 256, (8, 500, 32, 32), np.uint8)
+    steps = np.concatenate([scaled(own) * np.float32(1 + at / 7) for at, own in enumerate(images)])
     assert paletted_share(holding(steps)) > 0.8
 
 
@@ -367,8 +367,9 @@ def test_floats_get_a_palette_soon_after_noise(camera):
     assert paletted_share(holding(np.concatenate([noise, scaled(images)]))) > 0.3
 
 
-def test_floats_get_a_palette_beside_bytes_of_the_same_size(camera):
-    steps = [{"a": scaled(one[:32, :32, 0]), "b": one[:64, :64, 1]} for one in camera]
+def test_floats_get_a_palette_beside_bytes_of_the_same_size():
+    images = np.random.default_rng(0).integers(0, 256, (200, 64, 64), np.uint8)
+    steps = [{"a": scaled(image[:32, :32]), "b": image} for image in images]
     buffer = filled(ReplayBuffer(spec_like(steps[0]), len(steps)), steps)
     assert paletted_share(buffer) > 0.4
     assert_same(everything(buffer), stacked(steps))
