@@ -485,14 +485,16 @@ class Buffer(LocalSource, StepSink, StoredSource):
         """Calls `ask` under the gate, once the view's tables fit the budget."""
 
         def ask_if_they_fit() -> list[_Result]:
+            """Returns a list of the one answer, which may be None, or else an empty list."""
             return [ask(self._state, plan)] if self._state.has_room_for(plan) else []
 
         def make_room_and_ask() -> _Result:
             self._state.make_room_for(plan)
             return ask(self._state, plan)
 
-        for answer in self._locked(ask_if_they_fit):
-            return answer
+        answers = self._locked(ask_if_they_fit)
+        if answers:
+            return answers[0]
         # Making room evicts, which must not come between a writer's encoding and its commit.
         with self._write_lock:
             return self._locked(make_room_and_ask)

@@ -105,11 +105,10 @@ class BatchPlan:
 
     def sizes(self, count: int, batches_in_use: int = 2) -> Sizes:
         """Returns what it takes to build a batch of `count` samples, if so many exist at a time."""
-        described = [
-            (number, (count, *spec.shape), spec.dtype, count * spec.nbytes)
-            for number in self._filled
-            for spec in [self.specs[number]]
-        ]
+        described = []
+        for number in self._filled:
+            spec = self.specs[number]
+            described.append((number, (count, *spec.shape), spec.dtype, count * spec.nbytes))
         stacks, others = described[: self._stack_count], described[self._stack_count :]
         stack_bytes = sum(memory.padded(size) for *_, size in stacks)
         rebuilder = self._rebuilder

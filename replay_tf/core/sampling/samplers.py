@@ -69,7 +69,7 @@ def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) ->
 
 
 def permutation(random: np.random.Generator, count: int) -> np.ndarray:
-    """Returns the numbers below `count` in random order, in half the time that NumPy takes."""
+    """Returns the numbers below `count` in random order."""
     order = np.arange(count, dtype=np.int64)
     draws.shuffle(random_of(random), order.reshape(-1, 1))
     return order
