@@ -1,8 +1,10 @@
 import gc
 import importlib.util
 import os
+import random
 import signal
 
+import numpy as np
 import pytest
 
 from replay_tf.benchmarks.recordings import Recording
@@ -30,6 +32,19 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.tf_agents)
     if item.get_closest_marker("tf_agents") and not HAS_TF_AGENTS:
         item.add_marker(pytest.mark.skip(reason="TF-Agents is not installed"))
+
+
+@pytest.fixture(autouse=True)
+def seeded_by_name(request, monkeypatch):
+    """Makes a test draw the same numbers in every run, also where it gives no seed.
+
+    NumPy takes the entropy of a generator without a seed from `randbits`, so this reaches buffers
+    and Gymnasium's environments. Keras seeds its initial weights from Python's `random`.
+    """
+    entropy = random.Random(request.node.nodeid)
+    monkeypatch.setattr(np.random.bit_generator, "randbits", entropy.getrandbits)
+    np.random.seed(entropy.getrandbits(32))
+    random.seed(entropy.getrandbits(32))
 
 
 @pytest.fixture(scope="session")

@@ -341,7 +341,7 @@ def test_mirrored_strategy_gives_each_replica_its_part():
 @pytest.mark.parametrize("traced", [False, True])
 def test_summaries_hold_the_stats(tmp_path, traced):
     buffer = filled(ReplayBuffer(STACK, 9), map(sliding, range(4)))
-    buffer.sample(50)
+    _, info = buffer.sample(50)
     write = lambda: replay_tf.write_summaries(buffer, 7)  # noqa: E731
     writer = tf.summary.create_file_writer(str(tmp_path))
     with writer.as_default():
@@ -350,4 +350,5 @@ def test_summaries_hold_the_stats(tmp_path, traced):
     events = tf.compat.v1.train.summary_iterator(str(next(tmp_path.iterdir())))
     values = {v.tag: float(tf.make_ndarray(v.tensor)) for e in events for v in e.summary.value}
     assert (values["replay/steps"], values["replay/references_per_frame"]) == (4, 2)
-    assert 1 < values["replay/mean_sample_age"] < 2
+    ages = 3 - info.keys
+    assert values["replay/mean_sample_age"] == pytest.approx(ages.mean())
