@@ -1,16 +1,15 @@
 import gc
 import importlib.util
 import os
-import random
 import signal
 
-import numpy as np
 import pytest
 
 from replay_tf.benchmarks.recordings import Recording
 from replay_tf.benchmarks.stress import play_in_colour
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import HAS_TF_AGENTS
+from tests.seeding import seed_by_name
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 if HAS_TF_AGENTS and importlib.util.find_spec("tf_keras"):
@@ -35,16 +34,8 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded_by_name(request, monkeypatch):
-    """Makes a test draw the same numbers in every run, also where it gives no seed.
-
-    NumPy takes the entropy of a generator without a seed from `randbits`, so this reaches buffers
-    and Gymnasium's environments. Keras seeds its initial weights from Python's `random`.
-    """
-    entropy = random.Random(request.node.nodeid)
-    monkeypatch.setattr(np.random.bit_generator, "randbits", entropy.getrandbits)
-    np.random.seed(entropy.getrandbits(32))
-    random.seed(entropy.getrandbits(32))
+def seeded(request):
+    seed_by_name(request.node.nodeid)
 
 
 @pytest.fixture(scope="session")

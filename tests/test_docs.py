@@ -16,6 +16,12 @@ from tests.helpers import ROOT, code_blocks
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+# Run before each example, so that its claim does not depend on luck.
+SEEDING = f"""
+import runpy, tensorflow
+runpy.run_path({str(ROOT / "tests" / "seeding.py")!r})["seed_by_name"]("example")
+tensorflow.random.set_seed(0)
+"""
 # What an example is there to show, checked at its end.
 CLAIMS = {
     "hindsight": "assert with_it >= 0.9 > without_it",
@@ -80,7 +86,7 @@ def test_the_python_in_the_manual_runs(script, tmp_path):
     [case(path.read_text(encoding="utf-8") + CLAIMS.get(path.stem, ""), path) for path in EXAMPLES],
 )
 def test_an_example_trains(example, tmp_path):
-    output = run_script(example, tmp_path)
+    output = run_script(SEEDING + example, tmp_path)
     assert math.isfinite(float(re.search(r"loss (\S+), <\w+: [1-9]", output)[1]))
 
 
