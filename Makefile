@@ -5,7 +5,7 @@ PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
 LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
-LOWEST_TESTS ?= -m 'not long' tests/core/store/test_store.py tests/tf/test_formats.py \
+LOWEST_TESTS ?= -m 'not long' tests/core/steps/test_store.py tests/tf/test_formats.py \
   tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
   tests/cli/test_import_and_export.py tests/tf/native/test_safety.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes

@@ -51,7 +51,7 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["replay_tf", "replay_tf.*"]), "replay_tf.configs"],
     package_dir={"replay_tf.configs": "configs"},
-    package_data={"replay_tf": ["py.typed"], "replay_tf.configs": ["*.gin"]},
+    package_data={"replay_tf": ["py.typed", "*.pyi"], "replay_tf.configs": ["*.gin"]},
     entry_points={"console_scripts": ["replay-tf = replay_tf.cli.main:run"]},
     # `make test-lowest` runs on exactly these floors.
     install_requires=[
@@ -60,6 +60,7 @@ setup(
         "charset-normalizer>=2.1",
         "gin-config>=0.5",
         "gymnasium>=1.0",
+        "lazy-loader>=0.4",
         "loky>=3.5",
         "numba>=0.61",
         "numpy>=1.24",

@@ -128,11 +128,11 @@ def assert_same(got, expected):
 
 
 def snapshot_of(buffer):
-    return b"".join(Snapshot(*buffer._core.capture()))
+    return b"".join(Snapshot(*buffer._core.get_state()))
 
 
 def restore(buffer, data):
-    loaded(buffer._core.read, data)()
+    loaded(buffer._core.read_state, data)()
     return buffer
 
 

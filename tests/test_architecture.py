@@ -10,8 +10,9 @@ import pytest
 import replay_tf
 from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 
-CORE = "snapshots items mixture acting buffer local_source interfaces state_gate state"
-CORE += " options limiter stats disk sampling store compression spec support kernels errors"
+CORE = "copies loading tables mixture acting buffer local_source interfaces state_gate state"
+CORE += " options limiter stats sampling steps frames codecs spec snapshots limiter_kernels"
+CORE += " threads paths memory limits providers jit errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
@@ -22,14 +23,16 @@ WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
 IMPORT_BY_VARIABLE = {
     "cli.main",
     "benchmarks.isolation",
-    "core.support.providers",
-    "core.compression.choice",
+    "core.providers",
+    "core.codecs.choice",
 }
 
 SOURCES = {
     ".".join(path.relative_to(ROOT / "replay_tf").with_suffix("").parts): path.read_text("utf-8")
     for path in (ROOT / "replay_tf").glob("*/**/*.py")
 }
+STUB = (ROOT / "replay_tf" / "__init__.pyi").read_text("utf-8")
+MODULE_OF = {name: module for module, name in re.findall(r"from \.(\S+) import (\w+)", STUB)}
 
 
 def imports_of(module, source):
@@ -57,7 +60,7 @@ def imports_of(module, source):
 def module_of(name):
     """Which of the library's modules a dotted name is in, if any."""
     package, _, inside = name.partition(".")
-    inside = replay_tf._MODULE_OF.get(inside.partition(".")[0], inside)
+    inside = MODULE_OF.get(inside.partition(".")[0], inside)
     while package == "replay_tf" and inside:
         for module in (inside, f"{inside}.__init__"):
             if module in SOURCES:
@@ -118,7 +121,7 @@ def test_imports_run_one_way(layer):
     ],
 )
 def test_each_way_to_import_upwards_is_seen(line):
-    assert forbidden_imports("core.store.pages", line)
+    assert forbidden_imports("core.frames.pages", line)
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -140,7 +143,7 @@ def test_no_module_reaches_into_a_core():
 
 def test_every_public_name_loads_and_is_in_the_manual():
     manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    for name, module in replay_tf._MODULE_OF.items():
+    for name, module in MODULE_OF.items():
         assert f"`{name}" in manual
         needs = {"agents": "tf_agents", "actors.ray": "ray"}
         if all(find_spec(needed) for start, needed in needs.items() if module.startswith(start)):

@@ -13,19 +13,19 @@ import struct
 import numpy as np
 import zstandard
 
-from replay_tf.core.compression import packing
-from replay_tf.core.compression.codec import UNCOMPRESSED, Book, Codec
-from replay_tf.core.compression.encoder import encoder_for
-from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core import limits
+from replay_tf.core.codecs import packing
+from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Dictionary
+from replay_tf.core.codecs.encoder import encoder_for
+from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import ReplayError
-from replay_tf.core.kernels.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
+from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.options import Options
+from replay_tf.core.snapshots.saving import MALFORMED, as_bytes
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
-from replay_tf.core.store.colour import ColourJudge
-from replay_tf.core.store.frame_index import salts
-from replay_tf.core.store.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
-from replay_tf.core.support import limits
-from replay_tf.core.support.saving import MALFORMED, as_bytes
+from replay_tf.core.steps.colour import ColourDetector
+from replay_tf.core.steps.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
+from replay_tf.core.steps.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 
 _MAX_STEPS, _MAX_BYTES = 128, 1 << 20  # A chunk is full at either.
 _RECENT_BYTES = 1 << 23
@@ -60,12 +60,14 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1, ColourJudge(layout, 1))
+        self._stage = Stage(layout, 1, ColourDetector(layout, 1))
         self._encoder = encoder_for(layout, options.codecs)
         # The checksum keeps a damaged chunk from a palette that stored frames rely on.
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._sent = _Recent(layout)
-        self._known: dict[str, int] = {}  # How many references of each open book have crossed.
+        self._known: dict[
+            str, int
+        ] = {}  # How many references of each open dictionary have crossed.
         self._steps: list[tuple[bytes, list[bytes]]] = []  # Each row, and its frames' digests.
         self._new: dict[bytes, tuple[bytes, Codec]] = {}
         self._bytes = 0
@@ -102,9 +104,13 @@ class ChunkEncoder:
         ids[ids >= 0] = [numbers[digest] for digest in used]
         frames = Payloads.of([self._new.get(digest, (b"", UNCOMPRESSED)) for digest in numbers])
         codecs, parts = packing.pack(frames, self._known)
-        self._known |= {codec.book.id: codec.book.count for codec in frames.codecs if codec.book}
-        open_books = {book.id for book in self._encoder.open_books()}
-        self._known = {id: count for id, count in self._known.items() if id in open_books}
+        self._known |= {
+            codec.dictionary.id: codec.dictionary.count
+            for codec in frames.codecs
+            if codec.dictionary
+        }
+        open_dictionaries = {dictionary.id for dictionary in self._encoder.open_dictionaries()}
+        self._known = {id: count for id, count in self._known.items() if id in open_dictionaries}
         manifest = json.dumps([codecs, list(self._known)], separators=(",", ":")).encode()
         tables = (as_bytes(chunk) for part in parts[:-1] for chunk in part.chunks)
         squeezed = self._compressor.compress(b"".join([manifest, rows.data, *tables]))
@@ -125,7 +131,7 @@ class ChunkDecoder:
         self._leaves = layout.slot_ranges()
         self._named = lambda _: options.codecs.general  # A copy's name may differ.
         self._decompressor = zstandard.ZstdDecompressor()
-        self._held: dict[str, Book] = {}
+        self._held: dict[str, Dictionary] = {}
         self._received = _Recent(layout)
 
     def decode(self, chunk: bytes) -> EncodedSteps:
@@ -139,14 +145,14 @@ class ChunkDecoder:
         at, width = _HEADER.size + squeezed_bytes, self._layout.row_bytes + PRIORITY_BYTES
         # As a stream, since the one-shot call allocates whatever size the bytes claim.
         plain = self._decompressor.decompressobj().decompress(chunk[_HEADER.size : at])
-        codecs, open_books = json.loads(plain[:manifest_bytes])
+        codecs, open_dictionaries = json.loads(plain[:manifest_bytes])
         rows = np.frombuffer(plain, np.uint8, steps * width, manifest_bytes).reshape(steps, width)
         digests = np.frombuffer(chunk, np.int64, 2 * count, at).reshape(count, 2)
         packed = plain[manifest_bytes + rows.nbytes :] + chunk[at + digests.nbytes :]
         new = packing.unpack_message(codecs, count, packed, self._named, self._held)
-        self._held = {id: self._held[id] for id in open_books}
+        self._held = {id: self._held[id] for id in open_dictionaries}
         frames, read, names = [], io.BytesIO(new.owners).read, digests.view("V16")[:, 0].tolist()
-        for digest, (_, length, codec) in zip(names, new.sources.tolist()):
+        for digest, (_, length, codec) in zip(names, new.payload_refs.tolist()):
             arrived = (read(length), new.codecs[codec]) if length else None
             frames.append(self._received.use(digest, arrived))
         self._received.trim()

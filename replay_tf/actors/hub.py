@@ -8,9 +8,9 @@ from typing import Any
 from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.sockets import STORED, Channel, HubRoute, Listener
 from replay_tf.actors.writers import Writer
+from replay_tf.core import limits
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
-from replay_tf.core.support import limits
 
 _GREETING_SECONDS = 10.0
 

@@ -10,9 +10,9 @@ import numpy as np
 from replay_tf.actors.chunks import ChunkEncoder
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, logger
 from replay_tf.core.interfaces import StepSink
-from replay_tf.core.kernels.rows import TOP_PRIORITY
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import samplers
+from replay_tf.core.steps.rows import TOP_PRIORITY
 
 _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
 

@@ -10,9 +10,9 @@ import numpy as np
 from replay_tf.agents.pickles import read_frames
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import SnapshotError, warn_if_left_out
+from replay_tf.core.paths import PathLike
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.spec.nests import named
-from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.checkpoint_files import CheckpointFile, Node
 
 

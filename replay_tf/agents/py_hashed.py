@@ -11,11 +11,11 @@ from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import request_of
 from replay_tf.agents.single_pass import SinglePass
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import logger
 from replay_tf.core.options import KEEP_SAVES, Options
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import PathLike
+from replay_tf.core.paths import PathLike
 from replay_tf.tf.ops import effect_op, needs_op, unconverted
 
 _adds = LenientAdds(broadcasts=True)

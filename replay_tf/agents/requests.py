@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.samples import Samples
 from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.samples import Samples
 from replay_tf.core.sampling.views.base import Output, Rules, View
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.spec.layout import Layout
-from replay_tf.core.support import limits
+from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.tf.datasets import Pack, callback_dataset, local_dataset
 from replay_tf.tf.native.sample_op import Batches, sample_op
 from replay_tf.tf.ops import call_op

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.agents.requests import Request, static_value
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support import limits
 from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 

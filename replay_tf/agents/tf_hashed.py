@@ -12,12 +12,12 @@ from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import static_value
 from replay_tf.agents.single_pass import SinglePass
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
 from replay_tf.core.options import KEEP_SAVES, Options
+from replay_tf.core.paths import PathLike
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.ops import effect_op, unconverted
 from replay_tf.tf.seeds import global_seed
 

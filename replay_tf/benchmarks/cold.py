@@ -151,7 +151,7 @@ def _mapped_files(buffer: Any) -> list[tuple[int, int, str]]:
 def _extents(buffer: Any, keys: np.ndarray) -> Iterator[tuple[str, int, int]]:
     """The file, offset and length of each payload of these windows. Neighbours are joined."""
     core, files = buffer_of(buffer), _mapped_files(buffer)
-    sources = np.unique(core.select(core.plan(_VIEW), keys).frames.sources)
+    sources = np.unique(core.select(core.plan(_VIEW), keys).frames.payload_refs)
     sources = sources[sources["length"] > 0]
     starts, stops = sources["address"], sources["address"] + sources["length"]
     for start, stop in zip(np.setdiff1d(starts, stops), np.setdiff1d(stops, starts)):

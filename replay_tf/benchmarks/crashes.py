@@ -14,7 +14,7 @@ from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import repeating
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import Buffer, buffer_of
-from replay_tf.core.disk.file_pages import VisitedPages
+from replay_tf.core.frames.disk.file_pages import VisitedPages
 
 _SMALL = {
     "number": replay_tf.ArraySpec((), np.int64),

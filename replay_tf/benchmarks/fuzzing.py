@@ -22,13 +22,13 @@ from replay_tf.core.errors import (
     ReplayError,
     SnapshotError,
 )
+from replay_tf.core.loading import read_new
 from replay_tf.core.options import Options as BufferOptions
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
-from replay_tf.core.snapshots.buffers import read_new
+from replay_tf.core.snapshots.saving import Part
 from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Snapshot, loaded
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import Trajectory
-from replay_tf.core.support.saving import Part
 
 _MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]
@@ -155,7 +155,7 @@ def _fuzz(trials: int) -> dict[str, float]:
         buffer = _new_buffer(variant)
         for number, step in enumerate(_steps(random, 60, variant == _COLOUR)):
             buffer.add(step, number // 30)
-        originals.append(b"".join(Snapshot(*buffer.capture())))
+        originals.append(b"".join(Snapshot(*buffer.get_state())))
         _exercise(loaded(read_new, originals[-1]), variant, random)
     cap = psutil.Process().memory_info().vms + _MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.compression import paletted
-from replay_tf.core.compression.books import BookWriter
-from replay_tf.core.compression.codec import UNCOMPRESSED, Codec, StagedFrame
-from replay_tf.core.compression.differences import Predictor
-from replay_tf.core.compression.palette import FORMATS, Palette, PaletteFormat
-from replay_tf.core.compression.palette_kernels import ADDRESSES
-from replay_tf.core.compression.payloads import Payloads
-from replay_tf.core.compression.snappy import Snappy
-from replay_tf.core.compression.zstd import Zstd
-from replay_tf.core.kernels.jit import kernel
-from replay_tf.core.kernels.vectors import SLACK
+from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, StagedFrame
+from replay_tf.core.codecs.dictionaries import DictionaryWriter
+from replay_tf.core.codecs.differences import Predictor
+from replay_tf.core.codecs.palettes import codec as paletted
+from replay_tf.core.codecs.palettes.kernels import ADDRESSES
+from replay_tf.core.codecs.palettes.palette import FORMATS, Palette, PaletteFormat
+from replay_tf.core.codecs.payloads import Payloads
+from replay_tf.core.codecs.snappy import Snappy
+from replay_tf.core.codecs.zstd import Zstd
+from replay_tf.core.jit.decorators import kernel
+from replay_tf.core.jit.vectors import SLACK
 from replay_tf.core.spec.arrays import ArraySpec
 
 _SPECS = [
@@ -40,9 +40,9 @@ class _Original(NamedTuple):
 def fuzz_payloads(trials: int, mutate: Mutate) -> dict[str, int]:
     """Raises if a payload passes `is_sound` and then touches memory that is not its own."""
     random, counts = np.random.default_rng(0), collections.Counter[str]()
-    originals = [one for spec in _SPECS for one in _with_books(spec, random)]
+    originals = [one for spec in _SPECS for one in _with_dictionaries(spec, random)]
     originals += [one for format in FORMATS.values() for one in _with_palette(format, random)]
-    originals += _without_books(random)
+    originals += _without_dictionaries(random)
     originals = [one for one in originals if one.codec.decode]
     for trial in range(trials):
         payload, codec, size = originals[trial % len(originals)]
@@ -51,15 +51,17 @@ def fuzz_payloads(trials: int, mutate: Mutate) -> dict[str, int]:
         counts["payloads decoded" if is_sound else "payloads refused"] += 1
         # Predictions are read by address, which no check sees: what lies around must not matter.
         if is_sound and len({_decoded(payload, codec, size, fill) for fill in (0, 0xA5)}) > 1:
-            raise AssertionError(f"{codec.name} read beyond its frame or its book: {payload!r}")
+            raise AssertionError(
+                f"{codec.name} read beyond its frame or its dictionary: {payload!r}"
+            )
     return counts
 
 
-def _with_books(spec: ArraySpec, random: np.random.Generator) -> list[_Original]:
+def _with_dictionaries(spec: ArraySpec, random: np.random.Generator) -> list[_Original]:
     """Of an image that repeats itself, and is partly new, by both codecs."""
     size, predictor = spec.nbytes, Predictor.of(spec)
     assert predictor
-    writer, frame = BookWriter(size, 3), StagedFrame.blank(size)
+    writer, frame = DictionaryWriter(size, 3), StagedFrame.blank(size)
     pixels = np.resize(random.integers(0, 30, 21, np.uint8), size)
     for start in (size // 2, 0, size - size // 4):
         frame.data[:] = pixels.data
@@ -69,7 +71,7 @@ def _with_books(spec: ArraySpec, random: np.random.Generator) -> list[_Original]
     writer.runs.search_frames_too()
     codecs: dict[Any, Codec] = {
         writer.runs: writer.runs.codec,
-        predictor: predictor.codec(writer.book),
+        predictor: predictor.codec(writer.dictionary),
     }
     originals = []
     for encoder, codec in codecs.items():
@@ -81,21 +83,21 @@ def _with_books(spec: ArraySpec, random: np.random.Generator) -> list[_Original]
 def _with_palette(format: PaletteFormat, random: np.random.Generator) -> list[_Original]:
     """Of a palette's codes, in each kind of inner codec."""
     shape = (13, 37) if format.tables == 1 else (3, 13, 37) if format.is_planar else (13, 37, 3)
-    inner = _with_books(ArraySpec(shape, np.uint8), random)
-    book = inner[0].codec.book
-    assert book
-    book.palette = Palette(format)
-    book.palette.entries[:] = random.integers(1 << 16, size=book.palette.entries.shape)
-    codes = book.array[: book.frame_bytes].data
+    inner = _with_dictionaries(ArraySpec(shape, np.uint8), random)
+    dictionary = inner[0].codec.dictionary
+    assert dictionary
+    dictionary.palette = Palette(format)
+    dictionary.palette.entries[:] = random.integers(1 << 16, size=dictionary.palette.entries.shape)
+    codes = dictionary.array[: dictionary.frame_bytes].data
     inner.append(_Original(bytes(codes), UNCOMPRESSED, len(codes)))
     inner.append(_Original(Zstd().compress(codes), Zstd(), len(codes)))
     return [
-        _Original(payload, paletted.wrapping(codec, book), book.decoded_bytes)
+        _Original(payload, paletted.wrapping(codec, dictionary), dictionary.decoded_bytes)
         for payload, codec, _ in inner
     ]
 
 
-def _without_books(random: np.random.Generator) -> list[_Original]:
+def _without_dictionaries(random: np.random.Generator) -> list[_Original]:
     """Of frames that repeat themselves at several distances."""
     codecs = [Zstd(), Snappy()] if importlib.util.find_spec("cramjam") else [Zstd()]
     originals = []
@@ -107,18 +109,20 @@ def _without_books(random: np.random.Generator) -> list[_Original]:
 
 
 def _decoded(payload: bytes, codec: Codec, size: int, fill: int) -> bytes:
-    """Decodes with `fill` all around the payload, the frame, and a book that has no palette."""
+    """Decodes with `fill` all around the payload, the frame, and a dictionary that has no palette."""
 
     def surrounded(data: bytes) -> np.ndarray:
         margin = bytes([fill]) * _MARGIN
         return np.frombuffer(bytearray(margin + data + margin), np.uint8)[_MARGIN : SLACK - _MARGIN]
 
-    if codec.book and codec.book.palette:
-        book = ctypes.string_at(codec.book_address, ADDRESSES.itemsize)
+    if codec.dictionary and codec.dictionary.palette:
+        dictionary = ctypes.string_at(codec.dictionary_address, ADDRESSES.itemsize)
     else:
-        book = codec.book.array[: codec.book.nbytes].tobytes() if codec.book else b""
+        dictionary = (
+            codec.dictionary.array[: codec.dictionary.nbytes].tobytes() if codec.dictionary else b""
+        )
     frame = surrounded(bytes([fill]) * size)
-    _compiled(codec.decode)(surrounded(payload), surrounded(book), frame, size)
+    _compiled(codec.decode)(surrounded(payload), surrounded(dictionary), frame, size)
     if not codec.spills and (frame[size:] != fill).any():
         raise AssertionError(f"{codec.name} wrote past its frame: {payload!r}")
     return frame[:size].tobytes()

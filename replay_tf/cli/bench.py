@@ -14,9 +14,9 @@ from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options
 from replay_tf.benchmarks.workloads import GAMES, QUICK_GAMES
 from replay_tf.cli.escaping import escaped_lines
+from replay_tf.core import limits
 from replay_tf.core.errors import nearest
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import local_path
+from replay_tf.core.paths import local_path
 from replay_tf.training.atari import rom_name
 
 

@@ -9,7 +9,7 @@ import sys
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
-from replay_tf.core.support.file_system import locate
+from replay_tf.core.paths import locate
 from replay_tf.inspection.sources import open_shards
 from replay_tf.training.quiet import held_stderr, quiet_loggers
 

@@ -1,4 +1,4 @@
-"""usage: replay-tf import SOURCE OUT [--split=NAME] [--fields=PATH,...] [--capacity=STEPS]
+"""usage: replay-tf import PAYLOAD_REF OUT [--split=NAME] [--fields=PATH,...] [--capacity=STEPS]
 
 Loads an RLDS, Minari or TFRecordObserver dataset, and saves it as the file OUT, which
 ReplayBuffer.load and replay-tf inspect read.
@@ -9,11 +9,11 @@ import sys
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
-from replay_tf.core.compression.choice import AUTO
+from replay_tf.core.codecs.choice import AUTO
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.paths import locate
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
 from replay_tf.core.snapshots import files
-from replay_tf.core.support.file_system import locate
 from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training.quiet import held_stderr, quiet_loggers
 

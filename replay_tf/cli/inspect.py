@@ -10,9 +10,9 @@ from typing import Any
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
+from replay_tf.core.limits import readable_bytes
+from replay_tf.core.paths import locate
 from replay_tf.core.stats import room_taken
-from replay_tf.core.support.file_system import locate
-from replay_tf.core.support.limits import readable_bytes
 from replay_tf.inspection import pictures
 from replay_tf.inspection.figures import figures_of
 from replay_tf.inspection.sources import open_shards

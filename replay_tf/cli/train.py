@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
+from replay_tf.core.paths import Location, locate
 from replay_tf.core.stats import room_taken
-from replay_tf.core.support.file_system import Location, locate
 from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training import run_folder
 from replay_tf.training.cluster import connected

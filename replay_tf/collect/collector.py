@@ -11,9 +11,8 @@ from replay_tf.collect.gymnasium_writer import GymnasiumWriter
 from replay_tf.collect.loops import GymnasiumLoop, Loop
 from replay_tf.collect.vector_loop import VectorLoop
 from replay_tf.collect.vector_writer import VectorWriter, is_vector
-from replay_tf.core import errors
+from replay_tf.core import errors, limits, providers
 from replay_tf.core.buffer import buffer_of
-from replay_tf.core.support import limits, providers
 
 _RECENT_GAMES = 100
 _STOP_SECONDS = 30.0

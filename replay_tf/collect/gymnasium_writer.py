@@ -11,10 +11,10 @@ from replay_tf.collect.step_format import Preprocessor, StepFormat, check_prepro
 from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.interfaces import sink_of
-from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.arrays import ArraySpec, blank, spec_of
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
+from replay_tf.core.steps.rows import FIRST, LAST, MID
 
 _USE_VECTOR_WRITER = "GymnasiumWriter takes a single environment, and VectorWriter a vector of them"
 

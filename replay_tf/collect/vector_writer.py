@@ -21,8 +21,8 @@ from replay_tf.collect.step_format import Preprocessor, StepFormat, are_same, ch
 from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.arrays import blank
+from replay_tf.core.steps.rows import FIRST, LAST, MID
 
 _UNKNOWN = -1  # In the place of the frame at which a game began.
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.kernels.rows import LAST, carry_history
 from replay_tf.core.spec.arrays import blank, conformed
+from replay_tf.core.steps.rows import LAST, carry_history
 
 
 def next_stack(earlier: np.ndarray, frame: np.ndarray) -> np.ndarray:

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replay_tf.core import errors
-from replay_tf.core.compression.payloads import Payloads
-from replay_tf.core.disk.file_pages import allocator_for
+from replay_tf.core import errors, memory
+from replay_tf.core.codecs.payloads import Payloads
+from replay_tf.core.frames.disk.file_pages import allocator_for
+from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
-from replay_tf.core.kernels.keys import key_after
-from replay_tf.core.kernels.rows import TOP_PRIORITY, find_predecessors
 from replay_tf.core.limiter import Pace, Throttle
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import Options, require_prioritized
@@ -22,20 +21,27 @@ from replay_tf.core.sampling import child_processes, output_pool, samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.windows import Step, Window
+from replay_tf.core.snapshots.saving import (
+    Body,
+    Manifest,
+    Purpose,
+    Reading,
+    SavedState,
+    require_kind,
+)
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.state import State
 from replay_tf.core.state_gate import StateGate
 from replay_tf.core.stats import Stats
-from replay_tf.core.store.changes import Changes, checked_values
-from replay_tf.core.store.colour import ColourJudge
-from replay_tf.core.store.episodes import StoredEpisode, stored_episodes
-from replay_tf.core.store.pages import PageAllocator
-from replay_tf.core.store.series import Series
-from replay_tf.core.store.staging import EncodedSteps, Stage
-from replay_tf.core.store.step_store import StepStore
-from replay_tf.core.support import memory
-from replay_tf.core.support.locks import new_lock
-from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, require_kind
+from replay_tf.core.steps.changes import Changes, checked_values
+from replay_tf.core.steps.colour import ColourDetector
+from replay_tf.core.steps.episodes import StoredEpisode, stored_episodes
+from replay_tf.core.steps.keys import key_after
+from replay_tf.core.steps.rows import TOP_PRIORITY, find_predecessors
+from replay_tf.core.steps.series import Series
+from replay_tf.core.steps.staging import EncodedSteps, Stage
+from replay_tf.core.steps.step_store import StepStore
+from replay_tf.core.threads.locks import new_lock
 
 SNAPSHOT_KIND = "replay buffer"
 _STEPS_BEFORE_SHARING_HINT = 4000
@@ -66,7 +72,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self._all_streams = _range(0, options.num_streams)
         self._stages: dict[int, Stage] = {}
         self.changes = Changes(self.layout)
-        self._judge = ColourJudge(self.layout, options.num_streams)
+        self._colour_detector = ColourDetector(self.layout, options.num_streams)
         self._is_closed = False
         self._failure: BaseException | None = None
         has_stacks = not all(leaf.is_one_colour_image for leaf in self.layout.compressed)
@@ -155,7 +161,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
                     self._allocator.flush()
                     staged, digests, frames = self._state.store.adopt(steps, count)
                     streams = _range(stream, 1)
-                    self._locked(self._state.commit, streams, staged, digests, frames.sources)
+                    self._locked(self._state.commit, streams, staged, digests, frames.payload_refs)
                     steps, counted = steps._replace(rows=steps.rows[count:]), 0
             finally:
                 if self.throttle:
@@ -172,7 +178,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         """From the buffer's own generator, which is seeded and saved."""
         return self._locked(lambda: samplers.permutation(self._state.random, count))
 
-    def patience(self, count: int) -> float | None:
+    def sample_timeout(self, count: int) -> float | None:
         if self.throttle is None:
             return None
         self.throttle.check_batch(count)
@@ -201,7 +207,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         def count_batch() -> None:
             self._state.counters.batches_drawn += 1
 
-        while len(fractions) and self.mass(plan):
+        while len(fractions) and self.total_weight(plan):
             if not (obstacle := self._locked(self._run_draw, plan, selection, True)):
                 return selection
             self._overcome(obstacle, plan, timeout=0, waited=0)
@@ -212,9 +218,9 @@ class Buffer(LocalSource, StepSink, StoredSource):
         """Why nothing can be drawn for this view, if that is so."""
         return self._with_tables(State.shortage, plan)
 
-    def mass(self, plan: BatchPlan) -> float:
+    def total_weight(self, plan: BatchPlan) -> float:
         """The sum over the view's starts of what each is drawn in proportion to."""
-        return self._with_tables(State.mass, plan)
+        return self._with_tables(State.total_weight, plan)
 
     def select(self, plan: BatchPlan, keys: Any) -> Selection:
         keys = samplers.checked_keys(keys)
@@ -247,7 +253,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
 
         numbers, selection = self._with_tables(select, plan)
         used = numbers[-1] + 1 if len(numbers) == count else len(keys)
-        return plan.build(selection, self._slabs), used
+        return plan.build(selection, self._output_buffers), used
 
     def starts(self, plan: BatchPlan) -> np.ndarray:
         return self._locked(lambda: self._state.starts(plan))
@@ -370,7 +376,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         with self._write_lock:
             self._locked(replace_state)
         self._allocator.sweep()
-        self._slabs.release()
+        self._output_buffers.release()
         output_pool.release()
         self.wake()
 
@@ -379,17 +385,17 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self._failure = self._failure or failure
         self._is_closed = True
         self.gate.memory.record.is_ended = True
-        self._slabs.release()
+        self._output_buffers.release()
         output_pool.release()
         if self.throttle:
             self.throttle.close()
         self._allocator.release()
 
-    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
+    def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState:
         """The buffer as it is now. Writers are held up only while references are taken."""
-        finish, pace = self._locked(lambda: (self._state.capture(purpose), self._pace()))
+        finish, pace = self._locked(lambda: (self._state.get_state(purpose), self._pace()))
         state, parts = finish()
-        own = {"kind": SNAPSHOT_KIND, **self.options.describe()}
+        own = {"kind": SNAPSHOT_KIND, **self.options.to_dict()}
         return {**own, **state, "pace": dataclasses.asdict(pace)}, parts
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
@@ -398,14 +404,14 @@ class Buffer(LocalSource, StepSink, StoredSource):
     def note_restore(self, prefix: str) -> None:
         self._allocator.note_restore(prefix)
 
-    def read(self, manifest: Manifest, body: Body) -> Reading:
+    def read_state(self, manifest: Manifest, body: Body) -> Reading:
         require_kind(manifest, SNAPSHOT_KIND)
         state = State(self.options, self._new_store(), self._state.random)
-        finish_state = yield from state.read(manifest, body)
+        finish_state = yield from state.read_state(manifest, body)
 
         def finish() -> Callable[[], None]:
             finish_state()
-            return functools.partial(put_in_place, Pace.described(manifest["pace"]))
+            return functools.partial(put_in_place, Pace.from_dict(manifest["pace"]))
 
         def replace_state(pace: Pace) -> None:
             state.take_over_from(self._state, self.plan(Step()))
@@ -468,7 +474,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
                 self._allocator.finish_save()
                 self._allocator.flush()
             if count not in self._stages:
-                self._stages[count] = Stage(self.layout, count, self._judge)
+                self._stages[count] = Stage(self.layout, count, self._colour_detector)
             stage = self._stages[count]
             frames = stage.fill(leaves)
             if self.is_prioritized:
@@ -479,7 +485,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
                 if self._steps_until_hint:
                     self._watch_sharing(count, is_shared=new < frames.compressible)
             rows = stage.rows if times == 1 else stage.rows.reshape(len(streams), times, -1)
-            return self._locked(state.commit, streams, rows, frames.digests, frames.sources)
+            return self._locked(state.commit, streams, rows, frames.digests, frames.payload_refs)
 
     def _with_tables(self, ask: Callable[[State, BatchPlan], _Result], plan: BatchPlan) -> _Result:
         """Calls `ask` under the gate, once the view's tables fit the budget."""

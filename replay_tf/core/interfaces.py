@@ -9,9 +9,9 @@ import numpy as np
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, SavedState
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.stats import Stats
-from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading
 
 
 @runtime_checkable
@@ -41,7 +41,7 @@ class BatchSource(Protocol):
     def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list]:
         """A function that samples one batch after another from the source that it is given."""
 
-    def patience(self, count: int) -> float | None:
+    def sample_timeout(self, count: int) -> float | None:
         """How long such a batch waits for a rate limiter, if there is one. It may refuse it."""
         return None
 
@@ -65,9 +65,9 @@ class StoredSource(BatchSource, Protocol):
 
     def clear(self) -> Any: ...
 
-    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured: ...
+    def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState: ...
 
-    def read(self, manifest: Manifest, body: Body) -> Reading:
+    def read_state(self, manifest: Manifest, body: Body) -> Reading:
         """The function that it returns checks all, and returns one that puts it in place."""
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:

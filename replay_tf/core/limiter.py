@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from replay_tf.core import limiter_kernels as pacing
+from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
-from replay_tf.core.kernels import pace as pacing
-from replay_tf.core.kernels.structs import new_record
-from replay_tf.core.kernels.system import await_change
-from replay_tf.core.support import limits
-from replay_tf.core.support.locks import new_lock, tell_of_forks
-from replay_tf.core.support.saving import Manifest, count_in
+from replay_tf.core.jit.structs import new_record
+from replay_tf.core.jit.system import await_change
+from replay_tf.core.snapshots.saving import Manifest, count_in
+from replay_tf.core.threads.locks import new_lock, tell_of_forks
 
 _LONGEST_NAP = 0.25  # Windows delivers Ctrl-C only between waits.
 _LONGEST_WATCH = 0.01  # While an add watches the count of samples, nothing else can wake it.
@@ -57,7 +57,7 @@ class Pace:
     sample_wait_seconds: float = 0.0
 
     @classmethod
-    def described(cls, counts: Manifest) -> "Pace":
+    def from_dict(cls, counts: Manifest) -> "Pace":
         waits = (limits.real_number(name, counts[name], 0) for name in counts if "wait" in name)
         return cls(count_in(counts, "inserts"), count_in(counts, "samples"), *waits)
 

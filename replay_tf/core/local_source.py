@@ -6,19 +6,23 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replay_tf.core.compression.payloads import ReadsAhead
+from replay_tf.core.codecs.payloads import ReadsAhead
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.interfaces import BatchSource
-from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.members import BATCH, MEMBER, MEMBERS, NEEDS_TABLES, Members
 from replay_tf.core.limiter import Throttle
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import draws, priorities, samplers
+from replay_tf.core.sampling.members import BATCH, MEMBER, MEMBERS, NEEDS_TABLES, Members
+from replay_tf.core.sampling.output_buffers import (
+    Allocate,
+    OutputBufferPool,
+    RecurringOutputBuffers,
+)
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
 from replay_tf.core.state_gate import StateGate
-from replay_tf.core.support.gate import Gate
+from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.threads.gate import Gate
 
 _Result = TypeVar("_Result")
 
@@ -65,7 +69,7 @@ class LocalSource(BatchSource):
 
     def _link_buffers(self, is_mixture: bool) -> None:
         """Completes a subclass's constructor."""
-        self._slabs = RecurringSlabs()
+        self._output_buffers = RecurringOutputBuffers()
         self._state_gates = [buffer.gate for buffer in self.buffers]
         # Every source takes these in the same order, so that none waits for another in a circle.
         other_gates = sorted({gate for gate in self._state_gates if gate is not self.gate}, key=id)
@@ -97,8 +101,8 @@ class LocalSource(BatchSource):
 
     @staticmethod
     def batch_sampler(plan: BatchPlan, count: int) -> Callable[["LocalSource"], list[np.ndarray]]:
-        slabs = SlabPool()
-        return lambda source: source.sample(plan, count, slabs)
+        output_buffers = OutputBufferPool()
+        return lambda source: source.sample(plan, count, output_buffers)
 
     def draw(self, plan: BatchPlan, count: int, timeout: float | None = None) -> Selection:
         """Draws the samples of a batch. A `timeout` takes the place of the rate limiters' own."""
@@ -117,7 +121,7 @@ class LocalSource(BatchSource):
         self, plan: BatchPlan, selection: Selection, allocate: Allocate | None = None
     ) -> list[np.ndarray]:
         """Returns the arrays of a batch that `draw` gave."""
-        return self.refunding(selection, plan.build, selection, allocate or self._slabs)
+        return self.refunding(selection, plan.build, selection, allocate or self._output_buffers)
 
     def refunding(
         self, selection: Selection, action: Callable[..., _Result], *arguments: object

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.keys import stream_and_position
 from replay_tf.core.local_source import LocalSource, Obstacle
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.draws import ROUNDING, items_up_to
@@ -18,9 +18,9 @@ from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import named
-from replay_tf.core.store.changes import checked_values
-from replay_tf.core.support import limits
-from replay_tf.core.support.gate import Gate
+from replay_tf.core.steps.changes import checked_values
+from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.threads.gate import Gate
 
 
 class MixedSource(LocalSource):
@@ -61,13 +61,15 @@ class MixedSource(LocalSource):
     def batches_drawn(self, count: int) -> None:
         self.gate.exclusively(self.members.value.batch["batches_drawn"].fill, count)
 
-    def patience(self, count: int) -> float | None:
+    def sample_timeout(self, count: int) -> float | None:
         counts = np.zeros(len(self._buffers), np.int64)
         if not callable(self.shares):
             shares = self.members.value.buffers["share_end"]
             ends = [items_up_to(share, count, self.batches_drawn + 1) for share in shares]
             counts = np.diff([0, *ends])
-        timeouts = (buffer.patience(int(own) or 1) for buffer, own in zip(self._buffers, counts))
+        timeouts = (
+            buffer.sample_timeout(int(own) or 1) for buffer, own in zip(self._buffers, counts)
+        )
         return min((timeout for timeout in timeouts if timeout is not None), default=None)
 
     def update(self, keys: Any, values: dict[Leaf, Any]) -> None:

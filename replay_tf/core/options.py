@@ -4,17 +4,17 @@ import dataclasses
 import os
 from typing import Any
 
-from replay_tf.core.compression import choice
-from replay_tf.core.compression.choice import CodecChoice
+from replay_tf.core import limits
+from replay_tf.core.codecs import choice
+from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.paths import LocalLocation, locate
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
+from replay_tf.core.snapshots.saving import Manifest, misfit
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
 from replay_tf.core.spec.storage import COLUMN, SHARED
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import LocalLocation, locate
-from replay_tf.core.support.saving import Manifest, misfit
 
 KEEP_SAVES = 5
 _SMALLEST_BUDGET = 1 << 16
@@ -82,15 +82,15 @@ class Options:
 
     def portable(self) -> "Options":
         """For an actor or a shard: they unpickle without TensorFlow, and hold no schedule."""
-        return self.described(self.describe(), codec=self.codec, is_bare=True)
+        return self.from_dict(self.to_dict(), codec=self.codec, is_bare=True)
 
-    def describe(self) -> Manifest:
+    def to_dict(self) -> Manifest:
         sampler: Any = None
         if isinstance(self.sampler, Prioritized):
             beta = _SCHEDULE if callable(self.sampler.beta) else self.sampler.beta
             sampler = {"alpha": self.sampler.alpha, "beta": beta}
         return {
-            "layout": self.layout.describe(),
+            "layout": self.layout.to_dict(),
             "num_streams": self.num_streams,
             "capacity": self.capacity,
             "max_bytes": self.max_bytes,
@@ -100,7 +100,7 @@ class Options:
         }
 
     @classmethod
-    def described(
+    def from_dict(
         cls,
         manifest: Manifest,
         *,
@@ -110,7 +110,7 @@ class Options:
         is_bare: bool = False,
     ) -> "Options":
         """Bare options have no rate limiter, no schedule for beta, and no TF-Agents classes."""
-        stored = Layout.described(manifest["layout"], known=data_spec is None and not is_bare)
+        stored = Layout.from_dict(manifest["layout"], known=data_spec is None and not is_bare)
         if data_spec is not None:
             _check_specs(Layout(data_spec), stored)
         if codec is None and manifest["codec"] not in choice.BUILT_IN:
@@ -133,7 +133,7 @@ class Options:
 
         Returns the layout that they were saved in.
         """
-        stored = Layout.described(manifest["layout"])
+        stored = Layout.from_dict(manifest["layout"])
         _check_specs(self.layout, stored)
         require_same("num_streams", self.num_streams, manifest["num_streams"])
         require_same("history", self.layout.history, stored.history)

@@ -8,35 +8,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.compression.codec import Book
-from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core import limits
+from replay_tf.core.codecs.codec import Dictionary
+from replay_tf.core.codecs.payload_refs import PAYLOAD_REF
+from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import InvalidArgumentError, logger, warn_if_left_out
-from replay_tf.core.kernels import starts, sums
-from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.gathering import gather
-from replay_tf.core.kernels.generators import random_of
-from replay_tf.core.kernels.index import Index
-from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.kernels.stacks import SOURCE
-from replay_tf.core.kernels.structs import Packed, new_record
-from replay_tf.core.kernels.tables import COUNTERS, TABLES, Tables
+from replay_tf.core.frames.frame_index import total
+from replay_tf.core.frames.index_kernels import Index
+from replay_tf.core.jit.structs import Packed, new_record
 from replay_tf.core.limiter import Pace
 from replay_tf.core.options import Options
-from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling import samplers, starts
 from replay_tf.core.sampling.distribution import Distribution
+from replay_tf.core.sampling.gathering import gather
+from replay_tf.core.sampling.generators import random_of
+from replay_tf.core.sampling.packed_tables import COUNTERS, TABLES, Tables
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, SavedState, count_in
 from replay_tf.core.stats import Stats
-from replay_tf.core.store.changes import StagedChange
-from replay_tf.core.store.frame_index import total
-from replay_tf.core.store.step_store import StepStore
-from replay_tf.core.store.upgrades import Upgrade
-from replay_tf.core.support import limits
-from replay_tf.core.support.gate import Lease
-from replay_tf.core.support.saving import Body, Captured, Manifest, Purpose, Reading, count_in
+from replay_tf.core.steps import priority_sum
+from replay_tf.core.steps.blocks import Rows
+from replay_tf.core.steps.changes import StagedChange
+from replay_tf.core.steps.keys import key_of, stream_and_position
+from replay_tf.core.steps.step_store import StepStore
+from replay_tf.core.steps.upgrades import Upgrade
+from replay_tf.core.threads.gate import Lease
 
 _SAVED_COUNTERS = ("batches_drawn", "steps_sampled", "ignored_updates", "steps_before_key_reset")
-_NO_SOURCES = np.zeros(0, SOURCE)
+_NO_PAYLOAD_REFS = np.zeros(0, PAYLOAD_REF)
 _NUMBERS = "reward", "discount"
 _LARGEST_SPANS = 6  # Times what the steps need. A buffer's own stay under that.
 
@@ -46,7 +46,7 @@ class PackedTables(NamedTuple):
 
     address: int
     lease: Lease  # It keeps all that the address leads to.
-    frames: Payloads  # With no sources.
+    frames: Payloads  # With no payload_refs.
     rows: Rows
     frame_index: Index
     sampling_tables: set[Packed | None]
@@ -104,7 +104,7 @@ class State:
         """As `StepStore.commit`, within the budget. Returns the keys."""
         if self.store.commit(streams, *staged) or self._budget and self._weigh() > self._budget:
             self._is_spared = False
-            self.tidy()
+            self.compact()
         return streams
 
     def rewrite(self, keys: np.ndarray, change: StagedChange) -> None:
@@ -115,17 +115,17 @@ class State:
             self.distribution.empty_caches()
         if discounts:
             self.distribution.forget_gaps_after(keys)
-        is_untidy = self.distribution.judging_anew(rewrite, keys) if discounts else rewrite()
-        if is_untidy or self._budget and self._weigh() > self._budget:
-            self.tidy()
+        is_fragmented = self.distribution.judging_anew(rewrite, keys) if discounts else rewrite()
+        if is_fragmented or self._budget and self._weigh() > self._budget:
+            self.compact()
 
-    def tidy(self, inherited: Sequence[Book] = ()) -> None:
+    def compact(self, inherited: Sequence[Dictionary] = ()) -> None:
         """Wins back dead space, then gives up the oldest steps until `max_bytes` holds."""
         self._packed = None  # It would keep the pages that are dropped.
-        self.store.tidy()
-        self.distribution.tidy()
+        self.store.compact()
+        self.distribution.compact()
         while self._budget and (used := self._weigh()) > self._budget:
-            if self._is_spared or not self.store.shed(used, self._budget, inherited):
+            if self._is_spared or not self.store.evict_to_fit(used, self._budget, inherited):
                 self.distribution.keep_latest()
                 break
             self.distribution.shrink()
@@ -140,21 +140,21 @@ class State:
 
     def make_room_for(self, plan: BatchPlan) -> None:
         self.distribution.reserve(plan.start_rule, plan.cache_key)
-        self.tidy()
+        self.compact()
 
     def build_tables(self, plan: BatchPlan) -> None:
         """Builds what drawing this view takes, once room has been made for that."""
         if plan.cache_key:
             self.distribution.build_cache(plan.cache_key)
-        self.mass(plan)
+        self.total_weight(plan)
         self._budgeted_table_bytes = self.distribution.bytes_used()
         self._packed = None
 
-    def mass(self, plan: BatchPlan) -> float:
-        return self.distribution.mass(plan.start_rule)
+    def total_weight(self, plan: BatchPlan) -> float:
+        return self.distribution.total_weight(plan.start_rule)
 
     def shortage(self, plan: BatchPlan) -> str | None:
-        if self.mass(plan):
+        if self.total_weight(plan):
             return None
         lengths = self.steps.lengths()
         longest = f" ({lengths.max():,} in the longest stream)" * (len(lengths) > 1)
@@ -225,7 +225,7 @@ class State:
             bytes_uncompressed=steps * options.layout.sampled_bytes,
             mean_sample_age=self.counters.mean_sample_age,
             max_priority=self.steps.top_priority if rows.priority else 0.0,
-            mean_priority=sums.value_of(rows.priority_sum) / max(steps, 1),
+            mean_priority=priority_sum.value_of(rows.priority_sum) / max(steps, 1),
             ignored_priority_updates=self.counters.ignored_updates,
             add_wait_seconds=pace.add_wait_seconds,
             sample_wait_seconds=pace.sample_wait_seconds,
@@ -236,22 +236,25 @@ class State:
         """Returns the steps as they are now, to be read without a lock whatever happens here."""
         return State(self._options, self.store.frozen(), self.random)
 
-    def capture(self, purpose: Purpose) -> Callable[[], Captured]:
+    def get_state(self, purpose: Purpose) -> Callable[[], SavedState]:
         """The result does the slow part, and needs no lock."""
-        (positions, *rows), pack_frames = self.steps.capture(), self.store.frames.capture(purpose)
-        parts = [positions, self.distribution.capture(), *rows]
+        (positions, *rows), pack_frames = (
+            self.steps.get_state(),
+            self.store.frames.get_state(purpose),
+        )
+        parts = [positions, self.distribution.get_state(), *rows]
         own: Manifest = {"top_priority": self.steps.top_priority}
         own |= {name: getattr(self.counters, name) for name in _SAVED_COUNTERS}
         own["random"] = samplers.random_state(self.random)
 
-        def finish() -> Captured:
+        def finish() -> SavedState:
             store, frames = pack_frames()
             return {"store": store, **own}, [*parts, *frames]
 
         return finish
 
-    def read(self, manifest: Manifest, body: Body) -> Reading:
-        """Fills a new state with what `capture` gave."""
+    def read_state(self, manifest: Manifest, body: Body) -> Reading:
+        """Fills a new state with what `get_state` gave."""
         saved, ours = self._options.check_fit(manifest), self._options.layout
         upgrade = Upgrade(saved, ours) if saved.slots < ours.slots else None
         counts = {"steps_before_key_reset": 0, **manifest}  # Formats 1 and 2 lack that one.
@@ -259,11 +262,11 @@ class State:
             setattr(self.counters, name, count_in(counts, name))
         self.random = samplers.restored_random(manifest["random"])
         yield from self.steps.read_positions(manifest, body, saved.row_bytes)
-        yield from self.distribution.read(manifest, body)
+        yield from self.distribution.read_state(manifest, body)
         yield from self.steps.read_rows(saved.row_bytes, upgrade.converted if upgrade else None)
         count = 0 if manifest["sampler"] is None else len(self.steps)
         yield (priorities := body.array((count,), np.float64, "priorities"))
-        yield from self.store.frames.read(manifest["store"], body)
+        yield from self.store.frames.read_state(manifest["store"], body)
         return lambda: self._fit(manifest, priorities, upgrade)
 
     def count_on_from(self, cleared: "State") -> None:
@@ -297,7 +300,7 @@ class State:
         if self._budget and distribution.bytes_used() > self._budgeted_table_bytes:
             listed["follow"] = 0  # Room must be made for them before the next draw.
         # A writer may have added a codec meanwhile, but samples will refer to this index's table.
-        frames = self.store.frames.payloads_at(_NO_SOURCES)._replace(table=index.codecs)
+        frames = self.store.frames.payloads_at(_NO_PAYLOAD_REFS)._replace(table=index.codecs)
         lease = Lease()
         tables = Tables(
             rows=rows,
@@ -336,7 +339,7 @@ class State:
         if self.steps.lengths().max() > self._options.stream_capacity:
             self.store.keep_newest(self._options.stream_capacity)
         self.distribution.shrink(_LARGEST_SPANS)
-        self.tidy([book for book, *_ in self.store.frames.closed_books()])
+        self.compact([dictionary for dictionary, *_ in self.store.frames.closed_dictionaries()])
         warn_if_left_out("snapshot", saved_steps, len(self.steps))
 
     def _weigh(self) -> int:

@@ -1,8 +1,8 @@
 """A buffer's state behind its gate."""
 
-from replay_tf.core.compression.payloads import Payloads
+from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.state import State
-from replay_tf.core.support.gate import Gate
+from replay_tf.core.threads.gate import Gate
 
 
 class StateGate(Gate):

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from replay_tf.core.support import limits
+from replay_tf.core import limits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from replay_tf.core.kernels.rows import FIRST
+from replay_tf.core.steps.rows import FIRST
 from replay_tf.formats.reader import Piece
 
 _SMALL_BYTES, _MOST_MERGED = 1 << 19, 256

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels.rows import FIRST, LAST, MID
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import known_type
 from replay_tf.core.spec.trajectories import Trajectory
+from replay_tf.core.steps.rows import FIRST, LAST, MID
 from replay_tf.formats.reader import Leaves
 
 STEP_TYPE, NUMBER = ArraySpec((), np.int32), ArraySpec((), np.float32)

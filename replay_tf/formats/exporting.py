@@ -8,12 +8,12 @@ from tqdm import tqdm
 
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import NotEnoughDataError
+from replay_tf.core.paths import Location, PathLike, locate
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.state import State
-from replay_tf.core.store.episodes import stored_episodes
-from replay_tf.core.support.file_system import Location, PathLike, locate
+from replay_tf.core.steps.episodes import stored_episodes
 from replay_tf.formats.reader import Piece, steps_per_piece
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.paths import Location
 from replay_tf.formats.errors import fault
 from replay_tf.formats.observer import SPEC_ENDING, ObserverReader
 from replay_tf.formats.reader import Reader

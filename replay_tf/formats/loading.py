@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, logger, warn_if_left_out
-from replay_tf.core.kernels.rows import LAST
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import Location, PathLike, locate
+from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.steps.rows import LAST
 from replay_tf.formats.dealing import dealt, merged
 from replay_tf.formats.errors import SpecChanged, fault
 from replay_tf.formats.fields import chosen

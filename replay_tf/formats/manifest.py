@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple
 
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.layout import Layout
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats.errors import fault
 from replay_tf.formats.reader import read_json
 
@@ -19,7 +19,7 @@ class Manifest(NamedTuple):
     continued: list[int]  # The records that go on with an episode too large for one.
 
     def write(self, folder: Location) -> None:
-        content = {"version": _VERSION, **self._asdict(), "layout": self.layout.describe()}
+        content = {"version": _VERSION, **self._asdict(), "layout": self.layout.to_dict()}
         (folder / MANIFEST_FILE).write([json.dumps(content).encode()])
 
     @classmethod
@@ -27,6 +27,6 @@ class Manifest(NamedTuple):
         content = read_json(folder / MANIFEST_FILE)
         if content["version"] != _VERSION:
             raise fault(folder / MANIFEST_FILE, "a later version of replay_tf wrote it")
-        layout = Layout.described(content["layout"], known=True)
+        layout = Layout.from_dict(content["layout"], known=True)
         layout.require("a dataset", "step_type")
         return cls(layout, content["keys"], content["continued"])

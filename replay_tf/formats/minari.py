@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from replay_tf.core import limits
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
 from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
 from replay_tf.formats.images import decoded_images

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.support.file_system import LocalLocation, Location
+from replay_tf.core.paths import LocalLocation, Location
 from replay_tf.formats.errors import DAMAGED, blaming, needing_extra
 from replay_tf.formats.reader import existing
 

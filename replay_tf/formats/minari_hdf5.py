@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from replay_tf.core.support.file_system import LocalLocation, Location
+from replay_tf.core.paths import LocalLocation, Location
 from replay_tf.formats.errors import DAMAGED, blaming, needing_extra
 
 with needing_extra():

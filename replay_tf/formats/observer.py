@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
+from replay_tf.core.paths import Location
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Trajectory
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats import transitions
 from replay_tf.formats.episodes import trajectory_class
 from replay_tf.formats.errors import blaming, fault
@@ -134,7 +134,7 @@ def _read_spec(file: Location) -> Any:
 
 
 def _described(value: Any) -> dict:
-    """As `Nest.describe` would."""
+    """As `Nest.to_dict` would."""
     kind = value.WhichOneof("kind")
     content = getattr(value, kind)
     if kind.endswith("tensor_spec_value"):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats.errors import blaming, fault
 
 PIECE_BYTES = 8 << 20

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec, is_float
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats.errors import blaming
 from replay_tf.formats.images import decoded_images
 from replay_tf.formats.reader import existing

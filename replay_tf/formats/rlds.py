@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import logger
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support.file_system import Location
 from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
 from replay_tf.formats.errors import blaming, fault
 from replay_tf.formats.manifest import FLAGS, MANIFEST_FILE, Manifest

@@ -7,7 +7,7 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.paths import Location
 from replay_tf.formats.errors import blaming, fault, needing_extra
 from replay_tf.formats.reader import existing, read_json
 from replay_tf.formats.records import records_in

@@ -10,10 +10,10 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from replay_tf.core.errors import InvalidArgumentError, logger
-from replay_tf.core.kernels.rows import FIRST, LAST
+from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.errors import needing_extra
 from replay_tf.formats.manifest import FLAGS, Manifest
 from replay_tf.formats.reader import Piece

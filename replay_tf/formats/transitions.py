@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_tf.core.kernels.rows import FIRST, LAST, MID
+from replay_tf.core.steps.rows import FIRST, LAST, MID
 from replay_tf.formats.reader import Leaves, is_under
 
 _DECIDING = "step_type", "next_step_type", "observation", "next", "reward", "discount"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.compression import strings
+from replay_tf.core.codecs import strings
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.spec.storage import STRINGS
 from replay_tf.core.stats import Stats
@@ -67,9 +67,9 @@ def _strings(shards: list[Buffer], leaf: Leaf) -> dict[str, Any]:
     stored = size = 0
     common: collections.Counter[bytes] = collections.Counter()
     for payloads, counts in (shard.stored_strings(leaf) for shard in shards):
-        stored, size = stored + len(counts), size + int((payloads.sources["length"] - 1).sum())
+        stored, size = stored + len(counts), size + int((payloads.payload_refs["length"] - 1).sum())
         top = np.argsort(-counts, kind="stable")[: _COMMONEST * len(shards)]
-        common.update(dict(zip(strings.read(payloads.sources[top]), counts[top].tolist())))
+        common.update(dict(zip(strings.read(payloads.payload_refs[top]), counts[top].tolist())))
     commonest = [
         {"text": as_text(string), "bytes": len(string), "count": count}
         for string, count in common.most_common(_COMMONEST)

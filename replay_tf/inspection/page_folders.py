@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from replay_tf.core.disk.file_pages import FilePages, VisitedPages
-from replay_tf.core.store.pages import PageAllocator
-from replay_tf.core.store.saved_pages import files_named
-from replay_tf.core.support.file_system import LocalLocation, Location
-from replay_tf.core.support.saving import Manifest
+from replay_tf.core.frames.disk.file_pages import FilePages, VisitedPages
+from replay_tf.core.frames.pages import PageAllocator
+from replay_tf.core.frames.saved_pages import files_named
+from replay_tf.core.paths import LocalLocation, Location
+from replay_tf.core.snapshots.saving import Manifest
 
 
 def allocator_to_read(

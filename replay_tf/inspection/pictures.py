@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError
-from replay_tf.core.kernels.keys import key_of
+from replay_tf.core.paths import Location
 from replay_tf.core.sampling.views.windows import Step, Window
-from replay_tf.core.store.episodes import StoredEpisode
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.steps.episodes import StoredEpisode
+from replay_tf.core.steps.keys import key_of
 from replay_tf.inspection.figures import as_text
 from replay_tf.inspection.panels import cameras_of, panels_of
 

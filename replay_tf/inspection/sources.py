@@ -5,9 +5,9 @@ import os
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.loading import read_shards
+from replay_tf.core.paths import Location, local_path
 from replay_tf.core.snapshots import files
-from replay_tf.core.snapshots.buffers import read_shards
-from replay_tf.core.support.file_system import Location, local_path
 from replay_tf.inspection.page_folders import allocator_to_read
 from replay_tf.training import run_folder
 from replay_tf.training.quiet import held_stderr

@@ -9,8 +9,8 @@ import sys
 import types
 from typing import Any
 
+from replay_tf.core import providers
 from replay_tf.core.errors import ReplayError
-from replay_tf.core.support import providers
 from replay_tf.reverb.errors import absent
 from replay_tf.reverb.placeholders import PLACEHOLDERS
 

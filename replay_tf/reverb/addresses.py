@@ -5,10 +5,10 @@ import re
 import weakref
 from typing import Any
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.store import ItemStore
-from replay_tf.core.support import limits
-from replay_tf.core.support.locks import new_lock, tell_of_forks
+from replay_tf.core.tables.store import ItemStore
+from replay_tf.core.threads.locks import new_lock, tell_of_forks
 from replay_tf.reverb.checkpointers import CheckpointerBase
 from replay_tf.reverb.errors import no_server_at, unreachable
 from replay_tf.reverb.table import Table

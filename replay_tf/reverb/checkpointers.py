@@ -3,11 +3,11 @@
 import tempfile
 
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.items.store import ItemStore
+from replay_tf.core.paths import Location, PathLike, locate
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.stream import Snapshot
-from replay_tf.core.support.file_system import Location, PathLike, locate
-from replay_tf.core.support.locks import new_lock
+from replay_tf.core.tables.store import ItemStore
+from replay_tf.core.threads.locks import new_lock
 from replay_tf.reverb.errors import unsupported
 
 FILE_NAME = "server.replay"
@@ -23,7 +23,7 @@ class CheckpointerBase:
     def save(self, store: ItemStore) -> str:
         with self._lock:  # Or an older snapshot could replace a newer one.
             path = self._folder() / FILE_NAME
-            files.write(Snapshot(*store.capture()), path, progress=False)
+            files.write(Snapshot(*store.get_state()), path, progress=False)
         return str(path)
 
     def _folder(self) -> Location:
@@ -45,14 +45,14 @@ class DefaultCheckpointer(CheckpointerBase):
         if folder.is_file():
             raise NotADirectoryError(f"a checkpointer needs a folder, but {folder} is a file")
         if (folder / FILE_NAME).exists():
-            files.read(folder / FILE_NAME, store.read, progress=False)()
+            files.read(folder / FILE_NAME, store.read_state, progress=False)()
         elif folder.is_folder() and any((one / "DONE").exists() for one in folder.children()):
             raise SnapshotError(
                 f"{folder} holds a checkpoint by Reverb itself, which replay_tf cannot read; "
                 "choose another folder to start with empty tables"
             )
         elif self.fallback_checkpoint_path:
-            files.read(self.fallback_checkpoint_path, store.read, progress=False)()
+            files.read(self.fallback_checkpoint_path, store.read_state, progress=False)()
 
     def _folder(self) -> Location:
         return self._location

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
-from replay_tf.core.items.forms import Check, accept
-from replay_tf.core.items.store import Items, ItemStore
 from replay_tf.core.sampling.samplers import flat_priorities
-from replay_tf.core.support import limits
+from replay_tf.core.tables.item_layouts import Check, accept
+from replay_tf.core.tables.store import Items, ItemStore
 from replay_tf.reverb.addresses import Service, find_service, service_at
 from replay_tf.reverb.errors import unsupported
 from replay_tf.reverb.samples import ReplaySample, SampleInfo

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
-from replay_tf.core.items.store import ItemStore
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support import limits
+from replay_tf.core.tables.store import ItemStore
 from replay_tf.reverb.addresses import service_at
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.forms import Column, Columns
-from replay_tf.core.items.steps import Source
-from replay_tf.core.items.store import ItemStore
+from replay_tf.core.tables.item_layouts import Column, Columns
+from replay_tf.core.tables.steps import Source
+from replay_tf.core.tables.store import ItemStore
 
 
 class Episode:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.table import NO_BOUND, Pacing
-from replay_tf.core.support import limits
+from replay_tf.core.tables.table import NO_BOUND, Pacing
 
 
 class RateLimiter:

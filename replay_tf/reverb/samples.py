@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.changes import INFO
-from replay_tf.core.items.forms import Check, Columns
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
+from replay_tf.core.tables.changes import INFO
+from replay_tf.core.tables.item_layouts import Check, Columns
 
 
 class SampleInfo(NamedTuple):

@@ -4,8 +4,8 @@ import dataclasses
 import types
 from typing import Any, ClassVar
 
-from replay_tf.core.items import selectors as kinds
-from replay_tf.core.support import limits
+from replay_tf.core import limits
+from replay_tf.core.tables import selectors as kinds
 
 
 @dataclasses.dataclass(frozen=True)

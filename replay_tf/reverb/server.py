@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.store import ItemStore
+from replay_tf.core.tables.store import ItemStore
 from replay_tf.reverb.addresses import Service
 from replay_tf.reverb.checkpointers import CheckpointerBase, default_checkpointer
 from replay_tf.reverb.client import Client

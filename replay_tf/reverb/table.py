@@ -11,14 +11,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items import changes
-from replay_tf.core.items.forms import Check, Columns, accept
-from replay_tf.core.items.store import ItemStore
-from replay_tf.core.items.table import Settings
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support import limits
+from replay_tf.core.tables import changes
+from replay_tf.core.tables.item_layouts import Check, Columns, accept
+from replay_tf.core.tables.store import ItemStore
+from replay_tf.core.tables.table import Settings
 from replay_tf.reverb.errors import absent, unsupported
 from replay_tf.reverb.rate_limiters import Queue, RateLimiter, Stack
 from replay_tf.reverb.samples import checker

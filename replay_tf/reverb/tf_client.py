@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.items.store import ItemStore
+from replay_tf.core.tables.store import ItemStore
 from replay_tf.reverb.addresses import find_service, service_at
 from replay_tf.reverb.client import insert_step, mutate, one_item
 from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from replay_tf.core import limits
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.limiter import nap_since
-from replay_tf.core.support import limits
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.tf.interrupts import Lookout
 

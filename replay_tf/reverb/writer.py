@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.items.forms import Columns
-from replay_tf.core.items.steps import Source
 from replay_tf.core.spec.arrays import ArraySpec, as_array
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest, named
-from replay_tf.core.support import limits
+from replay_tf.core.tables.item_layouts import Columns
+from replay_tf.core.tables.steps import Source
 from replay_tf.reverb.addresses import Service
 from replay_tf.reverb.errors import MisuseError, unsupported
 from replay_tf.reverb.history import (

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.support.file_system import Location, PathLike, locate
-from replay_tf.core.support.saving import Reader
+from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.snapshots.saving import Reader
 from replay_tf.tf import checkpoint_paths
 from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
 

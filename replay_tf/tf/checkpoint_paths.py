@@ -3,7 +3,7 @@
 import glob
 import os
 
-from replay_tf.core.support.file_system import LocalLocation, Location
+from replay_tf.core.paths import LocalLocation, Location
 
 # TensorFlow takes a checkpoint's path for a pattern. With these, it misses the path itself.
 _UNREADABLE = "[" if os.sep == "\\" else "[\\"

@@ -15,12 +15,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from replay_tf.core import copies
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, SnapshotError
 from replay_tf.core.interfaces import StoredSource
-from replay_tf.core.snapshots import copies
+from replay_tf.core.snapshots.saving import Purpose, Reader, damaged
 from replay_tf.core.snapshots.stream import Loader, Snapshot
-from replay_tf.core.support.saving import Purpose, Reader, damaged
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 from replay_tf.tf.joint_restores import JointlyRestored
 from replay_tf.tf.path_listener import PathListener
@@ -131,7 +131,7 @@ class _Saver:
     def serialize(self, number: int) -> bytes:
         save = self._saves.pop(threading.get_ident(), None)
         if save is None or save.has_given(number):
-            save = _Division(Snapshot(*self._owner()._saved_core().capture(Purpose.CHECKPOINT)))
+            save = _Division(Snapshot(*self._owner()._saved_core().get_state(Purpose.CHECKPOINT)))
             if self.listener:
                 self.listener.saving_thread = threading.current_thread()
         piece = save.give(number)
@@ -143,7 +143,7 @@ class _Saver:
         """Takes a piece. After the last, it returns a function that puts the snapshot in place."""
         restore = self._restores.pop(threading.get_ident(), None)
         if restore is None or restore.has(number):
-            restore = Reassembly(self._owner()._saved_core().read)
+            restore = Reassembly(self._owner()._saved_core().read_state)
         restore.take(number, piece)
         if restore.is_complete:
             return restore.result()

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import output_pool
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.support import limits
 from replay_tf.tf import shortcuts
 from replay_tf.tf.native.sample_op import Batches, sample_op
 from replay_tf.tf.ops import Closable, Outputs, call_op, unconverted
@@ -48,7 +48,7 @@ def local_dataset(
     In place of parallel calls it reads so many batches ahead. Helper threads already share each
     batch among the cores, and to build one at a time keeps less memory in the processor's cache.
     """
-    batches = batches._replace(timeout=core.patience(batches.size))
+    batches = batches._replace(timeout=core.sample_timeout(batches.size))
 
     def element(owner: LocalSource, _: tf.Tensor) -> Any:
         tensors = sample_op(owner, batches)

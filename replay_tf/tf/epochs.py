@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.support import limits
 from replay_tf.tf.datasets import batch_outputs, mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 

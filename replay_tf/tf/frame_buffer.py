@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.snapshots import copies
+from replay_tf.core import copies
+from replay_tf.core.frames.handle_store import HandleStore
+from replay_tf.core.limits import whole_number
 from replay_tf.core.snapshots.stream import Snapshot, loaded
-from replay_tf.core.store.handle_store import HandleStore
-from replay_tf.core.support.limits import whole_number
 from replay_tf.tf.checkpoints import EagerState
 from replay_tf.tf.foreign_state import foreign_checkpoint, refuse_foreign_children
 
@@ -58,11 +58,11 @@ class FrameBuffer(EagerState):
         self._store.clear()
 
     def serialize(self) -> bytes:
-        return b"".join(Snapshot(*self._store.capture()))
+        return b"".join(Snapshot(*self._store.get_state()))
 
     def deserialize(self, string_value: bytes) -> None:
         if not isinstance(string_value, bytes | bytearray) or string_value.startswith(
             _PICKLE_START
         ):
             raise foreign_checkpoint()
-        loaded(self._store.read, string_value)()
+        loaded(self._store.read_state, string_value)()

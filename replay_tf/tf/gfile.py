@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.paths import Location
 
 _COPY_BYTES = 1 << 20
 _OS_ERRORS = {

@@ -9,7 +9,7 @@ import tensorflow as tf
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.mixture import MixedSource
-from replay_tf.core.support.saving import damaged
+from replay_tf.core.snapshots.saving import damaged
 from replay_tf.tf.checkpoints import EagerState
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
 from replay_tf.tf.joint_restores import JointlyRestored

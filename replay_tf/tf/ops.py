@@ -13,7 +13,7 @@ from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ClosedError
 from replay_tf.core.spec.arrays import as_values, blank, cast_to, conformed
 from replay_tf.core.spec.layout import Leaf
-from replay_tf.core.store.series import outer_shape
+from replay_tf.core.steps.series import outer_shape
 from replay_tf.tf import user_errors
 from replay_tf.tf.thread_states import keep_thread_state
 

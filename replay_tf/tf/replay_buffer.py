@@ -9,16 +9,16 @@ import numpy as np
 
 from replay_tf.core import acting
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.disk.file_pages import allocator_for
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.frames.disk.file_pages import allocator_for
 from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.loading import read_new
 from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
+from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.snapshots import files
-from replay_tf.core.snapshots.buffers import read_new
 from replay_tf.core.snapshots.stream import Snapshot
-from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 from replay_tf.tf.checkpoints import refuse_tracing
 from replay_tf.tf.ops import add_op, call_op, effect_op, extend_op, needs_op, unconverted
@@ -150,7 +150,7 @@ class ReplayBuffer(BaseReplayBuffer):
     def save(self, path: PathLike | BinaryIO, *, progress: bool = False) -> None:
         """Writes all the steps while other threads go on: atomically to a path, or to a file."""
         refuse_tracing()
-        files.write(Snapshot(*self._core.capture()), path, progress)
+        files.write(Snapshot(*self._core.get_state()), path, progress)
 
     @classmethod
     def load(

@@ -8,7 +8,7 @@ import tensorflow as tf
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.mixture import MixedSource
 from replay_tf.core.spec.layout import Leaf
-from replay_tf.core.store.changes import check_shape
+from replay_tf.core.steps.changes import check_shape
 from replay_tf.tf.ops import as_tensor, effect_op, needs_op
 
 

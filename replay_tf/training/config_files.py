@@ -15,7 +15,7 @@ import charset_normalizer
 import gin
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
-from replay_tf.core.support.file_system import Location, locate
+from replay_tf.core.paths import Location, locate
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16

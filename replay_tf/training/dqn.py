@@ -10,7 +10,7 @@ from tf_agents.train import learner
 from tf_agents.trajectories import time_step
 
 import replay_tf
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.paths import Location
 from replay_tf.training.networks import make_network
 from replay_tf.training.settings import Settings
 

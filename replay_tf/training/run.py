@@ -16,9 +16,9 @@ from tf_agents.trajectories import Trajectory
 from tqdm import tqdm
 
 import replay_tf
+from replay_tf.core.limits import readable_bytes
+from replay_tf.core.paths import Location, locate
 from replay_tf.core.stats import Stats
-from replay_tf.core.support.file_system import Location, locate
-from replay_tf.core.support.limits import readable_bytes
 from replay_tf.training import actor_pools, run_folder
 from replay_tf.training.actor import evaluate
 from replay_tf.training.dqn import Dqn

@@ -3,7 +3,7 @@
 import json
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support.file_system import Location
+from replay_tf.core.paths import Location
 from replay_tf.tf import checkpoint_paths
 
 CHECKPOINTS, SUMMARIES = "checkpoints", "summaries"

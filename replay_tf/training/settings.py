@@ -5,8 +5,8 @@ import types
 import typing
 from typing import Any
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.support import limits
 
 
 def _setting(default: Any, least: float = 0, most: float = 2**62) -> Any:

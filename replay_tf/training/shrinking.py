@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_tf.core.kernels.jit import kernel
+from replay_tf.core.jit.decorators import kernel
 
 
 class Shrinker:

@@ -3,8 +3,8 @@ import tensorflow as tf
 from tf_agents.utils import common
 
 import replay_tf
-from tests.core.disk.parts import noise, pages
-from tests.core.disk.runs import Run, restorable
+from tests.core.frames.disk.parts import noise, pages
+from tests.core.frames.disk.runs import Run, restorable
 from tests.helpers import assert_same, stacked
 
 SPEC = {"number": tf.TensorSpec((), tf.int32), "image": tf.TensorSpec((64, 64), tf.uint8)}

@@ -13,7 +13,7 @@ from PIL import Image
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.cli.main import main
 from replay_tf.inspection import page_folders
-from tests.core.disk.parts import contents, grown, new_buffer, pages
+from tests.core.frames.disk.parts import contents, grown, new_buffer, pages
 from tests.helpers import INT, STACK, episode, filled, sliding, step, trajectory_spec
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from replay_tf.cli.main import main
-from replay_tf.core.support.file_system import locate
+from replay_tf.core.paths import locate
 from replay_tf.training import run_folder
 from tests.helpers import HAS_TF_AGENTS, ROOT, run_python
 

@@ -104,7 +104,7 @@ def test_an_interrupted_update_writes_all_of_its_steps_or_none():
     keys = buffer.starts()[-5:]
     for count in itertools.count(0, 3):
         buffer.sample(3, MonteCarlo(1))
-        before, saving = everything(buffer), Snapshot(*buffer._core.capture())
+        before, saving = everything(buffer), Snapshot(*buffer._core.get_state())
         steps = stacked([numbered(100 + 5 * count + at) for at in range(5)])
         values = {"observation": steps.observation, "action": steps.action}
         values |= {"reward": steps.action, "discount": [count % 2] * 5}
@@ -146,7 +146,7 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
 
 
 def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywhere(monkeypatch):
-    monkeypatch.setattr("replay_tf.core.store.frame_index._MOST_REBUILT", 50)
+    monkeypatch.setattr("replay_tf.core.frames.frame_index._MOST_REBUILT", 50)
     spec, wide = ArraySpec((), np.int64), np.arange(80) + 1000
     for count in itertools.count(0, 5):
         buffer = Buffer(Options(spec, 80 * 200, num_streams=80, frames={"": "whole"}))

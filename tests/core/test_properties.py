@@ -20,7 +20,7 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.core.store import frame_index
+from replay_tf.core.frames import frame_index
 from tests.helpers import (
     FIRST,
     LAST,

@@ -38,10 +38,10 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         large, small = Buffer(Options(spec, 3000)), Buffer(Options(spec, 20, codec="zstd"))
         for image in images:
             large.add([image])
-        data, fresh = b"".join(Snapshot(*large.capture())), itertools.cycle(images)
+        data, fresh = b"".join(Snapshot(*large.get_state())), itertools.cycle(images)
         with repeating(lambda: small.add([next(fresh)])):
             for _ in range(10):  # Each encodes the few steps that it keeps anew.
-                loaded(small.read, data)()
+                loaded(small.read_state, data)()
         small.check_invariants()
         known = {image.tobytes() for image in images}
         print(sum(image.tobytes() in known for image in small.gather_all()[0][0]))
@@ -168,7 +168,7 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
         from replay_tf.benchmarks.measuring import repeating
         from replay_tf.core.buffer import Buffer
         from replay_tf.core.options import Options
-        from replay_tf.core.store.handle_store import HandleStore
+        from replay_tf.core.frames.handle_store import HandleStore
         from tests.helpers import INT, STACK, sliding
 
         for codec in ("auto", zlib):

@@ -17,8 +17,8 @@ from replay_tf import (
 )
 from replay_tf.core.snapshots.stream import VERSION
 from replay_tf.formats import reader, rlds_writer
-from tests.core.disk.parts import SPEC as NOISE
-from tests.core.disk.parts import noise
+from tests.core.frames.disk.parts import SPEC as NOISE
+from tests.core.frames.disk.parts import noise
 from tests.formats import buffers
 from tests.formats.parts import cut_short, refusal, warnings_in
 from tests.helpers import (

@@ -70,9 +70,9 @@ def frame_store(server):
 
 
 def snapshot_of(server):
-    return b"".join(Snapshot(*server._core.capture()))
+    return b"".join(Snapshot(*server._core.get_state()))
 
 
 def restore(server, data):
-    loaded(server._core.read, data)()
+    loaded(server._core.read_state, data)()
     server._core.check_invariants()

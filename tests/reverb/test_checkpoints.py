@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from replay_tf import ReplayBuffer, SnapshotError, reverb
 from replay_tf.core.snapshots import stream
-from replay_tf.core.support.saving import Part
+from replay_tf.core.snapshots.saving import Part
 from tests.helpers import INT, STACK, stack
 from tests.reverb.parts import (
     drained,
@@ -100,7 +100,7 @@ def test_a_failed_checkpoint_leaves_the_one_before(tmp_path, monkeypatch):
 
 def test_a_snapshot_is_of_one_moment():
     server, client, _ = example()
-    saving = stream.Snapshot(*server._core.capture())
+    saving = stream.Snapshot(*server._core.get_state())
     expected = future(client)
     write(client, range(100, 1500))
     restore((again := empty())[0], b"".join(saving))
@@ -232,7 +232,7 @@ def test_a_checkpoint_by_reverb_itself_is_not_passed_over(tmp_path):
 
 def test_a_snapshot_that_is_wrong_under_a_right_checksum_is_refused_or_sound():
     server, _, _ = example()
-    manifest, parts = server._core.capture()
+    manifest, parts = server._core.get_state()
     chunks = [b"".join(bytes(stream.as_bytes(one)) for one in part.chunks) for part in parts]
     random, refused = np.random.default_rng(0), 0
     (target, client), text = empty(), json.dumps(manifest).replace("e+308", "e+30")

@@ -233,7 +233,7 @@ def test_strings_come_back_exactly_also_after_a_restore():
         for string in given:
             writer.append({"said": string, "wide": np.ones(300)})
         writer.create_item("t", 1, writer.history["said"][:])
-    loaded(other._core.read, b"".join(Snapshot(*server._core.capture())))()
+    loaded(other._core.read_state, b"".join(Snapshot(*server._core.get_state())))()
     for one in (client, restored):
         items = reverb.TrajectoryDataset(one.server_address, "t", tf.string, tf.TensorShape([5]), 1)
         assert next(iter(items)).data.numpy().tolist() == [b"go\0", "ü".encode(), b"a", b"\0", b""]

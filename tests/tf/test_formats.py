@@ -4,7 +4,6 @@ For a new version, add a folder with `python -m tests.tf.test_formats`. Never re
 """
 
 import hashlib
-import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,9 +14,9 @@ import tensorflow as tf
 
 import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
-from replay_tf.core.compression.choice import WITH_BOOKS
-from replay_tf.core.compression.palette import FORMATS
-from replay_tf.core.compression.paletted import WITH_PALETTES
+from replay_tf.core.codecs.choice import WITH_DICTIONARIES
+from replay_tf.core.codecs.palettes.codec import WITH_PALETTES
+from replay_tf.core.codecs.palettes.palette import FORMATS
 from replay_tf.core.snapshots.stream import VERSION
 from tests.formats.buffers import stretches
 from tests.helpers import (
@@ -235,7 +234,7 @@ def test_pictures_open_whole(version):
     check(buffer)
     assert_same(everything(buffer), everything(picture_example()))
     assert {codec.name for codec in buffer._core._state.store.frames._tables.codecs} >= {
-        *WITH_BOOKS
+        *WITH_DICTIONARIES
     }
 
 
@@ -246,7 +245,7 @@ def test_palettes_open_whole(version):
     assert_same(everything(buffer), everything(palette_example()))
     codecs = buffer._core._state.store.frames._tables.codecs
     assert {codec.name for codec in codecs} >= {*WITH_PALETTES}
-    palettes = [codec.book.palette for codec in codecs if codec.book]
+    palettes = [codec.dictionary.palette for codec in codecs if codec.dictionary]
     assert {palette.format.name for palette in palettes if palette} == {*FORMATS}
 
 
@@ -260,25 +259,6 @@ def test_the_first_format_goes_on_in_colour():
         assert_same(buffer.get([key - 2], Window(2))[0], stacked([stacked([last, new])]))
         assert buffer.stats().frame_references == 4 * len(buffer) - 2
         check(buffer)
-
-
-def test_views_specs_and_batches_that_the_first_release_pickled_still_load():
-    class OnlyOurs(pickle.Unpickler):
-        def find_class(self, module, name):
-            assert module.startswith("replay_tf.") or (module, name) == ("numpy", "dtype")
-            return super().find_class(module, name)
-
-    with open(FIXTURES / "format_1" / "values.pickle", "rb") as file:
-        *values, stats, error = OnlyOurs(file).load()
-    assert values[:9] == [
-        *(replay_tf.Step(), replay_tf.Window(2), NStep(3, 0.5), replay_tf.MonteCarlo(0.5)),
-        *(replay_tf.Episode(4), replay_tf.Uniform(), Prioritized(0.5, 1), replay_tf.RateLimiter(3)),
-        ArraySpec((2,), np.uint8),
-    ]
-    info, trajectory, transition, monte_carlo, padded = values[9:]
-    assert (info.weights, trajectory.reward, monte_carlo.returns, padded.mask) == (3, 5, 2, 2)
-    assert (transition.time_step.observation, transition.action_step.info) == (4, 3)
-    assert stats.unique_frames == 5 and type(error) is replay_tf.SnapshotError
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 import replay_tf
 from replay_tf import ArraySpec, InvalidArgumentError, ReplayBuffer, SnapshotError
+from replay_tf.core.paths import local_path
 from replay_tf.core.snapshots.stream import Snapshot
-from replay_tf.core.support.file_system import local_path
 from tests.helpers import INT, everything, filled
 
 

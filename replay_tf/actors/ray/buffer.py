@@ -4,10 +4,10 @@ from typing import Any
 
 from replay_tf.actors.ray.sharded_source import ShardedSource
 from replay_tf.actors.writers import Writer
+from replay_tf.core import limits
 from replay_tf.core.options import KEEP_SAVES, Options
+from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
-from replay_tf.core.support import limits
-from replay_tf.core.support.file_system import PathLike
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
 from replay_tf.actors.ray.transfers import Unpacker
-from replay_tf.core.disk.retention import Retention
-from replay_tf.core.disk.saves import Save, SaveStore
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
+from replay_tf.core.frames.disk.retention import Retention
+from replay_tf.core.frames.disk.saves import Save, SaveStore
 from replay_tf.core.options import Options
 
 _WATCH_SECONDS = 0.5

@@ -22,23 +22,27 @@ from replay_tf.core.errors import (
     not_on_ray,
 )
 from replay_tf.core.interfaces import StoredSource
-from replay_tf.core.kernels.keys import key_of, stream_and_position
+from replay_tf.core.loading import SHARDED_KIND
 from replay_tf.core.options import Options, require_prioritized, require_same
 from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling.output_buffers import (
+    Allocate,
+    OutputBufferPool,
+    RecurringOutputBuffers,
+)
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.sampling.slabs import Allocate, RecurringSlabs, SlabPool
-from replay_tf.core.snapshots.buffers import SHARDED_KIND
-from replay_tf.core.stats import Stats
-from replay_tf.core.support.saving import (
+from replay_tf.core.snapshots.saving import (
     Body,
-    Captured,
     Manifest,
     Part,
     Purpose,
     Reading,
+    SavedState,
     require_kind,
 )
+from replay_tf.core.stats import Stats
+from replay_tf.core.steps.keys import key_of, stream_and_position
 
 _IN_FLIGHT = 3
 _NO_DRAW = Draw(0.0, None)
@@ -48,7 +52,7 @@ _NO_DRAW = Draw(0.0, None)
 class _Request:
     owners: np.ndarray  # For each item, the number of the shard that was asked for it.
     shares: np.ndarray | None  # The chance that each shard had. None: as its mass is now.
-    calls: list[tuple[RemoteShard, Any, dict]]  # With the books that the shard was told of.
+    calls: list[tuple[RemoteShard, Any, dict]]  # With the dictionaries that the shard was told of.
     epoch: int
 
 
@@ -59,7 +63,7 @@ class ShardedSource(StoredSource):
         self.options, self.layout, self._portable = options, options.layout, options.portable()
         self.is_prioritized = options.is_prioritized
         self.plan = functools.partial(_portable_plan, planner(self.layout))
-        self._slabs = RecurringSlabs()
+        self._output_buffers = RecurringOutputBuffers()
         self._random = samplers.seeded_random(options.seed)
         self._lock = threading.RLock()
         self._epoch = 0  # Batches in flight from before a clear or a restore are dropped.
@@ -99,7 +103,7 @@ class ShardedSource(StoredSource):
         for _ in range(len(self.shards) + 2):  # Each failure takes a shard out of the draw.
             selection, _ = self.collect(self.request(plan, count, self.masses(plan)))
             if selection:
-                return plan.build(selection, allocate or self._slabs)
+                return plan.build(selection, allocate or self._output_buffers)
         raise ReplayError("the shards keep dying, or being emptied, while a batch is drawn")
 
     @staticmethod
@@ -108,7 +112,7 @@ class ShardedSource(StoredSource):
 
     def masses(self, plan: BatchPlan) -> np.ndarray:
         self._check_open()
-        masses = np.array(self._ask("mass", plan.view, otherwise=0.0))
+        masses = np.array(self._ask("total_weight", plan.view, otherwise=0.0))
         if not masses.any():
             lacks = self._ask("shortage", plan.view, otherwise="it is down")
             reasons = "; ".join(f"shard {number}: {lack}" for number, lack in enumerate(lacks))
@@ -179,7 +183,7 @@ class ShardedSource(StoredSource):
         return Stats.total(parts, self.options.capacity, self.options.num_streams)
 
     def clear(self) -> None:
-        self._slabs.release()
+        self._output_buffers.release()
         with self._lock:
             self._forget()
             self._await([shard.clear() for shard in self.shards])
@@ -194,7 +198,7 @@ class ShardedSource(StoredSource):
                 shard.take_snapshot(begun)
             return [shard.snapshot for shard in self.shards]
 
-    def capture(self, purpose: Purpose = Purpose.COPY) -> Captured:
+    def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState:
         with self._lock:
             snapshots = self.renew_snapshots()
             if self.directory:
@@ -208,7 +212,7 @@ class ShardedSource(StoredSource):
         manifest["random"] = samplers.random_state(self._random)
         return {**manifest, "shards": [part.size for part in parts]}, parts
 
-    def read(self, manifest: Manifest, body: Body) -> Reading:
+    def read_state(self, manifest: Manifest, body: Body) -> Reading:
         require_kind(manifest, SHARDED_KIND)
         require_same("num_shards", len(self.shards), len(manifest["shards"]))
         require_same("num_streams", self.options.num_streams, manifest["num_streams"])
@@ -232,7 +236,7 @@ class ShardedSource(StoredSource):
 
     def close(self) -> None:
         self._is_closed = True
-        self._slabs.release()
+        self._output_buffers.release()
         for shard in self.shards:
             shard.close()
         if self.options.directory and ray.is_initialized():
@@ -301,7 +305,7 @@ class ShardedSource(StoredSource):
         for shard in self.shards:
             if shard.is_up:
                 lent = shard.unpacker.lend()
-                known = {id: book.count for id, book in lent.items()}
+                known = {id: dictionary.count for id, dictionary in lent.items()}
                 own = values[owners == shard.number]
                 calls.append((shard, shard.call(method, plan.view, own, known), lent))
         return calls
@@ -323,7 +327,7 @@ class _Pipeline:
     """Keeps requests in flight, each shared out by the masses that came with the latest answer."""
 
     def __init__(self, plan: BatchPlan, count: int) -> None:
-        self._plan, self._count, self._slabs = plan, count, SlabPool()
+        self._plan, self._count, self._output_buffers = plan, count, OutputBufferPool()
         self._requests: collections.deque[_Request] = collections.deque()
         self._lock = threading.Lock()
 
@@ -335,7 +339,7 @@ class _Pipeline:
             selection, masses = core.collect(self._requests.popleft())
             if selection is None:
                 self._requests.clear()
-                return core.sample(plan, count, self._slabs)
+                return core.sample(plan, count, self._output_buffers)
             while len(self._requests) < _IN_FLIGHT:
                 self._requests.append(core.request(plan, count, masses))
-        return plan.build(selection, self._slabs)
+        return plan.build(selection, self._output_buffers)

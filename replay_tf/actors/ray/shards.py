@@ -11,17 +11,17 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
 from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.disk.file_pages import FilePages, allocator_for
-from replay_tf.core.disk.saves import Save
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
+from replay_tf.core.frames.disk.file_pages import FilePages, allocator_for
+from replay_tf.core.frames.disk.saves import Save
+from replay_tf.core.frames.pages import PageAllocator
+from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.base import View
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.stats import Stats
-from replay_tf.core.store.pages import PageAllocator
-from replay_tf.core.store.saved_pages import files_named
-from replay_tf.core.support.saving import Body, Manifest, Purpose, Reading
 
 try:
     import ray
@@ -131,16 +131,16 @@ class Shard:
         if stream not in self._links:
             raise NotStarted
 
-    def mass(self, view: View) -> float:
-        return self._buffer.mass(self._buffer.plan(view))
+    def total_weight(self, view: View) -> float:
+        return self._buffer.total_weight(self._buffer.plan(view))
 
     def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
-        """`known` says how many references the learner has of each book."""
-        plan, mass = self._buffer.plan(view), self.mass(view)
+        """`known` says how many references the learner has of each dictionary."""
+        plan, mass = self._buffer.plan(view), self.total_weight(view)
         return Draw.of(mass, self._buffer.draw_share(plan, fractions), known)
 
     def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> Draw:
-        plan, mass = self._buffer.plan(view), self.mass(view)
+        plan, mass = self._buffer.plan(view), self.total_weight(view)
         return Draw.of(mass, self._buffer.select(plan, keys) if len(keys) else None, known)
 
     def shortage(self, view: View) -> str | None:
@@ -158,7 +158,7 @@ class Shard:
 
     def begin_save(self) -> tuple[int, list[str]]:
         """Captures a snapshot, and returns its size and the page files that it refers to."""
-        manifest, parts = self._buffer.capture(Purpose.CHECKPOINT)
+        manifest, parts = self._buffer.get_state(Purpose.CHECKPOINT)
         self._saving = Snapshot(manifest, parts)
         return self._saving.size, files_named(manifest["store"])
 
@@ -202,7 +202,7 @@ class Shard:
         files: list[str] = []
 
         def read(manifest: Manifest, body: Body) -> Reading:
-            finish = yield from buffer.read(manifest, body)
+            finish = yield from buffer.read_state(manifest, body)
             files.extend(files_named(manifest["store"]))
             return finish
 

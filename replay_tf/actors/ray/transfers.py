@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.compression import packing
-from replay_tf.core.compression.choice import CodecChoice
-from replay_tf.core.compression.codec import Book
-from replay_tf.core.kernels.samples import SampleLayout
-from replay_tf.core.kernels.stacks import JOINED
+from replay_tf.core.codecs import packing
+from replay_tf.core.codecs.choice import CodecChoice
+from replay_tf.core.codecs.codec import Dictionary
+from replay_tf.core.codecs.payload_refs import JOINED
+from replay_tf.core.sampling.samples import SampleLayout
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.support.saving import as_bytes
+from replay_tf.core.snapshots.saving import as_bytes
 
-_KEPT_BOOK_BYTES = 1 << 30
+_KEPT_DICTIONARY_BYTES = 1 << 30
 
 
 class PackedSelection(NamedTuple):
@@ -30,32 +30,34 @@ class PackedSelection(NamedTuple):
         frames, numbers = selection.frames.distinct()
         codecs, parts = packing.pack(frames, known)
         data = b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks)
-        joined = np.flatnonzero(frames.sources["address"] == JOINED)
+        joined = np.flatnonzero(frames.payload_refs["address"] == JOINED)
         samples = selection.layout, selection.data.tobytes()
-        return cls(*samples, numbers.astype(np.int32), joined, codecs, len(frames.sources), data)
+        return cls(
+            *samples, numbers.astype(np.int32), joined, codecs, len(frames.payload_refs), data
+        )
 
 
 class Unpacker:
-    """Keeps copies of one shard's books, so that each reference crosses once."""
+    """Keeps copies of one shard's dictionaries, so that each reference crosses once."""
 
     def __init__(self, choice: CodecChoice, shards: int) -> None:
-        self._named, self._room = choice.named, _KEPT_BOOK_BYTES // shards
-        self._books: collections.OrderedDict[str, Book] = collections.OrderedDict()
+        self._named, self._room = choice.named, _KEPT_DICTIONARY_BYTES // shards
+        self._dictionaries: collections.OrderedDict[str, Dictionary] = collections.OrderedDict()
 
-    def lend(self) -> dict[str, Book]:
-        """The books by their ids. Give them back with the answer that relies on them."""
-        return dict(self._books)
+    def lend(self) -> dict[str, Dictionary]:
+        """The dictionaries by their ids. Give them back with the answer that relies on them."""
+        return dict(self._dictionaries)
 
-    def unpack(self, packed: PackedSelection, lent: dict[str, Book]) -> Selection:
+    def unpack(self, packed: PackedSelection, lent: dict[str, Dictionary]) -> Selection:
         layout, samples, numbers, joined, codecs, count, data = packed
-        frames = packing.unpack_message(codecs, count, data, self._named, self._books | lent)
-        frames.sources["address"][joined] = JOINED
+        frames = packing.unpack_message(codecs, count, data, self._named, self._dictionaries | lent)
+        frames.payload_refs["address"][joined] = JOINED
         for codec in frames.codecs:
-            if codec.book:
-                self._books[codec.book.id] = codec.book
-                self._books.move_to_end(codec.book.id)
-        while sum(kept.nbytes for kept in self._books.values()) > self._room:
-            self._books.popitem(last=False)
+            if codec.dictionary:
+                self._dictionaries[codec.dictionary.id] = codec.dictionary
+                self._dictionaries.move_to_end(codec.dictionary.id)
+        while sum(kept.nbytes for kept in self._dictionaries.values()) > self._room:
+            self._dictionaries.popitem(last=False)
         selection = Selection(layout, len(numbers), np.frombuffer(bytearray(samples), np.uint8))
         selection.frames = frames.at(numbers)
         return selection

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from replay_tf.core import limits, memory
 from replay_tf.core.errors import logger
-from replay_tf.core.kernels import gaps, trees
-from replay_tf.core.kernels.starts import FINDERS, FOLLOWERS, OUTGROWN, StartRule
-from replay_tf.core.kernels.structs import Packed
-from replay_tf.core.kernels.tables import LISTED_TABLE
-from replay_tf.core.kernels.trees import CACHE, RANGE, TREE, Cache, Tree
-from replay_tf.core.sampling import window_table
+from replay_tf.core.jit.structs import Packed
+from replay_tf.core.sampling import sum_tree, window_table
+from replay_tf.core.sampling.packed_tables import LISTED_TABLE
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
+from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN, StartRule
+from replay_tf.core.sampling.sum_tree import CACHE, RANGE, TREE, Cache, Tree
 from replay_tf.core.sampling.window_table import WindowTable
-from replay_tf.core.store.step_table import StepTable
-from replay_tf.core.support import limits, memory
-from replay_tf.core.support.saving import Body, Manifest, Part, count_in
+from replay_tf.core.snapshots.saving import Body, Manifest, Part, count_in
+from replay_tf.core.steps import gaps
+from replay_tf.core.steps.step_table import StepTable
 
 _SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
 _FEWEST_SPARE_CELLS = 64
@@ -49,7 +49,7 @@ class _Cells(NamedTuple):
     @classmethod
     def of(cls, spans: np.ndarray) -> "_Cells":
         firsts = np.concatenate([[0], np.cumsum(spans)]).astype(np.int64)
-        return cls(firsts, trees.levels_over(int(firsts[-1])))
+        return cls(firsts, sum_tree.levels_over(int(firsts[-1])))
 
 
 class Distribution:
@@ -86,7 +86,7 @@ class Distribution:
             rows[rule] = windows.packed.address, *_functions(window_table)
         for rule, tree in self._trees.items():
             if tree:
-                rows[rule] = tree.address, *_functions(trees)
+                rows[rule] = tree.address, *_functions(sum_tree)
         for key, cache in self._caches.items():
             if cache:
                 rows[key] = cache.address, 0, 0
@@ -111,24 +111,26 @@ class Distribution:
         """Whether `bytes_used` counts what drawing such a view takes, once this has returned."""
         if self._is_uniform_window(rule):
             if rule.reach > 1:
-                self.mass(rule)  # The table grows here, if it must, and not during the draw.
+                self.total_weight(
+                    rule
+                )  # The table grows here, if it must, and not during the draw.
             return True
         return (
             rule in self._trees
             and (cache_key is None or cache_key in self._caches)
-            and trees.fits(self._steps.rows.cursors, self._cells.firsts)
+            and sum_tree.fits(self._steps.rows.cursors, self._cells.firsts)
         )
 
     def reserve(self, rule: StartRule, cache_key: CacheKey | None) -> None:
         if self._is_uniform_window(rule):
-            self.mass(rule)
+            self.total_weight(rule)
         else:
             self._cover_streams()
             self._use(self._trees, rule)
             if cache_key is not None:
                 self._use(self._caches, cache_key)
 
-    def tidy(self) -> None:
+    def compact(self) -> None:
         """Forgets the tables that were not used while all the steps were replaced."""
         added = int(self._steps.rows.cursors["next"].sum())
         if added - self._swept_at > len(self._steps):
@@ -152,7 +154,7 @@ class Distribution:
         self._note_uses()
         self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]})
 
-    def mass(self, rule: StartRule) -> float:
+    def total_weight(self, rule: StartRule) -> float:
         """The sum over all starts of what each is drawn in proportion to."""
         if self._is_uniform_window(rule):
             return float(self._window_table(rule).count(self._steps.rows))
@@ -163,7 +165,7 @@ class Distribution:
         if self._is_uniform_window(rule):
             return self._window_table(rule).probabilities(self._steps.rows, keys)
         tree, masses = self._tree(rule), np.empty(len(keys))
-        trees.find_masses(self._steps.rows, tree, keys, masses)
+        sum_tree.find_masses(self._steps.rows, tree, keys, masses)
         return np.divide(masses, tree.nodes[-1] or 1, masses, where=masses > 0)
 
     def judging_anew(self, change: Callable[[], _Result], keys: np.ndarray) -> _Result:
@@ -172,7 +174,7 @@ class Distribution:
         held, self._trees = self._trees, dict.fromkeys(self._trees)
         result = change()
         for tree in filter(None, held.values()):
-            trees.refresh(self._steps.rows, tree.value, keys, True, np.empty_like(keys))
+            sum_tree.refresh(self._steps.rows, tree.value, keys, True, np.empty_like(keys))
         self._trees = held
         return result
 
@@ -198,11 +200,11 @@ class Distribution:
                 Cache(firsts, values, memory.lazy_zeros(cells, np.int64))
             )
 
-    def capture(self) -> Part:
+    def get_state(self) -> Part:
         """Each stream's span of cells. They order a tree's leaves, and so its draws."""
         return Part.of(self._spans())
 
-    def read(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
+    def read_state(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
         if "span" in manifest:  # Format 1 has one for all streams.
             spans = np.full(self._streams, count_in(manifest, "span"))
         else:
@@ -213,7 +215,7 @@ class Distribution:
         rows = self._steps.rows
         for packed in filter(None, self._trees.values()):
             tree, fresh = packed.value, self._new_tree(packed.value.rule)
-            if OUTGROWN not in [trees.follow(rows, one.address) for one in (packed, fresh)]:
+            if OUTGROWN not in [sum_tree.follow(rows, one.address) for one in (packed, fresh)]:
                 assert np.array_equal(tree.nodes, fresh.value.nodes), "a stale tree"
                 leaves = tree.nodes[: tree.levels[1]]
                 assert tree.drawable == np.count_nonzero(leaves), "a wrong count of starts"
@@ -239,10 +241,10 @@ class Distribution:
     def _tree(self, rule: StartRule) -> Tree:
         """Returns the rule's tree, once it has caught up with the rows."""
         tree = self._use(self._trees, rule)
-        if tree is None or trees.follow(self._steps.rows, tree.address) == OUTGROWN:
+        if tree is None or sum_tree.follow(self._steps.rows, tree.address) == OUTGROWN:
             self._cover_streams()
             tree = self._trees[rule] = self._new_tree(rule)
-            trees.follow(self._steps.rows, tree.address)
+            sum_tree.follow(self._steps.rows, tree.address)
         return tree.value
 
     def _note_uses(self) -> None:
@@ -279,7 +281,7 @@ class Distribution:
         self._windows = {key: table for key, table in self._windows.items() if key in keys}
 
     def _cover_streams(self) -> None:
-        if trees.fits(self._steps.rows.cursors, self._cells.firsts):
+        if sum_tree.fits(self._steps.rows.cursors, self._cells.firsts):
             return
         lengths, spans, wanted = self._steps.lengths(), self._spans(), self._wanted_spans()
         excess = np.maximum(lengths - spans, 0)

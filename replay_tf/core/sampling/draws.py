@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from replay_tf.core.kernels import pace as pacing
-from replay_tf.core.kernels.gates import gate_at
-from replay_tf.core.kernels.gathering import GATHERERS, Reading, place_of, reading_at
-from replay_tf.core.kernels.generators import Random, uniform
-from replay_tf.core.kernels.jit import Record, also_in_kernels, kernel, subroutine
-from replay_tf.core.kernels.keys import key_of
-from replay_tf.core.kernels.members import (
+from replay_tf.core import limiter_kernels as pacing
+from replay_tf.core.jit.decorators import Record, also_in_kernels, kernel, subroutine
+from replay_tf.core.jit.structs import array_reader, record_reader
+from replay_tf.core.sampling.gathering import GATHERERS, Reading, place_of, reading_at
+from replay_tf.core.sampling.generators import Random, uniform
+from replay_tf.core.sampling.members import (
     DRAWN,
     ENDED,
     HELD_BACK,
@@ -18,10 +17,11 @@ from replay_tf.core.kernels.members import (
     NO_STARTS,
     members_at,
 )
-from replay_tf.core.kernels.samples import samples_at
-from replay_tf.core.kernels.starts import FINDERS, FOLLOWERS, OUTGROWN
-from replay_tf.core.kernels.structs import array_reader, record_reader
-from replay_tf.core.kernels.tables import counters_at, find_listed, tables_at
+from replay_tf.core.sampling.packed_tables import counters_at, find_listed, tables_at
+from replay_tf.core.sampling.samples import samples_at
+from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN
+from replay_tf.core.steps.keys import key_of
+from replay_tf.core.threads.gate_kernels import gate_at
 
 ROUNDING = 1e-6  # Shares may come as float32.
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread over 0 to 1 the most evenly.

@@ -2,8 +2,8 @@
 
 import os
 
-from replay_tf.core.kernels.jit import compile_now
-from replay_tf.core.kernels.output_blocks import POOL, RETURNERS, free_blocks, return_block
+from replay_tf.core.jit.decorators import compile_now
+from replay_tf.core.sampling.output_blocks import POOL, RETURNERS, free_blocks, return_block
 
 _is_in_use = False
 

@@ -7,37 +7,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.compression import strings
-from replay_tf.core.compression.decoding import (
+from replay_tf.core import limits, memory
+from replay_tf.core.codecs import strings
+from replay_tf.core.codecs.decoding import (
     CACHED_BYTES,
     Rebuilder,
     decompress_in_python,
     start_helpers,
 )
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels import building, gathering
-from replay_tf.core.kernels.building import BUILDERS, BUILDING, COMPUTERS, Building
-from replay_tf.core.kernels.gathering import GATHERERS, LOOKUPS, READING, ROW_COPIERS, Reading
-from replay_tf.core.kernels.samples import sample_layout
-from replay_tf.core.kernels.stacks import locate_array
-from replay_tf.core.kernels.starts import START_TESTS, StartRule
-from replay_tf.core.kernels.structs import Packed, address_of_array, memory_at
+from replay_tf.core.jit.structs import Packed, address_of_array, locate_array, memory_at
+from replay_tf.core.sampling import building, gathering
+from replay_tf.core.sampling.building import BUILDERS, BUILDING, COMPUTERS, Building
 from replay_tf.core.sampling.distribution import CacheKey, table_id
+from replay_tf.core.sampling.gathering import GATHERERS, LOOKUPS, READING, ROW_COPIERS, Reading
+from replay_tf.core.sampling.output_buffers import Allocate, fresh_output_buffer
+from replay_tf.core.sampling.samples import sample_layout
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.sampling.slabs import Allocate, fresh_slab
+from replay_tf.core.sampling.starts import START_TESTS, StartRule
 from replay_tf.core.sampling.views.base import Output, Rules, SampleInfo, Setting, View
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import Nest
-from replay_tf.core.support import limits, memory
 
 _BYTE = np.dtype(np.uint8)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
 
 
 class StringOutput(NamedTuple):
-    """An output of strings, and which of each sample's sources they are."""
+    """An output of strings, and which of each sample's payload_refs they are."""
 
     number: int
     first_time: int
@@ -123,12 +122,14 @@ class BatchPlan:
         for number, store in enumerate(selection.stores):
             if store.needs_python and store.table is not None:
                 is_own = selection.headers["codecs"] == address_of_array(store.table)
-                frames = store._replace(sources=selection.sources[is_own])
+                frames = store._replace(payload_refs=selection.payload_refs[is_own])
                 frames = decompress_in_python(frames, self._layout.slot_sizes())
-                selection.sources[is_own] = frames.sources
+                selection.payload_refs[is_own] = frames.payload_refs
                 selection.stores[number] = frames
 
-    def build(self, selection: Selection, allocate: Allocate = fresh_slab) -> list[np.ndarray]:
+    def build(
+        self, selection: Selection, allocate: Allocate = fresh_output_buffer
+    ) -> list[np.ndarray]:
         """Returns the arrays of the batch and of its info, in the order of `specs`."""
         self.decompress(selection)
         if (sizes := self._latest_sizes).samples != selection.count:
@@ -136,10 +137,10 @@ class BatchPlan:
         arrays: list = [None] * len(self.specs)
         addresses = array.array("q")
         if sizes.stacks:
-            slab, offset = allocate(sizes.stack_bytes), 0
-            start = locate_array(slab)
+            output_buffer, offset = allocate(sizes.stack_bytes), 0
+            start = locate_array(output_buffer)
             for number, shape, dtype, size in sizes.stacks:
-                arrays[number] = np.ndarray(shape, dtype, slab, offset)
+                arrays[number] = np.ndarray(shape, dtype, output_buffer, offset)
                 addresses.append(start + offset)
                 offset += memory.padded(size)
         for number, shape, dtype, size in sizes.others:
@@ -178,8 +179,8 @@ class BatchPlan:
             spec = self.specs[number]
             arrays[number] = np.empty((selection.count, *spec.shape), spec.dtype)
         for number, first_time, times, first_slot, slots in self.strings:
-            sources = selection.sources[:, first_time : first_time + times]
-            found = strings.read(sources[:, :, first_slot : first_slot + slots])
+            payload_refs = selection.payload_refs[:, first_time : first_time + times]
+            found = strings.read(payload_refs[:, :, first_slot : first_slot + slots])
             arrays[number] = found.reshape(selection.count, *self.specs[number].shape)
         if self.view.complete:
             self.view.complete(self._layout, self.nest.pack(arrays)[0], selection)
@@ -205,11 +206,16 @@ class BatchPlan:
                 columns[number] = row, times, layout.offsets[leaf.path], leaf.spec.nbytes
             else:
                 first = frame_times.index(row) if frame_times else row
-                sources = first, times, leaf.first_slot, leaf.count
+                payload_refs = first, times, leaf.first_slot, leaf.count
                 if leaf.spec.is_string:
-                    self.strings.append(StringOutput(number, *sources))
+                    self.strings.append(StringOutput(number, *payload_refs))
                 else:
-                    stacks[number] = *sources, leaf.frame_bytes, leaf.piece_bytes, leaf.channels
+                    stacks[number] = (
+                        *payload_refs,
+                        leaf.frame_bytes,
+                        leaf.piece_bytes,
+                        leaf.channels,
+                    )
         info = range(len(outputs), len(self.specs))
         self._filled, self._stack_count = [*stacks, *columns, *computed, *info], len(stacks)
         self._columns = np.array([*columns.values()], building.COLUMN)

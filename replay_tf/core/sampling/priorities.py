@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from replay_tf.core.kernels import trees
-from replay_tf.core.kernels.gates import gate_at
-from replay_tf.core.kernels.jit import kernel, subroutine
-from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.members import members_at
-from replay_tf.core.kernels.structs import array_reader
-from replay_tf.core.kernels.tables import Tables, counters_at, tables_at
-from replay_tf.core.kernels.trees import tree_at
-from replay_tf.core.kernels.vectors import address_of, local_words
-from replay_tf.core.support.limits import MAX_PRIORITY
+from replay_tf.core.jit.decorators import kernel, subroutine
+from replay_tf.core.jit.structs import array_reader
+from replay_tf.core.jit.vectors import address_of, local_words
+from replay_tf.core.limits import MAX_PRIORITY
+from replay_tf.core.sampling import sum_tree
+from replay_tf.core.sampling.members import members_at
+from replay_tf.core.sampling.packed_tables import Tables, counters_at, tables_at
+from replay_tf.core.sampling.sum_tree import tree_at
+from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.threads.gate_kernels import gate_at
 
 _AT_ONCE = 256
 _floats_at = array_reader(np.float64)
@@ -19,11 +19,11 @@ _floats_at = array_reader(np.float64)
 
 @subroutine
 def _update_buffer(tables: Tables, keys: np.ndarray, priorities: np.ndarray) -> None:
-    ignored = trees.set_priorities(tables.rows, keys, priorities)
+    ignored = sum_tree.set_priorities(tables.rows, keys, priorities)
     counters_at(tables.counters).ignored_updates += ignored
     scratch = local_words(_AT_ONCE)
     for address in tables.trees:
-        trees.refresh(tables.rows, tree_at(address), keys, False, scratch)
+        sum_tree.refresh(tables.rows, tree_at(address), keys, False, scratch)
 
 
 @kernel

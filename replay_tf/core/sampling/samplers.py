@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.generators import random_of
 from replay_tf.core.sampling import draws
-from replay_tf.core.support import limits
-from replay_tf.core.support.locks import freed_in_forks
+from replay_tf.core.sampling.generators import random_of
+from replay_tf.core.threads.locks import freed_in_forks
 
 
 @dataclasses.dataclass(frozen=True)

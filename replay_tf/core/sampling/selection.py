@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay_tf.core.compression.payloads import Payloads, codec_table
-from replay_tf.core.kernels.samples import HEADER, SampleLayout
-from replay_tf.core.kernels.stacks import SOURCE, locate_array
+from replay_tf.core.codecs.payload_refs import PAYLOAD_REF
+from replay_tf.core.codecs.payloads import Payloads, codec_table
+from replay_tf.core.jit.structs import locate_array
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
+from replay_tf.core.sampling.samples import HEADER, SampleLayout
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype(np.float64)
 
 
 class Selection:
-    """All that is read under a buffer's lock. `kernels/samples.py` describes its memory.
+    """All that is read under a buffer's lock. `sampling/samples.py` describes its memory.
 
     Its properties are views of that memory, which can be written to.
     """
@@ -55,25 +56,29 @@ class Selection:
         return self._part(_FLOAT, 1, self.layout.found, HEADER.itemsize)[:, 0]
 
     @property
-    def sources(self) -> np.ndarray:
-        """SOURCE [sample, time, slot]."""
+    def payload_refs(self) -> np.ndarray:
+        """PAYLOAD_REF [sample, time, slot]."""
         layout = self.layout
-        return self._part(SOURCE, layout.frame_rows, layout.slots, layout.sources_offset)
+        return self._part(PAYLOAD_REF, layout.frame_rows, layout.slots, layout.payload_refs_offset)
 
     @property
     def frames(self) -> Payloads:
         """The frames of samples that all come from one store, as [sample, time, slot]."""
         [store] = self.stores
-        return store._replace(sources=self.sources)
+        return store._replace(payload_refs=self.payload_refs)
 
     @frames.setter
     def frames(self, frames: Payloads) -> None:
         table = frames.table
         if table is None:
             frames = frames._replace(table=(table := codec_table(frames.codecs)))
-        layout, size = self.layout, SOURCE.itemsize
-        sources = self._part(_BYTE, layout.frame_rows, layout.slots * size, layout.sources_offset)
-        sources[...] = frames.sources.view(_BYTE)  # As bytes, since NumPy copies records slowly.
+        layout, size = self.layout, PAYLOAD_REF.itemsize
+        payload_refs = self._part(
+            _BYTE, layout.frame_rows, layout.slots * size, layout.payload_refs_offset
+        )
+        payload_refs[...] = frames.payload_refs.view(
+            _BYTE
+        )  # As bytes, since NumPy copies records slowly.
         self.headers["codecs"] = locate_array(table.view(_BYTE))
         self.stores = [frames]
 

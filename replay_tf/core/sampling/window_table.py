@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from replay_tf.core.kernels.blocks import ROWS_TYPE, Rows
-from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.gaps import has_gap_after, is_gapless
-from replay_tf.core.kernels.jit import kernel, per_row, record, subroutine
-from replay_tf.core.kernels.keys import key_of, stream_and_position
-from replay_tf.core.kernels.starts import OUTGROWN
-from replay_tf.core.kernels.structs import Struct
-from replay_tf.core.kernels.vectors import local_words
+from replay_tf.core.jit.callbacks import Callbacks
+from replay_tf.core.jit.decorators import kernel, per_row, record, subroutine
+from replay_tf.core.jit.structs import Struct
+from replay_tf.core.jit.vectors import local_words
+from replay_tf.core.sampling.starts import OUTGROWN
+from replay_tf.core.steps.blocks import ROWS_TYPE, Rows
+from replay_tf.core.steps.gaps import has_gap_after, is_gapless
+from replay_tf.core.steps.keys import key_of, stream_and_position
 
 # Consecutive steps with no gap among them. One that is too short for a window is left out.
 # Each window of a stream has a number, and those of a segment count up from `first_window`.

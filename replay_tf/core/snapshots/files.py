@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
+from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.snapshots.saving import Reader
 from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, stated_size
-from replay_tf.core.support.file_system import Location, PathLike, locate
-from replay_tf.core.support.saving import Reader
 
 _READ_BYTES = 1 << 22
 

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.support import saving
-from replay_tf.core.support.saving import Manifest, Part, Reader, Reading, as_bytes, damaged
+from replay_tf.core.snapshots import saving
+from replay_tf.core.snapshots.saving import Manifest, Part, Reader, Reading, as_bytes, damaged
 
 MAGIC = b"REPLAYTF"
 VERSION = 3

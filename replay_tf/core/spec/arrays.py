@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.spec.nests import named
-from replay_tf.core.support import limits
 
 _BFLOAT16, _STRING = "bfloat16", "string"
 _STRING_KINDS = "OSUT"
@@ -42,12 +42,12 @@ class ArraySpec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def describe(self) -> list:
+    def to_dict(self) -> list:
         """The spec as JSON."""
         return [list(self.shape), self.dtype_name]
 
     @classmethod
-    def described(cls, description: list) -> "ArraySpec":
+    def from_dict(cls, description: list) -> "ArraySpec":
         return cls(tuple(description[0]), str(description[1]))
 
     def __str__(self) -> str:

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.kernels import numbers
-from replay_tf.core.kernels.rewriting import MOVE
-from replay_tf.core.kernels.rows import IDS_OFFSET, SLOT_RANGE
-from replay_tf.core.kernels.stacks import STRING
-from replay_tf.core.spec import nests
+from replay_tf.core.spec import nests, numbers
 from replay_tf.core.spec.arrays import ArraySpec, is_float, spec_of
 from replay_tf.core.spec.nests import Nest, named
+from replay_tf.core.spec.row_format import IDS_OFFSET, MOVE, SLOT_RANGE, STRING
 from replay_tf.core.spec.storage import (
     COLUMN,
     SHARED,
@@ -23,7 +21,6 @@ from replay_tf.core.spec.storage import (
     may_be_colour,
     storage_of,
 )
-from replay_tf.core.support import limits
 
 PRIORITY_BYTES = 8
 
@@ -290,9 +287,9 @@ class Layout:
         """The value of `frames=` that gives this layout."""
         return {leaf.path: leaf.frames_argument for leaf in self.leaves}
 
-    def describe(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         return {
-            "spec": self.nest.describe(leaf.spec.describe() for leaf in self.leaves),
+            "spec": self.nest.to_dict(leaf.spec.to_dict() for leaf in self.leaves),
             "frames": {leaf.path: leaf.storage for leaf in self.leaves},
             "channels": {
                 leaf.path: leaf.channels
@@ -303,9 +300,9 @@ class Layout:
         }
 
     @classmethod
-    def described(cls, description: Any, *, known: bool = False) -> "Layout":
+    def from_dict(cls, description: Any, *, known: bool = False) -> "Layout":
         """With `known`, TF-Agents' classes come back as themselves, which loads TensorFlow."""
-        spec = nests.rebuilt(description["spec"], ArraySpec.described, known=known)
+        spec = nests.rebuilt(description["spec"], ArraySpec.from_dict, known=known)
         frames, history = dict(description["frames"]), description["history"]
         said = dict(description.get("channels", {}))  # Format 1 has none: the content decides.
         for leaf in cls(spec, frames, history).leaves:

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from replay_tf.core import limits, providers
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.support import limits, providers
 
 _LEAF, _DICT, _LIST, _TUPLE, _NAMED, _RECORD = "leaf", "dict", "list", "tuple", "named", "record"
 
@@ -125,11 +125,11 @@ class Nest:
     def pack(self, leaves: Iterable) -> Any:
         return self._pack(iter(leaves))
 
-    def describe(self, leaves: Iterator) -> Any:
+    def to_dict(self, leaves: Iterator) -> Any:
         """The structure as JSON, which `rebuilt` reads."""
         if self.is_leaf:
             return {"leaf": next(leaves)}
-        children = {key: child.describe(leaves) for key, child in self.children.items()}
+        children = {key: child.to_dict(leaves) for key, child in self.children.items()}
         return {
             "kind": self.kind,
             "type": [self.container.__module__.partition(".")[0], self.container.__name__],
@@ -184,7 +184,7 @@ class Nest:
 def rebuilt(
     description: Any, read_leaf: Callable[[Any], Any], depth: int = 0, *, known: bool = True
 ) -> Any:
-    """The nest that `Nest.describe` described. No name in it is ever imported.
+    """The nest that `Nest.to_dict` described. No name in it is ever imported.
 
     With `known`, classes that we know come back as themselves, which loads their package.
     """

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import named
-from replay_tf.core.support import limits
 
 WHOLE, COLUMN, SHARED, STRINGS = "whole", "column", "shared", "strings"
 COLOURS = 3

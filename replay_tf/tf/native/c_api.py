@@ -10,7 +10,7 @@ import tensorflow as tf
 from llvmlite import binding
 from numba import types
 
-from replay_tf.core.kernels.jit import Kernel
+from replay_tf.core.jit.decorators import Kernel
 
 # Where the wheels for Linux, macOS and Windows have the interface. TensorFlow has loaded them.
 _LIBRARIES = (

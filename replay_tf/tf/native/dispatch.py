@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from numba import types
 
-from replay_tf.core.kernels.callbacks import Callbacks
-from replay_tf.core.kernels.jit import Record, record, subroutine
-from replay_tf.core.kernels.structs import array_reader, new_global, record_reader
-from replay_tf.core.kernels.system import atomic_add, atomic_load
-from replay_tf.core.kernels.vectors import address_of, bytes_at, local_words
+from replay_tf.core.jit.callbacks import Callbacks
+from replay_tf.core.jit.decorators import Record, record, subroutine
+from replay_tf.core.jit.structs import array_reader, new_global, record_reader
+from replay_tf.core.jit.system import atomic_add, atomic_load
+from replay_tf.core.jit.vectors import address_of, bytes_at, local_words
 from replay_tf.tf.native.c_api import for_kernels
 
 SLOT = record(

@@ -15,12 +15,12 @@ import tensorflow as tf
 from llvmlite import binding
 
 from replay_tf.core.errors import ReplayError
-from replay_tf.core.kernels.jit import Kernel, Record
-from replay_tf.core.kernels.structs import Packed, record_in_place
+from replay_tf.core.jit.decorators import Kernel, Record
+from replay_tf.core.jit.structs import Packed, record_in_place
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import output_pool
-from replay_tf.core.support.gate import Lease, retire_at_last
-from replay_tf.core.support.locks import new_lock
+from replay_tf.core.threads.gate import Lease, retire_at_last
+from replay_tf.core.threads.locks import new_lock
 from replay_tf.tf import ops
 from replay_tf.tf.native import c_api, dispatch
 from replay_tf.tf.native.dispatch import CALL, MOST_JOBS, SLOTS

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.kernels.gates import enter_gates, leave_gates
-from replay_tf.core.kernels.jit import Record
-from replay_tf.core.kernels.members import UPDATERS, members_at
-from replay_tf.core.kernels.structs import Struct, array_reader, memory_at
-from replay_tf.core.kernels.vectors import address_of, local_words
+from replay_tf.core.jit.decorators import Record
+from replay_tf.core.jit.structs import Struct, array_reader, memory_at
+from replay_tf.core.jit.vectors import address_of, local_words
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import priorities
+from replay_tf.core.sampling.members import UPDATERS, members_at
+from replay_tf.core.threads.gate_kernels import enter_gates, leave_gates
 from replay_tf.tf import ops
 from replay_tf.tf.native import c_api
 from replay_tf.tf.native.dispatch import (

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.kernels.building import BUILDERS, building_at
-from replay_tf.core.kernels.gates import enter_gates, gate_at, leave_gates
-from replay_tf.core.kernels.jit import Record, record, subroutine
-from replay_tf.core.kernels.members import DRAWERS, DRAWN, members_at
-from replay_tf.core.kernels.output_blocks import SMALLEST_BLOCK, lent_bytes, take_block
-from replay_tf.core.kernels.samples import samples_at
-from replay_tf.core.kernels.structs import Struct, array_reader
-from replay_tf.core.kernels.system import atomic_add, counter_at, free, malloc, thread_id
-from replay_tf.core.kernels.tables import tables_at
-from replay_tf.core.kernels.vectors import address_of, local_words
+from replay_tf.core.jit.decorators import Record, record, subroutine
+from replay_tf.core.jit.structs import Struct, array_reader
+from replay_tf.core.jit.system import atomic_add, counter_at, free, malloc, thread_id
+from replay_tf.core.jit.vectors import address_of, local_words
+from replay_tf.core.sampling.building import BUILDERS, building_at
+from replay_tf.core.sampling.members import DRAWERS, DRAWN, members_at
+from replay_tf.core.sampling.output_blocks import SMALLEST_BLOCK, lent_bytes, take_block
+from replay_tf.core.sampling.packed_tables import tables_at
+from replay_tf.core.sampling.samples import samples_at
+from replay_tf.core.threads.gate_kernels import enter_gates, gate_at, leave_gates
 from replay_tf.tf.native.c_api import STRING_BYTES, for_kernels
 from replay_tf.tf.native.dispatch import (
     NO_MEMORY,
@@ -38,7 +38,7 @@ OUTPUT = record(
     shape="i8",  # The address of its int64 sizes.
     bytes="i8",
     place="i8",  # In the list of outputs that `build` takes, or else -1.
-    # For strings: which of each sample's sources they are.
+    # For strings: which of each sample's payload_refs they are.
     first_time="i8",
     times="i8",
     first_slot="i8",
@@ -122,11 +122,11 @@ def _new_output(job: Sampling, call: Record, index: int) -> int:
 
 
 @subroutine
-def _copy_strings(sources: np.ndarray, output: Record, address: int) -> None:
-    for sample in range(len(sources)):
+def _copy_strings(payload_refs: np.ndarray, output: Record, address: int) -> None:
+    for sample in range(len(payload_refs)):
         for time in range(output.first_time, output.first_time + output.times):
             for slot in range(output.first_slot, output.first_slot + output.slots):
-                source = sources[sample, time, slot]
+                source = payload_refs[sample, time, slot]
                 if source.length:  # A payload ends in a zero.
                     _copy_string(address, source.address, source.length - 1)
                 address += STRING_BYTES
@@ -136,7 +136,9 @@ def _copy_strings(sources: np.ndarray, output: Record, address: int) -> None:
 def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None:
     """Builds the outputs from the call's samples, or else leaves an error in its status."""
     call = call_at(call_address)
-    sources = samples_at(call.samples, job.batch_size, building_at(job.building).layout).sources
+    payload_refs = samples_at(
+        call.samples, job.batch_size, building_at(job.building).layout
+    ).payload_refs
     for index, output in enumerate(job.outputs):
         address = _new_output(job, call, index)
         if get_code(call.status):
@@ -144,7 +146,7 @@ def _give_batch(job: Sampling, call_address: int, addresses: np.ndarray) -> None
         if output.place >= 0:
             addresses[output.place] = address
         if output.slots:
-            _copy_strings(sources, output, address)
+            _copy_strings(payload_refs, output, address)
     call.outputs = address_of(addresses)
     building = job.building_past_cache if lent_bytes() > job.most_cached_bytes else job.building
     arguments = building, call.samples, job.batch_size, call.outputs, job.read_ahead, job.helpers

@@ -10,18 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.compression.decoding import CACHED_BYTES, start_helpers
+from replay_tf.core.codecs.decoding import CACHED_BYTES, start_helpers
 from replay_tf.core.errors import NotEnoughDataError, ReplayError, ReplayTimeoutError
-from replay_tf.core.kernels import building
-from replay_tf.core.kernels.jit import Record
-from replay_tf.core.kernels.members import DRAWERS
-from replay_tf.core.kernels.structs import address_of_array, memory_at
+from replay_tf.core.jit.decorators import Record
+from replay_tf.core.jit.structs import address_of_array, memory_at
 from replay_tf.core.limiter import nap_since
 from replay_tf.core.local_source import LocalSource
-from replay_tf.core.sampling import draws, output_pool
+from replay_tf.core.sampling import building, draws, output_pool
+from replay_tf.core.sampling.members import DRAWERS
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.support.gate import Lease, retire
+from replay_tf.core.threads.gate import Lease, retire
 from replay_tf.tf import interrupts, ops
 from replay_tf.tf.native import sample_kernel
 from replay_tf.tf.native.jobs import Job, can_run_natively, native_op

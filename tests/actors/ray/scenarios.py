@@ -20,8 +20,8 @@ import replay_tf
 from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
 from replay_tf.benchmarks.local_ray import local_cluster
 from replay_tf.cli.main import main
-from tests.core.disk.parts import SPEC as NOISE
-from tests.core.disk.parts import noise, pages
+from tests.core.frames.disk.parts import SPEC as NOISE
+from tests.core.frames.disk.parts import noise, pages
 from tests.helpers import (
     HAS_TF_AGENTS,
     INT,

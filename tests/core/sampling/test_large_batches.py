@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay_tf import ReplayBuffer, Window
-from replay_tf.core.support.cores import MOST_CORES, helpers
+from replay_tf.core.threads.helpers import MOST_CORES, helpers
 from tests.helpers import assert_same, filled, spec_like
 
 
@@ -29,7 +29,9 @@ def test_more_threads_than_cores_build_exact_batches(buffer, steps, monkeypatch)
 
 
 def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, monkeypatch):
-    monkeypatch.setattr(helpers, "most", 0)  # A late one would hold a slab for a moment more.
+    monkeypatch.setattr(
+        helpers, "most", 0
+    )  # A late one would hold a output_buffer for a moment more.
     size = (5 << 20) // steps[0].nbytes
     addresses = [buffer.sample(size)[0].ctypes.data for _ in range(5)]
     assert len(set(addresses[1:])) == 1
@@ -43,10 +45,10 @@ def test_that_memory_is_given_back(buffer, steps, monkeypatch, end):
     monkeypatch.setattr(helpers, "most", 0)
     size = (5 << 20) // steps[0].nbytes
     buffer.sample(size)
-    slab = weakref.ref(buffer.sample(size)[0].base.base.obj)
-    assert slab() is not None
+    output_buffer = weakref.ref(buffer.sample(size)[0].base.base.obj)
+    assert output_buffer() is not None
     end(buffer)
-    assert slab() is None
+    assert output_buffer() is None
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.core.kernels.rows import copy_row, has_successor
 from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
+from replay_tf.core.steps.rows import copy_row, has_successor
 from tests.helpers import STACK, assert_same, check, episode, filled, sliding, trajectory_spec
 
 

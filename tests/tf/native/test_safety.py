@@ -13,9 +13,9 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ArraySpec, Hindsight, Prioritized, ReplayBuffer
-from replay_tf.core.compression.zstd import Zstd
-from replay_tf.core.kernels.output_blocks import POOL
+from replay_tf.core.codecs.zstd import Zstd
 from replay_tf.core.sampling.distribution import Distribution
+from replay_tf.core.sampling.output_blocks import POOL
 from replay_tf.tf.native.dispatch import MOST_JOBS
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_interruptions import failing_at_line

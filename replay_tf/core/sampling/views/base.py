@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.jit import Kernel
-from replay_tf.core.kernels.structs import Packed
+from replay_tf.core.jit.decorators import Kernel
+from replay_tf.core.jit.structs import Packed
 from replay_tf.core.spec.layout import Layout, Leaf
-from replay_tf.core.support import limits
 
 Setting = int | Packed  # A compiled function gets the number, or the packed tuple's address.
+Batch = TypeVar("Batch", covariant=True)  # What `sample` gives for a view.
 
 
 class SampleInfo(NamedTuple):
@@ -58,7 +59,7 @@ class Output:
     setting: Setting = 0
 
 
-class View:
+class View(Generic[Batch]):
     """Subclasses are frozen dataclasses. Their static methods are compiled, as kernels are."""
 
     # A static method `is_start(rows, stream, position, setting)` that judges a step. The answer is

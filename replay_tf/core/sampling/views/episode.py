@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.rows import (
+from replay_tf.core.jit.vectors import store1
+from replay_tf.core.sampling.samples import Samples
+from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.steps.blocks import Rows
+from replay_tf.core.steps.rows import (
     IS_FIRST,
     LAST,
     copy_row,
@@ -15,17 +19,13 @@ from replay_tf.core.kernels.rows import (
     flags_at,
     has_successor,
 )
-from replay_tf.core.kernels.samples import Samples
-from replay_tf.core.kernels.vectors import store1
-from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
-from replay_tf.core.spec.layout import Layout
 
 EpisodeBatch = namedtuple("EpisodeBatch", "trajectory mask")
 _PADDINGS = "zeros", "boundary"
 
 
 @dataclasses.dataclass(frozen=True)
-class Episode(View):
+class Episode(View[EpisodeBatch]):
     """Gives a finished episode, padded to `max_steps`, and a mask of the steps that are real.
 
     If the episode was cut, the step before the padding is given as LAST, unless its discount is 0.

@@ -9,12 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.generators import Random, uniform
-from replay_tf.core.kernels.jit import per_row, subroutine
-from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.rewriting import MOVE
-from replay_tf.core.kernels.rows import (
+from replay_tf.core.jit.decorators import per_row, subroutine
+from replay_tf.core.jit.structs import Struct
+from replay_tf.core.jit.vectors import address_of, copy_bytes, prefetch
+from replay_tf.core.sampling.generators import Random, uniform
+from replay_tf.core.sampling.samples import Samples
+from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.sum_tree import Cache, cell_of
+from replay_tf.core.sampling.views.base import Lookup, Rules, View
+from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
+from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
+from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.row_format import MOVE
+from replay_tf.core.spec.trajectories import TimeStep, Transition
+from replay_tf.core.steps.blocks import Rows, row_at
+from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.steps.rows import (
     BEGINS,
     BLANK,
     IS_BOUNDARY,
@@ -24,17 +35,6 @@ from replay_tf.core.kernels.rows import (
     has_successor,
     is_terminal,
 )
-from replay_tf.core.kernels.samples import Samples
-from replay_tf.core.kernels.structs import Struct
-from replay_tf.core.kernels.trees import Cache, cell_of
-from replay_tf.core.kernels.vectors import address_of, copy_bytes, prefetch
-from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.sampling.views.base import Lookup, Rules, View
-from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
-from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
-from replay_tf.core.spec.layout import Layout, Leaf
-from replay_tf.core.spec.nests import Nest
-from replay_tf.core.spec.trajectories import TimeStep, Transition
 
 _STRATEGIES = "future", "final", "episode"
 _FUTURE, _FINAL, _EPISODE = range(3)
@@ -43,7 +43,7 @@ _GoalFunction = Callable[[Any, Any, dict], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Hindsight(View):
+class Hindsight(View[Transition]):
     """A transition of a finished episode, as `NStep(1, 1.0)` gives it.
 
     For `share` of a batch, the `desired_goal` becomes the `achieved_goal` after an action of the

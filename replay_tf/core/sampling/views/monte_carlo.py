@@ -8,25 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.generators import Random
-from replay_tf.core.kernels.keys import stream_and_position
-from replay_tf.core.kernels.numbers import NUMBER, kind_of_float, number_in, store_float
-from replay_tf.core.kernels.rows import BEGINS, IS_BOUNDARY, flags_at, has_successor, is_terminal
-from replay_tf.core.kernels.samples import Samples
-from replay_tf.core.kernels.structs import Struct
-from replay_tf.core.kernels.trees import Cache, cell_of
+from replay_tf.core.jit.structs import Struct
+from replay_tf.core.sampling.generators import Random
+from replay_tf.core.sampling.samples import Samples
+from replay_tf.core.sampling.sum_tree import Cache, cell_of
 from replay_tf.core.sampling.views.base import Lookup, Output, Rules, View, whole_steps
 from replay_tf.core.sampling.views.n_step import NStep
 from replay_tf.core.sampling.views.rewards import Terms, terms_of
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.numbers import NUMBER, kind_of_float, number_in, store_float
+from replay_tf.core.steps.blocks import Rows, row_at
+from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.steps.rows import BEGINS, IS_BOUNDARY, flags_at, has_successor, is_terminal
 
 MonteCarloBatch = namedtuple("MonteCarloBatch", "trajectory returns truncated")
 
 
 @dataclasses.dataclass(frozen=True)
-class MonteCarlo(View):
+class MonteCarlo(View[MonteCarloBatch]):
     """A step of a finished episode, the step after it, and its discounted return."""
 
     gamma: float

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.kernels.blocks import Rows, row_at
-from replay_tf.core.kernels.jit import Kernel, per_row
-from replay_tf.core.kernels.numbers import NUMBER, kind_of_float, number_in, store_float
-from replay_tf.core.kernels.rows import (
+from replay_tf.core.jit.decorators import Kernel, per_row
+from replay_tf.core.jit.structs import Struct
+from replay_tf.core.jit.vectors import store1
+from replay_tf.core.sampling.samples import Samples
+from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
+from replay_tf.core.sampling.views.rewards import Terms, terms_of
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.layout import Layout, Leaf, return_dtype
+from replay_tf.core.spec.nests import known_type
+from replay_tf.core.spec.numbers import NUMBER, kind_of_float, number_in, store_float
+from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Transition
+from replay_tf.core.steps.blocks import Rows, row_at
+from replay_tf.core.steps.rows import (
     IS_BOUNDARY,
     LAST,
     copy_row,
@@ -18,19 +27,10 @@ from replay_tf.core.kernels.rows import (
     has_successor,
     is_terminal,
 )
-from replay_tf.core.kernels.samples import Samples
-from replay_tf.core.kernels.structs import Struct
-from replay_tf.core.kernels.vectors import store1
-from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
-from replay_tf.core.sampling.views.rewards import Terms, terms_of
-from replay_tf.core.spec.arrays import ArraySpec
-from replay_tf.core.spec.layout import Layout, Leaf, return_dtype
-from replay_tf.core.spec.nests import known_type
-from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Transition
 
 
 @dataclasses.dataclass(frozen=True)
-class NStep(View):
+class NStep(View[Transition]):
     """A transition over `n` steps, or fewer where the episode ends sooner: `[B, ...]`."""
 
     n: int

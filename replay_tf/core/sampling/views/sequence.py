@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.kernels.blocks import Rows
-from replay_tf.core.kernels.keys import key_after
-from replay_tf.core.kernels.rows import (
+from replay_tf.core.jit.vectors import store1
+from replay_tf.core.sampling.samples import Samples
+from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.steps.blocks import Rows
+from replay_tf.core.steps.keys import key_after
+from replay_tf.core.steps.rows import (
     BEGINS,
     IS_BOUNDARY,
     LAST,
@@ -18,17 +22,13 @@ from replay_tf.core.kernels.rows import (
     flags_at,
     has_successor,
 )
-from replay_tf.core.kernels.samples import Samples
-from replay_tf.core.kernels.vectors import store1
-from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
-from replay_tf.core.spec.layout import Layout
 
 SequenceBatch = namedtuple("SequenceBatch", "trajectory mask keys")
 _PAIR = 1 << 32  # Two numbers travel as first * _PAIR + second.
 
 
 @dataclasses.dataclass(frozen=True)
-class Sequence(View):
+class Sequence(View[SequenceBatch]):
     """`burn_in` steps before a start and `length` from it, padded where they leave its episode.
 
     Every `stride`-th action of an episode is a start. Padding is zeros whose `step_type` is LAST,

@@ -5,10 +5,11 @@ from typing import Any
 
 from replay_tf.core.sampling.views.base import Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.types import Steps
 
 
 @dataclasses.dataclass(frozen=True)
-class Step(View):
+class Step(View[Steps]):
     """One step, in the data's own structure: `[B, ...]`."""
 
     def rules(self) -> Rules:
@@ -19,7 +20,7 @@ class Step(View):
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(View):
+class Window(View[Steps]):
     """Gives `n` consecutive steps of one stream, as `[B, n, ...]`.
 
     A window may run from one episode into the next, but only after a step that is LAST, has a

@@ -1,0 +1,53 @@
+"""Strings as payloads: their bytes as they are, and a zero, so that none is empty."""
+
+import ctypes
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from replay_tf.core import limits
+from replay_tf.core.codecs.payload_refs import RAW
+from replay_tf.core.jit.decorators import kernel
+from replay_tf.core.jit.vectors import SLACK, address_of
+
+_SEED = 1  # A string never stands for a frame of the same bytes, which may be compressed.
+
+
+def digests_of(strings: Iterable[bytes]) -> Iterator[bytes]:
+    return map(xxh3_128_digest, strings, itertools.repeat(_SEED))
+
+
+def lay_out(strings: list[bytes], numbers: np.ndarray, payload_refs: np.ndarray) -> np.ndarray:
+    """Points payload_refs[numbers] at payloads for the strings, and returns their owner."""
+    owner = np.frombuffer(bytearray(1).join([*strings, bytes(SLACK)]), np.uint8)
+    _point(owner, np.fromiter(map(len, strings), np.int64, len(strings)), numbers, payload_refs)
+    return owner
+
+
+def string_at(address: int, length: int) -> bytes:
+    """Padding, which has no payload, is empty."""
+    return ctypes.string_at(address, length - 1) if length else b""
+
+
+def read(payload_refs: np.ndarray) -> np.ndarray:
+    """An array of bytes objects, in which equal strings are one object."""
+    addresses, lengths = (payload_refs[field].ravel().tolist() for field in ("address", "length"))
+    found = {at: string_at(at, length) for at, length in dict(zip(addresses, lengths)).items()}
+    return np.fromiter(map(found.get, addresses), object, len(addresses))
+
+
+def are_sound(payload_refs: np.ndarray) -> bool:
+    longest = limits.MAX_STRING_BYTES + 1
+    return bool(((payload_refs["codec"] == RAW) & (payload_refs["length"] <= longest)).all())
+
+
+@kernel
+def _point(
+    owner: np.ndarray, lengths: np.ndarray, numbers: np.ndarray, payload_refs: np.ndarray
+) -> None:
+    address = address_of(owner)
+    for number, length in zip(numbers, lengths):
+        payload_refs[number].address, payload_refs[number].length = address, length + 1
+        address += length + 1

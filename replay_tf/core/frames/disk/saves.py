@@ -1,0 +1,74 @@
+"""The record that a directory has of each checkpoint: where it is, and which files it needs."""
+
+import json
+import secrets
+from typing import NamedTuple, Protocol
+
+from replay_tf.core.paths import Location
+
+
+class Place(NamedTuple):
+    """Where a checkpoint was saved or restored."""
+
+    prefix: str  # As TensorFlow names a checkpoint, but absolute.
+    relative_prefix: str  # The same from the directory, in case the two move together.
+    # On a local disk, these tell its own folder from an empty mount point or a new folder.
+    mount_point: str = ""
+    disk_id: int = 0
+    folder_inode: int = 0
+    # How things stood before the save, by which to tell afterwards whether it was written.
+    is_usable: bool = True  # Its folder could be made and read.
+    found_checksum: str = ""
+    found_leftovers: bool = False
+
+
+class Save(NamedTuple):
+    """A record. The files that it lists are not deleted."""
+
+    name: str  # Of the record's own file.
+    files: list[str]
+    place: Place | None = None  # Without one, it is no checkpoint that can be looked for.
+    checksum: str = ""  # Of the checkpoint's index file, once that has been seen.
+    number: int = 0  # A directory's records count up from 1, as they are first written.
+    missing_since: int = 0  # The newest number when its folder or disk was first missed, or 0.
+
+
+class SaveStore(Protocol):
+    """The records of a directory, which may belong to another process."""
+
+    def saves(self) -> list[Save]:
+        """Returns the records, oldest first."""
+
+    def record(self, save: Save) -> None:
+        """Writes a record, or what has been learnt of one. Its files then outlast a crash."""
+
+    def drop(self, names: list[str]) -> None:
+        """Deletes these records, and gives up the files that only they list."""
+
+
+def new_name() -> str:
+    """Returns a name that no other record has."""
+    return f"replay_tf-{secrets.token_hex(8)}.save"
+
+
+def read(file: Location) -> Save | None:
+    """Returns the record in a file, or None if it is damaged."""
+    with file.opened() as (opened, _):
+        text = opened.read()
+    try:
+        fields = json.loads(text)
+        place = None if fields["place"] is None else Place(**fields["place"])
+        save = Save(name=file.name, **{**fields, "place": place})
+        texts = [*save.files, save.checksum, *(place[:3] if place else ())]
+        numbers = save.number, save.missing_since
+        is_sound = {*map(type, texts)} == {str} and {*map(type, numbers)} == {int}
+        return save if is_sound else None
+    except (LookupError, RecursionError, TypeError, ValueError):
+        return None
+
+
+def write(folder: Location, save: Save) -> None:
+    """Writes a record all at once, or not at all."""
+    fields = {**save._asdict(), "place": save.place and save.place._asdict()}
+    del fields["name"]
+    (folder / save.name).write([json.dumps(fields).encode()])

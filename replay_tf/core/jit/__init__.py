@@ -1,0 +1,1 @@
+"""What kernels are compiled with: decorators, vector types, structs and the cache."""

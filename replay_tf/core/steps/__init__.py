@@ -1,0 +1,1 @@
+"""Steps as rows: their streams and episodes, and their way into the store."""

@@ -1,0 +1,22 @@
+"""A step's key, from its stream and its position there, and back. For numbers and for arrays."""
+
+from typing import Any
+
+from replay_tf.core.jit.decorators import also_in_kernels
+
+
+@also_in_kernels
+def key_of(stream: Any, position: Any, num_streams: Any) -> Any:
+    return position * num_streams + stream
+
+
+@also_in_kernels
+def stream_and_position(key: Any, num_streams: Any) -> tuple[Any, Any]:
+    position, stream = divmod(key, num_streams)
+    return stream, position
+
+
+@also_in_kernels
+def key_after(key: Any, steps: Any, num_streams: Any) -> Any:
+    """The key of the step that comes so many later in the same stream."""
+    return key + steps * num_streams

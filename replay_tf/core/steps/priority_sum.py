@@ -1,0 +1,36 @@
+"""An exact running sum of priorities. A float would keep the rounding of every one that has left.
+
+It is int64 [group of eight exponents, limb]: each mantissa is added to its group, in three limbs.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from replay_tf.core.jit.decorators import per_row
+from replay_tf.core.jit.vectors import load8
+
+_GROUPS = (1023 + 128) // 8 + 1  # Priorities are below 2**128.
+_LIMBS, _LIMB_BITS = 3, 20
+_UNITS = np.ldexp(1.0, 8 * np.arange(_GROUPS)[:, None] + _LIMB_BITS * np.arange(_LIMBS) - 1074)
+
+
+def new_sum() -> np.ndarray:
+    return np.zeros((_GROUPS, _LIMBS), np.int64)
+
+
+def value_of(total: np.ndarray) -> float:
+    return float((total * _UNITS).sum())
+
+
+@per_row
+def accumulate(total: Any, row: Any, offset: int, sign: int) -> None:
+    """Adds the float64 at row[offset], or with a `sign` of -1 takes it away."""
+    bits = load8(row, offset)
+    exponent, mantissa = (bits >> 52) & 0x7FF, bits & ((1 << 52) - 1)
+    if exponent:
+        exponent, mantissa = exponent - 1, mantissa | 1 << 52
+    mantissa <<= exponent & 7
+    for limb in range(_LIMBS):
+        part = (mantissa >> limb * _LIMB_BITS) & ((1 << _LIMB_BITS) - 1)
+        total[exponent >> 3, limb] += sign * part

@@ -1,1 +1,0 @@
-"""What knows nothing of replay: limits, locks, memory, files and saved parts."""

@@ -1,0 +1,1 @@
+"""Locks, the gate between Python and the native ops, and helper threads."""
