@@ -9,7 +9,7 @@ from xxhash import xxh3_128_digest
 from replay_tf.core import limits, memory
 from replay_tf.core.codecs import stacks, strings
 from replay_tf.core.codecs.codec import StagedFrame
-from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF
+from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.frames.frame_index import salts
