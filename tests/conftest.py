@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from replay_tf.benchmarks.recordings import Recording
-from replay_tf.benchmarks.stress import play_in_colour
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import HAS_TF_AGENTS
+from tests.screens import play_in_colour
 from tests.seeding import seed_by_name
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -146,15 +146,3 @@ def workloads(options: Options, report: Report) -> None:
             report.at_least(
                 f"{name}: eager speed over {peer}, worse batch size", factor, bounds[peer]
             )
-
-
-def switch(options: Options, report: Report) -> None:
-    """One buffer whose game changes, against a buffer for each game."""
-    steps = options.scaled(_SWITCH_STEPS)
-    for game in options.games:
-        options.record(game, steps)
-    together = memory(OURS, list(options.games), options, steps)["resident"]
-    apart = [memory(OURS, [game], options, steps)["resident"] for game in options.games]
-    figures = {"in one buffer": together, "apart": sum(apart) / len(apart)}
-    report.row(f"The game switched every {steps:,} steps", RESIDENT, figures)
-    report.at_most("switching games: memory over apart", together / figures["apart"], 1.3)

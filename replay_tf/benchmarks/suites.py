@@ -10,21 +10,12 @@ from pathlib import Path
 from replay_tf.benchmarks import (
     chart,
     clips,
-    cold,
     colour,
     comparison,
-    crashes,
-    data,
-    disk,
     distributed,
     dqn,
-    endurance,
     few_values,
-    fuzzing,
-    layers,
-    scale,
-    stalls,
-    stress,
+    priorities,
     traced,
     write_back,
 )
@@ -39,34 +30,17 @@ USUAL: dict[str, Suite] = {
     "few_values": few_values.few_values,
     "write_back": write_back.write_back,
     "dqn": dqn.dqn,
-    "windows": scale.windows,
-    "layers": layers.layers,
-    "data": data.data,
     "workloads": comparison.workloads,
-    "switch": comparison.switch,
-    "million": scale.million,
-    "priorities": scale.priorities,
-    "startup": scale.startup,
+    "priorities": priorities.priorities,
     "actors": distributed.actors,
-    "ray": distributed.ray_shards,
 }
-ENDURANCE: dict[str, Suite] = {
-    "large": endurance.large,
-    "crashes": crashes.crashes,
-    "wraps": endurance.wraps,
-    "fuzz": fuzzing.fuzz,
-    "stalls": stalls.stalls,
-    "stress": stress.stress,
-    "disk": disk.disk,
-    "cold": cold.cold,
-}
-SUITES = USUAL | ENDURANCE | {"stand_in": comparison.stand_in}
-QUICK = ("atari", "colour", "windows")
-WITH_CLIPS = ("colour", "traced", "few_values", "data", "disk", "cold")
+SUITES = USUAL | {"stand_in": comparison.stand_in}
+QUICK = ("atari", "colour")
+WITH_CLIPS = ("colour", "traced", "few_values")
 
 
 def run(
-    names: list[str],
+    names: dict[str, Suite],
     options: Options,
     output: Path,
     clip_paths: Sequence[Path] = (),
@@ -82,13 +56,13 @@ def run(
         return _run(names, dataclasses.replace(options, clips=own), output)
 
 
-def _run(names: list[str], options: Options, output: Path) -> Report:
+def _run(names: dict[str, Suite], options: Options, output: Path) -> Report:
     output.mkdir(parents=True, exist_ok=True)
     report = Report()
     settings = {"machine": machine(), "scale": options.scale, "quick": options.quick}
     for name in names:
         print(f"running {name}".ljust(60), file=sys.stderr)
-        SUITES[name](options, report)
+        names[name](options, report)
         results = {**settings, **dataclasses.asdict(report)}
         (output / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
         if (rows := chart.rows_to_draw(report.tables)) and report.has("matplotlib", "the chart"):

@@ -62,6 +62,6 @@ def run(values: flags.FlagValues) -> None:
     scale = limits.real_number("--scale", values.scale, 0, 100)
     options = Options(str(local_path(values.recordings)), games, scale, values.reverb, values.quick)
     output, paths = local_path(values.output), list(map(local_path, values.clip))
-    names = list(dict.fromkeys(values.suites))
+    names = {name: suites.SUITES[name] for name in values.suites}
     report = suites.run(names, options, output, paths, (int(size[1]), int(size[2])))
     print(escaped_lines(report.as_markdown()))

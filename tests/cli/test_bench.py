@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 import threading
 import time
@@ -14,34 +13,25 @@ import tensorflow as tf
 from replay_tf import ReplayError
 from replay_tf.benchmarks import (
     clips,
-    cold,
     colour,
-    data,
-    disk,
     dqn,
     few_values,
-    layers,
     peers,
     side_by_side,
-    stress,
-    stress_checker,
     traced,
     traced_trials,
     trials,
     write_back,
 )
 from replay_tf.benchmarks.contention import BusyThread, ClockedLoop
-from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import Traced, interleaved
 from replay_tf.benchmarks.png import mean_png_bytes
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.simulators import PALETTED, SIMULATORS
-from replay_tf.benchmarks.stress_lifetimes import filled_buffer
-from replay_tf.benchmarks.stress_steps import VIEWS, Steps
 from replay_tf.benchmarks.workloads import Workload
 from replay_tf.cli.main import main
-from tests.helpers import HAS_TF_AGENTS, ROOT
+from tests.helpers import HAS_TF_AGENTS
 
 
 def in_this_process(function, *arguments, loopback_only=False):
@@ -146,52 +136,6 @@ def test_a_write_back_loop_and_dqn_are_measured_beside_the_peer(briefly):
     assert list(training) == ["TFHashedReplayBuffer", "TFUniformReplayBuffer", "ratio"]
     assert all(row["updates/s"] > 0 for row in training.values())
     assert len(results["targets"]) == 2 + 1
-
-
-@pytest.mark.long
-def test_the_layers_are_each_held_to_their_target(tmp_path, recordings, monkeypatch):
-    monkeypatch.setattr(layers, "isolated", in_this_process)
-    options = f"--games=pong --scale=0.001 --output={tmp_path} --recordings={recordings}"
-    assert main(["bench", "--suites=layers", *options.split()]) == 0
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert len(results["targets"]) == 9
-    assert all(row["ratio"] > 0 for row in results["tables"]["Layers"].values())
-
-
-@pytest.mark.long
-@pytest.mark.skipif(
-    sys.version_info >= (3, 12) or loopback_prefix() is None,
-    reason="TFRecordObserver needs NumPy 1, and TFDS runs only in a loopback-only namespace",
-)
-def test_every_format_is_loaded_beside_its_library(recordings):
-    found = isolated(run_data_suite, str(recordings), loopback_only=True, PYTHONPATH=str(ROOT))
-    loads = found["tables"]["Loading datasets"]
-    assert len(loads) == 8 and all(
-        row["steps"] == 300 and row["ratio"] > 0 for row in loads.values()
-    )
-    assert len(found["targets"]) == 3 + 2 + 3 * 8
-
-
-@pytest.mark.long
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch, colour_screens):
-    for suite in (disk, cold):
-        monkeypatch.setattr(suite, "isolated", in_this_process)
-    np.save(tmp_path / "clip.npy", colour_screens[:100])
-    options = f"--games=pong --scale=0 --output={tmp_path} --recordings={recordings}"
-    assert (
-        main(["bench", "--suites=disk,cold", f"--clip={tmp_path}/clip.npy", *options.split()]) == 0
-    )
-    results = json.loads((tmp_path / "results.json").read_text())
-    found = {name: row["measured"] for name, row in results["tables"]["Larger than memory"].items()}
-    assert found["wrong frames"] == 0 < found["frames checked"] and found["MB on disk"] > 0
-    assert len(results["targets"]) == 2 * 4 + 2 + 6
-
-
-def run_data_suite(recordings):
-    data.isolated = in_this_process  # This process is in a namespace already.
-    data.data(Options(recordings, ("pong",), scale=0), report := Report())
-    return vars(report)
 
 
 @pytest.mark.long
@@ -346,56 +290,6 @@ def test_a_cached_recording_needs_no_simulator_and_stacks_either_way(tmp_path, m
     )
     assert np.array_equal(last, np.dstack(frames[:3]))
     assert np.array_equal(first, np.moveaxis(last, -1, 0))
-
-
-@pytest.fixture(scope="module")
-def stressed():
-    return isolated(stress.run_threads, 5, 300)
-
-
-@pytest.mark.long
-@pytest.mark.xdist_group("stress")
-def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget(stressed):
-    found = stressed
-    assert found["steps checked: NumPy"] > 0 and found["checkpoints saved and restored"] > 0
-    assert found["wrong steps"] == 0 and found["fullest"] <= 1 < found["least compression"]
-    assert found["steps checked: traced sample"] > 0 == found["kept batches that changed"]
-    assert found["exits with ops in flight"] > 0 and found["foreign graphs tried"] > 0
-    assert any(name.startswith("forks") for name in found) == hasattr(os, "fork")
-
-
-@pytest.mark.long
-@pytest.mark.xdist_group("stress")
-def test_a_graph_from_another_process_fails(stressed):
-    assert stressed["foreign graphs that ran"] == 0
-
-
-@pytest.fixture
-def stress_steps():
-    return Steps(np.random.default_rng(0).integers(256, size=(7, 8, 8, 3), dtype=np.uint8))
-
-
-@pytest.mark.parametrize("view", VIEWS, ids=repr)
-def test_the_stress_suite_sees_a_wrong_value_in_any_leaf(stress_steps, view):
-    items, _ = filled_buffer(stress_steps).sample(16, view)
-    assert stress_steps.check(items).wrong == 0
-    for number in range(len(tf.nest.flatten(items))):
-        changed = tf.nest.map_structure(np.copy, items)
-        leaf = tf.nest.flatten(changed)[number]
-        if leaf.dtype.kind == "f":
-            leaf.flat[-1] = -1
-        else:
-            leaf.flat[-1] = ~leaf.flat[-1]
-        assert stress_steps.check(changed).wrong > 0, number
-
-
-def test_the_stress_suite_sees_a_kept_batch_change(stress_steps, monkeypatch):
-    monkeypatch.setattr(stress_checker, "_KEPT_SHARE", 1)
-    checker, batch = stress_checker.Checker(stress_steps), filled_buffer(stress_steps).sample(4)
-    checker.check(batch, "NumPy")
-    batch[0].observation["image"][3, 7, 7, 2] ^= 1
-    checker.check_kept_batches()
-    assert checker.counts["kept batches that changed"] == 1
 
 
 def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):

@@ -9,7 +9,6 @@ import zlib
 import pytest
 
 from replay_tf import ClosedError, Episode, RateLimiter, ReplayBuffer
-from replay_tf.benchmarks.measuring import repeating
 from tests.helpers import (
     STACK,
     assert_same,
@@ -20,6 +19,7 @@ from tests.helpers import (
     step,
     trajectory_spec,
 )
+from tests.threads import repeating
 
 
 def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
@@ -27,7 +27,7 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         import itertools
         import numpy as np
         from replay_tf import ArraySpec
-        from replay_tf.benchmarks.measuring import repeating
+        from tests.threads import repeating
         from replay_tf.core.buffer import Buffer
         from replay_tf.core.options import Options
         from replay_tf.core.snapshots.stream import Snapshot, loaded
@@ -165,7 +165,7 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
     code = """
         import faulthandler, itertools, os, zlib
         from replay_tf import Prioritized, RateLimiter
-        from replay_tf.benchmarks.measuring import repeating
+        from tests.threads import repeating
         from replay_tf.core.buffer import Buffer
         from replay_tf.core.options import Options
         from replay_tf.core.frames.handle_store import HandleStore

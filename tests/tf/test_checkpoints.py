@@ -18,9 +18,9 @@ from replay_tf import (
     SnapshotError,
     Window,
 )
-from replay_tf.benchmarks import crashes
-from replay_tf.benchmarks.fuzzing import fuzz_in_checked_process
 from replay_tf.core.spec import nests
+from tests.endurance import crashes
+from tests.endurance.fuzzing import fuzz_in_checked_process
 from tests.helpers import (
     FLOAT,
     INT,

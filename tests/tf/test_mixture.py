@@ -28,7 +28,6 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.benchmarks.measuring import repeating
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_properties import random_spec, random_step
 from tests.helpers import (
@@ -43,6 +42,7 @@ from tests.helpers import (
     trajectory_spec,
 )
 from tests.oracle import Oracle
+from tests.threads import repeating
 
 VIEWS = [
     Step(),

@@ -18,7 +18,6 @@ import pytest
 
 import replay_tf
 from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
-from replay_tf.benchmarks.local_ray import local_cluster
 from replay_tf.cli.main import main
 from tests.core.frames.disk.parts import SPEC as NOISE
 from tests.core.frames.disk.parts import noise, pages
@@ -38,6 +37,7 @@ from tests.helpers import (
     stacked,
     trajectory_spec,
 )
+from tests.local_ray import local_cluster
 
 SPEC = trajectory_spec(STACK)
 

@@ -26,9 +26,7 @@ from replay_tf import (
     StorageError,
     Window,
 )
-from replay_tf.benchmarks import cold
 from replay_tf.benchmarks.isolation import loopback_prefix
-from replay_tf.benchmarks.measuring import repeating
 from replay_tf.core.frames.disk import mapping
 from replay_tf.core.snapshots.saving import Purpose
 from replay_tf.core.snapshots.stream import Snapshot, loaded
@@ -41,6 +39,7 @@ from tests.core.frames.disk.parts import (
     pages,
 )
 from tests.core.test_interruptions import failing_at_line
+from tests.endurance import cold
 from tests.helpers import (
     ROOT,
     assert_same,
@@ -51,6 +50,7 @@ from tests.helpers import (
     snapshot_of,
     spec_like,
 )
+from tests.threads import repeating
 
 linux = pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
 

@@ -8,7 +8,6 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ReplayBuffer, SnapshotError, StorageError, Window
-from replay_tf.benchmarks import crashes
 from replay_tf.core.snapshots.saving import Purpose
 from replay_tf.core.snapshots.stream import Snapshot
 from tests.core.frames.disk.parts import (
@@ -21,6 +20,7 @@ from tests.core.frames.disk.parts import (
     pages,
 )
 from tests.core.frames.disk.runs import Run
+from tests.endurance import crashes
 from tests.helpers import assert_same, python, restore, run_python
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import replay_tf
-from replay_tf.benchmarks.stress_checker import Batch, Reader
+from tests.endurance.stress.checker import Batch, Reader
 
 _BATCHES_A_CALL = 3  # Of a traced function, so that its ops overlap.
 _PREFETCH = 3

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 import replay_tf
-from replay_tf.benchmarks import stress_lifetimes, stress_processes, stress_readers
-from replay_tf.benchmarks.stress_checker import NO_START, TIMED_OUT, Checker
-from replay_tf.benchmarks.stress_readers import Request
-from replay_tf.benchmarks.stress_steps import EPISODE_STEPS, VIEWS, Steps
 from replay_tf.core.buffer import buffer_of
+from tests.endurance.stress import lifetimes, processes, readers
+from tests.endurance.stress.checker import NO_START, TIMED_OUT, Checker
+from tests.endurance.stress.readers import Request
+from tests.endurance.stress.steps import EPISODE_STEPS, VIEWS, Steps
 
 Job = Callable[[], None]
 
@@ -54,7 +54,7 @@ class Trial:
     def __init__(self, screens: np.ndarray, folder: str, pace: float) -> None:
         self._steps, self._folder, self._pace = Steps(screens), folder, pace
         self.checker = Checker(self._steps)
-        self._foreign_graphs = stress_processes.ForeignGraphs(self.checker)
+        self._foreign_graphs = processes.ForeignGraphs(self.checker)
         # A child starts slowly beside the threads, so a short run has only this one.
         self._foreign_graphs.run()
         self._next_child_at = time.monotonic() + _CHILD_SECONDS
@@ -71,7 +71,7 @@ class Trial:
     def jobs(self) -> list[Job]:
         """What each thread does again and again."""
         writer = self.hub.writer(_STREAMS - 1)
-        ways = stress_readers.NUMPY_WAYS, stress_readers.EAGER_WAYS, stress_readers.TRACED_WAYS
+        ways = readers.NUMPY_WAYS, readers.EAGER_WAYS, readers.TRACED_WAYS
         return [
             *(self._adder("steps added", one.add_batch, _STREAMS - 1) for one in self.buffers),
             self._adder("steps added by an actor", lambda step, stream: writer(step), 1),
@@ -80,8 +80,8 @@ class Trial:
             self._restore,
             self._load,
             self._clear,
-            functools.partial(stress_lifetimes.close_under_a_reader, self.checker),
-            functools.partial(stress_lifetimes.drop_under_readers, self.checker),
+            functools.partial(lifetimes.close_under_a_reader, self.checker),
+            functools.partial(lifetimes.drop_under_readers, self.checker),
             self._run_a_child,
             *([self._fork] if hasattr(os, "fork") else []),
         ]
@@ -139,7 +139,7 @@ class Trial:
 
         return add_an_episode
 
-    def _reads(self, ways: stress_readers.Ways) -> Iterator[None]:
+    def _reads(self, ways: readers.Ways) -> Iterator[None]:
         """Yields after each read. A reader is dropped for the next with its ops in flight."""
         for way, new_reader in itertools.cycle(ways.items()):
             reader = new_reader(self._any_request())
@@ -180,7 +180,7 @@ class Trial:
 
     def _fork(self) -> None:
         self._pause(_FORK_SECONDS)
-        stress_processes.fork_and_sample(self.checker, self._any_request())
+        processes.fork_and_sample(self.checker, self._any_request())
 
     def _run_a_child(self) -> None:
         """It pauses in short calls, since the end of the run waits for every call."""

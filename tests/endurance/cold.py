@@ -17,12 +17,12 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 import replay_tf
-from replay_tf.benchmarks.disk import ENOUGH_STEPS, fill, steps_of
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import ratio, seconds, spec_like, trimmed_resident_bytes
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.trials import BATCHES
 from replay_tf.core.buffer import buffer_of
+from tests.endurance.disk import ENOUGH_STEPS, fill, steps_of
 
 _BYTES, _TURNS, _CHECKED_BATCHES, _WARM_BYTES = 20 * 10**9, 21, 400, 10**7
 _FETCHED = "bytes from the disk, over the payloads'"

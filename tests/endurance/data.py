@@ -13,14 +13,14 @@ import numpy as np
 
 import replay_tf
 from replay_tf.benchmarks import clips, measuring
-from replay_tf.benchmarks.dataset_files import FORMATS
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.benchmarks.measuring import ratio, spec_like
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.benchmarks.stress import play_in_colour
 from replay_tf.benchmarks.workloads import VECTORS, Workload
 from replay_tf.core.spec.trajectories import Trajectory
+from tests.endurance.dataset_files import FORMATS
+from tests.screens import play_in_colour
 
 _SCREENS = "screens"
 _STEPS = {VECTORS: 200_000, _SCREENS: 20_000}

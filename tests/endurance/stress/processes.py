@@ -13,10 +13,10 @@ import tensorflow as tf
 
 import replay_tf
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.stress_checker import Checker
-from replay_tf.benchmarks.stress_lifetimes import filled_buffer
-from replay_tf.benchmarks.stress_readers import Request
-from replay_tf.benchmarks.stress_steps import Steps
+from tests.endurance.stress.checker import Checker
+from tests.endurance.stress.lifetimes import filled_buffer
+from tests.endurance.stress.readers import Request
+from tests.endurance.stress.steps import Steps
 
 _HANG_SECONDS = 100
 _BATCH_SIZE = 64

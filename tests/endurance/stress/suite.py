@@ -9,13 +9,12 @@ import time
 import traceback
 from collections.abc import Callable
 
-import ale_py
 import numpy as np
-from ale_py import roms
 
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import freeze_heap, repeating
 from replay_tf.benchmarks.report import Options, Report
+from tests.screens import play_in_colour
 
 _HANG_SECONDS = 120
 _FULL_PACE_SECONDS = 60  # A shorter run pauses less, so that it comes to everything.
@@ -31,7 +30,7 @@ _MUST_HAPPEN = (
 
 def stress(options: Options, report: Report) -> None:
     """It runs with the kernels' bounds checks on. A crash or a hang ends the run."""
-    from replay_tf.benchmarks.stress_readers import WAYS
+    from tests.endurance.stress.readers import WAYS
 
     seconds = options.scaled(600, 5)
     found = isolated(run_threads, seconds, options.scaled(3000), NUMBA_BOUNDSCHECK="1")
@@ -46,25 +45,9 @@ def stress(options: Options, report: Report) -> None:
     report.at_most("stress: most bytes_used over max_bytes", found["fullest"], 1.01)
 
 
-def play_in_colour(game: str, count: int) -> np.ndarray:
-    """Screens of random play, at half their size."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    emulator, random = ale_py.ALEInterface(), np.random.default_rng(0)
-    emulator.setInt("random_seed", 0)
-    emulator.setInt("frame_skip", 2)
-    emulator.loadROM(str(roms.get_rom_path(game)))
-    actions, screens = emulator.getMinimalActionSet(), []
-    for choice in random.integers(len(actions), size=count):
-        emulator.act(actions[choice])
-        screens.append(emulator.getScreenRGB()[::2, ::2].copy())
-        if emulator.game_over():
-            emulator.reset_game()
-    return np.stack(screens)
-
-
 def run_threads(seconds: float, screens: int) -> dict[str, float]:
     """Runs for that long, and until every job has finished once. Run it in a fresh process."""
-    from replay_tf.benchmarks.stress_trial import Trial
+    from tests.endurance.stress.trial import Trial
 
     logging.getLogger("replay_tf").setLevel(logging.ERROR)
     faulthandler.enable()

@@ -13,7 +13,6 @@ import numpy as np
 from replay_tf import Episode, MonteCarlo, NStep, Window
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.payload_fuzzing import fuzz_payloads
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
@@ -29,6 +28,7 @@ from replay_tf.core.snapshots.saving import Part
 from replay_tf.core.snapshots.stream import CHECKSUM_BYTES, HEADER, Snapshot, loaded
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import Trajectory
+from tests.endurance.payload_fuzzing import fuzz_payloads
 
 _MEMORY_CAP = 2 << 30  # Beyond what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from xxhash import xxh3_64_intdigest
 
 import replay_tf
-from replay_tf.benchmarks.stress_steps import Steps
+from tests.endurance.stress.steps import Steps
 
 Batch = tuple[tuple, replay_tf.SampleInfo]
 Reader = Callable[[], list[Batch]]

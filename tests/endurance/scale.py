@@ -9,7 +9,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 import replay_tf
-from replay_tf.benchmarks.first_use import first_use
 from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import (
     Traced,
@@ -21,8 +20,11 @@ from replay_tf.benchmarks.measuring import (
     spec_like,
 )
 from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.roster import OURS
+from replay_tf.benchmarks.side_by_side import RESIDENT, memory
 from replay_tf.benchmarks.trials import BATCHES, numbered, read_through
-from replay_tf.benchmarks.workloads import VECTORS, Workload
+from replay_tf.benchmarks.workloads import Workload
+from tests.endurance.first_use import first_use
 
 _MILLION = 1_000_000
 _REPEATS = 15
@@ -59,16 +61,6 @@ def million(options: Options, report: Report) -> None:
     report.at_most("million: save s", found["save"], 5)
     report.at_most("million: restore s", found["restore"], 5)
     report.at_most("million: checkpoint over resident memory", found["file"] / found["resident"], 1)
-
-
-def priorities(options: Options, report: Report) -> None:
-    """A prioritized draw and update of 256 from a million vectors, beside cpprb."""
-    times = isolated(_draws_and_updates, options.scaled(_MILLION), report.has("cpprb", "cpprb"))
-    for name, own in times.items():
-        report.row("Prioritized draw and update of 256 vectors", name, {"µs": median(own)})
-    if "cpprb" in times:
-        factor = ratio(times["cpprb"], times["replay_tf"])
-        report.at_least("draw and update: speed over cpprb", factor, 1)
 
 
 def windows(options: Options, report: Report) -> None:
@@ -158,21 +150,13 @@ def _long_windows(game: str, folder: str, steps: int) -> dict[str, list[float]]:
     return interleaved(calls, _WINDOW_REPEATS)
 
 
-def _draws_and_updates(steps: int, with_cpprb: bool) -> dict[str, list[float]]:
-    workload, random = Workload(VECTORS), np.random.default_rng(0)
-    ours = _filled(workload, steps, sampler=replay_tf.Prioritized())
-    errors, first = random.exponential(size=256), random.exponential(size=steps)
-    ours.update_priorities(np.arange(steps), first)
-    calls = {"replay_tf": lambda: ours.update_priorities(ours.sample(256)[1].keys, errors)}
-    if with_cpprb:
-        import cpprb
-
-        columns = ours.get(np.arange(steps))[0]._asdict()
-        del columns["policy_info"]
-        fields = {key: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for key, x in columns.items()}
-        theirs = cpprb.PrioritizedReplayBuffer(steps, fields, alpha=0.6)
-        theirs.add(**columns, priorities=first)
-        calls["cpprb"] = lambda: theirs.update_priorities(
-            theirs.sample(256, 0.4)["indexes"], errors
-        )
-    return interleaved(calls, _REPEATS)
+def switch(options: Options, report: Report) -> None:
+    """One buffer whose game changes, against a buffer for each game."""
+    steps = options.scaled(50_000)
+    for game in options.games:
+        options.record(game, steps)
+    together = memory(OURS, list(options.games), options, steps)["resident"]
+    apart = [memory(OURS, [game], options, steps)["resident"] for game in options.games]
+    figures = {"in one buffer": together, "apart": sum(apart) / len(apart)}
+    report.row(f"The game switched every {steps:,} steps", RESIDENT, figures)
+    report.at_most("switching games: memory over apart", together / figures["apart"], 1.3)

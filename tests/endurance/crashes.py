@@ -11,10 +11,10 @@ import numpy as np
 
 import replay_tf
 from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import repeating
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.frames.disk.file_pages import VisitedPages
+from tests.threads import repeating
 
 _SMALL = {
     "number": replay_tf.ArraySpec((), np.int64),

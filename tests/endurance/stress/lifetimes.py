@@ -11,11 +11,11 @@ from typing import cast
 import numpy as np
 
 import replay_tf
-from replay_tf.benchmarks import stress_readers
-from replay_tf.benchmarks.measuring import repeating
-from replay_tf.benchmarks.stress_checker import CLOSED, DELETED, TIMED_OUT, Checker, Reader
-from replay_tf.benchmarks.stress_readers import Request
-from replay_tf.benchmarks.stress_steps import EPISODE_STEPS, VIEWS, Steps
+from tests.endurance.stress import readers
+from tests.endurance.stress.checker import CLOSED, DELETED, TIMED_OUT, Checker, Reader
+from tests.endurance.stress.readers import Request
+from tests.endurance.stress.steps import EPISODE_STEPS, VIEWS, Steps
+from tests.threads import repeating
 
 _CAPACITY = 4 * EPISODE_STEPS
 _BATCH_SIZE = 32
@@ -42,7 +42,7 @@ def filled_buffer(
 
 def close_under_a_reader(checker: Checker) -> None:
     """Closes a buffer while one thread reads and another adds. Reads must then come to fail."""
-    way = random.choice([*stress_readers.EAGER_WAYS, *stress_readers.TRACED_WAYS])
+    way = random.choice([*readers.EAGER_WAYS, *readers.TRACED_WAYS])
     limiter = random.choice([None, replay_tf.RateLimiter(1, 8, 4 * _BATCH_SIZE, timeout=1)])
     number = _CAPACITY
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +51,7 @@ def close_under_a_reader(checker: Checker) -> None:
             checker.steps, is_prioritized, limiter, random.choice([None, folder])
         )
         request = Request(buffer, is_prioritized, _BATCH_SIZE, random.choice(VIEWS))
-        reader = stress_readers.WAYS[way](request)
+        reader = readers.WAYS[way](request)
 
         def add() -> None:
             nonlocal number
@@ -74,7 +74,7 @@ def drop_under_readers(checker: Checker) -> None:
     buffer = filled_buffer(checker.steps)
     view = random.choice(VIEWS)
     proxy = cast(replay_tf.ReplayBuffer, weakref.proxy(buffer))
-    traced = stress_readers.traced_sample(Request(proxy, True, _BATCH_SIZE, view))
+    traced = readers.traced_sample(Request(proxy, True, _BATCH_SIZE, view))
     iterator = iter(buffer.as_dataset(_BATCH_SIZE, view).prefetch(8))
     with repeating(lambda: checker.read(traced, "traced sample", DELETED)):
         del buffer

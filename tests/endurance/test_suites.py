@@ -1,0 +1,118 @@
+"""Short runs of the endurance suites."""
+
+import json
+import os
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from replay_tf.benchmarks.isolation import isolated, loopback_prefix
+from replay_tf.benchmarks.report import Options, Report
+from tests.endurance import cold, data, disk, layers
+from tests.endurance.__main__ import main
+from tests.endurance.stress import checker as checker_module
+from tests.endurance.stress import suite as stress
+from tests.endurance.stress.lifetimes import filled_buffer
+from tests.endurance.stress.steps import VIEWS, Steps
+from tests.helpers import ROOT
+
+
+def in_this_process(function, *arguments, loopback_only=False):
+    """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
+    return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
+
+
+@pytest.mark.long
+def test_the_layers_are_each_held_to_their_target(tmp_path, recordings, monkeypatch):
+    monkeypatch.setattr(layers, "isolated", in_this_process)
+    options = f"--games=pong --scale=0.001 --output={tmp_path} --recordings={recordings}"
+    assert main(["--suites=layers", *options.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert len(results["targets"]) == 9
+    assert all(row["ratio"] > 0 for row in results["tables"]["Layers"].values())
+
+
+@pytest.mark.long
+@pytest.mark.skipif(
+    sys.version_info >= (3, 12) or loopback_prefix() is None,
+    reason="TFRecordObserver needs NumPy 1, and TFDS runs only in a loopback-only namespace",
+)
+def test_every_format_is_loaded_beside_its_library(recordings):
+    found = isolated(run_data_suite, str(recordings), loopback_only=True, PYTHONPATH=str(ROOT))
+    loads = found["tables"]["Loading datasets"]
+    assert len(loads) == 8 and all(
+        row["steps"] == 300 and row["ratio"] > 0 for row in loads.values()
+    )
+    assert len(found["targets"]) == 3 + 2 + 3 * 8
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch, colour_screens):
+    for suite in (disk, cold):
+        monkeypatch.setattr(suite, "isolated", in_this_process)
+    np.save(tmp_path / "clip.npy", colour_screens[:100])
+    options = f"--games=pong --scale=0 --output={tmp_path} --recordings={recordings}"
+    assert main(["--suites=disk,cold", f"--clip={tmp_path}/clip.npy", *options.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    found = {name: row["measured"] for name, row in results["tables"]["Larger than memory"].items()}
+    assert found["wrong frames"] == 0 < found["frames checked"] and found["MB on disk"] > 0
+    assert len(results["targets"]) == 2 * 4 + 2 + 6
+
+
+def run_data_suite(recordings):
+    data.isolated = in_this_process  # This process is in a namespace already.
+    data.data(Options(recordings, ("pong",), scale=0), report := Report())
+    return vars(report)
+
+
+@pytest.fixture(scope="module")
+def stressed():
+    return isolated(stress.run_threads, 5, 300)
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("stress")
+def test_threads_that_do_everything_at_once_see_no_wrong_step_and_keep_the_budget(stressed):
+    found = stressed
+    assert found["steps checked: NumPy"] > 0 and found["checkpoints saved and restored"] > 0
+    assert found["wrong steps"] == 0 and found["fullest"] <= 1 < found["least compression"]
+    assert found["steps checked: traced sample"] > 0 == found["kept batches that changed"]
+    assert found["exits with ops in flight"] > 0 and found["foreign graphs tried"] > 0
+    assert any(name.startswith("forks") for name in found) == hasattr(os, "fork")
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("stress")
+def test_a_graph_from_another_process_fails(stressed):
+    assert stressed["foreign graphs that ran"] == 0
+
+
+@pytest.fixture
+def stress_steps():
+    return Steps(np.random.default_rng(0).integers(256, size=(7, 8, 8, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("view", VIEWS, ids=repr)
+def test_the_stress_suite_sees_a_wrong_value_in_any_leaf(stress_steps, view):
+    items, _ = filled_buffer(stress_steps).sample(16, view)
+    assert stress_steps.check(items).wrong == 0
+    for number in range(len(tf.nest.flatten(items))):
+        changed = tf.nest.map_structure(np.copy, items)
+        leaf = tf.nest.flatten(changed)[number]
+        if leaf.dtype.kind == "f":
+            leaf.flat[-1] = -1
+        else:
+            leaf.flat[-1] = ~leaf.flat[-1]
+        assert stress_steps.check(changed).wrong > 0, number
+
+
+def test_the_stress_suite_sees_a_kept_batch_change(stress_steps, monkeypatch):
+    monkeypatch.setattr(checker_module, "_KEPT_SHARE", 1)
+    checker, batch = checker_module.Checker(stress_steps), filled_buffer(stress_steps).sample(4)
+    checker.check(batch, "NumPy")
+    batch[0].observation["image"][3, 7, 7, 2] ^= 1
+    checker.check_kept_batches()
+    assert checker.counts["kept batches that changed"] == 1
