@@ -4,7 +4,7 @@ import dataclasses
 import importlib
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, SupportsBytes
 
 from replay_tf.core.codecs import differences
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Dictionary
@@ -21,6 +21,18 @@ WITH_DICTIONARIES: dict[str, Callable[[Dictionary], Codec]] = {
 WITH_DICTIONARIES[CopyRuns.name] = CopyRuns
 AUTO = "auto"
 BUILT_IN = (AUTO, UNCOMPRESSED.name, *_PLAIN)
+
+
+class Compressor(Protocol):
+    """An object or a module, such as `zlib`, that compresses bytes without loss."""
+
+    def compress(self, data: bytes, /) -> bytes | bytearray | memoryview | SupportsBytes: ...
+
+    def decompress(self, data: bytes, /) -> bytes | bytearray | memoryview | SupportsBytes: ...
+
+
+# The type of the public `codec=` argument. A string is one of the names in BUILT_IN.
+CodecLike = str | Codec | Compressor
 
 
 class CodecChoice:
