@@ -25,7 +25,6 @@ _PACKAGE_FOR = {
 
 __all__ = [name for name in _NAMES if name not in _PACKAGE_FOR]
 
-_providers.modules["urls"] = "replay_tf.tf.gfile"
 _providers.modules["time step loops"] = "replay_tf.agents.time_step_loop"
 _providers.modules["types of tf_agents"] = "replay_tf.agents.types"
 

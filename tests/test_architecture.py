@@ -19,6 +19,10 @@ LAYERS = [
 ]
 CORE_NEEDS = "replay_tf cramjam llvmlite loky ml_dtypes numba numpy tqdm xxhash zstandard".split()
 WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
+# Each of these may use one more package, which is loaded only for those who need it.
+EXCEPTIONS = {
+    "core.paths": "tensorflow",
+}
 # These work out what to import as they run: a command, a trial, a provider, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",
@@ -76,7 +80,10 @@ def rank(module):
     return found
 
 
-def may_use(layer, package):
+def may_use(module, package):
+    layer = module.partition(".")[0]
+    if EXCEPTIONS.get(module) == package:
+        return True
     if layer == "core":
         return package in CORE_NEEDS or package in sys.stdlib_module_names
     return package != "tf_agents" or layer not in WITHOUT_TF_AGENTS
@@ -88,7 +95,7 @@ def forbidden_imports(module, source):
         for name in imports_of(module, source)
         if (name == "?" and module not in IMPORT_BY_VARIABLE)
         or name.endswith("*")
-        or (name != "?" and not may_use(module.partition(".")[0], name.partition(".")[0]))
+        or (name != "?" and not may_use(module, name.partition(".")[0]))
         or (module_of(name) and rank(module_of(name)) < rank(module))
     }
 
@@ -110,11 +117,11 @@ def test_imports_run_one_way(layer):
         "import keras",
         "from .. import limiter",
         "from replay_tf import *",
-        "importlib.import_module('.tf.gfile', 'replay_tf')",
+        "importlib.import_module('.tf.ops', 'replay_tf')",
         "from replay_tf import Window",
         "import replay_tf; replay_tf.ReplayBuffer",
         "import replay_tf as ours; ours.core.buffer.Buffer",
-        "importlib.import_module('replay_tf.tf.gfile')",
+        "importlib.import_module('replay_tf.tf.ops')",
         "importlib.import_module(f'replay_tf.{name}')",
         "__import__('tf_agents')",
         "LATER = 'replay_tf.agents.types'",

@@ -9,9 +9,9 @@ import sys
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
+from replay_tf.core import paths
 from replay_tf.core.codecs.choice import AUTO
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.paths import locate
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
 from replay_tf.core.snapshots import files
 from replay_tf.tf.legacy_keras import prefer_keras_2
@@ -38,8 +38,8 @@ def run(values: flags.FlagValues, source: str, out: str) -> None:
 
         trajectory_class()  # It loads TF-Agents.
     quiet_loggers()
-    target = locate(out)
-    if target.exists() and not files.is_snapshot(target):
+    target = paths.locate(out)
+    if paths.exists(target) and not files.is_snapshot(target):
         raise InvalidArgumentError(f"{target} exists, and is not a saved buffer; name a new file")
     given = values.flag_values_dict()
     sampler = Prioritized() if given.pop("prioritized") else Uniform()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from replay_tf.cli.escaping import escaped
-from replay_tf.core.paths import Location, locate
+from replay_tf.core import paths
 from replay_tf.core.stats import room_taken
 from replay_tf.tf.legacy_keras import prefer_keras_2
 from replay_tf.training import run_folder
@@ -40,7 +40,7 @@ def run(values: flags.FlagValues) -> None:
     prefer_keras_2()
     with held_stderr():  # A path with a scheme is enough to load TensorFlow.
         settings = load_settings(values.config, [*values.gin_param, *total])
-        root = locate(values.root_dir).resolved()
+        root = paths.resolved(paths.locate(values.root_dir))
         run_folder.claim(root, canonical_name(settings.environment.game))
         importlib.import_module("replay_tf.agents")
         from replay_tf.training.run import Run
@@ -72,7 +72,7 @@ def _stopping_on_signals() -> Iterator[threading.Event]:
         restore()
 
 
-def _report(outcome: "Outcome", root: Location, was_stopped: bool) -> str:
+def _report(outcome: "Outcome", root: str, was_stopped: bool) -> str:
     stats = outcome.stats
     resumed = f", resumed at {outcome.resumed_at:,}" if outcome.resumed_at else ""
     lines = {

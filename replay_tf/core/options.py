@@ -4,12 +4,11 @@ import dataclasses
 import os
 from typing import Any
 
-from replay_tf.core import limits
+from replay_tf.core import limits, paths
 from replay_tf.core.codecs import choice
 from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiter import RateLimiter
-from replay_tf.core.paths import LocalLocation, locate
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
 from replay_tf.core.snapshots.saving import Manifest, misfit
 from replay_tf.core.spec.layout import Layout
@@ -150,11 +149,11 @@ def checked_directory(directory: Any, keep_saves: Any) -> tuple[str | None, int 
         return None, keep_saves
     if os.name != "posix":
         raise InvalidArgumentError("directory= needs Linux or another POSIX system")
-    if not (directory and isinstance(folder := locate(directory), LocalLocation)):
+    if not directory or paths.is_url(paths.locate(directory)):
         raise InvalidArgumentError(
             f"directory must be a folder on the local disk; got {directory!r:.200}"
         )
-    return folder.resolved().path, keep_saves
+    return os.path.realpath(paths.locate(directory)), keep_saves
 
 
 def require_prioritized(is_prioritized: bool, user: str) -> None:

@@ -1,11 +1,15 @@
-"""The one way to a user's files: the local disk, or `tf.io.gfile` for a path with a scheme."""
+"""Reads and writes a user's files: on the local disk, or through `tf.io.gfile` for a URL.
 
-import abc
+A URL is a path with a scheme, such as gs:// or ram://. Paths are strings here, since `pathlib`
+drops one of a URL's slashes. `locate` checks and normalizes what a user gave, and the other
+functions take its result. They raise `OSError`s on any file system, and only a URL loads
+TensorFlow.
+"""
+
 import contextlib
-import dataclasses
 import errno
 import os
-import pathlib
+import posixpath
 import re
 import secrets
 import shutil
@@ -13,247 +17,192 @@ import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any
 
-from replay_tf.core import providers
 from replay_tf.core.errors import InvalidArgumentError
 
 PathLike = str | bytes | os.PathLike
 
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(/+)")  # One letter would be a Windows drive.
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+:"  # One letter would be a Windows drive.
 _MAX_STEM_BYTES = 255 - len("..01234567.tmp")
 _ABANDONED_SECONDS = 3600
+_COPY_BYTES = 1 << 20
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
-@dataclasses.dataclass(frozen=True)
-class Location(abc.ABC):
-    """A file or a folder, which need not exist. What goes wrong with it is an `OSError`."""
-
-    path: str
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def __str__(self) -> str:
-        return self.path
-
-    def __truediv__(self, name: str) -> "Location":
-        return type(self)(self._join(name))
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
-
-    def with_ending(self, ending: str) -> "Location":
-        return type(self)(self.path + ending)
-
-    def read_bytes(self, most: int) -> bytes:
-        with self.opened() as (file, _):
-            return file.read(most)
-
-    def write(self, chunks: Iterable[Any]) -> None:
-        """Replaces the file all at once, or not at all. Its folder is made if need be."""
-        target = self.resolved()
-        if target.is_folder():
-            raise IsADirectoryError(f"cannot save to {target}: it is a folder; name a file in it")
-        target.parent.make_folder()
-        _remove_abandoned(target)
-        unfinished = target.parent / target._hidden_name()
-        try:
-            target._write_through(unfinished, chunks)
-        finally:
-            with contextlib.suppress(OSError):
-                unfinished.remove()
-
-    @contextlib.contextmanager
-    def new_folder(self, last: str) -> Iterator["Location"]:
-        """A hidden folder to fill with files, which this one gets if the block ends well.
-
-        Where they cannot arrive all at once, none arrives after the one named `last`.
-        """
-        target = self.resolved()
-        target._check_vacant()
-        # An empty folder is kept: it may be private, a mount point, or the working folder.
-        unfinished = (target if target.is_folder() else target.parent) / target._hidden_name()
-        unfinished.make_folder()
-        try:
-            yield unfinished
-            target._check_vacant()
-            target._take_folder(unfinished, last)
-        finally:
-            with contextlib.suppress(OSError):
-                unfinished._remove_folder()
-
-    def resolved(self) -> "Location":
-        """Absolute, and without links."""
-        return self
-
-    @property
-    @abc.abstractmethod
-    def parent(self) -> "Location": ...
-
-    @abc.abstractmethod
-    def exists(self) -> bool: ...
-
-    @abc.abstractmethod
-    def is_file(self) -> bool: ...
-
-    @abc.abstractmethod
-    def is_folder(self) -> bool: ...
-
-    @abc.abstractmethod
-    def children(self) -> list["Location"]: ...
-
-    @abc.abstractmethod
-    def modified(self) -> float:
-        """In seconds since the epoch, or 0 if the file system keeps no times."""
-
-    @abc.abstractmethod
-    def opened(self) -> contextlib.AbstractContextManager[tuple[Any, int]]:
-        """The file, for reading bytes, and its size."""
-
-    @abc.abstractmethod
-    def make_folder(self) -> None: ...
-
-    @abc.abstractmethod
-    def remove(self) -> None: ...
-
-    @property
-    def _stem(self) -> str:
-        return os.fsencode(self.name)[:_MAX_STEM_BYTES].decode(errors="ignore")
-
-    def _hidden_name(self) -> str:
-        return f".{self._stem}.{secrets.token_hex(4)}.tmp"
-
-    def _is_hidden_name(self, name: str) -> bool:
-        return bool(re.fullmatch(rf"\.{re.escape(self._stem)}\.[0-9a-f]{{8}}\.tmp", name))
-
-    def _check_vacant(self) -> None:
-        children = self.children() if self.is_folder() else []
-        if self.is_file() or not all(self._is_hidden_name(child.name) for child in children):
-            raise FileExistsError(f"cannot write to {self}: it exists; name a new folder")
-
-    def _take_folder(self, unfinished: "Location", last: str) -> None:
-        """File by file, and back out if one fails."""
-        self.make_folder()
-        with contextlib.ExitStack() as undoing:
-            for file in sorted(unfinished.children(), key=lambda file: file.name == last):
-                file._rename(self / file.name)
-                undoing.callback((self / file.name).remove)
-            undoing.pop_all()
-
-    @abc.abstractmethod
-    def _rename(self, new: "Location") -> None: ...
-
-    @abc.abstractmethod
-    def _remove_folder(self) -> None: ...
-
-    @abc.abstractmethod
-    def _join(self, name: str) -> str: ...
-
-    @abc.abstractmethod
-    def _write_through(self, unfinished: "Location", chunks: Iterable[Any]) -> None:
-        """Writes a new file beside this one, and renames it to this one."""
-
-
-class LocalLocation(Location):
-    def resolved(self) -> Location:
-        return LocalLocation(os.path.realpath(self))
-
-    @property
-    def parent(self) -> Location:
-        return LocalLocation(str(pathlib.Path(self).parent))
-
-    def exists(self) -> bool:
-        return pathlib.Path(self).exists()
-
-    def is_file(self) -> bool:
-        return pathlib.Path(self).is_file()
-
-    def is_folder(self) -> bool:
-        return pathlib.Path(self).is_dir()
-
-    def children(self) -> list[Location]:
-        return [self / name for name in os.listdir(self)]
-
-    def modified(self) -> float:
-        return os.stat(self).st_mtime
-
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[tuple[Any, int]]:
-        with open(self, "rb") as file:
-            yield file, os.fstat(file.fileno()).st_size
-
-    def make_folder(self) -> None:
-        os.makedirs(self, exist_ok=True)
-
-    def remove(self) -> None:
-        os.unlink(self)
-
-    def _take_folder(self, unfinished: Location, last: str) -> None:
-        for child in unfinished.children():
-            with open(child, "r+b") as file:
-                sync_to_disk(file.fileno())
-        if self.exists():
-            super()._take_folder(unfinished, last)
-        else:
-            unfinished._rename(self)
-
-    def _rename(self, new: Location) -> None:
-        os.replace(self, new)
-        sync_folder(new.parent)
-
-    def _remove_folder(self) -> None:
-        shutil.rmtree(self)
-
-    def _join(self, name: str) -> str:
-        return str(pathlib.Path(self, name))
-
-    def _write_through(self, unfinished: Location, chunks: Iterable[Any]) -> None:
-        old = os.stat(self) if self.exists() else None
-        if old and not stat.S_ISREG(old.st_mode):
-            raise OSError(f"cannot save to {self}: it is not a regular file")
-        # Private until it has the old file's owner and mode: an open file outlives a chmod.
-        mode = 0o600 if old else 0o666
-        with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
-            if old:
-                _copy_access(old, unfinished)
-            file.writelines(chunks)
-            file.flush()
-            sync_to_disk(file.fileno())
-        unfinished._rename(self)
-
-
-def locate(path: PathLike, folder: Location | None = None) -> Location:
-    """Where a path that a user gave leads. A relative one starts from `folder`, if there is one."""
+def locate(path: PathLike, folder: str = "") -> str:
+    """Checks and normalizes a path that a user gave. A relative one starts from `folder`."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise InvalidArgumentError(f"expected one path; got {path!r:.200}")
     text = os.fsdecode(path)
     if text.startswith("file:///"):  # tf.io.gfile could neither sync it nor keep its mode.
         text = text.removeprefix("file://")
-    elif scheme := _SCHEME.match(text):
-        if scheme[1] != "/":
-            return providers.load("urls").located(text)
-        if isinstance(path, pathlib.PurePath):
-            raise InvalidArgumentError(
-                f"{text} looks like a URL from which pathlib took a slash; pass it as a string"
-            )
+    elif is_url(text):
+        return _checked_url(text)
+    elif isinstance(path, PurePath) and re.match(f"{_SCHEME}/", text):
+        raise InvalidArgumentError(
+            f"{text} looks like a URL from which pathlib took a slash; pass it as a string"
+        )
     local = local_path(text)
-    return folder / str(local) if folder and not local.is_absolute() else LocalLocation(str(local))
+    return str(local) if local.is_absolute() else join(folder, str(local))
 
 
-def local_path(text: str) -> pathlib.Path:
-    """With `~` expanded, for what only the local disk can hold."""
-    if (scheme := _SCHEME.match(text)) and scheme[1] != "/":
+def local_path(text: str) -> Path:
+    """Expands `~` in the path of something that only the local disk can hold."""
+    if is_url(text):
         raise InvalidArgumentError(f"{text} has a scheme, but must be a path on the local disk")
     try:
-        return pathlib.Path(text).expanduser()
+        return Path(text).expanduser()
     except RuntimeError:
         raise InvalidArgumentError(
             f"{text} starts in a home folder that does not exist; "
             "if the ~ is part of a name, give the full path"
         ) from None
+
+
+def is_url(path: str) -> bool:
+    return re.match(f"{_SCHEME}//", path) is not None
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names) if is_url(folder) else str(Path(folder, *names))
+
+
+def parent(path: str) -> str:
+    if not is_url(path):
+        return str(Path(path).parent)
+    scheme, _, rest = path.partition("://")
+    return f"{scheme}://{posixpath.dirname(rest)}"
+
+
+def resolved(path: str) -> str:
+    """Returns a local path as an absolute one without links, and a URL as it is."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def exists(path: str) -> bool:
+    return (is_file(path) or is_folder(path)) if is_url(path) else Path(path).exists()
+
+
+def is_file(path: str) -> bool:
+    if not is_url(path):
+        return Path(path).is_file()
+    with using_gfile(path) as gfile:
+        return gfile.exists(path) and not gfile.isdir(path)
+
+
+def is_folder(path: str) -> bool:
+    if not is_url(path):
+        return Path(path).is_dir()
+    with using_gfile(path) as gfile:
+        # It must hold something, since ram:// calls the start of any file's name a folder.
+        return gfile.isdir(path) and any(
+            name and gfile.exists(join(path, name)) for name in names_in(path)
+        )
+
+
+def names_in(folder: str) -> list[str]:
+    if not is_url(folder):
+        return os.listdir(folder)
+    with using_gfile(folder) as gfile:
+        return [name.rstrip("/") for name in gfile.listdir(folder)]
+
+
+def modified_time(path: str) -> float:
+    """Returns seconds since the epoch, or 0 if the file system keeps no times."""
+    if not is_url(path):
+        return os.path.getmtime(path)
+    with using_gfile(path) as gfile:
+        return gfile.stat(path).mtime_nsec / 1e9
+
+
+@contextlib.contextmanager
+def open_to_read(path: str) -> Iterator[Any]:
+    """Opens a file in binary mode. For a URL it is a `tf.io.gfile.GFile`."""
+    if is_url(path):
+        with using_gfile(path) as gfile, gfile.GFile(path, "rb") as file:
+            yield file
+    else:
+        with open(path, "rb") as file:
+            yield file
+
+
+def read_bytes(path: str, limit: int = -1) -> bytes:
+    with open_to_read(path) as file:
+        return file.read(limit)
+
+
+def make_folder(path: str) -> None:
+    """Makes a folder and those above it, unless they exist."""
+    if is_url(path):
+        with using_gfile(path) as gfile:
+            gfile.makedirs(path)
+    else:
+        os.makedirs(path, exist_ok=True)
+
+
+def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
+    """Replaces a file all at once, or not at all. Its folder is made if need be."""
+    target = resolved(path)
+    if is_folder(target):
+        raise IsADirectoryError(f"cannot save to {target}: it is a folder; name a file in it")
+    make_folder(parent(target))
+    _remove_abandoned(target)
+    temporary = join(parent(target), _temporary_name(target))
+    write_chunks = _write_url if is_url(target) else _write_local
+    try:
+        write_chunks(temporary, chunks, target)
+        _rename(temporary, target)
+    finally:
+        _discard(temporary)
+
+
+@contextlib.contextmanager
+def new_folder(path: str, last: str) -> Iterator[str]:
+    """Yields a temporary folder, whose files appear at `path` if the block raises nothing.
+
+    Where they cannot appear all at once, the one named `last` comes after all the others.
+    """
+    target = resolved(path)
+    _check_vacant(target)
+    # An empty folder is kept: it may be private, a mount point, or the working folder.
+    temporary = join(target if is_folder(target) else parent(target), _temporary_name(target))
+    make_folder(temporary)
+    try:
+        yield temporary
+        _check_vacant(target)
+        if not is_url(target):
+            for child in Path(temporary).iterdir():
+                with open(child, "r+b") as file:
+                    sync_to_disk(file.fileno())
+        if is_url(target) or exists(target):
+            _move_files(temporary, target, last)
+        else:
+            _rename(temporary, target)
+    finally:
+        if is_url(temporary):
+            with contextlib.suppress(OSError), using_gfile(temporary) as gfile:
+                gfile.rmtree(temporary)
+        else:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def using_gfile(path: str) -> Iterator[ModuleType]:
+    """Yields `tf.io.gfile`, and turns TensorFlow's errors into `OSError`s that name the path."""
+    import tensorflow as tf
+
+    try:
+        yield tf.io.gfile
+    except tf.errors.OpError as error:
+        kinds = {
+            tf.errors.NotFoundError: FileNotFoundError,
+            tf.errors.PermissionDeniedError: PermissionError,
+        }
+        kind = kinds.get(type(error), OSError)
+        raise kind(f"{path}: {error.message or type(error).__name__}") from None
 
 
 def sync_to_disk(descriptor: int) -> None:
@@ -279,7 +228,7 @@ def sync_to_disk(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def sync_folder(folder: Location) -> None:
+def sync_folder(folder: str | Path) -> None:
     """Makes the names in a local folder survive a power cut."""
     with contextlib.suppress(OSError):  # Windows cannot.
         handle = os.open(folder, os.O_RDONLY)
@@ -289,8 +238,43 @@ def sync_folder(folder: Location) -> None:
             os.close(handle)
 
 
-def _copy_access(old: os.stat_result, new: Location) -> None:
-    """As far as the user's rights and the file system allow."""
+def _checked_url(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    with using_gfile(url) as gfile:
+        known = sorted(name for name in gfile.get_registered_schemes() if name)
+    if scheme not in known:
+        raise InvalidArgumentError(
+            f"TensorFlow has no file system for {scheme}://, only for {', '.join(known)}; "
+            f"import the package that adds it before you use {url}"
+        )
+    return f"{scheme}://{rest.rstrip('/')}"
+
+
+def _write_url(temporary: str, chunks: Iterable[bytes | memoryview], target: str) -> None:
+    with using_gfile(target) as gfile, gfile.GFile(temporary, "wb") as file:
+        for chunk in chunks:
+            # A GFile takes only `bytes`, so a large chunk is copied a part at a time.
+            for start in range(0, len(chunk), _COPY_BYTES):
+                file.write(bytes(chunk[start : start + _COPY_BYTES]))
+
+
+def _write_local(temporary: str, chunks: Iterable[bytes | memoryview], target: str) -> None:
+    """Writes and syncs a file, which gets the owner and mode of `target` if that exists."""
+    old = os.stat(target) if exists(target) else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError(f"cannot save to {target}: it is not a regular file")
+    # It is private until it has the old file's owner and mode: an open file outlives a chmod.
+    mode = 0o600 if old else 0o666
+    with open(temporary, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+        if old:
+            _copy_access(old, temporary)
+        file.writelines(chunks)
+        file.flush()
+        sync_to_disk(file.fileno())
+
+
+def _copy_access(old: os.stat_result, new: str) -> None:
+    """Copies the owner and mode, as far as the user's rights and the file system allow."""
     if hasattr(os, "chown"):
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with contextlib.suppress(OSError):
@@ -299,10 +283,59 @@ def _copy_access(old: os.stat_result, new: Location) -> None:
         os.chmod(new, stat.S_IMODE(old.st_mode))
 
 
-def _remove_abandoned(target: Location) -> None:
-    """Removes what killed saves left behind. A save in progress keeps its file fresh."""
+def _rename(old: str, new: str) -> None:
+    if is_url(new):
+        with using_gfile(new) as gfile:
+            gfile.rename(old, new, overwrite=True)
+    else:
+        os.replace(old, new)
+        sync_folder(parent(new))
+
+
+def _discard(file: str) -> None:
+    """Removes a file, if it is there and can be removed."""
     with contextlib.suppress(OSError):
-        for other in target.parent.children():
-            if target._is_hidden_name(other.name):
-                if 0 < other.modified() < time.time() - _ABANDONED_SECONDS:
-                    other.remove()
+        if is_url(file):
+            with using_gfile(file) as gfile:
+                gfile.remove(file)
+        else:
+            os.unlink(file)
+
+
+def _move_files(source: str, target: str, last: str) -> None:
+    """Moves a folder's files one at a time. If one fails, those already moved are removed."""
+    make_folder(target)
+    with contextlib.ExitStack() as undoing:
+        for name in sorted(names_in(source), key=lambda name: name == last):
+            _rename(join(source, name), join(target, name))
+            undoing.callback(_discard, join(target, name))
+        undoing.pop_all()
+
+
+def _check_vacant(folder: str) -> None:
+    names = names_in(folder) if is_folder(folder) else []
+    if is_file(folder) or not all(_is_temporary_name(name, folder) for name in names):
+        raise FileExistsError(f"cannot write to {folder}: it exists; name a new folder")
+
+
+def _remove_abandoned(target: str) -> None:
+    """Removes what killed saves left behind. A save in progress keeps its file fresh."""
+    folder = parent(target)
+    with contextlib.suppress(OSError):
+        for name in names_in(folder):
+            if _is_temporary_name(name, target):
+                if 0 < modified_time(join(folder, name)) < time.time() - _ABANDONED_SECONDS:
+                    _discard(join(folder, name))
+
+
+def _temporary_name(target: str) -> str:
+    return f".{_stem(target)}.{secrets.token_hex(4)}.tmp"
+
+
+def _is_temporary_name(name: str, target: str) -> bool:
+    return re.fullmatch(rf"\.{re.escape(_stem(target))}\.[0-9a-f]{{8}}\.tmp", name) is not None
+
+
+def _stem(target: str) -> str:
+    """Returns as much of the target's name as fits in the name of its temporary file."""
+    return os.fsencode(os.path.basename(target))[:_MAX_STEM_BYTES].decode(errors="ignore")

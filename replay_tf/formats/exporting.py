@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import NotEnoughDataError
-from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.paths import PathLike, locate, new_folder
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.layout import Layout
@@ -35,7 +35,7 @@ def export_dataset(buffer: Any, path: PathLike, *, progress: bool = False) -> No
     export_shards([buffer_of(buffer, "export_dataset")], locate(path), progress)
 
 
-def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) -> tuple[int, int]:
+def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tuple[int, int]:
     """As one dataset. It returns how many episodes and steps that has."""
     states = [shard.frozen_state() for shard in shards]
     from replay_tf.formats.rlds_shards import INFO_FILE  # Only now is the extra needed.
@@ -44,7 +44,7 @@ def export_shards(shards: Sequence[Buffer], target: Location, progress: bool) ->
     writer, steps = RldsWriter(shards[0].layout, target), 0
     total = sum(len(state.steps) for state in states)
     with (
-        target.new_folder(last=INFO_FILE) as folder,
+        new_folder(target, last=INFO_FILE) as folder,
         tqdm(desc="exporting", total=total, unit=" steps", disable=not progress) as bar,
     ):
 

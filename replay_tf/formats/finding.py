@@ -1,10 +1,11 @@
 """Finds the dataset that a path means, and opens it with its format's reader."""
 
+import os
 import re
 from collections.abc import Iterator
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.paths import Location
 from replay_tf.formats.errors import fault
 from replay_tf.formats.observer import SPEC_ENDING, ObserverReader
 from replay_tf.formats.reader import Reader
@@ -16,7 +17,7 @@ _PASSED_OVER = re.compile(r"\..*|downloads|(.*\.)?incomplete.*")  # TFDS's work 
 _MOST_LISTED = 5
 
 
-def open_dataset(path: Location, split: str | None, history: int | None) -> Reader:
+def open_dataset(path: str, split: str | None, history: int | None) -> Reader:
     kind, place = _find(path)
     # A format's libraries are imported only for a dataset that needs them.
     if kind == _RLDS:
@@ -32,19 +33,21 @@ def open_dataset(path: Location, split: str | None, history: int | None) -> Read
     return ObserverReader(place)
 
 
-def _find(path: Location) -> tuple[str, Location]:
-    if path.is_folder():
+def _find(path: str) -> tuple[str, str]:
+    folder = paths.parent(path)
+    name = os.path.basename(path)
+    if paths.is_folder(path):
         found = list(_datasets_in(path, _DEEPEST))
-    elif not path.is_file():
+    elif not paths.is_file(path):
         raise fault(path, "there is no such file or folder")
-    elif path.name.endswith(SPEC_ENDING):
-        found = [(_OBSERVER, path.parent / path.name.removesuffix(SPEC_ENDING))]
-    elif path.with_ending(SPEC_ENDING).is_file():
+    elif name.endswith(SPEC_ENDING):
+        found = [(_OBSERVER, path.removesuffix(SPEC_ENDING))]
+    elif paths.is_file(path + SPEC_ENDING):
         found = [(_OBSERVER, path)]
-    elif path.name in (*_RLDS_FILES, "metadata.json", "main_data.hdf5"):
-        found = list(_datasets_in(path.parent, 0))
-    elif ".tfrecord" in path.name and any((path.parent / one).is_file() for one in _RLDS_FILES):
-        raise fault(path, f"it is one shard of an RLDS dataset; name its folder, {path.parent}")
+    elif name in (*_RLDS_FILES, "metadata.json", "main_data.hdf5"):
+        found = list(_datasets_in(folder, 0))
+    elif ".tfrecord" in name and any(paths.is_file(paths.join(folder, one)) for one in _RLDS_FILES):
+        raise fault(path, f"it is one shard of an RLDS dataset; name its folder, {folder}")
     else:
         found = []
     if not found:
@@ -54,15 +57,15 @@ def _find(path: Location) -> tuple[str, Location]:
             f"(with data/metadata.json), or a TFRecordObserver's file with its {SPEC_ENDING}",
         )
     if len(found) > 1:
-        places = (f"its {kind} files" if at == path else str(at) for kind, at in found)
+        places = (f"its {kind} files" if at == path else at for kind, at in found)
         listed = ", ".join(list(places)[:_MOST_LISTED])
         more = ", ..." * (len(found) > _MOST_LISTED)
         raise fault(path, f"it holds {len(found)} datasets; name one of {listed}{more}")
     return found[0]
 
 
-def _datasets_in(folder: Location, depth: int) -> Iterator[tuple[str, Location]]:
-    names = {child.name for child in folder.children()}
+def _datasets_in(folder: str, depth: int) -> Iterator[tuple[str, str]]:
+    names = set(paths.names_in(folder))
     if names & _RLDS_FILES:
         yield _RLDS, folder
     elif "main_data.hdf5" in names or "metadata.json" in names and _may_be_minari(folder, names):
@@ -71,10 +74,11 @@ def _datasets_in(folder: Location, depth: int) -> Iterator[tuple[str, Location]]
         if any(name.endswith(SPEC_ENDING) for name in names):
             yield _OBSERVER, folder
         for name in sorted(names) if depth else ():
-            if not _PASSED_OVER.fullmatch(name) and (folder / name).is_folder():
-                yield from _datasets_in(folder / name, depth - 1)
+            child = paths.join(folder, name)
+            if not _PASSED_OVER.fullmatch(name) and paths.is_folder(child):
+                yield from _datasets_in(child, depth - 1)
 
 
-def _may_be_minari(folder: Location, names: set[str]) -> bool:
+def _may_be_minari(folder: str, names: set[str]) -> bool:
     """Other things have a metadata.json too."""
-    return folder.name == "data" or "0" in names
+    return os.path.basename(folder) == "data" or "0" in names

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError, logger, warn_if_left_out
-from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.paths import PathLike, locate
 from replay_tf.core.steps.rows import LAST
 from replay_tf.formats.dealing import dealt, merged
 from replay_tf.formats.errors import SpecChanged, fault
@@ -58,7 +58,7 @@ def load_dataset(
 
 
 def _load(
-    source: Location,
+    source: str,
     reader: Reader,
     fields: Any,
     capacity: int | None,
@@ -89,7 +89,7 @@ def _load(
 
 def _fill(
     core: Buffer,
-    source: Location,
+    source: str,
     reader: Reader,
     paths: list[str],
     total: int | None,

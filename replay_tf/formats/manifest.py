@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from replay_tf.core.paths import Location
+from replay_tf.core import paths
 from replay_tf.core.spec.layout import Layout
 from replay_tf.formats.errors import fault
 from replay_tf.formats.reader import read_json
@@ -18,15 +18,15 @@ class Manifest(NamedTuple):
     keys: dict[str, str]  # For the path of each leaf that is not empty, its key in a record.
     continued: list[int]  # The records that go on with an episode too large for one.
 
-    def write(self, folder: Location) -> None:
+    def write(self, folder: str) -> None:
         content = {"version": _VERSION, **self._asdict(), "layout": self.layout.to_dict()}
-        (folder / MANIFEST_FILE).write([json.dumps(content).encode()])
+        paths.write(paths.join(folder, MANIFEST_FILE), [json.dumps(content).encode()])
 
     @classmethod
-    def read(cls, folder: Location) -> "Manifest":
-        content = read_json(folder / MANIFEST_FILE)
+    def read(cls, folder: str) -> "Manifest":
+        content = read_json(paths.join(folder, MANIFEST_FILE))
         if content["version"] != _VERSION:
-            raise fault(folder / MANIFEST_FILE, "a later version of replay_tf wrote it")
+            raise fault(paths.join(folder, MANIFEST_FILE), "a later version of replay_tf wrote it")
         layout = Layout.from_dict(content["layout"], known=True)
         layout.require("a dataset", "step_type")
         return cls(layout, content["keys"], content["continued"])

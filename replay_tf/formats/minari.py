@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from replay_tf.core import limits
-from replay_tf.core.paths import Location
+from replay_tf.core.paths import join
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
 from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
@@ -31,7 +31,7 @@ _IRREGULAR = "not every step has it in one shape"
 
 
 class Episode(Protocol):
-    file: Location
+    file: str
     steps: int  # The final observation counts as one.
 
     def column(self, route: Route) -> Any:
@@ -42,8 +42,8 @@ class Episode(Protocol):
 
 
 class MinariReader(Reader):
-    def __init__(self, folder: Location) -> None:
-        file = folder / "metadata.json"
+    def __init__(self, folder: str) -> None:
+        file = join(folder, "metadata.json")
         with blaming(file, "it does not describe a Minari dataset"):
             metadata = read_json(file)
             if not {"observation_space", "action_space"} <= metadata.keys():
@@ -114,16 +114,16 @@ class MinariReader(Reader):
         return infos
 
 
-def _episodes_in(folder: Location, data_format: str, count: int) -> Iterator[Episode]:
+def _episodes_in(folder: str, data_format: str, count: int) -> Iterator[Episode]:
     if data_format == "hdf5":
         from replay_tf.formats.minari_hdf5 import hdf5_episodes
 
-        return hdf5_episodes(existing(folder / "main_data.hdf5"), count)
+        return hdf5_episodes(existing(join(folder, "main_data.hdf5")), count)
     if data_format in ("arrow", "parquet"):
         from replay_tf.formats.minari_arrow import ArrowEpisode
 
-        return (ArrowEpisode(folder / str(number), data_format) for number in range(count))
-    raise fault(folder / "metadata.json", f"its data_format, {data_format!r}, is unknown")
+        return (ArrowEpisode(join(folder, str(number)), data_format) for number in range(count))
+    raise fault(join(folder, "metadata.json"), f"its data_format, {data_format!r}, is unknown")
 
 
 def _spec_of(space: dict) -> Any:

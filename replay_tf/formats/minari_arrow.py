@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_tf.core.paths import LocalLocation, Location
+from replay_tf.core import paths
 from replay_tf.formats.errors import DAMAGED, blaming, needing_extra
 from replay_tf.formats.reader import existing
 
@@ -15,14 +15,13 @@ with needing_extra():
 
 
 class ArrowEpisode:
-    def __init__(self, folder: Location, data_format: str) -> None:
-        self.file = existing(folder / f"part-0.{data_format}")
+    def __init__(self, folder: str, data_format: str) -> None:
+        self.file = existing(paths.join(folder, f"part-0.{data_format}"))
         with blaming(self.file, DAMAGED):
-            if isinstance(self.file, LocalLocation):
-                source = pa.memory_map(self.file.path)
+            if paths.is_url(self.file):
+                source = pa.BufferReader(paths.read_bytes(self.file))
             else:
-                with self.file.opened() as (opened, _):
-                    source = pa.BufferReader(opened.read())
+                source = pa.memory_map(self.file)
             if data_format == "arrow":
                 self._table = pa.ipc.open_file(source).read_all()
             else:

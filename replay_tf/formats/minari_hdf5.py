@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from replay_tf.core.paths import LocalLocation, Location
+from replay_tf.core import paths
 from replay_tf.formats.errors import DAMAGED, blaming, needing_extra
 
 with needing_extra():
@@ -13,18 +13,17 @@ with needing_extra():
 _EPISODES_PER_OPENING = 500  # HDF5 holds on to memory for every group that it has seen.
 
 
-def hdf5_episodes(file: Location, count: int) -> Iterator["Hdf5Episode"]:
+def hdf5_episodes(file: str, count: int) -> Iterator["Hdf5Episode"]:
     for first in range(0, count, _EPISODES_PER_OPENING):
         with blaming(file, DAMAGED), contextlib.ExitStack() as stack:
-            is_local = isinstance(file, LocalLocation)
-            source = file.path if is_local else stack.enter_context(file.opened())[0]
+            source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
             root = stack.enter_context(h5py.File(source, "r"))
             for number in range(first, count)[:_EPISODES_PER_OPENING]:
                 yield Hdf5Episode(file, root[f"episode_{number}"])
 
 
 class Hdf5Episode:
-    def __init__(self, file: Location, group: Any) -> None:
+    def __init__(self, file: str, group: Any) -> None:
         self.file, self._group = file, group
         self._rewards = group["rewards"]
         self.steps = len(self._rewards) + 1

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
-from replay_tf.core.paths import Location
+from replay_tf.core.paths import is_folder, join, names_in
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Trajectory
@@ -27,13 +28,14 @@ _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 
 
 class ObserverReader(Reader):
-    def __init__(self, place: Location) -> None:
-        self._files = _files_in(place) if place.is_folder() else [place]
-        first, *others = (file.with_ending(SPEC_ENDING) for file in self._files)
+    def __init__(self, place: str) -> None:
+        self._files = _files_in(place) if is_folder(place) else [place]
+        first, *others = (file + SPEC_ENDING for file in self._files)
         recorded = _read_spec(first)
         for other in others:
             if by_path(_read_spec(other)) != by_path(recorded):
-                raise fault(other, f"its spec differs from that of {first.name}; name one file")
+                name = os.path.basename(first)
+                raise fault(other, f"its spec differs from that of {name}; name one file")
         nest = nests.Nest.of(recorded, [])
         features = nest.pack(_feature(*item) for item in by_path(recorded).items())
         self._batch_size = min(steps_per_piece(by_path(recorded).values()), _MOST_RECORDS)
@@ -119,14 +121,14 @@ class ObserverReader(Reader):
             continues = True
 
 
-def _files_in(folder: Location) -> list[Location]:
+def _files_in(folder: str) -> list[str]:
     """In the order of their numbers, where 10 comes after 9."""
-    names = [child.name for child in folder.children() if child.name.endswith(SPEC_ENDING)]
+    names = [name for name in names_in(folder) if name.endswith(SPEC_ENDING)]
     names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
-    return [folder / name.removesuffix(SPEC_ENDING) for name in names]
+    return [join(folder, name.removesuffix(SPEC_ENDING)) for name in names]
 
 
-def _read_spec(file: Location) -> Any:
+def _read_spec(file: str) -> Any:
     with blaming(file, "it is not a TFRecordObserver's spec"):
         ((record,),) = records_in(file, 1)
         description = _described(StructuredValue.FromString(record.numpy()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.paths import Location
+from replay_tf.core.paths import is_file, read_bytes
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
 from replay_tf.formats.errors import blaming, fault
@@ -61,12 +61,12 @@ def steps_per_piece(specs: Iterable[ArraySpec]) -> int:
     return max(PIECE_BYTES // max(sum(sizes), 1), 1)
 
 
-def existing(file: Location) -> Location:
-    if not file.is_file():
+def existing(file: str) -> str:
+    if not is_file(file):
         raise fault(file, "the file is missing")
     return file
 
 
-def read_json(file: Location) -> Any:
-    with blaming(file, "it is not valid JSON"), existing(file).opened() as (opened, _):
-        return json.loads(opened.read())
+def read_json(file: str) -> Any:
+    with blaming(file, "it is not valid JSON"):
+        return json.loads(read_bytes(existing(file)))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec, is_float
 from replay_tf.formats.errors import blaming
 from replay_tf.formats.images import decoded_images
@@ -64,10 +63,10 @@ class Feature:
         return images
 
 
-def records_in(file: Location, batch_size: int) -> Iterator[tf.Tensor]:
+def records_in(file: str, batch_size: int) -> Iterator[tf.Tensor]:
     options = tf.data.Options()
     options.autotune.enabled = False  # Or it would read ahead as far as memory allows.
-    records = tf.data.TFRecordDataset(existing(file).path)
+    records = tf.data.TFRecordDataset(existing(file))
     with blaming(file, "it is cut short, or a record fails its checksum"):
         yield from records.batch(batch_size).with_options(options)
 

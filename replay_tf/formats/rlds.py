@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_tf.core.errors import logger
-from replay_tf.core.paths import Location
+from replay_tf.core.paths import is_file, join
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
 from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
@@ -31,15 +31,15 @@ _SMALLEST_SHARED_FRAME = 128
 _ASSUMED = {"reward": 0, "discount": 1}
 
 
-def open_rlds(folder: Location, split: str | None, history: int | None) -> Reader:
-    shards, file = Shards(folder, split), folder / FEATURES_FILE
+def open_rlds(folder: str, split: str | None, history: int | None) -> Reader:
+    shards, file = Shards(folder, split), join(folder, FEATURES_FILE)
     with blaming(file, "it does not describe features"):
         episode = episode_features(read_json(file))
         if not isinstance(episode, dict) or not isinstance(episode.get("steps"), dict):
             raise fault(file, "the dataset is not RLDS, as it has no sequence named 'steps'")
-        if not (folder / MANIFEST_FILE).is_file():
+        if not is_file(join(folder, MANIFEST_FILE)):
             return _Recorded(shards, episode)
-    with blaming(folder / MANIFEST_FILE, f"it is damaged, or does not match {FEATURES_FILE}"):
+    with blaming(join(folder, MANIFEST_FILE), f"it is damaged, or does not match {FEATURES_FILE}"):
         return _Exported(shards, episode, Manifest.read(folder), history)
 
 
@@ -78,7 +78,7 @@ class _RldsReader(Reader):
                         piece.leaves[path] = features[path].decoded(values[start : start + size])
                     yield piece
 
-    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[Location, Leaves]]:
+    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[str, Leaves]]:
         """Each one's file, and its flat values by key."""
         parse = parser([self._counted, *features])
         for file, records in self._shards.batches():

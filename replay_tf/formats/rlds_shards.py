@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import json_format
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.paths import Location
 from replay_tf.formats.errors import blaming, fault, needing_extra
 from replay_tf.formats.reader import existing, read_json
 from replay_tf.formats.records import records_in
@@ -21,8 +21,8 @@ _BATCH_BYTES, _MOST_RECORDS = 1 << 20, 128
 
 
 class Shards:
-    def __init__(self, folder: Location, split: str | None) -> None:
-        file = folder / INFO_FILE
+    def __init__(self, folder: str, split: str | None) -> None:
+        file = paths.join(folder, INFO_FILE)
         with blaming(file, "it does not describe a dataset"):
             info = json_format.ParseDict(
                 read_json(file), dataset_info_pb2.DatasetInfo(), ignore_unknown_fields=True
@@ -37,11 +37,15 @@ class Shards:
             names = shard_template(info.name, chosen.name, chosen.filepath_template)
             count = len(self._lengths)
             self._files = [
-                existing(folder / names.relative_filepath(shard_index=number, num_shards=count))
+                existing(
+                    paths.join(
+                        folder, names.relative_filepath(shard_index=number, num_shards=count)
+                    )
+                )
                 for number in range(count)
             ]
 
-    def batches(self) -> Iterator[tuple[Location, tf.Tensor]]:
+    def batches(self) -> Iterator[tuple[str, tf.Tensor]]:
         """Of records: short episodes are not worth an op each."""
         for file, expected in zip(self._files, self._lengths):
             found = 0
@@ -58,7 +62,7 @@ def shard_template(name: str, split: str, template: str) -> Any:
     )
 
 
-def _chosen_split(file: Location, splits: dict[str, Any], name: str | None) -> Any:
+def _chosen_split(file: str, splits: dict[str, Any], name: str | None) -> Any:
     if not splits:
         raise fault(file, "it lists no splits")
     if name is None:

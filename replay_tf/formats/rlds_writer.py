@@ -1,6 +1,7 @@
 """Writes steps as RLDS: the records, and the files that describe them."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, logger
-from replay_tf.core.paths import Location
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.rows import FIRST, LAST
@@ -20,7 +21,6 @@ from replay_tf.formats.reader import Piece
 from replay_tf.formats.records import PLAIN
 from replay_tf.formats.rlds_encoding import append, connector_of, encoding_of
 from replay_tf.formats.rlds_shards import FEATURES_FILE, FILE_FORMAT, INFO_FILE, shard_template
-from replay_tf.tf.gfile import os_errors
 
 with needing_extra():
     import tensorflow_datasets as tfds
@@ -34,9 +34,9 @@ _VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
 
 
 class RldsWriter:
-    def __init__(self, layout: Layout, target: Location) -> None:
+    def __init__(self, layout: Layout, target: str) -> None:
         layout.require("RLDS", "step_type", "observation", "action", "reward", "discount")
-        self._layout, self._info = layout, _named_after(target.resolved())
+        self._layout, self._info = layout, _named_after(paths.resolved(target))
         self._discounts = [leaf.path for leaf in layout.discounts()]
         self._keys: dict[str, str] = {}
         self._encodings: dict[str, str] = {}
@@ -51,7 +51,7 @@ class RldsWriter:
                     parent = parent.setdefault(key, {})
                 parent[route[-1]] = connector_of(leaf.sampled_spec, encoding)
 
-    def write(self, pieces: Iterable[Piece], folder: Location) -> int:
+    def write(self, pieces: Iterable[Piece], folder: str) -> int:
         """Returns how many records there are."""
         continued: list[int] = []
         records = self._records(pieces, continued)
@@ -60,13 +60,14 @@ class RldsWriter:
         for number in itertools.count():
             if (record := next(records, None)) is None:
                 break
-            file = folder / names.relative_filepath(shard_index=number, num_shards=None)
+            file = paths.join(folder, names.relative_filepath(shard_index=number, num_shards=None))
             count, size = _write_shard(file, record, records)
             split.shard_lengths.append(count)
             split.num_bytes += size
         features = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(self._connectors)})
         for name, message in ((FEATURES_FILE, features.to_proto()), (INFO_FILE, self._info)):
-            (folder / name).write([json_format.MessageToJson(message, sort_keys=True).encode()])
+            text = json_format.MessageToJson(message, sort_keys=True)
+            paths.write(paths.join(folder, name), [text.encode()])
         Manifest(self._layout, self._keys, continued).write(folder)
         if continued:
             logger.warning(
@@ -101,10 +102,10 @@ class RldsWriter:
         return (np.hstack(numbers) == 0).all(1)
 
 
-def _write_shard(file: Location, first: bytes, rest: Iterator[bytes]) -> tuple[int, int]:
+def _write_shard(file: str, first: bytes, rest: Iterator[bytes]) -> tuple[int, int]:
     """Takes records until it is full, and returns their number and size."""
     count = size = 0
-    with os_errors(file), tf.io.TFRecordWriter(file.path) as writer:
+    with paths.using_gfile(file), tf.io.TFRecordWriter(file) as writer:
         for record in itertools.chain([first], rest):
             writer.write(record)
             count, size = count + 1, size + len(record)
@@ -129,11 +130,12 @@ def _routes(layout: Layout) -> list[tuple[str, ...]]:
     return [route[1:] if route[0] == "policy_info" else route for route in routes]
 
 
-def _named_after(folder: Location) -> Any:
+def _named_after(folder: str) -> Any:
     """With NAME/VERSION as the folder, `tfds.load` finds it too."""
     version = "1.0.0"
-    if _VERSION.fullmatch(folder.name):
-        version, folder = folder.name, folder.parent
-    name = "_".join(re.findall("[a-z0-9]+", folder.name.lower()))[:100]
+    if _VERSION.fullmatch(os.path.basename(folder)):
+        version = os.path.basename(folder)
+        folder = paths.parent(folder)
+    name = "_".join(re.findall("[a-z0-9]+", os.path.basename(folder).lower()))[:100]
     name = name if name[:1].isalpha() else f"replay_{name}"
     return dataset_info_pb2.DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)

@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from replay_tf.core import paths
 from replay_tf.core.frames.disk.file_pages import FilePages, VisitedPages
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.frames.saved_pages import files_named
-from replay_tf.core.paths import LocalLocation, Location
 from replay_tf.core.snapshots.saving import Manifest
 
 
 def allocator_to_read(
-    source: Location, directory: Path | None, manifest: Manifest, all_bytes: int
+    source: str, directory: Path | None, manifest: Manifest, all_bytes: int
 ) -> PageAllocator:
     """For the snapshot at `source`, or one of its shards. The user may name its `directory`."""
     store = manifest["store"]
@@ -31,10 +31,10 @@ def allocator_to_read(
     return allocator
 
 
-def _near(source: Location, saved_in: Path) -> Iterator[Path]:
+def _near(source: str, saved_in: Path) -> Iterator[Path]:
     """Where the folder would be, had it been moved or copied along with the checkpoint."""
-    if isinstance(source, LocalLocation):
-        start = Path(source.resolved())
+    if not paths.is_url(source):
+        start = Path(paths.resolved(source))
         for above in (start, *start.parents):
             yield above  # The checkpoints may be in the folder itself.
             for count in range(1, len(saved_in.parts)):

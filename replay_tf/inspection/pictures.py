@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import NotEnoughDataError
-from replay_tf.core.paths import Location
+from replay_tf.core.paths import write
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.steps.episodes import StoredEpisode
 from replay_tf.core.steps.keys import key_of
@@ -26,7 +26,7 @@ _BACKGROUND, _TEXT = (28, 28, 32), (235, 235, 235)
 _Steps = dict[str, np.ndarray]  # By path, each [time, ...].
 
 
-def write_contact_sheet(shards: list[Buffer], path: Location) -> None:
+def write_contact_sheet(shards: list[Buffer], path: str) -> None:
     """For each transition and camera: a step's frames, oldest first, and the next step's newest."""
     pairs = _transitions(shards)
     firsts = {name: np.stack([pair[name][0, ...] for _, pair in pairs]) for name in pairs[0][1]}
@@ -42,7 +42,7 @@ def write_contact_sheet(shards: list[Buffer], path: Location) -> None:
     _save(_grid(cells, _SHEET_COLUMNS, 6 * _GAP), path, "PNG")
 
 
-def write_episode_gif(shards: list[Buffer], path: Location) -> None:
+def write_episode_gif(shards: list[Buffer], path: str) -> None:
     """Each camera's newest frames in the best complete episode, or else in the longest stretch."""
     if not (episodes := _episodes(shards)):
         raise NotEnoughDataError("an animation needs steps, and there are none")
@@ -82,10 +82,10 @@ def _merit(episode: StoredEpisode) -> tuple:
     return episode.is_complete, reward, len(episode.positions)
 
 
-def _save(image: Image.Image, path: Location, kind: str, **options: Any) -> None:
+def _save(image: Image.Image, path: str, kind: str, **options: Any) -> None:
     encoded = io.BytesIO()
     image.save(encoded, kind, **options)
-    path.write([encoded.getvalue()])
+    write(path, [encoded.getvalue()])
 
 
 def _read(buffer: Buffer, view: Any, keys: Any) -> _Steps:

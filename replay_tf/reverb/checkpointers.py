@@ -2,8 +2,9 @@
 
 import tempfile
 
+from replay_tf.core import paths
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.paths import PathLike
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.stream import Snapshot
 from replay_tf.core.tables.store import ItemStore
@@ -22,11 +23,11 @@ class CheckpointerBase:
 
     def save(self, store: ItemStore) -> str:
         with self._lock:  # Or an older snapshot could replace a newer one.
-            path = self._folder() / FILE_NAME
+            path = paths.join(self._folder(), FILE_NAME)
             files.write(Snapshot(*store.get_state()), path, progress=False)
-        return str(path)
+        return path
 
-    def _folder(self) -> Location:
+    def _folder(self) -> str:
         raise NotImplementedError
 
 
@@ -38,15 +39,17 @@ class DefaultCheckpointer(CheckpointerBase):
             raise unsupported("a checkpointer's group", "the folder's own permissions")
         super().__init__()
         self.path, self.fallback_checkpoint_path = path, fallback_checkpoint_path
-        self._location = locate(path).resolved()
+        self._location = paths.resolved(paths.locate(path))
 
     def resume(self, store: ItemStore) -> None:
         folder = self._location
-        if folder.is_file():
+        if paths.is_file(folder):
             raise NotADirectoryError(f"a checkpointer needs a folder, but {folder} is a file")
-        if (folder / FILE_NAME).exists():
-            files.read(folder / FILE_NAME, store.read_state, progress=False)()
-        elif folder.is_folder() and any((one / "DONE").exists() for one in folder.children()):
+        if paths.exists(paths.join(folder, FILE_NAME)):
+            files.read(paths.join(folder, FILE_NAME), store.read_state, progress=False)()
+        elif paths.is_folder(folder) and any(
+            paths.exists(paths.join(folder, name, "DONE")) for name in paths.names_in(folder)
+        ):
             raise SnapshotError(
                 f"{folder} holds a checkpoint by Reverb itself, which replay_tf cannot read; "
                 "choose another folder to start with empty tables"
@@ -54,21 +57,21 @@ class DefaultCheckpointer(CheckpointerBase):
         elif self.fallback_checkpoint_path:
             files.read(self.fallback_checkpoint_path, store.read_state, progress=False)()
 
-    def _folder(self) -> Location:
+    def _folder(self) -> str:
         return self._location
 
 
 class TempDirCheckpointer(CheckpointerBase):
     """Its folder is made when it is first needed."""
 
-    _location: Location | None = None
+    _location: str | None = None
 
     @property
     def path(self) -> str:
-        return str(self._folder())
+        return self._folder()
 
-    def _folder(self) -> Location:
-        self._location = self._location or locate(tempfile.mkdtemp(prefix="replay_tf-"))
+    def _folder(self) -> str:
+        self._location = self._location or paths.locate(tempfile.mkdtemp(prefix="replay_tf-"))
         return self._location
 
 

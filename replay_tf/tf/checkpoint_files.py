@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.paths import PathLike
 from replay_tf.core.snapshots.saving import Reader
 from replay_tf.tf import checkpoint_paths
 from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
@@ -64,7 +65,7 @@ class CheckpointFile:
     """Takes a checkpoint's prefix, one of its files, or a folder, whose latest it then reads."""
 
     def __init__(self, path: PathLike) -> None:
-        given = locate(path)
+        given = paths.locate(path)
         try:
             self._open(given)
         except (OSError, RuntimeError, TypeError, ValueError, tf.errors.OpError):
@@ -72,7 +73,7 @@ class CheckpointFile:
                 raise InvalidArgumentError(f"{fault}; move or rename it") from None
             raise
 
-    def _open(self, given: Location) -> None:
+    def _open(self, given: str) -> None:
         prefix = _checkpoint_prefix(given)
         if prefix is None:
             raise FileNotFoundError(f"there is no checkpoint at {given}")
@@ -115,15 +116,17 @@ class CheckpointFile:
         return pieces.result()
 
 
-def _checkpoint_prefix(given: Location) -> str | None:
-    if given.is_folder():
-        if latest := tf.train.latest_checkpoint(given.path):
+def _checkpoint_prefix(given: str) -> str | None:
+    if paths.is_folder(given):
+        if latest := tf.train.latest_checkpoint(given):
             return latest
-        indexes = [child for child in given.children() if child.name.endswith(".index")]
+        indexes = [
+            paths.join(given, name) for name in paths.names_in(given) if name.endswith(".index")
+        ]
         # Where a file system keeps no times, ckpt-10 still comes after ckpt-9.
-        indexes.sort(key=lambda index: (index.modified(), len(index.name), index.name))
-        return indexes[-1].path.removesuffix(".index") if indexes else None
-    for prefix in (given.path, os.path.splitext(given.path)[0]):
-        if type(given)(f"{prefix}.index").is_file():
+        indexes.sort(key=lambda index: (paths.modified_time(index), len(index), index))
+        return indexes[-1].removesuffix(".index") if indexes else None
+    for prefix in (given, os.path.splitext(given)[0]):
+        if paths.is_file(f"{prefix}.index"):
             return prefix
     return None

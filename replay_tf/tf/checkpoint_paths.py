@@ -3,7 +3,7 @@
 import glob
 import os
 
-from replay_tf.core.paths import LocalLocation, Location
+from replay_tf.core import paths
 
 # TensorFlow takes a checkpoint's path for a pattern. With these, it misses the path itself.
 _UNREADABLE = "[" if os.sep == "\\" else "[\\"
@@ -11,19 +11,17 @@ _UNREADABLE = "[" if os.sep == "\\" else "[\\"
 _WILDCARDS = "*?"
 
 
-def why_unreadable(location: Location) -> str | None:
+def why_unreadable(path: str) -> str | None:
     """Why TensorFlow may fail to read checkpoints there, if it may."""
-    path = location.path
     if (shown := path.encode(errors="replace").decode()) != path:
         return f"TensorFlow cannot open {shown}, whose name is not UTF-8"
     return _as_pattern(path, _UNREADABLE)
 
 
-def why_unsafe(location: Location) -> str | None:
+def why_unsafe(path: str) -> str | None:
     """Why a `CheckpointManager` must not be given this folder, if that is so."""
-    path = location.path
-    is_alone = isinstance(location, LocalLocation) and set(glob.glob(path)) <= {path}
-    return why_unreadable(location) or (None if is_alone else _as_pattern(path, _WILDCARDS))
+    is_alone = not paths.is_url(path) and set(glob.glob(path)) <= {path}
+    return why_unreadable(path) or (None if is_alone else _as_pattern(path, _WILDCARDS))
 
 
 def _as_pattern(path: str, characters: str) -> str | None:

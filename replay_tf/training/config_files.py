@@ -14,8 +14,8 @@ from typing import Any
 import charset_normalizer
 import gin
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, nearest
-from replay_tf.core.paths import Location, locate
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
@@ -68,22 +68,23 @@ def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
     return Settings(**{name: _KINDS[name](**vars(group)) for name, group in groups.items()})
 
 
-def _found(name: str, folder: Location | None = None) -> Location:
-    path, shipped = locate(name, folder), shipped_configs()
-    for candidate in (path, path.with_ending(".gin")):
-        if candidate.is_file():
+def _found(name: str, folder: str = "") -> str:
+    path, shipped = paths.locate(name, folder), shipped_configs()
+    for candidate in (path, f"{path}.gin"):
+        if paths.is_file(candidate):
             return candidate
     if own := shipped.get(name.removesuffix(".gin")):
-        return locate(own)
-    siblings = path.parent.children() if Path(name).parent.name and path.parent.is_folder() else []
-    neighbours = [other.path for other in siblings if other.name.endswith(".gin")]
+        return paths.locate(own)
+    parent = paths.parent(path)
+    siblings = paths.names_in(parent) if Path(name).parent.name and paths.is_folder(parent) else []
+    neighbours = [paths.join(parent, other) for other in siblings if other.endswith(".gin")]
     raise InvalidArgumentError(
         f"there is no config {name!r}; did you mean {nearest(name, [*shipped, *neighbours])!r}?"
     )
 
 
-def _offer_file(path: Location, depth: int) -> str:
-    data = path.read_bytes(_MAX_BYTES + 1)
+def _offer_file(path: str, depth: int) -> str:
+    data = paths.read_bytes(path, _MAX_BYTES + 1)
     if depth > _MAX_INCLUDES or len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
     # Judged as prose, a short config is misread. With no sample, the first encoding that fits wins.
@@ -96,11 +97,12 @@ def _offer_file(path: Location, depth: int) -> str:
     lines = text.splitlines()
     for number, line in enumerate(lines):
         if included := _INCLUDE.fullmatch(line):
-            lines[number] = f"include '{_offer_file(_found(included[2], path.parent), depth + 1)}'"
+            alias = _offer_file(_found(included[2], paths.parent(path)), depth + 1)
+            lines[number] = f"include '{alias}'"
         elif (macro := _MACRO.match(line)) and f"%{macro[1]}" not in text:
             if any(binding.endswith(f".{macro[1]}") for binding in _BINDINGS):
-                raise _unknown(str(path), macro[1])
-    return _offer(lines, str(path))
+                raise _unknown(path, macro[1])
+    return _offer(lines, path)
 
 
 def _offer(lines: list[str], where: str) -> str:

@@ -10,13 +10,12 @@ from tf_agents.train import learner
 from tf_agents.trajectories import time_step
 
 import replay_tf
-from replay_tf.core.paths import Location
 from replay_tf.training.networks import make_network
 from replay_tf.training.settings import Settings
 
 
 class Dqn:
-    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: Location) -> None:
+    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: str) -> None:
         options = settings.agent
         self.network = make_network(environment, settings.network)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -48,7 +47,7 @@ class Dqn:
         if write_back := arguments.get("after_train_strategy_step_fn"):
             arguments["after_train_strategy_step_fn"] = self._batches.waiting_for(write_back)
         self._learner = learner.Learner(
-            str(root),
+            root,
             self.updates,
             self.agent,
             checkpoint_interval=0,

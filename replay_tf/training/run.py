@@ -16,8 +16,8 @@ from tf_agents.trajectories import Trajectory
 from tqdm import tqdm
 
 import replay_tf
+from replay_tf.core import paths
 from replay_tf.core.limits import readable_bytes
-from replay_tf.core.paths import Location, locate
 from replay_tf.core.stats import Stats
 from replay_tf.training import actor_pools, run_folder
 from replay_tf.training.actor import evaluate
@@ -48,7 +48,7 @@ class Outcome:
 class Run:
     """A new run in `root`, or the one that was saved there."""
 
-    def __init__(self, settings: Settings, root: Location) -> None:
+    def __init__(self, settings: Settings, root: str) -> None:
         self._settings = settings
         # After Keras's own set_random_seed, older tf-keras can make no layer on Python 3.12.
         for set_seed in (random.seed, np.random.seed, tf.random.set_seed):
@@ -61,7 +61,7 @@ class Run:
         checkpoint = tf.train.Checkpoint(
             agent=self._dqn.agent, replay=self.buffer, steps=self._saved_steps
         )
-        self._checkpoints = _manager(checkpoint, root / run_folder.CHECKPOINTS)
+        self._checkpoints = _manager(checkpoint, paths.join(root, run_folder.CHECKPOINTS))
         if latest := self._checkpoints.latest_checkpoint:
             _restore(checkpoint, latest)
             self._steps = int(self._saved_steps)
@@ -69,7 +69,7 @@ class Run:
         checkpoint.scores = self._saved_scores = tf.Variable(_NO_SCORES, dtype=tf.float64)
         scores = (score for score in self._saved_scores.numpy().tolist() if not math.isnan(score))
         self._scores = collections.deque(scores, _RECENT_GAMES)
-        self._summaries = tf.summary.create_file_writer(str(root / run_folder.SUMMARIES))
+        self._summaries = tf.summary.create_file_writer(paths.join(root, run_folder.SUMMARIES))
         self._loss: float | None = None
 
     def train(self, stop: threading.Event) -> Outcome:
@@ -159,7 +159,7 @@ class Run:
         replay = self._settings.replay
         return replay.beta + (1 - replay.beta) * min(self._steps / replay.beta_steps, 1)
 
-    def _make_buffer(self, environment: Any, root: Location) -> Any:
+    def _make_buffer(self, environment: Any, root: str) -> Any:
         replay, actors = self._settings.replay, self._settings.actors
         spec = replay_tf.gymnasium_spec(environment.observation_space, environment.action_space)
         sampler = replay_tf.Prioritized(replay.alpha, self._beta) if replay.prioritized else None
@@ -171,7 +171,9 @@ class Run:
             "seed": self._settings.train.seed,
         }
         if replay.directory:
-            options.update(directory=locate(replay.directory, root), keep_saves=_KEPT_CHECKPOINTS)
+            options.update(
+                directory=paths.locate(replay.directory, root), keep_saves=_KEPT_CHECKPOINTS
+            )
         spec = Trajectory(*spec)
         if actors.ray_shards:
             return replay_tf.RayReplayBuffer(
@@ -209,12 +211,12 @@ class Run:
         self._summaries.flush()
 
 
-def _manager(checkpoint: tf.train.Checkpoint, folder: Location) -> tf.train.CheckpointManager:
+def _manager(checkpoint: tf.train.Checkpoint, folder: str) -> tf.train.CheckpointManager:
     """Refuses a list of checkpoints that it cannot read, which TensorFlow takes for a new run."""
-    listing = folder / "checkpoint"
+    listing = paths.join(folder, "checkpoint")
     with contextlib.suppress(ValueError):  # The list is empty.
-        if not listing.exists() or tf.train.get_checkpoint_state(str(folder)):
-            return tf.train.CheckpointManager(checkpoint, str(folder), _KEPT_CHECKPOINTS)
+        if not paths.exists(listing) or tf.train.get_checkpoint_state(folder):
+            return tf.train.CheckpointManager(checkpoint, folder, _KEPT_CHECKPOINTS)
     raise replay_tf.SnapshotError(
         f"cannot resume, as {listing} is damaged; make it the one line "
         'model_checkpoint_path: "ckpt-N", with the highest N in that folder'

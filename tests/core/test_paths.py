@@ -30,13 +30,13 @@ def mac(monkeypatch):
 
 
 def test_a_file_and_its_folder_are_synced_in_full(mac, tmp_path):
-    paths.locate(tmp_path / "file").write([b"new"])
+    paths.write(str(tmp_path / "file"), [b"new"])
     assert mac.calls == [F_FULLFSYNC, F_FULLFSYNC]
 
 
 def test_a_file_system_without_a_full_sync_gets_a_plain_one(mac, tmp_path):
     mac.errno = errno.ENOTSUP
-    paths.locate(tmp_path / "file").write([b"new"])
+    paths.write(str(tmp_path / "file"), [b"new"])
     assert mac.calls == [F_FULLFSYNC, "fsync"] * 2
 
 
@@ -44,5 +44,5 @@ def test_a_sync_that_fails_leaves_the_old_file(mac, tmp_path):
     (tmp_path / "file").write_bytes(b"old")
     mac.errno = errno.EIO
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
-        paths.locate(tmp_path / "file").write([b"new"])
+        paths.write(str(tmp_path / "file"), [b"new"])
     assert (tmp_path / "file").read_bytes() == b"old"

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.paths import Location, PathLike, locate
+from replay_tf.core.paths import PathLike
 from replay_tf.core.snapshots.saving import Reader
 from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, stated_size
 
@@ -25,7 +26,7 @@ def write(snapshot: Snapshot, path: PathLike | BinaryIO, progress: bool) -> None
 
     with _bar("saving", snapshot.size, progress) as bar:
         if isinstance(path, str | bytes | os.PathLike):
-            return locate(path).write(counted_chunks())
+            return paths.write(paths.locate(path), counted_chunks())
         _check_binary(path, "write")
         while pieces := snapshot.read(_READ_BYTES):
             for piece in pieces:
@@ -40,17 +41,18 @@ def read(path: PathLike | BinaryIO, reader: Reader, progress: bool) -> Any:
         _check_binary(path, "read")
         header = b"".join(_pieces(path, HEADER.size))
         return _load(header, path, stated_size(header), reader, progress)
-    source = locate(path)
-    if not source.is_file():
-        if source.exists():
+    source = paths.locate(path)
+    if not paths.is_file(source):
+        if paths.exists(source):
             raise SnapshotError(f"{source} is not a file that `save` wrote")
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source.path)
-    with source.opened() as (file, size):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
+    with paths.open_to_read(source) as file:
+        size = file.size() if paths.is_url(source) else os.fstat(file.fileno()).st_size
         return _load(b"", file, size, reader, progress)
 
 
-def is_snapshot(path: Location) -> bool:
-    return path.is_file() and path.read_bytes(len(MAGIC)) == MAGIC
+def is_snapshot(path: str) -> bool:
+    return paths.is_file(path) and paths.read_bytes(path, len(MAGIC)) == MAGIC
 
 
 def _load(start: bytes, file: BinaryIO, size: int, reader: Reader, progress: bool) -> Any:

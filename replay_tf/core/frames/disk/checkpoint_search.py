@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import xxhash
 
+from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.frames.disk.saves import Place, Save
-from replay_tf.core.paths import LocalLocation, Location, locate
 
 
 class Status(enum.Enum):
@@ -38,15 +38,15 @@ class Finding(NamedTuple):
 
 def place_of(prefix: str, directory: str) -> Place:
     """Describes where a checkpoint is about to be written, or has just been read."""
-    given = locate(prefix if "://" in prefix else os.path.abspath(prefix))
-    checkpoint = given.parent.resolved() / given.name
+    given = paths.locate(prefix if "://" in prefix else os.path.abspath(prefix))
+    checkpoint = paths.join(paths.resolved(paths.parent(given)), os.path.basename(given))
     try:
-        checkpoint.parent.make_folder()
+        paths.make_folder(paths.parent(checkpoint))
         return _described(checkpoint, directory)._replace(
             found_checksum=_checksum(checkpoint), found_leftovers=_has_leftovers(checkpoint)
         )
     except OSError:  # The save will fail too, and should do so with TensorFlow's own error.
-        return Place(checkpoint.path, checkpoint.path, is_usable=False)
+        return Place(checkpoint, checkpoint, is_usable=False)
 
 
 def prefixes_of(place: Place, directory: str) -> list[str]:
@@ -71,7 +71,7 @@ def search(save: Save, directory: str, later_prefixes: Set[str]) -> Finding:
     if save.place is None:
         return Finding(Status.ABSENT, save)
     try:
-        prefixes = [locate(path) for path in prefixes_of(save.place, directory)]
+        prefixes = [paths.locate(path) for path in prefixes_of(save.place, directory)]
         if found := _find(save, save.place, prefixes, later_prefixes):
             prefix, checksum = found
             place = _described(prefix, directory)
@@ -82,8 +82,8 @@ def search(save: Save, directory: str, later_prefixes: Set[str]) -> Finding:
 
 
 def _find(
-    save: Save, place: Place, prefixes: list[Location], later_prefixes: Set[str]
-) -> tuple[Location, str] | None:
+    save: Save, place: Place, prefixes: list[str], later_prefixes: Set[str]
+) -> tuple[str, str] | None:
     """Returns where the checkpoint is, and its checksum, if it can be found.
 
     One that has been seen before is known by its checksum. Otherwise any new index is taken for it.
@@ -94,9 +94,9 @@ def _find(
             is_ours = checksum == save.checksum
         elif checksum in ("", place.found_checksum):
             is_ours = False
-        elif prefix.path in later_prefixes:
+        elif prefix in later_prefixes:
             # In another folder, the index is the later save's. In ours, that save may have failed.
-            is_ours = prefix in prefixes and _is_own_folder(prefix.parent, place)
+            is_ours = prefix in prefixes and _is_own_folder(paths.parent(prefix), place)
         else:
             is_ours = True
         if is_ours:
@@ -104,15 +104,17 @@ def _find(
     return None
 
 
-def _why_not_found(save: Save, place: Place, prefixes: list[Location]) -> Status:
+def _why_not_found(save: Save, place: Place, prefixes: list[str]) -> Status:
     if not save.checksum:
         has_new_leftovers = any(map(_has_leftovers, prefixes)) and not place.found_leftovers
         if has_new_leftovers or not place.is_usable:
             return Status.FAILED
     for prefix in prefixes:
-        folder = prefix.parent
+        folder = paths.parent(prefix)
         # A copy of the run has new folders. One that is empty may only be a mount point.
-        is_copy = prefix.path != place.prefix and folder.is_folder() and bool(folder.children())
+        is_copy = (
+            prefix != place.prefix and paths.is_folder(folder) and bool(paths.names_in(folder))
+        )
         if is_copy or _is_own_folder(folder, place):
             return Status.ABSENT
     if place.mount_point and not os.path.ismount(place.mount_point):
@@ -120,49 +122,46 @@ def _why_not_found(save: Save, place: Place, prefixes: list[Location]) -> Status
     return Status.FOLDER_MISSING
 
 
-def _in_renamed_folders(prefixes: list[Location], place: Place) -> Iterator[Location]:
+def _in_renamed_folders(prefixes: list[str], place: Place) -> Iterator[str]:
     """Yields the prefix that a checkpoint has if its folder has been renamed in place."""
     for prefix in prefixes:
-        folder = prefix.parent
-        if isinstance(folder, LocalLocation) and not _is_own_folder(folder, place):
-            with contextlib.suppress(OSError), os.scandir(folder.parent) as entries:
+        folder = paths.parent(prefix)
+        if not paths.is_url(folder) and not _is_own_folder(folder, place):
+            with contextlib.suppress(OSError), os.scandir(paths.parent(folder)) as entries:
                 for entry in entries:
                     if entry.inode() == place.folder_inode:
-                        yield LocalLocation(entry.path) / prefix.name
+                        yield paths.join(entry.path, os.path.basename(prefix))
 
 
-def _described(prefix: Location, directory: str) -> Place:
-    if not isinstance(prefix, LocalLocation):
-        return Place(prefix.path, prefix.path)
-    mount_point = folder = prefix.parent
+def _described(prefix: str, directory: str) -> Place:
+    if paths.is_url(prefix):
+        return Place(prefix, prefix)
+    mount_point = folder = paths.parent(prefix)
     while not os.path.ismount(mount_point):
-        mount_point = mount_point.parent
+        mount_point = paths.parent(mount_point)
     return Place(
-        prefix.path,
+        prefix,
         os.path.relpath(prefix, directory),
-        mount_point.path,
+        mount_point,
         disk_id=os.statvfs(folder).f_fsid,
         folder_inode=os.stat(folder).st_ino,
     )
 
 
-def _is_own_folder(folder: Location, place: Place) -> bool:
+def _is_own_folder(folder: str, place: Place) -> bool:
     """Tells whether this is the very folder that the checkpoint was in. A URL has only its name."""
-    if not folder.is_folder():
+    if not paths.is_folder(folder):
         return False
-    if not isinstance(folder, LocalLocation):
+    if paths.is_url(folder):
         return True
     identity = os.statvfs(folder).f_fsid, os.stat(folder).st_ino
     return identity == (place.disk_id, place.folder_inode)
 
 
-def _checksum(prefix: Location) -> str:
-    index = prefix.with_ending(".index")
-    if not index.is_file():
-        return ""
-    with index.opened() as (file, _):
-        return xxhash.xxh3_128_hexdigest(file.read())
+def _checksum(prefix: str) -> str:
+    index = f"{prefix}.index"
+    return xxhash.xxh3_128_hexdigest(paths.read_bytes(index)) if paths.is_file(index) else ""
 
 
-def _has_leftovers(prefix: Location) -> bool:
-    return prefix.with_ending("_temp").is_folder()
+def _has_leftovers(prefix: str) -> bool:
+    return paths.is_folder(f"{prefix}_temp")

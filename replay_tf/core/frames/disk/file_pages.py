@@ -197,7 +197,7 @@ class FilePages(VisitedPages):
                 self._synced.add(file)
 
     def _path_of(self, file: PageFile) -> str:
-        return self._folder.path_of(file.name).path
+        return str(self._folder.path_of(file.name))
 
     def _open(self, file: PageFile) -> BinaryIO:
         return self._folder.open(file.name)

@@ -12,12 +12,13 @@ import re
 import secrets
 import time
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import BinaryIO, cast
 
+from replay_tf.core import paths
 from replay_tf.core.errors import StorageError, logger
 from replay_tf.core.frames.disk import saves
 from replay_tf.core.frames.disk.saves import Save, SaveStore
-from replay_tf.core.paths import LocalLocation, Location, sync_folder
 from replay_tf.core.threads.locks import new_lock, tell_of_forks
 
 PAGE_NAME = re.compile(r"replay_tf-[0-9a-f]{16}-[0-9a-f]{16}\.page")
@@ -38,7 +39,7 @@ class Folder(SaveStore):
     """Thread-safe. Once released, it takes the lock on the folder anew for each change."""
 
     def __init__(self, path: str) -> None:
-        self.path = LocalLocation(path)
+        self.path = Path(path)
         self.is_forked = False  # A child leaves the files to its parent.
         self._lock = new_lock()
         self._owner: BinaryIO | None = None  # The lock file, while it is ours.
@@ -47,7 +48,7 @@ class Folder(SaveStore):
         tell_of_forks(self)
         try:
             with reporting(f"cannot use the directory {path}"):
-                self.path.make_folder()
+                self.path.mkdir(parents=True, exist_ok=True)
                 self._take_soon()
                 self._open()
         except BaseException:
@@ -58,7 +59,7 @@ class Folder(SaveStore):
         """Returns a name that no other page has."""
         return f"replay_tf-{secrets.token_hex(8)}-{secrets.token_hex(8)}.page"
 
-    def path_of(self, name: str) -> Location:
+    def path_of(self, name: str) -> Path:
         """Returns where a page is now."""
         is_unsaved = name in self._unsaved and not (self.path / name).exists()
         return self._unsaved_path(name) if is_unsaved else self.path / name
@@ -84,7 +85,7 @@ class Folder(SaveStore):
                 self.write(name, content)
             except BaseException:
                 with contextlib.suppress(OSError):  # It is in use, so no sweep would remove it.
-                    self._unsaved_path(name).remove()
+                    self._unsaved_path(name).unlink()
                 raise
             return True
 
@@ -101,7 +102,7 @@ class Folder(SaveStore):
             for name in self._unsaved.intersection(save.files):
                 os.rename(self.path_of(name), self.path / name)
                 self._unsaved.discard(name)
-            sync_folder(self.path)
+            paths.sync_folder(self.path)
 
     def drop(self, names: list[str]) -> None:
         with self._lock, self._owning("write to"):
@@ -113,7 +114,7 @@ class Folder(SaveStore):
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(self.path / name, self._unsaved_path(name))
             for save in dropped:
-                (self.path / save.name).remove()
+                (self.path / save.name).unlink()
 
     def sweep(self, in_use: Collection[str]) -> None:
         """Removes the unsaved pages that are not in use, as far as it can."""
@@ -122,7 +123,7 @@ class Folder(SaveStore):
         with self._lock, contextlib.suppress(StorageError), self._owning("write to"):
             for name in self._unsaved.difference(in_use):
                 with contextlib.suppress(FileNotFoundError):
-                    self._unsaved_path(name).remove()
+                    self._unsaved_path(name).unlink()
                 self._unsaved.discard(name)
 
     def release(self) -> None:
@@ -143,7 +144,7 @@ class Folder(SaveStore):
         with contextlib.suppress(OSError):  # A full or read-only folder can still be restored from.
             for name in self._names():
                 if _UNSAVED_NAME.fullmatch(name) or _UNFINISHED_NAME.fullmatch(name):
-                    (self.path / name).remove()
+                    (self.path / name).unlink()
             self._records()
 
     def _records(self) -> list[Save]:
@@ -160,14 +161,14 @@ class Folder(SaveStore):
         if pages:
             records.append(self._adopt(sorted(pages)))
         for name in unreadable:
-            (self.path / name).remove()
+            (self.path / name).unlink()
         return sorted(records, key=lambda save: save.number)
 
     def _adopt(self, pages: list[str]) -> Save:
         """Keeps pages of unknown checkpoints until the user deletes a note that says so."""
         save = Save(saves.new_name(), pages, number=_ADOPTED)
         note = self._note_path(save)
-        note.write([_ADOPTION_NOTE])
+        paths.write(str(note), [_ADOPTION_NOTE])
         saves.write(self.path, save)
         for name in pages:
             with contextlib.suppress(OSError):  # It may be another user's.
@@ -187,10 +188,10 @@ class Folder(SaveStore):
     def _is_given_up(self, save: Save) -> bool:
         return save.number == _ADOPTED and not self._note_path(save).exists()
 
-    def _unsaved_path(self, name: str) -> Location:
+    def _unsaved_path(self, name: str) -> Path:
         return self.path / (name.removesuffix(".page") + ".unsaved.page")
 
-    def _note_path(self, save: Save) -> Location:
+    def _note_path(self, save: Save) -> Path:
         return self.path / (save.name.removesuffix(".save") + ".keep")
 
     def _take_soon(self) -> None:

@@ -2,9 +2,10 @@
 
 import json
 import secrets
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from replay_tf.core.paths import Location
+from replay_tf.core import paths
 
 
 class Place(NamedTuple):
@@ -51,10 +52,9 @@ def new_name() -> str:
     return f"replay_tf-{secrets.token_hex(8)}.save"
 
 
-def read(file: Location) -> Save | None:
+def read(file: Path) -> Save | None:
     """Returns the record in a file, or None if it is damaged."""
-    with file.opened() as (opened, _):
-        text = opened.read()
+    text = file.read_bytes()
     try:
         fields = json.loads(text)
         place = None if fields["place"] is None else Place(**fields["place"])
@@ -67,8 +67,8 @@ def read(file: Location) -> Save | None:
         return None
 
 
-def write(folder: Location, save: Save) -> None:
+def write(folder: Path, save: Save) -> None:
     """Writes a record all at once, or not at all."""
     fields = {**save._asdict(), "place": save.place and save.place._asdict()}
     del fields["name"]
-    (folder / save.name).write([json.dumps(fields).encode()])
+    paths.write(str(folder / save.name), [json.dumps(fields).encode()])
