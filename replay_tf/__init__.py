@@ -8,7 +8,6 @@ import importlib.util
 
 import lazy_loader
 
-from replay_tf.core import providers as _providers
 from replay_tf.version import __version__ as __version__
 
 _load, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
@@ -24,9 +23,6 @@ _PACKAGE_FOR = {
 }
 
 __all__ = [name for name in _NAMES if name not in _PACKAGE_FOR]
-
-_providers.modules["time step loops"] = "replay_tf.agents.time_step_loop"
-_providers.modules["types of tf_agents"] = "replay_tf.agents.types"
 
 
 def __getattr__(name: str) -> object:

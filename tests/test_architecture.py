@@ -12,7 +12,7 @@ from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 
 CORE = "copies loading tables mixture acting buffer local_source interfaces state_gate state"
 CORE += " options limiter stats sampling steps frames codecs spec snapshots limiter_kernels"
-CORE += " threads paths memory limits providers jit errors"
+CORE += " threads paths memory limits tf_agents_import jit errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
@@ -21,13 +21,14 @@ CORE_NEEDS = "replay_tf cramjam llvmlite loky ml_dtypes numba numpy tqdm xxhash 
 WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
 # Each of these may use one more package, which is loaded only for those who need it.
 EXCEPTIONS = {
+    "collect.time_step_loop": "tf_agents",
     "core.paths": "tensorflow",
+    "core.tf_agents_import": "tf_agents",
 }
-# These work out what to import as they run: a command, a trial, a provider, a user's codec.
+# These work out what to import as they run: a command, a trial, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",
     "benchmarks.isolation",
-    "core.providers",
     "core.codecs.choice",
 }
 
@@ -124,7 +125,7 @@ def test_imports_run_one_way(layer):
         "importlib.import_module('replay_tf.tf.ops')",
         "importlib.import_module(f'replay_tf.{name}')",
         "__import__('tf_agents')",
-        "LATER = 'replay_tf.agents.types'",
+        "LATER = 'replay_tf.agents.learner'",
     ],
 )
 def test_each_way_to_import_upwards_is_seen(line):

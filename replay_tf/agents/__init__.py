@@ -1,5 +1,5 @@
-"""Everything that needs TF-Agents. Importing this package says what to do where it is missing."""
+"""The interfaces for TF-Agents. Importing this package says what to do where that is missing."""
 
-from replay_tf.agents.loading import import_tf_agents
+from replay_tf.core.tf_agents_import import import_tf_agents
 
 import_tf_agents()

@@ -32,8 +32,6 @@ class PyHashedReplayBuffer(DropIn):
     those of `ReplayBuffer`.
     """
 
-    _text_leaves: tuple[int, ...] = ()  # An older pickle has none.
-
     def __init__(
         self,
         data_spec: Any,

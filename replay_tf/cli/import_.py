@@ -14,7 +14,7 @@ from replay_tf.core.codecs.choice import AUTO
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.samplers import Prioritized, Uniform
 from replay_tf.core.snapshots import files
-from replay_tf.tf.legacy_keras import prefer_keras_2
+from replay_tf.core.tf_agents_import import prefer_keras_2
 from replay_tf.training.quiet import held_stderr, quiet_loggers
 
 

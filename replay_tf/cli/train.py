@@ -16,7 +16,7 @@ from absl import flags
 from replay_tf.cli.escaping import escaped
 from replay_tf.core import paths
 from replay_tf.core.stats import room_taken
-from replay_tf.tf.legacy_keras import prefer_keras_2
+from replay_tf.core.tf_agents_import import prefer_keras_2
 from replay_tf.training import run_folder
 from replay_tf.training.cluster import connected
 from replay_tf.training.config_files import load_settings, shipped_configs

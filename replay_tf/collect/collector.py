@@ -11,8 +11,9 @@ from replay_tf.collect.gymnasium_writer import GymnasiumWriter
 from replay_tf.collect.loops import GymnasiumLoop, Loop
 from replay_tf.collect.vector_loop import VectorLoop
 from replay_tf.collect.vector_writer import VectorWriter, is_vector
-from replay_tf.core import errors, limits, providers
+from replay_tf.core import errors, limits
 from replay_tf.core.buffer import buffer_of
+from replay_tf.core.tf_agents_import import import_tf_agents
 
 _RECENT_GAMES = 100
 _STOP_SECONDS = 30.0
@@ -56,8 +57,10 @@ class Collector:
             and hasattr(policy, "action")
             and not preprocessing
         ):
-            loops = providers.load("time step loops")
-            self._loop = loops.TimeStepLoop(buffer, stream, environment, policy)
+            import_tf_agents()  # Where it is missing, this says what to install.
+            from replay_tf.collect.time_step_loop import TimeStepLoop
+
+            self._loop = TimeStepLoop(buffer, stream, environment, policy)
         elif callable(policy) and self._core.layout.under("policy_info"):
             raise errors.InvalidArgumentError(
                 "a policy that is a function gives no values for data_spec's field 'policy_info'; "

@@ -9,7 +9,8 @@ import sys
 import types
 from typing import Any
 
-from replay_tf.core import providers
+import lazy_loader
+
 from replay_tf.core.errors import ReplayError
 from replay_tf.reverb.errors import absent
 from replay_tf.reverb.placeholders import PLACEHOLDERS
@@ -29,11 +30,9 @@ _NAMES_IN = {
     "tf_client": "TFClient",
     "writer": "TrajectoryWriter",
 }
-providers.modules |= {
-    f"reverb.{name}": f"{__name__}.{file}"
-    for file, names in _NAMES_IN.items()
-    for name in names.split()
-}
+_import_name, _, _ = lazy_loader.attach(
+    __name__, submod_attrs={file: names.split() for file, names in _NAMES_IN.items()}
+)
 
 # Reverb's modules, parents first, with the names that we have of each.
 _MODULES = {
@@ -81,8 +80,8 @@ def _load(module: types.ModuleType, name: str) -> Any:
         return PLACEHOLDERS[name]
     if name not in module.__all__:
         raise absent(f"{module.__name__}.{name}", "one of the names in the manual's API page")
-    vars(module)[name] = value = getattr(providers.load(f"reverb.{name}"), name)
-    return value
+    vars(module)[name] = _import_name(name)
+    return vars(module)[name]
 
 
 def _new_modules() -> dict[str, types.ModuleType]:

@@ -7,10 +7,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from replay_tf.core import limits, providers
+from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.tf_agents_import import import_tf_agents
 
 _LEAF, _DICT, _LIST, _TUPLE, _NAMED, _RECORD = "leaf", "dict", "list", "tuple", "named", "record"
+_TF_AGENTS_TYPES = ("PolicyStep", "TimeStep", "Trajectory", "Transition")
 
 
 class Nest:
@@ -208,10 +210,14 @@ def rebuilt(
 
 
 def known_type(package: str, name: str) -> type | None:
-    """A namedtuple class of another package, if that is one of those we know and is installed."""
-    service = f"types of {package}"
+    """Returns the class if it is one of TF-Agents' step types, and TF-Agents can be imported.
+
+    The names may come from a snapshot, so they must never choose what is imported.
+    """
+    if package != "tf_agents" or name not in _TF_AGENTS_TYPES:
+        return None
     try:
-        return providers.load(service).BY_NAME.get(name) if service in providers.modules else None
+        return getattr(import_tf_agents().trajectories, name)
     except ImportError:
         return None
 

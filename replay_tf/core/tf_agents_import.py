@@ -1,11 +1,11 @@
 """Imports TF-Agents, or explains how to make that possible."""
 
 import contextlib
-import importlib
 import importlib.metadata
 import importlib.util
-
-from replay_tf.tf.legacy_keras import prefer_keras_2
+import os
+import sys
+from types import ModuleType
 
 # tf-keras would bring `tensorflow` of its own version, over the user's or beside `tensorflow-cpu`.
 _RECIPE = """\
@@ -14,7 +14,14 @@ _RECIPE = """\
 and set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported."""
 
 
-def import_tf_agents() -> None:
+def prefer_keras_2() -> None:
+    """Chooses Keras 2, which TF-Agents needs. This has no effect once TensorFlow is imported."""
+    if "tensorflow" not in sys.modules and importlib.util.find_spec("tf_keras"):
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+
+def import_tf_agents() -> ModuleType:
+    """Returns the `tf_agents` package, or raises an `ImportError` that says what to install."""
     if importlib.util.find_spec("tf_agents") is None:
         raise ImportError(
             "This needs TF-Agents, which is not installed; ReplayBuffer works without it. "
@@ -23,11 +30,12 @@ def import_tf_agents() -> None:
         )
     prefer_keras_2()
     try:
-        importlib.import_module("tf_agents")
+        import tf_agents
     except (ImportError, AttributeError) as error:
         raise ImportError(
             f"TF-Agents is installed but fails to import ({error}). {_advice()}", name="tf_agents"
         ) from error
+    return tf_agents
 
 
 def _advice() -> str:
@@ -38,7 +46,7 @@ def _advice() -> str:
 
 
 def _tensorflow_release() -> str:
-    """Such as 2.19, found without the seconds that importing TensorFlow takes."""
+    """Returns a release such as 2.19, without the seconds that importing TensorFlow takes."""
     for distribution in ("tensorflow", "tensorflow-cpu"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return ".".join(importlib.metadata.version(distribution).split(".")[:2])
