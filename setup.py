@@ -57,7 +57,6 @@ setup(
     install_requires=[
         "absl-py>=1.0",
         "ale-py>=0.10",
-        "charset-normalizer>=2.1",
         "gin-config>=0.5",
         "gymnasium>=1.0",
         "lazy-loader>=0.4",

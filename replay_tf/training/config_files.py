@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import gin
 
 from replay_tf.core import paths
@@ -19,8 +18,8 @@ from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.training.settings import Settings
 
 _MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
-# cp1256 has cp1252's quotes and no gaps, so a comment in some other encoding does no harm.
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1256"]
+# A string is matched, as group 1, so that a # inside it is not taken for a comment.
+_STRING_OR_COMMENT = re.compile(r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")|#.*""")
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
 _BINDING = re.compile(r"\s*([\w./]+\.\w+)\s*=(?!=)\s*(.*)")
 _MACRO = re.compile(r"\s*(\w+)\s*=")
@@ -87,14 +86,10 @@ def _offer_file(path: str, depth: int) -> str:
     data = paths.read_bytes(path, _MAX_BYTES + 1)
     if depth > _MAX_INCLUDES or len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
-    # Judged as prose, a short config is misread. With no sample, the first encoding that fits wins.
-    matches = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    text = str(matches.best()).translate(_TYPOGRAPHY)
+    text = _decoded(data, path)
     if not text.strip():
         raise InvalidArgumentError(f"{path} is empty")
-    lines = text.splitlines()
+    lines = text.split("\n")
     for number, line in enumerate(lines):
         if included := _INCLUDE.fullmatch(line):
             alias = _offer_file(_found(included[2], paths.parent(path)), depth + 1)
@@ -103,6 +98,19 @@ def _offer_file(path: str, depth: int) -> str:
             if any(binding.endswith(f".{macro[1]}") for binding in _BINDINGS):
                 raise _unknown(path, macro[1])
     return _offer(lines, path)
+
+
+def _decoded(data: bytes, path: str) -> str:
+    """Returns the text of a UTF-8 file. Only its comments may be in another encoding."""
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
+    text = text.translate(_TYPOGRAPHY)
+    without_comments = _STRING_OR_COMMENT.sub(r"\1", text)
+    for number, line in enumerate(without_comments.split("\n"), start=1):
+        if "\N{REPLACEMENT CHARACTER}" in line or "\0" in line:  # UTF-16 is full of zero bytes.
+            raise InvalidArgumentError(
+                f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8"
+            )
+    return text
 
 
 def _offer(lines: list[str], where: str) -> str:
@@ -114,7 +122,7 @@ def _offer(lines: list[str], where: str) -> str:
                 raise _unknown(where, binding[1])
     # gin's own readers come first: they would open a real path, and log an unknown package.
     alias = f"replay_tf/<config {len(_offered)}>"
-    _offered[alias] = where, "\n".join(lines).rstrip("\x1a") + "\n"
+    _offered[alias] = where, "\n".join(lines).rstrip("\x1a\n") + "\n"
     return alias
 
 

@@ -19,8 +19,9 @@ def test_every_shipped_config_loads_by_name(name):
     [
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode("cp1252"),
-        TEXT.encode("utf-16"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.replace("'qbert'", "'qbert'  # l'été").encode("cp1252"),
+        TEXT.replace("café", "聟 is a line break in UTF-8").encode("gbk"),
+        TEXT.encode() + b"\x1a\r\n",
         TEXT.replace("café", "モジュール名").encode("shift_jis"),
         TEXT.replace("'qbert'", "“qbert”").replace(" = ", "\xa0=\xa0").encode(),
         TEXT.replace("environment", "\tenvironment").rstrip().encode(),
@@ -34,11 +35,28 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     assert load_settings(str(path)) == expected != load_settings("dqn_pong")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("start", ["", "\xa0", "# €5 ½ ©\n", "# coding: cp1252\n"])
 def test_a_short_config_is_not_taken_for_another_encoding(tmp_path, encoding, start):
     (tmp_path / "short.gin").write_text(f"{start}environment.game='à’", encoding)
     assert load_settings(str(tmp_path / "short")).environment.game == "à"
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (TEXT.encode("utf-16"), 1),
+        (TEXT.encode("utf-16-be"), 1),
+        (TEXT.encode("utf-16-le"), 2),
+        (TEXT.replace("qbert", "qbért").encode("cp1252"), 3),
+        (TEXT.replace("qbert", "q#bért").encode("cp1252"), 3),
+        (TEXT.replace("'qbert'", "“qbert”").encode("cp1252"), 3),
+    ],
+)
+def test_a_config_that_is_not_utf_8_is_refused_with_advice(tmp_path, data, line):
+    (tmp_path / "bad.gin").write_bytes(data)
+    with pytest.raises(InvalidArgumentError, match=rf"bad\.gin, line {line}: .*save .* as UTF-8"):
+        load_settings(str(tmp_path / "bad.gin"))
 
 
 @pytest.mark.parametrize("data", [b"\xff", b"\x89PNG\r\n", bytes(9999), b"\x81\0" * 9999], ids=len)
@@ -52,7 +70,7 @@ def test_an_include_starts_from_its_file_but_not_in_a_user_s_own_gin(tmp_path, m
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sub").mkdir()
     (tmp_path / "base.gin").write_text("train.steps = 11")
-    (tmp_path / "sub/base.gin").write_text("train.steps = 22", "utf-16")
+    (tmp_path / "sub/base.gin").write_text("train.steps = 22", "utf-8-sig")
     (tmp_path / "sub/top.gin").write_text("train.steps = 5\n  include 'base.gin'")
     assert load_settings("sub/top").train.steps == 22 and not caplog.records
     with pytest.raises(OSError, match="Unable to open"):
