@@ -192,7 +192,7 @@ def test_files_moved_singly_are_no_dataset_until_the_last(tmp_path, stretches, m
 
     def fail_at_the_last(old, new):
         if str(new) == str(tmp_path / "dataset_info.json"):
-            seen.extend([os.listdir(old.parent), refusal(tmp_path)])
+            seen.extend([os.listdir(os.path.dirname(old)), refusal(tmp_path)])
             raise OSError("no room")
         replace(old, new)
 
