@@ -21,7 +21,7 @@ from .core.errors import ReplayError as ReplayError
 from .core.errors import ReplayTimeoutError as ReplayTimeoutError
 from .core.errors import SnapshotError as SnapshotError
 from .core.errors import StorageError as StorageError
-from .core.limiter import RateLimiter as RateLimiter
+from .core.limiting.settings import RateLimiter as RateLimiter
 from .core.sampling.samplers import Prioritized as Prioritized
 from .core.sampling.samplers import Uniform as Uniform
 from .core.sampling.views.base import SampleInfo as SampleInfo

@@ -10,8 +10,9 @@ import pytest
 import replay_tf
 from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 
-CORE = "copies loading tables mixture acting buffer local_source interfaces state_gate state"
-CORE += " options limiter stats sampling steps frames codecs spec snapshots limiter_kernels"
+CORE = "copies loading tables mixture acting buffer local_source interfaces seeding"
+CORE += " resuming selecting state"
+CORE += " options stats sampling limiting steps frames codecs spec snapshots"
 CORE += " threads paths memory limits tf_agents_import jit errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
@@ -116,7 +117,7 @@ def test_imports_run_one_way(layer):
         "from replay_tf.core.sampling import plans",
         "from replay_tf.core import buffer",
         "import keras",
-        "from .. import limiter",
+        "from .. import options",
         "from replay_tf import *",
         "importlib.import_module('.tf.ops', 'replay_tf')",
         "from replay_tf import Window",

@@ -70,7 +70,7 @@ class ActorHub:
             sessions = list(self._sessions)
         for session in sessions:
             session.end("it was closed")
-        self._buffer.wake()
+        self._buffer.limiter.wake()
         deadline = time.monotonic() + self._timeout
         for session in sessions:
             if not session.has_ended.wait(max(deadline - time.monotonic(), 0)):
@@ -117,14 +117,14 @@ class ActorHub:
             previous, self._owners[stream] = self._owners.get(stream), session
         if previous:
             previous.end(f"another writer has taken over stream {stream}")
-            self._buffer.wake()
+            self._buffer.limiter.wake()
             previous.has_ended.wait(self._timeout)
         self._buffer.cut(stream)
 
     def _receive(self, stream: int, session: _Session) -> None:
         decoder = ChunkDecoder(self._buffer.options)
         session.channel.set_timeout(None)  # An actor may idle; `end` wakes this thread.
-        with self._buffer.patient(lambda: session.ending is not None):
+        with self._buffer.limiter.in_background(lambda: session.ending is not None):
             while True:
                 with contextlib.suppress(OSError):  # A writer that has gone may have sent more.
                     session.channel.send(STORED)

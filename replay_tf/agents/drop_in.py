@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_agents.replay_buffers import replay_buffer
 
 from replay_tf.agents.requests import Request, request_of
+from replay_tf.agents.single_pass import gather_all
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.options import Options
@@ -58,7 +59,7 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
     def _ensure_seeded(self) -> None:
         """Done at the generator's first use: a program may set its seeds after making a buffer."""
         if not self._is_seeded:
-            self._core.reseed(self._global_seed())
+            self._core.seeding.reseed(self._global_seed())
             self._is_seeded = True
 
     def _request(
@@ -77,7 +78,7 @@ class DropIn(Checkpointed, replay_buffer.ReplayBuffer):
             ((core.options.num_streams, None, *leaf.spec.shape), leaf.spec.dtype)
             for leaf in core.layout.leaves
         ]
-        return core.layout.nest.pack(call_op(core, Buffer.gather_all, [], outputs, "gather_all"))
+        return core.layout.nest.pack(call_op(core, gather_all, [], outputs, "gather_all"))
 
 
 class LenientAdds:

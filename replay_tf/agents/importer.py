@@ -34,7 +34,7 @@ def import_checkpoint(path: PathLike, buffer: Any, *, name: str | None = None) -
     kept = saved.rows[-core.options.stream_capacity :]
     warn_if_left_out("checkpoint", saved.rows.size, kept.size)
     had_steps = core.size() > 0
-    with core.prefill():
+    with core.limiter.prefill():
         core.cut()
         for rows in kept:
             core.add([read(rows) for read in saved.readers])

@@ -10,7 +10,7 @@ from tf_agents.replay_buffers import py_hashed_replay_buffer, py_uniform_replay_
 from replay_tf.agents.bindings import configurable_like
 from replay_tf.agents.drop_in import DropIn, LenientAdds, preprocessed
 from replay_tf.agents.requests import request_of
-from replay_tf.agents.single_pass import SinglePass
+from replay_tf.agents.single_pass import SinglePass, gather_all
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import logger
@@ -122,7 +122,7 @@ class PyHashedReplayBuffer(DropIn):
     def _gather_all(self) -> Any:
         if needs_op():
             return self._gather_all_op()
-        return self._core.layout.nest.pack(self._as_given(self._core.gather_all()))
+        return self._core.layout.nest.pack(self._as_given(gather_all(self._core)))
 
     @unconverted
     def _num_frames(self) -> Any:

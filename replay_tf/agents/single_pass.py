@@ -10,6 +10,11 @@ from replay_tf.agents.requests import Request, static_value
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.views.windows import Window
+from replay_tf.core.selecting import select_stored
+from replay_tf.core.state import State
 from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 
@@ -61,7 +66,8 @@ class SinglePass:
 
     def _parts(self, core: Buffer, *sizes: np.ndarray) -> list[np.ndarray]:
         """Each element's first stream, stream count, first position and length."""
-        oldest, end = (int(positions[0]) for positions in core.bounds())
+        bounds = core.with_state(lambda state: state.steps.bounds())
+        oldest, end = (int(positions[0]) for positions in bounds)
         if oldest == end:
             if self._on_empty:
                 self._on_empty()
@@ -80,10 +86,30 @@ class SinglePass:
     def _read(self, core: Buffer, part: np.ndarray) -> list[np.ndarray]:
         first, count, start, length = part.tolist()
         streams = _range(first, first + count)
-        arrays = core.read_stored(streams, start, length)
+        plan = core.plan(Window(length))
+        arrays = plan.build_leaves(core.with_state(select_stored, plan, streams, start))
         ids = streams[:, None] * core.options.stream_capacity + _range(start, start + length)
         arrays = [*arrays, ids]
         return self._request.shaped(arrays if self._request.steps else [a[:, 0] for a in arrays])
+
+
+def gather_all(core: Buffer) -> list[np.ndarray]:
+    """Returns every leaf as [stream, time], oldest first, from streams that are equally long."""
+    streams = _range(0, core.options.num_streams)
+
+    def select_all(state: State) -> tuple[BatchPlan, Selection] | None:
+        oldest, end = state.steps.bounds()
+        length = int((end - oldest).min())
+        if not length:
+            return None
+        plan = core.plan(Window(length))
+        return plan, select_stored(state, plan, streams, end - length)
+
+    if selected := core.with_state(select_all):
+        plan, selection = selected
+        return plan.build_leaves(selection)
+    specs = [leaf.sampled_spec for leaf in core.layout.leaves]
+    return [np.zeros((len(streams), 0, *spec.shape), spec.dtype) for spec in specs]
 
 
 def _range(start: int, stop: int, step: int = 1) -> np.ndarray:

@@ -109,7 +109,7 @@ class Collector:
         count = limits.whole_number("steps", steps, 0, limits.MAX_CAPACITY)
         goal = self.steps + count
         bar = tqdm(desc="warm-up", total=count, unit="step", disable=not progress)
-        with self._core.prefill(), bar:
+        with self._core.limiter.prefill(), bar:
             while self.steps < goal:
                 bar.update(min(goal - self.steps, self._step()))
 
@@ -136,7 +136,7 @@ class Collector:
 
     def _run(self) -> None:
         try:
-            with self._core.patient(lambda: self._is_stopping):
+            with self._core.limiter.in_background(lambda: self._is_stopping):
                 while not self._is_stopping:
                     self._step()
         except errors.ClosedError:
@@ -148,7 +148,7 @@ class Collector:
     def _join(self) -> None:
         if self._thread:
             self._is_stopping = True
-            self._core.wake()
+            self._core.limiter.wake()
             self._thread.join(_STOP_SECONDS)
             if self._thread.is_alive():
                 stuck = f"the environment or the policy is stuck: {_STOP_SECONDS:.0f} s"

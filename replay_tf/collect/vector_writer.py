@@ -21,6 +21,7 @@ from replay_tf.collect.step_format import Preprocessor, StepFormat, are_same, ch
 from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
+from replay_tf.core.memory import power_of_two
 from replay_tf.core.spec.arrays import blank
 from replay_tf.core.steps.rows import FIRST, LAST, MID
 
@@ -192,7 +193,7 @@ class VectorWriter:
             **form.policy_info(policy_info),
         )
         if len(live):
-            self._core.add_chosen(leaves, self._first, live)
+            self._add(leaves, live)
         if len(live) < len(is_live):
             following[~is_live] = FIRST
         if form.history:
@@ -228,7 +229,17 @@ class VectorWriter:
             form = self._format
             kinds, discounts = form.spread("step_type", LAST), form.spread("discount", 1)
             leaves = form.leaves(step_type=kinds, observation=observed, discount=discounts)
-            self._core.add_chosen(leaves, self._first, ended, waits=False)
+            self._add(leaves, ended, may_wait=False)
+
+    def _add(self, leaves: list[np.ndarray], chosen: np.ndarray, may_wait: bool = True) -> None:
+        """Stores the steps of the chosen environments, whose numbers ascend."""
+        count = len(leaves[0])
+        if len(chosen) < count:
+            # The last is repeated up to a power of two, so that a few stages serve every number.
+            count = min(power_of_two(len(chosen)), count)
+            padded = chosen.take(np.arange(count), mode="clip")
+            leaves = [leaf.take(padded, 0) for leaf in leaves]
+        self._core.add_to_streams(leaves, count, self._first + chosen, None, may_wait)
 
     def _flags(self, name: str, value: Any) -> np.ndarray:
         flags = np.asarray(value)

@@ -18,20 +18,17 @@ def reduced_buffer(buffer: Buffer) -> tuple:
 
 def reduced_for_child(buffer: Buffer) -> tuple:
     """Reduces a buffer that `multiprocessing` sends, so that it draws as a forked one would."""
-    buffer.children += 1
-    return *reduced_buffer(buffer), buffer.children, None, None, _become_child
+    buffer.seeding.children += 1
+    # Pickle calls the last of these with the new buffer and the second, its "state".
+    return *reduced_buffer(buffer), buffer.seeding.children, None, None, _become_child
 
 
 def _become_child(buffer: Buffer, number: int) -> None:
-    buffer.children = number
-    buffer.draw_as_child()
+    buffer.seeding.become_child(number)
 
 
 def reduced_store(store: HandleStore) -> tuple:
     return rebuilt_store, (b"".join(Snapshot(*store.get_state())), picklable(store.codec))
-
-
-# Pickles name these two functions, so they must stay where they are.
 
 
 def rebuilt_buffer(snapshot: bytes, data_spec: Any, codec: Any, sampler: Sampler) -> Buffer:

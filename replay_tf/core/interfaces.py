@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, SavedState
+from replay_tf.core.sampling.views.base import View
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, Restore, SavedState
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.stats import Stats
 
@@ -23,7 +25,10 @@ class StepSink(Protocol):
     def one_stream(self, stream: int | None) -> int:
         """Checks the stream that a writer was given, or chooses one."""
 
-    def add(self, leaves: list, stream: Any = None, priorities: Any = None) -> Any: ...
+    def add(
+        self, leaves: list, stream: int | None = None, priorities: ArrayLike | None = None
+    ) -> np.ndarray | None:
+        """Adds one step to each stream, or to `stream` alone. A buffer returns their keys."""
 
 
 @runtime_checkable
@@ -32,64 +37,69 @@ class BatchSource(Protocol):
 
     layout: Layout
     is_prioritized: bool
-    plan: Callable[[Any], BatchPlan]  # Of a view.
+    plan: Callable[[View | None], BatchPlan]  # It caches the plans. None stands for `Step()`.
 
     def sample(self, plan: BatchPlan, count: int) -> list[np.ndarray]:
-        """For a `count` that the plan has checked."""
+        """Draws and builds a batch, whose size the plan has checked."""
 
     @staticmethod
     def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list]:
-        """A function that samples one batch after another from the source that it is given."""
+        """Returns a function that samples batch after batch from the source that it is given."""
 
     def sample_timeout(self, count: int) -> float | None:
-        """How long such a batch waits for a rate limiter, if there is one. It may refuse it."""
+        """Returns how long such a batch may wait for a rate limiter, or None if there is none.
+
+        It raises if that limiter could never let such a batch through.
+        """
         return None
 
-    def update_priorities(self, keys: Any, priorities: Any) -> Any: ...
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike, /) -> None: ...
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class StoredSource(BatchSource, Protocol):
-    """One that has steps of its own: a `Buffer`, or shards on a cluster."""
+    """A source that has steps of its own, and can be saved: a `Buffer`, or shards on a cluster."""
 
     options: Options
     directory: str | None
 
-    def get(self, plan: BatchPlan, keys: Any) -> list[np.ndarray]: ...
+    def get(self, plan: BatchPlan, keys: ArrayLike) -> list[np.ndarray]: ...
 
     def size(self) -> int: ...
 
     def stats(self) -> Stats: ...
 
-    def clear(self) -> Any: ...
+    def clear(self) -> None: ...
 
-    def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState: ...
+    def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState:
+        """Returns a snapshot's manifest and parts. Later changes do not affect them."""
 
-    def read_state(self, manifest: Manifest, body: Body) -> Reading:
-        """The function that it returns checks all, and returns one that puts it in place."""
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
+        """Reads and verifies a snapshot. Nothing changes until the resulting function is called."""
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
-        """Learns the path of the checkpoint that `thread` has captured, and is about to write."""
+        """Learns the path of the checkpoint that `thread` is about to write."""
 
     def note_restore(self, prefix: str) -> None:
         """Learns the path of the checkpoint that this thread has just restored."""
 
 
-def sink_of(target: Any) -> StepSink:
+def sink_of(target: object) -> StepSink:
     return core_of(target, StepSink, "buffer or writer")
 
 
-def source_of(target: Any) -> BatchSource:
+def source_of(target: object) -> BatchSource:
     return core_of(target, BatchSource, "buffer or mixture")
 
 
-def stored_source_of(target: Any) -> StoredSource:
+def stored_source_of(target: object) -> StoredSource:
     return core_of(target, StoredSource, "buffer")
 
 
-def core_of(target: Any, kind: type, expected: str) -> Any:
+def core_of(target: object, kind: type, expected: str) -> Any:
+    """Returns what a public object wraps, or raises unless that is of this kind."""
     core = getattr(target, "_core", target)
     if not isinstance(core, kind):
         raise InvalidArgumentError(f"expected a replay_tf {expected}; got {target!r}")

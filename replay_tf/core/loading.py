@@ -16,39 +16,37 @@ _READ_BYTES = 1 << 22
 
 def read_new(
     manifest: Manifest, body: Body, allocator: PageAllocator | None = None, **given: Any
-) -> Reading:
-    """Its result is a buffer. It takes the keywords of `Options.from_dict`."""
+) -> Reading[Buffer]:
+    """Reads a snapshot into a new buffer. It takes the keywords of `Options.from_dict`."""
     require_kind(manifest, SNAPSHOT_KIND)
     buffer = Buffer(Options.from_dict(manifest, **given), allocator)
-    finish = yield from buffer.read_state(manifest, body)
-
-    def result() -> Buffer:
-        finish()()
-        return buffer
-
-    return result
+    restore = yield from buffer.read_state(manifest, body)
+    restore()
+    return buffer
 
 
 def read_shards(
     manifest: Manifest, body: Body, allocator_of: Callable[[Manifest, int], PageAllocator]
-) -> Reading:
-    """Its result is a list of bare buffers: one, or one for each shard.
+) -> Reading[list[Buffer]]:
+    """Reads a snapshot into one buffer, or one for each shard, with `is_portable` options.
 
     `allocator_of` takes the manifest of each, and the size of them all.
     """
     all_bytes = body.left
 
-    def read(own: Manifest, own_body: Body) -> Reading:
+    def read_one(own: Manifest, own_body: Body) -> Reading[Buffer]:
         require_kind(own, SNAPSHOT_KIND)
-        return read_new(own, own_body, allocator_of(own, all_bytes), is_bare=True)
+        return read_new(own, own_body, allocator_of(own, all_bytes), is_portable=True)
 
-    finishes: list[Callable[[], Buffer]] = []
     if manifest["kind"] != SHARDED_KIND:
-        finishes.append((yield from read(manifest, body)))
-    else:
-        for size in (size for size in manifest["shards"] if size):
-            finishes.append((loader := Loader(size, read)).result)
-            for portion in body.portions(size, _READ_BYTES, "a shard"):
-                yield portion
-                loader.feed(portion)
-    return lambda: [finish() for finish in finishes]
+        return [(yield from read_one(manifest, body))]
+    buffers = []
+    sizes = [size for size in manifest["shards"] if size]
+    for size in sizes:
+        loader = Loader(size, read_one)
+        for portion in body.portions(size, _READ_BYTES, "a shard"):
+            yield portion
+            loader.feed(portion)
+        buffers.append(loader.result())
+    yield from body.verify_checksum()
+    return buffers

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replay_tf.core.codecs.payloads import ReadsAhead
-from replay_tf.core.errors import NotEnoughDataError
+from replay_tf.core.errors import ClosedError, NotEnoughDataError
+from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.interfaces import BatchSource
-from replay_tf.core.limiter import Throttle
+from replay_tf.core.limiting.limiter import Limiter
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import draws, priorities, samplers
 from replay_tf.core.sampling.members import BATCH, MEMBER, MEMBERS, NEEDS_TABLES, Members
@@ -20,7 +20,7 @@ from replay_tf.core.sampling.output_buffers import (
 )
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.state_gate import StateGate
+from replay_tf.core.state import State, StateGate
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.threads.gate import Gate
 
@@ -28,35 +28,36 @@ _Result = TypeVar("_Result")
 
 
 class Member(Protocol):
-    """What a draw needs of each buffer."""
+    """What a draw needs of each `Buffer`, which is defined on top of this module."""
 
     options: Options
     gate: StateGate
-    throttle: Throttle | None
-    read_ahead: ReadsAhead | None
+    limiter: Limiter
+    allocator: PageAllocator
+
+    def size(self) -> int: ...
 
     def check_open(self) -> None: ...
 
-    def build_tables(self, plan: BatchPlan) -> None: ...
-
-    def shortage(self, plan: BatchPlan) -> str | None: ...
-
-    def await_batch(self, plan: BatchPlan, count: int, timeout: float) -> float: ...
+    def with_tables(
+        self, action: Callable[[State, BatchPlan], _Result], plan: BatchPlan
+    ) -> _Result: ...
 
 
 class Obstacle(NamedTuple):
     """Why a draw failed."""
 
     cause: int  # As `draws.draw` returns it.
-    buffer: int
-    items: int  # That buffer's part of the batch.
+    buffer: int  # The number of the buffer that could not give its part of the batch.
+    items: int  # The size of that part.
 
 
 class LocalSource(BatchSource):
-    """Gives batches, and takes priorities, through the kernels that the ops run too. Thread-safe.
+    """Gives batches, and takes priorities, through the kernels that the native ops run too.
 
-    A kernel does all that it can without Python. This class waits, builds tables, calls the user's
-    schedules and raises the errors.
+    It is the thread-safe base of `Buffer` and `MixedSource`: to the kernels, a lone buffer is a
+    mixture of one. They do all that needs no Python. This class waits, builds tables, calls the
+    user's schedules and raises the errors.
     """
 
     gate: Gate
@@ -68,29 +69,32 @@ class LocalSource(BatchSource):
         raise NotImplementedError
 
     def _link_buffers(self, is_mixture: bool) -> None:
-        """Completes a subclass's constructor."""
-        self._output_buffers = RecurringOutputBuffers()
+        """Tells the kernels about the buffers. A subclass's constructor calls it."""
+        self.output_buffers = RecurringOutputBuffers()
         self._state_gates = [buffer.gate for buffer in self.buffers]
         # Every source takes these in the same order, so that none waits for another in a circle.
-        other_gates = sorted({gate for gate in self._state_gates if gate is not self.gate}, key=id)
-        # Each of these takes one gate, and then calls its first argument with the others.
-        self._take_other_gates = [gate.exclusively for gate in other_gates]
-        self.gates = [self.gate, *other_gates]
-        self._schedules: dict[int, samplers.Prioritized] = {}
+        self._other_gates = sorted(
+            {gate for gate in self._state_gates if gate is not self.gate}, key=id
+        )
+        self.gates = [self.gate, *self._other_gates]
+
+        self._schedules: dict[int, samplers.Prioritized] = {}  # By buffer, where beta is one.
         records = np.zeros(len(self.buffers), MEMBER)
         records["has_share"] = records["share_end"] = 1
         for number, (record, buffer) in enumerate(zip(records, self.buffers)):
             record["gate"] = buffer.gate.memory.address
-            record["pace"] = buffer.throttle.address if buffer.throttle else 0
-            if isinstance(sampler := buffer.options.sampler, samplers.Prioritized):
+            record["limiter"] = buffer.limiter.address
+            sampler = buffer.options.sampler
+            if isinstance(sampler, samplers.Prioritized):
                 if callable(sampler.beta):
                     self._schedules[number] = sampler
                 else:
                     record["beta"] = sampler.beta
         self.has_schedule = bool(self._schedules)
+
         addresses = np.array([gate.memory.address for gate in self.gates], np.int64)
         owners: list[object] = [gate.memory for gate in self.gates]
-        owners += [(buffer.throttle, buffer.read_ahead) for buffer in self.buffers]
+        owners += [(buffer.limiter, buffer.allocator.read_ahead) for buffer in self.buffers]
         members = Members(addresses, records, np.zeros(1, BATCH), is_mixture)
         self.members = MEMBERS.pack(members, owners)
 
@@ -104,14 +108,39 @@ class LocalSource(BatchSource):
         output_buffers = OutputBufferPool()
         return lambda source: source.sample(plan, count, output_buffers)
 
-    def draw(self, plan: BatchPlan, count: int, timeout: float | None = None) -> Selection:
-        """Draws the samples of a batch. A `timeout` takes the place of the rate limiters' own."""
-        selection, waited = Selection(plan.sample_layout, count), 0.0
+    def sample_timeout(self, count: int) -> float | None:
+        parts = zip(self.buffers, self._expected_parts(count))
+        timeouts = [buffer.limiter.sample_timeout(part) for buffer, part in parts]
+        return min((timeout for timeout in timeouts if timeout is not None), default=None)
+
+    def draw(
+        self,
+        plan: BatchPlan,
+        count: int,
+        timeout: float | None = None,
+        fractions: np.ndarray | None = None,
+    ) -> Selection:
+        """Draws the samples of a batch, and copies their rows. No frame is decoded yet.
+
+        Args:
+            plan: The plan of the view to draw.
+            count: The batch size.
+            timeout: How long to wait, in place of the rate limiters' own timeouts.
+            fractions: Where along the total weight to draw, in place of at random.
+
+        Returns:
+            The samples, for `build`.
+        """
+        selection = Selection(plan.sample_layout, count)
+        has_fractions = fractions is not None
+        if has_fractions:
+            selection.headers["probability"] = fractions
+        waited = 0.0
         try:
-            while obstacle := self.gate.exclusively(self._try_to_draw, plan, selection):
+            while obstacle := self.gate.exclusively(self._try_draw, plan, selection, has_fractions):
                 waited += self._overcome(obstacle, plan, timeout, waited)
         except BaseException:
-            self._forget_shares()
+            self._on_failed_draw()
             raise
         if self._schedules:
             self.refunding(selection, self._follow_schedules, selection)
@@ -120,8 +149,8 @@ class LocalSource(BatchSource):
     def build(
         self, plan: BatchPlan, selection: Selection, allocate: Allocate | None = None
     ) -> list[np.ndarray]:
-        """Returns the arrays of a batch that `draw` gave."""
-        return self.refunding(selection, plan.build, selection, allocate or self._output_buffers)
+        """Decodes the samples that `draw` gave into the arrays of a batch."""
+        return self.refunding(selection, plan.build, selection, allocate or self.output_buffers)
 
     def refunding(
         self, selection: Selection, action: Callable[..., _Result], *arguments: object
@@ -130,46 +159,51 @@ class LocalSource(BatchSource):
         try:
             return action(*arguments)
         except BaseException:
-            owners = self._owners_of(selection)
+            owners = self._buffer_numbers(selection)
             for number, buffer in enumerate(self.buffers):
-                if buffer.throttle:
-                    own = np.count_nonzero(owners == number)
-                    buffer.gate.exclusively(buffer.throttle.refund_samples, own)
-                    buffer.throttle.settle()
+                count = np.count_nonzero(owners == number)
+                buffer.gate.exclusively(buffer.limiter.refund_samples, count)
+                buffer.limiter.wake()
             raise
 
     def update_priorities(self, keys: ArrayLike, new_priorities: ArrayLike) -> None:
         require_prioritized(self.is_prioritized, "update_priorities")
         keys = samplers.checked_keys(keys)
         checked = samplers.checked_priorities(new_priorities, len(keys))
-        self.gate.exclusively(*self._take_other_gates, self._update_priorities, keys, checked)
+        holding(self.gates, self._update_priorities, keys, checked)
         for buffer in self.buffers:
-            if buffer.throttle:
-                buffer.throttle.settle()
+            buffer.limiter.wake()
 
     def read_ahead_address(self) -> int:
         """Returns where the state is of what reads a buffer's files ahead, or 0 without files."""
-        return max(buffer.read_ahead.address if buffer.read_ahead else 0 for buffer in self.buffers)
+        readers = [buffer.allocator.read_ahead for buffer in self.buffers]
+        return max((reader.address for reader in readers if reader), default=0)
 
     def _update_priorities(self, keys: np.ndarray, checked: np.ndarray) -> None:
         for gate in self._state_gates:
             gate.show_tables()
         priorities.update(self.members.address, keys, checked)
 
-    def _try_to_draw(self, plan: BatchPlan, selection: Selection) -> Obstacle | None:
-        """Call it with this source's own gate held. A mixture overrides it."""
-        return self._run_draw(plan, selection)
+    def _expected_parts(self, count: int) -> list[int]:
+        """Returns each buffer's part of the next batch. A mixture overrides it."""
+        return [count]
 
-    def _run_draw(
-        self, plan: BatchPlan, selection: Selection, has_fractions: bool = False
+    def _try_draw(
+        self, plan: BatchPlan, selection: Selection, has_fractions: bool
     ) -> Obstacle | None:
-        """Call it with all the gates held."""
+        """Runs the draw kernel once, with the gates held. It draws the whole batch or nothing."""
         selection.stores = [gate.show_tables() for gate in self._state_gates]
-        addresses = self.members.address, plan.reading.address, selection.address
-        if cause := draws.draw(*addresses, selection.count, has_fractions):
-            _, blocked, items = self.members.value.batch[0].item()
-            return Obstacle(cause, blocked, items)
-        return None
+        cause = draws.draw(
+            self.members.address,
+            plan.reading.address,
+            selection.address,
+            selection.count,
+            has_fractions,
+        )
+        if not cause:
+            return None
+        batch = self.members.value.batch[0]
+        return Obstacle(cause, int(batch["blocked"]), int(batch["items"]))
 
     def _overcome(
         self, obstacle: Obstacle, plan: BatchPlan, timeout: float | None, waited: float
@@ -177,24 +211,47 @@ class LocalSource(BatchSource):
         """Raises, or does what lets the next try succeed. Returns how long it waited for that."""
         buffer = self.buffers[obstacle.buffer]
         buffer.check_open()
+
+        def shortage() -> str | None:
+            return buffer.with_tables(State.shortage, plan)
+
         if obstacle.cause == NEEDS_TABLES:
-            buffer.build_tables(plan)
-        elif buffer.throttle:
-            limit = buffer.throttle.limiter.timeout if timeout is None else timeout
-            return buffer.await_batch(plan, obstacle.items, limit - waited)
-        elif lack := buffer.shortage(plan):
-            place = f" from buffer {obstacle.buffer} of the mixture" * self.members.value.is_mixture
-            raise NotEnoughDataError(f"cannot sample {plan.view}{place}: {lack}")
+            buffer.with_tables(State.build_tables, plan)
+        elif buffer.limiter.is_active:
+            limit = buffer.limiter.settings.timeout if timeout is None else timeout
+            try:
+                return buffer.limiter.await_samples(
+                    obstacle.items, buffer.size, shortage, limit - waited
+                )
+            except ClosedError:
+                buffer.check_open()  # A failure says more than that the buffer was closed for it.
+                raise
+        elif reason := shortage():
+            is_mixture = self.members.value.is_mixture
+            place = f" from buffer {obstacle.buffer} of the mixture" if is_mixture else ""
+            raise NotEnoughDataError(f"cannot sample {plan.view}{place}: {reason}")
         return 0.0
 
-    def _forget_shares(self) -> None:
-        """A hook for a mixture, called when a draw has failed."""
+    def _on_failed_draw(self) -> None:
+        """Does nothing here. A mixture overrides it."""
 
     def _follow_schedules(self, selection: Selection) -> None:
-        headers, owners = selection.headers, self._owners_of(selection)
+        """Gives each sample the beta that its buffer's schedule has for this batch."""
+        headers = selection.headers
+        owners = self._buffer_numbers(selection)
         for number, sampler in self._schedules.items():
-            if len(own := np.flatnonzero(owners == number)):
+            own = np.flatnonzero(owners == number)
+            if len(own):
                 headers["beta"][own] = sampler.beta_at(int(headers["batch_number"][own[0]]))
 
-    def _owners_of(self, selection: Selection) -> np.ndarray:
-        return stream_and_position(selection.headers["key"], len(self.buffers))[0]
+    def _buffer_numbers(self, selection: Selection) -> np.ndarray:
+        """Returns which buffer each sample is from."""
+        numbers, _ = stream_and_position(selection.headers["key"], len(self.buffers))
+        return numbers
+
+
+def holding(gates: Sequence[Gate], action: Callable[..., _Result], *arguments: object) -> _Result:
+    """Takes one or more gates in order, and calls `action` while it holds them all."""
+    if len(gates) == 1:
+        return gates[0].exclusively(action, *arguments)
+    return gates[0].exclusively(holding, gates[1:], action, *arguments)

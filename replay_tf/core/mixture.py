@@ -3,15 +3,15 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.local_source import LocalSource, Obstacle
+from replay_tf.core.local_source import LocalSource, Obstacle, holding
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.draws import ROUNDING, items_up_to
 from replay_tf.core.sampling.plans import BatchPlan, planner
@@ -22,12 +22,19 @@ from replay_tf.core.steps.changes import checked_values
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.threads.gate import Gate
 
+# A number for each buffer, or a function that returns those for each batch.
+Shares = Collection[float] | Callable[..., Collection[float]]
+
 
 class MixedSource(LocalSource):
-    """Thread-safe. Its keys are made as if each buffer were a stream, and its keys positions."""
+    """Gives each of several buffers its share of every batch. It is thread-safe.
 
-    def __init__(self, buffers: Sequence[Buffer], shares: Any) -> None:
-        self._buffers, self.layout = list(buffers), buffers[0].layout
+    Its keys are made as if each buffer were a stream, and that buffer's keys were positions in it.
+    """
+
+    def __init__(self, buffers: Sequence[Buffer], shares: Shares) -> None:
+        self._buffers = list(buffers)
+        self.layout = buffers[0].layout
         for number, buffer in enumerate(buffers):
             _check_alike(self.layout, buffer.layout, number)
         self.is_prioritized = any(buffer.is_prioritized for buffer in buffers)
@@ -38,8 +45,8 @@ class MixedSource(LocalSource):
             self.has_schedule = True
         else:
             self._set_shares(shares)
-        self.shares: Any = shares if callable(shares) else [*map(float, shares)]
-        self._takes_count = samplers.needs_an_argument(shares)
+        self.shares = shares if callable(shares) else [*map(float, shares)]
+        self._takes_batch_number = samplers.needs_an_argument(shares)
         self._scheduled_batch = -1  # The batch that the schedule's latest shares are for.
 
     def __reduce__(self) -> tuple:
@@ -61,56 +68,53 @@ class MixedSource(LocalSource):
     def batches_drawn(self, count: int) -> None:
         self.gate.exclusively(self.members.value.batch["batches_drawn"].fill, count)
 
-    def sample_timeout(self, count: int) -> float | None:
-        counts = np.zeros(len(self._buffers), np.int64)
-        if not callable(self.shares):
-            shares = self.members.value.buffers["share_end"]
-            ends = [items_up_to(share, count, self.batches_drawn + 1) for share in shares]
-            counts = np.diff([0, *ends])
-        timeouts = (
-            buffer.sample_timeout(int(own) or 1) for buffer, own in zip(self._buffers, counts)
-        )
-        return min((timeout for timeout in timeouts if timeout is not None), default=None)
-
-    def update(self, keys: Any, values: dict[Leaf, Any]) -> None:
-        flat = samplers.checked_keys(keys, may_be_padding=True)
+    def update(self, keys: ArrayLike, values: dict[Leaf, ArrayLike]) -> None:
+        """Writes new leaves into stored steps, once all of them have been checked."""
+        flat_keys = samplers.checked_keys(keys, may_be_padding=True)
         arrays = checked_values(values, np.shape(keys), [one.layout for one in self.buffers])
-        self.gate.exclusively(self._update, flat, arrays)
+        self.gate.exclusively(self._update, flat_keys, arrays)
 
     def close(self) -> None:
         for buffer in self.buffers:
             buffer.close()
 
     def _update(self, keys: np.ndarray, arrays: dict[Leaf, np.ndarray]) -> None:
-        for buffer, is_own, own_keys in self._routed(keys):
-            own = {leaf.path: array[is_own] for leaf, array in arrays.items()}
-            buffer.update(own_keys, buffer.changes.by_leaf(own))
+        owners, own_keys = stream_and_position(keys, len(self.buffers))
+        for number, buffer in enumerate(self.buffers):
+            is_own = (owners == number) & (keys >= 0)
+            if is_own.any():
+                by_path = {leaf.path: array[is_own] for leaf, array in arrays.items()}
+                buffer.update(own_keys[is_own], buffer.changes.by_leaf(by_path))
 
-    def _try_to_draw(self, plan: BatchPlan, selection: Selection) -> Obstacle | None:
-        if callable(self.shares) and self._scheduled_batch != (number := self.batches_drawn + 1):
-            self._set_shares(self.shares(number) if self._takes_count else self.shares())
+    def _expected_parts(self, count: int) -> list[int]:
+        if callable(self.shares):  # Only the draw may call the schedule.
+            return [1] * len(self.buffers)
+        share_ends = self.members.value.buffers["share_end"]
+        ends = [items_up_to(share, count, self.batches_drawn + 1) for share in share_ends]
+        return [max(int(part), 1) for part in np.diff([0, *ends])]
+
+    def _try_draw(
+        self, plan: BatchPlan, selection: Selection, has_fractions: bool
+    ) -> Obstacle | None:
+        """Follows the schedule while only its own gate is held, and then takes the buffers' too."""
+        if callable(self.shares) and self._scheduled_batch != self.batches_drawn + 1:
+            number = self.batches_drawn + 1
+            self._set_shares(self.shares(number) if self._takes_batch_number else self.shares())
             self._scheduled_batch = number
-        take_first, *take_rest = self._take_other_gates
-        return take_first(*take_rest, self._run_draw, plan, selection)
+        return holding(self._other_gates, super()._try_draw, plan, selection, has_fractions)
 
-    def _forget_shares(self) -> None:
-        self._scheduled_batch = -1  # It may have other shares for the next attempt.
+    def _on_failed_draw(self) -> None:
+        self._scheduled_batch = -1  # The schedule may have other shares for the next attempt.
 
-    def _set_shares(self, shares: object) -> None:
-        numbers, records = _checked_shares(shares, len(self._buffers)), self.members.value.buffers
+    def _set_shares(self, shares: Collection[float]) -> None:
+        numbers = _checked_shares(shares, len(self._buffers))
         total = math.fsum(numbers)
+        records = self.members.value.buffers
         records["has_share"] = [number > 0 for number in numbers]
         records["share_end"] = [end / total for end in itertools.accumulate(numbers)]
 
-    def _routed(self, keys: np.ndarray) -> Iterator[tuple[Buffer, np.ndarray, np.ndarray]]:
-        """Each buffer that has any of the keys, which those are, and what it calls them."""
-        owners, own_keys = stream_and_position(keys, len(self.buffers))
-        for number, buffer in enumerate(self.buffers):
-            if (is_own := (owners == number) & (keys >= 0)).any():
-                yield buffer, is_own, own_keys[is_own]
 
-
-def _checked_shares(shares: Any, count: int) -> list[float]:
+def _checked_shares(shares: Collection[float], count: int) -> list[float]:
     given = None
     with contextlib.suppress(TypeError):
         given = None if isinstance(shares, Mapping | Set | Iterator) else list(shares)
@@ -125,9 +129,9 @@ def _checked_shares(shares: Any, count: int) -> list[float]:
 
 
 def _check_alike(first: Layout, other: Layout, number: int) -> None:
-    """Their rows must be the same, for one plan to build a batch of both."""
+    """Raises unless two buffers have the same rows, so that one plan builds a batch of both."""
 
-    def traits(layout: Layout) -> dict[str, Any]:
+    def traits(layout: Layout) -> dict[str, object]:
         specs = {named(leaf.path): str(leaf.spec) for leaf in layout.leaves}
         storage = {f"frames= for {named(leaf.path)}": leaf.storage for leaf in layout.leaves}
         order = layout.nest.paths()

@@ -8,7 +8,7 @@ from replay_tf.core import limits, paths
 from replay_tf.core.codecs import choice
 from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
 from replay_tf.core.snapshots.saving import Manifest, misfit
 from replay_tf.core.spec.layout import Layout
@@ -81,7 +81,7 @@ class Options:
 
     def portable(self) -> "Options":
         """For an actor or a shard: they unpickle without TensorFlow, and hold no schedule."""
-        return self.from_dict(self.to_dict(), codec=self.codec, is_bare=True)
+        return self.from_dict(self.to_dict(), codec=self.codec, is_portable=True)
 
     def to_dict(self) -> Manifest:
         sampler: Any = None
@@ -106,20 +106,20 @@ class Options:
         data_spec: Any = None,
         codec: Any = None,
         sampler: Sampler | None = None,
-        is_bare: bool = False,
+        is_portable: bool = False,
     ) -> "Options":
         """Bare options have no rate limiter, no schedule for beta, and no TF-Agents classes."""
-        stored = Layout.from_dict(manifest["layout"], known=data_spec is None and not is_bare)
+        stored = Layout.from_dict(manifest["layout"], known=data_spec is None and not is_portable)
         if data_spec is not None:
             _check_specs(Layout(data_spec), stored)
         if codec is None and manifest["codec"] not in choice.BUILT_IN:
             raise choice.missing_codec(manifest["codec"])
-        limiter = None if is_bare else manifest["rate_limiter"]
+        limiter = None if is_portable else manifest["rate_limiter"]
         return cls(
             stored.data_spec if data_spec is None else data_spec,
             manifest["capacity"],
             manifest["num_streams"],
-            _described_sampler(manifest["sampler"], is_bare) if sampler is None else sampler,
+            _described_sampler(manifest["sampler"], is_portable) if sampler is None else sampler,
             manifest["codec"] if codec is None else codec,
             stored.frames_argument(),
             stored.history,
@@ -178,12 +178,12 @@ def _check_specs(ours: Layout, stored: Layout) -> None:
         raise misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
 
 
-def _described_sampler(described: Any, is_bare: bool) -> Sampler:
+def _described_sampler(described: Any, is_portable: bool) -> Sampler:
     if described is None:
         return Uniform()
     if described["beta"] != _SCHEDULE:
         return Prioritized(described["alpha"], described["beta"])
-    if is_bare:
+    if is_portable:
         return Prioritized(described["alpha"], 0)
     raise InvalidArgumentError(
         "its beta was a schedule, which is not saved; pass it again as "

@@ -11,6 +11,7 @@ from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.paths import PathLike, locate, new_folder
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.views.windows import Step
+from replay_tf.core.selecting import select_stored
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import stored_episodes
@@ -37,7 +38,7 @@ def export_dataset(buffer: Any, path: PathLike, *, progress: bool = False) -> No
 
 def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tuple[int, int]:
     """As one dataset. It returns how many episodes and steps that has."""
-    states = [shard.frozen_state() for shard in shards]
+    states = [shard.with_state(State.frozen) for shard in shards]
     from replay_tf.formats.rlds_shards import INFO_FILE  # Only now is the extra needed.
     from replay_tf.formats.rlds_writer import RldsWriter
 
@@ -70,6 +71,6 @@ def _pieces(state: State, step_plan: BatchPlan, layout: Layout) -> Iterator[Piec
         for start in range(0, len(episode.positions), size):
             part = episode.positions[start : start + size]
             positions = np.arange(part.start, part.stop, dtype=np.int64)
-            selection = state.select_stored(step_plan, episode.stream, positions)
+            selection = select_stored(state, step_plan, episode.stream, positions)
             leaves = step_plan.build_leaves(selection)
             yield Piece(dict(zip(paths, leaves)), start > 0)

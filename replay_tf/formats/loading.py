@@ -103,7 +103,7 @@ def _fill(
     with (
         tqdm(desc="loading", total=total, unit=" steps", disable=not progress) as bar,
         contextlib.closing(pieces),
-        core.prefill(),
+        core.limiter.prefill(),
     ):
         for piece in pieces:
             if not piece.continues:

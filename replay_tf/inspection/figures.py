@@ -11,6 +11,7 @@ from replay_tf.core.codecs import strings
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.spec.storage import STRINGS
 from replay_tf.core.stats import Stats
+from replay_tf.core.steps.episodes import StoredEpisode, stored_episodes
 
 _COMMONEST, _LONGEST_TEXT = 3, 200
 
@@ -21,10 +22,15 @@ def total_stats(shards: list[Buffer]) -> Stats:
     return Stats.total([shard.stats() for shard in shards], capacity, streams)
 
 
+def episodes_of(shard: Buffer) -> list[StoredEpisode]:
+    """Lists the episodes of a buffer that was loaded to be inspected, and so does not change."""
+    return list(stored_episodes(shard.gate.state.steps, shard.layout))
+
+
 def figures_of(shards: list[Buffer]) -> dict[str, Any]:
     """The fields of `stats()`, and beside them the spec, the settings and the episodes."""
     first = shards[0]
-    complete = [one for shard in shards for one in shard.stored_episodes() if one.is_complete]
+    complete = [one for shard in shards for one in episodes_of(shard) if one.is_complete]
     returns = [e.total_reward for e in complete if e.total_reward is not None]
     return {
         **dataclasses.asdict(stats := total_stats(shards)),
@@ -66,7 +72,7 @@ def _strings(shards: list[Buffer], leaf: Leaf) -> dict[str, Any]:
     """Each shard keeps its own copy of a string, and all of those count."""
     stored = size = 0
     common: collections.Counter[bytes] = collections.Counter()
-    for payloads, counts in (shard.stored_strings(leaf) for shard in shards):
+    for payloads, counts in (shard.gate.state.store.strings_of(leaf) for shard in shards):
         stored, size = stored + len(counts), size + int((payloads.payload_refs["length"] - 1).sum())
         top = np.argsort(-counts, kind="stable")[: _COMMONEST * len(shards)]
         common.update(dict(zip(strings.read(payloads.payload_refs[top]), counts[top].tolist())))

@@ -13,7 +13,7 @@ from replay_tf.core.paths import write
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.steps.episodes import StoredEpisode
 from replay_tf.core.steps.keys import key_of
-from replay_tf.inspection.figures import as_text
+from replay_tf.inspection.figures import as_text, episodes_of
 from replay_tf.inspection.panels import cameras_of, panels_of
 
 _TRANSITIONS, _SHEET_COLUMNS = 12, 2
@@ -60,7 +60,7 @@ def write_episode_gif(shards: list[Buffer], path: str) -> None:
 
 
 def _episodes(shards: list[Buffer]) -> list[tuple[Buffer, StoredEpisode]]:
-    return [(shard, episode) for shard in shards for episode in shard.stored_episodes()]
+    return [(shard, episode) for shard in shards for episode in episodes_of(shard)]
 
 
 def _transitions(shards: list[Buffer]) -> list[tuple[int, _Steps]]:

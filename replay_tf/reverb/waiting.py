@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from replay_tf.core import limits
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
-from replay_tf.core.limiter import nap_since
+from replay_tf.core.threads.waiting import seconds_waited_since
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.tf.interrupts import Lookout
 
@@ -54,7 +54,7 @@ class Wait:
             self._lookout.forget_signals()
         elif self._lookout and self._lookout.is_signal_held_up():
             raise SignalError(f"a signal ended the wait to {self._purpose}")
-        self._waited, self._slice = self._waited + nap_since(started), _SLICE_SECONDS
+        self._waited, self._slice = self._waited + seconds_waited_since(started), _SLICE_SECONDS
         is_long = self._timeout is None and self._waited > SECONDS_BEFORE_WARNING
         if is_long and self._purpose not in _warned_of:
             _warned_of.add(self._purpose)

@@ -113,7 +113,8 @@ class BaseReplayBuffer(Checkpointed, Sampling):
         """Drops every step. Their keys are not used again."""
         if needs_op():
             return effect_op(self._core, type(self._core).clear, [], "clear")
-        return self._core.clear()
+        self._core.clear()
+        return None
 
     def close(self) -> None:
         """Ends adding and sampling, wakes waiters, and frees a directory. It can still be saved."""

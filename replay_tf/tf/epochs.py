@@ -1,5 +1,6 @@
 """A dataset that goes through every start."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -10,6 +11,10 @@ from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.samplers import permutation
+from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.selecting import list_starts, select
+from replay_tf.core.state import State
 from replay_tf.tf.datasets import batch_outputs, mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 
@@ -27,12 +32,16 @@ def epoch_dataset(
     pack = plan.nest.for_datasets().pack
 
     def list_keys(owner: Buffer) -> list[np.ndarray]:
-        keys = owner.begin_epoch(plan)
-        return [keys[owner.permutation(len(keys))] if shuffle else keys]
+        keys = owner.with_tables(list_starts, plan)
+        if not shuffle:
+            return [keys]
+        return [keys[owner.with_state(lambda state: permutation(state.random, len(keys)))]]
 
     def read(owner: Buffer, keys: np.ndarray, done: np.ndarray) -> list[np.ndarray]:
-        arrays, used = owner.get_remaining(plan, keys[done:], size, 1 / max(len(keys), 1))
-        return [np.array(done + used, np.int64), *arrays]
+        owner.check_open()
+        select_next = functools.partial(_select_next, keys=keys, done=int(done), size=size)
+        selection, now_done = owner.with_tables(select_next, plan)
+        return [np.array(now_done, np.int64), *plan.build(selection, owner.output_buffers)]
 
     @unconverted
     def epoch(keys: tf.Tensor) -> tf.data.Dataset:
@@ -63,3 +72,22 @@ def epoch_dataset(
 
     epochs = mapped(tf.data.Dataset.range(count), core, listed)
     return with_our_options(epochs.flat_map(epoch).map(packed))
+
+
+def _select_next(
+    state: State, plan: BatchPlan, keys: np.ndarray, done: int, size: int
+) -> tuple[Selection, int]:
+    """Selects the next `size` of an epoch's keys that are still starts, or all that are left.
+
+    Returns them, and how many of the keys are done with now.
+    """
+    left = keys[done:]
+    reach = size
+    while True:
+        probabilities = state.distribution.probabilities(plan.start_rule, left[:reach])
+        places = np.flatnonzero(probabilities >= 0)[:size]
+        if len(places) == size or reach >= len(left):
+            break
+        reach *= 2
+    selection = select(state, plan, left[places], 1 / max(len(keys), 1))
+    return selection, done + places[-1] + 1 if len(places) == size else len(keys)

@@ -11,14 +11,18 @@ from replay_tf.core import acting
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.frames.disk.file_pages import allocator_for
-from replay_tf.core.limiter import RateLimiter
+from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.loading import read_new
 from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
 from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
+from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.base import View
+from replay_tf.core.selecting import list_starts, select_stored
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.state import State
+from replay_tf.core.steps.episodes import StoredEpisode, stored_episodes
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 from replay_tf.tf.checkpoints import refuse_tracing
 from replay_tf.tf.ops import add_op, call_op, effect_op, extend_op, needs_op, unconverted
@@ -101,8 +105,7 @@ class ReplayBuffer(BaseReplayBuffer):
         """
         core = self._core
         core.layout.require("episodes", "step_type")
-        finished = [episode for episode in core.stored_episodes() if episode.is_finished]
-        return map(core.layout.nest.pack, core.read_episodes(finished))
+        return map(core.layout.nest.pack, _finished_episodes(core))
 
     @unconverted
     def cut(self, stream: int | None = None) -> Any:
@@ -140,11 +143,11 @@ class ReplayBuffer(BaseReplayBuffer):
 
     def starts(self, view: View | None = None) -> np.ndarray:
         """Every key that the view can start from: stream by stream, oldest first."""
-        return self._core.starts(self._core.plan(view))
+        return self._core.with_state(list_starts, self._core.plan(view))
 
     def prefill(self) -> contextlib.AbstractContextManager:
         """A context in which adds neither wait for the rate limiter nor count towards its ratio."""
-        return self._core.prefill()
+        return self._core.limiter.prefill()
 
     @unconverted
     def save(self, path: PathLike | BinaryIO, *, progress: bool = False) -> None:
@@ -180,3 +183,20 @@ class ReplayBuffer(BaseReplayBuffer):
             raise
         BaseReplayBuffer.__init__(buffer := cls.__new__(cls), core)
         return buffer
+
+
+def _finished_episodes(core: Buffer) -> Iterator[list[np.ndarray]]:
+    """Lists the episodes that are finished now, and reads each one's leaves in its turn."""
+    plan = core.plan(None)
+    listed_in = core.gate.state
+    episodes = core.with_state(lambda state: list(stored_episodes(state.steps, core.layout)))
+
+    def select_if_whole(state: State, episode: StoredEpisode) -> Selection | None:
+        oldest = state.steps.rows.cursors["oldest"][episode.stream]
+        if state is not listed_in or episode.positions.start < oldest:
+            return None
+        positions = np.arange(episode.positions.start, episode.positions.stop, dtype=np.int64)
+        return select_stored(state, plan, episode.stream, positions)
+
+    selections = (core.with_state(select_if_whole, one) for one in episodes if one.is_finished)
+    return map(plan.build_leaves, filter(None, selections))

@@ -59,7 +59,8 @@ class Sampling:
     def update_priorities(self, keys: Any, priorities: Any) -> tf.Tensor | None:
         """Of duplicate keys the last wins. Evicted keys are ignored, and counted."""
         if not needs_op([keys, priorities]):
-            return self._core.update_priorities(keys, priorities)
+            self._core.update_priorities(keys, priorities)
+            return None
         require_prioritized(self._core.is_prioritized, "update_priorities")
         if isinstance(self._core, LocalSource):
             return priority_op(self._core, keys, priorities)

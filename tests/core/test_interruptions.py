@@ -20,10 +20,10 @@ from replay_tf import (
     ReplayBuffer,
     ReplayTimeoutError,
 )
-from replay_tf.core import limiter
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.options import Options
 from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.threads import waiting
 from tests.helpers import (
     STACK,
     assert_same,
@@ -134,7 +134,7 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
         buffer = restore(ReplayBuffer(spec, 9999, max_bytes=120_000), data)
         for gamma in gammas:
             buffer.get(buffer.starts(MonteCarlo(gamma))[-1:], MonteCarlo(gamma))
-        ids = buffer._core._state.store.frames.identities.size
+        ids = buffer._core.gate.state.store.frames.identities.size
         with failing_at_line(count, KeyboardInterrupt) as raised:
             buffer.sample(2, MonteCarlo(1))
         check(buffer)
@@ -142,7 +142,7 @@ def test_making_room_for_tables_can_be_interrupted_anywhere():
         assert_same(stored.observation, images[stored.action])
         if not raised:
             break
-    assert buffer._core._state.store.frames.identities.size < 0.8 * ids
+    assert buffer._core.gate.state.store.frames.identities.size < 0.8 * ids
 
 
 def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywhere(monkeypatch):
@@ -151,7 +151,7 @@ def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywher
     for count in itertools.count(0, 5):
         buffer = Buffer(Options(spec, 80 * 200, num_streams=80, frames={"": "whole"}))
         for t in itertools.count():
-            index = buffer._state.store.frames.index
+            index = buffer.gate.state.store.frames.index
             if len(index.next_table) and index.totals["relisted"] == t:
                 break
             buffer.add([t], 0)
@@ -160,7 +160,7 @@ def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywher
         buffer.check_invariants()
         if not raised:
             break
-    assert len(buffer._state.store.frames.index.table) > len(index.next_table)
+    assert len(buffer.gate.state.store.frames.index.table) > len(index.next_table)
 
 
 @pytest.mark.parametrize("operation", ["sample", "update", "save", "restore"])
@@ -212,7 +212,9 @@ def test_ctrl_c_arrives_as_itself_and_leaves_no_lock_held(operation):
 
 
 def test_ctrl_c_arrives_as_itself_anywhere_in_a_wait(monkeypatch):
-    monkeypatch.setattr(limiter, "nap_since", lambda _: 0.001)  # The same three naps every time.
+    monkeypatch.setattr(
+        waiting, "seconds_waited_since", lambda _: 0.001
+    )  # The same three naps every time.
     buffer = ReplayBuffer(STACK, 9, rate_limiter=RateLimiter(timeout=0.0025))
 
     def wait():

@@ -133,9 +133,9 @@ def run_schedule(seed):
             if pause:
                 time.sleep(pause)
             call()
-            with buffer.throttle._lock, buffer.gate.lock:
-                pace = buffer.throttle.pace
-            balances.append(pace.inserts * ratio - pace.samples)
+            with buffer.limiter._lock, buffer.gate.lock:
+                counters = buffer.limiter.counters
+            balances.append(counters.inserts * ratio - counters.samples)
 
     jobs = [
         (lambda: buffer.add([[1, 1]]), 8),

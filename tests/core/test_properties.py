@@ -239,7 +239,7 @@ class Budgeted:
         """Steps go only for a budget that is nearly used up, and from the longest streams."""
         oracle, used = self.oracle, self.buffer.stats().bytes_used
         before = np.array([len(oracle.stored(stream)) for stream in range(len(self.weights))])
-        oldest, end = self.buffer._core.bounds()
+        oldest, end = self.buffer._core.gate.state.steps.bounds()
         assert end.tolist() == [len(steps) for steps in oracle.steps]
         oracle.forget_before(oldest.tolist())
         assert used <= self.budget

@@ -22,6 +22,7 @@ from replay_tf.benchmarks.measuring import ratio, seconds, spec_like, trimmed_re
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.trials import BATCHES
 from replay_tf.core.buffer import buffer_of
+from replay_tf.core.selecting import select_starts
 from tests.endurance.disk import ENOUGH_STEPS, fill, steps_of
 
 _BYTES, _TURNS, _CHECKED_BATCHES, _WARM_BYTES = 20 * 10**9, 21, 400, 10**7
@@ -151,7 +152,9 @@ def _mapped_files(buffer: Any) -> list[tuple[int, int, str]]:
 def _extents(buffer: Any, keys: np.ndarray) -> Iterator[tuple[str, int, int]]:
     """The file, offset and length of each payload of these windows. Neighbours are joined."""
     core, files = buffer_of(buffer), _mapped_files(buffer)
-    sources = np.unique(core.select(core.plan(_VIEW), keys).frames.payload_refs)
+    sources = np.unique(
+        core.with_state(select_starts, core.plan(_VIEW), np.asarray(keys)).frames.payload_refs
+    )
     sources = sources[sources["length"] > 0]
     starts, stops = sources["address"], sources["address"] + sources["length"]
     for start, stop in zip(np.setdiff1d(starts, stops), np.setdiff1d(stops, starts)):

@@ -233,7 +233,7 @@ def test_pictures_open_whole(version):
     buffer = ReplayBuffer.load(FIXTURES / f"format_{version}" / "pictures.replay")
     check(buffer)
     assert_same(everything(buffer), everything(picture_example()))
-    assert {codec.name for codec in buffer._core._state.store.frames._tables.codecs} >= {
+    assert {codec.name for codec in buffer._core.gate.state.store.frames._tables.codecs} >= {
         *WITH_DICTIONARIES
     }
 
@@ -243,7 +243,7 @@ def test_palettes_open_whole(version):
     buffer = ReplayBuffer.load(FIXTURES / f"format_{version}" / "palettes.replay")
     check(buffer)
     assert_same(everything(buffer), everything(palette_example()))
-    codecs = buffer._core._state.store.frames._tables.codecs
+    codecs = buffer._core.gate.state.store.frames._tables.codecs
     assert {codec.name for codec in codecs} >= {*WITH_PALETTES}
     palettes = [codec.dictionary.palette for codec in codecs if codec.dictionary]
     assert {palette.format.name for palette in palettes if palette} == {*FORMATS}

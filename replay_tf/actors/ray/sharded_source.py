@@ -38,6 +38,7 @@ from replay_tf.core.snapshots.saving import (
     Part,
     Purpose,
     Reading,
+    Restore,
     SavedState,
     require_kind,
 )
@@ -212,7 +213,7 @@ class ShardedSource(StoredSource):
         manifest["random"] = samplers.random_state(self._random)
         return {**manifest, "shards": [part.size for part in parts]}, parts
 
-    def read_state(self, manifest: Manifest, body: Body) -> Reading:
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
         require_kind(manifest, SHARDED_KIND)
         require_same("num_shards", len(self.shards), len(manifest["shards"]))
         require_same("num_streams", self.options.num_streams, manifest["num_streams"])
@@ -222,7 +223,8 @@ class ShardedSource(StoredSource):
             for part in body.portions(size, PART_BYTES, "a shard"):
                 yield part
                 snapshot.append((ray.put(part), len(part)))
-        return functools.partial(self._verified, snapshots, random)
+        yield from body.verify_checksum()
+        return self._verified(snapshots, random)
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
         for shard, files in zip(self.shards, self._captured_files.pop(thread, [])):

@@ -1,5 +1,6 @@
 """One shard of a `RayReplayBuffer`: a core buffer in a Ray actor. Imports no TensorFlow."""
 
+import contextlib
 import dataclasses
 import secrets
 import time
@@ -11,7 +12,13 @@ from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
 from replay_tf.actors.writers import StreamRestarted
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
+from replay_tf.core.errors import (
+    ClosedError,
+    NotEnoughDataError,
+    ReplayError,
+    ReplayTimeoutError,
+    logger,
+)
 from replay_tf.core.frames.disk.file_pages import FilePages, allocator_for
 from replay_tf.core.frames.disk.saves import Save
 from replay_tf.core.frames.pages import PageAllocator
@@ -19,8 +26,10 @@ from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.options import Options
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.base import View
-from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading
+from replay_tf.core.selecting import select_starts
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, Restore
 from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.state import State
 from replay_tf.core.stats import Stats
 
 try:
@@ -49,9 +58,7 @@ class Draw(NamedTuple):
     packed: PackedSelection | None  # In place of probabilities it has each start's own mass.
 
     @classmethod
-    def of(cls, mass: float, selection: Selection | None, known: dict[str, int]) -> "Draw":
-        if selection is None:
-            return cls(mass, None)
+    def of(cls, mass: float, selection: Selection, known: dict[str, int]) -> "Draw":
         selection.headers["probability"] *= mass
         return cls(mass, PackedSelection.of(selection, known))
 
@@ -132,23 +139,31 @@ class Shard:
             raise NotStarted
 
     def total_weight(self, view: View) -> float:
-        return self._buffer.total_weight(self._buffer.plan(view))
+        return self._buffer.with_tables(State.total_weight, self._buffer.plan(view))
 
     def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
         """`known` says how many references the learner has of each dictionary."""
         plan, mass = self._buffer.plan(view), self.total_weight(view)
-        return Draw.of(mass, self._buffer.draw_share(plan, fractions), known)
+        if len(fractions) and mass:
+            with contextlib.suppress(NotEnoughDataError):  # Its tables may have evicted the starts.
+                return Draw.of(
+                    mass, self._buffer.draw(plan, len(fractions), fractions=fractions), known
+                )
+        self._buffer.with_state(_count_batch)
+        return Draw(mass, None)
 
     def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> Draw:
         plan, mass = self._buffer.plan(view), self.total_weight(view)
-        return Draw.of(mass, self._buffer.select(plan, keys) if len(keys) else None, known)
+        if not len(keys):
+            return Draw(mass, None)
+        return Draw.of(mass, self._buffer.with_state(select_starts, plan, keys), known)
 
     def shortage(self, view: View) -> str | None:
-        return self._buffer.shortage(self._buffer.plan(view))
+        return self._buffer.with_tables(State.shortage, self._buffer.plan(view))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray, top: float) -> None:
         self._buffer.update_priorities(keys, priorities)
-        self._buffer.raise_top_priority(top)
+        self._buffer.with_state(lambda state: state.steps.raise_top_priority(top))
 
     def size(self) -> int:
         return self._buffer.size()
@@ -201,14 +216,19 @@ class Shard:
         buffer = Buffer(options, self._allocator)
         files: list[str] = []
 
-        def read(manifest: Manifest, body: Body) -> Reading:
-            finish = yield from buffer.read_state(manifest, body)
+        def read(manifest: Manifest, body: Body) -> Reading[Restore]:
+            restore = yield from buffer.read_state(manifest, body)
             files.extend(files_named(manifest["store"]))
-            return finish
+            return restore
 
         if parts:
             loaded(read, *parts)()
         return buffer, files
+
+
+def _count_batch(state: State) -> None:
+    """Counts a batch in which the shard had no part, so that all shards number batches alike."""
+    state.counters.batches_drawn += 1
 
 
 def require_ray() -> None:

@@ -1,7 +1,7 @@
 """A frame store whose users hold the references themselves, as int64 handles."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.frames.frame_store import FrameStore
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.snapshots import saving
-from replay_tf.core.snapshots.saving import Body, Manifest, Part, Reading, SavedState
+from replay_tf.core.snapshots.saving import Body, Manifest, Part, Reading, Restore, SavedState
 from replay_tf.core.spec.arrays import ArraySpec, numeric_spec
 from replay_tf.core.threads.locks import new_lock
 
@@ -96,8 +96,7 @@ class HandleStore:
             kinds = [kind.to_dict() for kind in self._kinds]
         return {"kind": _SNAPSHOT_KIND, "shapes": kinds, "store": store}, [Part.of(counts), *parts]
 
-    def read_state(self, manifest: Manifest, body: Body) -> Reading:
-        """Its result is a function that puts what was captured in this store."""
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
         saving.require_kind(manifest, _SNAPSHOT_KIND)
         kinds = [
             numeric_spec(tuple(shape), str(dtype))
@@ -107,15 +106,13 @@ class HandleStore:
         references, sizes = counts = body.array((2, ids), np.int64, "reference counts")
         yield counts
         yield from frames.read_state(manifest["store"], body)
+        yield from body.verify_checksum()
 
-        def finish() -> Callable[[], None]:
-            allowed = [kind.nbytes for kind in kinds if 0 < kind.nbytes <= limits.MAX_FRAME_BYTES]
-            if ((references < 0) | (references != 0) & ~np.isin(sizes, allowed)).any():
-                raise saving.damaged("a frame's reference count or size is out of range")
-            frames.verify(references, sizes)
-            return functools.partial(self._replace, frames, kinds, sizes.astype(np.int32))
-
-        return finish
+        allowed = [kind.nbytes for kind in kinds if 0 < kind.nbytes <= limits.MAX_FRAME_BYTES]
+        if ((references < 0) | (references != 0) & ~np.isin(sizes, allowed)).any():
+            raise saving.damaged("a frame's reference count or size is out of range")
+        frames.verify(references, sizes)
+        return functools.partial(self._replace, frames, kinds, sizes.astype(np.int32))
 
     def _new_store(self) -> FrameStore:
         return FrameStore(FrameEncoder(self._choice), self._allocator)

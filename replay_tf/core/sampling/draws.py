@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from replay_tf.core import limiter_kernels as pacing
 from replay_tf.core.jit.decorators import Record, also_in_kernels, kernel, subroutine
 from replay_tf.core.jit.structs import array_reader, record_reader
+from replay_tf.core.limiting import arithmetic
 from replay_tf.core.sampling.gathering import GATHERERS, Reading, place_of, reading_at
 from replay_tf.core.sampling.generators import Random, uniform
 from replay_tf.core.sampling.members import (
@@ -20,6 +20,7 @@ from replay_tf.core.sampling.members import (
 from replay_tf.core.sampling.packed_tables import counters_at, find_listed, tables_at
 from replay_tf.core.sampling.samples import samples_at
 from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN
+from replay_tf.core.steps.blocks import Rows
 from replay_tf.core.steps.keys import key_of
 from replay_tf.core.threads.gate_kernels import gate_at
 
@@ -27,7 +28,8 @@ ROUNDING = 1e-6  # Shares may come as float32.
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread over 0 to 1 the most evenly.
 
 _follow, _find, _gather = FOLLOWERS.caller(), FINDERS.caller(), GATHERERS.caller()
-_pace_at, _words_at = record_reader(pacing.PACE), array_reader(np.int64, 2)
+_limiter_at = record_reader(arithmetic.BUFFER_LIMITER)
+_words_at = array_reader(np.int64, 2)
 
 
 @also_in_kernels
@@ -44,20 +46,26 @@ def items_up_to(share: float, count: int, batch_number: int) -> int:
 
 
 @subroutine
+def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
+    """Tells whether a buffer's rate limiter lets so many items be drawn now."""
+    size = 0
+    for cursor in rows.cursors:
+        size += cursor.next - cursor.oldest
+    arithmetic.make_room_for_batch(limiter, items)
+    if arithmetic.could_deadlock(limiter, items):
+        return False
+    return arithmetic.may_sample(limiter, size, items)
+
+
+@subroutine
 def _obstacle(member: Record, items: int, reading: Reading) -> int:
     """Returns why the buffer cannot give so many items now, or else DRAWN. Counts its starts."""
     gate = gate_at(member.gate)
     if gate.is_ended:
         return ENDED
     tables = tables_at(gate.tables)
-    if member.pace:
-        steps, pace = 0, _pace_at(member.pace)
-        for cursor in tables.rows.cursors:
-            steps += cursor.next - cursor.oldest
-        if steps < pace.min_size or pacing.could_deadlock(pace, items):
-            return HELD_BACK
-        if not pacing.has_earned(pace, items):
-            return HELD_BACK
+    if member.limiter and not _is_admitted(_limiter_at(member.limiter), tables.rows, items):
+        return HELD_BACK
     place = find_listed(tables.listed, reading.table_id)
     if place < 0 or not tables.listed[place].follow:
         return NEEDS_TABLES
@@ -99,10 +107,8 @@ def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> No
     counters.batches_drawn += 1
     counters.steps_sampled += len(headers)
     counters.mean_sample_age = total_age / max(len(headers), 1)
-    if member.pace:
-        pace = _pace_at(member.pace)
-        pace.sample_batch = max(pace.sample_batch, len(headers))
-        pace.samples += len(headers)
+    if member.limiter:
+        _limiter_at(member.limiter).samples += len(headers)
 
 
 @kernel

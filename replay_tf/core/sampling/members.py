@@ -11,7 +11,7 @@ from replay_tf.core.jit.structs import Struct
 
 MEMBER = record(
     gate="i8",  # The address of its GATE.
-    pace="i8",  # The address of its rate limiter's PACE, or 0.
+    limiter="i8",  # The address of its BUFFER_LIMITER, or 0.
     beta="f8",
     has_share="i8",
     share_end="f8",  # Its share of a batch, together with those of the buffers before it.

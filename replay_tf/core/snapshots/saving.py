@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,9 +12,13 @@ from replay_tf.core import memory
 from replay_tf.core.errors import SnapshotError
 
 Manifest = dict[str, Any]  # As JSON can hold it.
-# Yields arrays to be filled from the body, in order. It returns a function that runs only once the
-# checksum has held, and that returns the result.
-Reading = Generator[np.ndarray, None, Callable[[], Any]]
+_Result = TypeVar("_Result")
+# What `read_state` returns: a generator that yields empty arrays, in the order of the body. The
+# loader fills each before it resumes the generator. So a snapshot is read straight into place.
+Reading = Generator[np.ndarray, None, _Result]
+# Puts a state that has been read and verified in the place of the present one.
+Restore = Callable[[], None]
+CHECKSUM_BYTES = 16
 # What reading code raises on a manifest that is not as it expects.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
@@ -41,8 +45,9 @@ class Part:
 class Body:
     """Hands out room for the body's arrays, but never more than the snapshot holds."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, digest: Callable[[], bytes] = bytes) -> None:
         self.left = size
+        self._digest = digest  # Returns the checksum of all that has been read so far.
 
     def claim(self, size: int, what: str) -> None:
         if not 0 <= size <= self.left:
@@ -61,9 +66,21 @@ class Body:
         if self.left:
             raise damaged(f"{self.left:,} of its bytes are unaccounted for")
 
+    def verify_checksum(self) -> Reading[None]:
+        """Reads the checksum that follows the body. Every reader ends its reading with this.
+
+        Until it has passed, a reader must trust nothing that it has read.
+        """
+        self.check_finished()
+        expected = self._digest()
+        found = np.empty(CHECKSUM_BYTES, np.uint8)
+        yield found
+        if found.tobytes() != expected:
+            raise damaged("it fails its checksum")
+
 
 SavedState = tuple[Manifest, list[Part]]
-Reader = Callable[[Manifest, Body], Reading]
+Reader = Callable[[Manifest, Body], Reading[_Result]]
 
 
 def damaged(detail: str) -> SnapshotError:

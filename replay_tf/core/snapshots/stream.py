@@ -10,12 +10,19 @@ import xxhash
 
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 from replay_tf.core.snapshots import saving
-from replay_tf.core.snapshots.saving import Manifest, Part, Reader, Reading, as_bytes, damaged
+from replay_tf.core.snapshots.saving import (
+    CHECKSUM_BYTES,
+    Manifest,
+    Part,
+    Reader,
+    Reading,
+    as_bytes,
+    damaged,
+)
 
 MAGIC = b"REPLAYTF"
 VERSION = 3
 HEADER = struct.Struct("<8sIIQQ")  # Magic, version, manifest bytes, all bytes, manifest's hash.
-CHECKSUM_BYTES = 16
 _MAX_MANIFEST_BYTES = 1 << 24
 _COPY_BYTES = 1 << 20
 _NOTHING = memoryview(b"")
@@ -53,7 +60,7 @@ class Loader:
     def __init__(self, size: int, read: Reader) -> None:
         self._checksum = xxhash.xxh3_128()
         self._steps = _parse(size, read, self._checksum)
-        self._finish: Callable[[], Any] | None = None
+        self._is_finished = False
         self._wanted = _NOTHING
         self._advance()
 
@@ -69,16 +76,17 @@ class Loader:
             self._advance()
 
     def result(self) -> Any:
-        if self._finish is None:
+        if not self._is_finished:
             raise SnapshotError("the snapshot is truncated")
-        return _as_snapshot_errors(self._finish)
+        return self._result
 
     def _advance(self) -> None:
         try:
-            while not self._wanted and self._finish is None:
+            while not self._wanted and not self._is_finished:
                 self._wanted = as_bytes(_as_snapshot_errors(self._steps.__next__))
         except StopIteration as stop:
-            self._finish = stop.value
+            self._is_finished = True
+            self._result = stop.value
 
 
 def loaded(read: Reader, *pieces: Any) -> Any:
@@ -122,18 +130,12 @@ def _parse(size: int, read: Reader, checksum: Any) -> Reading:
         raise SnapshotError(f"the snapshot is truncated: it has {size:,} of {stated_size:,} bytes")
     if size > stated_size or version < 1 or manifest_bytes > _MAX_MANIFEST_BYTES:
         raise damaged("its header does not fit it")
-    body = saving.Body(size - HEADER.size - CHECKSUM_BYTES)
+    body = saving.Body(size - HEADER.size - CHECKSUM_BYTES, checksum.digest)
     text = body.array((manifest_bytes,), np.uint8, "manifest")
     yield text
     if xxhash.xxh3_64_intdigest(text.data) != manifest_hash:
         raise damaged("its manifest fails its checksum")
-    finish = yield from read(json.loads(text.tobytes()), body)
-    body.check_finished()
-    expected, found = checksum.digest(), np.empty(CHECKSUM_BYTES, np.uint8)
-    yield found
-    if found.tobytes() != expected:
-        raise damaged("it fails its checksum")
-    return finish
+    return (yield from read(json.loads(text.tobytes()), body))
 
 
 def _as_snapshot_errors(step: Callable[[], Any]) -> Any:

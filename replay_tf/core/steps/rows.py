@@ -198,28 +198,30 @@ def _append(
 @kernel
 def commit(
     tables: tuple,
+    streams: np.ndarray,
     staged: np.ndarray,
     digests: np.ndarray,
     payload_refs: np.ndarray,
-    streams: np.ndarray,
+    keys_out: np.ndarray,
 ) -> bool:
-    """Appends staged[n, time] to streams[n]. Its slots hold numbers into `digests` and `payload_refs`.
+    """Appends `StagedSteps` to their streams, evicts the oldest, and fills in the new steps' keys.
 
     One call does it all, so no signal can split it. Without room it changes nothing and returns
-    False. Otherwise each of `streams` becomes the key of its last new step.
+    False.
     """
     rows, index, times = Rows(*tables[0]), Index(*tables[1]), staged.shape[1]
-    if not (
-        index_kernels.has_room_for(index, payload_refs) and blocks.has_room(rows, streams, times)
-    ):
+    if not index_kernels.has_room_for(index, payload_refs):
+        return False
+    if not blocks.has_room(rows, streams, times):
         return False
     for number, stream in enumerate(streams):
         for time in range(times):
+            position = rows.cursors[stream].next
+            keys_out[number * times + time] = key_of(stream, position, len(rows.cursors))
             _append(rows, index, stream, staged[number, time], digests, payload_refs)
-    # Only now: a frame that came without a payload may belong to a step that is leaving.
-    for number, stream in enumerate(streams):
+    # Evict only now: a frame that came without a payload may belong to a step that is leaving.
+    for stream in streams:
         _evict(rows, index, stream, rows.capacity)
-        streams[number] = key_of(stream, rows.cursors[stream].next - 1, len(rows.cursors))
     return True
 
 

@@ -1,7 +1,7 @@
 """Many steps of each stream: checked as a whole, and then handed out in portions."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,14 +34,25 @@ def outer_shape(layout: Layout, shapes: list[tuple], streams: int) -> tuple[int,
     return outer
 
 
+class Portion(NamedTuple):
+    """Some consecutive steps of each stream."""
+
+    leaves: list[np.ndarray]  # [step, ...], stream by stream.
+    priorities: np.ndarray | None
+    times: int  # How many steps each stream has in it.
+
+
 class Series:
-    """It copies no more than a portion of the caller's arrays at a time."""
+    """Many steps of each stream, checked at once, and copied no more than a portion at a time."""
 
     def __init__(self, layout: Layout, values: list, streams: int, max_bytes: int | None) -> None:
         arrays = [as_values(leaf.path, leaf.spec, one) for leaf, one in zip(layout.leaves, values)]
         self.shape = outer_shape(layout, [array.shape for array in arrays], streams)
         self.length, self._leaves = self.shape[-1], layout.leaves
         self._arrays = arrays if len(self.shape) == 2 else [array[None] for array in arrays]
+        self._streams = streams
+        self._priorities: np.ndarray | None = None
+        self._taken = 0  # Steps of each stream.
         self._room = min(_PORTION_BYTES, (max_bytes or math.inf) / _BUDGET_SHARES)
         step_bytes = layout.step_bytes + layout.row_bytes + _SLOT_BYTES * layout.slots
         self._most_times = max(int(self._room / (streams * step_bytes)), 1)
@@ -53,21 +64,32 @@ class Series:
                 for start in range(0, self.length, self._most_times):
                     _cast(leaf, array[:, start : start + self._most_times])
 
-    def times_from(self, start: int) -> int:
-        """How many steps of each stream the portion at `start` may hold."""
+    def set_priorities(self, priorities: np.ndarray) -> None:
+        """Gives each step a priority. They are checked, and come stream by stream."""
+        self._priorities = priorities.reshape(self._streams, self.length)
+
+    def next_portion_size(self) -> int:
+        """Returns how many steps the next portion may hold, over all streams, or 0 at the end."""
+        start = self._taken
         stop = min(start + self._most_times, self.length)
         if (ends := self._string_ends) is not None:
             stop = start + int(np.searchsorted(ends[start:stop], ends[start] + self._room))
-        return stop - start
+        return (stop - start) * self._streams
 
-    def portion(self, start: int, times: int) -> list[np.ndarray]:
-        """Each leaf as [step, ...], stream by stream."""
-        return [
-            _cast(leaf, array[:, start : start + times]).reshape(
-                len(array) * times, *leaf.spec.shape
-            )
+    def take(self, most_steps: int) -> Portion:
+        """Returns the next portion, of at most so many steps.
+
+        Each stream gets a power of two of steps, so that a few stages serve every length.
+        """
+        times = 2 ** int(math.log2(most_steps // self._streams))
+        now = slice(self._taken, self._taken + times)
+        self._taken += times
+        leaves = [
+            _cast(leaf, array[:, now]).reshape(self._streams * times, *leaf.spec.shape)
             for leaf, array in zip(self._leaves, self._arrays)
         ]
+        priorities = None if self._priorities is None else self._priorities[:, now].reshape(-1)
+        return Portion(leaves, priorities, times)
 
     def _check_strings(self, layout: Layout, leaf: Leaf, array: np.ndarray) -> None:
         sizes, start, times = np.zeros(self.length + 1, np.int64), 0, 1

@@ -30,6 +30,16 @@ class EncodedSteps(NamedTuple):
     frames: Payloads
 
 
+class StagedSteps(NamedTuple):
+    """Steps that are checked and compressed, so that one kernel can store them."""
+
+    streams: np.ndarray  # int64 [stream]
+    rows: np.ndarray  # uint8 [stream, time, byte], whose slots hold numbers into the next two.
+    digests: np.ndarray  # int64 [frame, 2]
+    payload_refs: np.ndarray  # PAYLOAD_REF [frame]. A frame that is already stored needs none.
+    owners: object = None  # It keeps the payloads alive, where no `Stage` does.
+
+
 class _StagedString(StagedFrame):
     """It only keeps a string's place among the frames."""
 

@@ -19,7 +19,7 @@ from replay_tf.core.steps import priority_sum
 from replay_tf.core.steps import rows as kernels
 from replay_tf.core.steps.changes import StagedChange
 from replay_tf.core.steps.rewriting import rewrite
-from replay_tf.core.steps.staging import EncodedSteps, frame_ids_in
+from replay_tf.core.steps.staging import EncodedSteps, StagedSteps, frame_ids_in
 from replay_tf.core.steps.step_table import StepTable
 
 _BUDGET_SHARES = 64  # A page, and a block for every stream, each take at most one share.
@@ -48,6 +48,7 @@ class StepStore:
             return min(most, int(max_bytes * shares / _BUDGET_SHARES)) if max_bytes else most
 
         self._layout = layout
+        self.needs_compacting = False  # It has grown since it last looked for dead space.
         encoder = encoder_for(layout, codecs, max_bytes and share(max_bytes, _DICTIONARY_SHARES))
         most_frames = streams * (capacity + 1) * layout.slots + _MOST_IN_A_CHUNK
         self.frames = FrameStore(encoder, allocator, share(LARGEST_PAGE), share(most_frames, 2))
@@ -69,44 +70,43 @@ class StepStore:
         frozen.steps, frozen.frames = self.steps.frozen(), self.frames.frozen()
         return frozen
 
-    def adopt(self, steps: EncodedSteps, count: int) -> tuple[np.ndarray, np.ndarray, Payloads]:
-        """What `commit` takes, for the first `count` rows and the frames that they use."""
-        staged = steps.rows[None, :count].copy()
-        ids = frame_ids_in(staged, self._layout)
+    def adopt(self, stream: np.ndarray, steps: EncodedSteps, count: int) -> StagedSteps:
+        """Stages the first `count` of an actor's steps, with the frames that they use."""
+        rows = steps.rows[None, :count].copy()
+        ids = frame_ids_in(rows, self._layout)
         used, ids[ids >= 0] = np.unique(ids[ids >= 0], return_inverse=True)
-        digests, frames = steps.digests[used], steps.frames.at(used)
-        return staged, digests, self.frames.adopt(digests, frames, self._takes_actors_dictionaries)
+        digests = steps.digests[used]
+        frames = self.frames.adopt(digests, steps.frames.at(used), self._takes_actors_dictionaries)
+        return StagedSteps(stream, rows, digests, frames.payload_refs, frames.owners)
 
-    def commit(
-        self, streams: np.ndarray, staged: np.ndarray, digests: np.ndarray, payload_refs: np.ndarray
-    ) -> bool:
-        """Stores staged[n, time] in streams[n], which becomes its last key; all or nothing.
+    def append(self, steps: StagedSteps) -> np.ndarray:
+        """Stores steps, all or none, and returns their keys: stream by stream, oldest first."""
+        streams, rows, digests, payload_refs, _ = steps
+        times = rows.shape[1]
+        keys = np.empty(len(streams) * times, np.int64)
+        if not kernels.commit(self.tables(), streams, rows, digests, payload_refs, keys):
+            self.frames.reserve(payload_refs)
+            self.steps.reserve(streams, times)
+            self.needs_compacting = True
+            is_stored = kernels.commit(self.tables(), streams, rows, digests, payload_refs, keys)
+            assert is_stored, "room was reserved"
+        return keys
 
-        Returns whether it is time to call `compact`.
-        """
-        if kernels.commit(self.tables(), staged, digests, payload_refs, streams):
-            return False
-        self.frames.reserve(payload_refs)
-        self.steps.reserve(streams, staged.shape[1])
-        stored = kernels.commit(self.tables(), staged, digests, payload_refs, streams)
-        assert stored, "room was reserved"
-        return True
-
-    def rewrite(self, keys: np.ndarray, change: StagedChange) -> bool:
-        """As `commit`, for new leaves of stored steps."""
+    def rewrite(self, keys: np.ndarray, change: StagedChange) -> None:
+        """Gives stored steps new leaves, all or none."""
         self.steps.unshare(keys)
         frames = change.frames
         scratch = np.empty(len(frames.digests), np.int32)
         arguments = keys, change.moves, change.rows, frames.digests, frames.payload_refs, scratch
-        if rewrite(self.tables(), *arguments):
-            return False
-        self.frames.reserve(frames.payload_refs)
-        stored = rewrite(self.tables(), *arguments)
-        assert stored, "room was reserved"
-        return True
+        if not rewrite(self.tables(), *arguments):
+            self.frames.reserve(frames.payload_refs)
+            self.needs_compacting = True
+            is_stored = rewrite(self.tables(), *arguments)
+            assert is_stored, "room was reserved"
 
     def compact(self, *, thoroughly: bool = False) -> None:
         """Wins back dead space and, `thoroughly`, the index's spare room."""
+        self.needs_compacting = False
         self.steps.compact(thoroughly=thoroughly)
         self.frames.compact(thoroughly=thoroughly)
         if thoroughly and (

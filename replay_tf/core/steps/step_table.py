@@ -101,7 +101,7 @@ class StepTable:
         blocks.transfer(self.rows, np.zeros(2, np.int64), packed, self.rows.priority, False)
         return packed.view(np.float64)[:, 0]
 
-    def cut(self, streams: slice) -> None:
+    def cut(self, streams: np.ndarray) -> None:
         self.rows.cursors["open_start"][streams] = self.rows.cursors["next"][streams]
 
     def reserve(self, streams: np.ndarray, count: int) -> None:

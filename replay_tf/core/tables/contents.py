@@ -55,7 +55,7 @@ class Contents:
         self._clock[0] = max(self._clock.item(), old._clock.item())
         self.steps.take_over(old.steps)
 
-    def read_state(self, manifest: Manifest, body: Body) -> Reading:
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[None]:
         """Fills new contents with what was captured."""
         names = [table["name"] for table in manifest["tables"]]
         if len(set(names)) < len(names):
@@ -72,21 +72,19 @@ class Contents:
         for table in manifest["tables"]:
             resumers.append((yield from self.tables[table["name"]].read_state(table, body)))
         yield from self.steps.frames.read_state(manifest["store"], body)
+        yield from body.verify_checksum()
 
-        def finish() -> None:
-            layouts, forms = json.loads(text.tobytes())
-            kinds = [self.steps.kind_of(Layout.from_dict(layout)) for layout in layouts]
-            for number, columns in forms:
-                layout = (kind := kinds[number]).layout
-                self.number_of((kind, tuple(Column.from_dict(one, layout) for one in columns)))
-            self.steps.frames.verify(*self.steps.count_references(self._spans(held)))
-            self._check_signatures()
-            chains.release_spans(self.steps.frames.index, held)  # Those writers are gone.
-            for resume in resumers:
-                resume(self.steps.frames.index)
-            self.steps.compact()
-
-        return finish
+        layouts, forms = json.loads(text.tobytes())
+        kinds = [self.steps.kind_of(Layout.from_dict(layout)) for layout in layouts]
+        for number, columns in forms:
+            layout = (kind := kinds[number]).layout
+            self.number_of((kind, tuple(Column.from_dict(one, layout) for one in columns)))
+        self.steps.frames.verify(*self.steps.count_references(self._spans(held)))
+        self._check_signatures()
+        chains.release_spans(self.steps.frames.index, held)  # Those writers are gone.
+        for resume in resumers:
+            resume(self.steps.frames.index)
+        self.steps.compact()
 
     def check_invariants(self) -> None:
         references, _ = self.steps.count_references(self._spans(self.steps.held_spans()))

@@ -9,13 +9,13 @@ import numpy as np
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, ReplayTimeoutError
 from replay_tf.core.frames.pages import PageAllocator
-from replay_tf.core.limiter import Waiters
 from replay_tf.core.sampling.samplers import seeded_random
 from replay_tf.core.snapshots.saving import (
     Body,
     Manifest,
     Purpose,
     Reading,
+    Restore,
     SavedState,
     require_kind,
 )
@@ -26,6 +26,7 @@ from replay_tf.core.tables.item_layouts import Check, Columns
 from replay_tf.core.tables.steps import Source
 from replay_tf.core.tables.table import Settings
 from replay_tf.core.threads.locks import new_lock
+from replay_tf.core.threads.waiting import Waiters
 
 SNAPSHOT_KIND = "Reverb server"
 _MOST_BYTES_AT_ONCE = 1 << 23  # Of several items.
@@ -156,11 +157,10 @@ class ItemStore:
         store, frames = pack()
         return {"kind": SNAPSHOT_KIND, **own, "store": store}, [*parts, *frames]
 
-    def read_state(self, manifest: Manifest, body: Body) -> Reading:
-        """The function that it returns checks all, and returns one that puts it in place."""
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
         require_kind(manifest, SNAPSHOT_KIND)
         contents = self._new_contents()
-        verify = yield from contents.read_state(manifest, body)
+        yield from contents.read_state(manifest, body)
 
         def replace() -> None:
             with self._lock:
@@ -168,7 +168,7 @@ class ItemStore:
                 self._contents = contents
                 self._waiters.wake_all()
 
-        return lambda: verify() or replace
+        return replace
 
     def check_invariants(self) -> None:
         with self._lock:

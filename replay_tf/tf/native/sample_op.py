@@ -14,13 +14,13 @@ from replay_tf.core.codecs.decoding import CACHED_BYTES, start_helpers
 from replay_tf.core.errors import NotEnoughDataError, ReplayError, ReplayTimeoutError
 from replay_tf.core.jit.decorators import Record
 from replay_tf.core.jit.structs import address_of_array, memory_at
-from replay_tf.core.limiter import nap_since
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import building, draws, output_pool
 from replay_tf.core.sampling.members import DRAWERS
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.threads.gate import Lease, retire
+from replay_tf.core.threads.waiting import seconds_waited_since
 from replay_tf.tf import interrupts, ops
 from replay_tf.tf.native import sample_kernel
 from replay_tf.tf.native.jobs import Job, can_run_natively, native_op
@@ -82,7 +82,7 @@ class _Wait:
         Raises:
             ReplayError: The main thread cannot handle a Ctrl-C until the wait ends.
         """
-        self.seconds += nap_since(self.counted_until)
+        self.seconds += seconds_waited_since(self.counted_until)
         self.counted_until = time.monotonic()
         self._is_interrupted |= self._lookout.is_signal_held_up()
         if self._is_interrupted:

@@ -194,7 +194,7 @@ def test_values_that_come_late_travel_in_chunks_and_snapshots(camera, max_bytes)
 def test_a_restored_dictionary_is_let_go_and_its_frames_get_a_new_palette(camera):
     steps = scaled(camera[:60])
     buffer = restore(ReplayBuffer(spec_like(steps[0]), 60), snapshot_of(holding(steps)))
-    frames = buffer._core._state.store.frames
+    frames = buffer._core.gate.state.store.frames
     ((dictionary, _, _),) = frames.closed_dictionaries()
     frames.retire(dictionary)
     assert not frames.closed_dictionaries() and paletted_share(buffer) == 1

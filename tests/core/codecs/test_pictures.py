@@ -47,7 +47,7 @@ def tiled(screens, count=60):
 
 
 def codecs_of(buffer):
-    index, _, codecs = buffer._core._state.store.frames._tables
+    index, _, codecs = buffer._core.gate.state.store.frames._tables
     users = collections.Counter()
     for codec, count in zip(codecs, index.codecs["users"].tolist()):
         users[codec.name] += count
@@ -159,7 +159,7 @@ def test_codecs_that_share_a_dictionary_are_saved_and_sent_with_one_copy(colour_
     for buffer in (sent, restored):
         assert_same(everything(buffer), steps)
         assert codecs_of(buffer)["differences, rgb"] > 40
-        codecs = buffer._core._state.store.frames._tables.codecs
+        codecs = buffer._core.gate.state.store.frames._tables.codecs
         assert len({codec.dictionary for codec in codecs if codec.dictionary}) == 1
         check(buffer)
 
@@ -170,7 +170,7 @@ def test_a_dictionary_that_few_frames_hold_is_let_go_by_both_its_codecs(colour_s
         buffer := ReplayBuffer(spec_like(steps[0]), 60),
         snapshot_of(filled(ReplayBuffer(spec_like(steps[0]), 60), steps)),
     )
-    frames = buffer._core._state.store.frames
+    frames = buffer._core.gate.state.store.frames
     ((dictionary, users, _),) = frames.closed_dictionaries()
     assert users == 60
     frames.retire(dictionary)

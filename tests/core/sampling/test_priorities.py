@@ -16,6 +16,7 @@ from replay_tf import (
 )
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.core.sampling.distribution import Distribution
+from replay_tf.core.state import State
 from tests.helpers import INT, check, episode, filled, stacked, step, trajectory_spec
 
 
@@ -86,7 +87,7 @@ def test_a_million_updates_leave_the_total_exact_and_zeros_undrawn():
         priorities[keys] = 10 ** random.uniform(-8, 8, 500) * (random.random(500) < 0.7)
         buffer.update_priorities(keys, priorities[keys])
         assert priorities[buffer.sample(16)[1].keys].all()
-    total = buffer._core.total_weight(buffer._core.plan(None))
+    total = buffer._core.with_tables(State.total_weight, buffer._core.plan(None))
     assert total == pytest.approx(math.fsum(priorities), rel=1e-12)
     check(buffer)
 

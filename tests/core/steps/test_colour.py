@@ -24,6 +24,7 @@ from replay_tf.core.snapshots.saving import Part, as_bytes
 from replay_tf.core.snapshots.stream import Snapshot
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.row_format import IDS_OFFSET
+from replay_tf.core.state import State
 from replay_tf.core.steps.rows import BLANK, CARRIED
 from tests.core.test_interruptions import failing_at_line
 from tests.core.test_properties import compare, random_step
@@ -192,12 +193,14 @@ def test_steps_of_every_kind_mix_in_one_buffer(seed):
         check(buffer)
         saved = snapshot_of(buffer)
         if budget:
-            oracle.forget_before(buffer._core.bounds()[0].tolist())
+            oracle.forget_before(buffer._core.gate.state.steps.bounds()[0].tolist())
         compare(buffer, oracle, Window(2), None)
     for view in (Step(), NStep(3, 0.5), MonteCarlo(1), Episode(5)):
         if budget:
-            buffer._core.total_weight(buffer._core.plan(view))  # Its tables may evict.
-            oracle.forget_before(buffer._core.bounds()[0].tolist())
+            buffer._core.with_tables(
+                State.total_weight, buffer._core.plan(view)
+            )  # Its tables may evict.
+            oracle.forget_before(buffer._core.gate.state.steps.bounds()[0].tolist())
         compare(buffer, oracle, view, None)
 
 

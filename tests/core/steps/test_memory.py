@@ -65,7 +65,7 @@ def with_new_rows(background, t, rows):
 def dictionaries(buffer):
     return {
         codec.dictionary
-        for codec in buffer._core._state.store.frames._tables.codecs
+        for codec in buffer._core.gate.state.store.frames._tables.codecs
         if codec.dictionary
     }
 

@@ -254,7 +254,7 @@ def test_bad_settings_are_refused_with_their_cause(spec, options, message):
 def test_a_large_index_grows_a_little_at_each_add(capacity, monkeypatch):
     monkeypatch.setattr("replay_tf.core.frames.frame_index._MOST_REBUILT", 100)
     buffer = ReplayBuffer(ArraySpec((2,), np.int64), capacity, frames={"": "whole"})
-    store, sizes, places = buffer._core._state.store.frames, [], set()
+    store, sizes, places = buffer._core.gate.state.store.frames, [], set()
     for t in range(4500):
         buffer.add_batch([t, 0] if t % 50 else [0, 0])
         if t > 128:

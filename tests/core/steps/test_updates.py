@@ -118,9 +118,9 @@ def test_a_save_under_way_keeps_what_it_captured():
 def test_rows_are_copied_only_for_a_save_that_is_under_way():
     buffer = recurrent()
     snapshot_of(buffer)
-    pages = buffer._core._state.steps.rows.pages["address"].tolist()
+    pages = buffer._core.gate.state.steps.rows.pages["address"].tolist()
     buffer.update([1], {"reward": [3]})
-    assert buffer._core._state.steps.rows.pages["address"].tolist() == pages
+    assert buffer._core.gate.state.steps.rows.pages["address"].tolist() == pages
 
 
 def test_no_save_or_sample_sees_half_an_update():

@@ -16,6 +16,7 @@ from replay_tf import ArraySpec, Hindsight, Prioritized, ReplayBuffer
 from replay_tf.core.codecs.zstd import Zstd
 from replay_tf.core.sampling.distribution import Distribution
 from replay_tf.core.sampling.output_blocks import POOL
+from replay_tf.core.selecting import select_starts
 from replay_tf.tf.native.dispatch import MOST_JOBS
 from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_interruptions import failing_at_line
@@ -128,7 +129,7 @@ def test_a_batch_keeps_its_codec_table_if_a_writer_adds_a_codec_meanwhile(monkey
     monkeypatch.setattr(
         Distribution, "listed", lambda it: (frames._number_of(Zstd()), listed(it))[1]
     )
-    selection = core.select(core.plan(None), [0])
+    selection = core.with_state(select_starts, core.plan(None), np.asarray([0]))
     assert selection.headers["codecs"][0] == selection.frames.table.ctypes.data
 
 

@@ -248,7 +248,7 @@ def test_a_buffer_that_a_mixture_lists_twice_is_limited_as_one():
 
 
 def test_a_wait_s_timeout_holds_when_its_slices_move_among_threads(monkeypatch):
-    monkeypatch.setattr("replay_tf.tf.native.sample_op.nap_since", lambda _: 0.1)
+    monkeypatch.setattr("replay_tf.tf.native.sample_op.seconds_waited_since", lambda _: 0.1)
     buffer, slices = ReplayBuffer(INT, 9, rate_limiter=RateLimiter(timeout=0.45)), []
     draw = buffer._core.draw
     monkeypatch.setattr(buffer._core, "draw", lambda *given: slices.append(0) or draw(*given))

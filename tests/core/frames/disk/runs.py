@@ -58,7 +58,7 @@ class Run:
 
     def stop_dead(self):
         """Leaves the folder as a kill would, with nothing cleared away."""
-        self.buffer._core._allocator._folder.forget_other_threads()
+        self.buffer._core.allocator._folder.forget_other_threads()
 
     def assert_keeps_at_most(self, saves):
         assert len(pages(self.root / "frames")) <= PAGES_PER_SAVE * saves

@@ -28,6 +28,7 @@ from replay_tf import (
 )
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.core.frames.disk import mapping
+from replay_tf.core.selecting import select_starts
 from replay_tf.core.snapshots.saving import Purpose
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from tests.core.frames.disk.parts import (
@@ -157,7 +158,9 @@ def test_a_batch_is_asked_for_only_once_its_pages_have_left_the_cache(
     sample()
     assert (state.batches, state.cold_until) == (1, 0)
 
-    frames = buffer._core.select(buffer._core.plan(Window(2)), range(0, 300, 6)).frames
+    frames = buffer._core.with_state(
+        select_starts, buffer._core.plan(Window(2)), np.asarray(range(0, 300, 6))
+    ).frames
     cold._drop_from_cache(buffer)
     blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     (alone := mapping.ReadAhead())(frames.payload_refs)

@@ -288,7 +288,7 @@ def test_the_files_that_earlier_runs_pinned_for_their_shards_fill_no_disk(tmp_pa
     for _ in range(8):
         with grown(new_buffer(tmp_path)) as buffer:
             manifest, _ = buffer._core.get_state(Purpose.CHECKPOINT)
-            retention = Retention(buffer._core._allocator.records, str(tmp_path), keep_saves=1)
+            retention = Retention(buffer._core.allocator.records, str(tmp_path), keep_saves=1)
             retention.pin(files_named(manifest["store"]))
     assert len(pages(tmp_path)) <= 3 * 6
 

@@ -1,0 +1,1 @@
+"""Rate limiting, which keeps sampling and adding in step with each other."""

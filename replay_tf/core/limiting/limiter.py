@@ -1,0 +1,293 @@
+"""A buffer's rate limiter at work: it counts inserts and samples, and makes threads wait."""
+
+import bisect
+import contextlib
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replay_tf.core import limits
+from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
+from replay_tf.core.jit.structs import new_record
+from replay_tf.core.jit.system import await_change
+from replay_tf.core.limiting import arithmetic
+from replay_tf.core.limiting.settings import RateLimiter
+from replay_tf.core.snapshots.saving import Manifest, count_in
+from replay_tf.core.threads.locks import new_lock, tell_of_forks
+from replay_tf.core.threads.waiting import Waiters
+
+_LONGEST_WATCH_SECONDS = 0.01  # While an add watches the count of samples, nothing else wakes it.
+
+
+class LimiterCounters(NamedTuple):
+    """What a limiter has counted, as snapshots and `Stats` have it."""
+
+    inserts: int = 0  # From min_size on, and not while prefilling.
+    samples: int = 0
+    add_wait_seconds: float = 0.0
+    sample_wait_seconds: float = 0.0
+
+    @classmethod
+    def from_dict(cls, saved: Manifest) -> "LimiterCounters":
+        waits = [limits.real_number(name, saved[name], 0) for name in saved if "wait" in name]
+        return cls(count_in(saved, "inserts"), count_in(saved, "samples"), *waits)
+
+
+class Limiter:
+    """Holds one buffer's adds and samples to a `RateLimiter`. It is thread-safe.
+
+    Every buffer has one. Without a `RateLimiter` it is not active, and lets everything through.
+    The draw kernel checks and counts its own samples, in the record at `address`, so sampling
+    comes here only when it has to wait.
+    """
+
+    def __init__(self, settings: RateLimiter | None, capacity: int, num_streams: int) -> None:
+        if not isinstance(settings, RateLimiter | None):
+            raise InvalidArgumentError(f"rate_limiter must be a RateLimiter; got {settings!r}")
+        self.is_active = settings is not None
+        self.settings = settings = settings or RateLimiter()
+        if settings.min_size > capacity:
+            raise InvalidArgumentError(
+                f"min_size is {settings.min_size:,}, which a capacity of {capacity:,} never reaches"
+            )
+        self._num_streams = num_streams
+        self._record = record = new_record(arithmetic.BUFFER_LIMITER)
+        self.address = ctypes.addressof(record) if self.is_active else 0
+        record.min_size = settings.min_size
+        record.samples_per_insert = settings.samples_per_insert or 0
+        record.earned_by_add = num_streams * record.samples_per_insert
+        record.is_widening = settings.tolerance is None
+        arithmetic.set_tolerance(
+            record, (settings.tolerance or 0) if settings.samples_per_insert else math.inf
+        )
+        arithmetic.make_room_for_batch(record, 1)
+        self._check_batch_size(1)
+
+        self._wait_seconds = {"add": 0.0, "sample": 0.0}
+        self._lock = new_lock()
+        self._waiters = Waiters(self._lock)
+        self._prefilling_threads: list[int] = []
+        self._background_threads: dict[int, Callable[[], bool]] = {}  # With their `is_stopping`.
+        self._starved_threads: set[int] = set()  # They have nothing to draw, so adds must go on.
+        self._is_closed = False
+        tell_of_forks(self)
+
+    @property
+    def counters(self) -> LimiterCounters:
+        """A copy of what it has counted. To set it, hold the buffer's gate."""
+        waits = self._wait_seconds
+        record = self._record
+        return LimiterCounters(record.inserts, record.samples, waits["add"], waits["sample"])
+
+    @counters.setter
+    def counters(self, counters: LimiterCounters) -> None:
+        if self.is_active:
+            self._record.inserts, self._record.samples = counters.inserts, counters.samples
+            self._wait_seconds = {
+                "add": counters.add_wait_seconds,
+                "sample": counters.sample_wait_seconds,
+            }
+
+    def admit_inserts(
+        self,
+        store: Callable[[int], np.ndarray],
+        least: int,
+        most: int,
+        size: Callable[[], int],
+        may_wait: bool,
+    ) -> np.ndarray:
+        """Waits until steps may be added, has them stored, and takes back the count of any others.
+
+        Args:
+            store: Stores up to so many steps, and returns their keys.
+            least: The fewest steps that are worth storing.
+            most: The most steps that the caller has.
+            size: Returns how many steps the buffer holds.
+            may_wait: If False, the steps are admitted at once, though they still count.
+
+        Returns:
+            The keys that `store` returned.
+
+        Raises:
+            ReplayTimeoutError: Sampling did not catch up in time.
+        """
+        if not self.is_active:
+            return store(most)
+        admitted, counted = self._await_inserts(least, most, size, may_wait)
+        stored = 0
+        try:
+            keys = store(admitted)
+            stored = len(keys)
+        finally:
+            with self._lock:
+                unused = min(admitted - stored, counted)
+                self._record.inserts = max(self._record.inserts - unused, 0)
+                self._waiters.wake_all()
+        return keys
+
+    def await_samples(
+        self,
+        count: int,
+        size: Callable[[], int],
+        shortage: Callable[[], str | None],
+        timeout: float,
+    ) -> float:
+        """Waits until `count` items may be sampled, and returns how long that took.
+
+        `size` returns how many steps the buffer holds, and `shortage` why none is a start, if so.
+        """
+        self._check_batch_size(count)
+        record = self._record
+        thread = threading.get_ident()
+
+        def reason_to_wait() -> str | None:
+            steps = size()
+            if steps < record.min_size:
+                return f"have {steps:,} steps, need min_size={record.min_size:,}"
+            if reason := shortage():
+                self._starved_threads.add(thread)
+                return reason
+            self._starved_threads.discard(thread)
+            if arithmetic.may_sample(record, steps, count):
+                return None
+            needed = (record.samples + count + record.min_diff) / record.samples_per_insert
+            return f"have {record.inserts:,} steps added past min_size, need {needed:,.0f}"
+
+        try:
+            return self._wait("sample", reason_to_wait, timeout)
+        finally:
+            self._starved_threads.discard(thread)
+
+    def sample_timeout(self, batch_size: int) -> float | None:
+        """Returns how long such a batch may wait, or None if batches never wait."""
+        self._check_batch_size(batch_size)
+        return self.settings.timeout if self.is_active else None
+
+    def refund_samples(self, count: int) -> None:
+        """Takes back the samples of a failed batch. Hold the buffer's gate, and then `wake`."""
+        self._record.samples = max(self._record.samples - count, 0)
+
+    def wake(self) -> None:
+        """Has every waiting thread look again, after a change that may let it go on."""
+        if self.is_active:
+            with self._lock:
+                self._waiters.wake_all()
+
+    @contextlib.contextmanager
+    def prefill(self) -> Iterator[None]:
+        """Opens a context in which no thread's adds wait, or earn samples."""
+        thread = threading.get_ident()
+        with self._lock:
+            self._prefilling_threads.append(thread)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._prefilling_threads.remove(thread)
+
+    @contextlib.contextmanager
+    def in_background(self, is_stopping: Callable[[], bool]) -> Iterator[None]:
+        """Opens a context in which this thread's adds wait without a timeout, until it is stopping.
+
+        So a collector outlasts a pause of the learner, and can still finish its step on request.
+        """
+        self._background_threads[threading.get_ident()] = is_stopping
+        try:
+            yield
+        finally:
+            self._background_threads.pop(threading.get_ident(), None)
+
+    def close(self) -> None:
+        """Ends every wait, now and later, with a `ClosedError`."""
+        self._is_closed = True
+        self.wake()
+
+    def forget_other_threads(self) -> None:
+        """Drops what it knows of the threads that a forked child does not have."""
+        own = threading.get_ident()
+        self._prefilling_threads = [thread for thread in self._prefilling_threads if thread == own]
+        self._starved_threads = set()
+        self._background_threads = {}
+
+    def _check_batch_size(self, batch_size: int) -> None:
+        record = self._record
+        if arithmetic.could_deadlock(record, batch_size):
+            raise InvalidArgumentError(
+                f"with a tolerance of {self.settings.tolerance:g} both sides could block: batches "
+                f"of {batch_size} and adds of {self._num_streams} step(s) at "
+                f"{record.samples_per_insert:g} samples each need a tolerance of at least "
+                f"{(batch_size + record.earned_by_add) / 2:g}"
+            )
+
+    def _await_inserts(
+        self, least: int, most: int, size: Callable[[], int], may_wait: bool
+    ) -> tuple[int, int]:
+        """Waits until `least` steps may be added. Returns how many may, and how many it counted."""
+        record = self._record
+        is_stopping = self._background_threads.get(threading.get_ident())
+        admitted = counted = samples_seen = 0
+
+        def try_to_admit() -> str | None:
+            nonlocal admitted, counted, samples_seen
+            samples_seen = record.samples
+            is_counting = record.samples_per_insert and not self._prefilling_threads
+            free = max(record.min_size - size(), 0) if is_counting else most
+            if not may_wait or (is_stopping and is_stopping()):
+                admitted = most
+            else:
+                admitted = free + self._room_for_inserts(most - free)
+                admitted = max(admitted, least) if self._starved_threads else admitted
+                admitted = min(admitted, most)
+            if admitted < least:
+                needed = samples_seen + arithmetic.balance(record, least - free) - record.max_diff
+                return f"have {samples_seen:,} items sampled, need {needed:,.0f}"
+            counted = max(admitted - free, 0)
+            record.inserts += counted
+            return None
+
+        def watch_samples(seconds: float) -> None:
+            """Polls the count of samples, since an op has no GIL with which to wake a thread."""
+            microseconds = int(min(seconds, _LONGEST_WATCH_SECONDS) * 1e6)
+            await_change(self.address, samples_seen, microseconds)
+
+        timeout = math.inf if is_stopping else self.settings.timeout
+        self._wait("add", try_to_admit, timeout, watch_samples)
+        return admitted, counted
+
+    def _room_for_inserts(self, most: int) -> int:
+        """Returns the largest number of inserts, up to `most`, that the balance allows."""
+        counts = range(1, most + 1)
+        return bisect.bisect(
+            counts, False, key=lambda n: not arithmetic.may_insert(self._record, n)
+        )
+
+    def _wait(
+        self,
+        verb: str,
+        attempt: Callable[[], str | None],
+        timeout: float,
+        sleep: Callable[[float], None] | None = None,
+    ) -> float:
+        """Retries an attempt to "add" or to "sample", and returns how long it waited."""
+        total = 0.0
+
+        def attempt_while_open() -> str | None:
+            if self._is_closed:
+                raise ClosedError("the buffer is closed")
+            return attempt()
+
+        def count_wait(seconds: float) -> None:
+            nonlocal total
+            total += seconds
+            self._wait_seconds[verb] += seconds
+
+        if reason := self._waiters.retry(attempt_while_open, timeout, count_wait, sleep):
+            raise ReplayTimeoutError(
+                f"could not {verb} within the rate limiter's timeout of "
+                f"{self.settings.timeout:g} s: {reason}"
+            )
+        return total

@@ -1,0 +1,54 @@
+"""The rate limiter as users describe it."""
+
+import dataclasses
+
+from replay_tf.core import limits
+from replay_tf.core.errors import InvalidArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class RateLimiter:
+    """Makes sampling wait for enough steps, and either side wait when it is ahead of the other.
+
+    Pass it to a buffer as `rate_limiter=`. A call that waits for longer than `timeout` raises
+    `ReplayTimeoutError`. Steps that are added within `ReplayBuffer.prefill` earn no samples.
+
+    Args:
+        min_size: Sampling waits until the buffer holds this many steps.
+        samples_per_insert: How many sampled items each step earns, from `min_size` on. With None,
+            adds never wait, and samples wait only for data.
+        tolerance: How many items sampling may run ahead of what has been earned, or lag behind it.
+            The default is the largest batch so far, plus what one add earns.
+        timeout: The most seconds that a call waits.
+
+    Raises:
+        InvalidArgumentError: A number is out of range, or there is a `tolerance` but no
+            `samples_per_insert`.
+
+    Example:
+        >>> limiter = replay_tf.RateLimiter(min_size=2, timeout=0.01)
+        >>> spec = replay_tf.ArraySpec((), "int32")
+        >>> buffer = replay_tf.ReplayBuffer(spec, 100, rate_limiter=limiter)
+        >>> keys = buffer.add_batch(7)
+        >>> try:
+        ...     buffer.sample(1)
+        ... except replay_tf.ReplayTimeoutError as error:
+        ...     print(error)
+        could not sample within ... 0.01 s: have 1 steps, need min_size=2
+    """
+
+    min_size: int = 1
+    samples_per_insert: float | None = None
+    tolerance: float | None = None
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        min_size = limits.whole_number("min_size", self.min_size, 1, limits.MAX_CAPACITY)
+        object.__setattr__(self, "min_size", min_size)
+        for name in ("samples_per_insert", "tolerance", "timeout"):
+            if name == "timeout" or getattr(self, name) is not None:
+                object.__setattr__(self, name, limits.real_number(name, getattr(self, name), 0))
+        if self.samples_per_insert == 0:
+            raise InvalidArgumentError("samples_per_insert must be above 0, or None for no ratio")
+        if self.tolerance is not None and self.samples_per_insert is None:
+            raise InvalidArgumentError("tolerance means nothing without samples_per_insert")
