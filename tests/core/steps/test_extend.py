@@ -127,7 +127,7 @@ def test_it_converts_a_portion_at_a_time(value):
     assert peak < 8e6 and buffer.stats().steps_added == 999 + length
 
 
-def test_it_keeps_pace_with_a_rate_limiter():
+def test_it_keeps_in_step_with_a_rate_limiter():
     limiter = RateLimiter(10, samples_per_insert=1, tolerance=5, timeout=0.05)
     one, other = (ReplayBuffer(PAIR, 999, num_streams=2, rate_limiter=limiter) for _ in range(2))
     with pytest.raises(ReplayTimeoutError):
@@ -135,7 +135,7 @@ def test_it_keeps_pace_with_a_rate_limiter():
     with pytest.raises(ReplayTimeoutError):
         filled(other, [pairs(2)] * 50)
     assert len(one) == len(other) == 14
-    assert one._core._pace().inserts == other._core._pace().inserts
+    assert one._core.limiter.counters.inserts == other._core.limiter.counters.inserts
 
     buffer = ReplayBuffer(INT, 999, rate_limiter=RateLimiter(10, samples_per_insert=1, tolerance=5))
     (writer := threading.Thread(target=buffer.extend, args=(np.arange(200),))).start()

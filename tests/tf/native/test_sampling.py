@@ -225,7 +225,7 @@ def test_large_batches_come_while_another_thread_keeps_the_gil(seaquest):
 
 
 def test_a_waiting_add_goes_on_when_an_op_samples(callbacks, monkeypatch):
-    monkeypatch.setattr("replay_tf.core.limiter._LONGEST_WATCH", 100)
+    monkeypatch.setattr("replay_tf.core.limiting.limiter._LONGEST_WATCH_SECONDS", 100)
     buffer = filled(ReplayBuffer(INT, 99, rate_limiter=RateLimiter(1, 2, 2, timeout=100)), [0, 1])
     sample = traced(lambda: buffer.sample(2))
     sample(), buffer.add_batch(2)
