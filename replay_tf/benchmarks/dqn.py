@@ -6,7 +6,7 @@ from replay_tf.benchmarks.isolation import isolated
 from replay_tf.benchmarks.measuring import ratio
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.roster import TF_HASHED, TF_UNIFORM, available
-from replay_tf.tf.legacy_keras import prefer_keras_2
+from replay_tf.core.tf_agents_import import prefer_keras_2
 
 _GAME = "pong"
 _STEPS, _REPEATS, _TURN_MILLISECONDS = 10_000, 15, 3_000

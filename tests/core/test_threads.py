@@ -30,6 +30,7 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         from tests.threads import repeating
         from replay_tf.core.buffer import Buffer
         from replay_tf.core.options import Options
+        from replay_tf.core.selecting import list_starts
         from replay_tf.core.snapshots.stream import Snapshot, loaded
 
         spec, random = ArraySpec((64, 64, 3), np.uint8), np.random.default_rng(0)
@@ -44,7 +45,9 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
                 loaded(small.read_state, data)()
         small.check_invariants()
         known = {image.tobytes() for image in images}
-        print(sum(image.tobytes() in known for image in small.gather_all()[0][0]))
+        plan = small.plan(None)
+        kept, *_ = small.get(plan, small.with_state(list_starts, plan))
+        print(sum(image.tobytes() in known for image in kept))
     """
     assert run_python(code) == "20\n"
 
@@ -144,7 +147,7 @@ def test_another_threads_prefill_ends_in_a_forked_child():
 
         limiter = RateLimiter(samples_per_insert=1, tolerance=1, timeout=0)
         buffer = Buffer(Options(ArraySpec((), "int32"), 99, rate_limiter=limiter))
-        other = threading.Thread(target=(prefill := buffer.prefill()).__enter__)
+        other = threading.Thread(target=(prefill := buffer.limiter.prefill()).__enter__)
         other.start()
         other.join()
         if child := os.fork():

@@ -153,7 +153,7 @@ def test_a_batch_is_asked_for_only_once_its_pages_have_left_the_cache(
     source = Mixture([grown(new_buffer()), buffer], [0.1, 0.9]) if is_mixed else buffer
     sample = functools.partial(source.sample, 50, Window(2))
     sample = tf.function(sample) if is_traced else sample
-    state = buffer._core.read_ahead.state
+    state = buffer._core.allocator.read_ahead.state
     checkpoint_of(buffer)
     sample()
     assert (state.batches, state.cold_until) == (1, 0)
