@@ -1,7 +1,7 @@
 """How each leaf is kept: as `frames=` says, or else as its spec suggests."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from replay_tf.core import limits
@@ -11,6 +11,9 @@ from replay_tf.core.spec.nests import named
 
 WHOLE, COLUMN, SHARED, STRINGS = "whole", "column", "shared", "strings"
 COLOURS = 3
+# How `frames=` may have a leaf kept: as a stack along an axis, as (axis, channels), or by a name.
+LeafChoice = int | Sequence[int] | str
+FramesLike = LeafChoice | Mapping[str, LeafChoice | None]  # For all large leaves, or by path.
 
 _SMALLEST_IMAGE, _SMALLEST_FLAT_IMAGE = 512, 4096
 _SMALLEST_FRAME = 128  # Below this a frame's index entry outweighs what sharing saves.
