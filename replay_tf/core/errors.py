@@ -44,19 +44,22 @@ class StorageError(ReplayError, OSError):
 
 
 def collection_failure(cause: BaseException) -> ReplayError:
+    """Returns the error that a buffer raises once its `Collector` has failed."""
     return ReplayError(f"collection failed: {type(cause).__name__}: {cause}")
 
 
 def not_on_ray(user: object) -> InvalidArgumentError:
+    """Returns the error for a feature that was asked of a `RayReplayBuffer`, which lacks it."""
     return InvalidArgumentError(f"{user} needs a buffer in this process, and does not work on Ray")
 
 
 def warn_if_left_out(source: str, held: int, kept: int) -> None:
+    """Warns if a buffer has kept only some of the steps that a snapshot or a dataset holds."""
     if kept < held:
         message = "The %s holds %d steps, more than the buffer has room for; kept the newest %d."
         logger.warning(message, source, held, kept)
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:
-    """The choice that a misspelt word most likely meant, for an error to suggest."""
+    """Returns the choice that a misspelt word most likely meant, for an error to suggest."""
     return difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]

@@ -28,7 +28,7 @@ def read_new(
 def read_shards(
     manifest: Manifest, body: Body, allocator_of: Callable[[Manifest, int], PageAllocator]
 ) -> Reading[list[Buffer]]:
-    """Reads a snapshot into one buffer, or one for each shard, with `is_portable` options.
+    """Reads a snapshot into one buffer, or one for each shard, with portable options.
 
     `allocator_of` takes the manifest of each, and the size of them all.
     """

@@ -6,41 +6,42 @@ from typing import Any
 
 from replay_tf.core import limits, paths
 from replay_tf.core.codecs import choice
-from replay_tf.core.codecs.choice import CodecChoice
+from replay_tf.core.codecs.choice import CodecChoice, CodecLike
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.sampling.samplers import Prioritized, Sampler, Uniform
 from replay_tf.core.snapshots.saving import Manifest, misfit
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
-from replay_tf.core.spec.storage import COLUMN, SHARED
+from replay_tf.core.spec.storage import COLUMN, SHARED, FramesLike
+from replay_tf.core.spec.types import NestedSpec
 
 KEEP_SAVES = 5
-_SMALLEST_BUDGET = 1 << 16
-_SCHEDULE = "schedule"
+_NO_LIMIT = 1 << 62
+_SCHEDULE = "schedule"  # What a snapshot has in place of a beta that is a function.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    """Checked when it is made. `ReplayBuffer` documents the fields."""
+    """The checked arguments of a buffer. `ReplayBuffer` documents them."""
 
-    data_spec: Any
-    capacity: int  # Rounded down to a multiple of the streams.
+    data_spec: NestedSpec
+    capacity: int  # It is rounded down to a multiple of the streams.
     num_streams: int = 1
     sampler: Sampler = Uniform()
-    codec: Any = choice.AUTO
-    frames: Any = None
+    codec: CodecLike = choice.AUTO
+    frames: FramesLike | None = None
     history: int | None = None
     max_bytes: int | None = None
     rate_limiter: RateLimiter | None = None
     seed: int | None = None
-    directory: Any = None  # It becomes an absolute path. Neither of these two is saved.
+    directory: Any = None  # It is given as any path, and becomes an absolute one, as a string.
     keep_saves: int | None = KEEP_SAVES
     layout: Layout = dataclasses.field(init=False)
     codecs: CodecChoice = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        layout, budget = Layout(self.data_spec, self.frames, self.history), self.max_bytes
+        layout = Layout(self.data_spec, self.frames, self.history)
         streams = limits.whole_number("num_streams", self.num_streams, 1, limits.MAX_STREAMS)
         steps = limits.whole_number("capacity", self.capacity, 1, limits.MAX_CAPACITY)
         if steps < streams:
@@ -48,21 +49,27 @@ class Options:
                 f"capacity must be at least one step for each of {streams:,} streams; got {steps:,}"
             )
         layout.check_add_size(streams)
+        budget = self.max_bytes
         if budget is not None:
-            shared = sum(leaf.storage == SHARED for leaf in layout.leaves)
-            step_bytes = layout.sampled_bytes + 64 * (layout.slots - shared) + 256
-            least = _SMALLEST_BUDGET + 4 * streams * step_bytes
-            budget = limits.whole_number("max_bytes", budget, least, 1 << 62)
+            least = _smallest_budget(layout, streams)
+            budget = limits.whole_number("max_bytes", budget, least, _NO_LIMIT)
         # One step of every stream must fit an add, and a quarter of the budget.
-        layout.limit_strings(min(limits.MAX_ADD_BYTES, (budget or 1 << 62) // 4) // streams)
+        layout.limit_strings(min(limits.MAX_ADD_BYTES, (budget or _NO_LIMIT) // 4) // streams)
         if not isinstance(self.sampler, Uniform | Prioritized):
             raise InvalidArgumentError(
                 f"sampler must be Uniform() or Prioritized(alpha, beta); got {self.sampler!r}"
             )
-        vars(self).update(capacity=steps - steps % streams, num_streams=streams, max_bytes=budget)
-        vars(self).update(layout=layout, codecs=CodecChoice(self.codec))
+        codecs = CodecChoice(self.codec)
         directory, keep_saves = checked_directory(self.directory, self.keep_saves)
-        vars(self).update(directory=directory, keep_saves=keep_saves)
+        vars(self).update(  # A frozen dataclass refuses plain assignments.
+            capacity=steps - steps % streams,
+            num_streams=streams,
+            max_bytes=budget,
+            directory=directory,
+            keep_saves=keep_saves,
+            layout=layout,
+            codecs=codecs,
+        )
 
     def __reduce__(self) -> tuple:
         given = {**vars(self), "codec": choice.picklable(self.codec)}
@@ -76,15 +83,16 @@ class Options:
     def is_prioritized(self) -> bool:
         return isinstance(self.sampler, Prioritized)
 
-    def checked_stream(self, stream: Any) -> int:
+    def checked_stream(self, stream: int) -> int:
         return limits.whole_number("stream", stream, 0, self.num_streams - 1)
 
     def portable(self) -> "Options":
-        """For an actor or a shard: they unpickle without TensorFlow, and hold no schedule."""
+        """Returns options for an actor or a shard, which unpickle without TensorFlow."""
         return self.from_dict(self.to_dict(), codec=self.codec, is_portable=True)
 
     def to_dict(self) -> Manifest:
-        sampler: Any = None
+        """Returns what a snapshot keeps of them. It has no seed and no directory."""
+        sampler = None
         if isinstance(self.sampler, Prioritized):
             beta = _SCHEDULE if callable(self.sampler.beta) else self.sampler.beta
             sampler = {"alpha": self.sampler.alpha, "beta": beta}
@@ -103,12 +111,15 @@ class Options:
         cls,
         manifest: Manifest,
         *,
-        data_spec: Any = None,
-        codec: Any = None,
+        data_spec: NestedSpec | None = None,
+        codec: CodecLike | None = None,
         sampler: Sampler | None = None,
         is_portable: bool = False,
     ) -> "Options":
-        """Bare options have no rate limiter, no schedule for beta, and no TF-Agents classes."""
+        """Undoes `to_dict`. The keywords give what a snapshot cannot hold, or replace what it has.
+
+        With `is_portable` there is no rate limiter, no schedule for beta and no class of TF-Agents.
+        """
         stored = Layout.from_dict(manifest["layout"], known=data_spec is None and not is_portable)
         if data_spec is not None:
             _check_specs(Layout(data_spec), stored)
@@ -116,15 +127,17 @@ class Options:
             raise choice.missing_codec(manifest["codec"])
         limiter = None if is_portable else manifest["rate_limiter"]
         return cls(
-            stored.data_spec if data_spec is None else data_spec,
-            manifest["capacity"],
-            manifest["num_streams"],
-            _described_sampler(manifest["sampler"], is_portable) if sampler is None else sampler,
-            manifest["codec"] if codec is None else codec,
-            stored.frames_argument(),
-            stored.history,
-            manifest["max_bytes"],
-            None if limiter is None else RateLimiter(**limiter),
+            data_spec=stored.data_spec if data_spec is None else data_spec,
+            capacity=manifest["capacity"],
+            num_streams=manifest["num_streams"],
+            sampler=_saved_sampler(manifest["sampler"], is_portable)
+            if sampler is None
+            else sampler,
+            codec=manifest["codec"] if codec is None else codec,
+            frames=stored.frames_argument(),
+            history=stored.history,
+            max_bytes=manifest["max_bytes"],
+            rate_limiter=None if limiter is None else RateLimiter(**limiter),
         )
 
     def check_fit(self, manifest: Manifest) -> Layout:
@@ -142,9 +155,12 @@ class Options:
         return stored
 
 
-def checked_directory(directory: Any, keep_saves: Any) -> tuple[str | None, int | None]:
+def checked_directory(
+    directory: paths.PathLike | None, keep_saves: int | None
+) -> tuple[str | None, int | None]:
+    """Checks both arguments, and returns them with the directory as an absolute path."""
     if keep_saves is not None:
-        keep_saves = limits.whole_number("keep_saves", keep_saves, 1, 1 << 62)
+        keep_saves = limits.whole_number("keep_saves", keep_saves, 1, _NO_LIMIT)
     if directory is None:
         return None, keep_saves
     if os.name != "posix":
@@ -161,9 +177,16 @@ def require_prioritized(is_prioritized: bool, user: str) -> None:
         raise InvalidArgumentError(f"{user} needs a buffer made with sampler=Prioritized()")
 
 
-def require_same(what: str, mine: Any, saved: Any) -> None:
+def require_same(what: str, mine: object, saved: object) -> None:
     if mine != saved:
         raise misfit(f"{what} is {saved!r} in the snapshot, but {mine!r} in the buffer")
+
+
+def _smallest_budget(layout: Layout, streams: int) -> int:
+    """Returns the bytes of an empty buffer and four steps of each stream, if none compressed."""
+    indexed_slots = layout.slots - sum(leaf.storage == SHARED for leaf in layout.leaves)
+    step_bytes = layout.sampled_bytes + 64 * indexed_slots + 256
+    return 65_536 + 4 * streams * step_bytes
 
 
 def _check_specs(ours: Layout, stored: Layout) -> None:
@@ -178,14 +201,14 @@ def _check_specs(ours: Layout, stored: Layout) -> None:
         raise misfit(f"its fields come in the order {list(theirs)}, the buffer's as {list(mine)}")
 
 
-def _described_sampler(described: Any, is_portable: bool) -> Sampler:
-    if described is None:
+def _saved_sampler(saved: Manifest | None, is_portable: bool) -> Sampler:
+    if saved is None:
         return Uniform()
-    if described["beta"] != _SCHEDULE:
-        return Prioritized(described["alpha"], described["beta"])
+    if saved["beta"] != _SCHEDULE:
+        return Prioritized(saved["alpha"], saved["beta"])
     if is_portable:
-        return Prioritized(described["alpha"], 0)
+        return Prioritized(saved["alpha"], 0)
     raise InvalidArgumentError(
         "its beta was a schedule, which is not saved; pass it again as "
-        f"sampler=Prioritized(alpha={described['alpha']!r}, beta=...)"
+        f"sampler=Prioritized(alpha={saved['alpha']!r}, beta=...)"
     )
