@@ -30,11 +30,11 @@ class AttrsClass(Protocol):
 
 # Mappings are typed by their values alone: their keys are all strings, or all integers.
 NestedSpec: TypeAlias = (
-    "Spec | Mapping[Any, NestedSpec] | Sequence[NestedSpec] | Dataclass | AttrsClass"
+    Spec | Mapping[Any, "NestedSpec"] | Sequence["NestedSpec"] | Dataclass | AttrsClass
 )
 # Its leaves are arrays, tensors, numbers or strings.
 NestedArray: TypeAlias = (
-    "ArrayLike | Mapping[Any, NestedArray] | Sequence[NestedArray] | Dataclass | AttrsClass"
+    ArrayLike | Mapping[Any, "NestedArray"] | Sequence["NestedArray"] | Dataclass | AttrsClass
 )
 # What a buffer returns in the structure of its data spec, which only the running program knows.
 # A narrower type would make a checker refuse `steps.observation` or `steps["image"]`.
