@@ -11,7 +11,7 @@ import numpy as np
 
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, StagedFrame
 from replay_tf.core.codecs.dictionaries import DictionaryWriter
-from replay_tf.core.codecs.differences import Predictor
+from replay_tf.core.codecs.differences.codec import Predictor
 from replay_tf.core.codecs.palettes import codec as paletted
 from replay_tf.core.codecs.palettes.kernels import ADDRESSES
 from replay_tf.core.codecs.palettes.palette import FORMATS, Palette, PaletteFormat

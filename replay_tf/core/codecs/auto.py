@@ -1,57 +1,81 @@
-"""What `codec="auto"` does: copy runs, else differences, else zstd, else nothing."""
+"""What `codec="auto"` does with a frame.
 
-from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Encoded, StagedFrame
-from replay_tf.core.codecs.dictionaries import DictionaryWriter
-from replay_tf.core.codecs.differences import Predictor
+It takes the first of these codecs whose payload is short enough. Those that decode faster come
+first.
+
+    copy runs     within 1/6 of a byte a pixel, or within 70% of the latest differences up to 45%
+                  of the frame; where differences do not apply, within 45% of the frame
+    differences   within 80% of the frame, for images of 8-bit or 16-bit integers
+    zstd          within 80% of the frame
+    none          otherwise
+
+A codec that keeps failing is tried ever more rarely, so noise costs little time. The first two
+share a dictionary. `dictionaries.py` has the rules for adding a frame to that and for replacing it,
+and `palettes/choice.py` those for turning an image into codes first.
+"""
+
+from replay_tf.core.codecs.codec import LENGTH, TOO_LONG, UNCOMPRESSED, Codec, Encoded, StagedFrame
+from replay_tf.core.codecs.dictionaries import DictionaryWriter, DriftDetector
+from replay_tf.core.codecs.differences.codec import Predictor
+from replay_tf.core.codecs.differences.residuals import GREY, KINDS
 from replay_tf.core.codecs.palettes.palette import Palette
-from replay_tf.core.codecs.residuals import GREY, KINDS
 
-_GOOD_RUNS = 1 / 6  # Bytes a pixel, within which no other codec is tried.
-_WORST_RUNS, _WORST_PAYLOAD = 0.45, 0.8  # Shares of a frame's size.
-# Runs that are longer than good are many and short, and decode more slowly than differences. They
-# must beat the latest of those by this factor, which fades, so that it is measured again.
-_RUNS_HANDICAP, _FADING = 0.7, 0.998
+_GOOD_RUNS = 1 / 6  # Runs within so many bytes a pixel are taken without trying another codec.
+_LONGEST_RUNS = 0.45  # This and the next are shares of a frame's size.
+_LONGEST_PAYLOAD = 0.8
+# Runs that are not good are many and short, and decode more slowly than differences. So they must
+# be within this share of the latest differences. That limit decays with each attempt, until runs
+# fail and differences are measured again.
+_RUNS_OVER_DIFFERENCES = 0.7
+_LIMIT_DECAY = 0.998
 
-_LONGEST_BACKOFF = 64
-_MOST_GOODWILL = 512
-_TRUSTED_STREAK = 64  # After so many successes, a failure is taken for a new kind of screen.
-_USUAL_FRAMES = 1024
-_FRESH_FRAMES = 2048  # After a dictionary fills, these show what its payloads should cost.
-_DRIFT_TOLERANCE = 1.25
-_JUMP_TOLERANCE = 2.5  # Over what payloads cost while the dictionary filled.
-_MOST_RELUCTANCE = 64
+_TRUSTED_STREAK = 64  # After runs succeed so often in a row, a failure suggests a new screen.
+_AVERAGED_FRAMES = 1024  # The moving average of payloads' lengths is over about so many.
+_MOST_SKIPS = 64
 
 
 class Backoff:
-    """Spaces out attempts at something that keeps failing.
+    """Spaces out the attempts at something that keeps failing.
 
-    Each success, up to `goodwill` of them, excuses one more failure.
+    After `free_failures` in a row, it skips 1, 3, 7 and at last 64 turns between attempts. Each
+    success ends that, and earns one more free failure, up to `most_credit` of them.
     """
 
-    def __init__(self, patience: int, goodwill: int = 0) -> None:
-        self._patience, self._goodwill = patience, goodwill
-        self._failures = self._skips = 0
+    def __init__(self, free_failures: int, most_credit: int = 0) -> None:
+        self._free_failures = free_failures
+        self._most_credit = most_credit
+        self._failures = 0  # It is negative while there is credit.
+        self._turns_to_skip = 0
 
     @property
     def is_failing(self) -> bool:
-        return self._failures > self._patience
+        return self._failures > self._free_failures
 
-    def is_due(self) -> bool:
-        self._skips -= 1
-        return self._skips < 0
+    def take_turn(self) -> bool:
+        """Counts a turn, and returns whether to make an attempt in it."""
+        self._turns_to_skip -= 1
+        return self._turns_to_skip < 0
 
     def record(self, success: bool) -> None:
+        """Takes note of how an attempt went."""
         if not success:
-            self._failures = min(self._failures + 1, self._patience + 30)
-            self._skips = min(2 ** max(self._failures - self._patience, 0) - 1, _LONGEST_BACKOFF)
-        elif self._failures > -self._goodwill:
-            self._failures, self._skips = max(min(self._failures, 0) - 1, -self._goodwill), 0
+            self._failures = min(self._failures + 1, self._free_failures + 30)
+            doublings = max(self._failures - self._free_failures, 0)
+            self._turns_to_skip = min(2**doublings - 1, _MOST_SKIPS)
+        elif self._failures > -self._most_credit:
+            self._failures = max(min(self._failures, 0) - 1, -self._most_credit)
+            self._turns_to_skip = 0
 
 
 class AutoEncoder:
-    """For frames of one size. Its dictionary holds up to `capacity` of them.
+    """Chooses a codec for each frame of one size, and writes those frames' dictionaries.
 
-    If the frames are a palette's codes, each of its dictionaries gets that `palette`.
+    Args:
+        frame_bytes: The size of the frames.
+        capacity: How many references a dictionary holds. With 0, only `fallback` is tried.
+        predictor: The encoder of differences, if the frames are images that it suits.
+        fallback: The codec for frames that suit neither runs nor differences.
+        palette: The palette that each dictionary gets, if the frames are its codes.
     """
 
     def __init__(
@@ -62,120 +86,122 @@ class AutoEncoder:
         fallback: Codec,
         palette: Palette | None = None,
     ) -> None:
-        self._frame_bytes, self._capacity = frame_bytes, capacity
-        self._predictor, self._fallback = predictor, fallback
+        self._capacity = capacity
+        self._predictor = predictor
+        self._fallback = fallback
         self._palette = palette
-        self._worst_runs = int(frame_bytes * _WORST_RUNS)
-        self._good_runs = self._worst_runs
+        self.writer: DictionaryWriter | None = None  # The first frame starts a dictionary.
+        self._drift = DriftDetector(frame_bytes * capacity)
+
+        # These are lengths of payloads.
+        self._longest_payload = int(frame_bytes * _LONGEST_PAYLOAD)
+        self._good_runs = self._longest_runs = int(frame_bytes * _LONGEST_RUNS)
         if predictor:
             self._good_runs = int(frame_bytes / KINDS[predictor.kind].channels * _GOOD_RUNS)
         self._runs_limit: float = self._good_runs
-        self._runs = Backoff(patience=8, goodwill=_MOST_GOODWILL)
-        self._differences, self._zstd = Backoff(patience=4), Backoff(patience=4)
-        self._rescues = Backoff(patience=2)
-        # Grey games do well enough on their dictionary, and so start with the quicker search.
+        self._average_length = 0.0
+
+        self._runs_backoff = Backoff(free_failures=8, most_credit=512)
+        self._differences_backoff = Backoff(free_failures=4)
+        self._fallback_backoff = Backoff(free_failures=4)
+        self._references_backoff = Backoff(free_failures=2)  # For frames that runs failed on.
+        self._runs_streak = 0
+        # Grey games mostly do well on the dictionary alone, so they start with the quicker search.
         self._searches_frames = predictor is None or predictor.kind != GREY
-        self._usual_cost = 0.0
-        self.writer: DictionaryWriter | None = None
-        self._streak, self._reluctance = 0, 1
-        self._forget_costs()
 
     def writers(self) -> list[DictionaryWriter]:
         return [self.writer] if self.writer else []
 
     def encode(self, frame: StagedFrame) -> Encoded:
-        if self._capacity and (encoded := self._with_dictionary(frame)):
-            return encoded
-        if self._zstd.is_due():
-            encoded = self._fallback.encoded(frame, int(frame.size * _WORST_PAYLOAD))
-            self._zstd.record(encoded[2] is not UNCOMPRESSED)
-            return encoded
-        return frame.address, frame.size, UNCOMPRESSED
+        encoded = self._try_dictionary(frame) if self._capacity else None
+        return encoded or self._try_fallback(frame)
 
-    def _with_dictionary(self, frame: StagedFrame) -> Encoded | None:
-        if (writer := self.writer) is None:
-            return self._open_dictionary(frame)
-        tries_runs, is_full = self._runs.is_due(), writer.is_full
-        if not tries_runs and (not self._predictor or self._differences.is_failing):
-            encoded = None  # Noise, which references would not help.
-        else:
-            encoded = self._as_runs(writer, frame) if tries_runs else None
-            if not is_full and (writer.wants(encoded[1]) if encoded else self._is_rescue_due()):
-                return self._as_reference(writer, frame)
-        encoded = encoded or self._as_differences(writer, frame)
-        cost = encoded[1] if encoded else frame.size
-        # An old dictionary that does badly is replaced instead. The search would hide that it is stale.
-        if not self._searches_frames and self._frames_seen < _FRESH_FRAMES:
-            self._usual_cost += (cost - self._usual_cost) / _USUAL_FRAMES
-            self._searches_frames = self._usual_cost > self._good_runs
-        if not is_full:
-            self._filling_frames += 1
-            self._filling_bytes += cost
-        return self._open_dictionary(frame) if is_full and self._has_drifted(cost) else encoded
+    def _try_dictionary(self, frame: StagedFrame) -> Encoded | None:
+        """Tries runs and then differences, unless the frame becomes a reference itself."""
+        writer = self.writer
+        if writer is None:
+            return self._start_dictionary(frame)
+        is_filling = not writer.is_full
 
-    def _as_runs(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
-        if self._searches_frames:
-            writer.runs.search_frames_too()
-        self._runs_limit *= _FADING
-        limit = max(int(self._runs_limit), self._good_runs)
-        length = writer.runs.encode(frame, writer.references, limit)
-        self._runs.record(length >= 0)
-        self._streak = self._streak + 1 if length >= 0 else 0
-        if self._streak == _TRUSTED_STREAK:
-            self._rescues.record(True)
-        return (frame.payload_address, length, writer.runs.codec) if length >= 0 else None
+        tries_runs = self._runs_backoff.take_turn()
+        encoded = self._try_runs(writer, frame) if tries_runs else None
+        if is_filling and self._should_be_reference(writer, encoded, tries_runs):
+            return self._add_reference(writer, frame)
+        encoded = encoded or self._try_differences(writer, frame)
 
-    def _as_differences(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
-        if not (self._predictor and self._differences.is_due()):
-            return None
-        length = self._predictor.encode(frame, writer.references, int(frame.size * _WORST_PAYLOAD))
-        self._differences.record(length >= 0)
-        to_beat = length if length >= 0 else frame.size
-        self._runs_limit = min(to_beat * _RUNS_HANDICAP, self._worst_runs)
-        if length < 0:
-            return None
-        return frame.payload_address, length, self._predictor.codec(writer.dictionary)
-
-    def _as_reference(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
-        writer.add_reference(frame)
-        length = writer.runs.encode(frame, writer.references, self._worst_runs)
-        return (frame.payload_address, length, writer.runs.codec) if length >= 0 else None
-
-    def _is_rescue_due(self) -> bool:
-        """A new kind of screen, or one that runs cannot help? Finds out, ever more rarely.
-
-        For a camera, these rare frames are the references that differences are taken from.
-        """
-        is_due = self._rescues.is_due()
-        if is_due:
-            self._rescues.record(False)
-        return is_due
-
-    def _open_dictionary(self, first: StagedFrame) -> Encoded | None:
-        writer = DictionaryWriter(first.size, self._capacity)
-        writer.dictionary.palette = self._palette
-        encoded = self._as_reference(writer, first)
-        never_fitted = self._fresh_cost > self._worst_runs
-        self._reluctance = min(2 * self._reluctance, _MOST_RELUCTANCE) if never_fitted else 1
-        self._forget_costs()
-        self._runs.record(True)
-        self.writer = writer
+        length = encoded[LENGTH] if encoded else frame.size
+        # An old dictionary that does badly should be replaced, and a wider search would hide that.
+        if not self._searches_frames and self._drift.is_new:
+            self._average_length += (length - self._average_length) / _AVERAGED_FRAMES
+            self._searches_frames = self._average_length > self._good_runs
+        worst_acceptable = self._longest_runs if self._searches_frames else self._good_runs
+        if is_filling:
+            self._drift.record_while_filling(length)
+        elif self._drift.record_when_full(length, worst_acceptable):
+            return self._start_dictionary(frame)
         return encoded
 
-    def _forget_costs(self) -> None:
-        self._frames_seen = self._filling_frames = self._filling_bytes = 0
-        self._fresh_cost = self._excess = 0.0
+    def _try_runs(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
+        if self._searches_frames:
+            writer.runs.search_frames_too()
+        self._runs_limit *= _LIMIT_DECAY
+        limit = max(int(self._runs_limit), self._good_runs)
+        length = writer.runs.encode(frame, writer.references, limit)
+        self._runs_backoff.record(length != TOO_LONG)
+        if length == TOO_LONG:
+            self._runs_streak = 0
+            return None
+        self._runs_streak += 1
+        if self._runs_streak == _TRUSTED_STREAK:
+            self._references_backoff.record(success=True)
+        return frame.payload_address, length, writer.runs.codec
 
-    def _has_drifted(self, cost: int) -> bool:
-        """A cumulative-sum test of payload lengths against those just after the dictionary filled."""
-        self._frames_seen += 1
-        if self._frames_seen <= _FRESH_FRAMES:
-            self._fresh_cost += (cost - self._fresh_cost) / self._frames_seen
-        # A dictionary that never fitted must go too: the screens may have changed as it filled.
-        most: float = self._worst_runs if self._searches_frames else self._good_runs
-        if self._filling_frames >= _FRESH_FRAMES:
-            most = min(most, self._filling_bytes / self._filling_frames * _JUMP_TOLERANCE)
-        fair_cost = min(self._fresh_cost * _DRIFT_TOLERANCE, most)
-        self._excess = max(self._excess + cost - fair_cost, 0.0)
-        # It goes once the excess has cost as much as a new dictionary will, or more if the last did too.
-        return self._excess > self._frame_bytes * self._capacity * self._reluctance
+    def _try_differences(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
+        if not (self._predictor and self._differences_backoff.take_turn()):
+            return None
+        length = self._predictor.encode(frame, writer.references, self._longest_payload)
+        self._differences_backoff.record(length != TOO_LONG)
+        if length == TOO_LONG:
+            self._runs_limit = self._longest_runs
+            return None
+        self._runs_limit = min(length * _RUNS_OVER_DIFFERENCES, self._longest_runs)
+        return frame.payload_address, length, self._predictor.codec(writer.dictionary)
+
+    def _try_fallback(self, frame: StagedFrame) -> Encoded:
+        if not self._fallback_backoff.take_turn():
+            return frame.address, frame.size, UNCOMPRESSED
+        address, length, codec = self._fallback.encode_or_keep(frame, self._longest_payload)
+        self._fallback_backoff.record(codec is not UNCOMPRESSED)
+        return address, length, codec
+
+    def _should_be_reference(
+        self, writer: DictionaryWriter, as_runs: Encoded | None, tried_runs: bool
+    ) -> bool:
+        """Decides whether a frame should join a dictionary that has room for it."""
+        if as_runs:
+            return writer.is_worth_adding(as_runs[LENGTH])
+        differences_work = self._predictor and not self._differences_backoff.is_failing
+        if not (tried_runs or differences_work):
+            return False  # The frames are noise, which references would not help.
+        # The frame may be a new screen, which runs will suit once it is a reference. Each such
+        # attempt counts as a failure until a streak of runs shows otherwise. A camera never has
+        # one, so it adds references ever more rarely, and differences are taken from those.
+        is_due = self._references_backoff.take_turn()
+        if is_due:
+            self._references_backoff.record(success=False)
+        return is_due
+
+    def _add_reference(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
+        """Adds a frame to the dictionary, and encodes it as runs from there."""
+        writer.add_reference(frame)
+        length = writer.runs.encode(frame, writer.references, self._longest_runs)
+        return None if length == TOO_LONG else (frame.payload_address, length, writer.runs.codec)
+
+    def _start_dictionary(self, first: StagedFrame) -> Encoded | None:
+        writer = DictionaryWriter(first.size, self._capacity)
+        writer.dictionary.palette = self._palette
+        encoded = self._add_reference(writer, first)
+        self._drift = self._drift.for_next_dictionary(self._longest_runs)
+        self._runs_backoff.record(success=True)
+        self.writer = writer
+        return encoded

@@ -3,24 +3,25 @@
 import dataclasses
 import importlib
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, SupportsBytes
 
-from replay_tf.core.codecs import differences
-from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Dictionary
-from replay_tf.core.codecs.copy_runs import CopyRuns
+from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, MakeCodec
+from replay_tf.core.codecs.copy_runs.codec import CopyRuns
+from replay_tf.core.codecs.differences.codec import DIFFERENCES
 from replay_tf.core.codecs.snappy import Snappy
-from replay_tf.core.codecs.user import USER_PREFIX, UserCodec
 from replay_tf.core.codecs.zstd import Zstd
 from replay_tf.core.errors import InvalidArgumentError, nearest
+from replay_tf.core.threads.locks import new_lock
 
-_PLAIN: dict[str, Callable[[], Codec]] = {kind.name: kind for kind in (Zstd, Snappy)}
-WITH_DICTIONARIES: dict[str, Callable[[Dictionary], Codec]] = {
-    kind.name: kind for kind in differences.CODECS
-}
-WITH_DICTIONARIES[CopyRuns.name] = CopyRuns
+# These give the built-in codecs by name.
+_WITHOUT_DICTIONARIES: dict[str, Callable[[], Codec]] = {Zstd.name: Zstd, Snappy.name: Snappy}
+WITH_DICTIONARIES: dict[str, MakeCodec] = {**DIFFERENCES, CopyRuns.name: CopyRuns}
+
 AUTO = "auto"
-BUILT_IN = (AUTO, UNCOMPRESSED.name, *_PLAIN)
+BUILT_IN = (AUTO, UNCOMPRESSED.name, *_WITHOUT_DICTIONARIES)
+_USER_PREFIX = "user:"
 
 
 class Compressor(Protocol):
@@ -36,40 +37,79 @@ CodecLike = str | Codec | Compressor
 
 
 class CodecChoice:
-    """The codec that new frames get, and the built-in ones, which can always be read."""
+    """The codec that new frames get, and the built-in ones, which can always be read.
 
-    def __init__(self, choice: Any) -> None:
-        self._made: dict[str, Codec] = {}
+    Attributes:
+        name: The name of the chosen codec, or "auto".
+        general: That codec. With "auto" it is zstd, for the frames that no better one suits.
+    """
+
+    def __init__(self, choice: CodecLike) -> None:
+        self._by_name: dict[str, Codec] = {}
         if isinstance(choice, str):
             if choice not in BUILT_IN:
-                meant = nearest(choice, BUILT_IN)
                 raise InvalidArgumentError(
                     f"codec must be one of {BUILT_IN} or an object; got {choice!r}. "
-                    f"Did you mean {meant!r}?"
+                    f"Did you mean {nearest(choice, BUILT_IN)!r}?"
                 )
-            name = Zstd.name if choice == AUTO else choice
-            codec = UNCOMPRESSED if name == UNCOMPRESSED.name else self.named(name)
+            self.name = choice
+            general = Zstd.name if choice == AUTO else choice
+            self.general = UNCOMPRESSED if general == UNCOMPRESSED.name else self.named(general)
         elif all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress")):
-            codec = choice if isinstance(choice, Codec) else UserCodec(choice)
-            self._made[codec.name] = codec
+            self.general = choice if isinstance(choice, Codec) else _UserCodec(choice)
+            self.name = self.general.name
+            self._by_name[self.name] = self.general
         else:
             raise InvalidArgumentError(
                 f"codec must be one of {BUILT_IN}, or have compress(bytes) and "
                 f"decompress(bytes); got {choice!r}"
             )
-        self.name = choice if isinstance(choice, str) else codec.name
-        self.general = codec  # With "auto", for the frames that no better one suits.
 
     def named(self, name: str) -> Codec:
-        if name not in self._made:
-            if name not in _PLAIN:
+        """Returns the codec that has this name and no dictionary, or raises if there is none."""
+        if name not in self._by_name:
+            if name not in _WITHOUT_DICTIONARIES:
                 raise missing_codec(name)
-            self._made[name] = _PLAIN[name]()
-        return self._made[name]
+            self._by_name[name] = _WITHOUT_DICTIONARIES[name]()
+        return self._by_name[name]
+
+
+class _UserCodec(Codec):
+    """The codec for a user's `Compressor`.
+
+    That may have state, so it serves one thread at a time, however many buffers share it.
+    """
+
+    _locks: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+    def __init__(self, compressor: Compressor) -> None:
+        self._compressor = compressor
+        self._lock = self._locks.setdefault(id(compressor), new_lock())
+        default_name = getattr(compressor, "__name__", type(compressor).__name__)
+        self.name = f"{_USER_PREFIX}{getattr(compressor, 'name', default_name)}"
+
+    def compress(self, frame: memoryview) -> bytes:
+        original = bytes(frame)
+        with self._lock:
+            payload = bytes(self._compressor.compress(original))
+            returned = bytes(self._compressor.decompress(payload))
+        if returned != original:
+            raise InvalidArgumentError(
+                f"the codec {self.name!r} did not give a frame back exactly; it must be lossless"
+            )
+        return payload
+
+    def decompress(self, payload: bytes, size: int) -> bytes:
+        with self._lock:
+            frame = bytes(self._compressor.decompress(payload))
+        self.check_size(len(frame), size)
+        return frame
 
 
 @dataclasses.dataclass
 class _ModuleName:
+    """Unpickles as the module of this name."""
+
     name: str
 
     def __reduce__(self) -> tuple:
@@ -77,12 +117,12 @@ class _ModuleName:
 
 
 def picklable(choice: Any) -> Any:
-    """What unpickles as this choice of codec, even if that is a module."""
+    """Returns something that unpickles as this choice of codec, even if that is a module."""
     return _ModuleName(choice.__name__) if isinstance(choice, types.ModuleType) else choice
 
 
 def missing_codec(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"the frames were compressed by the codec {name.removeprefix(USER_PREFIX)!r}; "
+        f"the frames were compressed by the codec {name.removeprefix(_USER_PREFIX)!r}; "
         "pass it again as codec="
     )

@@ -3,7 +3,7 @@
 import secrets
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,15 @@ from replay_tf.core.jit.structs import locate_array
 from replay_tf.core.jit.vectors import SLACK
 
 _Codec = TypeVar("_Codec", bound="Codec")
+TOO_LONG = -1  # An encoder gives this for a length when the payload would pass its limit.
+
+# A payload's address, its length and its codec. Every add makes these, so they are plain tuples.
+Encoded = tuple[int, int, "Codec"]
+LENGTH: Final = 1  # The index of the length in one.
 
 
 class StagedFrame:
-    """A frame's bytes, with SLACK bytes after them, and as much room for its payload."""
+    """A frame that is to be stored, and room for its payload. Each ends in SLACK more bytes."""
 
     __slots__ = ("address", "data", "payload", "payload_address", "size")
 
@@ -32,23 +37,29 @@ class StagedFrame:
 
 
 class Dictionary:
-    """Raw reference frames of one size, end to end. It only grows, so payloads stay valid."""
+    """Uncompressed frames of one size, end to end, which payloads copy or predict from.
+
+    Those frames are its *references*. It holds `count` of them, and has room for `capacity`. It
+    only ever grows, so payloads stay valid.
+    """
 
     def __init__(self, frame_bytes: int, capacity: int, id: str | None = None) -> None:
-        self.frame_bytes, self.capacity = frame_bytes, capacity
-        self.id = id or secrets.token_hex(8)  # Its copies in other processes have the same.
+        self.frame_bytes = frame_bytes
+        self.capacity = capacity
+        self.id = id or secrets.token_hex(8)  # Its copies in other processes have the same one.
         self.count = 0
         self.palette: Palette | None = None  # With one, the references are frames of its codes.
         self.array = memory.lazy_zeros(frame_bytes * capacity + SLACK)
         self.address = locate_array(self.array)
-        self._codecs: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self._codecs: weakref.WeakValueDictionary[Callable, Any] = weakref.WeakValueDictionary()
 
-    def codec(self, kind: Callable[["Dictionary"], _Codec]) -> _Codec:
-        """Its one codec of this kind. Codecs of several kinds may share a dictionary."""
-        return self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self))
+    def codec(self, make: Callable[["Dictionary"], _Codec]) -> _Codec:
+        """Returns `make(self)`, which is the same object for as long as anything uses it."""
+        return self._codecs.get(make) or self._codecs.setdefault(make, make(self))
 
     @property
     def nbytes(self) -> int:
+        """The size of the references that it holds."""
         return self.count * self.frame_bytes
 
     @property
@@ -62,17 +73,24 @@ class Dictionary:
 
 
 class Codec:
-    """Turns frames into payloads and back, exactly. Several threads may decode at once."""
+    """Turns frames into payloads and back, exactly. Several threads may decode at once.
 
-    name: str  # Snapshots keep it.
-    dictionary: Dictionary | None = (
-        None  # What its payloads refer to. Such a codec comes from `dictionary.codec`.
-    )
+    A subclass gives `compress`, or `encode` to write in place. It also gives `decompress`, or else
+    `decode` and `is_sound`.
 
-    # A static method `decode(payload, dictionary, frame, size)`, which is compiled and runs without the
-    # GIL. It fills `size` bytes. Each array ends in SLACK spare bytes. Without it, `decompress`.
+    Attributes:
+        name: What snapshots call it.
+        dictionary: What its payloads refer to, if anything. `Dictionary.codec` makes such a codec.
+        decode: A static method `decode(payload, dictionary, frame, size)`, which fills the first
+            `size` bytes of `frame`. It is compiled, and runs without the GIL. Each of its arrays
+            ends in SLACK bytes of padding.
+        spills: Whether `decode` may write past `size` bytes, into the frame's padding.
+    """
+
+    name: str
+    dictionary: Dictionary | None = None
     decode: Any = None
-    spills = True  # Whether `decode` may write to the frame's spare bytes.
+    spills = True
 
     def __init_subclass__(cls) -> None:
         if cls.decode and cls.is_sound is Codec.is_sound:
@@ -80,33 +98,33 @@ class Codec:
 
     @property
     def dictionary_address(self) -> int:
-        """Where the `dictionary` that `decode` gets is. It is valid for as long as the codec lives."""
+        """The address of the `dictionary` that `decode` gets. It is valid while the codec lives."""
         return self.dictionary.address if self.dictionary else 0
 
-    def compress(self, frame: memoryview) -> Any:
+    def compress(self, frame: memoryview) -> bytes:
         raise NotImplementedError
 
-    def decompress(self, payload: Any, size: int) -> Any:
+    def decompress(self, payload: bytes, size: int) -> bytes | memoryview:
         """Returns exactly `size` bytes, or raises."""
         raise NotImplementedError
 
     def encode(self, frame: StagedFrame, limit: int) -> int:
-        """Writes the frame's payload and returns its length, or -1 if it would pass `limit`."""
+        """Writes the frame's payload and returns its length, or TOO_LONG if that passes `limit`."""
         payload = self.compress(frame.data)
         if not 0 < len(payload) <= limit:
-            return -1
+            return TOO_LONG
         frame.payload[: len(payload)] = payload
         return len(payload)
 
-    def encoded(self, frame: StagedFrame, limit: int) -> "Encoded":
-        """The frame as it is, if its payload would pass `limit`."""
+    def encode_or_keep(self, frame: StagedFrame, limit: int) -> Encoded:
+        """Encodes a frame, or leaves it uncompressed if its payload would pass `limit`."""
         length = self.encode(frame, limit)
         if length < 0:
             return frame.address, frame.size, UNCOMPRESSED
         return frame.payload_address, length, self
 
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
-        """Whether the payloads at a list of PAYLOAD_REFs, from a file or an actor, decode safely."""
+        """Returns whether payloads from a file or an actor are safe to decode to `size` bytes."""
         return True
 
     def check_size(self, got: int, size: int) -> None:
@@ -115,16 +133,16 @@ class Codec:
 
 
 class Uncompressed(Codec):
-    """Always number 0 in a list of codecs. Its payloads are read where they lie."""
+    """The codec whose payload is the frame itself. It is the first in every list of codecs."""
 
     name = "none"
 
     def encode(self, frame: StagedFrame, limit: int) -> int:
-        return -1
+        return TOO_LONG
 
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
         return bool((payload_refs["length"] == size).all())
 
 
 UNCOMPRESSED = Uncompressed()
-Encoded = tuple[int, int, Codec]  # A payload's address and length, and its codec.
+MakeCodec = Callable[[Dictionary], Codec]

@@ -8,21 +8,24 @@ from replay_tf.core.codecs.auto import AutoEncoder
 from replay_tf.core.codecs.choice import AUTO, CodecChoice
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Dictionary, Encoded, StagedFrame
 from replay_tf.core.codecs.dictionaries import LARGEST_BUDGET, DictionaryWriter, dictionary_capacity
-from replay_tf.core.codecs.differences import Predictor
+from replay_tf.core.codecs.differences.codec import Predictor
 from replay_tf.core.codecs.palettes.choice import PaletteChooser
 from replay_tf.core.codecs.palettes.writer import PaletteImage
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 
 _SMALLEST_COMPRESSED = 64
-_PATIENCE = 16  # Frames of other sizes, after which a size is taken to be out of use.
+_IDLE_FRAMES = 16  # After so many frames of other sizes, a size is taken to be out of use.
 
 
 class FrameEncoder:
-    """With one of the choices for `codec=`. Not thread-safe.
+    """Encodes frames as `codec=` asks. Only one thread may use it at a time.
 
-    A leaf may change between planes and colour. So that it leaves no open dictionary behind, dictionaries are
-    written for only `most_sizes` sizes of frame at a time.
+    Args:
+        choice: The codec. With "auto", each size of frame gets an encoder of its own.
+        dictionary_budget: The bytes that each size's dictionary may take, with its tables.
+        most_sizes: How many sizes keep their encoders. A leaf may change between planes and
+            colour, and should not leave an open dictionary behind.
     """
 
     def __init__(
@@ -31,73 +34,70 @@ class FrameEncoder:
         dictionary_budget: int = LARGEST_BUDGET,
         most_sizes: float = math.inf,
     ) -> None:
-        self.choice, self._dictionary_budget, self._most_sizes = (
-            choice,
-            dictionary_budget,
-            most_sizes,
-        )
-        self._predictors: dict[int, Predictor | None] = {}  # All five are by size.
+        self.choice = choice
+        self._dictionary_budget = dictionary_budget
+        self._most_sizes = most_sizes
+        self._clock = 0  # It counts the frames that came while there were too many sizes.
+        # The keys of all of these are sizes of frames.
+        self._predictors: dict[int, Predictor | None] = {}
         self._images: dict[int, PaletteImage | None] = {}
-        self._autos: dict[int, AutoEncoder | PaletteChooser] = {}
-        self._latest_uses: dict[int, int] = {}
-        self._closings: collections.Counter[int] = collections.Counter()
-        self._frames = 0
+        self._encoders: dict[int, AutoEncoder | PaletteChooser] = {}
+        self._last_uses: dict[int, int] = {}
+        self._times_dropped: collections.Counter[int] = collections.Counter()
 
     def expect(self, spec: ArraySpec) -> None:
-        """Frames of one size are all taken to have the first image shape that is given for it."""
+        """Notes a shape of frame. All frames of a size are taken to have its first image shape."""
         self._predictors[spec.nbytes] = self._predictors.get(spec.nbytes) or Predictor.of(spec)
         self._images[spec.nbytes] = self._images.get(spec.nbytes) or PaletteImage.of(spec)
 
     def encode(self, frame: StagedFrame) -> Encoded:
-        """The payload lies in `frame`, and is valid until that is filled again."""
+        """Encodes a frame. The payload lies in `frame`, and is valid until that is filled again."""
         size = frame.size
-        if size not in self._autos:
+        if size not in self._encoders:
             if size < _SMALLEST_COMPRESSED:
                 return frame.address, size, UNCOMPRESSED
             if self.choice.name != AUTO:
-                return self.choice.general.encoded(frame, size - 1)
-            self._latest_uses[size] = self._frames
-            self._autos[size] = self._new_auto(size)
-        if len(self._autos) > self._most_sizes:
-            self._close_unused(size)
-        return self._autos[size].encode(frame)
+                return self.choice.general.encode_or_keep(frame, size - 1)
+            self._last_uses[size] = self._clock
+            self._encoders[size] = self._new_encoder(size)
+        if len(self._encoders) > self._most_sizes:
+            self._drop_idle_encoder(size)
+        return self._encoders[size].encode(frame)
 
     def open_dictionaries(self) -> list[Dictionary]:
+        """Returns the dictionaries that new payloads may refer to."""
         return [writer.dictionary for writer in self.writers()]
 
     def writers(self) -> list[DictionaryWriter]:
-        return [writer for auto in list(self._autos.values()) for writer in auto.writers()]
+        return [writer for encoder in list(self._encoders.values()) for writer in encoder.writers()]
 
-    def _new_auto(self, size: int) -> AutoEncoder | PaletteChooser:
-        predictor, image = self._predictors.get(size), self._images.get(size)
-        fallback = self.choice.general
-        capacity = dictionary_capacity(size, self._dictionary_budget)
+    def _new_encoder(self, size: int) -> AutoEncoder | PaletteChooser:
+        budget, fallback = self._dictionary_budget, self.choice.general
+        capacity = dictionary_capacity(size, budget)
+        predictor = self._predictors.get(size)
         new_plain = functools.partial(AutoEncoder, size, capacity, predictor, fallback)
-        if image is None:
-            return new_plain()
-        capacity = dictionary_capacity(
-            image.codes.nbytes, self._dictionary_budget // image.format.width
-        )
-        if not capacity:
-            return new_plain()
-        return PaletteChooser(image, capacity, fallback, new_plain)
+        if image := self._images.get(size):
+            codes_capacity = dictionary_capacity(image.codes.nbytes, budget // image.format.width)
+            if codes_capacity:
+                return PaletteChooser(image, codes_capacity, fallback, new_plain)
+        return new_plain()
 
-    def _close_unused(self, used: int) -> None:
-        self._frames += 1
-        self._latest_uses[used] = self._frames
-        size = min(self._autos, key=self._latest_uses.__getitem__)
-        # A size that keeps coming back would otherwise pay for a new dictionary each time.
-        if self._frames - self._latest_uses[size] > _PATIENCE << self._closings[size]:
-            self._closings[size] += 1
-            del self._autos[size]
+    def _drop_idle_encoder(self, size_in_use: int) -> None:
+        self._clock += 1
+        self._last_uses[size_in_use] = self._clock
+        size = min(self._encoders, key=self._last_uses.__getitem__)
+        # The wait doubles, or a size that keeps coming back would pay for a dictionary each time.
+        if self._clock - self._last_uses[size] > _IDLE_FRAMES << self._times_dropped[size]:
+            self._times_dropped[size] += 1
+            del self._encoders[size]
 
 
 def encoder_for(layout: Layout, choice: CodecChoice, budget: int | None = None) -> FrameEncoder:
-    """`budget` is for all the dictionaries that are being written."""
+    """Returns an encoder for a layout's frames. All of its open dictionaries share `budget`."""
     sizes = max(len(layout.sizes_at_once()), 1)
     share = LARGEST_BUDGET if budget is None else min(budget // sizes, LARGEST_BUDGET)
-    is_judged = any(leaf.is_judged for leaf in layout.frame_leaves)
-    encoder = FrameEncoder(choice, share, sizes if is_judged else math.inf)
+    sizes_may_change = any(leaf.is_judged for leaf in layout.frame_leaves)
+    encoder = FrameEncoder(choice, share, sizes if sizes_may_change else math.inf)
     for spec in layout.frame_specs():
         encoder.expect(spec)
     return encoder

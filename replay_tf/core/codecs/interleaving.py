@@ -1,331 +1,265 @@
-"""Vector code that interleaves frames and deals them out, compiled for each shape of stack.
+"""Vector code that interleaves frames into a stack or splits one, compiled for each shape.
 
-It works in blocks: the fewest pieces of each frame that fill whole vectors. The last block of a
-frame overlaps the one before it, so nothing outside the frames and the stack is read or written.
+`stacks.py` says what `depth`, `size` and `piece` are. This code works in *blocks*: the fewest
+pieces of each frame that fill whole vectors. The last block of a frame overlaps the one before it,
+so nothing outside the frames and the stack is read or written.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from llvmlite import ir
+import numpy as np
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from replay_tf.core.codecs import line_tables
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import Kernel, nogil_kernel
-from replay_tf.core.jit.vectors import (
-    BYTES,
-    IS_CHECKED,
-    LANES,
-    LINE,
-    has_feature,
-    store_past_cache,
-)
+from replay_tf.core.jit.decorators import Kernel, nogil_kernel, specialized
+from replay_tf.core.jit.intrinsics import Emitter, Int, Memory, intrinsic
+from replay_tf.core.jit.ir_values import I8, I64, Value, byte_vector, interleaved_order
+from replay_tf.core.jit.vectors import BYTES, LANES, LINE
 
-# Takes a stack to fill, its frames' addresses, and the size of each. Where `takes_line_tables`, a
-# frame may be given by its line table instead (see `line_tables.py`).
+# An interleaver takes a stack to fill, its frames' addresses, and the size of each. Where
+# `takes_line_tables`, a frame may be given by its line table instead (see `line_tables.py`).
 INTERLEAVERS = Callbacks(types.void(BYTES, types.int64[::1], types.int64))
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_HALF = LANES // 2  # A processor's quick shuffles move no byte from one half to the other.
-_MOST_SHUFFLES = 1024  # In a block. More would take too long to compile.
-
-_Byte = tuple[int, int]  # Which input a byte comes from, and where it lies in that input's block.
-_Load = Callable[[int, int, int], Any]  # Emits a load from an input, at an offset, of a width.
+_HALF = LANES // 2  # A processor's quick shuffles move no byte between the halves of a vector.
+_MOST_SHUFFLES = 1024  # A block with more would take too long to compile.
 
 
-def interleaver(count: int, size: int, piece: int, is_streamed: bool = False) -> int:
-    """The address of one of the INTERLEAVERS, or 0 if vectors do not suit such a stack.
+class _Byte(NamedTuple):
+    """Where a byte of the output comes from."""
+
+    block: int  # The number of an input's block.
+    offset: int
+
+
+def interleaver(depth: int, size: int, piece: int, is_streamed: bool = False) -> int:
+    """Returns the address of one of the INTERLEAVERS, or 0 if vectors do not suit such a stack.
 
     Streamed stacks lie end to end from an aligned address, and may be written past the cache.
     """
-    if not _suits(count, size, piece):
+    if not vectors_suit(depth, size, piece):
         return 0
-    make = _line_interleaver if takes_line_tables(count, size, piece) else _interleaver
-    return INTERLEAVERS.address_of(make(count, piece, is_streamed and count * size % _HALF == 0))
+    make = _line_interleaver if takes_line_tables(depth, size, piece) else _block_interleaver
+    return INTERLEAVERS.address_of(make(depth, piece, is_streamed and depth * size % _HALF == 0))
 
 
-def takes_line_tables(count: int, size: int, piece: int) -> bool:
-    """Whether such a stack has a interleaver that reads line tables."""
-    return count in (2, 4) and piece < LANES and LANES % piece == 0 and size >= LINE
+def takes_line_tables(depth: int, size: int, piece: int) -> bool:
+    """Returns whether such a stack has an interleaver that reads line tables."""
+    return depth in (2, 4) and piece < LANES and LANES % piece == 0 and size >= LINE
 
 
-def splitter(count: int, size: int, piece: int) -> Kernel | None:
-    """A kernel `split(stacks, frames, size)`, if vectors suit such stacks."""
-    return _splitter(count, piece) if _suits(count, size, piece) else None
-
-
-def _suits(count: int, size: int, piece: int) -> bool:
+def vectors_suit(depth: int, size: int, piece: int) -> bool:
+    """Returns whether such a stack can be split and interleaved by the code in this module."""
     block = math.lcm(piece, LANES)
-    is_small = piece < LANES and count * count * block // LANES <= _MOST_SHUFFLES
-    return count > 1 and size >= block and is_small
+    is_small = piece < LANES and depth * depth * block // LANES <= _MOST_SHUFFLES
+    return depth > 1 and size >= block and is_small
 
 
 @functools.cache
-def _interleaver(count: int, piece: int, is_streamed: bool) -> Kernel:
+def _block_interleaver(depth: int, piece: int, is_streamed: bool) -> Kernel:
     block = math.lcm(piece, LANES)
 
-    def interleave(stack: Any, frames: Any, size: int) -> None:
-        payload_refs = _addresses(frames, count)
+    def interleave(stack: np.ndarray, frames: np.ndarray, size: int) -> None:
+        addresses = _as_tuple(frames, depth)
         for at in range(0, size - block, block):
-            _interleave_block(stack, at * count, payload_refs, at, size, piece, is_streamed)
-        _interleave_block(
-            stack, (size - block) * count, payload_refs, size - block, size, piece, is_streamed
-        )
+            _interleave_block(stack, addresses, at, size, piece, is_streamed)
+        _interleave_block(stack, addresses, size - block, size, piece, is_streamed)
 
-    interleave.__qualname__ = f"interleave_{count}_by_{piece}" + "_streamed" * is_streamed
-    return interleave
+    return specialized(interleave, depth, piece, is_streamed)
 
 
 @functools.cache
-def _line_interleaver(count: int, piece: int, is_streamed: bool) -> Kernel:
-    def interleave(stack: Any, frames: Any, size: int) -> None:
-        tables, whole_lines = line_tables.tables_of(frames, count), size // LINE
-        # The frames' last LINE bytes are interleaved first. Their source is right only for those that
-        # follow the last whole line, and that line then overwrites the others.
-        at, payload_refs = size - LINE, line_tables.payload_refs_of(tables, whole_lines)
-        _interleave_line(stack, at * count, payload_refs, at, size, piece, is_streamed)
+def _line_interleaver(depth: int, piece: int, is_streamed: bool) -> Kernel:
+    def interleave(stack: np.ndarray, frames: np.ndarray, size: int) -> None:
+        tables = line_tables.tables_of(frames, depth)
+        whole_lines = size // LINE
+        # The frames' last LINE bytes go first. The tables' last entries are right only for the
+        # bytes that follow the last whole line, and that line then overwrites the others.
+        addresses = line_tables.entries_for(tables, whole_lines)
+        _interleave_line(stack, addresses, size - LINE, size, piece, is_streamed)
         for line in range(whole_lines):
-            at, payload_refs = line * LINE, line_tables.payload_refs_of(tables, line)
-            _interleave_line(stack, at * count, payload_refs, at, size, piece, is_streamed)
+            addresses = line_tables.entries_for(tables, line)
+            _interleave_line(stack, addresses, line * LINE, size, piece, is_streamed)
 
-    interleave.__qualname__ = f"interleave_lines_{count}_by_{piece}" + "_streamed" * is_streamed
-    return interleave
+    return specialized(interleave, depth, piece, is_streamed)
 
 
 @functools.cache
-def _splitter(count: int, piece: int) -> Kernel:
+def splitter(depth: int, piece: int) -> Kernel:
+    """Returns a kernel `split(stacks, frames, size)`, for stacks that vectors suit."""
     block = math.lcm(piece, LANES)
 
-    def split(stacks: Any, frames: Any, size: int) -> None:
-        for start in range(0, len(stacks), count * size):
+    def split(stacks: np.ndarray, frames: np.ndarray, size: int) -> None:
+        for start in range(0, len(stacks), depth * size):
             for step in range(0, size, block):
                 at = min(step, size - block)
-                _split_block(frames, start + at, stacks, start + at * count, size, count, piece)
+                _split_block(frames, start + at, stacks, start + at * depth, size, depth, piece)
 
-    split.__qualname__ = f"split_{count}_by_{piece}"
-    return nogil_kernel(split)
-
-
-@intrinsic(prefer_literal=True)
-def _addresses(_: Any, array: Any, count: Any) -> Any:
-    """As a tuple, which stays in registers: any store might have changed the array."""
-    kind = types.UniTuple(types.int64, count.literal_value)
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        values = [builder.load(builder.gep(data, [_I64(at)])) for at in range(len(kind))]
-        return context.make_tuple(builder, kind, values)
-
-    return kind(array, count), emit
+    return nogil_kernel(specialized(split, depth, piece))
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic(returns=lambda words, count: types.UniTuple(types.int64, count.literal_value))
+def _as_tuple(code: Emitter, words: Memory, count: int) -> Value:
+    """Returns an array's first words. They stay in registers, as no store can change a tuple."""
+    return code.tuple_of([words.load(number, I64) for number in range(count)])
+
+
+@intrinsic()
 def _interleave_line(
-    _: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any, is_streamed: Any
-) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        output, inputs = _blocks(context, builder, arguments, is_streamed.literal_value)
-        if has_feature(context, "avx512bw"):
-            lines = [block.load(0, LINE) for block in inputs]
-            for number, line in enumerate(_zipped_lines(builder, lines, piece.literal_value)):
-                output.store(number * LINE, line)
-        else:
-            for first in range(0, LINE, LANES):
-                vectors = [block.load(first, LANES) for block in inputs]
-                output.store(first * len(inputs), _zipped(builder, vectors, piece.literal_value))
-
-    return types.void(
-        stack, types.int64, frames, types.int64, types.int64, piece, is_streamed
-    ), emit
+    code: Emitter, stack: Memory, frames: Value, at: Int, size: Int, piece: int, is_streamed: bool
+) -> None:
+    """Interleaves LINE bytes from offset `at` of each of a tuple of addresses."""
+    inputs = _blocks_at(code, frames, at, size)
+    output = stack.at(at * len(inputs))
+    if code.has_feature("avx512bw"):
+        lines = [block.load(0, byte_vector(LINE)) for block in inputs]
+        for number, line in enumerate(_zipped_lines(lines, piece)):
+            _store(output, number * LINE, line, is_streamed)
+    else:
+        for first in range(0, LINE, LANES):
+            _store(output, first * len(inputs), _zipped(inputs, first, piece), is_streamed)
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic()
 def _interleave_block(
-    _: Any, stack: Any, to: Any, frames: Any, at: Any, size: Any, piece: Any, is_streamed: Any
-) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        output, inputs = _blocks(context, builder, arguments, is_streamed.literal_value)
-        order = _interleaved_order(len(inputs), piece.literal_value)
-        length = len(order) // len(inputs)
-        if _is_even(len(inputs), piece.literal_value):
-            vectors = [block.load(0, LANES) for block in inputs]
-            output.store(0, _zipped(builder, vectors, piece.literal_value))
-        elif len(inputs) <= 4 and has_feature(context, "avx512vbmi"):
-            for first in range(0, len(order), LINE):
-                output.store(first, _permuted(builder, inputs, order[first : first + LINE], length))
-        else:
-            output.fill(inputs, length, order)
-
-    return types.void(
-        stack, types.int64, frames, types.int64, types.int64, piece, is_streamed
-    ), emit
+    code: Emitter, stack: Memory, frames: Value, at: Int, size: Int, piece: int, is_streamed: bool
+) -> None:
+    """Interleaves the block at offset `at` of each of a tuple of addresses."""
+    inputs = _blocks_at(code, frames, at, size)
+    output = stack.at(at * len(inputs))
+    length = math.lcm(piece, LANES)
+    wanted = [_Byte(*divmod(at, length)) for at in interleaved_order(len(inputs), length, piece)]
+    if _is_one_shuffle(len(inputs), piece):
+        _store(output, 0, _zipped(inputs, 0, piece), is_streamed)
+    elif len(inputs) <= 4 and code.has_feature("avx512vbmi"):
+        for to in range(0, len(wanted), LINE):
+            _store(output, to, _permuted(inputs, length, wanted[to : to + LINE]), is_streamed)
+    else:
+        for to, vector in _gathered_vectors(inputs, length, wanted):
+            _store(output, to, vector, is_streamed)
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic()
 def _split_block(
-    _: Any, frames: Any, to: Any, stack: Any, at: Any, size: Any, count: Any, piece: Any
-) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        interleaved = _Block.in_array(context, builder, *arguments[2:4])
-        order = _interleaved_order(count.literal_value, piece.literal_value)
-        is_even = _is_even(count.literal_value, piece.literal_value)
-        whole = interleaved.load(0, len(order)) if is_even else None
-        for frame in range(count.literal_value):
-            start = builder.add(arguments[1], builder.mul(arguments[4], _I64(frame)))
-            output = _Block.in_array(context, builder, arguments[0], start)
-            own = [place for place, (owner, _) in enumerate(order) if owner == frame]
-            if is_even:
-                output.store(0, _shuffled(builder, whole, whole, own))
-            else:
-                output.fill([interleaved], len(order), [(0, place) for place in own])
-
-    return types.void(frames, types.int64, stack, types.int64, types.int64, count, piece), emit
-
-
-class _Block:
-    """Emits the accesses to a block, which is at `start` in `size` bytes of `data`."""
-
-    def __init__(self, context: Any, builder: Any, data: Any, start: Any, size: Any) -> None:
-        self._context, self._builder = context, builder
-        self._data, self._start, self._size = data, start, size
-
-    @classmethod
-    def in_array(cls, context: Any, builder: Any, value: Any, start: Any) -> "_Block":
-        array = context.make_array(BYTES)(context, builder, value)
-        return cls(context, builder, array.data, start, array.nitems)
-
-    def load(self, offset: int, width: int) -> Any:
-        kind = ir.VectorType(_I8, width)
-        return self._builder.load(self._pointer(offset, kind), align=1, typ=kind)
-
-    def store(self, offset: int, vector: Any) -> None:
-        self._builder.store(vector, self._pointer(offset, vector.type), align=1)
-
-    def fill(self, inputs: list["_Block"], length: int, order: list[_Byte]) -> None:
-        """With these bytes of other blocks, each of `length`."""
-        load = functools.cache(lambda source, at, width: inputs[source].load(at, width))
-        for first in range(0, len(order), LANES):
-            self.store(first, _gathered(self._builder, load, order[first : first + LANES], length))
-
-    def _pointer(self, offset: int, kind: Any) -> Any:
-        builder = self._builder
-        at = builder.add(self._start, _I64(offset))
-        if IS_CHECKED:
-            for index in (at, builder.add(at, _I64(kind.count - 1))):
-                cgutils.do_boundscheck(self._context, builder, index, self._size)
-        return builder.bitcast(builder.gep(self._data, [at]), kind.as_pointer())
+    code: Emitter,
+    frames: Memory,
+    to: Int,
+    stack: Memory,
+    at: Int,
+    size: Int,
+    depth: int,
+    piece: int,
+) -> None:
+    """Splits the block at offset `at` of a stack among frames that lie `size` bytes apart."""
+    length = math.lcm(piece, LANES)
+    order = interleaved_order(depth, length, piece)
+    block = stack.at(at)
+    whole = block.load(0, byte_vector(len(order))) if _is_one_shuffle(depth, piece) else None
+    for frame in range(depth):
+        output = frames.at(to + size * frame)
+        own = [offset for offset, origin in enumerate(order) if origin // length == frame]
+        if whole:
+            output.store(0, whole.shuffled(own))
+        else:
+            wanted = [_Byte(0, offset) for offset in own]
+            for first, vector in _gathered_vectors([block], len(order), wanted):
+                output.store(first, vector)
 
 
-class _StreamedBlock(_Block):
-    def store(self, offset: int, vector: Any) -> None:
-        # As words, or LLVM joins the shuffle and the store into a store of its own.
-        builder, count = self._builder, vector.type.count // 8
-        words = builder.bitcast(vector, ir.VectorType(_I64, count))
-        for at in range(0, count, _HALF // 8):
-            part = _shuffled(builder, words, words, range(at, at + _HALF // 8))
-            half = builder.bitcast(part, ir.VectorType(_I8, _HALF))
-            store_past_cache(builder, half, self._pointer(offset + 8 * at, half.type))
+def _blocks_at(code: Emitter, addresses: Value, at: Value, size: Value) -> list[Memory]:
+    """Returns the frames of `size` bytes at a tuple of addresses, each from offset `at` on."""
+    pointers = (address.convert("inttoptr", I8.as_pointer()) for address in addresses.fields())
+    return [Memory(code, pointer, size, start=at) for pointer in pointers]
 
 
-def _blocks(
-    context: Any, builder: Any, arguments: Any, is_streamed: bool
-) -> tuple[_Block, list[_Block]]:
-    """The stack's block and the frames', for arguments that begin (stack, to, frames, at, size)."""
-    stack, to, frames, at, size = arguments[:5]
-    output = (_StreamedBlock if is_streamed else _Block).in_array(context, builder, stack, to)
-    inputs = [
-        _Block(context, builder, builder.inttoptr(address, _I8.as_pointer()), at, size)
-        for address in cgutils.unpack_tuple(builder, frames)
-    ]
-    return output, inputs
+def _store(output: Memory, to: int, vector: Value, is_streamed: bool) -> None:
+    if is_streamed:
+        words = vector.as_lanes(64)  # With bytes, LLVM would merge the shuffle and the store.
+        for at in range(0, vector.type.count, _HALF):
+            half = words.shuffled(range(at // 8, (at + _HALF) // 8))
+            output.store_past_cache(to + at, half.as_lanes(8))
+    else:
+        output.store(to, vector)
 
 
-def _shuffled(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
-    lanes = list(order)
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
+def _is_one_shuffle(depth: int, piece: int) -> bool:
+    """Returns whether LLVM finds a shorter way than `_gathered`, given a block's whole shuffle."""
+    return (depth in (2, 4) and LANES % piece == 0) or (depth, piece) == (3, 1)
 
 
-def _is_even(count: int, piece: int) -> bool:
-    """Whether LLVM knows a shorter way than `_gathered`, given the whole shuffle at once."""
-    return (count in (2, 4) and LANES % piece == 0) or (count, piece) == (3, 1)
-
-
-def _zipped(builder: Any, vectors: list, piece: int) -> Any:
-    """One vector of the pieces of up to four, in turn."""
+def _zipped(inputs: list[Memory], at: int, piece: int) -> Value:
+    """Interleaves LANES bytes of each of up to four inputs into one long vector."""
+    vectors = [block.load(at, byte_vector(LANES)) for block in inputs]
     a, b, c, d = (vectors * 2)[:4]
-    low, high = (_shuffled(builder, *pair, range(2 * LANES)) for pair in ((a, b), (c, d)))
-    order = (frame * LANES + at for frame, at in _interleaved_order(len(vectors), piece))
-    return _shuffled(builder, low, high, order)
+    return a.joined(b).shuffled(interleaved_order(len(inputs), LANES, piece), c.joined(d))
 
 
-def _zipped_lines(builder: Any, lines: Sequence[ir.Value], piece: int) -> list[ir.Value]:
-    """The pieces of two or four lines in turn, as that many lines."""
+def _zipped_lines(lines: Sequence[Value], piece: int) -> list[Value]:
+    """Interleaves two or four vectors of LINE bytes into as many others."""
     if len(lines) == 4:
-        halves = [_zipped_lines(builder, pair, piece) for pair in (lines[:2], lines[2:])]
-        return [line for pair in zip(*halves) for line in _zipped_lines(builder, pair, 2 * piece)]
-    order = [
-        frame * LINE + start + byte
-        for start in range(0, LINE, piece)
-        for frame in range(2)
-        for byte in range(piece)
-    ]
-    return [_shuffled(builder, lines[0], lines[1], order[at : at + LINE]) for at in (0, LINE)]
+        halves = [_zipped_lines(pair, piece) for pair in (lines[:2], lines[2:])]
+        return [line for pair in zip(*halves) for line in _zipped_lines(pair, 2 * piece)]
+    order = interleaved_order(2, LINE, piece)
+    return [lines[0].shuffled(order[at : at + LINE], lines[1]) for at in (0, LINE)]
 
 
-def _interleaved_order(count: int, piece: int) -> list[_Byte]:
-    return [
-        (frame, start + byte)
-        for start in range(0, math.lcm(piece, LANES), piece)
-        for frame in range(count)
-        for byte in range(piece)
-    ]
+def _permuted(inputs: list[Memory], length: int, wanted: Sequence[_Byte]) -> Value:
+    """Picks up to LINE bytes from up to four blocks, for a processor that shuffles lines freely.
 
-
-def _permuted(builder: Any, inputs: list[_Block], wanted: Sequence[_Byte], limit: int) -> Any:
-    """Up to a LINE of bytes from up to four blocks, for a processor that shuffles two lines freely.
-
-    The two lines hold a window of each block, which ends by `limit`.
+    It loads a window of each block, whose `length` it stays within. Together they fill two lines.
     """
     width = LINE if len(inputs) == 2 else LANES
-    starts = [limit - width] * len(inputs)
-    for source, offset in wanted:
-        starts[source] = min(starts[source], offset)
-    lines = windows = [block.load(start, width) for block, start in zip(inputs, starts)]
+    starts = [length - width] * len(inputs)
+    for block, offset in wanted:
+        starts[block] = min(starts[block], offset)
+    lines = windows = [one.load(start, byte_vector(width)) for one, start in zip(inputs, starts)]
     if width < LINE:
-        pairs = windows[:2], (windows[2], windows[-1])
-        lines = [_shuffled(builder, first, second, range(LINE)) for first, second in pairs]
-    order = [source * width + offset - starts[source] for source, offset in wanted]
-    return _shuffled(builder, lines[0], lines[1], order)
+        lines = [windows[0].joined(windows[1]), windows[2].joined(windows[-1])]
+    order = [block * width + offset - starts[block] for block, offset in wanted]
+    return lines[0].shuffled(order, lines[1])
 
 
-def _windows(wanted: Sequence[_Byte], limit: int) -> list[_Byte]:
-    """The starts of the fewest half vectors that hold these bytes, and end by `limit`."""
-    starts: list[_Byte] = []
-    for source, offset in sorted(wanted):
-        if not starts or starts[-1][0] != source or offset >= starts[-1][1] + _HALF:
-            starts.append((source, min(offset, limit - _HALF)))
-    return starts
+def _gathered_vectors(
+    inputs: list[Memory], length: int, wanted: list[_Byte]
+) -> Iterator[tuple[int, Value]]:
+    """Yields the wanted bytes of any blocks of `length` as vectors, each after its offset."""
+
+    @functools.cache
+    def load_half(start: _Byte) -> Value:
+        return inputs[start.block].load(start.offset, byte_vector(_HALF))
+
+    for first in range(0, len(wanted), LANES):
+        yield first, _gathered(load_half, length, wanted[first : first + LANES])
 
 
-def _gathered(builder: Any, load: _Load, wanted: Sequence[_Byte], limit: int) -> Any:
-    """A vector of these bytes. Each load is shuffled into place among zeros, and all are merged."""
-    low, high = _windows(wanted[:_HALF], limit), _windows(wanted[_HALF:], limit)
-    if len(shared := _windows(wanted, limit)) <= max(len(low), len(high)):
+def _gathered(load_half: Callable[[_Byte], Value], length: int, wanted: list[_Byte]) -> Value:
+    """Returns a vector of bytes. It shuffles each load into place among zeros, and ORs them."""
+    low, high = _windows(wanted[:_HALF], length), _windows(wanted[_HALF:], length)
+    shared = _windows(wanted, length)
+    if len(shared) <= max(len(low), len(high)):
         low = high = shared  # Then one instruction loads both halves.
-    merged = zeros = ir.Constant(ir.VectorType(_I8, LANES), None)
+    parts = []
     for turn in range(max(len(low), len(high))):
         windows = [half[min(turn, len(half) - 1)] for half in (low, high)]
-        halves = [load(source, start, _HALF) for source, start in windows]
         order = []
-        for lane, (source, offset) in enumerate(wanted):
-            held, start = windows[lane // _HALF]
-            is_held = source == held and 0 <= offset - start < _HALF
-            order.append(lane - lane % _HALF + offset - start if is_held else LANES + lane)
-        both = _shuffled(builder, halves[0], halves[1], range(LANES))
-        merged = builder.or_(merged, _shuffled(builder, both, zeros, order))
-    return merged
+        for lane, (block, offset) in enumerate(wanted):
+            half = lane // _HALF
+            in_window = offset - windows[half].offset
+            is_loaded = block == windows[half].block and 0 <= in_window < _HALF
+            order.append(half * _HALF + in_window if is_loaded else LANES + lane)
+        loaded = load_half(windows[0]).joined(load_half(windows[1]))
+        parts.append(loaded.shuffled(order, loaded.like(0)))
+    return functools.reduce(operator.or_, parts)
+
+
+def _windows(wanted: Sequence[_Byte], length: int) -> list[_Byte]:
+    """Returns the starts of the fewest half vectors that hold these bytes and end by `length`."""
+    starts: list[_Byte] = []
+    for block, offset in sorted(wanted):
+        if not starts or starts[-1].block != block or offset >= starts[-1].offset + _HALF:
+            starts.append(_Byte(block, min(offset, length - _HALF)))
+    return starts

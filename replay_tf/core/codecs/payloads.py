@@ -5,29 +5,38 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replay_tf.core.codecs import stacks, strings
+from replay_tf.core.codecs import strings
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec
-from replay_tf.core.codecs.payload_refs import CODEC, PAYLOAD_REF, RAW
-from replay_tf.core.codecs.stacks import DECODERS
-from replay_tf.core.jit.decorators import kernel
-from replay_tf.core.jit.vectors import SLACK, address_of
+from replay_tf.core.codecs.payload_refs import CODEC, DECODERS, PAYLOAD_REF, RAW
+from replay_tf.core.jit.decorators import kernel, nogil_kernel
+from replay_tf.core.jit.vectors import SLACK, address_of, bytes_at, copy_bytes
 from replay_tf.core.spec.row_format import STRING
 
 
 class ReadsAhead(Protocol):
     """Has the system fetch payloads from the disk before they are read."""
 
-    address: int  # Of its state, for `sampling/building.py`.
+    address: int  # The address of its state, which `sampling/building.py` calls it by.
 
     def __call__(self, payload_refs: np.ndarray) -> None: ...
 
 
 class Payloads(NamedTuple):
-    payload_refs: np.ndarray  # PAYLOAD_REF, in any shape.
-    codecs: Sequence[Codec]  # By number. UNCOMPRESSED is the first, and fills unused places.
-    owners: Any  # Keeps the payloads alive, and SLACK bytes after each.
-    table: np.ndarray | None = None  # The `codec_table` of the codecs, if it is at hand.
-    read_ahead: ReadsAhead | None = None  # For payload_refs that may be on disk.
+    """Some compressed frames, with all that it takes to decode them.
+
+    Attributes:
+        payload_refs: A PAYLOAD_REF for each frame, in any shape.
+        codecs: The codecs by number. UNCOMPRESSED is the first, and also fills unused numbers.
+        owners: Whatever keeps the payloads alive, and SLACK bytes after each.
+        table: The `codec_table` of the codecs, if it is at hand.
+        read_ahead: What fetches the payloads, if they may be on disk.
+    """
+
+    payload_refs: np.ndarray
+    codecs: Sequence[Codec]
+    owners: Any
+    table: np.ndarray | None = None
+    read_ahead: ReadsAhead | None = None
 
     @property
     def needs_python(self) -> bool:
@@ -36,24 +45,21 @@ class Payloads(NamedTuple):
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":
+        """Returns a copy of some payloads, each of which is given with its codec."""
         payloads, used = zip(*frames) if frames else ((), ())
-        codecs, payload_refs = (
-            list(dict.fromkeys([UNCOMPRESSED, *used])),
-            np.empty(len(frames), PAYLOAD_REF),
-        )
-        payload_refs["length"], payload_refs["codec"] = (
-            [*map(len, payloads)],
-            [*map(codecs.index, used)],
-        )
+        codecs = list(dict.fromkeys([UNCOMPRESSED, *used]))
+        payload_refs = np.empty(len(frames), PAYLOAD_REF)
+        payload_refs["length"] = list(map(len, payloads))
+        payload_refs["codec"] = list(map(codecs.index, used))
         owner = np.frombuffer(bytearray().join([*payloads, bytes(SLACK)]), np.uint8)
         lay_end_to_end(payload_refs, owner)
         return cls(payload_refs, codecs, owner)
 
-    def at(self, numbers: Any) -> "Payloads":
-        return self._replace(payload_refs=self.payload_refs[numbers])
+    def at(self, index: np.ndarray | list[int] | slice) -> "Payloads":
+        return self._replace(payload_refs=self.payload_refs[index])
 
     def distinct(self) -> tuple["Payloads", np.ndarray]:
-        """A list of each payload once, with no unused codec, and every source's number in it."""
+        """Returns a list of each payload once, without unused codecs, and each frame's index."""
         flat = self.payload_refs.reshape(-1)
         _, firsts, numbers = np.unique(flat["address"], return_index=True, return_inverse=True)
         payload_refs = flat[firsts]
@@ -64,32 +70,30 @@ class Payloads(NamedTuple):
         return frames, numbers.reshape(self.payload_refs.shape)
 
     def groups(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-        """The numbers of frames of one codec and one size, and that size, unless it is 0."""
-        groups = sizes * len(self.codecs) + self.payload_refs["codec"]
-        order = groups.argsort(kind="stable")
-        groups = groups[order]
-        stops = [*((groups[1:] != groups[:-1]).nonzero()[0] + 1).tolist(), len(order)]
-        for start, stop in zip([0, *stops], stops):
-            if stop and (size := int(sizes[order[start]])):
+        """Yields the indices of the frames that share a codec and a size, with that size.
+
+        `sizes` has each frame's size. Frames whose size is 0 are left out.
+        """
+        keys = sizes * len(self.codecs) + self.payload_refs["codec"]
+        order = keys.argsort(kind="stable")
+        keys = keys[order]
+        boundaries = ((keys[1:] != keys[:-1]).nonzero()[0] + 1).tolist()
+        for start, stop in zip([0, *boundaries], [*boundaries, len(order)]):
+            size = int(sizes[order[start]]) if stop else 0
+            if size:
                 yield order[start:stop], size
 
     def is_sound(self, size: int) -> bool:
-        """For one of the `groups`: whether it is safe to decode."""
+        """Returns whether these frames, which share a codec and a size, are safe to decode."""
         if size == STRING:
             return strings.are_sound(self.payload_refs)
         return self.codecs[self.payload_refs["codec"][0]].is_sound(self.payload_refs, size)
 
 
 def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
-    """The codecs as kernels take them."""
+    """Returns a CODEC record for each codec, with no users, and compiles their decoders."""
     rows = [
-        (
-            DECODERS.address_of(codec.decode),
-            codec.dictionary_address,
-            codec.spills,
-            0,
-            0,
-        )
+        (DECODERS.address_of(codec.decode), codec.dictionary_address, codec.spills, 0, 0)
         for codec in codecs
     ]
     return np.array(rows, CODEC)
@@ -97,22 +101,31 @@ def codec_table(codecs: Sequence[Codec]) -> np.ndarray:
 
 @kernel
 def lay_end_to_end(payload_refs: np.ndarray, space: np.ndarray) -> None:
-    """Gives a list of payload_refs with lengths their addresses in `space`."""
+    """Points a list of payload refs, which have their lengths, at consecutive parts of `space`."""
     address = address_of(space)
-    for source in payload_refs:
-        source.address = address if source.length else 0
-        address += source.length
+    for ref in payload_refs:
+        ref.address = address if ref.length else 0
+        address += ref.length
 
 
 @kernel
 def total_length(payload_refs: np.ndarray) -> int:
     total = 0
-    for source in payload_refs:
-        total += source.length
+    for ref in payload_refs:
+        total += ref.length
     return total
 
 
 def joined(payload_refs: np.ndarray) -> np.ndarray:
-    """A copy of the payloads of a list of payload_refs, end to end."""
-    stacks.join_payloads(payload_refs, copy := np.empty(total_length(payload_refs), np.uint8))
+    """Returns a copy of a list of payloads, end to end."""
+    copy = np.empty(total_length(payload_refs), np.uint8)
+    _copy_end_to_end(payload_refs, copy)
     return copy
+
+
+@nogil_kernel
+def _copy_end_to_end(payload_refs: np.ndarray, output: np.ndarray) -> None:
+    to = 0
+    for ref in payload_refs:
+        copy_bytes(output, to, bytes_at(ref.address, ref.length), 0, ref.length)
+        to += ref.length

@@ -70,7 +70,7 @@ def _decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size
 
 @subroutine
 def _is_valid(payload: np.ndarray, length: int, size: int) -> bool:
-    """Whether decoding stays inside the payload and the frame, and fills the frame."""
+    """Returns whether decoding stays inside the payload and the frame, and fills the frame."""
     claimed, read = _preamble(payload)
     at = 0
     while at < size and read < length:
@@ -87,13 +87,15 @@ def _is_valid(payload: np.ndarray, length: int, size: int) -> bool:
 @nogil_kernel
 def _count_invalid(payload_refs: np.ndarray, size: int) -> int:
     invalid = 0
-    for source in payload_refs:
-        payload = bytes_at(source.address, source.length + SLACK)
-        invalid += not _is_valid(payload, source.length, size)
+    for ref in payload_refs:
+        if not _is_valid(bytes_at(ref.address, ref.length + SLACK), ref.length, size):
+            invalid += 1
     return invalid
 
 
 class Snappy(Codec):
+    """Compresses with cramjam, and decodes in compiled code."""
+
     name = "snappy"
     decode = staticmethod(_decode)
 

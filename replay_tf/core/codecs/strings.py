@@ -12,7 +12,8 @@ from replay_tf.core.codecs.payload_refs import RAW
 from replay_tf.core.jit.decorators import kernel
 from replay_tf.core.jit.vectors import SLACK, address_of
 
-_SEED = 1  # A string never stands for a frame of the same bytes, which may be compressed.
+# With a seed of its own, a string never matches a frame of the same bytes, which may be compressed.
+_SEED = 1
 
 
 def digests_of(strings: Iterable[bytes]) -> Iterator[bytes]:
@@ -20,19 +21,19 @@ def digests_of(strings: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def lay_out(strings: list[bytes], numbers: np.ndarray, payload_refs: np.ndarray) -> np.ndarray:
-    """Points payload_refs[numbers] at payloads for the strings, and returns their owner."""
+    """Points payload_refs[numbers] at new payloads for the strings, and returns their owner."""
     owner = np.frombuffer(bytearray(1).join([*strings, bytes(SLACK)]), np.uint8)
     _point(owner, np.fromiter(map(len, strings), np.int64, len(strings)), numbers, payload_refs)
     return owner
 
 
 def string_at(address: int, length: int) -> bytes:
-    """Padding, which has no payload, is empty."""
+    """Returns the string in a payload. Padding has no payload, and gives an empty one."""
     return ctypes.string_at(address, length - 1) if length else b""
 
 
 def read(payload_refs: np.ndarray) -> np.ndarray:
-    """An array of bytes objects, in which equal strings are one object."""
+    """Returns the strings as a flat array of objects, in which equal strings are one object."""
     addresses, lengths = (payload_refs[field].ravel().tolist() for field in ("address", "length"))
     found = {at: string_at(at, length) for at, length in dict(zip(addresses, lengths)).items()}
     return np.fromiter(map(found.get, addresses), object, len(addresses))
@@ -49,5 +50,6 @@ def _point(
 ) -> None:
     address = address_of(owner)
     for number, length in zip(numbers, lengths):
-        payload_refs[number].address, payload_refs[number].length = address, length + 1
+        payload_refs[number].address = address
+        payload_refs[number].length = length + 1
         address += length + 1

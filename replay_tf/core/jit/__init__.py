@@ -1,1 +1,1 @@
-"""What kernels are compiled with: decorators, vector types, structs and the cache."""
+"""What kernels are compiled with: decorators, intrinsics, structs and the cache."""

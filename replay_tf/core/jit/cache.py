@@ -1,62 +1,85 @@
-"""Numba's cache of compiled code, made so that damaged files or a full disk cost only time."""
+"""Numba's cache of compiled code, made safe from stale code, damaged files and a full disk."""
 
 import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numba
 import xxhash
-from numba.core.caching import FunctionCache
+from numba.core.base import BaseContext
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.compiler import CompileResult
+from numba.core.typing import Signature
 
 _PACKAGE_FOLDER = Path(__file__).parents[2]
-# `from package import a, b`, in parentheses or not, or `import package`, at the start of a line.
+# It finds `from package import a, b`, in parentheses or not, and `import package`, at the start of
+# a line. To parse every file with `ast` would slow the start of each process.
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 @functools.cache
 def fingerprint(file: Path) -> str:
-    """Hashes a source file, with all that it imports, directly or not, of ours or of its folder.
+    """Hashes a source file and all that it imports, directly or not.
 
     Numba drops a cached kernel only when the kernel's own file changes, though it compiles the
-    functions and constants of other files into it. So this goes into a kernel's cached name.
+    functions and constants of other files into it. So this hash is part of a kernel's cache key.
+
+    It follows the absolute, unindented imports of modules that are in replay_tf or in the
+    importer's own folder.
     """
-    files = [file] if file.is_file() else []  # Code that was typed at a prompt is not cached.
+    files = [file] if file.is_file() else []  # Code that was typed at a prompt has no file.
     for importer in files:  # The list grows meanwhile.
-        files += [other for other in _imported_files(importer) if other not in files]
-    return xxhash.xxh32_hexdigest(b"".join(map(Path.read_bytes, files)))
+        files += [other for other in _read_source(importer).imports if other not in files]
+    return xxhash.xxh3_64_hexdigest(b"".join(_read_source(one).digest for one in files))
+
+
+class _Source(NamedTuple):
+    digest: bytes
+    imports: list[Path]
 
 
 @functools.cache
-def _imported_files(file: Path) -> list[Path]:
-    """Lists the modules that a file has imported from replay_tf, or from its own folder."""
+def _read_source(file: Path) -> _Source:
+    """Reads a file once, since later edits do not change the code that this process runs."""
+    source = file.read_bytes()
     names = set()
-    for package, listed in _IMPORT.findall(file.read_text("utf-8", errors="replace")):
+    for package, listed in _IMPORT.findall(source.decode(errors="replace")):
         prefix = f"{package}." if package else ""
         names |= {package, *(prefix + name for name in re.findall(r"[\w.]+", listed))}
     paths = [Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in sorted(names)]
-    return [
+    imports = [
         path
         for path in paths
         if path.is_file() and (path.parent == file.parent or path.is_relative_to(_PACKAGE_FOLDER))
     ]
+    return _Source(xxhash.xxh3_64_digest(source), imports)
 
 
 class KernelCache(FunctionCache):
-    def __init__(self, function: Callable) -> None:
-        super().__init__(function)
-        self._cache_file: Any = _CheckedFiles(self._cache_file)
+    """The cache of one function. Whatever goes wrong with its files costs only a compilation.
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    `options` is all that the compiled code depends on besides its source and the processor.
+    """
+
+    def __init__(self, function: Callable, options: Hashable) -> None:
+        super().__init__(function)
+        self._cache_file: _ChecksummedFiles = _ChecksummedFiles(self._cache_file)
+        self._variant = fingerprint(Path(function.__code__.co_filename)), options
+
+    def _index_key(self, signature: Signature, codegen: object) -> tuple:
+        return super()._index_key(signature, codegen), self._variant
+
+    def load_overload(self, signature: Signature, context: BaseContext) -> CompileResult | None:
         try:
             return super().load_overload(signature, context)
         except Exception:  # Reading a damaged file can raise anything.
             return None  # Numba compiles the kernel, and saves it over that file.
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+    def save_overload(self, signature: Signature, compiled: CompileResult) -> None:
         with contextlib.suppress(OSError):
             try:
                 super().save_overload(signature, compiled)
@@ -67,26 +90,25 @@ class KernelCache(FunctionCache):
                 super().save_overload(signature, compiled)
 
 
-class _CheckedFiles:
-    """Seals each entry, since running damaged machine code, or another entry's, would crash.
+class _ChecksummedFiles:
+    """Numba's cache files, with a checksum of each entry's key and machine code.
 
-    The index names another entry's file if the disk filled between the writing of the two.
+    To run damaged code would crash, and so would another entry's. The index names another entry's
+    file if the disk filled between the writing of the two.
     """
 
-    def __init__(self, files: Any) -> None:
+    def __init__(self, files: IndexDataCacheFile) -> None:
         self._files = files
+        self.flush = files.flush
 
-    def load(self, key: Any) -> Any:
-        seal, entry = self._files.load(key) or (None, None)
-        return entry if entry and seal == _seal(key, entry) else None
+    def load(self, key: tuple) -> tuple | None:
+        checksum, entry = self._files.load(key) or (None, None)
+        return entry if entry and checksum == _checksum(key, entry) else None
 
-    def save(self, key: Any, entry: tuple) -> None:
-        self._files.save(key, (_seal(key, entry), entry))
-
-    def flush(self) -> None:
-        self._files.flush()
+    def save(self, key: tuple, entry: tuple) -> None:
+        self._files.save(key, (_checksum(key, entry), entry))
 
 
-def _seal(key: Any, entry: tuple) -> int:
+def _checksum(key: tuple, entry: tuple) -> int:
     machine_code = entry[0]
     return xxhash.xxh3_64_intdigest(repr((numba.__version__, key, machine_code)).encode())

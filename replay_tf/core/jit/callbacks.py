@@ -1,56 +1,74 @@
 """Lets a kernel or a C library call compiled code of which it knows only an address."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
-from numba.extending import intrinsic
+from numba.core.typing import Signature
 
 from replay_tf.core.jit.decorators import Kernel, address_kernel
+from replay_tf.core.jit.intrinsics import Emitter, Int, intrinsic
+from replay_tf.core.jit.ir_values import Value
 
 
 class Callbacks:
-    """The functions of one Numba signature, for kernels or, with `is_for_c`, for a C library."""
+    """The functions of one Numba signature that are called by their addresses.
 
-    def __init__(self, signature: Any, is_for_c: bool = False) -> None:
+    Their callers are kernels or, with `is_for_c`, a C library.
+    """
+
+    def __init__(self, signature: Signature, is_for_c: bool = False) -> None:
         self._signature = signature
         self._is_for_c = is_for_c
-        self._addresses: dict[Kernel, tuple[int, Any]] = {}  # With the code, to keep it alive.
+        # Each address is kept with its code, which would otherwise be freed.
+        self._compiled: dict[Kernel, tuple[int, CompileResult]] = {}
 
     def address_of(self, function: Kernel | None) -> int:
-        """Compiles a kernel or a plain function at its first use. None gives 0."""
-        if function and function not in self._addresses:
-            is_kernel = isinstance(function, Dispatcher)
-            compiled: Any = function if is_kernel else address_kernel(function, self._is_for_c)
-            compiled.compile(self._signature)
-            code = compiled.overloads[self._signature.args]
-            names = code.fndesc
-            name = names.llvm_cfunc_wrapper_name if self._is_for_c else names.llvm_func_name
-            self._addresses.setdefault(function, (code.library.get_pointer_to_function(name), code))
-        return self._addresses[function][0] if function else 0
+        """Returns the address of a kernel or a plain function, compiling it if need be.
+
+        The address of None is 0.
+        """
+        if function is None:
+            return 0
+        if function not in self._compiled:
+            self._compiled.setdefault(function, self._compile(function))  # The first thread wins.
+        return self._compiled[function][0]
+
+    def _compile(self, function: Kernel) -> tuple[int, CompileResult]:
+        is_kernel = isinstance(function, Dispatcher)
+        dispatcher: Any = function if is_kernel else address_kernel(function, self._is_for_c)
+        dispatcher.compile(self._signature)
+        result = dispatcher.overloads[self._signature.args]
+        names = result.fndesc
+        name = names.llvm_cfunc_wrapper_name if self._is_for_c else names.llvm_func_name
+        return result.library.get_pointer_to_function(name), result
 
     def caller(self, on_error: int | None = None) -> Kernel:
-        """For kernels: `call(address, (argument, ...))`.
+        """Returns `call(address, (argument, ...))`, by which a kernel calls one of the functions.
 
-        Only a failed bounds check raises. Where the caller has locks to free or no Python above it,
-        `on_error` is what the call gives in place of that exception.
+        Args:
+            on_error: What the call returns if the function raises, as a failed bounds check does.
+                It is for callers that have locks to free, or no Python above them. By default the
+                exception is passed on.
         """
-        returned, taken = self._signature.return_type, self._signature.args
+        return_type, argument_types = self._signature.return_type, self._signature.args
+        tuple_type = types.BaseTuple.from_types(argument_types)
 
-        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            convention, arguments = context.call_conv, cgutils.unpack_tuple(builder, values[1])
-            kind = convention.get_function_type(returned, taken)
-            function = builder.inttoptr(values[0], kind.as_pointer())
-            status, result = convention.call_function(builder, function, returned, taken, arguments)
+        @intrinsic(returns=return_type)
+        def call(code: Emitter, address: Int, arguments: Annotated[Value, tuple_type]) -> Value:
+            builder, convention = code.builder, code.context.call_conv
+            function_type = convention.get_function_type(return_type, argument_types)
+            function = builder.inttoptr(address.raw, function_type.as_pointer())
+            raws = [argument.raw for argument in arguments.fields()]
+            status, result = convention.call_function(
+                builder, function, return_type, argument_types, raws
+            )
             if on_error is not None:
-                return builder.select(status.is_error, result.type(on_error), result)
+                return code.value(builder.select(status.is_error, result.type(on_error), result))
             with cgutils.if_unlikely(builder, status.is_error):
                 convention.return_status_propagate(builder, status)
-            return result
-
-        @intrinsic
-        def call(_: Any, address: Any, arguments: Any) -> Any:
-            return returned(types.int64, types.BaseTuple.from_types(taken)), emit
+            return code.value(result)
 
         return call

@@ -1,90 +1,126 @@
-"""Integers and vectors in LLVM's IR, with Python's operators, for writing vector code."""
+"""Integers and vectors in LLVM's intermediate representation (IR), with Python's operators.
+
+Each operation emits an instruction, and returns a `Value` that stands for its result. A *lane* is
+one element of a vector.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from replay_tf.core.jit.vectors import LANES
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
-_I64 = ir.IntType(64)
+# Beside a vector, a number stands for itself in every lane, and a list has a number for each lane.
+Operand: TypeAlias = "Value | int | list[int]"
+
+
+def byte_vector(count: int) -> ir.VectorType:
+    return ir.VectorType(I8, count)
+
+
+def interleaved_order(count: int, length: int, piece: int) -> list[int]:
+    """Returns the shuffle that takes `piece` lanes in turn from each of `count` inputs.
+
+    The inputs have `length` lanes each, and are numbered end to end.
+    """
+    return [
+        number * length + start + lane
+        for start in range(0, length, piece)
+        for number in range(count)
+        for lane in range(piece)
+    ]
 
 
 class Value:
-    """An integer or a vector in LLVM's IR, with Python's operators."""
+    """A value that compiled code will compute. `raw` is llvmlite's object for it."""
 
-    def __init__(self, builder: Any, value: Any) -> None:
-        self._builder, self.value = builder, value
+    def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
+        self._builder = builder
+        self.raw = raw
+        self.type = raw.type
 
-    def _like(self, other: Any) -> Any:
-        if isinstance(other, Value):
-            return other.value
-        is_splat = isinstance(self.value.type, ir.VectorType) and isinstance(other, int)
-        return self.value.type([other] * self.value.type.count if is_splat else other)
-
-    def _made(self, instruction: str, *arguments: Any) -> "Value":
+    def _emit(self, instruction: str, *arguments: object) -> "Value":
         return Value(self._builder, getattr(self._builder, instruction)(*arguments))
 
-    def _binary(self, instruction: str, other: Any) -> "Value":
-        return self._made(instruction, self.value, self._like(other))
+    def _binary(self, instruction: str, other: Operand) -> "Value":
+        return self._emit(instruction, self.raw, self.like(other).raw)
 
     __add__ = functools.partialmethod(_binary, "add")
     __sub__ = functools.partialmethod(_binary, "sub")
+    __mul__ = functools.partialmethod(_binary, "mul")
     __and__ = functools.partialmethod(_binary, "and_")
     __or__ = functools.partialmethod(_binary, "or_")
-    __lshift__ = functools.partialmethod(_binary, "shl")
-    __rshift__ = functools.partialmethod(_binary, "lshr")
-    __mul__ = functools.partialmethod(_binary, "mul")
     __xor__ = functools.partialmethod(_binary, "xor")
-    signed_shift = functools.partialmethod(_binary, "ashr")
+    __lshift__ = functools.partialmethod(_binary, "shl")
+    __rshift__ = functools.partialmethod(_binary, "lshr")  # It shifts in zeros.
+    signed_shift = functools.partialmethod(_binary, "ashr")  # It shifts in copies of the sign.
+    signed_divide = functools.partialmethod(_binary, "sdiv")
 
-    def constant(self, number: Any) -> "Value":
-        return Value(self._builder, self._like(number))
+    def like(self, other: Operand) -> "Value":
+        """Returns a constant of this value's type. A `Value` is returned as it is."""
+        if isinstance(other, Value):
+            return other
+        if isinstance(self.type, ir.VectorType) and isinstance(other, int):
+            other = [other] * self.type.count
+        return Value(self._builder, self.type(other))
 
-    def lanes(self, bits: int) -> "Value":
-        """The same bytes, as numbers of this size."""
-        kind = self.value.type
-        count = kind.count * kind.element.width // bits
-        return self._made("bitcast", self.value, ir.VectorType(ir.IntType(bits), count))
+    def compare(self, operator: str, other: Operand) -> "Value":
+        """Compares as signed numbers, by an operator such as "<". Each lane gives one bit."""
+        return self._emit("icmp_signed", operator, self.raw, self.like(other).raw)
 
-    def splat(self, bits: int, vector_bytes: int = LANES) -> "Value":
+    def choose(self, if_true: "Value", if_false: Operand) -> "Value":
+        """Picks one of two values by this result of `compare`, lane by lane."""
+        return self._emit("select", self.raw, if_true.raw, if_true.like(if_false).raw)
+
+    def convert(self, instruction: str, kind: ir.Type) -> "Value":
+        """Converts to another type, by one of LLVM's casts, such as "zext" or "bitcast"."""
+        return self._emit(instruction, self.raw, kind)
+
+    def count_ones(self) -> "Value":
+        return self._emit("ctpop", self.raw)
+
+    def fields(self) -> list["Value"]:
+        """Returns the fields of a tuple."""
+        fields = cgutils.unpack_tuple(self._builder, self.raw)
+        return [Value(self._builder, field) for field in fields]
+
+    def splat(self, bits: int, vector_bytes: int) -> "Value":
+        """Returns a vector that has this integer's low `bits` in every lane."""
         kind = ir.VectorType(ir.IntType(bits), 8 * vector_bytes // bits)
-        low = self._builder.trunc(self.value, kind.element)
-        return self._made("insert_element", kind(None), low, _I64(0)).picked([0] * kind.count)
+        vector = Value(self._builder, kind(None)).with_lane(0, self.convert("trunc", kind.element))
+        return vector.shuffled([0] * kind.count)
 
-    def picked(self, order: Any, other: "Value | None" = None) -> "Value":
-        """These lanes, counting on through `other`."""
-        order = ir.VectorType(ir.IntType(32), len(order))(list(order))
-        return self._made("shuffle_vector", self.value, (other or self).value, order)
+    def as_lanes(self, bits: int) -> "Value":
+        """Returns the same bytes as a vector whose lanes have so many bits."""
+        count = self.type.count * self.type.element.width // bits
+        return self.convert("bitcast", ir.VectorType(ir.IntType(bits), count))
 
-    def blended(self, other: "Value", bits: int, first: int, stop: int, period: int) -> "Value":
-        """With the lanes from `first` to `stop` of every `period` taken from `other`."""
-        count = self.lanes(bits).value.type.count
-        order = [at + count * (first <= at % period < stop) for at in range(count)]
-        return self.lanes(bits).picked(order, other.lanes(bits))
+    def lane(self, number: int) -> "Value":
+        return self._emit("extract_element", self.raw, I64(number))
+
+    def with_lane(self, number: int, value: "Value") -> "Value":
+        return self._emit("insert_element", self.raw, value.raw, I64(number))
+
+    def shuffled(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
+        """Returns the lanes with these numbers. Those of `other` are numbered after its own."""
+        lanes = list(order)
+        mask = ir.VectorType(I32, len(lanes))(lanes)
+        return self._emit("shuffle_vector", self.raw, (other or self).raw, mask)
+
+    def joined(self, other: "Value") -> "Value":
+        """Returns this vector followed by another of its type."""
+        return self.shuffled(range(2 * self.type.count), other)
 
     def looked_up(self, table: Sequence[int]) -> "Value":
-        """With each lane replaced by that entry of `table`, which has as many as there are lanes.
+        """Replaces each lane by that entry of `table`, which has as many entries as it has lanes.
 
         LLVM makes one shuffle of this, if the processor has a suitable one.
         """
-        entries = found = self.constant(list(table))
+        entries = found = self.like(list(table))
         for number in range(len(table)):
-            entry = self._builder.extract_element(entries.value, self.lane(number).value)
+            entry = self._emit("extract_element", entries.raw, self.lane(number).raw)
             found = found.with_lane(number, entry)
         return found
-
-    def count_ones(self) -> "Value":
-        return self._made("ctpop", self.value)
-
-    def lane(self, number: int) -> "Value":
-        return self._made("extract_element", self.value, _I64(number))
-
-    def with_lane(self, number: int, value: Any) -> "Value":
-        return self._made("insert_element", self.value, value, _I64(number))
-
-    def at_least(self, bound: int) -> "Value":
-        """-1 in the lanes that are, and 0 in the others."""
-        passed = self._builder.icmp_signed(">=", self.value, self._like(bound))
-        return self._made("sext", passed, self.value.type)

@@ -7,21 +7,19 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 from replay_tf.core.jit.decorators import Kernel, Record, kernel
+from replay_tf.core.jit.intrinsics import Emitter, Int, intrinsic
+from replay_tf.core.jit.ir_values import I64, Value
 from replay_tf.core.jit.vectors import address_of
 
-_WORD = ir.IntType(64)
 _Fields = TypeVar("_Fields", bound=tuple)
 _allocate_zeros = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("PyMem_RawCalloc", ctypes.pythonapi)
@@ -39,7 +37,10 @@ class Packed(Generic[_Fields]):
 
 
 class Struct(Generic[_Fields]):
-    """The layout of a named tuple of numbers, contiguous arrays and other such tuples."""
+    """The layout of a named tuple of numbers, contiguous arrays and other such tuples.
+
+    It takes the fields' types from an example. Python packs such a tuple, and a kernel reads it.
+    """
 
     def __init__(self, example: _Fields) -> None:
         self._example = example
@@ -50,21 +51,17 @@ class Struct(Generic[_Fields]):
         return Packed(value, list(_words_of(value, self._example)), owners)
 
     def reader(self) -> Kernel:
-        """Returns a function for kernels, which gives the tuple that is packed at an address."""
-        kind = self.type
+        """Returns `read(address)` for kernels, which gives the tuple that is packed there."""
 
-        @intrinsic
-        def read(_, address):  # type: ignore[no-untyped-def]
-            def emit(context, builder, _, arguments):  # type: ignore[no-untyped-def]
-                return _emit_value(context, builder, kind, _emit_words(builder, arguments[0]))
-
-            return kind(types.int64), emit
+        @intrinsic(returns=self.type)
+        def read(code: Emitter, address: Int) -> Value:
+            return _unpack(code, self.type, _load_words(code, address))
 
         return read
 
 
 def address_of_array(array: np.ndarray) -> int:
-    """Returns where any array starts, with nothing to compile."""
+    """Returns where an array starts. Unlike `locate_array`, it needs nothing compiled."""
     return array.ctypes.data
 
 
@@ -79,12 +76,7 @@ def memory_at(address: int, size: int) -> np.ndarray:
     if not size:
         return np.empty(0, np.uint8)
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-    return np.asarray(_Memory(interface))
-
-
-class _Memory:
-    def __init__(self, interface: dict[str, object]) -> None:
-        self.__array_interface__ = interface
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def new_record(dtype: np.dtype) -> Record:
@@ -101,15 +93,12 @@ _structure_of = functools.cache(np.ctypeslib.as_ctypes_type)
 
 
 def record_reader(dtype: np.dtype) -> Kernel:
-    """Returns a function for kernels, which gives the record at an address, to read or change."""
+    """Returns `read(address)` for kernels, which gives the record there, to read or change."""
     kind = numba.from_dtype(dtype)
 
-    @intrinsic
-    def read(_, address):  # type: ignore[no-untyped-def]
-        def emit(context, builder, _, arguments):  # type: ignore[no-untyped-def]
-            return builder.inttoptr(arguments[0], context.get_value_type(kind))
-
-        return kind(types.int64), emit
+    @intrinsic(returns=kind)
+    def read(code: Emitter, address: Int) -> Value:
+        return address.convert("inttoptr", code.context.get_value_type(kind))
 
     return read
 
@@ -117,29 +106,23 @@ def record_reader(dtype: np.dtype) -> Kernel:
 def array_reader(dtype: np.dtype | type, rank: int = 1) -> Kernel:
     """Returns `read(address, shape)` for kernels, which gives the contiguous array there."""
     kind = types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C")
+    shape_type = types.UniTuple(types.int64, rank)
 
-    @intrinsic
-    def read(_, address, shape):  # type: ignore[no-untyped-def]
-        def emit(context, builder, _, arguments):  # type: ignore[no-untyped-def]
-            sizes = cgutils.unpack_tuple(builder, arguments[1])
-            return _emit_array(context, builder, kind, arguments[0], sizes)
-
-        return kind(types.int64, types.UniTuple(types.int64, rank)), emit
+    @intrinsic(returns=kind)
+    def read(code: Emitter, address: Int, shape: Annotated[Value, shape_type]) -> Value:
+        return code.array_at(kind, address, shape.fields())
 
     return read
 
 
 def strided_array_reader(dtype: np.dtype | type, rank: int = 1) -> Kernel:
-    """Returns `read(address, shape, stride)`, for an array with gaps along its first axis."""
+    """Returns `read(address, shape, stride)`. The array's rows start `stride` bytes apart."""
     kind = types.Array(numba.from_dtype(np.dtype(dtype)), rank, "A")
+    shape_type = types.UniTuple(types.int64, rank)
 
-    @intrinsic
-    def read(_, address, shape, stride):  # type: ignore[no-untyped-def]
-        def emit(context, builder, _, arguments):  # type: ignore[no-untyped-def]
-            sizes = cgutils.unpack_tuple(builder, arguments[1])
-            return _emit_array(context, builder, kind, arguments[0], sizes, arguments[2])
-
-        return kind(types.int64, types.UniTuple(types.int64, rank), types.int64), emit
+    @intrinsic(returns=kind)
+    def read(code: Emitter, address: Int, shape: Annotated[Value, shape_type], step: Int) -> Value:
+        return code.array_at(kind, address, shape.fields(), step)
 
     return read
 
@@ -156,14 +139,11 @@ def new_global(name: str, dtype: np.dtype, count: int = 1) -> Global:
     start = _allocate_zeros(count, dtype.itemsize)
     binding.add_symbol(name, start)
 
-    @intrinsic
-    def address(_):  # type: ignore[no-untyped-def]
-        def emit(_, builder, *unused):  # type: ignore[no-untyped-def]
-            module = builder.module
-            symbol = module.globals.get(name) or ir.GlobalVariable(module, _WORD, name)
-            return builder.ptrtoint(symbol, _WORD)
-
-        return types.int64(), emit
+    @intrinsic(returns=types.int64)
+    def address(code: Emitter) -> Value:
+        module = code.builder.module
+        symbol = module.globals.get(name) or ir.GlobalVariable(module, I64, name)
+        return code.value(symbol).convert("ptrtoint", I64)
 
     return Global(memory_at(start, count * dtype.itemsize).view(dtype), address)
 
@@ -185,42 +165,21 @@ def _words_of(value: object, example: object) -> Iterator[int]:
         yield int(value)  # type: ignore[call-overload]
 
 
-def _emit_words(builder: ir.IRBuilder, address: ir.Value) -> Iterator[ir.Value]:
+def _load_words(code: Emitter, address: Value) -> Iterator[Value]:
     while True:
-        yield builder.load(builder.inttoptr(address, _WORD.as_pointer()), typ=_WORD)
-        address = builder.add(address, _WORD(8))
+        pointer = address.convert("inttoptr", I64.as_pointer())
+        yield code.value(code.builder.load(pointer.raw, typ=I64))
+        address += 8
 
 
-def _emit_value(
-    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, words: Iterator[ir.Value]
-) -> ir.Value:
+def _unpack(code: Emitter, kind: types.Type, words: Iterator[Value]) -> Value:
     """Emits the code that undoes `_words_of`."""
     if isinstance(kind, types.Array):
         address = next(words)
-        return _emit_array(context, builder, kind, address, [next(words) for _ in range(kind.ndim)])
+        return code.array_at(kind, address, [next(words) for _ in range(kind.ndim)])
     if isinstance(kind, types.BaseTuple):
-        fields = [_emit_value(context, builder, field, words) for field in kind]
-        return context.make_tuple(builder, kind, fields)
+        fields = [_unpack(code, field, words).raw for field in kind]
+        return code.value(code.context.make_tuple(code.builder, kind, fields))
     if kind == types.float64:
-        return builder.bitcast(next(words), ir.DoubleType())
-    return context.cast(builder, next(words), types.int64, kind)
-
-
-def _emit_array(
-    context: BaseContext,
-    builder: ir.IRBuilder,
-    kind: types.Array,
-    address: ir.Value,
-    shape: list[ir.Value],
-    first_stride: ir.Value | None = None,
-) -> ir.Value:
-    item_size = _WORD(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
-    strides = [item_size]
-    for size in reversed(shape[1:]):
-        strides.insert(0, builder.mul(strides[0], size))
-    if first_stride is not None:
-        strides[0] = first_stride
-    array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(address, array.data.type)
-    populate_array(array, data, list(shape), strides, item_size, meminfo=None)
-    return array._getvalue()
+        return next(words).convert("bitcast", ir.DoubleType())
+    return code.value(code.context.cast(code.builder, next(words).raw, types.int64, kind))

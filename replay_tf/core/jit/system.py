@@ -8,26 +8,38 @@ import sys
 
 from llvmlite import binding, ir
 from numba import types
-from numba.extending import intrinsic
+from numba.core.typing import Signature
 
 from replay_tf.core.jit.decorators import Kernel, nogil_kernel, record, subroutine
+from replay_tf.core.jit.intrinsics import Emitter, Int, intrinsic
+from replay_tf.core.jit.ir_values import I64, Value
 from replay_tf.core.jit.structs import record_reader
 
-_WORD = ir.IntType(64)
+_SYMBOL_PREFIX = "replay_tf_"  # The process may hold other copies of a library.
 _IS_WINDOWS = sys.platform == "win32"
 _YIELDS_BEFORE_SLEEPING = 64
-_SHORTEST_SLEEP_MICROSECONDS, _LONGEST_SLEEP_MICROSECONDS = 20, 1000
+_SHORTEST_SLEEP_MICROSECONDS = 20
+_LONGEST_SLEEP_MICROSECONDS = 1000
 
 
-def c_function(library: ctypes.CDLL, name: str, signature: types.Type) -> Kernel:
-    """Returns a library's function for kernels to call.
+def declare_c_function(name: str, signature: Signature) -> Kernel:
+    """Returns a C function for kernels to call. Link it before any of them is compiled or loaded.
 
-    Raises:
-        AttributeError: The library has no such function.
+    Kernels are cached on disk, so they know the function only by its name.
     """
-    symbol = f"replay_tf_{name}"
-    binding.add_symbol(symbol, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
-    return types.ExternalFunction(symbol, signature)
+    return types.ExternalFunction(_SYMBOL_PREFIX + name, signature)
+
+
+def link_c_function(library: ctypes.CDLL, name: str) -> None:
+    """Tells the linker where a declared function is, or raises AttributeError if it is missing."""
+    address = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+    binding.add_symbol(_SYMBOL_PREFIX + name, address)
+
+
+def c_function(library: ctypes.CDLL, name: str, signature: Signature) -> Kernel:
+    """Links and returns a library's function, or raises AttributeError if it is missing."""
+    link_c_function(library, name)
+    return declare_c_function(name, signature)
 
 
 _system = ctypes.CDLL("kernel32" if _IS_WINDOWS else None)
@@ -39,7 +51,7 @@ malloc = c_function(_c_library, "malloc", types.int64(types.int64))
 free = c_function(_c_library, "free", types.void(types.int64))
 thread_id = c_function(ctypes.pythonapi, "PyThread_get_thread_ident", types.ulong())
 
-# Python's own portable locks, which any thread may release.
+# These are Python's own portable locks, which any thread may release.
 new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 acquire_lock = c_function(
     ctypes.pythonapi, "PyThread_acquire_lock", types.intc(types.int64, types.intc)
@@ -47,21 +59,19 @@ acquire_lock = c_function(
 release_lock = c_function(ctypes.pythonapi, "PyThread_release_lock", types.void(types.int64))
 
 
-def _emit_field(builder: ir.IRBuilder, fields: ir.Value, offset: int) -> ir.Value:
-    address = builder.add(builder.ptrtoint(fields, _WORD), _WORD(offset))
-    return builder.inttoptr(address, _WORD.as_pointer())
+def _field_pointer(code: Emitter, fields: Value, name: str) -> ir.Value:
+    """Returns a pointer to an int64 field of the record that is an intrinsic's first argument."""
+    address = fields.convert("ptrtoint", I64) + code.argument_types[0].offset(name)
+    return address.convert("inttoptr", I64.as_pointer()).raw
 
 
 def _atomic(operation: str) -> Kernel:
     """Returns `change(record, "field", operand)`, which gives what the int64 field held before."""
 
-    @intrinsic(prefer_literal=True)
-    def change(_, fields, name, operand):  # type: ignore[no-untyped-def]
-        def emit(_, builder, signature, arguments):  # type: ignore[no-untyped-def]
-            field = _emit_field(builder, arguments[0], fields.offset(name.literal_value))
-            return builder.atomic_rmw(operation, field, arguments[2], "seq_cst")
-
-        return types.int64(fields, name, types.int64), emit
+    @intrinsic(returns=types.int64)
+    def change(code: Emitter, fields: Value, name: str, operand: Int) -> Value:
+        field = _field_pointer(code, fields, name)
+        return code.value(code.builder.atomic_rmw(operation, field, operand.raw, "seq_cst"))
 
     return change
 
@@ -69,26 +79,19 @@ def _atomic(operation: str) -> Kernel:
 atomic_add, atomic_and, atomic_or, atomic_swap = map(_atomic, ("add", "and", "or", "xchg"))
 
 
-@intrinsic(prefer_literal=True)
-def atomic_load(_, fields, name):  # type: ignore[no-untyped-def]
+@intrinsic(returns=types.int64)
+def atomic_load(code: Emitter, fields: Value, name: str) -> Value:
     """Reads an int64 field of a record that other threads change."""
-
-    def emit(_, builder, signature, arguments):  # type: ignore[no-untyped-def]
-        field = _emit_field(builder, arguments[0], fields.offset(name.literal_value))
-        return builder.load_atomic(field, "seq_cst", 8, typ=_WORD)
-
-    return types.int64(fields, name), emit
+    field = _field_pointer(code, fields, name)
+    return code.value(code.builder.load_atomic(field, "seq_cst", 8, typ=I64))
 
 
-@intrinsic(prefer_literal=True)
-def compare_and_swap(_, fields, name, expected, new):  # type: ignore[no-untyped-def]
+@intrinsic(returns=types.boolean)
+def compare_and_swap(code: Emitter, fields: Value, name: str, expected: Int, new: Int) -> Value:
     """Sets an int64 field of a record if it holds what is expected. Returns whether it did."""
-
-    def emit(_, builder, signature, arguments):  # type: ignore[no-untyped-def]
-        field = _emit_field(builder, arguments[0], fields.offset(name.literal_value))
-        return builder.extract_value(builder.cmpxchg(field, *arguments[2:], "seq_cst"), 1)
-
-    return types.boolean(fields, name, types.int64, types.int64), emit
+    field = _field_pointer(code, fields, name)
+    outcome = code.builder.cmpxchg(field, expected.raw, new.raw, "seq_cst")
+    return code.value(code.builder.extract_value(outcome, 1))
 
 
 @subroutine

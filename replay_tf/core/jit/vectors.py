@@ -1,278 +1,170 @@
-"""Unaligned word and vector access to byte arrays, in LLVM's portable vector types.
+"""What kernels use to read, write and compare bytes: as unaligned words, and as vectors.
 
-Every access honours NUMBA_BOUNDSCHECK over its whole width, which is what the fuzz tests rely on.
+The vectors are LLVM's portable ones. An array is followed by the offset at which it is accessed.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
-from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+from replay_tf.core.jit.intrinsics import Emitter, Int, Memory, intrinsic
+from replay_tf.core.jit.ir_values import I8, I32, I64, Value, byte_vector
+
 BYTES = types.Array(types.uint8, 1, "C")
+_WORDS = types.Array(types.int64, 1, "C")
 
-IS_CHECKED = bool(getattr(config, "BOUNDSCHECK", False))
-LANES = 32
-LINE = 64  # Bytes in a cache line.
-SLACK = 128  # Copies are whole vectors, so this much past a frame, a payload or a dictionary is touched.
-
-
-def _lanes(order: Any) -> Any:
-    order = list(order)
-    return ir.Constant(ir.VectorType(_I32, len(order)), order)
+IS_CHECKED = bool(getattr(config, "BOUNDSCHECK", False))  # Whether NUMBA_BOUNDSCHECK is set.
+LANES = 32  # The bytes in a vector.
+LINE = 64  # The bytes in a cache line.
+# Codecs copy whole vectors, and so touch up to this many bytes past the end of a frame, a payload
+# or a dictionary. Each of those is therefore followed by so many bytes of padding.
+SLACK = 128
 
 
-def has_feature(context: Any, name: str) -> bool:
-    """Whether the processor that Numba compiles for has this feature, by LLVM's name for it."""
-    _, _, features = context.codegen().magic_tuple()
-    return f"+{name}" in features.split(",")
+def _loader(kind: types.Number, widened: types.Number = types.int64) -> Callable[..., Any]:
+    """Returns `load(array, offset)`, which reads a number of this type and widens it."""
+
+    @intrinsic(returns=widened)
+    def load(code: Emitter, array: Memory, offset: Int) -> Value:
+        number = array.load(offset, code.context.get_value_type(kind))
+        return code.value(code.context.cast(code.builder, number.raw, kind, widened))
+
+    return load
 
 
-class Access:
-    """Emits the loads and stores of one intrinsic, whose arguments come as (array, offset)."""
+def _storer(kind: types.Number, widened: types.Number = types.int64) -> Callable[..., None]:
+    """Returns `store(array, offset, number)`, which narrows a number to this type and writes it."""
 
-    def __init__(self, context: Any, builder: Any, kinds: Any, arguments: Any) -> None:
-        self._context, self._builder = context, builder
-        self._types, self._values = kinds, arguments
+    @intrinsic()
+    def store(code: Emitter, array: Memory, offset: Int, number: Annotated[Value, widened]) -> None:
+        array.store(offset, code.value(code.context.cast(code.builder, number.raw, widened, kind)))
 
-    def pointer(self, argument: int, kind: Any, width: int, skip: Any = None) -> Any:
-        context, builder = self._context, self._builder
-        array = context.make_array(self._types[argument])(context, builder, self._values[argument])
-        offset = self._values[argument + 1]
-        if skip is not None:
-            offset = builder.add(offset, skip)
-        if IS_CHECKED:
-            for index in (offset, builder.add(offset, _I64(width - 1))):
-                cgutils.do_boundscheck(context, builder, index, array.nitems)
-        return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())
-
-    def load(self, argument: int, width: int, kind: Any = None, skip: Any = None) -> Any:
-        kind = kind or ir.VectorType(_I8, width)
-        return self._builder.load(self.pointer(argument, kind, width, skip), align=1, typ=kind)
-
-    def store(self, argument: int, width: int, value: Any, skip: Any = None) -> None:
-        self._builder.store(value, self.pointer(argument, value.type, width, skip), align=1)
+    return store
 
 
-def _accessors(kind: Any) -> tuple[Any, Any]:
-    """To load and to store a number of this kind, as an int64 or a float64."""
-    width, wide = kind.bitwidth // 8, types.float64 if kind in types.real_domain else types.int64
+def _copier(width: int) -> Callable[..., None]:
+    """Returns `copy(target, to, source, at)`, which copies so many bytes."""
 
-    @intrinsic
-    def load(_: Any, array: Any, offset: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            access = Access(context, builder, signature.args, arguments)
-            value = access.load(0, width, context.get_value_type(kind))
-            return context.cast(builder, value, kind, wide)
-
-        return wide(array, types.int64), emit
-
-    @intrinsic
-    def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            narrow = context.cast(builder, arguments[2], wide, kind)
-            Access(context, builder, signature.args, arguments).store(0, width, narrow)
-
-        return types.void(array, types.int64, wide), emit
-
-    return load, store
-
-
-def _copier(width: int) -> Any:
-    @intrinsic
-    def copy(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            access = Access(context, builder, signature.args, arguments)
-            access.store(0, width, access.load(2, width))
-
-        return types.void(target, types.int64, source, types.int64), emit
+    @intrinsic()
+    def copy(code: Emitter, target: Memory, to: Int, source: Memory, at: Int) -> None:
+        target.store(to, source.load(at, byte_vector(width)))
 
     return copy
 
 
-load1, store1 = _accessors(types.uint8)
-load4, store4 = _accessors(types.uint32)
-load8, store8 = _accessors(types.int64)
-load_float32, _ = _accessors(types.float32)
-load_float64, store_float64 = _accessors(types.float64)
-copy1, copy2, copy4, copy8 = map(_copier, (1, 2, 4, 8))
-copy16, copy32, copy64, copy128 = map(_copier, (16, 32, 64, 128))
+def _viewer(kind: types.Array) -> Callable[..., Any]:
+    """Returns `view(address, count)`, which gives the array there and does not keep it alive."""
 
-
-@intrinsic
-def fill128(_: Any, target: Any, to: Any, word: Any) -> Any:
-    """Fills 128 bytes with copies of an int64."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        one = builder.insert_element(ir.VectorType(_I64, 16)(None), arguments[2], _I32(0))
-        words = builder.shuffle_vector(one, one, _lanes([0] * 16))
-        Access(context, builder, signature.args, arguments).store(0, 128, words)
-
-    return types.void(target, types.int64, types.int64), emit
-
-
-@intrinsic
-def select(_: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
-    """Picks one of two integers without a branch, for conditions that follow no pattern."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        picked = builder.select(*arguments)
-        picked.set_metadata("unpredictable", builder.module.add_metadata([]))
-        return picked
-
-    return types.int64(types.boolean, types.int64, types.int64), emit
-
-
-@intrinsic
-def copy_bytes(_: Any, target: Any, to: Any, source: Any, at: Any, count: Any) -> Any:
-    """memcpy."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = Access(context, builder, signature.args, arguments)
-        with builder.if_then(builder.icmp_signed(">", arguments[4], _I64(0))):
-            for argument in (0, 2):  # Emitted for the bounds check on the last byte alone.
-                access.pointer(argument, _I8, 1, builder.sub(arguments[4], _I64(1)))
-            cgutils.raw_memcpy(
-                builder, access.pointer(0, _I8, 1), access.pointer(2, _I8, 1), arguments[4], 1
-            )
-
-    return types.void(target, types.int64, source, types.int64, types.int64), emit
-
-
-def store_past_cache(builder: Any, vector: Any, pointer: Any) -> None:
-    """Emits a store of bytes to a multiple of their count. It does not fetch what was there."""
-    store = builder.store(vector, pointer, align=vector.type.count)
-    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
-
-
-@intrinsic
-def stream_line(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
-    """Copies a LINE to an aligned place, past the cache."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = Access(context, builder, signature.args, arguments)
-        line = access.load(2, LINE)
-        store_past_cache(builder, line, access.pointer(0, line.type, LINE))
-
-    return types.void(target, types.int64, source, types.int64), emit
-
-
-@intrinsic
-def equal_lanes(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
-    """A mask with bit i set where byte i of the next LANES is the same on both sides."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = Access(context, builder, signature.args, arguments)
-        same = builder.icmp_unsigned("==", access.load(0, LANES), access.load(2, LANES))
-        return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
-
-    return types.int64(left, types.int64, right, types.int64), emit
-
-
-@intrinsic
-def lanes_holding(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    """A mask with bit i set where byte i of the next LANES equals `value`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = Access(context, builder, signature.args, arguments).load(0, LANES)
-        one = builder.insert_element(vector, builder.trunc(arguments[2], _I8), _I32(0))
-        everywhere = builder.shuffle_vector(one, one, _lanes([0] * LANES))
-        same = builder.icmp_unsigned("==", vector, everywhere)
-        return builder.zext(builder.bitcast(same, ir.IntType(LANES)), _I64)
-
-    return types.int64(array, types.int64, types.int64), emit
-
-
-@intrinsic
-def trailing_zeros(_: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
-
-    return types.int64(types.int64), emit
-
-
-@intrinsic
-def address_of(_: Any, array: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        return builder.ptrtoint(data, _I64)
-
-    return types.int64(array), emit
-
-
-def _viewer(kind: Any) -> Any:
-    @intrinsic
-    def view(_: Any, address: Any, count: Any) -> Any:
-        """The memory at `address` as an array. The caller keeps its owner alive."""
-
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            array, size = context.make_array(kind)(context, builder), _I64(kind.dtype.bitwidth // 8)
-            data = builder.inttoptr(arguments[0], array.data.type)
-            populate_array(array, data, [arguments[1]], [size], size, meminfo=None)
-            return array._getvalue()
-
-        return kind(types.int64, types.int64), emit
+    @intrinsic(returns=kind)
+    def view(code: Emitter, address: Int, count: Int) -> Value:
+        return code.array_at(kind, address, [count])
 
     return view
 
 
-bytes_at, int32s_at = _viewer(BYTES), _viewer(types.Array(types.int32, 1, "C", aligned=False))
+# The number in a name counts bytes, unless it is that of a dtype.
+load1, load4, load8 = map(_loader, (types.uint8, types.uint32, types.int64))
+store1, store4, store8 = map(_storer, (types.uint8, types.uint32, types.int64))
+load_float32 = _loader(types.float32, types.float64)
+load_float64 = _loader(types.float64, types.float64)
+store_float64 = _storer(types.float64, types.float64)
+copy1, copy2, copy4, copy8 = map(_copier, (1, 2, 4, 8))
+copy16, copy32, copy64, copy128 = map(_copier, (16, 32, 64, 128))
+bytes_at = _viewer(BYTES)
+int32s_at = _viewer(types.Array(types.int32, 1, "C", aligned=False))
 
 
-@intrinsic(prefer_literal=True)
-def local_words(_: Any, count: Any) -> Any:
-    """An array of so many int64, a constant number, which lasts until its maker returns."""
-    kind = types.Array(types.int64, 1, "C")
+@intrinsic(returns=types.int64)
+def address_of(code: Emitter, array: Memory) -> Value:
+    return array.data.convert("ptrtoint", I64)
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, data = (
-            context.make_array(kind)(context, builder),
-            cgutils.alloca_once(builder, _I64, count.literal_value),
+
+@intrinsic(returns=_WORDS)
+def local_words(code: Emitter, count: int) -> Value:
+    """Returns an array of int64 on the call stack. It lasts until the calling function returns."""
+    words = code.value(cgutils.alloca_once(code.builder, I64, count))
+    return code.array_at(_WORDS, words.convert("ptrtoint", I64), [code.integer(count)])
+
+
+@intrinsic()
+def copy_bytes(code: Emitter, target: Memory, to: Int, source: Memory, at: Int, count: Int) -> None:
+    """Copies bytes as `memcpy` does. With a count below 1, it does nothing."""
+    with code.builder.if_then(count.compare(">", 0).raw):
+        # These two pointers are made only for their bounds checks.
+        target.pointer(to + count - 1, I8)
+        source.pointer(at + count - 1, I8)
+        cgutils.raw_memcpy(
+            code.builder, target.pointer(to, I8).raw, source.pointer(at, I8).raw, count.raw, 1
         )
-        populate_array(array, data, [_I64(count.literal_value)], [_I64(8)], _I64(8), meminfo=None)
-        return array._getvalue()
-
-    return (kind(count), emit) if isinstance(count, types.IntegerLiteral) else None
 
 
-@intrinsic
-def keep_out_of_line(_: Any) -> Any:
+@intrinsic()
+def fill128(code: Emitter, target: Memory, to: Int, word: Int) -> None:
+    """Fills 128 bytes with copies of an int64."""
+    target.store(to, word.splat(64, 128))
+
+
+@intrinsic()
+def copy_line_past_cache(code: Emitter, target: Memory, to: Int, source: Memory, at: Int) -> None:
+    """Copies LINE bytes to the start of a cache line, without bringing that into the cache."""
+    target.store_past_cache(to, source.load(at, byte_vector(LINE)))
+
+
+def _mask_of_equals(left: Value, right: Value) -> Value:
+    return left.compare("==", right).convert("bitcast", ir.IntType(LANES)).convert("zext", I64)
+
+
+@intrinsic(returns=types.int64)
+def equal_lanes(code: Emitter, left: Memory, left_at: Int, right: Memory, right_at: Int) -> Value:
+    """Compares LANES bytes, and returns a mask whose bit i is set if byte i is the same in both."""
+    kind = byte_vector(LANES)
+    return _mask_of_equals(left.load(left_at, kind), right.load(right_at, kind))
+
+
+@intrinsic(returns=types.int64)
+def lanes_holding(code: Emitter, array: Memory, offset: Int, byte: Int) -> Value:
+    """Searches LANES bytes, and returns a mask whose bit i is set if byte i equals `byte`."""
+    return _mask_of_equals(array.load(offset, byte_vector(LANES)), byte.splat(8, LANES))
+
+
+@intrinsic(returns=types.int64)
+def select(
+    code: Emitter, condition: Annotated[Value, types.boolean], if_true: Int, if_false: Int
+) -> Value:
+    """Picks one of two integers without a branch, for conditions that follow no pattern."""
+    picked = condition.choose(if_true, if_false)
+    picked.raw.set_metadata("unpredictable", code.builder.module.add_metadata([]))
+    return picked
+
+
+@intrinsic(returns=types.int64)
+def trailing_zeros(code: Emitter, word: Int) -> Value:
+    return code.value(code.builder.cttz(word.raw, cgutils.false_bit))
+
+
+@intrinsic(returns=types.int64)
+def count_ones(code: Emitter, word: Int) -> Value:
+    return word.count_ones()
+
+
+@intrinsic()
+def keep_out_of_line(code: Emitter) -> None:
     """Stops its caller from being inlined, so that a tight loop has all the registers."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.function.attributes.add("noinline")
-
-    return types.void(), emit
+    code.builder.function.attributes.add("noinline")
 
 
-@intrinsic
-def count_ones(_: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
-
-    return types.int64(types.int64), emit
-
-
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.inttoptr(arguments[0], _I8.as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])
-
-    return types.void(types.int64), emit
+@intrinsic()
+def prefetch(code: Emitter, address: Int) -> None:
+    """Asks the processor to bring an address into its cache. The address need not be valid."""
+    for_reading, into_every_cache, as_data = (code.value(I32(flag)) for flag in (0, 3, 1))
+    pointer = address.convert("inttoptr", I8.as_pointer())
+    code.call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
 
 
-@intrinsic
-def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
+@intrinsic(returns=types.int64)
+def fetch_and_add(code: Emitter, counter: Memory, amount: Int) -> Value:
     """Atomically adds to counter[0], an int64, and returns what it held."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(signature.args[0])(context, builder, arguments[0])
-        return builder.atomic_rmw("add", array.data, arguments[1], "acq_rel")
-
-    return types.int64(counter, types.int64), emit
+    return code.value(code.builder.atomic_rmw("add", counter.data.raw, amount.raw, "acq_rel"))

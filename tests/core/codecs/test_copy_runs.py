@@ -5,7 +5,7 @@ import pytest
 
 from replay_tf.core import memory
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Dictionary
-from replay_tf.core.codecs.copy_runs import CopyRuns
+from replay_tf.core.codecs.copy_runs.codec import CopyRuns
 from replay_tf.core.codecs.decoding import Rebuilder
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.codecs.rebuilding import rebuild_all

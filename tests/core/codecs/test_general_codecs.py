@@ -7,7 +7,7 @@ import pytest
 
 from replay_tf import ReplayBuffer, ReplayError, SnapshotError
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
-from replay_tf.core.codecs import zstd_library
+from replay_tf.core.codecs import zstd
 from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.payloads import Payloads
@@ -23,7 +23,7 @@ from tests.helpers import (
     spec_like,
 )
 
-needs_library = pytest.mark.skipif(not zstd_library.is_linked(), reason="zstd exports no names")
+needs_library = pytest.mark.skipif(not zstd.is_linked(), reason="zstd exports no names")
 NAMES = [pytest.param("zstd", marks=needs_library), "snappy"]
 
 
@@ -94,7 +94,7 @@ def test_damage_in_a_snapshot_or_a_chunk_is_an_error(colour_screens, name, monke
 
 
 def test_zstd_goes_through_python_where_its_library_is_not_found(colour_screens, monkeypatch):
-    monkeypatch.setattr(zstd_library, "is_linked", lambda: False)
+    monkeypatch.setattr(zstd, "is_linked", lambda: False)
     steps = np.stack(colour_screens[:20])
     buffer = filled(ReplayBuffer(spec_like(steps[0]), 20, codec="zstd"), steps)
     assert Zstd().decode is None
@@ -105,13 +105,13 @@ def test_zstd_is_linked_only_once_it_is_used_and_anew_in_each_process():
     code = """
         import numpy as np
         from replay_tf.core.buffer import Buffer
-        from replay_tf.core.codecs import zstd_library
+        from replay_tf.core.codecs import zstd
         from replay_tf.core.options import Options
         from replay_tf.core.spec.arrays import ArraySpec
         for codec in ("auto", "zstd"):
             buffer = Buffer(Options(ArraySpec((40, 40), "uint8"), 5, codec=codec))
             buffer.add([np.full((40, 40), 2, np.uint8)])
             total = buffer.sample(buffer.plan(None), 1)[0][0].sum()
-            print(total, zstd_library.is_linked.cache_info().misses)
+            print(total, zstd.is_linked.cache_info().misses)
     """
     assert run_python(code) == "3200 0\n3200 1\n"

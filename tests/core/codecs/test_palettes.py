@@ -12,7 +12,7 @@ import pytest
 from replay_tf import ActorHub, FrameBuffer, ReplayBuffer, ReplayError, SnapshotError
 from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.cli.main import main
-from replay_tf.core.codecs import packing, zstd_library
+from replay_tf.core.codecs import packing, zstd
 from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.codecs.codec import StagedFrame
 from replay_tf.core.codecs.decoding import decoded_frames
@@ -253,7 +253,7 @@ def test_an_add_that_is_interrupted_while_values_get_codes_harms_no_frame():
 
 
 def test_codes_in_zstd_go_through_python_where_its_library_is_not_found(monkeypatch):
-    monkeypatch.setattr(zstd_library, "is_linked", lambda: False)
+    monkeypatch.setattr(zstd, "is_linked", lambda: False)
     steps = scaled(np.random.default_rng(0).integers(8, size=(30, 2000)))
     buffer = holding(steps)
     assert codecs_of(buffer)["palette, zstd"] > 15

@@ -13,7 +13,7 @@ from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
 from replay_tf.core.codecs.codec import StagedFrame
 from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.dictionaries import DictionaryWriter
-from replay_tf.core.codecs.differences import Predictor
+from replay_tf.core.codecs.differences.codec import Predictor
 from replay_tf.core.codecs.payloads import Payloads
 from tests.helpers import (
     assert_same,

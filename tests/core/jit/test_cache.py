@@ -1,3 +1,5 @@
+"""Damaged files and a full disk cost the cache of kernels only time."""
+
 import errno
 import importlib.util
 import os
@@ -7,7 +9,7 @@ import sys
 import numba
 import pytest
 
-PAYLOAD_REF = """
+SOURCE = """
 from replay_tf.core.jit.decorators import kernel
 
 @kernel
@@ -20,7 +22,7 @@ def double(x):
 def fresh(tmp_path, monkeypatch):
     """Makes the kernel as a new process would, with its cache under `tmp_path`."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    (path := tmp_path / "doubling.py").write_text(PAYLOAD_REF)
+    (path := tmp_path / "doubling.py").write_text(SOURCE)
 
     def load():
         spec = importlib.util.spec_from_file_location("doubling", path)

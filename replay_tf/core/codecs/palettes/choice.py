@@ -1,24 +1,29 @@
-"""When `codec="auto"` gives images a palette, and when it gives one up."""
+"""When `codec="auto"` gives images a palette, and when it gives one up.
+
+Wide numbers, such as floats, get one as soon as a frame has few values. Colours in bytes mostly do
+well as they are, and get one only after several frames that compress poorly.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from replay_tf.core.codecs.auto import AutoEncoder, Backoff
-from replay_tf.core.codecs.codec import Codec, Encoded, StagedFrame
+from replay_tf.core.codecs.codec import LENGTH, Codec, Encoded, StagedFrame
 from replay_tf.core.codecs.dictionaries import DictionaryWriter
 from replay_tf.core.codecs.palettes.order import colour_keys
 from replay_tf.core.codecs.palettes.palette import CODES
 from replay_tf.core.codecs.palettes.writer import PaletteImage, PaletteWriter, Values
 
-# Colour images in bytes mostly do well as they are. They get a palette once so many of them,
-# which each took more than so many bytes a pixel, have had few enough colours between them.
+# Colours get a palette once so many frames, which each took more than so many bytes a pixel, have
+# had few enough colours between them.
 _POOR_FRAMES, _POOR_PAYLOAD = 8, 0.4
-_POOR_PLANES = 2048  # In bytes. Planes need three times the runs, so large ones are poor sooner.
-_LONGEST_PAUSE = 4096  # Frames between two looks for few values.
+_POOR_PLANES_BYTES = 2048  # Planes need three times the runs, so large ones are poor sooner.
+_LONGEST_PAUSE = 4096  # At most so many frames pass between two searches for few values.
 _LONGEST_NUMBERS_PAUSE = 256  # Floats gain much more by a palette than colours in bytes do.
-_MOST_MISSES = 64  # After so many frames in a row that it cannot hold, a palette goes.
-_FEWEST_HITS = 256  # After so many in a row that it holds, the dictionary for other frames goes.
+# A frame is a *hit* if the palette can hold its values, and otherwise a *miss*.
+_MOST_MISSES = 64  # After so many in a row, the palette is dropped.
+_FEWEST_HITS = 256  # After so many in a row, the dictionary for frames without codes is dropped.
 
 
 class PaletteChooser:
@@ -44,13 +49,13 @@ class PaletteChooser:
         self._prefers_plain = image.sort_key is colour_keys
         self._poor_length = image.codes.nbytes * _POOR_PAYLOAD
         if image.format.is_split:
-            self._poor_length = min(self._poor_length, _POOR_PLANES)
+            self._poor_length = min(self._poor_length, _POOR_PLANES_BYTES)
         self._plain: AutoEncoder | None = None
         self._paletted: PaletteWriter | None = None
-        self._additions = Backoff(patience=2)
-        self._seen: list[Values] = []  # Of the frames that speak for a palette so far.
+        self._additions_backoff = Backoff(free_failures=2)
+        self._seen: list[Values] = []  # The values of the latest frames that had few.
         self._pause = self._frames_to_skip = 0
-        self._hits = self._misses = 0  # In a row.
+        self._hits = self._misses = 0  # Both count frames in a row.
         self._hits_to_close_plain = _FEWEST_HITS
 
     def writers(self) -> list[DictionaryWriter]:
@@ -60,24 +65,26 @@ class PaletteChooser:
     def encode(self, frame: StagedFrame) -> Encoded:
         if not (self._paletted or self._prefers_plain):
             self._look_for_few_values(frame, needed=1)
-        if self._paletted and (encoded := self._with_palette(self._paletted, frame)):
+        encoded = self._with_palette(self._paletted, frame) if self._paletted else None
+        if encoded:
             return encoded
         if self._plain is None:
             self._plain = self._new_plain()
         encoded = self._plain.encode(frame)
-        if self._prefers_plain and not self._paletted and encoded[1] > self._poor_length:
+        if self._prefers_plain and not self._paletted and encoded[LENGTH] > self._poor_length:
             self._look_for_few_values(frame, needed=_POOR_FRAMES)
         return encoded
 
     def _with_palette(self, writer: PaletteWriter, frame: StagedFrame) -> Encoded | None:
+        """Encodes a frame as codes, and first gives its new values some if there is room."""
         if writer.is_worth_reordering:
             writer = self._open_palette(writer.values)
         encoded = writer.encode(frame)
-        if not encoded and self._additions.is_due():
+        if not encoded and self._additions_backoff.take_turn():
             values = self._image.few_values(frame)
             if values and writer.add(values):
                 encoded = writer.encode(frame)
-            self._additions.record(encoded is not None)
+            self._additions_backoff.record(encoded is not None)
         if encoded:
             self._count_hit()
         else:
@@ -91,9 +98,8 @@ class PaletteChooser:
             self._pause = 0
         if self._plain and self._hits >= self._hits_to_close_plain:
             self._plain = None
-            self._hits_to_close_plain *= (
-                2  # Or frames that keep coming back would buy many dictionaries.
-            )
+            # Otherwise misses that keep coming back would each pay for a new dictionary.
+            self._hits_to_close_plain *= 2
 
     def _count_miss(self) -> None:
         self._misses += 1
@@ -119,7 +125,7 @@ class PaletteChooser:
             self._open_palette(values)
 
     def _open_palette(self, values: Values) -> PaletteWriter:
-        self._additions = Backoff(patience=2)
+        self._additions_backoff = Backoff(free_failures=2)
         self._misses = 0
         self._paletted = PaletteWriter(self._image, values, self._capacity, self._fallback)
         return self._paletted

@@ -9,8 +9,8 @@ import numpy as np
 
 from replay_tf.core.codecs.palettes import vectors as palette_vectors
 from replay_tf.core.codecs.palettes.palette import CODES, PaletteFormat
-from replay_tf.core.codecs.stacks import DECODERS, MAX_DICTIONARY_BYTES
-from replay_tf.core.jit.decorators import Kernel, kernel, nogil_kernel, per_row, record
+from replay_tf.core.codecs.payload_refs import DECODERS, MAX_DICTIONARY_BYTES
+from replay_tf.core.jit.decorators import Kernel, kernel, nogil_kernel, per_row, record, specialized
 from replay_tf.core.jit.vectors import (
     SLACK,
     bytes_at,
@@ -28,11 +28,11 @@ from replay_tf.core.jit.vectors import (
 _HASH_BITS = 12
 HASH_CELLS = 1 << _HASH_BITS
 EMPTY = -1
-_MULTIPLIER = -0x61C8864680B583EB  # 2**64 over the golden ratio.
+_MULTIPLIER = -0x61C8864680B583EB  # It is 2**64 over the golden ratio.
 
 _CODES_AT_ONCE = 24  # The loop over so many is unrolled. It is a multiple of any number of tables.
 
-# What a `decoder` takes in place of a dictionary. With an inner decoder of 0, the payload is the codes.
+# A `decoder` takes this in place of a dictionary. Without an inner decoder, a payload is the codes.
 ADDRESSES = record(inner_decoder="i8", references="i8", entries="i8")
 _INNER_DECODER, _REFERENCES, _ENTRIES = range(0, ADDRESSES.itemsize, 8)
 _call_decoder = DECODERS.caller()
@@ -45,7 +45,7 @@ def _first_cell(value: int) -> int:
 
 @kernel
 def enter(cells: np.ndarray, values: np.ndarray, codes: np.ndarray) -> None:
-    """Lists the codes of values in one hash table, unless they are there already."""
+    """Enters the codes of values in one hash table, unless they are there already."""
     for value, code in zip(values, codes):
         cell = _first_cell(value)
         while cells[cell] != EMPTY and cells[cell] != code:
@@ -82,8 +82,7 @@ def encoder(format: PaletteFormat) -> Kernel:
                 codes[at] = code
         return True
 
-    encode.__qualname__ += _suffix(format)
-    return nogil_kernel(encode)
+    return nogil_kernel(specialized(encode, format.name))
 
 
 @per_row
@@ -136,7 +135,7 @@ def decoder(format: PaletteFormat) -> Kernel:
     """
     width, is_split = format.width, format.is_split
     planes = format.tables if format.is_planar else 1
-    tables = format.tables // planes  # Of each plane.
+    tables = format.tables // planes  # Each plane has so many.
     table_bytes = CODES * format.entry_dtype.itemsize
 
     def decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size: int) -> None:
@@ -149,7 +148,8 @@ def decoder(format: PaletteFormat) -> Kernel:
             _call_decoder(inner_decoder, (payload, references, codes, size // width))
         count = size // width // planes
         for plane in range(planes):
-            at, table = plane * count, plane * table_bytes
+            at = plane * count
+            table = plane * table_bytes
             done = palette_vectors.look_up(
                 frame, at * width, codes, at, entries, table, count, width, tables, is_split
             )
@@ -159,10 +159,4 @@ def decoder(format: PaletteFormat) -> Kernel:
                 rest = codes[at + done : at + count]
                 _look_up(frame[(at + done) * width :], rest, entries[table:], width, tables)
 
-    decode.__qualname__ += _suffix(format)
-    return decode
-
-
-def _suffix(format: PaletteFormat) -> str:
-    """Tells one format's kernel from another's in the cache."""
-    return "_" + format.name.replace(" ", "_")
+    return specialized(decode, format.name)

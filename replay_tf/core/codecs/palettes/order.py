@@ -12,12 +12,12 @@ import numpy as np
 
 from replay_tf.core.codecs.palettes.palette import CODES
 
-SortKey = Callable[[np.ndarray], np.ndarray]  # Gives a float for each value, from its bits.
+SortKey = Callable[[np.ndarray], np.ndarray]  # It gives a float for each value, from its bits.
 
 _LARGEST = 1e30  # Infinities count as this, so that all gaps are finite.
 _HUES = 8
 _GREYS_SATURATION = 0.1
-_WIDEST_SINGLE_STEP = 1.5  # Times the smallest gap. Rounding makes steps unequal.
+_WIDEST_SINGLE_STEP = 1.5  # It is a multiple of the smallest gap. Rounding makes steps unequal.
 
 
 def number_keys(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ def colour_keys(values: np.ndarray) -> np.ndarray:
 
 
 class CodeOrder:
-    """The codes of one table, starting with some distinct values."""
+    """Assigns the codes of one table, first to some distinct values. `codes` has them by value."""
 
     def __init__(self, values: np.ndarray, sort_key: SortKey) -> None:
         self._sort_key = sort_key
@@ -48,12 +48,12 @@ class CodeOrder:
         gaps = np.diff(sort_key(values))
         self._step = _even_step(gaps)
         codes = np.append(0, _steps_in(gaps, self._step).cumsum()).astype(np.int64)
-        self.codes: dict[int, int] = dict(zip(values.tolist(), codes.tolist()))  # By value.
+        self.codes: dict[int, int] = dict(zip(values.tolist(), codes.tolist()))
         self.misplaced = 0  # How many values came too late for the code that suited them.
 
     @property
     def values(self) -> np.ndarray:
-        """In the order of `codes`."""
+        """The values that have codes, in the order of `codes`."""
         return np.array(list(self.codes), self._dtype)
 
     def has_room_for(self, values: np.ndarray) -> bool:
@@ -66,10 +66,11 @@ class CodeOrder:
                 wanted = self._suitable_code(key)
                 code = self._nearest_free_code(wanted)
                 self.codes[value] = code
-                self.misplaced += code != wanted
+                if code != wanted:
+                    self.misplaced += 1
 
     def _suitable_code(self, key: float) -> int:
-        """Counts steps from the nearest value that has a code."""
+        """Returns the code that suits a sort key, by counting steps from the nearest value's."""
         gaps = key - self._sort_key(self.values)
         nearest = np.abs(gaps).argmin()
         steps = min(max(float(gaps[nearest]) / self._step, -CODES), CODES)
@@ -90,5 +91,5 @@ def _even_step(gaps: np.ndarray) -> float:
 
 
 def _steps_in(gaps: np.ndarray, step: float) -> np.ndarray:
-    """Each is at least 1, since distinct values need distinct codes."""
+    """Returns how many steps each gap is. That is at least 1, as values need distinct codes."""
     return np.rint(np.minimum(gaps, CODES * step) / step).clip(min=1)

@@ -15,7 +15,7 @@ class PaletteFormat(NamedTuple):
     name: str  # Snapshots keep it.
     width: int  # Bytes in a value, which is a number or a whole colour.
     tables: int = 1  # With three, each channel of a colour image has a table of its own.
-    is_planar: bool = False  # The channels lie one after another, and not side by side.
+    is_planar: bool = False  # Each channel is a plane of its own, as in a channel-first image.
 
     @property
     def is_split(self) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from replay_tf.core.codecs.auto import AutoEncoder
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Encoded, StagedFrame
-from replay_tf.core.codecs.copy_runs import CopyRuns
-from replay_tf.core.codecs.differences import Predictor
-from replay_tf.core.codecs.palettes import codec as paletted
-from replay_tf.core.codecs.palettes import kernels as palette_kernels
-from replay_tf.core.codecs.palettes import order as palette_order
-from replay_tf.core.codecs.palettes.order import CodeOrder, SortKey
+from replay_tf.core.codecs.copy_runs.codec import CopyRuns
+from replay_tf.core.codecs.differences.codec import Predictor
+from replay_tf.core.codecs.differences.residuals import RGB, RGB_PLANES, RGBA
+from replay_tf.core.codecs.palettes import kernels
+from replay_tf.core.codecs.palettes.codec import wrapping
+from replay_tf.core.codecs.palettes.order import CodeOrder, SortKey, colour_keys, number_keys
 from replay_tf.core.codecs.palettes.palette import (
     CODES,
     COLOUR_PLANES,
@@ -23,11 +23,10 @@ from replay_tf.core.codecs.palettes.palette import (
     PaletteFormat,
     number_format,
 )
-from replay_tf.core.codecs.residuals import RGB, RGB_PLANES, RGBA
 from replay_tf.core.spec.arrays import ArraySpec, is_float
 
 _FEWEST_PIXELS = 2 * CODES  # In a smaller image, any values would seem few.
-_GLANCE = 4 * CODES  # So many pixels, spread over an image, show most that have too many values.
+_SAMPLED_PIXELS = 4 * CODES  # A sample of this size rules out most images with too many values.
 _COLOUR_FORMATS = {RGB: COLOURS, RGB_PLANES: COLOUR_PLANES, RGBA: number_format(4)}
 
 Values = list[np.ndarray]  # For each of a palette's tables, the bits of some distinct values.
@@ -37,12 +36,12 @@ class PaletteImage(NamedTuple):
     """A shape of image, as a palette would hold it."""
 
     format: PaletteFormat
-    codes: ArraySpec
+    codes: ArraySpec  # The shape of an image's codes.
     sort_key: SortKey
 
     @classmethod
     def of(cls, spec: ArraySpec) -> "PaletteImage | None":
-        """If it is that of a colour image in bytes, or of numbers that have no `Predictor`."""
+        """Returns one for colour images in bytes or numbers that have no `Predictor`, or None."""
         predictor = Predictor.of(spec)
         image = cls._of_colours(spec, predictor) if predictor else cls._of_numbers(spec)
         is_large = image and image.codes.nbytes >= _FEWEST_PIXELS * image.format.tables
@@ -55,7 +54,7 @@ class PaletteImage(NamedTuple):
         shape = [length for length in spec.shape if length != 1]
         del shape[0 if predictor.kind == RGB_PLANES else -1]
         codes = ArraySpec(tuple(shape), np.uint8)
-        return cls(_COLOUR_FORMATS[predictor.kind], codes, palette_order.colour_keys)
+        return cls(_COLOUR_FORMATS[predictor.kind], codes, colour_keys)
 
     @classmethod
     def _of_numbers(cls, spec: ArraySpec) -> "PaletteImage | None":
@@ -67,12 +66,12 @@ class PaletteImage(NamedTuple):
         kind = predictor.kind if predictor else None
         tables = 3 if kind in (RGB, RGB_PLANES) else 1
         format = number_format(dtype.itemsize, tables, is_planar=kind == RGB_PLANES)
-        return cls(format, codes, functools.partial(palette_order.number_keys, dtype))
+        return cls(format, codes, functools.partial(number_keys, dtype))
 
     def few_values(self, frame: StagedFrame) -> Values | None:
         """Returns a frame's distinct values, unless they are too many for a palette."""
         pixels = self._pixels(frame)
-        spacing = math.ceil(pixels.shape[1] / _GLANCE) | 1
+        spacing = math.ceil(pixels.shape[1] / _SAMPLED_PIXELS) | 1  # It is odd, unlike most rows.
         for some in (pixels[:, ::spacing], pixels):
             values = []
             for table in some:
@@ -107,9 +106,8 @@ class PaletteWriter:
     def __init__(self, image: PaletteImage, values: Values, capacity: int, fallback: Codec) -> None:
         self._palette = Palette(image.format)
         self._orders = [CodeOrder(own, image.sort_key) for own in values]
-        cells = image.format.tables, palette_kernels.HASH_CELLS
-        self._cells = np.full(cells, palette_kernels.EMPTY, np.int16)
-        self._to_codes = palette_kernels.encoder(image.format)
+        self._cells = np.full((image.format.tables, kernels.HASH_CELLS), kernels.EMPTY, np.int16)
+        self._to_codes = kernels.encoder(image.format)
         self._staged = StagedFrame.blank(image.codes.nbytes)
         self._codes = np.frombuffer(self._staged.data, np.uint8)
         predictor = Predictor.of(image.codes)
@@ -124,7 +122,7 @@ class PaletteWriter:
 
     @property
     def is_worth_reordering(self) -> bool:
-        """Whether misplaced codes have cost as much as the dictionary that a new order would replace."""
+        """Whether misplaced codes have cost as much as the dictionary that a new order needs."""
         writer = self.auto.writer
         return writer is not None and self._waste > writer.dictionary.nbytes
 
@@ -138,7 +136,7 @@ class PaletteWriter:
         return True
 
     def encode(self, frame: StagedFrame) -> Encoded | None:
-        """Returns None if one of the frame's values has no code."""
+        """Encodes a frame, or returns None if one of its values has no code."""
         if not self._to_codes(frame.address, self._cells, self._palette.entries, self._codes):
             return None
         _, length, inner = self.auto.encode(self._staged)
@@ -147,7 +145,7 @@ class PaletteWriter:
         if not isinstance(inner, CopyRuns):  # Runs do as well in any order.
             self._waste += length * self._misplaced_share
         assert self.auto.writer
-        return frame.payload_address, length, paletted.wrapping(inner, self.auto.writer.dictionary)
+        return frame.payload_address, length, wrapping(inner, self.auto.writer.dictionary)
 
     def _publish(self) -> None:
         """Brings the palette and the hash tables up to date with the orders."""
@@ -155,5 +153,5 @@ class PaletteWriter:
             values = order.values
             codes = np.array(list(order.codes.values()))
             entries[codes] = values
-            palette_kernels.enter(cells, values.astype(np.int64), codes)
+            kernels.enter(cells, values.astype(np.int64), codes)
         self._misplaced_share = max(order.misplaced / len(order.codes) for order in self._orders)
