@@ -85,12 +85,11 @@ def _is_valid(payload: np.ndarray, length: int, size: int) -> bool:
 
 
 @nogil_kernel
-def _count_invalid(payload_refs: np.ndarray, size: int) -> int:
-    invalid = 0
+def _are_valid(payload_refs: np.ndarray, size: int) -> bool:
     for ref in payload_refs:
         if not _is_valid(bytes_at(ref.address, ref.length + SLACK), ref.length, size):
-            invalid += 1
-    return invalid
+            return False
+    return True
 
 
 class Snappy(Codec):
@@ -112,4 +111,4 @@ class Snappy(Codec):
         return bytes(self._compress_raw(bytes(frame)))
 
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
-        return not _count_invalid(payload_refs, size)
+        return _are_valid(payload_refs, size)

@@ -59,7 +59,7 @@ class Zstd(Codec):
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
         if not self.decode:
             return True  # `decompress` raises for a damaged payload.
-        return not _count_invalid(payload_refs, np.empty(size, np.uint8))
+        return _are_valid(payload_refs, np.empty(size, np.uint8))
 
     def compress(self, frame: memoryview) -> bytes:
         try:
@@ -133,15 +133,14 @@ def _decompress(address: int, length: int, frame: np.ndarray, size: int) -> int:
 
 
 def _decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size: int) -> None:
-    """Decodes a payload that zstd wrote or `_count_invalid` passed."""
+    """Decodes a payload that zstd wrote or `_are_valid` passed."""
     _decompress(address_of(payload), len(payload) - SLACK, frame, size)
 
 
 @nogil_kernel
-def _count_invalid(payload_refs: np.ndarray, scratch: np.ndarray) -> int:
-    """Counts the payloads that do not decompress to exactly the length of `scratch`."""
-    invalid = 0
+def _are_valid(payload_refs: np.ndarray, scratch: np.ndarray) -> bool:
+    """Returns whether every payload decompresses to exactly the length of `scratch`."""
     for ref in payload_refs:
         if _decompress(ref.address, ref.length, scratch, len(scratch)) != len(scratch):
-            invalid += 1
-    return invalid
+            return False
+    return True

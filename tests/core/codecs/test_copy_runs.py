@@ -8,7 +8,7 @@ from replay_tf.core.codecs.codec import UNCOMPRESSED, Dictionary
 from replay_tf.core.codecs.copy_runs.codec import CopyRuns
 from replay_tf.core.codecs.decoding import Rebuilder
 from replay_tf.core.codecs.payloads import Payloads
-from replay_tf.core.codecs.rebuilding import rebuild_all
+from replay_tf.core.codecs.rebuilding import Target, rebuild_all
 from replay_tf.core.jit.structs import address_of_array
 from replay_tf.core.sampling.samples import sample_layout
 from replay_tf.core.sampling.selection import Selection
@@ -62,7 +62,7 @@ def random_payload(dictionary, modes, random):
 
 
 def random_frames(size, count, random):
-    """Of which some are raw, some come from the dictionary alone, and some also from themselves."""
+    """Returns payloads and their frames: raw, from the dictionary, or also from themselves."""
     dictionary, stored, frames = random_dictionary(size, random), [], []
     for kind in random.choice(["raw", "dictionary", "dictionary", "both"], count):
         modes = range(EARLIER + (kind == "both"))
@@ -78,9 +78,12 @@ def random_frames(size, count, random):
 
 
 def rebuilt(payloads, numbers, size, depths):
-    """For each depth, a stack of that many of the first frames in numbers[sample, time]."""
+    """Returns, for each depth, stacks of the first so many frames in numbers[sample, time]."""
     samples, times, slots = numbers.shape
-    targets = [(0, times, 0, depth, size, 1 if depth > 1 else size, 1) for depth in depths]
+    targets = [
+        Target(0, times, 0, depth, size, piece=1 if depth > 1 else size, channels=1)
+        for depth in depths
+    ]
     lengths = [samples * times * depth * size for depth in depths]
     offsets = np.cumsum([0, *map(memory.padded, lengths)])
     output_buffer = memory.huge_paged(int(offsets[-1]))
@@ -110,7 +113,8 @@ def test_any_sound_tokens_are_decoded_alone_and_in_stacks(size):
 
 
 def test_line_tables_serve_a_batch_that_is_written_past_the_cache():
-    payloads, frames = random_frames(7056, 20, random := np.random.default_rng(0))
+    random = np.random.default_rng(0)
+    payloads, frames = random_frames(7056, 20, random)
     numbers = random.integers(len(frames), size=(160, 2, 4))
     (stacks,) = rebuilt(payloads, numbers, 7056, [4])
     np.testing.assert_array_equal(stacks, frames[numbers].swapaxes(2, 3))

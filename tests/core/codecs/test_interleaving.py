@@ -17,33 +17,29 @@ def interleave_with(interleaver, stack, addresses, size):
     call(interleaver, (stack, addresses, size))
 
 
-@pytest.mark.parametrize(("count", "piece"), SHAPES)
-def test_stacks_of_any_length_are_split_and_interleaved_exactly(count, piece):
+@pytest.mark.parametrize(("depth", "piece"), SHAPES)
+def test_stacks_of_any_length_are_split_and_interleaved_exactly(depth, piece):
     random = np.random.default_rng(0)
     for pieces in (32, 33, 47, 64, 95):
         size = pieces * piece
-        assert interleaving.interleaver(count, size, piece)
-        interleaved = random.integers(0, 256, (2, pieces, count, piece), np.uint8)
+        assert interleaving.interleaver(depth, size, piece)
+        interleaved = random.integers(0, 256, (2, pieces, depth, piece), np.uint8)
         frames = np.zeros(interleaved.size, np.uint8)
-        stacks.splitter(count, size, piece)(interleaved.reshape(-1), frames, size)
+        stacks.splitter(depth, size, piece)(interleaved.reshape(-1), frames, size)
         assert frames.tobytes() == interleaved.swapaxes(1, 2).tobytes()
-        addresses = locate_array(frames) + size * np.arange(count)
-        between = np.full((3, count * size), 7, np.uint8)  # Other threads write the neighbours.
-        interleave_with(interleaving.interleaver(count, size, piece), between[1], addresses, size)
+        addresses = locate_array(frames) + size * np.arange(depth)
+        between = np.full((3, depth * size), 7, np.uint8)  # Other threads write the neighbours.
+        interleave_with(interleaving.interleaver(depth, size, piece), between[1], addresses, size)
         assert between[1].tobytes() == interleaved[0].tobytes() and (between[::2] == 7).all()
 
 
-@pytest.mark.parametrize(("count", "piece"), [(2, 31), (3, 2), (3, 13), (3, 16), (4, 16), (4, 5)])
-def test_wide_pieces_are_interleaved_exactly(count, piece):
-    interleaved = np.random.default_rng(0).integers(0, 256, (67, count, piece), np.uint8)
+@pytest.mark.parametrize(("depth", "piece"), [(2, 31), (3, 2), (3, 13), (3, 16), (4, 16), (4, 5)])
+def test_wide_pieces_are_interleaved_exactly(depth, piece):
+    interleaved = np.random.default_rng(0).integers(0, 256, (67, depth, piece), np.uint8)
     frames, size = interleaved.swapaxes(0, 1).flatten(), 67 * piece
-    addresses = locate_array(frames) + size * np.arange(count)
-    interleave_with(
-        interleaving.interleaver(count, size, piece),
-        stack := np.zeros_like(frames),
-        addresses,
-        size,
-    )
+    addresses = locate_array(frames) + size * np.arange(depth)
+    stack = np.zeros_like(frames)
+    interleave_with(interleaving.interleaver(depth, size, piece), stack, addresses, size)
     assert stack.tobytes() == interleaved.tobytes()
 
 

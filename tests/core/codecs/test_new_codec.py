@@ -31,8 +31,10 @@ class Stretches(Codec):
             frame[at : at + payload[read]] = payload[read + 1]
             read, at = read + 2, at + payload[read]
 
-    def is_sound(self, sources, size):
-        payloads = [ctypes.string_at(*place) for place in sources[["address", "length"]].tolist()]
+    def is_sound(self, payload_refs, size):
+        payloads = [
+            ctypes.string_at(address, length) for address, length, _ in payload_refs.tolist()
+        ]
         return all(len(one) % 2 == 0 and sum(one[::2]) == size for one in payloads)
 
 

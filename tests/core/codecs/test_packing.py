@@ -18,16 +18,14 @@ CHOICE = CodecChoice("auto")
 
 
 def message(writer, frames, known):
-    """Of these frames three ways: as runs from a dictionary that they join, with zstd, and raw."""
+    """Packs these frames three ways: as runs from a dictionary that they join, in zstd, and raw."""
     staged, listed = StagedFrame.blank(SIZE), []
     for frame in frames:
         staged.data[:] = frame.data
         writer.add_reference(staged)
+        length = writer.runs.encode(staged, writer.references, SIZE)
         listed += [
-            (
-                bytes(staged.payload[: writer.runs.encode(staged, writer.references, SIZE)]),
-                writer.runs.codec,
-            ),
+            (bytes(staged.payload[:length]), writer.runs.codec),
             (CHOICE.general.compress(frame.data), CHOICE.general),
             (frame.tobytes(), UNCOMPRESSED),
         ]
@@ -49,10 +47,8 @@ def test_messages_in_flight_arrive_in_any_order_with_only_the_references_not_kno
 
 
 def test_a_message_that_relies_on_references_which_never_came_is_refused():
-    writer, frames = (
-        DictionaryWriter(SIZE, 40),
-        np.random.default_rng(0).integers(0, 256, (2, SIZE), np.uint8),
-    )
+    writer = DictionaryWriter(SIZE, 40)
+    frames = np.random.default_rng(0).integers(0, 256, (2, SIZE), np.uint8)
     message(writer, frames[:1], 0)
     with pytest.raises(SnapshotError, match="known"):
         packing.unpack_message(*message(writer, frames[1:], 1), CHOICE.named, {})

@@ -50,7 +50,7 @@ def holding(steps, **options):
 
 
 def assert_holds(buffer, steps):
-    """Bit for bit."""
+    """Asserts that the buffer holds these steps, bit for bit."""
     found = everything(buffer)
     assert (found.dtype, found.shape) == (steps.dtype, steps.shape)
     assert found.tobytes() == steps.tobytes()
@@ -73,7 +73,7 @@ def shades(colour_screens):
 
 
 def painted(shades):
-    """As a renderer with 256 colours would draw them."""
+    """Returns grey images as a renderer with 256 colours would draw them."""
     ramp = np.arange(256)[:, None]
     colours = ramp * [0.9, 1, 0.6] + ramp % 3 * [6, 0, -12]
     return colours.clip(0, 255).astype(np.uint8)[shades]
@@ -282,7 +282,7 @@ def test_processors_without_wide_vectors_decode_the_same(tmp_path):
 
 
 def messages(images):
-    """One for each image, as a Ray shard would pack it, with all of its dictionary."""
+    """Yields a message for each image, as a Ray shard would pack it, with all of its dictionary."""
     encoder, frame = FrameEncoder(CodecChoice("auto")), StagedFrame.blank(images[0].nbytes)
     encoder.expect(spec_like(images[0]))
     for image in images:

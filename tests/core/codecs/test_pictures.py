@@ -28,7 +28,7 @@ from tests.helpers import (
 
 
 def filmed(screens, count=60):
-    """As a shaky camera with a noisy sensor would see them, so that no run of bytes recurs."""
+    """Returns screens as a shaky, noisy camera would see them, so that no run of bytes recurs."""
     random, images = np.random.default_rng(0), []
     for screen in screens[:count]:
         left, top = random.uniform(0, 4, 2)
@@ -39,7 +39,7 @@ def filmed(screens, count=60):
 
 
 def tiled(screens, count=60):
-    """Maps of three tiles that are cut from a screen, under a light that keeps changing."""
+    """Returns maps of three tiles that are cut from a screen, under a light that keeps changing."""
     random, screen = np.random.default_rng(0), filmed(screens, 1)[0]
     tiles = np.stack([screen[top : top + 7, 20:27] for top in (5, 20, 35)])
     maps = tiles[random.choice(3, (count, 9, 9), p=[0.8, 0.1, 0.1])].swapaxes(2, 3)
@@ -84,7 +84,7 @@ def test_any_image_comes_back_from_both_codecs(before, after, dtype):
         size = int(np.prod(shape))
 
         def patchy(base, size=size):
-            """Stretches that are the base, repeat themselves, or add noise of any width."""
+            """Returns stretches that are the base, repeat themselves, or add noise of any width."""
             pixels = base.copy()
             for start, length in random.integers(0, size, (random.integers(12), 2)):
                 part = pixels[start : start + length // 3]
@@ -149,10 +149,8 @@ def test_tiles_are_copied_from_earlier_in_their_frame(colour_screens):
 def test_codecs_that_share_a_dictionary_are_saved_and_sent_with_one_copy(colour_screens, max_bytes):
     steps = filmed(colour_screens)
     spec = spec_like(steps[0])
-    direct, sent = (
-        filled(ReplayBuffer(spec, 99), steps),
-        ReplayBuffer(spec, 99, max_bytes=max_bytes),
-    )
+    direct = filled(ReplayBuffer(spec, 99), steps)
+    sent = ReplayBuffer(spec, 99, max_bytes=max_bytes)
     with ActorHub(sent) as hub, pickle.loads(pickle.dumps(hub.writer())) as writer:
         filled(writer, steps)
     restore(restored := ReplayBuffer(spec, 99), snapshot_of(direct))
@@ -166,10 +164,8 @@ def test_codecs_that_share_a_dictionary_are_saved_and_sent_with_one_copy(colour_
 
 def test_a_dictionary_that_few_frames_hold_is_let_go_by_both_its_codecs(colour_screens):
     steps = filmed(colour_screens)
-    restore(
-        buffer := ReplayBuffer(spec_like(steps[0]), 60),
-        snapshot_of(filled(ReplayBuffer(spec_like(steps[0]), 60), steps)),
-    )
+    buffer = ReplayBuffer(spec_like(steps[0]), 60)
+    restore(buffer, snapshot_of(filled(ReplayBuffer(spec_like(steps[0]), 60), steps)))
     frames = buffer._core.gate.state.store.frames
     ((dictionary, users, _),) = frames.closed_dictionaries()
     assert users == 60
@@ -190,7 +186,8 @@ def test_a_chunk_cannot_pass_an_image_off_as_a_stored_plane(colour_screens):
     image = filmed(colour_screens, 1)[0]
     grey = image[..., :1].repeat(3, -1)
     buffer = filled(ReplayBuffer(spec_like(image), 9), [grey])
-    (encoder := ChunkEncoder(buffer._core.options)).add([image])
+    encoder = ChunkEncoder(buffer._core.options)
+    encoder.add([image])
     chunk, own = encoder.take(), xxh3_128_digest(image)
     assert own in chunk
     forged = chunk.replace(own, xxh3_128_digest(image[..., 0].copy()))

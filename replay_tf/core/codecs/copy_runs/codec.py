@@ -22,7 +22,7 @@ class CopyRuns(Codec):
 
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
         fits = self.dictionary.frame_bytes == size
-        return fits and not tokens.count_invalid(payload_refs, self.dictionary.nbytes, size)
+        return fits and tokens.are_valid(payload_refs, self.dictionary.nbytes, size)
 
 
 class RunFinder:

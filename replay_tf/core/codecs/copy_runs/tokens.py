@@ -111,7 +111,7 @@ def _copy_from_either(
 
 
 def decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size: int) -> None:
-    """Decodes a payload that `search.encode` wrote or `count_invalid` passed.
+    """Decodes a payload that `search.encode` wrote or `are_valid` passed.
 
     Shifts are distances in memory here, so that one copy serves both the dictionary and the frame.
     """
@@ -200,11 +200,9 @@ def _is_valid(payload: np.ndarray, length: int, dictionary_bytes: int, size: int
 
 
 @nogil_kernel
-def count_invalid(payload_refs: np.ndarray, dictionary_bytes: int, size: int) -> int:
-    """Counts the payloads that are unsafe to decode."""
-    invalid = 0
+def are_valid(payload_refs: np.ndarray, dictionary_bytes: int, size: int) -> bool:
     for ref in payload_refs:
         payload = bytes_at(ref.address, ref.length + SLACK)
         if not _is_valid(payload, ref.length, dictionary_bytes, size):
-            invalid += 1
-    return invalid
+            return False
+    return True

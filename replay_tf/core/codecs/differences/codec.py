@@ -37,7 +37,7 @@ class Differences(Codec):
     def is_sound(self, payload_refs: np.ndarray, size: int) -> bool:
         pixels = KINDS[self._kind]
         fits = self.dictionary.frame_bytes == size and size % pixels.channels == 0
-        return fits and not kernels.count_invalid(
+        return fits and kernels.are_valid(
             payload_refs, self.dictionary.count, size, pixels.planes, pixels.pixel_bytes
         )
 

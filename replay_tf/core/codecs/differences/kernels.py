@@ -81,7 +81,7 @@ def _fill_origins(
 
 @functools.cache
 def decoder(kind: int) -> Kernel:
-    """Returns a `Codec.decode` for payloads that `encoder` wrote or `count_invalid` passed."""
+    """Returns a `Codec.decode` for payloads that `encoder` wrote or `are_valid` passed."""
     _, planes, pixel_bytes = KINDS[kind]
     step = LANES * pixel_bytes  # The distance from one group to the next.
 
@@ -158,16 +158,14 @@ def _is_valid(
 
 
 @nogil_kernel
-def count_invalid(
+def are_valid(
     payload_refs: np.ndarray, references: int, size: int, planes: int, pixel_bytes: int
-) -> int:
-    """Counts the payloads that are unsafe to decode with a dictionary of so many references."""
-    invalid = 0
+) -> bool:
     for ref in payload_refs:
         payload = bytes_at(ref.address, ref.length + SLACK)
         if not _is_valid(payload, references, size // planes, pixel_bytes, planes * pixel_bytes):
-            invalid += 1
-    return invalid
+            return False
+    return True
 
 
 @subroutine

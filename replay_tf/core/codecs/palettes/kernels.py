@@ -14,10 +14,7 @@ from replay_tf.core.jit.decorators import Kernel, kernel, nogil_kernel, per_row,
 from replay_tf.core.jit.vectors import (
     SLACK,
     bytes_at,
-    copy1,
-    copy2,
-    copy4,
-    copy8,
+    copy_bytes,
     load1,
     load4,
     load8,
@@ -86,23 +83,13 @@ def encoder(format: PaletteFormat) -> Kernel:
 
 
 @per_row
-def _copy_value(frame: np.ndarray, to: int, entries: np.ndarray, at: int, width: int) -> None:
-    if width == 2:
-        copy2(frame, to, entries, at)
-    elif width == 3:
-        copy2(frame, to, entries, at)
-        copy1(frame, to + 2, entries, at + 2)
-    elif width == 4:
-        copy4(frame, to, entries, at)
-    else:
-        copy8(frame, to, entries, at)
-
-
-@per_row
 def _look_up(
     frame: np.ndarray, codes: np.ndarray, entries: np.ndarray, width: int, tables: int
 ) -> None:
-    """Writes the codes' values side by side, taking each from the next table in turn."""
+    """Writes the codes' values side by side, taking each from the next table in turn.
+
+    Once it is inlined, `width` is a constant, so LLVM turns each copy into plain moves.
+    """
     entry_bytes = width + width % 2
     whole = max(len(codes) - 1, 0) // _CODES_AT_ONCE * _CODES_AT_ONCE
     for first in range(0, whole, _CODES_AT_ONCE):
@@ -110,10 +97,10 @@ def _look_up(
             at = first + step
             entry = step % tables * CODES + load1(codes, at)
             # To copy a colour's whole entry is quicker, and the next value covers its last byte.
-            _copy_value(frame, at * width, entries, entry * entry_bytes, entry_bytes)
+            copy_bytes(frame, at * width, entries, entry * entry_bytes, entry_bytes)
     for at in range(whole, len(codes)):
         entry = at % tables * CODES + load1(codes, at)
-        _copy_value(frame, at * width, entries, entry * entry_bytes, width)
+        copy_bytes(frame, at * width, entries, entry * entry_bytes, width)
 
 
 @per_row
