@@ -21,7 +21,7 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
-.PHONY: test test-without-tf-agents test-lowest test-older-tf test-reverb demo lint
+.PHONY: test test-without-tf-agents test-lowest test-older-tf test-reverb endurance demo lint
 .PHONY: venv venv-without-tf-agents
 
 test: venv
@@ -44,6 +44,11 @@ test-reverb: venv
 	$(INSTALL) --target $(VENV)/reverb --no-deps dm-reverb==0.14.0 portpicker
 	REPLAY_TF_REQUIRE_REVERB=1 PYTHONPATH=$(VENV)/reverb \
 	  $(BIN)/python -m pytest tests/reverb/test_programs.py -k reverb_itself
+
+# Long trials of replay_tf alone, which CI does not run. FLAGS=--help lists the suites and flags.
+# For a short look: make endurance SUITES=crashes,fuzz SCALE=0.01
+endurance: venv
+	$(BIN)/python -m tests.endurance $(SUITES:%=--suites=%) $(SCALE:%=--scale=%) $(FLAGS)
 
 demo: venv
 	$(BIN)/replay-tf train --config=dqn_pong --root_dir="$(DEMO_DIR)" --steps=5000

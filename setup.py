@@ -82,13 +82,11 @@ setup(
         "ray": ["ray"],
         "datasets": DATASET_REQUIREMENTS,
         "bench": [
-            *DATASET_REQUIREMENTS,
             "av",
             "cpprb",
             "crafter",
             'dm-control; python_version < "3.13"',  # It needs labmaze, which has no later wheels.
             "matplotlib",
-            "minari",
             "pillow>=9.1",
             "psutil",
             "vizdoom",

@@ -1,137 +1,180 @@
 """Every buffer behind one interface, each set up as its own documentation suggests."""
 
+import itertools
 import tempfile
 import unittest.mock
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
-import replay_tf.reverb
-from replay_tf.benchmarks.measuring import spec_like
+import replay_tf
+from replay_tf import Trajectory
+from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.recordings import LAST
-from replay_tf.benchmarks.roster import (
-    CPPRB,
-    OURS,
-    PY_HASHED,
-    PY_UNIFORM,
-    REVERB,
-    STAND_IN,
-    TF_HASHED,
-    TF_UNIFORM,
-)
-from replay_tf.core.spec.trajectories import Trajectory
+from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.workloads import map_fields, spec_like
 
-Datasets = dict[str, Callable[[], tf.data.Dataset]]
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+OURS = "replay_tf"
+OURS_16_STREAMS = "replay_tf, 16 streams"
+STAND_IN = "replay_tf as Reverb"
+TF_HASHED = "TFHashedReplayBuffer"
+TF_UNIFORM = "TFUniformReplayBuffer"
+PY_HASHED = "PyHashedReplayBuffer"
+PY_UNIFORM = "PyUniformReplayBuffer"
+REVERB = "Reverb"
+CPPRB = "cpprb"
+
+# It pairs a step with the one that follows it, or with None if it is the last.
+StepPair = tuple[Trajectory, Trajectory | None]
+# It maps the name of each way to read a buffer to its dataset.
+Ways = dict[str, "tf.data.Dataset"]
 
 
 class Peer:
-    """Batches are windows of two steps, or the same as (observation, next observation)."""
+    """A buffer under measurement, which is made from an example step and a capacity.
+
+    Its batches are windows of two steps, or the same as (observation, next observation). The
+    methods here suit a buffer with TF-Agents' interface.
+    """
 
     buffer: Any
+    steps_per_add = 1
+    parallel_calls: int | None = None  # It is None if the buffer cannot be read in parallel.
 
-    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
-        """The argument of `add`, in the form that a driver would already have it in."""
-        return step
+    def prepare(self, step: Trajectory, following: Trajectory | None = None) -> Any:
+        """Returns the argument of `add`, as a driver would already have it. This is not timed."""
+        return map_fields(lambda array: array[None], _tf_agents_trajectory(step))
+
+    def prepare_block(self, block: list[StepPair]) -> list:
+        return [self.prepare(step, following) for step, following in block]
 
     def add(self, prepared: Any) -> None:
         self.buffer.add_batch(prepared)
 
-    def finish_adding(self) -> None:
-        pass
+    def flush(self) -> None:
+        """Waits until all that was added is stored."""
 
-    def datasets(self, batch: int) -> Datasets:
-        """The ordinary ways to make a dataset, of which the benchmark takes the fastest."""
-        raise NotImplementedError
+    def dataset(self, batch: int, **options: int | None) -> "tf.data.Dataset":
+        return self.buffer.as_dataset(batch, 2, **options)
 
-    def tutorial_dataset(self, batch: int) -> tf.data.Dataset:
-        """A dataset that is read ahead as in TF-Agents' tutorials."""
-        return self.buffer.as_dataset(batch, 2, num_parallel_calls=3).prefetch(3)
+    def parallel_dataset(self, batch: int) -> "tf.data.Dataset":
+        """Returns a dataset that is read ahead as in TF-Agents' tutorials."""
+        return self.dataset(batch, num_parallel_calls=self.parallel_calls).prefetch(3)
 
-    def unpacked(self, element: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The first action of each window, and its two observations."""
+    def ways_to_read(self, batch: int) -> Ways:
+        """Returns the ordinary datasets of this buffer, of which the fastest counts."""
+        ways = {"plain": self.dataset(batch), "prefetch": self.dataset(batch).prefetch(3)}
+        if self.parallel_calls:
+            ways["parallel"] = self.parallel_dataset(batch)
+        return ways
+
+    def unpack(self, element: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the first action of each window in a batch, and its two observations."""
         items = element if hasattr(element, "observation") else element[0]
         return items.action.numpy()[:, 0], items.observation.numpy()
 
     def save(self, folder: Path) -> None:
+        import tensorflow as tf
+
         tf.train.Checkpoint(buffer=self.buffer).write(str(folder / "checkpoint"))
 
     def close(self) -> None:
-        pass
+        """Ends any server."""
 
 
 class Ours(Peer):
+    """`replay_tf.ReplayBuffer` with its defaults. Only its plain dataset counts."""
+
+    parallel_calls = 3
+
     def __init__(self, example: Trajectory, capacity: int) -> None:
-        self.buffer = replay_tf.ReplayBuffer(spec_like(example), capacity)
+        spec = spec_like(example)
+        self.buffer = replay_tf.ReplayBuffer(spec, capacity, num_streams=self.steps_per_add)
 
-    def datasets(self, batch: int) -> Datasets:
-        return {"plain": lambda: self.buffer.as_dataset(batch, replay_tf.Window(2))}
+    def prepare(self, step: Trajectory, following: Trajectory | None = None) -> Trajectory:
+        return step
 
-    def tutorial_dataset(self, batch: int) -> tf.data.Dataset:
-        return self.buffer.as_dataset(batch, replay_tf.Window(2), num_parallel_calls=3).prefetch(3)
+    def dataset(self, batch: int, **options: int | None) -> "tf.data.Dataset":
+        return self.buffer.as_dataset(batch, replay_tf.Window(2), **options)
 
-
-class _TfAgents(Peer):
-    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
-        from tf_agents import trajectories
-
-        return trajectories.Trajectory(
-            *(() if part is step.policy_info else part[None] for part in step)
-        )
-
-    def datasets(self, batch: int) -> Datasets:
-        return _with_prefetch(lambda: self.buffer.as_dataset(batch, 2))
+    def ways_to_read(self, batch: int) -> Ways:
+        return {"plain": self.dataset(batch)}
 
 
-class PyHashed(_TfAgents):
+class Ours16Streams(Ours):
+    """Our buffer with 16 streams, each of which gets a consecutive sixteenth of every block."""
+
+    steps_per_add = 16
+
+    def prepare_block(self, block: list[StepPair]) -> list[Trajectory]:
+        steps = [step for step, _ in block]
+        length = len(steps) // self.steps_per_add
+        groups = (steps[time::length][: self.steps_per_add] for time in range(length))
+        return [map_fields(lambda *arrays: np.stack(arrays), *group) for group in groups]
+
+
+class TfHashed(Peer):
+    """Our drop-in replacement for `TFUniformReplayBuffer`."""
+
+    parallel_calls = 3
+
+    def __init__(self, example: Trajectory, capacity: int) -> None:
+        self.buffer = replay_tf.TFHashedReplayBuffer(tf_agents_spec(example), 1, capacity)
+
+
+class TfUniform(Peer):
+    """TF-Agents' uncompressed buffer. Its adds are traced, as in a driver."""
+
+    parallel_calls = 3
+
+    def __init__(self, example: Trajectory, capacity: int) -> None:
+        import tensorflow as tf
+        from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
+
+        self.buffer = TFUniformReplayBuffer(tf_agents_spec(example), 1, capacity)
+        self._traced_add = tf.function(super().add, autograph=False)
+
+    def add(self, prepared: Trajectory) -> None:
+        self._traced_add(prepared)
+
+
+class PyHashed(Peer):
     def __init__(self, example: Trajectory, capacity: int) -> None:
         from tf_agents.replay_buffers.py_hashed_replay_buffer import PyHashedReplayBuffer
 
         self.buffer = PyHashedReplayBuffer(tf_agents_spec(example, as_arrays=True), capacity)
 
-    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
+    def prepare(self, step: Trajectory, following: Trajectory | None = None) -> Trajectory:
         # It keeps views of what it is given, which must not be shared with the other buffers.
-        return super().prepared(step._replace(observation=step.observation.copy()), following)
+        return super().prepare(step._replace(observation=step.observation.copy()))
 
 
-class PyUniform(_TfAgents):
+class PyUniform(Peer):
     def __init__(self, example: Trajectory, capacity: int) -> None:
         from tf_agents.replay_buffers.py_uniform_replay_buffer import PyUniformReplayBuffer
 
         self.buffer = PyUniformReplayBuffer(tf_agents_spec(example, as_arrays=True), capacity)
 
 
-class TfHashed(_TfAgents):
-    def __init__(self, example: Trajectory, capacity: int) -> None:
-        self.buffer = replay_tf.TFHashedReplayBuffer(tf_agents_spec(example), 1, capacity)
-
-
-class TfUniform(_TfAgents):
-    def __init__(self, example: Trajectory, capacity: int) -> None:
-        from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
-
-        self.buffer = TFUniformReplayBuffer(tf_agents_spec(example), 1, capacity)
-        self._add = tf.function(lambda step: self.buffer.add_batch(step) and None, autograph=False)
-
-    def add(self, prepared: Any) -> None:
-        self._add(prepared)
-
-    def datasets(self, batch: int) -> Datasets:
-        return {**super().datasets(batch), "parallel": lambda: self.tutorial_dataset(batch)}
-
-
 class Reverb(Peer):
-    """Its server is in this process, and listens on every interface."""
+    """Reverb, through TF-Agents. Its server is in this process, and listens on every interface."""
 
     TABLE = "steps"
+    parallel_calls = 2
 
     def __init__(self, example: Trajectory, capacity: int) -> None:
         from tf_agents.replay_buffers import ReverbAddTrajectoryObserver, ReverbReplayBuffer
         from tf_agents.specs import tensor_spec
 
-        reverb, spec = self._module(), tf_agents_spec(example)
+        reverb = self._library()
+        spec = tf_agents_spec(example)
         table = reverb.Table(
             self.TABLE,
             reverb.selectors.Uniform(),
@@ -140,30 +183,25 @@ class Reverb(Peer):
             reverb.rate_limiters.MinSize(1),
             signature=tensor_spec.add_outer_dim(spec),
         )
-        self._saved = tempfile.TemporaryDirectory()
-        checkpointer = reverb.checkpointers.DefaultCheckpointer(self._saved.name)
+        self._checkpoints = tempfile.TemporaryDirectory()
+        checkpointer = reverb.checkpointers.DefaultCheckpointer(self._checkpoints.name)
         self.server = reverb.Server([table], checkpointer=checkpointer)
-        with self._in_tf_agents():
+        with self._library_in_tf_agents():
             self.buffer = ReverbReplayBuffer(spec, self.TABLE, 2, local_server=self.server)
         self._observer = ReverbAddTrajectoryObserver(self.buffer.py_client, self.TABLE, 2)
 
-    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
-        from tf_agents import trajectories
+    def prepare(self, step: Trajectory, following: Trajectory | None = None) -> Trajectory:
+        return _tf_agents_trajectory(step)
 
-        return trajectories.Trajectory(*step)
-
-    def add(self, prepared: Any) -> None:
+    def add(self, prepared: Trajectory) -> None:
         self._observer(prepared)
 
-    def finish_adding(self) -> None:
+    def flush(self) -> None:
         self._observer.flush()
 
-    def datasets(self, batch: int) -> Datasets:
-        def make(**options: int) -> tf.data.Dataset:
-            with self._in_tf_agents():
-                return self.buffer.as_dataset(batch, 2, **options)
-
-        return {**_with_prefetch(make), "parallel": lambda: make(num_parallel_calls=2).prefetch(3)}
+    def dataset(self, batch: int, **options: int | None) -> "tf.data.Dataset":
+        with self._library_in_tf_agents():
+            return super().dataset(batch, **options)
 
     def save(self, folder: Path) -> None:
         Path(self.buffer.py_client.checkpoint()).rename(folder / "reverb")
@@ -171,100 +209,119 @@ class Reverb(Peer):
     def close(self) -> None:
         self._observer.close()
         self.server.stop()
-        self._saved.cleanup()
+        self._checkpoints.cleanup()
 
-    def _module(self) -> Any:
+    def _library(self) -> ModuleType:
         import reverb
 
         return reverb
 
-    def _in_tf_agents(self) -> Any:
-        """`install` would be for the whole process, where both are to take turns."""
+    def _library_in_tf_agents(self) -> AbstractContextManager:
+        """Swaps the library in for a while, since Reverb and its stand-in share a process."""
         from tf_agents.replay_buffers import reverb_replay_buffer
 
-        return unittest.mock.patch.dict(vars(reverb_replay_buffer), reverb=self._module())
+        return unittest.mock.patch.dict(vars(reverb_replay_buffer), reverb=self._library())
 
 
 class StandIn(Reverb):
-    def _module(self) -> Any:
-        return replay_tf.reverb
+    """`replay_tf.reverb`, set up exactly as Reverb is."""
+
+    def _library(self) -> ModuleType:
+        from replay_tf import reverb
+
+        return reverb
 
 
 class Cpprb(Peer):
+    """cpprb's buffer of transitions, with its compression of stacks."""
+
     def __init__(self, example: Trajectory, capacity: int) -> None:
         import cpprb
 
-        self._observation = observation = example.observation
-        fields = {"obs": {"shape": observation.shape, "dtype": observation.dtype}}
-        fields |= {"act": {"dtype": np.int64}, "rew": {}, "done": {}}
+        observation = example.observation
+        fields = {
+            "obs": {"shape": observation.shape, "dtype": observation.dtype},
+            "act": {"dtype": np.int64},
+            "rew": {},
+            "done": {},
+        }
         # stack_compress is right only for a stack that moves by one slice of the last axis.
         stacked = "obs" if observation.shape[2:] == (4,) else None
         self.buffer = cpprb.ReplayBuffer(capacity, fields, next_of="obs", stack_compress=stacked)
 
-    def prepared(self, step: Trajectory, following: Trajectory | None) -> Any:
+    def prepare(self, step: Trajectory, following: Trajectory | None = None) -> dict | None:
         if step.step_type == LAST or following is None:
             return None
-        fields = (
-            step.observation,
-            step.action,
-            step.reward,
-            1 - step.discount,
-            following.observation,
-        )
-        return dict(zip(("obs", "act", "rew", "done", "next_obs"), fields))
+        return {
+            "obs": step.observation,
+            "act": step.action,
+            "rew": step.reward,
+            "done": 1 - step.discount,
+            "next_obs": following.observation,
+        }
 
-    def add(self, prepared: Any) -> None:
+    def add(self, prepared: dict | None) -> None:
         if prepared is None:
             self.buffer.on_episode_end()
         else:
             self.buffer.add(**prepared)
 
-    def datasets(self, batch: int) -> Datasets:
-        def batches() -> Iterator[dict[str, np.ndarray]]:
-            while True:
-                yield self.buffer.sample(batch)
+    def dataset(self, batch: int, **options: int | None) -> "tf.data.Dataset":
+        import tensorflow as tf
 
-        signature = {
-            key: tf.TensorSpec(value.shape, value.dtype) for key, value in next(batches()).items()
-        }
-        return _with_prefetch(
-            lambda: tf.data.Dataset.from_generator(batches, output_signature=signature)
+        signature = tf.nest.map_structure(tf.type_spec_from_value, self.buffer.sample(batch))
+        return tf.data.Dataset.from_generator(
+            lambda: map(self.buffer.sample, itertools.repeat(batch)), output_signature=signature
         )
 
-    def unpacked(self, element: Any) -> tuple[np.ndarray, np.ndarray]:
+    def unpack(self, element: dict) -> tuple[np.ndarray, np.ndarray]:
         return element["act"].numpy()[:, 0], np.stack([element["obs"], element["next_obs"]], axis=1)
 
     def save(self, folder: Path) -> None:
         self.buffer.save_transitions(str(folder / "transitions.npz"))
 
 
-PEERS: dict[str, Any] = {
+PEERS: dict[str, Callable[[Trajectory, int], Peer]] = {
     OURS: Ours,
+    OURS_16_STREAMS: Ours16Streams,
+    STAND_IN: StandIn,
     TF_HASHED: TfHashed,
     TF_UNIFORM: TfUniform,
     PY_HASHED: PyHashed,
     PY_UNIFORM: PyUniform,
     REVERB: Reverb,
-    STAND_IN: StandIn,
     CPPRB: Cpprb,
 }
 
 
-def tf_agents_spec(example: Trajectory, as_arrays: bool = False) -> Any:
-    from tf_agents import specs, trajectories
-
-    kind = specs.ArraySpec if as_arrays else tf.TensorSpec
-    return trajectories.Trajectory(
-        *tf.nest.map_structure(lambda x: kind(x.shape, x.dtype), example)
-    )
+def available(names: list[str], options: Options, report: Report) -> list[str]:
+    """Returns those of the buffers that can run here, and notes why any other cannot."""
+    return [name for name in names if _can_run(name, options, report)]
 
 
-def reverb_observer(port: int) -> Any:
-    import reverb
-    from tf_agents.replay_buffers.reverb_utils import ReverbAddTrajectoryObserver
+def _can_run(name: str, options: Options, report: Report) -> bool:
+    if options.quick and name not in (OURS, TF_UNIFORM):
+        return False
+    if name == REVERB:
+        if not options.reverb or loopback_prefix() is None:
+            report.note(
+                "Skipped Reverb, which listens on every interface. It runs with --reverb, and only "
+                "where a loopback-only network namespace can be made."
+            )
+            return False
+        report.note("Reverb listens on every interface; it ran in a loopback-only namespace.")
+        return report.has("reverb", name) and report.has("tf_agents", name)
+    return name == OURS or report.has("cpprb" if name == CPPRB else "tf_agents", name)
 
-    return ReverbAddTrajectoryObserver(reverb.Client(f"127.0.0.1:{port}"), Reverb.TABLE, 2)
+
+def tf_agents_spec(example: Trajectory, as_arrays: bool = False) -> Trajectory:
+    from tf_agents import specs
+
+    spec_type = specs.ArraySpec if as_arrays else specs.TensorSpec
+    return _tf_agents_trajectory(spec_like(example, spec_type))
 
 
-def _with_prefetch(make: Callable[[], tf.data.Dataset]) -> Datasets:
-    return {"plain": make, "prefetch": lambda: make().prefetch(3)}
+def _tf_agents_trajectory(step: Trajectory) -> Trajectory:
+    from tf_agents import trajectories
+
+    return trajectories.Trajectory(*step)

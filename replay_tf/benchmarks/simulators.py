@@ -14,14 +14,16 @@ from PIL import Image
 Episodes = Generator[list[np.ndarray], None, None]
 
 WALKER = "walker_walk"
-PALETTED = "health_gathering_160x120"  # Not resized, so its frames keep their few colours.
+PALETTED = "health_gathering_160x120"  # It is not resized, so its frames keep their few colours.
 _ACTION_REPEAT, _FRAME_SKIP = 2, 4
 
 
 class Simulator(NamedTuple):
+    """A colour environment, and the package that it needs."""
+
     package: str
-    episodes: Callable[[int], Episodes]  # Takes a seed.
-    stack: int = 1
+    episodes: Callable[[int], Episodes]  # It takes a seed.
+    stack: int = 1  # An observation has this many frames.
 
 
 def _walker_walk(seed: int) -> Episodes:
@@ -37,7 +39,8 @@ def _walker_walk(seed: int) -> Episodes:
 
     try:
         while True:
-            step, frames = environment.reset(), [rendered()]
+            step = environment.reset()
+            frames = [rendered()]
             while not step.last():
                 action = random.uniform(actions.minimum, actions.maximum)
                 for _ in range(_ACTION_REPEAT):
@@ -51,9 +54,11 @@ def _walker_walk(seed: int) -> Episodes:
 def _crafter(seed: int) -> Episodes:
     import crafter
 
-    random, environment = np.random.default_rng(seed), crafter.Env(seed=seed)
+    random = np.random.default_rng(seed)
+    environment = crafter.Env(seed=seed)
     while True:
-        frames, is_over = [environment.reset()], False
+        frames = [environment.reset()]
+        is_over = False
         while not is_over:
             frame, _, is_over, _ = environment.step(random.integers(environment.action_space.n))
             frames.append(frame)
@@ -63,7 +68,8 @@ def _crafter(seed: int) -> Episodes:
 def _health_gathering(width: int, height: int, seed: int) -> Episodes:
     import vizdoom
 
-    random, game = np.random.default_rng(seed), vizdoom.DoomGame()
+    random = np.random.default_rng(seed)
+    game = vizdoom.DoomGame()
     game.load_config(os.path.join(vizdoom.scenarios_path, "health_gathering.cfg"))
     game.set_window_visible(False)
     game.set_screen_format(vizdoom.ScreenFormat.RGB24)

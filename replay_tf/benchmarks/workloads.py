@@ -1,17 +1,26 @@
-"""The streams of steps that buffers are measured on. Imports no TensorFlow."""
+"""The streams of steps that buffers are measured on."""
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_tf.benchmarks import clips
-from replay_tf.benchmarks.recordings import COLUMNS, FIRST, LAST, MID, Recording, default_folder
+from replay_tf import ArraySpec, Trajectory
+from replay_tf.benchmarks.recordings import (
+    COLUMNS,
+    FIRST,
+    LAST,
+    MID,
+    Recording,
+    default_folder,
+    episode_of,
+    make_step,
+)
 from replay_tf.benchmarks.simulators import SIMULATORS
-from replay_tf.core.spec.trajectories import Trajectory
 
 GAMES = (
     "pong",
@@ -27,96 +36,114 @@ GAMES = (
 )
 QUICK_GAMES = ("pong", "seaquest", "enduro")  # From the easiest to compress to the hardest.
 NOISE, VECTORS = "noise", "vectors"
-CHANNEL_FIRST = ", channel-first"
-# The usual ways to give a network bytes as float32: what they are divided by, and then lowered by.
-SCALINGS = {", x / 255": (255.0, 0.0), ", x / 127.5 - 1": (127.5, 1.0)}
-_SYNTHETIC_EPISODE_STEPS = 1_000
-_VECTOR_SIZE = 17  # As in HalfCheetah.
+CLIP_SUFFIX = ".npy"
+# These are the usual ways to give a network bytes as float32.
+SCALINGS = {"x / 255": lambda x: x / 255, "x / 127.5 - 1": lambda x: x / 127.5 - 1}
+_GENERATED_EPISODE_STEPS = 1_000
+_VECTOR_SIZE = 17  # HalfCheetah's observations have this size.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """An ALE game (84x84x4), a simulator, a clip's path, `NOISE` (84x84x4) or `VECTORS` (17)."""
+    """The steps of an ALE game, a simulator, a clip, `NOISE` or `VECTORS`.
+
+    A clip is named by the path of its .npy file. Games and noise come in 84x84x4 stacks.
+    """
 
     name: str
-    folder: Path = dataclasses.field(default_factory=default_folder)
+    folder: Path = dataclasses.field(default_factory=default_folder)  # It holds the recordings.
     channel_first: bool = False
-    scaling: str = ""  # One of SCALINGS, or none.
+    scaling: str | None = None  # A key of SCALINGS.
 
-    @classmethod
-    def in_folder(cls, name: str, folder: str) -> "Workload":
-        """A name may end in CHANNEL_FIRST, and then in one of SCALINGS."""
-        scaling = next(filter(name.endswith, SCALINGS), "")
-        name = name.removesuffix(scaling)
-        channel_first = name.endswith(CHANNEL_FIRST)
-        return cls(name.removesuffix(CHANNEL_FIRST), Path(folder), channel_first, scaling)
+    @property
+    def is_clip(self) -> bool:
+        return self.name.endswith(CLIP_SUFFIX)
 
     @property
     def recording(self) -> Recording | None:
-        """Where the frames come from, unless they are generated or the user's."""
-        if self.name in (NOISE, VECTORS) or self._is_clip:
-            return None
-        return Recording(self.name, self.folder)
+        """The recording that has the frames, unless they are generated or the user's."""
+        is_recorded = self.name not in (NOISE, VECTORS) and not self.is_clip
+        return Recording(self.name, self.folder) if is_recorded else None
 
     def steps(self, count: int) -> Iterator[Trajectory]:
-        """The first `count` steps, unbatched. An episode opens with its first frame repeated."""
-        depth = self._depth
+        """Yields the first `count` steps, unbatched. An episode's first frame fills its stack."""
+        depth = 1 if self.name == VECTORS or self.is_clip else 4
+        if self.name in SIMULATORS:
+            depth = SIMULATORS[self.name].stack
         stack: collections.deque = collections.deque(maxlen=depth)
-        for frame, columns in itertools.islice(self._rows(), count):
-            stack.extend([self._scaled(frame)] * (depth if columns["step_type"] == FIRST else 1))
-            yield Trajectory(observation=self._observation(stack), policy_info=(), **columns)
+        for step in self.unstacked_steps(count):
+            stack.extend([step.observation] * (depth if step.step_type == FIRST else 1))
+            yield step._replace(observation=self._joined(stack))
 
-    def frames(self, count: int) -> Iterator[np.ndarray]:
-        """The newest image of each of those steps."""
-        return (self._scaled(frame) for frame, _ in itertools.islice(self._rows(), count))
+    def unstacked_steps(self, count: int) -> Iterator[Trajectory]:
+        """Yields the same steps, each with only its newest frame."""
+        if self.recording:
+            steps = self.recording.play()
+        else:
+            steps = self._clip_steps() if self.is_clip else self._generated_steps()
+        for step in itertools.islice(steps, count):
+            if self.scaling:
+                frame = SCALINGS[self.scaling](step.observation.astype(np.float32))
+                step = step._replace(observation=frame)
+            yield step
 
     def example(self) -> Trajectory:
-        """One step, to take shapes and dtypes from."""
+        """Returns one step, to take shapes and dtypes from."""
         return next(self.steps(1))
 
-    @property
-    def _is_clip(self) -> bool:
-        return self.name.endswith(clips.SUFFIX)
-
-    @property
-    def _depth(self) -> int:
-        if self.name in SIMULATORS:
-            return SIMULATORS[self.name].stack
-        return 1 if self.name == VECTORS or self._is_clip else 4
-
-    def _scaled(self, frame: np.ndarray) -> np.ndarray:
-        if not self.scaling:
-            return frame
-        divisor, offset = SCALINGS[self.scaling]
-        return frame.astype(np.float32) / divisor - offset
-
-    def _observation(self, stack: collections.deque) -> np.ndarray:
+    def _joined(self, stack: collections.deque) -> np.ndarray:
         if len(stack) == 1:
             return stack[0]
         if self.channel_first:
             return np.array([plane.T for frame in stack for plane in np.atleast_3d(frame).T])
         return np.dstack(stack)
 
-    def _rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
-        if self._is_clip:
-            return clips.rows(self.name)
-        return self.recording.rows() if self.recording else self._generated_rows()
+    def _clip_steps(self) -> Iterator[Trajectory]:
+        # The file is mapped only while it is played, so its pages are charged to no buffer.
+        frames = np.load(self.name, mmap_mode="r")
+        for step in episode_of(frames):
+            frame = np.array(step.observation, frames.dtype.newbyteorder("="), order="C")
+            yield step._replace(observation=frame)
 
-    def _generated_rows(self) -> Iterator[tuple[np.ndarray, dict[str, np.generic]]]:
+    def _generated_steps(self) -> Iterator[Trajectory]:
         random = np.random.default_rng(0)
-        frame: np.ndarray
-        step_types = [FIRST, *[MID] * (_SYNTHETIC_EPISODE_STEPS - 2), LAST]
+        step_types = [FIRST, *[MID] * (_GENERATED_EPISODE_STEPS - 2), LAST, FIRST]
         while True:
-            values = (
-                step_types,
-                random.integers(6, size=len(step_types)),
-                np.roll(step_types, -1),
-                random.normal(size=len(step_types)),
-                np.ones(len(step_types)),
-            )
-            for row in zip(*map(np.array, values, COLUMNS.values())):
-                if self.name == NOISE:
-                    frame = np.frombuffer(random.bytes(84 * 84), np.uint8).reshape(84, 84)
-                else:
-                    frame = random.standard_normal(_VECTOR_SIZE, np.float32)
-                yield frame, dict(zip(COLUMNS, row))
+            actions = random.integers(6, size=_GENERATED_EPISODE_STEPS)
+            rewards = random.normal(size=_GENERATED_EPISODE_STEPS)
+            for values in zip(step_types, actions, step_types[1:], rewards, itertools.repeat(1)):
+                yield make_step(self._generated_frame(random), *values)
+
+    def _generated_frame(self, random: np.random.Generator) -> np.ndarray:
+        if self.name == NOISE:
+            return np.frombuffer(random.bytes(84 * 84), np.uint8).reshape(84, 84)
+        return random.standard_normal(_VECTOR_SIZE, np.float32)
+
+
+class Case(NamedTuple):
+    """A number of steps of a workload, and their label in the report."""
+
+    label: str
+    workload: Workload
+    steps: int
+
+    def channel_first(self) -> "Case":
+        workload = dataclasses.replace(self.workload, channel_first=True)
+        return Case(f"{self.label}, channel-first", workload, self.steps)
+
+    def as_floats(self, scaling: str) -> "Case":
+        workload = dataclasses.replace(self.workload, scaling=scaling)
+        return Case(f"{self.label}, {scaling}", workload, self.steps)
+
+
+def map_fields(function: Callable[..., Any], *steps: Trajectory) -> Trajectory:
+    """Returns a step whose every array is the function of that array in each of `steps`."""
+    fields = {
+        name: function(*(getattr(step, name) for step in steps))
+        for name in ("observation", *COLUMNS)
+    }
+    return steps[0]._replace(**fields)
+
+
+def spec_like(step: Trajectory, spec_type: Callable[..., Any] = ArraySpec) -> Trajectory:
+    return map_fields(lambda array: spec_type(array.shape, array.dtype), step)

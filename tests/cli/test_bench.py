@@ -1,42 +1,28 @@
 """That the benchmark runs and checks what it samples. Its figures are no business of a test."""
 
 import contextlib
+import functools
 import json
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from replay_tf import ReplayError
-from replay_tf.benchmarks import (
-    clips,
-    colour,
-    dqn,
-    few_values,
-    peers,
-    side_by_side,
-    traced,
-    traced_trials,
-    trials,
-    write_back,
-)
-from replay_tf.benchmarks.contention import BusyThread, ClockedLoop
-from replay_tf.benchmarks.measuring import Traced, interleaved
-from replay_tf.benchmarks.png import mean_png_bytes
+from replay_tf.benchmarks import clips, peers, timing, trials
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.simulators import PALETTED, SIMULATORS
-from replay_tf.benchmarks.workloads import Workload
+from replay_tf.benchmarks.suites import colour, dqn, priorities, traced
+from replay_tf.benchmarks.tables import mean_png_bytes
+from replay_tf.benchmarks.workloads import Case, Workload
 from replay_tf.cli.main import main
+from tests.endurance.measuring import in_this_process
 from tests.helpers import HAS_TF_AGENTS
-
-
-def in_this_process(function, *arguments, loopback_only=False):
-    """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
-    return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
 
 
 @pytest.fixture
@@ -44,10 +30,10 @@ def briefly(tmp_path, recordings, monkeypatch):
     """Runs suites in this process, on Pong and a clip, with the shortest turns and no simulator."""
     for simulator in SIMULATORS.values():
         monkeypatch.setitem(sys.modules, simulator.package, None)
-    for module in (side_by_side, traced, few_values, write_back, dqn):
+    for module in (trials, traced, dqn, priorities):
         monkeypatch.setattr(module, "isolated", in_this_process)
-    for module in (trials, traced_trials, write_back):
-        monkeypatch.setattr(module, "interleaved", lambda work, *_: interleaved(work, 1, 0.002))
+    in_turns = timing.in_turns
+    monkeypatch.setattr(timing, "in_turns", lambda timers, *_: in_turns(timers, 1, 0.002))
     clip = np.random.default_rng(0).integers(256, size=(40, 24, 32, 3), dtype=np.uint8)
     np.save(tmp_path / "clip.npy", clip)
 
@@ -83,7 +69,7 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
     for simulator in SIMULATORS.values():
         monkeypatch.setitem(sys.modules, simulator.package, None)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(side_by_side, "isolated", in_this_process)
+    monkeypatch.setattr(trials, "isolated", in_this_process)
     np.save("depth.npy", np.random.default_rng(0).integers(4000, size=(40, 24, 32), dtype="u2"))
     options = "--quick --suites=colour --clip=depth.npy --scale=0.001 --recordings=none --output=."
     assert main(["bench", *options.split()]) == 0
@@ -98,12 +84,12 @@ def test_a_quick_run_measures_a_clip_once_and_skips_absent_simulators(
 
 @pytest.mark.long
 @pytest.mark.tf_agents
-def test_traced_reading_is_timed_in_each_setting_and_alone_only_once(briefly):
+def test_traced_reading_is_timed_in_each_mode_and_alone_only_once(briefly):
     results = briefly("colour,traced", with_clip=True)
     tables = results["tables"]
     assert sum(": traced" in target["name"] for target in results["targets"]) == 4 + 2 * 3 * 2
-    for setting in traced_trials.SETTINGS:
-        assert tables[f"Traced, Atari, {setting}"]["pong"]["ours 256x2 µs"] > 0
+    for mode in ("alone", "prefetched", "beside CartPole"):
+        assert tables[f"Traced, Atari, {mode}"]["pong"]["ours 256x2 µs"] > 0
     assert "CartPole steps/s, ours 32x2" in tables["Traced, colour, beside CartPole"]["clip.npy"]
     earlier = tables["Colour: speed"]["clip.npy"]
     assert tables["Traced, colour, alone"]["clip.npy"] == {
@@ -118,13 +104,13 @@ def test_scaled_floats_and_paletted_frames_are_held_to_their_targets(
 ):
     frames = np.random.default_rng(0).integers(4, size=(300, 12, 16, 3), dtype=np.uint8)
     Recording(PALETTED, recordings).write_part(0, iter([episode_of(frames)]), 300)
-    monkeypatch.setattr(few_values, "SCALINGS", [", x / 255"])
+    monkeypatch.setattr(colour, "SCALINGS", ["x / 255"])
     results = briefly("few_values", with_clip=True)
     floats = results["tables"]["Scaled float32 images"]
     assert list(floats) == ["pong, x / 255", "clip.npy, x / 255"]
     assert results["tables"]["Paletted frames"][PALETTED]["32x2: x TFUniform"] > 0
     assert len(results["targets"]) == 2 * 3 + 1
-    assert not list(colour.runnable(Options(str(recordings), scale=0), Report()))
+    assert not colour.colour_cases(Options(recordings, scale=0), Report())
 
 
 @pytest.mark.long
@@ -139,16 +125,43 @@ def test_a_write_back_loop_and_dqn_are_measured_beside_the_peer(briefly):
 
 
 @pytest.mark.long
+def test_priorities_and_actors_are_measured(briefly):
+    draws, writers = briefly("priorities,actors")["tables"].values()
+    assert draws["replay_tf"]["µs"] > 0 and writers["replay_tf"]["B/step crossing"] > 0
+
+
+@pytest.mark.long
 @pytest.mark.tf_agents
-def test_the_stand_in_is_measured_through_tf_agents(recordings):
-    peer = peers.StandIn(Workload("noise", recordings).example(), 50)
-    steps = list(trials.numbered([Workload("noise", recordings)], 50))
-    for step in steps:
-        peer.add(peer.prepared(step, None))
-    for make in peer.datasets(4).values():
-        for number, pair in zip(*peer.unpacked(next(iter(make())))):
-            assert np.array_equal(pair, [step.observation for step in steps[number : number + 2]])
-    peer.close()
+def test_the_stand_in_is_measured_through_tf_agents():
+    case = Case("noise", Workload("noise"), 50)
+    steps = list(trials.numbered_steps(case))
+    with contextlib.closing(trials.filled(peers.STAND_IN, case)) as peer:
+        for dataset in peer.ways_to_read(4).values():
+            for number, pair in zip(*peer.unpack(next(iter(dataset)))):
+                assert np.array_equal(pair, [one.observation for one in steps[number : number + 2]])
+
+
+def test_a_suite_that_has_moved_says_where_to(capsys):
+    assert main(["bench", "--suites=atari,fuzz"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "unknown suite 'fuzz'" in line and "make endurance SUITES=fuzz" in line
+
+
+def test_the_fastest_way_counts_and_every_way_takes_every_turn():
+    taken = []
+
+    def timer(name, length, seconds):
+        taken.append(name)
+        return timing.Turn(1, 0, length)
+
+    lengths = {"ours": {"plain": 2}, "theirs": {"slow": 9, "fast": 3, "slower": 10}}
+    ways = {
+        buffer: {way: functools.partial(timer, way, length) for way, length in own.items()}
+        for buffer, own in lengths.items()
+    }
+    fastest = timing.fastest_in_turns(ways, 2)
+    assert taken == ["plain", "slow", "fast", "slower"] * 2
+    assert fastest["theirs"].way == "fast" and fastest["theirs"].over(fastest["ours"]) == 1.5
 
 
 def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
@@ -161,45 +174,52 @@ def test_a_traced_loop_reads_every_element_and_each_turn_starts_anew():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
     numbers = tf.data.Dataset.counter().map(lambda n: tf.numpy_function(noted, [n], tf.int64))
-    traced = Traced(numbers.with_options(options))
-    traced.read(iter(traced.dataset), tf.constant(17))
-    assert seen == list(range(17))
-    assert len(interleaved({"traced": traced}, 3, budget=0.01)["traced"]) == 3
+    timer = timing.traced_loop(numbers.with_options(options))
+    turn = timer(0)
+    assert seen == list(range(2 * turn.repeats))  # As many are read to warm up.
+    assert len(timing.in_turns({"traced": timer}, 3, seconds=0.01)["traced"].times) == 3
     assert seen.count(0) == 1 + 3
 
 
-def test_a_clocked_loop_uses_every_element_and_leaves_out_the_caller_s_time():
+def test_a_clocked_loop_uses_every_element_and_leaves_out_the_caller_s_time(monkeypatch):
     @contextlib.contextmanager
-    def slow_to_enter():
+    def slow_to_enter(step, clock):
         time.sleep(0.01)
         entered.append(time.time())
-        yield
+        yield []
 
+    monkeypatch.setattr(timing, "busy_thread", slow_to_enter)
     entered, used = [], tf.Variable(0)
-    loop = ClockedLoop(tf.data.Dataset.counter(), lambda _: used.assign_add(1))
+    timer = timing.clocked_loop(tf.data.Dataset.counter(), time.time, lambda _: used.assign_add(1))
     used.assign(0)
-    count, start, end = loop.run(0.01, slow_to_enter())
-    assert entered[0] < start <= end - 0.01
-    assert 0 < count < used.numpy()  # The warm-up is not counted.
+    turn = timer(0.01)
+    assert entered[0] < turn.start <= turn.end - 0.01
+    assert 0 < turn.repeats < used.numpy()  # The warm-up is not counted.
 
 
-def test_a_busy_thread_s_rate_counts_only_the_steps_between_two_times():
-    steps = threading.Semaphore(0)
-    thread, start = BusyThread(steps.release), time.time()
-    with thread.running():
+def test_a_busy_thread_s_rate_counts_only_the_steps_within_the_turn():
+    steps, start = threading.Semaphore(0), time.time()
+    with timing.busy_thread(steps.release, time.time) as ends:
         steps.acquire()
     end = time.time() + 1
-    assert thread.rate(start, end) > 0 == thread.rate(end, end + 1)
+    assert timing.Turn(1, start, end, ends).background_rate > 0
+    assert timing.Turn(1, end, end + 1, ends).background_rate == 0
+
+
+def test_a_busy_thread_s_error_is_raised():
+    has_run = threading.Event()
+    with pytest.raises(ZeroDivisionError):
+        with timing.busy_thread(lambda: has_run.set() or 1 / 0, time.time):
+            has_run.wait()
 
 
 @pytest.mark.parametrize(
     ("scaling", "scale"),
-    [(", x / 255", lambda x: x / 255), (", x / 127.5 - 1", lambda x: x / 127.5 - 1)],
+    [("x / 255", lambda x: x / 255), ("x / 127.5 - 1", lambda x: x / 127.5 - 1)],
 )
 def test_a_scaled_workload_has_the_same_frames_as_floats(scaling, scale):
-    plain, scaled = (
-        Workload.in_folder(name, "").example() for name in ("noise", "noise" + scaling)
-    )
+    plain = Workload("noise").example()
+    scaled = Workload("noise", scaling=scaling).example()
     assert scaled.observation.dtype == np.float32
     assert np.array_equal(scaled.observation, scale(plain.observation.astype(np.float32)))
 
@@ -208,8 +228,8 @@ def test_an_array_is_played_once_as_it_is(tmp_path):
     frames = np.asfortranarray(np.arange(12 * 6).reshape(12, 2, 3), ">u2")
     np.save(tmp_path / "clip.npy", frames)
     clip = clips.prepare(tmp_path / "clip.npy", (8, 8), 1000, tmp_path / "unused.npy")
-    steps = list(Workload(clip.path).steps(1000))
-    assert clip.frames == 12 and [step.step_type for step in steps] == [FIRST, *[MID] * 10, LAST]
+    steps = list(clip.workload.steps(1000))
+    assert clip.steps == 12 and [step.step_type for step in steps] == [FIRST, *[MID] * 10, LAST]
     assert np.array_equal([step.observation for step in steps], frames)
     assert steps[0].observation.dtype == np.uint16 and steps[0].observation.flags.c_contiguous
 
@@ -222,7 +242,7 @@ def test_a_video_is_resized(tmp_path):
         for frame in [red] * 12 + [None]:
             video.mux(stream.encode(frame))
     clip = clips.prepare(tmp_path / "red.mp4", (10, 20), 1000, tmp_path / "decoded.npy")
-    frames = np.array(list(Workload(clip.path).frames(1000)))
+    frames = np.array([step.observation for step in clip.workload.steps(1000)])
     assert frames.shape == (12, 10, 20, 3) and np.allclose(frames, (200, 0, 0), atol=8)
 
 
@@ -272,7 +292,7 @@ def test_a_simulator_is_recorded_and_leaves_no_other_file(tmp_path, monkeypatch,
     if not Report().has(SIMULATORS[name].package, name):
         pytest.skip("needs the bench extra")
     monkeypatch.chdir(tmp_path)
-    Options("frames").record(name, 1)
+    Options(Path("frames")).case(name, 1)
     first, second = (step.observation for step in Workload(name, tmp_path / "frames").steps(2))
     assert first.shape == shape and first.any() and (first != second).any()
     assert [path.name for path in tmp_path.iterdir()] == ["frames"]
@@ -283,26 +303,21 @@ def test_a_cached_recording_needs_no_simulator_and_stacks_either_way(tmp_path, m
         monkeypatch.setitem(sys.modules, simulator.package, None)
     frames = np.random.default_rng(0).integers(256, size=(300, 4, 5, 3), dtype=np.uint8)
     Recording("walker_walk", tmp_path).write_part(0, iter([episode_of(frames)]), 300)
-    found = list(colour.runnable(Options(str(tmp_path), scale=0), Report()))
-    last, first = (
-        list(Workload.in_folder(name, str(tmp_path)).steps(3))[-1].observation
-        for _, name, _ in found
-    )
+    cases = colour.colour_cases(Options(tmp_path, scale=0), Report())
+    last, first = (list(case.workload.steps(3))[-1].observation for case in cases)
     assert np.array_equal(last, np.dstack(frames[:3]))
     assert np.array_equal(first, np.moveaxis(last, -1, 0))
 
 
-def test_a_buffer_that_gives_wrong_frames_is_found_out(recordings, monkeypatch):
+@pytest.mark.parametrize("mode", [trials.TRACED, trials.EAGER, trials.PREFETCHED, trials.BUSY])
+def test_a_buffer_that_gives_wrong_frames_is_found_out(briefly, recordings, monkeypatch, mode):
     def off_by_one(peer, element):
         return element[0].action.numpy()[:, 0], element[0].observation.numpy() ^ np.uint8(1)
 
-    monkeypatch.setattr(peers.Ours, "unpacked", off_by_one)
-    assert not trials.speed(["replay_tf"], "noise", str(recordings), 100, 1, False)["replay_tf"][
-        "exact"
-    ]
-    if HAS_TF_AGENTS:
-        with pytest.raises(ReplayError, match="replay_tf sampled something that was not added"):
-            traced_trials.speed("noise", str(recordings), 20, 1, [traced_trials.BUSY])
+    monkeypatch.setattr(peers.Ours, "unpack", off_by_one)
+    options = Options(recordings, scale=0)
+    with pytest.raises(ReplayError, match="replay_tf sampled something that was not added"):
+        trials.measure_speed([peers.OURS], options.case("noise", 20), options, [mode])
 
 
 @pytest.mark.parametrize("flag", ["--output=~nobody_here/x", "--recordings=ram://frames"])

@@ -1,59 +1,78 @@
-"""Runs endurance suites, and prints their tables and whether each target was met."""
+"""Runs long trials and measurements of replay_tf alone, and prints their tables and targets.
 
-import argparse
+usage: make endurance [SUITES=a,b] [SCALE=0.01] [FLAGS='--clip=FILE ...']
+
+It fails if a suite finds a fault, such as a wrong step or a lost checkpoint. A missed target of
+time or memory is only reported, since those depend on the machine.
+"""
+
 import sys
-from pathlib import Path
 
-from replay_tf.benchmarks import suites
-from replay_tf.benchmarks.recordings import default_folder
-from replay_tf.benchmarks.report import Options
-from replay_tf.benchmarks.workloads import GAMES
+from absl import flags
+
+from replay_tf.cli import bench
+from replay_tf.training.quiet import quiet_libraries
 from tests.endurance import (
     cold,
     crashes,
     data,
     disk,
     fuzzing,
+    large,
     layers,
-    long_runs,
+    million,
     ray_shards,
-    scale,
     stalls,
+    startup,
+    switch,
+    windows,
+    wraps,
 )
 from tests.endurance.stress.suite import stress
 
-SUITES = {
-    "large": long_runs.large,
+# These run when no suite is named.
+DEFAULT_SUITES = {
+    "large": large.large,
     "crashes": crashes.crashes,
-    "wraps": long_runs.wraps,
+    "wraps": wraps.wraps,
     "fuzz": fuzzing.fuzz,
     "stress": stress,
     "stalls": stalls.stalls,
-    "million": scale.million,
-    "switch": scale.switch,
-    "windows": scale.windows,
-    "startup": scale.startup,
+}
+SUITES = DEFAULT_SUITES | {
+    "million": million.million,
+    "switch": switch.switch,
+    "windows": windows.windows,
+    "startup": startup.startup,
     "layers": layers.layers,
     "data": data.data,
     "ray": ray_shards.ray_shards,
     "disk": disk.disk,
     "cold": cold.cold,
 }
+_WITH_CLIPS = ("data", "disk", "cold")
+_NO_FAULTS = "<= 0"  # A count of faults has this target, and nothing else does.
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m tests.endurance", description=__doc__)
-    parser.add_argument("--suites", required=True)
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--games", default=",".join(GAMES))
-    parser.add_argument("--clip", type=Path, action="append", default=[])
-    parser.add_argument("--output", type=Path, default="bench-results")
-    parser.add_argument("--recordings", default=str(default_folder()))
-    flags = parser.parse_args(argv)
-    options = Options(flags.recordings, tuple(flags.games.split(",")), flags.scale)
-    chosen = {name: SUITES[name] for name in flags.suites.split(",")}
-    print(suites.run(chosen, options, flags.output, flags.clip).as_markdown())
-    return 0
+    """Runs the suites that the flags name, and returns the exit status."""
+    values = flags.FlagValues()
+    flags.DEFINE_list("suites", list(DEFAULT_SUITES), f"any of {','.join(SUITES)}", values)
+    bench.define_workload_flags(values, _WITH_CLIPS)
+    if "--help" in argv:
+        print(__doc__, values.get_help(include_special_flags=False), sep="")
+        return 0
+    quiet_libraries()
+    try:
+        _, *unexpected = values(["endurance", *argv])
+        if unexpected:
+            raise flags.Error(f"expected only flags; got {unexpected}")
+        report = bench.run_suites(bench.choose_suites(values, SUITES, _WITH_CLIPS), values)
+    except flags.Error as error:
+        print("endurance:", error, file=sys.stderr)
+        return 2
+    has_faults = any(row["target"] == _NO_FAULTS and row["measured"] for row in report.targets)
+    return 1 if has_faults else 0
 
 
 if __name__ == "__main__":

@@ -10,13 +10,15 @@ import numpy as np
 
 from replay_tf.core.spec.trajectories import Trajectory
 
-_Episodes = list[Trajectory]  # Of [time, ...], each with its boundary step.
+_Episodes = list[Trajectory]  # Each is [time, ...], and has its boundary step.
 _BATCH = 256
 
 
 class Format(NamedTuple):
+    """A format of dataset, and the package that its library is in."""
+
     package: str
-    write: Callable[[Path, _Episodes], None]  # Images as JPEG.
+    write: Callable[[Path, _Episodes], None]  # It stores images as JPEG.
     ways_to_read: Callable[[Path], list[Callable[[], Iterable]]]
 
 
@@ -25,15 +27,18 @@ def _is_picture(leaf: Any) -> bool:
 
 
 def _tfds() -> Any:
+    """Returns tensorflow_datasets, set up so that it never asks cloud storage."""
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
 
-    os.environ["NO_GCE_CHECK"], gcs_utils._is_gcs_disabled = "true", True
+    os.environ["NO_GCE_CHECK"] = "true"
+    gcs_utils._is_gcs_disabled = True
     return tfds
 
 
 def _write_rlds(folder: Path, episodes: _Episodes) -> None:
-    tfds, seen = _tfds(), episodes[0].observation[0]
+    tfds = _tfds()
+    seen = episodes[0].observation[0]
     observation = tfds.features.Tensor(shape=seen.shape, dtype=seen.dtype)
     if _is_picture(seen):
         observation = tfds.features.Image(shape=seen.shape, encoding_format="jpeg")
@@ -80,14 +85,16 @@ def _write_minari(data_format: str, folder: Path, episodes: _Episodes) -> None:
 
     seen = episodes[0].observation[0]
     bounds = (0, 255) if _is_picture(seen) else (seen.min(), seen.max())
-    observed, acted = spaces.Box(*bounds, seen.shape, seen.dtype), spaces.Discrete(6)
-    storage = MinariStorage.new(folder / "data", observed, acted, data_format=data_format)
+    observations = spaces.Box(*bounds, seen.shape, seen.dtype)
+    storage = MinariStorage.new(
+        folder / "data", observations, spaces.Discrete(6), data_format=data_format
+    )
     storage.update_metadata({"dataset_id": "played-v0", "minari_version": minari.__version__})
     for episode in episodes:
         ends = np.arange(len(episode.reward) - 1, 0, -1) == 1
         actions, rewards = episode.action[:-1], episode.reward[:-1]
         fields = {"observations": episode.observation, "actions": actions, "rewards": rewards}
-        fields |= {"terminations": ends & False, "truncations": ends}
+        fields |= {"terminations": np.zeros_like(ends), "truncations": ends}
         storage.update_episodes([EpisodeBuffer(**fields)])
 
 

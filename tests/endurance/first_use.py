@@ -8,7 +8,7 @@ import replay_tf
 
 
 def first_use() -> float:
-    """Seconds to import, make a buffer, add to it and get a batch, once TensorFlow is running."""
+    """Returns the seconds to import, make a buffer, add and get a batch, once TensorFlow runs."""
     import tensorflow as tf
 
     next(iter(tf.data.Dataset.range(1).map(lambda number: number)))

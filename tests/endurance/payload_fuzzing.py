@@ -32,14 +32,17 @@ Mutate = Callable[[bytes, np.random.Generator], bytes]
 
 
 class _Original(NamedTuple):
+    """A sound payload, to be mutated."""
+
     payload: bytes
     codec: Codec
-    size: int  # Of its frame.
+    size: int  # Its frame has this many bytes.
 
 
 def fuzz_payloads(trials: int, mutate: Mutate) -> dict[str, int]:
     """Raises if a payload passes `is_sound` and then touches memory that is not its own."""
-    random, counts = np.random.default_rng(0), collections.Counter[str]()
+    random = np.random.default_rng(0)
+    counts = collections.Counter[str]()
     originals = [one for spec in _SPECS for one in _with_dictionaries(spec, random)]
     originals += [one for format in FORMATS.values() for one in _with_palette(format, random)]
     originals += _without_dictionaries(random)
@@ -58,10 +61,12 @@ def fuzz_payloads(trials: int, mutate: Mutate) -> dict[str, int]:
 
 
 def _with_dictionaries(spec: ArraySpec, random: np.random.Generator) -> list[_Original]:
-    """Of an image that repeats itself, and is partly new, by both codecs."""
-    size, predictor = spec.nbytes, Predictor.of(spec)
+    """Returns both codecs' payloads of an image that repeats itself and is partly new."""
+    size = spec.nbytes
+    predictor = Predictor.of(spec)
     assert predictor
-    writer, frame = DictionaryWriter(size, 3), StagedFrame.blank(size)
+    writer = DictionaryWriter(size, 3)
+    frame = StagedFrame.blank(size)
     pixels = np.resize(random.integers(0, 30, 21, np.uint8), size)
     for start in (size // 2, 0, size - size // 4):
         frame.data[:] = pixels.data
@@ -81,7 +86,7 @@ def _with_dictionaries(spec: ArraySpec, random: np.random.Generator) -> list[_Or
 
 
 def _with_palette(format: PaletteFormat, random: np.random.Generator) -> list[_Original]:
-    """Of a palette's codes, in each kind of inner codec."""
+    """Returns payloads of a palette's codes, in each kind of inner codec."""
     shape = (13, 37) if format.tables == 1 else (3, 13, 37) if format.is_planar else (13, 37, 3)
     inner = _with_dictionaries(ArraySpec(shape, np.uint8), random)
     dictionary = inner[0].codec.dictionary
@@ -98,7 +103,7 @@ def _with_palette(format: PaletteFormat, random: np.random.Generator) -> list[_O
 
 
 def _without_dictionaries(random: np.random.Generator) -> list[_Original]:
-    """Of frames that repeat themselves at several distances."""
+    """Returns payloads of frames that repeat themselves at several distances."""
     codecs = [Zstd(), Snappy()] if importlib.util.find_spec("cramjam") else [Zstd()]
     originals = []
     for periods in [(1, 3, 21), (7, 100, 2), (300, 40, 5)]:
@@ -109,7 +114,7 @@ def _without_dictionaries(random: np.random.Generator) -> list[_Original]:
 
 
 def _decoded(payload: bytes, codec: Codec, size: int, fill: int) -> bytes:
-    """Decodes with `fill` all around the payload, the frame, and a dictionary that has no palette."""
+    """Decodes with `fill` all around the payload, the frame, and a dictionary with no palette."""
 
     def surrounded(data: bytes) -> np.ndarray:
         margin = bytes([fill]) * _MARGIN

@@ -2,21 +2,22 @@
 
 import itertools
 import tempfile
+from collections.abc import Callable
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 
 import replay_tf
-from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import freeze_heap, interleaved, seconds
 from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.timing import freeze_heap, in_turns
+from tests.endurance.measuring import calling, isolated, seconds
 
 _NUMBER = replay_tf.ArraySpec((), np.int32)
-_REPEATS = 7
+_TURNS = 7
 
 
 def stalls(options: Options, report: Report) -> None:
+    """Times draws, `stats()`, adds and a restore on very large or very wide buffers."""
     found = {
         **isolated(_views_in_turn, options.scaled(1_000_000)),
         **isolated(_statistics, options.scaled(30_000_000)),
@@ -26,10 +27,8 @@ def stalls(options: Options, report: Report) -> None:
     }
     for name, value in found.items():
         report.row("Stalls", name, {"ms": value})
-    alone = found["draw of one view"]
-    report.at_most(
-        "stalls: 16 views in turn, over one", found["draw of 16 views in turn"] / alone, 2
-    )
+    slowdown = found["draw of 16 views in turn"] / found["draw of one view"]
+    report.at_most("stalls: 16 views in turn, over one", slowdown, 2)
     growth = found["stats() when full"] / found["stats() at a hundredth"]
     report.at_most("stalls: stats(), over that at a hundredth of the steps", growth, 2)
     report.at_most("stalls: longest add of distinct frames, ms", found["longest add"], 50)
@@ -39,7 +38,7 @@ def stalls(options: Options, report: Report) -> None:
     report.at_most("stalls: restore of very many streams, ms", found["restore of bandits"], 1000)
 
 
-def _prioritized(steps: int, streams: int = 250) -> Any:
+def _prioritized(steps: int, streams: int = 250) -> replay_tf.ReplayBuffer:
     buffer = replay_tf.ReplayBuffer(
         _NUMBER, steps + 20 * streams, num_streams=streams, sampler=replay_tf.Prioritized()
     )
@@ -49,15 +48,16 @@ def _prioritized(steps: int, streams: int = 250) -> Any:
     return buffer
 
 
-def _median_ms(calls: dict[str, Any]) -> dict[str, float]:
-    return {name: median(times) / 1e3 for name, times in interleaved(calls, _REPEATS).items()}
+def _median_ms(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    timings = in_turns({name: calling(call) for name, call in calls.items()}, _TURNS)
+    return {name: timing.median / 1e3 for name, timing in timings.items()}
 
 
 def _views_in_turn(steps: int) -> dict[str, float]:
     buffer = _prioritized(steps)
 
-    def drawing(count: int) -> Any:
-        # Of much the same width, so that only their number differs.
+    def drawing(count: int) -> Callable[[], object]:
+        # The windows have much the same length, so that only their number differs.
         views = itertools.cycle([replay_tf.Window(9 + n - count // 2) for n in range(count)])
         for _ in range(count):
             buffer.sample(32, next(views))
@@ -73,26 +73,30 @@ def _statistics(steps: int) -> dict[str, float]:
 
 
 def _longest_add(frames: int) -> dict[str, float]:
-    """Tiny frames, since only their number matters. The last twentieth evict the first."""
+    """Adds tiny frames, since only their number matters. The last twentieth evict the first."""
     depth = 16
-    spec, steps = replay_tf.ArraySpec((depth, 4), np.int64), frames // depth
+    spec = replay_tf.ArraySpec((depth, 4), np.int64)
+    steps = frames // depth
     stack = np.arange(depth).repeat(4).reshape(spec.shape)
     for count in (max(steps // 50, 2), steps):  # The first run loads the kernels.
-        buffer, times = replay_tf.ReplayBuffer(spec, count * 19 // 20, frames=0), np.zeros(count)
+        buffer = replay_tf.ReplayBuffer(spec, count * 19 // 20, frames=0)
+        times = np.zeros(count)
         freeze_heap()
         for number in range(count):
             stack += depth
-            times[number] = seconds(lambda: buffer.add_batch(stack))  # noqa: B023
+            times[number] = seconds(buffer.add_batch, stack)
     return {"longest add": times.max() * 1e3, "median add": float(np.median(times)) * 1e3}
 
 
 def _wide_adds(streams: int) -> dict[str, float]:
-    """Means, so that the adds that allocate count too."""
-    length, rows = 200, np.random.default_rng(0).random((streams, 256), np.float32)
+    """Returns mean times, so that the adds that allocate count too."""
+    length = 200
+    rows = np.random.default_rng(0).random((streams, 256), np.float32)
     buffer = replay_tf.ReplayBuffer(
         replay_tf.ArraySpec((256,), np.float32), streams * length, num_streams=streams
     )
-    ring, places = np.zeros((length, *rows.shape), np.float32), itertools.cycle(range(length))
+    ring = np.zeros((length, *rows.shape), np.float32)
+    places = itertools.cycle(range(length))
     buffer.add_batch(rows)
     calls = {
         "add of 1 KB to many streams": lambda: buffer.add_batch(rows),
@@ -118,5 +122,5 @@ def _wide_restore(streams: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         path = checkpoint.write(f"{folder}/ckpt")
         freeze_heap()
-        times = [seconds(lambda: checkpoint.read(path)) for _ in range(_REPEATS)]
+        times = [seconds(checkpoint.read, path) for _ in range(_TURNS)]
     return {"restore of bandits": median(times) * 1e3}

@@ -1,17 +1,20 @@
-"""Short runs of the endurance suites."""
+"""Short runs of the endurance suites, which check that they work but not their figures."""
 
 import json
 import os
+import re
 import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from replay_tf.benchmarks.isolation import isolated, loopback_prefix
+from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.report import Options, Report
+from replay_tf.cli.bench import ENDURANCE_SUITES
 from tests.endurance import cold, data, disk, layers
-from tests.endurance.__main__ import main
+from tests.endurance.__main__ import SUITES, main
+from tests.endurance.measuring import in_this_process, isolated
 from tests.endurance.stress import checker as checker_module
 from tests.endurance.stress import suite as stress
 from tests.endurance.stress.lifetimes import filled_buffer
@@ -19,9 +22,21 @@ from tests.endurance.stress.steps import VIEWS, Steps
 from tests.helpers import ROOT
 
 
-def in_this_process(function, *arguments, loopback_only=False):
-    """A fresh process matters only to the figures, and takes seconds to load TensorFlow."""
-    return json.loads(json.dumps(function(*json.loads(json.dumps(arguments)))))
+def test_the_bench_command_points_only_to_suites_that_are_here():
+    assert set(ENDURANCE_SUITES) <= set(SUITES)
+
+
+def test_every_endurance_command_in_the_manual_names_real_suites():
+    manual = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    assert set(",".join(re.findall(r"SUITES=([\w,]+)", manual)).split(",")) == set(SUITES)
+
+
+def test_a_fault_fails_the_run_and_a_missed_time_does_not(tmp_path, monkeypatch):
+    monkeypatch.setitem(SUITES, "slow", lambda options, report: report.at_most("seconds", 2, 1))
+    monkeypatch.setitem(SUITES, "torn", lambda options, report: report.at_most("torn saves", 1, 0))
+    assert main(["--suites=slow", f"--output={tmp_path}"]) == 0
+    assert main(["--suites=slow,torn", f"--output={tmp_path}"]) == 1
+    assert main(["--suites=absent"]) == 2
 
 
 @pytest.mark.long
@@ -40,7 +55,7 @@ def test_the_layers_are_each_held_to_their_target(tmp_path, recordings, monkeypa
     reason="TFRecordObserver needs NumPy 1, and TFDS runs only in a loopback-only namespace",
 )
 def test_every_format_is_loaded_beside_its_library(recordings):
-    found = isolated(run_data_suite, str(recordings), loopback_only=True, PYTHONPATH=str(ROOT))
+    found = isolated(run_data_suite, recordings, loopback_only=True)
     loads = found["tables"]["Loading datasets"]
     assert len(loads) == 8 and all(
         row["steps"] == 300 and row["ratio"] > 0 for row in loads.values()
@@ -64,7 +79,8 @@ def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch
 
 def run_data_suite(recordings):
     data.isolated = in_this_process  # This process is in a namespace already.
-    data.data(Options(recordings, ("pong",), scale=0), report := Report())
+    report = Report()
+    data.data(Options(recordings, ("pong",), scale=0), report)
     return vars(report)
 
 

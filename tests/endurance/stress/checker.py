@@ -15,14 +15,14 @@ from tests.endurance.stress.steps import Steps
 Batch = tuple[tuple, replay_tf.SampleInfo]
 Reader = Callable[[], list[Batch]]
 
-# Words of the errors that a sound buffer may give.
+# The errors that a sound buffer may give have these words.
 NO_START, TIMED_OUT = "cannot sample", "the rate limiter's timeout"
 CLOSED, DELETED = "the buffer is closed", "the buffer has been deleted"
 _KEPT_BATCHES, _KEPT_SHARE = 16, 0.25
 
 
 class Checker:
-    """Thread-safe. It keeps some batches for a while, to see that their memory is not reused."""
+    """Checks batches from any thread, and keeps some to see that their memory is not reused."""
 
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
@@ -57,7 +57,7 @@ class Checker:
             self._keep(batch, digests)
 
     def check_kept_batches(self) -> None:
-        """Call it when the threads have ended."""
+        """Checks the batches that are still kept, once the threads have ended."""
         for kept in self._kept.values():
             self._check_again(*kept)
 

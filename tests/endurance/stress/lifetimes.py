@@ -92,6 +92,6 @@ def _pause() -> None:
 
 
 def _read_until_refused(checker: Checker, reader: Reader, way: str, *refusals: str) -> None:
-    """A reader may first give what it has read ahead. One that never fails counts as a hang."""
+    """Reads on past what the reader has read ahead. One that never fails counts as a hang."""
     while checker.read(reader, way, *refusals):
         gc.collect()

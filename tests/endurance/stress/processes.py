@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import replay_tf
-from replay_tf.benchmarks.isolation import isolated
+from tests.endurance.measuring import isolated
 from tests.endurance.stress.checker import Checker
 from tests.endurance.stress.lifetimes import filled_buffer
 from tests.endurance.stress.readers import Request
@@ -20,7 +20,7 @@ from tests.endurance.stress.steps import Steps
 
 _HANG_SECONDS = 100
 _BATCH_SIZE = 64
-_EXACT, _FAILED, _WRONG, _REFUSED = range(4)  # A forked child's exit statuses.
+_EXACT, _FAILED, _WRONG, _REFUSED = range(4)  # A forked child exits with one of these.
 _OUTPUT = "done"
 
 
@@ -91,7 +91,7 @@ def _runs(serialised: bytes) -> bool:
 
 
 def _functions(buffer: replay_tf.ReplayBuffer) -> list[tf.types.experimental.ConcreteFunction]:
-    """A traced `sample` and a traced `update_priorities`, each with one output."""
+    """Returns a traced `sample` and a traced `update_priorities`, each with one output."""
 
     def sample() -> tf.Tensor:
         items, _ = buffer.sample(_BATCH_SIZE)

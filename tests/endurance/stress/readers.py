@@ -10,7 +10,7 @@ import tensorflow as tf
 import replay_tf
 from tests.endurance.stress.checker import Batch, Reader
 
-_BATCHES_A_CALL = 3  # Of a traced function, so that its ops overlap.
+_BATCHES_A_CALL = 3  # A traced function draws several batches, so that its ops overlap.
 _PREFETCH = 3
 # Each takes a batch size and a view after the source.
 _DATASETS: dict[str, Callable[..., tf.data.Dataset]] = {
@@ -21,7 +21,7 @@ _DATASETS: dict[str, Callable[..., tf.data.Dataset]] = {
 
 
 class Request(NamedTuple):
-    """What to read, and from where."""
+    """A batch size and view to read, and the buffer or mixture to read them from."""
 
     source: replay_tf.ReplayBuffer | replay_tf.Mixture
     is_prioritized: bool
@@ -77,8 +77,10 @@ def _eager(request: Request, draw: Callable[[], Batch]) -> Reader:
 def _traced(request: Request, draw: Callable[[], Batch]) -> Reader:
     def read() -> list[Batch]:
         batches = [draw() for _ in range(_BATCHES_A_CALL)]
-        for _, info in batches if request.is_prioritized else ():
-            request.source.update_priorities(info.keys, tf.random.uniform(info.keys.shape, 0.1, 2))
+        if request.is_prioritized:
+            for _, info in batches:
+                priorities = tf.random.uniform(info.keys.shape, 0.1, 2)
+                request.source.update_priorities(info.keys, priorities)
         return batches
 
     return tf.function(read, autograph=False).get_concrete_function()

@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 class Steps:
-    """A step's number decides everything in it, until an update replaces its image.
+    """Steps whose number decides everything in them, until an update replaces their image.
 
     The update then writes which screen it chose as the step's `replacement`, which is 0 before.
     A restore can cut an episode short, so every discount is 0: a return is then known all the same.
@@ -50,13 +50,14 @@ class Steps:
         screens = np.where(replacements == 0, numbers, replacements) % len(self._screens)
         seen = {"image": self._screens[screens], "number": numbers, "replacement": replacements}
         times = numbers % EPISODE_STEPS
-        reward, discount = np.float32(numbers % 1009), np.float32(0 * numbers)
+        reward = np.float32(numbers % 1009)
+        discount = np.zeros_like(reward)
         return Trajectory(
             _STEP_TYPES[times], seen, numbers, (), _STEP_TYPES[times + 1], reward, discount
         )
 
     def new_images(self, count: int, random: np.random.Generator) -> dict[str, np.ndarray]:
-        """The values for an `update` of that many keys."""
+        """Returns the values for an `update` of that many keys."""
         chosen = random.integers(1, len(self._screens), count, np.int32)
         return {"observation/image": self._screens[chosen], "observation/replacement": chosen}
 
@@ -75,7 +76,7 @@ class Steps:
         return Verdict(wrong.size, int(wrong.sum()))
 
     def _like(self, observation: dict[str, np.ndarray]) -> Trajectory:
-        """The steps that these observations claim to belong to."""
+        """Returns the steps that these observations claim to belong to."""
         replacements = observation["replacement"].clip(0, len(self._screens) - 1)
         return self.numbered(observation["number"], replacements)
 
@@ -93,7 +94,8 @@ class Steps:
 
     def _wrong_returns(self, items: replay_tf.MonteCarloBatch) -> np.ndarray:
         steps = items.trajectory
-        right, numbers = self._like(steps.observation), steps.action
+        right = self._like(steps.observation)
+        numbers = steps.action
         # A terminal step before a cut stands in for its own boundary step.
         right.step_type[numbers[:, 1] == numbers[:, 0], 1] = LAST
         wrong = _differs(steps, right, numbers.shape)
@@ -118,7 +120,7 @@ class Steps:
 
 
 def _differs(got: tuple | list, right: tuple | list, outer_shape: tuple[int, ...]) -> np.ndarray:
-    """For each step, whether any value of any leaf differs."""
+    """Returns, for each step, whether any value of any leaf differs."""
     wrong = np.zeros(outer_shape, bool)
     for mine, theirs in zip(tf.nest.flatten(got), tf.nest.flatten(right), strict=True):
         wrong |= (mine != theirs).any(axis=tuple(range(len(outer_shape), mine.ndim)))

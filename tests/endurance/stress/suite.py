@@ -1,4 +1,4 @@
-"""The suite in which threads and processes do all that a buffer allows, at once."""
+"""Runs the stress suite's jobs on threads, watches for a hang, and reports the counts."""
 
 import faulthandler
 import functools
@@ -11,13 +11,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replay_tf.benchmarks.isolation import isolated
-from replay_tf.benchmarks.measuring import freeze_heap, repeating
 from replay_tf.benchmarks.report import Options, Report
+from replay_tf.benchmarks.timing import freeze_heap
+from tests.endurance.measuring import isolated, report_figures
 from tests.screens import play_in_colour
+from tests.threads import repeating
+
+Job = Callable[[], None]
 
 _HANG_SECONDS = 120
-_FULL_PACE_SECONDS = 60  # A shorter run pauses less, so that it comes to everything.
+_FULL_PAUSES_SECONDS = 60  # A shorter run pauses less, so that it comes to everything.
 _MUST_NOT_HAPPEN = ("wrong steps", "kept batches that changed", "foreign graphs that ran")
 _MUST_HAPPEN = (
     "steps checked: files",
@@ -29,13 +32,12 @@ _MUST_HAPPEN = (
 
 
 def stress(options: Options, report: Report) -> None:
-    """It runs with the kernels' bounds checks on. A crash or a hang ends the run."""
+    """Runs the threads with the kernels' bounds checks on. A crash or a hang ends the run."""
     from tests.endurance.stress.readers import WAYS
 
     seconds = options.scaled(600, 5)
     found = isolated(run_threads, seconds, options.scaled(3000), NUMBA_BOUNDSCHECK="1")
-    for name, value in found.items():
-        report.row(f"{seconds} s of threads at once", name, {"measured": value})
+    report_figures(report, f"{seconds} s of threads at once", found)
     for name in _MUST_NOT_HAPPEN:
         report.at_most(f"stress: {name}", found[name], 0)
     for name in (*(f"steps checked: {way}" for way in WAYS), *_MUST_HAPPEN):
@@ -53,9 +55,9 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
     faulthandler.enable()
     played = np.concatenate([play_in_colour(game, screens) for game in ("enduro", "zaxxon")])
     with tempfile.TemporaryDirectory() as folder:
-        trial = Trial(played, folder, min(seconds / _FULL_PACE_SECONDS, 1))
+        trial = Trial(played, folder, min(seconds / _FULL_PAUSES_SECONDS, 1))
         with trial.hub:
-            longest = _run_jobs(trial.jobs(), trial.weigh, seconds)
+            longest = _run_jobs(trial.jobs(), trial.note_memory, seconds)
         trial.finish()
     faulthandler.cancel_dump_traceback_later()
     extremes = {"fullest": max(trial.fullness), "least compression": min(trial.compression)}
@@ -63,23 +65,24 @@ def run_threads(seconds: float, screens: int) -> dict[str, float]:
     return {**counts, **extremes, "pages on disk": trial.has_used_files, "longest call s": longest}
 
 
-def _run_jobs(jobs: list[Callable[[], None]], weigh: Callable[[], None], seconds: float) -> float:
+def _run_jobs(jobs: list[Job], note_memory: Job, seconds: float) -> float:
     """Repeats each job on a thread of its own, and returns the longest time that a call took."""
-    finished_at: dict[Callable[[], None], float] = {}
+    finished_at: dict[Job, float] = {}
     failures: list[Exception] = []
 
-    def run(job: Callable[[], None]) -> None:
+    def run(job: Job) -> None:
         try:
             job()
         except Exception as error:
             traceback.print_exc()  # The other threads may hang before it is raised again.
             failures.append(error)
             raise
-        weigh()
+        note_memory()
         finished_at[job] = time.monotonic()
 
     freeze_heap()
-    started, longest = time.monotonic(), 0.0
+    started = time.monotonic()
+    longest = 0.0
     with repeating(*(functools.partial(run, job) for job in jobs)):
         while not failures:
             now = time.monotonic()
@@ -89,6 +92,6 @@ def _run_jobs(jobs: list[Callable[[], None]], weigh: Callable[[], None], seconds
             longest = max(longest, waited)
             # It goes off by itself, as this thread may hang with the others.
             faulthandler.dump_traceback_later(max(_HANG_SECONDS - waited, 0.001), exit=True)
-            weigh()
+            note_memory()
             time.sleep(0.002)
     return longest

@@ -39,20 +39,22 @@ _SETUPS = [
     _Setup(100_000, 1_500_000, is_prioritized=False, has_directory=True),
     _Setup(400, 6_000_000, is_prioritized=False, limiter=replay_tf.RateLimiter(10, 8, 400, 0.3)),
 ]
-_MIXED = (1, 3)  # The buffers of the mixture: a prioritized one, and the one with a directory.
+_MIXED = (1, 3)  # The mixture has a prioritized buffer, and the one with a directory.
 _STREAMS = 4
 _BATCH_SIZES = (8, 48)
-_READER_SECONDS = 2.0  # The longest that a reader is used before the next is made.
-_CLEAR_SECONDS, _FORK_SECONDS = 7, 1  # The longest pauses.
+_READER_SECONDS = 2.0  # A reader is used for at most this long before the next is made.
+_CLEAR_SECONDS, _FORK_SECONDS = 7, 1  # These are the longest pauses.
 _CHILD_SECONDS, _POLL_SECONDS = 10, 0.1
 _NEARLY_FULL = 0.8
 
 
 class Trial:
-    """Buffers and jobs. `pace` scales the pauses between clears, forks and new readers."""
+    """Shared buffers and their jobs. `pause_scale` shortens the pauses between rare events."""
 
-    def __init__(self, screens: np.ndarray, folder: str, pace: float) -> None:
-        self._steps, self._folder, self._pace = Steps(screens), folder, pace
+    def __init__(self, screens: np.ndarray, folder: str, pause_scale: float) -> None:
+        self._steps = Steps(screens)
+        self._folder = folder
+        self._pause_scale = pause_scale
         self.checker = Checker(self._steps)
         self._foreign_graphs = processes.ForeignGraphs(self.checker)
         # A child starts slowly beside the threads, so a short run has only this one.
@@ -65,11 +67,13 @@ class Trial:
             (mixture, True),
         ]
         self.hub = replay_tf.ActorHub(self.buffers[0])
-        self.fullness, self.compression = [0.0], [math.inf]  # Each new extreme.
+        # Threads append each new extreme to these, since one assignment could undo another.
+        self.fullness = [0.0]
+        self.compression = [math.inf]
         self.has_used_files = False
 
     def jobs(self) -> list[Job]:
-        """What each thread does again and again."""
+        """Returns what each thread does again and again."""
         writer = self.hub.writer(_STREAMS - 1)
         ways = readers.NUMPY_WAYS, readers.EAGER_WAYS, readers.TRACED_WAYS
         return [
@@ -86,12 +90,14 @@ class Trial:
             *([self._fork] if hasattr(os, "fork") else []),
         ]
 
-    def weigh(self) -> None:
+    def note_memory(self) -> None:
+        """Notes how near each buffer is to its budget, and how well a full one compresses."""
         for buffer, setup in zip(self.buffers, _SETUPS):
             stats = buffer.stats()
             if stats.bytes_on_disk:
                 self.has_used_files = True
-            if (share := stats.bytes_used / setup.max_bytes) > self.fullness[-1]:
+            share = stats.bytes_used / setup.max_bytes
+            if share > self.fullness[-1]:
                 self.fullness.append(share)
             ratio = stats.bytes_uncompressed / stats.bytes_used
             if share > _NEARLY_FULL and ratio < self.compression[-1]:
@@ -117,7 +123,7 @@ class Trial:
         )
 
     def _pause(self, longest: float) -> None:
-        time.sleep(random.random() * longest * self._pace)
+        time.sleep(random.random() * longest * self._pause_scale)
 
     def _any_request(self) -> Request:
         source, is_prioritized = random.choice(self._sources)
@@ -127,7 +133,8 @@ class Trial:
         starts = itertools.count(random.randrange(1000) * EPISODE_STEPS, EPISODE_STEPS)
 
         def add_an_episode() -> None:
-            first, stream = next(starts), int(streams * random.random() ** 3)
+            first = next(starts)
+            stream = int(streams * random.random() ** 3)  # The streams grow at different rates.
             for number in range(first, first + EPISODE_STEPS):
                 try:
                     add(self._steps.numbered(number), stream=stream)
@@ -143,7 +150,7 @@ class Trial:
         """Yields after each read. A reader is dropped for the next with its ops in flight."""
         for way, new_reader in itertools.cycle(ways.items()):
             reader = new_reader(self._any_request())
-            deadline = time.monotonic() + random.random() * _READER_SECONDS * self._pace
+            deadline = time.monotonic() + random.random() * _READER_SECONDS * self._pause_scale
             is_due = False
             while not is_due:
                 self.checker.read(reader, way, NO_START, TIMED_OUT)
@@ -158,7 +165,7 @@ class Trial:
             self.checker.count("steps updated", len(keys))
 
     def _restore(self) -> None:
-        """A checkpoint that refers to a directory's files goes back into its own buffer."""
+        """Restores one buffer from another's checkpoint, or from its own if it has a directory."""
         saved, setup = random.choice(list(zip(self.buffers, _SETUPS)))
         restored = saved if setup.has_directory else random.choice(self.buffers)
         path = tf.train.Checkpoint(replay=saved).write(f"{self._folder}/ckpt")
@@ -183,7 +190,7 @@ class Trial:
         processes.fork_and_sample(self.checker, self._any_request())
 
     def _run_a_child(self) -> None:
-        """It pauses in short calls, since the end of the run waits for every call."""
+        """Starts a child now and then. It pauses in short calls, for which the run's end waits."""
         if time.monotonic() < self._next_child_at:
             time.sleep(_POLL_SECONDS)
             return

@@ -1,0 +1,42 @@
+"""The suites by name, and a run of several. A suite adds tables and targets to a report."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from replay_tf.benchmarks import chart
+from replay_tf.benchmarks.report import Options, Report, machine
+from replay_tf.benchmarks.suites import actors, atari, colour, dqn, priorities, traced
+
+Suite = Callable[[Options, Report], None]
+
+USUAL: dict[str, Suite] = {
+    "atari": atari.atari,
+    "colour": colour.colour,
+    "traced": traced.traced,
+    "few_values": colour.few_values,
+    "write_back": traced.write_back,
+    "dqn": dqn.dqn,
+    "workloads": atari.other_workloads,
+    "priorities": priorities.priorities,
+    "actors": actors.actors,
+}
+SUITES = USUAL | {"stand_in": atari.stand_in}
+QUICK = ("atari", "colour")
+WITH_CLIPS = ("colour", "traced", "few_values")
+
+
+def run(suites: Mapping[str, Suite], options: Options, output: Path) -> Report:
+    """Runs the suites, and writes results.json and chart.png to `output` anew after each."""
+    output.mkdir(parents=True, exist_ok=True)
+    report = Report()
+    settings = {"machine": machine(), "scale": options.scale, "quick": options.quick}
+    for name, suite in suites.items():
+        print(f"running {name}".ljust(60), file=sys.stderr)
+        suite(options, report)
+        results = {**settings, **dataclasses.asdict(report)}
+        (output / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+        chart.draw(report, output / "chart.png")
+    return report
