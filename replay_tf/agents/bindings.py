@@ -11,7 +11,7 @@ import gin
 _Target = TypeVar("_Target")
 
 
-def configurable_like(*originals: Any) -> Callable[[_Target], _Target]:
+def configurable_like(*originals: Callable) -> Callable[[_Target], _Target]:
     """Makes a class or method configurable under `replay_tf` and its own name.
 
     An argument that is neither passed nor bound there comes from the last of `originals` that
@@ -31,11 +31,12 @@ def configurable_like(*originals: Any) -> Callable[[_Target], _Target]:
     return decorate
 
 
-def _inheriting(function: Callable, ours: Any, originals: tuple) -> Callable:
+def _inheriting(function: Callable, ours: Callable, originals: tuple[Callable, ...]) -> Callable:
+    """Wraps a method so that the originals' bindings fill the arguments that `ours` leaves open."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: object, **keywords: object) -> object:
         inherited = {name: value for one in originals for name, value in _bindings(one).items()}
         if not inherited:
             return function(*arguments, **keywords)
@@ -48,7 +49,7 @@ def _inheriting(function: Callable, ours: Any, originals: tuple) -> Callable:
     return call
 
 
-def _bindings(configurable: Any) -> dict[str, Any]:
+def _bindings(configurable: Callable) -> dict[str, Any]:
     try:
         return gin.get_bindings(configurable, resolve_references=False)
     except ValueError:  # TF-Agents' Python buffers are known to gin only if a program says so.

@@ -1,9 +1,8 @@
-"""A drop-in's `sample_batch_size` and `num_steps`, which may be numbers, tensors or None."""
+"""Samples for a drop-in, whose `sample_batch_size` and `num_steps` are numbers, tensors or None."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -11,23 +10,24 @@ import tensorflow as tf
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, NotEnoughDataError
-from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samples import Samples
 from replay_tf.core.sampling.views.base import Output, Rules, View
 from replay_tf.core.sampling.views.windows import Step, Window
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.tf.datasets import Pack, callback_dataset, local_dataset
-from replay_tf.tf.native.sample_op import Batches, sample_op
-from replay_tf.tf.ops import call_op
+from replay_tf.tf.native.sample_op import BatchSpec, sample_op
+from replay_tf.tf.ops import Outputs, call_op, outputs_for
 
-_LATE = -1  # A size that is known only when the op runs.
-OnEmpty = Callable[[NotEnoughDataError], Exception]
+Size: TypeAlias = int | np.ndarray | tf.Tensor | None
+_DYNAMIC = -1  # It stands for a size that is known only when the op runs.
+# Programs match on the original's words. In an op, a ValueError becomes its InvalidArgumentError.
+EMPTY_MESSAGE = "TFUniformReplayBuffer is empty. Make sure to add items before {}."
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _WithIds(View):
-    """Steps or windows, and each step's position in its stream, which is TF-Agents' id for it."""
+    """A view of steps or windows that adds TF-Agents' id of each step, which is its position."""
 
     view: View
 
@@ -51,143 +51,124 @@ def _write_ids(samples: Samples, setting: int, out: np.ndarray) -> None:
 
 
 class Request:
-    """Where a size is None, the result lacks its axis.
+    """A request for samples of shape `[batch, steps, ...]`, less the axes whose size is None.
 
-    A sample is the leaves and then, `with_info`, the ids and the probabilities. Callbacks keep a
-    request for good, so it holds neither the core nor a tensor.
+    A sample is a flat list of the leaves. If it `is_tf_uniform`, the request is answered as
+    `TFUniformReplayBuffer` would: the ids and the probabilities follow the leaves, and an empty
+    buffer raises that class's message.
+
+    Callbacks keep a request for good, so it holds neither the core nor a tensor. Its methods take
+    the core, and the `sizes` that `request_of` found to be tensors.
     """
 
     def __init__(
-        self, core: Buffer, batch: int | None, steps: int | None, with_info: bool = False
+        self, core: Buffer, batch: int | None, steps: int | None, is_tf_uniform: bool
     ) -> None:
-        self.batch, self.steps, self._with_info = batch, steps, with_info
+        self.batch = batch
+        self.steps = steps
+        self.is_tf_uniform = is_tf_uniform
         self.outer_shape = tuple(
-            None if size == _LATE else size for size in (batch, steps) if size is not None
+            None if size == _DYNAMIC else size for size in (batch, steps) if size is not None
         )
-        self._planned: tuple[BatchPlan, int] | None = None
         self.nest = core.layout.nest
         self.specs = [leaf.spec for leaf in core.layout.leaves]
+        self._batch_spec: BatchSpec | None = None
 
-    def resolved(self, core: Buffer, sizes: Sequence[np.ndarray]) -> "Request":
-        """With the values that the tensors from `request_of` have come to."""
-        if not sizes:
-            return self
-        late = map(np.asarray, sizes)
-        given = (next(late) if size == _LATE else size for size in (self.batch, self.steps))
-        batch, steps = given
-        return request_of(core, batch, steps, self._with_info)[0]
+    def resolved(self, core: Buffer, sizes: Sequence[Size]) -> "Request":
+        """Returns the request with the present values of its dynamic sizes."""
+        values = map(np.asarray, sizes)
+        batch = next(values) if self.batch == _DYNAMIC else self.batch
+        steps = next(values) if self.steps == _DYNAMIC else self.steps
+        return request_of(core, batch, steps, self.is_tf_uniform)[0]
 
-    def check_size(self, core: Buffer) -> None:
-        """Refuses now, and not when an op runs, what can be seen to be too large to sample."""
-        if None not in self.outer_shape:
-            self._plan(core)
+    def batch_spec(self, core: Buffer) -> BatchSpec | None:
+        """Returns what to draw, or None if a size is dynamic. It raises if that is too large."""
+        if self._batch_spec is None and None not in self.outer_shape:
+            view = Step() if self.steps is None else Window(self.steps or 1)
+            plan = core.plan(_WithIds(view) if self.is_tf_uniform else view)
+            size = plan.checked_size(1 if self.batch is None else self.batch, 0)
+            on_empty = _in_tf_agents_words if self.is_tf_uniform else None
+            self._batch_spec = BatchSpec(plan, size, self.batch is not None, on_empty=on_empty)
+        return self._batch_spec
 
-    def sample(
-        self, core: Buffer, *sizes: np.ndarray, on_empty: OnEmpty | None = None
-    ) -> list[np.ndarray]:
-        """Returns a sample as NumPy arrays. `on_empty` gives the error for a lack of data."""
-        request = self.resolved(core, sizes)
-        plan, count = request._plan(core)
-        if request.steps == 0:
-            return request.shaped(request._no_steps(core, count))
-        try:
-            return request.shaped(request._wanted(core.sample(plan, count)))
-        except NotEnoughDataError as error:
-            if on_empty is None:
-                raise
-            raise on_empty(error) from None
+    def sample(self, core: Buffer, *sizes: Size) -> list[np.ndarray]:
+        """Returns a sample as NumPy arrays."""
+        spec = self.batch_spec(core)
+        if spec is None:
+            return self.resolved(core, sizes).sample(core)
+        if self.steps != 0:
+            return self._choose_outputs(spec.build(core, spec.draw(core)))
+        arrays = [np.zeros(shape, dtype) for shape, dtype in self._outputs()]  # type: ignore[arg-type]
+        if self.is_tf_uniform:  # A window of no steps can start anywhere, even at a stream's end.
+            arrays[-1].fill(1 / (core.size() + core.options.num_streams))
+        return arrays
 
-    def op(self, core: Buffer, sizes: list, on_empty: OnEmpty | None = None) -> list[tf.Tensor]:
+    def op(self, core: Buffer, sizes: list[tf.Tensor]) -> list[tf.Tensor]:
         """Returns a sample as tensors."""
-        if not tf.executing_eagerly() and (batches := self._batches(core, on_empty)):
-            return self._wanted(sample_op(core, batches))
-        sample = functools.partial(self.sample, on_empty=on_empty)
-        return call_op(core, sample, sizes, self._sample_outputs(), "sample")
+        spec = self.batch_spec(core)
+        if spec and self.steps != 0 and not tf.executing_eagerly():
+            return self._choose_outputs(sample_op(core, spec))
+        return call_op(core, self.sample, sizes, self._outputs(), "sample")
 
     def dataset(
-        self,
-        core: Buffer,
-        sizes: list,
-        pack: Pack,
-        calls: int | None,
-        on_empty: OnEmpty | None = None,
+        self, core: Buffer, sizes: list[tf.Tensor], pack: Pack, num_parallel_calls: int | None
     ) -> tf.data.Dataset:
-        """Returns endless samples, from so many parallel `calls`."""
-        if batches := self._batches(core, on_empty):
-            return local_dataset(core, batches, pack, calls, self._wanted)
-
-        def new_sampler() -> Callable[..., list[np.ndarray]]:
-            return functools.partial(self.sample, on_empty=on_empty)
-
-        return callback_dataset(core, new_sampler, self._sample_outputs(), pack, calls, sizes)
-
-    def outputs(self, outer_shape: tuple | None = None) -> list[tuple[tuple, Any]]:
-        outer = self.outer_shape if outer_shape is None else outer_shape
-        return [((*outer, *spec.shape), spec.dtype) for spec in self.specs]
-
-    def shaped(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """Arrays that have a batch axis, without it if none was asked for."""
-        return [array[0, ...] for array in arrays] if self.batch is None else arrays
+        """Returns an endless dataset of samples."""
+        spec = self.batch_spec(core)
+        if spec and self.steps != 0:
+            return local_dataset(core, spec, pack, num_parallel_calls, self._choose_outputs)
+        outputs = self._outputs()
+        return callback_dataset(core, lambda: self.sample, outputs, pack, num_parallel_calls, sizes)
 
     def unstacked(self, leaves: list) -> list[list]:
-        """For each of `num_steps`, its slice of every leaf."""
-        before = () if self.batch is None else (slice(None),)
-        steps = tuple(leaves[0].shape)[len(before)]
+        """Splits leaves along their time axis, and returns the list of leaves for each time."""
+        batch_index = () if self.batch is None else (slice(None),)
+        steps = tuple(leaves[0].shape)[len(batch_index)]
         if steps is None:
             raise InvalidArgumentError("without time_stacked, num_steps must be known when traced")
-        return [[leaf[(*before, time)] for leaf in leaves] for time in range(steps)]
+        return [[leaf[(*batch_index, time)] for leaf in leaves] for time in range(steps)]
 
-    def _plan(self, core: Buffer) -> tuple[BatchPlan, int]:
-        """Returns the plan and the batch size of a resolved request, unless that is too large."""
-        if self._planned is None:
-            view = Step() if self.steps is None else Window(self.steps or 1)
-            plan = core.plan(_WithIds(view) if self._with_info else view)
-            self._planned = plan, plan.checked_size(1 if self.batch is None else self.batch, 0)
-        return self._planned
+    def _choose_outputs(self, batch: list) -> list:
+        """Returns the arrays of a sample, given those of the core's batch."""
+        *items, _keys, probabilities, _weights = batch
+        return [*items, probabilities] if self.is_tf_uniform else items
 
-    def _batches(self, core: Buffer, on_empty: OnEmpty | None) -> Batches | None:
-        """Returns it as the sampling op takes it, unless a size is late or `steps` is 0."""
-        if None in self.outer_shape:
-            return None
-        plan, count = self._plan(core)
-        has_batch_axis = self.batch is not None
-        return None if self.steps == 0 else Batches(plan, count, has_batch_axis, on_empty=on_empty)
-
-    def _wanted(self, arrays: list) -> list:
-        *items, _keys, probabilities, _weights = arrays
-        return [*items, probabilities] if self._with_info else items
-
-    def _no_steps(self, core: Buffer, count: int) -> list[np.ndarray]:
-        """A window of no steps can start anywhere, even at the end of an empty stream."""
-        leaves = [np.zeros(shape, dtype) for shape, dtype in self.outputs((count, 0))]
-        chances = np.full(count, 1 / (core.size() + core.options.num_streams), np.float32)
-        return [*leaves, np.zeros((count, 0), np.int64), chances] if self._with_info else leaves
-
-    def _sample_outputs(self) -> list[tuple[tuple, Any]]:
-        outer = self.outer_shape
-        info = [(outer, tf.int64), (outer[: self.batch is not None], tf.float32)]
-        return [*self.outputs(), *info * self._with_info]
+    def _outputs(self) -> Outputs:
+        """Returns the shape and dtype of each array of a sample."""
+        leaves = outputs_for(self.specs, *self.outer_shape)
+        if not self.is_tf_uniform:
+            return leaves
+        batch_shape = () if self.batch is None else self.outer_shape[:1]
+        return [*leaves, (self.outer_shape, np.int64), (batch_shape, np.float32)]
 
 
 def request_of(
-    core: Buffer, sample_batch_size: Any, num_steps: Any, with_info: bool = False
-) -> tuple[Request, list]:
-    """The request, and those of its sizes that must be inputs of the op."""
-    tensors: list = []
-    batch = _size("sample_batch_size", sample_batch_size, tensors)
-    return Request(core, batch, _size("num_steps", num_steps, tensors), with_info), tensors
+    core: Buffer, sample_batch_size: Size, num_steps: Size, is_tf_uniform: bool = False
+) -> tuple[Request, list[tf.Tensor]]:
+    """Checks the sizes, and returns the request and those of them that must be an op's inputs."""
+    tensors: list[tf.Tensor] = []
+    batch = _checked_size("sample_batch_size", sample_batch_size, tensors)
+    steps = _checked_size("num_steps", num_steps, tensors)
+    return Request(core, batch, steps, is_tf_uniform), tensors
 
 
-def static_value(value: Any) -> Any:
-    """A tensor's value if that is known by now and cannot change. Anything else stays as it is."""
+def static_value(value: Size) -> Any:
+    """Returns a tensor's value if that is known and cannot change, and anything else as it is."""
     known = tf.get_static_value(value) if isinstance(value, tf.Tensor) else None
     return value if known is None else known
 
 
-def _size(name: str, value: Any, tensors: list) -> int | None:
-    if value is None:
+def _checked_size(name: str, size: Size, tensors: list[tf.Tensor]) -> int | None:
+    """Returns a size as `Request` takes it. A dynamic one is appended to `tensors`."""
+    if size is None:
         return None
-    if type(value) is not int and tf.is_tensor(value := static_value(value)):
-        tensors.append(value)
-        return _LATE
-    return limits.whole_number(name, value, 0, 1 << 62)
+    if type(size) is not int:  # The common case is spared TensorFlow's slow checks.
+        size = static_value(size)
+        if tf.is_tensor(size):
+            tensors.append(size)
+            return _DYNAMIC
+    return limits.whole_number(name, size, 0, 1 << 62)
+
+
+def _in_tf_agents_words(error: NotEnoughDataError) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{EMPTY_MESSAGE.format('sampling the buffer')} ({error})")

@@ -14,16 +14,18 @@ from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 from replay_tf.core.paths import PathLike
 from replay_tf.core.snapshots.saving import Reader
 from replay_tf.tf import checkpoint_paths
-from replay_tf.tf.checkpoints import ATTRIBUTE, PIECES, Reassembly
+from replay_tf.tf.checkpoints import ATTRIBUTE, SEGMENTS, SegmentReader
 
 _GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_READ_ERRORS = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
 
 
 class Node:
-    """One saved object."""
+    """One object in a checkpoint's graph of saved objects."""
 
     def __init__(self, checkpoint: "CheckpointFile", number: int) -> None:
-        self._checkpoint, self.number = checkpoint, number
+        self._checkpoint = checkpoint
+        self.number = number
         self._proto = checkpoint.graph.nodes[number]
 
     @functools.cached_property
@@ -38,20 +40,23 @@ class Node:
         return bool(self._proto.attributes)
 
     def at(self, *names: str) -> "Node | None":
+        """Returns the descendant that these names lead to, if there is one."""
         node: Node | None = self
         for name in names:
             node = node and node.children.get(name)
         return node
 
     def value(self, *names: str) -> Any:
+        """Returns the saved value of a descendant, as an array or as bytes."""
         node = self.at(*names)
         if node is None or not node.has_value:
             raise SnapshotError(f"the checkpoint has no value for {'/'.join(names)}")
         return self._checkpoint.read(node._proto.attributes[0].checkpoint_key)
 
     def walk(self) -> Iterator[tuple[str, "Node"]]:
-        """Each object below this one once, by its shortest path."""
-        queue, seen = collections.deque([("", self)]), {self.number}
+        """Yields this object and each below it once, with its shortest path."""
+        queue = collections.deque([("", self)])
+        seen = {self.number}
         while queue:
             path, node = queue.popleft()
             yield path, node
@@ -62,7 +67,7 @@ class Node:
 
 
 class CheckpointFile:
-    """Takes a checkpoint's prefix, one of its files, or a folder, whose latest it then reads."""
+    """A checkpoint, opened by its prefix, by one of its files, or as the latest in a folder."""
 
     def __init__(self, path: PathLike) -> None:
         given = paths.locate(path)
@@ -82,20 +87,20 @@ class CheckpointFile:
         try:
             # tf.train.load_checkpoint takes a prefix on ram:// for a folder.
             self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+        except _READ_ERRORS as error:
             raise SnapshotError(f"the checkpoint {prefix} is damaged: {error}") from None
         self.graph.ParseFromString(self.read(_GRAPH_KEY))
 
     def read(self, key: str) -> Any:
         try:
             return self._reader.get_tensor(key)
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+        except _READ_ERRORS as error:
             raise SnapshotError(
                 f"the checkpoint {self.prefix} is damaged or incomplete at {key}: {error}"
             ) from None
 
     def find(self, is_wanted: Callable[[Node], bool], what: str, name: str | None) -> Node:
-        """The one wanted object, or the one whose path is `name`."""
+        """Returns the only wanted object, or that whose path is `name`. Errors call it `what`."""
         found = {path: node for path, node in Node(self, 0).walk() if is_wanted(node)}
         if not found:
             raise SnapshotError(f"the checkpoint {self.prefix} holds no {what}")
@@ -109,11 +114,12 @@ class CheckpointFile:
         return found[name]
 
     def load_snapshot(self, reader: Reader, name: str | None = None) -> Any:
+        """Returns what `reader` makes of the snapshot of one of our buffers."""
         node = self.find(lambda node: ATTRIBUTE in node.children, "replay_tf buffer", name)
-        pieces = Reassembly(reader)
-        for number in range(PIECES):
-            pieces.take(number, node.value(ATTRIBUTE, str(number)))
-        return pieces.result()
+        segments = SegmentReader(reader)
+        for number in range(SEGMENTS):
+            segments.read(number, node.value(ATTRIBUTE, str(number)))
+        return segments.result()
 
 
 def _checkpoint_prefix(given: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Which paths TensorFlow's checkpoints cannot have. Imports no TensorFlow."""
+"""Detects paths that TensorFlow's checkpoints cannot have, without importing TensorFlow."""
 
 import glob
 import os
@@ -12,16 +12,17 @@ _WILDCARDS = "*?"
 
 
 def why_unreadable(path: str) -> str | None:
-    """Why TensorFlow may fail to read checkpoints there, if it may."""
-    if (shown := path.encode(errors="replace").decode()) != path:
+    """Returns why TensorFlow may fail to read checkpoints there, or None."""
+    shown = path.encode(errors="replace").decode()
+    if shown != path:
         return f"TensorFlow cannot open {shown}, whose name is not UTF-8"
     return _as_pattern(path, _UNREADABLE)
 
 
 def why_unsafe(path: str) -> str | None:
-    """Why a `CheckpointManager` must not be given this folder, if that is so."""
-    is_alone = not paths.is_url(path) and set(glob.glob(path)) <= {path}
-    return why_unreadable(path) or (None if is_alone else _as_pattern(path, _WILDCARDS))
+    """Returns why a `CheckpointManager` must not be given this folder, or None."""
+    matches_no_other = not paths.is_url(path) and set(glob.glob(path)) <= {path}
+    return why_unreadable(path) or (None if matches_no_other else _as_pattern(path, _WILDCARDS))
 
 
 def _as_pattern(path: str, characters: str) -> str | None:

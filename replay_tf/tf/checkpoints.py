@@ -1,7 +1,14 @@
-"""A snapshot as a fixed number of `PythonState` children of a `tf.Module`.
+"""How `tf.train.Checkpoint` saves and restores a buffer.
 
-One large string would cost several times its size to save, and stall every other thread. TensorFlow
-does not promise to visit children in order, so each piece is stamped and any order works.
+A buffer's state is one snapshot, which is a stream of bytes. As a single string it would cost
+several times its size to save, and stall every other thread. So it is cut into 128 equal
+*segments*, and the buffer has a `PythonState` child for each.
+
+To save, TensorFlow calls `serialize` on each child. The first call captures the snapshot, and
+every call returns one segment of it. To restore, TensorFlow calls `deserialize` on each child. The
+segments are verified as they come, and the buffer changes only after the last.
+
+TensorFlow does not promise to visit children in order, so any order works.
 """
 
 import copyreg
@@ -9,7 +16,6 @@ import secrets
 import struct
 import threading
 import weakref
-from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -19,163 +25,149 @@ from replay_tf.core import copies
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import ReplayError, SnapshotError
 from replay_tf.core.interfaces import StoredSource
-from replay_tf.core.snapshots.saving import Purpose, Reader, damaged
+from replay_tf.core.snapshots.saving import Purpose, Reader, Restore, damaged
 from replay_tf.core.snapshots.stream import Loader, Snapshot
+from replay_tf.tf.bases import PythonState
 from replay_tf.tf.foreign_state import RefusesValues, refuse_foreign_children
-from replay_tf.tf.joint_restores import JointlyRestored
 from replay_tf.tf.path_listener import PathListener
 
-PIECES = 128
-ATTRIBUTE = "_replay_tf_snapshot"
-_STAMP = struct.Struct("<16sIQ")  # The save's random id, the piece's number, the snapshot's bytes.
+SEGMENTS = 128
+ATTRIBUTE = "_replay_tf_snapshot"  # Checkpoints store the list of segments under this name.
+# Each segment starts with the save's random id, its own number, and the snapshot's size in bytes.
+_HEADER = struct.Struct("<16sIQ")
 
 copyreg.pickle(Buffer, copies.reduced_buffer)
 ForkingPickler.register(Buffer, copies.reduced_for_child)
 
 
 class Checkpointed(RefusesValues):
-    """A module that `tf.train.Checkpoint` saves and restores as one snapshot."""
+    """A module that `tf.train.Checkpoint` saves and restores as one snapshot of its `_core`."""
 
     _core: StoredSource
 
     def _track_snapshot(self) -> None:
+        """Adds the children that a checkpoint saves. A constructor calls it once it has a core."""
         saver = _Saver(self)
-        setattr(self, ATTRIBUTE, [_Piece(saver, number) for number in range(PIECES)])
+        setattr(self, ATTRIBUTE, [_Segment(saver, number) for number in range(SEGMENTS)])
         if getattr(self._core, "directory", None):
-            self._replay_tf_path_listener = saver.listener = PathListener(self)
+            self._replay_tf_path_listener = saver.listener = PathListener(self._core)
         refuse_foreign_children(self, ATTRIBUTE)
 
     def _saved_core(self) -> StoredSource:
+        """Returns the core, as a save or a restore begins. The drop-ins seed it here."""
         return self._core
 
     def __bool__(self) -> bool:
-        """True even when empty: `tf.train.Checkpoint` ignores a root that is false."""
-        return True
+        return True  # `tf.train.Checkpoint` would ignore an empty buffer as its root.
 
 
-class Reassembly:
-    """Takes the pieces of one save in any order, and feeds them to a loader in order."""
+class _SegmentWriter:
+    """Cuts one snapshot into segments, and hands them out in any order."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._save_id = secrets.token_bytes(16)
+        self._next_number = 0  # The snapshot can only be read in order, and has got this far.
+        self._waiting: dict[int, bytes] = {}  # Segments that were read before they were asked for.
+
+    @property
+    def is_complete(self) -> bool:
+        return self._next_number == SEGMENTS and not self._waiting
+
+    def has_written(self, number: int) -> bool:
+        return number < self._next_number and number not in self._waiting
+
+    def write(self, number: int) -> bytes:
+        size = self._snapshot.size
+        while self._next_number <= number:
+            header = _HEADER.pack(self._save_id, self._next_number, size)
+            chunks = self._snapshot.read(_segment_bytes(size, self._next_number))
+            self._waiting[self._next_number] = b"".join([header, *chunks])
+            self._next_number += 1
+        return self._waiting.pop(number)
+
+
+class SegmentReader:
+    """Takes the segments of one save in any order, and feeds them in order to a `Loader`."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._early: dict[int, memoryview] = {}
-        self._fed = 0
-        self._save: tuple[bytes, int] | None = None
+        self._save: tuple[bytes, int] | None = None  # The id and size in the first header.
+        self._next_number = 0  # The loader has had all the segments before this one.
+        self._waiting: dict[int, memoryview] = {}  # Segments that came before their turn.
 
     @property
     def is_complete(self) -> bool:
-        return self._fed == PIECES
+        return self._next_number == SEGMENTS
 
-    def has(self, number: int) -> bool:
-        return number < self._fed or number in self._early
+    def has_read(self, number: int) -> bool:
+        return number < self._next_number or number in self._waiting
 
-    def take(self, number: int, piece: bytes) -> None:
-        if len(piece) < _STAMP.size:
-            raise damaged(f"piece {number} is truncated")
-        save_id, stamped_number, size = _STAMP.unpack_from(piece)
-        if stamped_number != number or self._save not in (None, (save_id, size)):
-            raise SnapshotError(f"the snapshot is mixed up: piece {number} is not from its place")
-        if len(piece) - _STAMP.size != _piece_bytes(size, number):
-            raise damaged(f"piece {number} is truncated, or has the wrong length")
+    def read(self, number: int, segment: bytes) -> None:
+        if len(segment) < _HEADER.size:
+            raise damaged(f"segment {number} is truncated")
+        save_id, saved_number, size = _HEADER.unpack_from(segment)
+        if saved_number != number or self._save not in (None, (save_id, size)):
+            raise SnapshotError(f"the snapshot is mixed up: segment {number} is not from its place")
+        if len(segment) - _HEADER.size != _segment_bytes(size, number):
+            raise damaged(f"segment {number} is truncated, or has the wrong length")
         if self._save is None:
-            self._save, self._loader = (save_id, size), Loader(size, self._reader)
-        self._early[number] = memoryview(piece)[_STAMP.size :]
-        while self._fed in self._early:
-            self._loader.feed(self._early.pop(self._fed))
-            self._fed += 1
+            self._save = save_id, size
+            self._loader = Loader(size, self._reader)
+        self._waiting[number] = memoryview(segment)[_HEADER.size :]
+        while self._next_number in self._waiting:
+            self._loader.feed(self._waiting.pop(self._next_number))
+            self._next_number += 1
 
     def result(self) -> Any:
+        """Returns what the reader has made of the whole snapshot."""
         return self._loader.result()
 
 
-class _Division:
-    """Hands out the pieces of one snapshot in any order."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._id = snapshot, secrets.token_bytes(16)
-        self._early: dict[int, bytes] = {}
-        self._made = 0
-
-    @property
-    def is_complete(self) -> bool:
-        return self._made == PIECES and not self._early
-
-    def has_given(self, number: int) -> bool:
-        return number < self._made and number not in self._early
-
-    def give(self, number: int) -> bytes:
-        size = self._snapshot.size
-        while self._made <= number:
-            chunks = self._snapshot.read(_piece_bytes(size, self._made))
-            self._early[self._made] = b"".join([_STAMP.pack(self._id, self._made, size), *chunks])
-            self._made += 1
-        return self._early.pop(number)
+def _segment_bytes(snapshot_bytes: int, number: int) -> int:
+    return snapshot_bytes * (number + 1) // SEGMENTS - snapshot_bytes * number // SEGMENTS
 
 
 class _Saver:
-    """The saves and restores in progress, one of each for a thread.
+    """Keeps a buffer's saves and restores from one segment to the next, one of each for a thread.
 
-    Each is out of its table while it works, so one that fails is forgotten. A piece that comes up a
-    second time means that the last attempt was abandoned.
+    TensorFlow does not say when either begins or fails. So each is taken out of its dict while it
+    works, and is forgotten if it raises. If a segment comes up a second time, the last attempt
+    was abandoned, and a new one begins.
     """
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: Checkpointed) -> None:
         self._owner: Any = weakref.ref(owner)
-        self._saves: dict[int, _Division] = {}
-        self._restores: dict[int, Reassembly] = {}
+        self._writers: dict[int, _SegmentWriter] = {}
+        self._readers: dict[int, SegmentReader] = {}
         self.listener: PathListener | None = None
 
     def __reduce__(self) -> tuple:
         return _Saver, (self._owner(),)
 
     def serialize(self, number: int) -> bytes:
-        save = self._saves.pop(threading.get_ident(), None)
-        if save is None or save.has_given(number):
-            save = _Division(Snapshot(*self._owner()._saved_core().get_state(Purpose.CHECKPOINT)))
+        """Returns a segment. For the first of a save, it captures the buffer's state."""
+        writer = self._writers.pop(threading.get_ident(), None)
+        if writer is None or writer.has_written(number):
+            state = self._owner()._saved_core().get_state(Purpose.CHECKPOINT)
+            writer = _SegmentWriter(Snapshot(*state))
             if self.listener:
                 self.listener.saving_thread = threading.current_thread()
-        piece = save.give(number)
-        if not save.is_complete:
-            self._saves[threading.get_ident()] = save
-        return piece
+        segment = writer.write(number)
+        if not writer.is_complete:
+            self._writers[threading.get_ident()] = writer
+        return segment
 
-    def verify(self, number: int, piece: bytes) -> Callable[[], None] | None:
-        """Takes a piece. After the last, it returns a function that puts the snapshot in place."""
-        restore = self._restores.pop(threading.get_ident(), None)
-        if restore is None or restore.has(number):
-            restore = Reassembly(self._owner()._saved_core().read_state)
-        restore.take(number, piece)
-        if restore.is_complete:
-            return restore.result()
-        self._restores[threading.get_ident()] = restore
+    def verify(self, number: int, segment: bytes) -> Restore | None:
+        """Takes a segment. After the last, it returns a function that puts the state in place."""
+        reader = self._readers.pop(threading.get_ident(), None)
+        if reader is None or reader.has_read(number):
+            reader = SegmentReader(self._owner()._saved_core().read_state)
+        reader.read(number, segment)
+        if reader.is_complete:
+            return reader.result()
+        self._readers[threading.get_ident()] = reader
         return None
-
-
-class EagerState(tf.train.experimental.PythonState):
-    """Python state that refuses to be saved by a traced function."""
-
-    def __init__(self) -> None:
-        self._maybe_initialize_trackable()
-
-    def _serialize_to_tensors(self) -> Any:
-        refuse_tracing()
-        return super()._serialize_to_tensors()
-
-    def __getstate__(self) -> dict[str, Any]:
-        # TensorFlow skips a restore whose number is below this, and each process counts anew.
-        return {**vars(self), "_self_update_uid": -1}
-
-
-class _Piece(JointlyRestored, EagerState):
-    def __init__(self, saver: _Saver, number: int) -> None:
-        super().__init__()
-        self._saver, self._number = saver, number
-
-    def serialize(self) -> bytes:
-        return self._saver.serialize(self._number)
-
-    def verify(self, value: bytes) -> Callable[[], None] | None:
-        return self._saver.verify(self._number, value)
 
 
 def refuse_tracing() -> None:
@@ -186,5 +178,85 @@ def refuse_tracing() -> None:
         )
 
 
-def _piece_bytes(size: int, number: int) -> int:
-    return size * (number + 1) // PIECES - size * number // PIECES
+class EagerState(PythonState):
+    """A `PythonState` that refuses to be saved by a traced function."""
+
+    def __init__(self) -> None:
+        self._maybe_initialize_trackable()
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        refuse_tracing()
+        return super()._serialize_to_tensors()
+
+    def __getstate__(self) -> dict[str, object]:
+        # TensorFlow skips a restore whose number is below this, and each process counts anew.
+        return {**vars(self), "_self_update_uid": -1}
+
+
+class _RestoreInProgress(threading.local):
+    """What this thread's restore has verified so far, and what it has yet to."""
+
+    def __init__(self) -> None:
+        self.begin(None)
+
+    def begin(self, number: int | None) -> None:
+        self.number = number  # It is None once the values have begun to arrive.
+        self.awaited: set[int] = set()  # The ids of the objects that have yet to get theirs.
+        self.changes: list[Restore] = []
+
+
+_restore = _RestoreInProgress()
+
+
+class JointlyRestored(EagerState):
+    """A `PythonState` that changes only once all such states in the restore have been verified.
+
+    So a checkpoint restores all of its buffers, or none. That works because TensorFlow first goes
+    through the objects, and sets `_update_uid` to the restore's number on each that it will
+    restore. Only then does it hand them their values, one by one.
+    """
+
+    def verify(self, value: bytes) -> Restore | None:
+        """Checks a saved value, changing nothing, and returns the change to make, if any."""
+        raise NotImplementedError
+
+    def deserialize(self, string_value: bytes) -> None:
+        _restore.number = None
+        _restore.awaited.discard(id(self))
+        try:
+            if change := self.verify(string_value):
+                _restore.changes.append(change)
+        except BaseException:
+            _restore.begin(None)
+            raise
+        if not _restore.awaited:
+            changes = _restore.changes
+            _restore.begin(None)
+            for change in changes:
+                change()
+
+    @property
+    def _update_uid(self) -> int:
+        return self._self_update_uid
+
+    @_update_uid.setter
+    def _update_uid(self, number: int) -> None:
+        self._self_update_uid = number
+        if number != _restore.number:
+            _restore.begin(number)
+        _restore.awaited.add(id(self))
+
+
+class _Segment(JointlyRestored):
+    """The child of a buffer that saves and restores one segment."""
+
+    def __init__(self, saver: _Saver, number: int) -> None:
+        super().__init__()
+        self._saver = saver
+        self._number = number
+
+    def serialize(self) -> bytes:
+        return self._saver.serialize(self._number)
+
+    def verify(self, value: bytes) -> Restore | None:
+        return self._saver.verify(self._number, value)

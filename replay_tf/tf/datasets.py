@@ -1,6 +1,5 @@
-"""Batches as a `tf.data.Dataset`."""
+"""Batches as an endless `tf.data.Dataset`, which maps a sampling op over a counter."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,57 +11,43 @@ from replay_tf.core import limits
 from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import output_pool
-from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.tf import shortcuts
-from replay_tf.tf.native.sample_op import Batches, sample_op
+from replay_tf.tf.native.sample_op import BatchSpec, sample_op
 from replay_tf.tf.ops import Closable, Outputs, call_op, unconverted
 
-_MOST_CALLS = 1 << 62
-Pack = Callable[[list], Any]  # Makes an element of a list of tensors.
-
-
-def batch_outputs(plan: BatchPlan, count: int | None) -> list[tuple[tuple, Any]]:
-    return [((count, *spec.shape), spec.dtype) for spec in plan.specs]
-
-
-def sample_dataset(
-    core: BatchSource, plan: BatchPlan, count: int, num_parallel_calls: int | None
-) -> tf.data.Dataset:
-    """Endless (items, info) pairs."""
-    pack = plan.nest.for_datasets().pack
-    if isinstance(core, LocalSource):
-        return local_dataset(core, Batches(plan, count), pack, num_parallel_calls)
-    new_sampler = functools.partial(type(core).batch_sampler, plan, count)
-    return callback_dataset(core, new_sampler, batch_outputs(plan, count), pack, num_parallel_calls)
+Pack = Callable[[list], object]  # It makes a dataset's element of a flat list of tensors.
 
 
 def local_dataset(
     core: LocalSource,
-    batches: Batches,
+    spec: BatchSpec,
     pack: Pack,
     num_parallel_calls: int | None,
-    wanted: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list,
+    choose_outputs: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list,
 ) -> tf.data.Dataset:
-    """Returns what the sampling op gives, again and again. `wanted` chooses among its outputs.
+    """Returns a dataset of the native op's batches, each as `pack(choose_outputs(tensors))`.
 
     In place of parallel calls it reads so many batches ahead. Helper threads already share each
     batch among the cores, and to build one at a time keeps less memory in the processor's cache.
     """
-    batches = batches._replace(timeout=core.sample_timeout(batches.size))
+    spec = spec._replace(timeout=core.sample_timeout(spec.size))
 
-    def element(owner: LocalSource, _: tf.Tensor) -> Any:
-        tensors = sample_op(owner, batches)
-        if batches.timeout is None:
-            return pack(wanted(tensors))
-        return pack(wanted(tensors[:-1])), tensors[-1]
+    def element(owner: LocalSource, _: tf.Tensor) -> object:
+        return pack(choose_outputs(sample_op(owner, spec)))
 
-    dataset = mapped(_ticks(), core, element, inline=True)
-    if batches.timeout is not None:
+    def flagged_element(owner: LocalSource, _: tf.Tensor) -> tuple[object, tf.Tensor]:
+        *tensors, is_ready = sample_op(owner, spec)
+        return pack(choose_outputs(tensors)), is_ready
+
+    if spec.timeout is None:
+        dataset = mapped(_counter(), core, element, inline=True)
+    else:  # While the op waits for a rate limiter it gives empty batches, which are skipped here.
+        dataset = mapped(_counter(), core, flagged_element, inline=True)
         dataset = dataset.filter(unconverted(lambda _, is_ready: is_ready))
-        dataset = dataset.map(unconverted(lambda element, _: element))
+        dataset = dataset.map(unconverted(lambda batch, _: batch))
     if num_parallel_calls is not None:
         if not tf.is_tensor(num_parallel_calls) and num_parallel_calls != tf.data.AUTOTUNE:
-            limits.whole_number("num_parallel_calls", num_parallel_calls, 1, _MOST_CALLS)
+            limits.whole_number("num_parallel_calls", num_parallel_calls, 1, 1 << 62)
         dataset = dataset.prefetch(num_parallel_calls)
     weakref.finalize(dataset, output_pool.release).atexit = False
     return shortcuts.quickly_packed(with_our_options(dataset), pack)
@@ -76,31 +61,35 @@ def callback_dataset(
     num_parallel_calls: int | None,
     inputs: Sequence = (),
 ) -> tf.data.Dataset:
-    """Returns what a Python sampler gives for the core and `inputs`, again and again."""
+    """Returns a dataset of `pack(sampler(core, *inputs))`, for batches that need Python."""
     # TensorFlow never lets go of a callback, so the sampler and its memory belong to the dataset.
+    # An iterator that outlives the dataset makes a new sampler for each batch.
     sampler = new_sampler()
     reference = weakref.ref(sampler)
 
     def sample(owner: BatchSource, *values: np.ndarray) -> list[np.ndarray]:
         return (reference() or new_sampler())(owner, *values)
 
-    def tensors(owner: BatchSource, _: Any) -> Any:
+    def element(owner: BatchSource, _: tf.Tensor) -> object:
         return pack(call_op(owner, sample, inputs, outputs, "sample"))
 
-    batches = mapped(_ticks(), core, tensors, num_parallel_calls, inline=True)
-    batches._replay_tf_sampler = sampler
-    return shortcuts.quickly_packed(with_our_options(batches), pack)
+    dataset = mapped(_counter(), core, element, num_parallel_calls, inline=True)
+    dataset._replay_tf_sampler = sampler
+    return shortcuts.quickly_packed(with_our_options(dataset), pack)
 
 
 def mapped(
     dataset: tf.data.Dataset,
     core: Closable,
-    function: Callable[..., Any],
-    num_parallel_calls: Any = None,
+    function: Callable[[Any, tf.Tensor], object],
+    num_parallel_calls: int | None = None,
     *,
     inline: bool = False,
 ) -> tf.data.Dataset:
-    """Maps `function(core, element)`. The result keeps the core alive, as all made from it do."""
+    """Maps `function(core, element)`. The result, and all made from it, keep the core alive.
+
+    With `inline` and no parallel calls, the function runs on the thread that asks for an element.
+    """
     reference = weakref.ref(core)  # TensorFlow can keep a function for longer than its dataset.
     call = unconverted(lambda element: function(reference(), element))
     if inline and num_parallel_calls is None:
@@ -122,6 +111,6 @@ def with_our_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def _ticks() -> tf.data.Dataset:
+def _counter() -> tf.data.Dataset:
     """Returns an endless dataset. To repeat a short one would make a new iterator each time."""
     return tf.data.Dataset.range(1 << 62).repeat()

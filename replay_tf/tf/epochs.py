@@ -15,79 +15,77 @@ from replay_tf.core.sampling.samplers import permutation
 from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.selecting import list_starts, select
 from replay_tf.core.state import State
-from replay_tf.tf.datasets import batch_outputs, mapped, with_our_options
-from replay_tf.tf.ops import call_op, unconverted
+from replay_tf.tf.datasets import mapped, with_our_options
+from replay_tf.tf.ops import call_op, outputs_for, unconverted
 
 
 def epoch_dataset(
-    core: Buffer, plan: BatchPlan, batch_size: Any, count: Any, shuffle: Any, drop_remainder: Any
+    core: Buffer, plan: BatchPlan, batch_size: int, count: int, shuffle: bool, drop_remainder: bool
 ) -> tf.data.Dataset:
-    """An epoch's keys and its place among them are tensors, so each iterator has its own."""
+    """Returns the dataset of `ReplayBuffer.epochs`.
+
+    An epoch's keys, and its offset among them, are tensors, so that each iterator has its own.
+    """
     size = plan.checked_size(batch_size)
     count = limits.whole_number("count", count, 0, limits.MAX_EPOCHS)
     for name, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
         if np.ndim(flag) or flag not in (True, False):
             raise InvalidArgumentError(f"{name} must be True or False; got {flag!r}")
     reference: Any = weakref.ref(core)  # TensorFlow can keep a function past its dataset.
-    pack = plan.nest.for_datasets().pack
+    smallest_batch = size if drop_remainder else 1
 
     def list_keys(owner: Buffer) -> list[np.ndarray]:
         keys = owner.with_tables(list_starts, plan)
-        if not shuffle:
-            return [keys]
-        return [keys[owner.with_state(lambda state: permutation(state.random, len(keys)))]]
+        if shuffle:
+            keys = keys[owner.with_state(lambda state: permutation(state.random, len(keys)))]
+        return [keys]
 
-    def read(owner: Buffer, keys: np.ndarray, done: np.ndarray) -> list[np.ndarray]:
-        owner.check_open()
-        select_next = functools.partial(_select_next, keys=keys, done=int(done), size=size)
-        selection, now_done = owner.with_tables(select_next, plan)
-        return [np.array(now_done, np.int64), *plan.build(selection, owner.output_buffers)]
-
-    @unconverted
-    def epoch(keys: tf.Tensor) -> tf.data.Dataset:
-        @unconverted
-        def advance(done: tf.Tensor, _: Any) -> tuple[tf.Tensor, tuple]:
-            outputs = [((), tf.int64), *batch_outputs(plan, None)]
-            done, *tensors = call_op(reference(), read, [keys, done], outputs, "epoch")
-            return done, tuple(tensors)
-
-        return (
-            tf.data.Dataset.from_tensors(True)
-            .repeat()
-            .scan(np.int64(0), advance)
-            .take_while(
-                unconverted(
-                    lambda *tensors: tf.size(tensors[-1]) >= (size if drop_remainder else 1)
-                )
-            )
-        )
-
-    @unconverted
-    def packed(*tensors: tf.Tensor) -> Any:
-        shapes = batch_outputs(plan, size if drop_remainder else None)
-        return pack([tf.ensure_shape(one, shape) for one, (shape, _) in zip(tensors, shapes)])
-
-    def listed(owner: Buffer, _: Any) -> tf.Tensor:
+    def keys_op(owner: Buffer, _: tf.Tensor) -> tf.Tensor:
         return call_op(owner, list_keys, [], [((None,), tf.int64)], "starts")[0]
 
-    epochs = mapped(tf.data.Dataset.range(count), core, listed)
-    return with_our_options(epochs.flat_map(epoch).map(packed))
+    def read_batch(owner: Buffer, keys: np.ndarray, offset: np.ndarray) -> list[np.ndarray]:
+        owner.check_open()
+        select_next = functools.partial(_select_next, keys=keys, offset=int(offset), size=size)
+        selection, next_offset = owner.with_tables(select_next, plan)
+        return [np.array(next_offset, np.int64), *plan.build(selection, owner.output_buffers)]
+
+    @unconverted
+    def one_epoch(keys: tf.Tensor) -> tf.data.Dataset:
+        @unconverted
+        def advance(offset: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tuple]:
+            outputs = [((), tf.int64), *outputs_for(plan.specs, None)]
+            offset, *tensors = call_op(reference(), read_batch, [keys, offset], outputs, "epoch")
+            return offset, tuple(tensors)
+
+        batches = tf.data.Dataset.from_tensors(True).repeat().scan(np.int64(0), advance)
+        # The last tensor has the weights, one for each item.
+        return batches.take_while(unconverted(lambda *batch: tf.size(batch[-1]) >= smallest_batch))
+
+    @unconverted
+    def pack(*tensors: tf.Tensor) -> object:
+        outputs = outputs_for(plan.specs, size if drop_remainder else None)
+        shaped = [tf.ensure_shape(tensor, shape) for tensor, (shape, _) in zip(tensors, outputs)]
+        return plan.nest.for_datasets().pack(shaped)
+
+    keys_by_epoch = mapped(tf.data.Dataset.range(count), core, keys_op)
+    return with_our_options(keys_by_epoch.flat_map(one_epoch).map(pack))
 
 
 def _select_next(
-    state: State, plan: BatchPlan, keys: np.ndarray, done: int, size: int
+    state: State, plan: BatchPlan, keys: np.ndarray, offset: int, size: int
 ) -> tuple[Selection, int]:
     """Selects the next `size` of an epoch's keys that are still starts, or all that are left.
 
-    Returns them, and how many of the keys are done with now.
+    Returns them, and the offset of the next batch.
     """
-    left = keys[done:]
-    reach = size
+    remaining = keys[offset:]
+    searched = size
     while True:
-        probabilities = state.distribution.probabilities(plan.start_rule, left[:reach])
-        places = np.flatnonzero(probabilities >= 0)[:size]
-        if len(places) == size or reach >= len(left):
+        probabilities = state.distribution.probabilities(plan.start_rule, remaining[:searched])
+        found = np.flatnonzero(probabilities >= 0)[:size]
+        if len(found) == size or searched >= len(remaining):
             break
-        reach *= 2
-    selection = select(state, plan, left[places], 1 / max(len(keys), 1))
-    return selection, done + places[-1] + 1 if len(places) == size else len(keys)
+        searched *= 2
+    selection = select(state, plan, remaining[found], 1 / max(len(keys), 1))
+    next_offset = offset + found[-1] + 1 if len(found) == size else len(keys)
+    return selection, next_offset

@@ -24,12 +24,12 @@ class _Probe:
         self.answered_at = -math.inf
 
     def install(self) -> None:
-        """Does nothing on Windows, or if the program has its own use for the signal."""
+        """Installs the handler, except on Windows or if the program has its own use for SIGURG."""
         if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
             signal.signal(signal.SIGURG, self._answer)
 
     def send(self) -> float:
-        """Returns the time of sending. Without the handler no answer comes, so a wait ends."""
+        """Sends the signal, and returns the time. Without the handler it sends nothing."""
         sent_at = time.monotonic()
         if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) == self._answer:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
@@ -42,7 +42,7 @@ class _Probe:
 _probe = _Probe()
 
 
-class _Watch:
+class _SignalCounter:
     """Counts stop signals, for callbacks that wait on other threads.
 
     Python runs a signal's handler only once the main thread is back in Python. It does at once
@@ -55,10 +55,11 @@ class _Watch:
         self._forking = threading.local()  # It has a thread's signal mask from before its fork.
 
     def start(self) -> None:
-        """Does nothing off the main thread, or if the program has its own wakeup socket."""
+        """Starts to count, unless this is not the main thread or the program has such a socket."""
         if self._sockets or threading.current_thread() is not threading.main_thread():
             return
-        if (theirs := signal.set_wakeup_fd(-1)) != -1:
+        theirs = signal.set_wakeup_fd(-1)
+        if theirs != -1:
             signal.set_wakeup_fd(theirs)
             return
         sockets = socket.socketpair()
@@ -69,11 +70,12 @@ class _Watch:
         _probe.install()
 
     def count(self) -> int:
-        """A Ctrl-C that will raise `KeyboardInterrupt` counts twice."""
+        """Returns the count so far. A Ctrl-C that will raise `KeyboardInterrupt` counts twice."""
         with contextlib.suppress(BlockingIOError):
             for number in self._sockets[0].recv(4096) if self._sockets else b"":
                 if number in STOP_SIGNALS:
-                    self._count += 1 + (signal.getsignal(number) is signal.default_int_handler)
+                    will_raise = signal.getsignal(number) is signal.default_int_handler
+                    self._count += 2 if will_raise else 1
         return self._count
 
     def before_fork(self) -> None:
@@ -85,7 +87,8 @@ class _Watch:
 
     def after_fork_in_child(self) -> None:
         """Leaves the parent's socket, so that neither process sees the other's signals."""
-        sockets, self._sockets = self._sockets, None
+        sockets = self._sockets
+        self._sockets = None
         if sockets:
             current = signal.set_wakeup_fd(-1)
             if current != sockets[1].fileno():  # The program has since set its own.
@@ -95,37 +98,45 @@ class _Watch:
         self.after_fork()
 
 
-_watch = _Watch()
+stop_signals = _SignalCounter()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_watch.before_fork,
-        after_in_parent=_watch.after_fork,
-        after_in_child=_watch.after_fork_in_child,
+        before=stop_signals.before_fork,
+        after_in_parent=stop_signals.after_fork,
+        after_in_child=stop_signals.after_fork_in_child,
     )
 
 
 class Lookout:
-    """For the waits of one dataset. Every lookout sees each signal, since any may hold it up."""
+    """Tells a wait inside an op whether it keeps the main thread from handling a stop signal.
+
+    Every instance sees each signal, since any of the waits may be the one that holds it up.
+    """
 
     def __init__(self, lets_one_pass: bool = False) -> None:
         """With `lets_one_pass`, a signal that the program handles itself must come twice."""
-        self._needed = 1 + lets_one_pass
-        _watch.start()
+        self._needed = 2 if lets_one_pass else 1
+        stop_signals.start()
         self.forget_signals()
 
     def forget_signals(self) -> None:
-        self._seen = _watch.count()
+        self._seen = stop_signals.count()
         self._probed_at: float | None = None
 
     def is_signal_held_up(self) -> bool:
-        """Whether the main thread has been unable to run a handler since a signal. Poll it."""
+        """Tells whether the main thread has been unable to run a handler since a signal came.
+
+        A wait polls this. After a signal, one call sends a probe, and a later one sees whether
+        that was answered.
+        """
         probed_at = self._probed_at
         if probed_at is not None and _probe.answered_at < probed_at:
             if time.monotonic() - probed_at < _ANSWER_SECONDS:
                 return False
             self.forget_signals()
             return True
-        if (count := _watch.count()) - self._seen >= self._needed:
+        count = stop_signals.count()
+        if count - self._seen >= self._needed:
             self._seen = count
             self._probed_at = _probe.send()
         return False

@@ -6,7 +6,6 @@
 import os
 import threading
 import weakref
-from typing import Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -14,35 +13,30 @@ from tensorflow.python.saved_model import registration
 
 from replay_tf.core.interfaces import StoredSource
 
-_PACKAGE, _NAME = "replay_tf", "path"  # Checkpoints store these names.
-_SAVER = f"{_PACKAGE}.{_NAME}"
-
-
-class _Owner(Protocol):
-    _core: StoredSource
+_SAVER = "replay_tf.path"  # Checkpoints store this name.
 
 
 class PathListener(tf.Module):
     """A child of a buffer that saves nothing, and passes on the checkpoint's path."""
 
-    def __init__(self, owner: _Owner) -> None:
+    def __init__(self, core: StoredSource) -> None:
         super().__init__(name="path_listener")
-        self._owner = weakref.ref(owner)
+        self._core = weakref.ref(core)  # In graph mode, TensorFlow keeps a listener for good.
         # The thread that captured the buffer last. A session saves on a thread of its own.
         self.saving_thread = threading.current_thread()
 
     def __reduce__(self) -> tuple:
-        return PathListener, (self._owner(),)
+        return PathListener, (self._core(),)
 
     def note_save(self, saver_prefix: bytes, thread: threading.Thread) -> None:
         """Takes the prefix that TensorFlow gives a saver, which ends in the saver's name."""
-        if owner := self._owner():
-            owner._core.note_save(os.fsdecode(saver_prefix).removesuffix(f"-{_SAVER}"), thread)
+        if core := self._core():
+            core.note_save(os.fsdecode(saver_prefix).removesuffix(f"-{_SAVER}"), thread)
 
     def note_restore(self, prefix: bytes) -> None:
         """Takes the prefix of the checkpoint that has just been restored."""
-        if owner := self._owner():
-            owner._core.note_restore(os.fsdecode(prefix))
+        if core := self._core():
+            core.note_restore(os.fsdecode(prefix))
 
 
 def _save(trackables: dict[str, PathListener], file_prefix: tf.Tensor) -> list[tf.Tensor]:
@@ -73,5 +67,9 @@ def _restore(trackables: dict[str, PathListener], merged_prefix: tf.Tensor) -> N
 
 
 registration.register_checkpoint_saver(
-    _PACKAGE, _NAME, lambda trackable: isinstance(trackable, PathListener), _save, _restore
+    package="replay_tf",
+    name="path",
+    predicate=lambda trackable: isinstance(trackable, PathListener),
+    save_fn=_save,
+    restore_fn=_restore,
 )

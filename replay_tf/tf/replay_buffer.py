@@ -1,14 +1,18 @@
-"""The full interface."""
+"""The replay buffer whose steps are in this process."""
 
 import contextlib
 import functools
+import io
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import IO, TypeVar
 
 import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from replay_tf.core import acting
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.codecs.choice import CodecLike
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.frames.disk.file_pages import allocator_for
 from replay_tf.core.limiting.settings import RateLimiter
@@ -21,45 +25,79 @@ from replay_tf.core.sampling.views.base import View
 from replay_tf.core.selecting import list_starts, select_stored
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.spec.storage import FramesLike
+from replay_tf.core.spec.types import NestedArray, NestedSpec, Steps
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import StoredEpisode, stored_episodes
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 from replay_tf.tf.checkpoints import refuse_tracing
-from replay_tf.tf.ops import add_op, call_op, effect_op, extend_op, needs_op, unconverted
+from replay_tf.tf.ops import call_op, needs_op, now_or_as_op, unconverted
+from replay_tf.tf.write_ops import add_op, extend_op
+
+_Self = TypeVar("_Self", bound="ReplayBuffer")
 
 
 class ReplayBuffer(BaseReplayBuffer):
-    """A replay buffer that keeps each distinct frame once, compressed. Thread-safe.
+    """A replay buffer that keeps each distinct frame once, compressed.
+
+    Steps come back exactly as they were added. Windows, n-step transitions and the like are
+    computed when they are sampled, by a view. When a stream is full, its oldest step is evicted.
+
+    Every method is thread-safe. The buffer can be in a `tf.train.Checkpoint`, and `copy.deepcopy`
+    and `pickle` give an independent copy. Leaving a `with` block closes it. `len()` is the number
+    of stored steps, but an empty buffer is still true.
 
     Args:
-        data_spec: any nest of `ArraySpec` or `TensorSpec`, describing one step.
-        capacity: the most steps to keep, split evenly over the streams.
-        num_streams: how many environments add steps. No sample mixes two of them.
-        sampler: `Uniform()` or `Prioritized(alpha, beta)`.
-        codec: "auto", "none", "zstd", "snappy", or an object with `compress` and `decompress`.
-        frames: how leaves are split into frames, where inference is not wanted: a stack axis, a
-            pair (axis, channels) for images of several channels, "whole", "shared" or "column";
-            for every image leaf, or in a dict by path ("observation/pixels").
-        history: with k, steps hold single frames and samples hold stacks of the last k.
-        max_bytes: a budget for memory and files together, met by evicting the oldest steps.
-        rate_limiter: a `RateLimiter`, to make sampling and adding wait for each other.
-        seed: for the draws.
-        directory: a local folder to keep the frames in. Checkpoints then refer to its files.
-        keep_saves: how many of the newest checkpoints keep their files there even if they have
-            been moved or deleted. None keeps all. One that is still in its place always does.
+        data_spec: A nest of dicts, lists, tuples, namedtuples and dataclasses that describes one
+            step. Its leaves have a `shape` and a `dtype`, as `ArraySpec` and `tf.TensorSpec` do,
+            and hold numbers, bools or strings.
+        capacity: The most steps to keep. It is split evenly over the streams, and rounded down.
+        num_streams: The number of environments that add steps. No item mixes two of them.
+        sampler: How starts are drawn: `Uniform()` or `Prioritized(alpha, beta)`.
+        codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with
+            `compress` and `decompress`, such as `zlib`.
+        frames: How leaves are split into frames, where that should not be inferred from their
+            shapes: a stack axis, a pair `(axis, channels)` for images of several channels,
+            "whole", "shared" or "column". It holds for every image leaf, unless it is a dict by
+            path, such as `{"observation/pixels": 0}`.
+        history: With a number k, up to 256, steps hold single frames. Each `observation` leaf is
+            then sampled with a new last axis of the latest k, zero-padded at an episode's start.
+        max_bytes: A budget for memory and files together, which is met by evicting the oldest
+            steps. It does not count batches.
+        rate_limiter: Makes sampling and adding wait for each other. Without one, nothing waits.
+        seed: The seed of the draws. Without one, they differ from run to run.
+        directory: A local folder to keep the frames in, which is made if need be. Checkpoints
+            then refer to its files. The buffer starts empty, whatever the folder holds.
+        keep_saves: How many of the newest checkpoints keep their files in `directory` even if
+            they have been moved or deleted, or None for all. One that is in its place always does.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or does not suit the data spec.
+        StorageError: The directory cannot be written, or another buffer is using it.
+
+    Example:
+        >>> spec = {"pixels": replay_tf.ArraySpec((84, 84, 4), np.uint8)}
+        >>> buffer = replay_tf.ReplayBuffer(spec, capacity=100_000)
+        >>> for _ in range(10):
+        ...     keys = buffer.add_batch({"pixels": np.ones((84, 84, 4), np.uint8)})
+        >>> len(buffer), buffer.stats().unique_frames
+        (10, 1)
+        >>> steps, info = buffer.sample(32)
+        >>> steps["pixels"].shape
+        (32, 84, 84, 4)
     """
 
     _core: Buffer
 
     def __init__(
         self,
-        data_spec: Any,
+        data_spec: NestedSpec,
         capacity: int,
         *,
         num_streams: int = 1,
         sampler: Sampler = Uniform(),  # noqa: B008
-        codec: Any = "auto",
-        frames: Any = None,
+        codec: CodecLike = "auto",
+        frames: FramesLike | None = None,
         history: int | None = None,
         max_bytes: int | None = None,
         rate_limiter: RateLimiter | None = None,
@@ -67,16 +105,57 @@ class ReplayBuffer(BaseReplayBuffer):
         directory: PathLike | None = None,
         keep_saves: int | None = KEEP_SAVES,
     ) -> None:
-        arguments = sampler, codec, frames, history, max_bytes, rate_limiter, seed
-        options = Options(data_spec, capacity, num_streams, *arguments, directory, keep_saves)
+        options = Options(
+            data_spec,
+            capacity,
+            num_streams=num_streams,
+            sampler=sampler,
+            codec=codec,
+            frames=frames,
+            history=history,
+            max_bytes=max_bytes,
+            rate_limiter=rate_limiter,
+            seed=seed,
+            directory=directory,
+            keep_saves=keep_saves,
+        )
         super().__init__(Buffer(options))
 
     @unconverted
-    def add_batch(self, step: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
-        """Adds one step to every stream, or to `stream` alone, and returns their int64 keys.
+    def add_batch(
+        self, step: NestedArray, *, stream: int | None = None, priorities: ArrayLike | None = None
+    ) -> np.ndarray | tf.Tensor:
+        """Adds one step to every stream, or to one stream alone.
 
-        Leaves are `[num_streams, ...]`; for one stream that axis is optional. Without `priorities`
-        the steps get the largest so far. A refused step changes nothing.
+        The values are copied, and cast to the spec's dtypes if nothing but a float's precision is
+        lost. A step that is refused changes nothing. With a rate limiter, the call waits until
+        that allows the steps. Inside `tf.function` it becomes an op.
+
+        Args:
+            step: A nest like the data spec, of arrays, tensors, lists or numbers. Its leaves are
+                `[num_streams, ...]`. For one stream that axis is optional.
+            stream: The only stream to add to. By default every stream gets a step.
+            priorities: A priority for each step, or one for all, if the sampler is `Prioritized`.
+                By default a step gets the largest priority so far, which at first is 1.
+
+        Returns:
+            The int64 keys of the new steps, one for each stream that got one. Inside `tf.function`
+            they are a tensor.
+
+        Raises:
+            InvalidStepError: The step does not match the data spec. The message names the field.
+            InvalidArgumentError: There is no such stream, or the priorities are invalid.
+            ReplayTimeoutError: The rate limiter did not allow the steps within its timeout.
+            StorageError: The `directory` is full or read-only.
+            ClosedError: The buffer has been closed.
+
+        Example:
+            >>> spec = {"reward": replay_tf.ArraySpec((), np.float32)}
+            >>> buffer = replay_tf.ReplayBuffer(spec, 100, num_streams=2)
+            >>> buffer.add_batch({"reward": [0.5, 1.0]}).tolist()
+            [0, 1]
+            >>> buffer.add_batch({"reward": 2.0}, stream=1).tolist()
+            [3]
         """
         core = self._core
         leaves = core.layout.nest.flatten(step)
@@ -85,12 +164,38 @@ class ReplayBuffer(BaseReplayBuffer):
         return core.add(leaves, stream, priorities)
 
     @unconverted
-    def extend(self, steps: Any, *, stream: int | None = None, priorities: Any = None) -> Any:
-        """Does what so many calls of `add_batch` would, and returns their keys.
+    def extend(
+        self, steps: NestedArray, *, stream: int | None = None, priorities: ArrayLike | None = None
+    ) -> np.ndarray | tf.Tensor:
+        """Adds many consecutive steps, as so many calls of `add_batch` would.
 
-        Leaves are `[num_streams, T, ...]`, or `[T, ...]` for one stream. The keys have those outer
-        axes, as do `priorities` unless they are one number. Invalid steps change nothing; a
-        timeout or a full disk leaves those that were stored before it.
+        All the steps are checked first, so invalid ones change nothing. They are then stored in
+        portions, so a memory-mapped array may be larger than memory. A timeout, a full disk or
+        Ctrl-C leaves the steps that were stored before it. Inside `tf.function` it becomes an op.
+
+        Args:
+            steps: A nest like the data spec, whose leaves are `[num_streams, T, ...]`, or
+                `[T, ...]` for one stream. A list of steps must be stacked first.
+            stream: The only stream to add to. By default every stream gets T steps.
+            priorities: A priority for each step, with the leaves' outer axes, or one for all. The
+                default is as for `add_batch`.
+
+        Returns:
+            The int64 keys of the new steps, with the leaves' outer axes. Inside `tf.function`
+            they are a tensor.
+
+        Raises:
+            InvalidStepError: The steps do not match the data spec. The message names the field.
+            InvalidArgumentError: There is no such stream, or the priorities are invalid.
+            ReplayTimeoutError: The rate limiter did not allow more steps within its timeout.
+            StorageError: The `directory` is full or read-only.
+            ClosedError: The buffer has been closed.
+
+        Example:
+            >>> spec = replay_tf.ArraySpec((5,), np.float32)
+            >>> buffer = replay_tf.ReplayBuffer(spec, 100, num_streams=2)
+            >>> buffer.extend(np.zeros((2, 3, 5))).tolist()
+            [[0, 2, 4], [1, 3, 5]]
         """
         core = self._core
         leaves = core.layout.nest.flatten_series(steps)
@@ -98,105 +203,199 @@ class ReplayBuffer(BaseReplayBuffer):
             return extend_op(core, leaves, stream, priorities)
         return core.extend(leaves, stream, priorities)
 
-    def episodes(self) -> Iterator[Any]:
-        """The episodes that are finished now, as `[T, ...]` NumPy: stream by stream, oldest first.
+    def episodes(self) -> Iterator[Steps]:
+        """Iterates over the finished episodes whose first step is still stored.
 
-        Each is read in its turn, and passed over if it has lost a step by then.
+        They are listed now, and read one at a time. Any that has lost a step by its turn is
+        passed over.
+
+        Returns:
+            An iterator of nests like the data spec, whose leaves are `[T, ...]` NumPy arrays
+            without padding. It goes stream by stream, oldest first.
+
+        Raises:
+            InvalidArgumentError: The data spec has no `step_type` at its top.
         """
         core = self._core
         core.layout.require("episodes", "step_type")
-        return map(core.layout.nest.pack, _finished_episodes(core))
+        plan = core.plan(None)
+        listed_in = core.gate.state  # A restore or a `clear` replaces the state.
+        episodes = core.with_state(lambda state: list(stored_episodes(state.steps, core.layout)))
+
+        def select_if_whole(state: State, episode: StoredEpisode) -> Selection | None:
+            oldest = state.steps.rows.cursors["oldest"][episode.stream]
+            if state is not listed_in or episode.positions.start < oldest:
+                return None
+            positions = np.arange(episode.positions.start, episode.positions.stop, dtype=np.int64)
+            return select_stored(state, plan, episode.stream, positions)
+
+        selections = (core.with_state(select_if_whole, one) for one in episodes if one.is_finished)
+        return map(core.layout.nest.pack, map(plan.build_leaves, filter(None, selections)))
 
     @unconverted
-    def cut(self, stream: int | None = None) -> Any:
-        """Ends the current episode of `stream`, or of every stream, where it stands."""
-        if needs_op():
-            return effect_op(self._core, Buffer.cut, [] if stream is None else [stream], "cut")
-        return self._core.cut(stream)
+    def cut(self, stream: int | None = None) -> tf.Tensor | None:
+        """Ends the episode that is under way, so that no view joins it to the next step.
+
+        A FIRST step does that by itself. Call this when an environment is reset in mid-episode
+        and the data spec has no `step_type` to show it.
+
+        Args:
+            stream: The stream whose episode to end. By default it is every stream.
+
+        Returns:
+            None. Inside `tf.function` the call becomes an op, and this is its output.
+
+        Raises:
+            InvalidArgumentError: There is no such stream.
+        """
+        return now_or_as_op(self._core, Buffer.cut, [] if stream is None else [stream], "cut")
 
     @unconverted
     def stack_observation(
-        self, observation: Any, step_type: Any = None, *, stream: int | None = None
-    ) -> Any:
-        """With `history`: the stack that this frame would be sampled as, were it added next.
+        self,
+        observation: NestedArray,
+        step_type: ArrayLike | None = None,
+        *,
+        stream: int | None = None,
+    ) -> Steps:
+        """Returns the stack for a policy to act on, in a buffer that has `history`.
 
-        Pass its `step_type` unless every episode is added through to its LAST step.
+        It is the stack that this observation would be sampled as, were it added next. Nothing is
+        added. Inside `tf.function` the call becomes an op.
+
+        Args:
+            observation: A nest like the spec's `observation`, batched as for `add_batch`.
+            step_type: The step type of each observation. It may be left out if every episode is
+                added through to its LAST step.
+            stream: The only stream that the observation is from. By default it has every stream's.
+
+        Returns:
+            The observation with a new last axis on each leaf, of length `history`, newest last.
+
+        Raises:
+            InvalidArgumentError: The buffer has no `history`, or no such stream.
+            InvalidStepError: The observation or the step type does not match the data spec.
         """
-        core, layout = self._core, self._core.layout
+        core = self._core
+        layout = core.layout
         if not layout.history:
             raise InvalidArgumentError("stack_observation needs a buffer made with history=")
         nest = layout.nest.children["observation"]
         leaves = nest.flatten(observation)
         if not needs_op(leaves):
             return nest.pack(acting.stack_observation(core, leaves, step_type, stream))
+        count = len(leaves)
 
-        def stack(owner: Buffer, kind: Any, *frames: np.ndarray) -> list[np.ndarray]:
-            return acting.stack_observation(owner, list(frames), kind if has_type else None, stream)
+        def stack(owner: Buffer, *arrays: np.ndarray) -> list[np.ndarray]:
+            step_types = arrays[count] if len(arrays) > count else None
+            return acting.stack_observation(owner, list(arrays[:count]), step_types, stream)
 
-        has_type = step_type is not None
+        inputs = leaves if step_type is None else [*leaves, step_type]
         outputs = [
             ((*np.shape(value), layout.history), leaf.spec.dtype)
             for leaf, value in zip(layout.under("observation"), leaves)
         ]
-        inputs = [step_type if has_type else 0, *leaves]
         return nest.pack(call_op(core, stack, inputs, outputs, "stack_observation"))
 
     def starts(self, view: View | None = None) -> np.ndarray:
-        """Every key that the view can start from: stream by stream, oldest first."""
+        """Lists the steps that a view can start from, as `get` takes them.
+
+        Args:
+            view: The view. The default is `Step()`, which can start from every step.
+
+        Returns:
+            Their int64 keys: stream by stream, oldest first.
+
+        Raises:
+            InvalidArgumentError: The data spec lacks a field that the view needs.
+        """
         return self._core.with_state(list_starts, self._core.plan(view))
 
-    def prefill(self) -> contextlib.AbstractContextManager:
-        """A context in which adds neither wait for the rate limiter nor count towards its ratio."""
+    def prefill(self) -> contextlib.AbstractContextManager[None]:
+        """Lets adds bypass the rate limiter, as for a warm-up before the learner starts.
+
+        Returns:
+            A context in which adds neither wait for the rate limiter nor count towards its ratio.
+        """
         return self._core.limiter.prefill()
 
     @unconverted
-    def save(self, path: PathLike | BinaryIO, *, progress: bool = False) -> None:
-        """Writes all the steps while other threads go on: atomically to a path, or to a file."""
+    def save(self, path: PathLike | IO[bytes] | io.IOBase, *, progress: bool = False) -> None:
+        """Writes the buffer to one file, which `load` reads.
+
+        The file has the steps, their keys and priorities, the settings and the random generator,
+        as they were at one moment. Other threads go on while it is written.
+
+        Args:
+            path: A local path or a URL that `tf.io.gfile` takes, which is replaced atomically.
+                Or a file that is open in binary mode, which is written from where it stands and
+                left open.
+            progress: Whether to show a progress bar.
+
+        Raises:
+            OSError: The file cannot be written.
+            InvalidArgumentError: The URL's scheme is unknown, or the file is open as text.
+            ReplayError: It is called inside `tf.function`.
+
+        Example:
+            >>> buffer = replay_tf.ReplayBuffer(replay_tf.ArraySpec((), np.int32), 100)
+            >>> keys = buffer.extend([10, 11, 12])
+            >>> buffer.save("steps.replay")
+            >>> replay_tf.ReplayBuffer.load("steps.replay").get(keys)[0].tolist()
+            [10, 11, 12]
+        """
         refuse_tracing()
-        files.write(Snapshot(*self._core.get_state()), path, progress)
+        files.write(Snapshot(*self._core.get_state()), path, progress)  # type: ignore[arg-type]
 
     @classmethod
     def load(
-        cls,
-        path: PathLike | BinaryIO,
+        cls: type[_Self],
+        path: PathLike | IO[bytes] | io.IOBase,
         *,
-        data_spec: Any = None,
-        codec: Any = None,
+        data_spec: NestedSpec | None = None,
+        codec: CodecLike | None = None,
         sampler: Sampler | None = None,
         progress: bool = False,
         directory: PathLike | None = None,
         keep_saves: int | None = KEEP_SAVES,
-    ) -> "ReplayBuffer":
-        """Reads what `save` wrote, from a path or from where an open file stands.
+    ) -> _Self:
+        """Reads a file that `save` wrote into a new buffer, and verifies every frame.
 
-        Pass `data_spec` to get your own classes back. Your own codec, or a sampler whose beta is a
-        schedule, must be passed again. With a `directory`, the frames go there as they are read.
+        Nothing that the file names is imported or run.
+
+        Args:
+            path: A local path, a URL that `tf.io.gfile` takes, or a file that is open in binary
+                mode, which is read from where it stands.
+            data_spec: The saved spec in your own classes. Without it, namedtuples and dataclasses
+                other than TF-Agents' come back as namedtuples with the same fields.
+            codec: The codec for new frames, in place of the saved one. A codec of your own must be
+                passed again.
+            sampler: The sampler, in place of the saved one. One whose beta is a schedule must be
+                passed again.
+            progress: Whether to show a progress bar.
+            directory: A local folder to keep the frames in. They go there as they are read.
+            keep_saves: As for the constructor.
+
+        Returns:
+            A buffer with the saved settings, whose next samples are those that the saved buffer
+            would have given.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+            SnapshotError: The file is damaged, of another kind or of a newer format, or it does
+                not fit the arguments.
+            InvalidArgumentError: An argument is out of range, or the file is open as text.
+            StorageError: The directory cannot be written, or another buffer is using it.
         """
         allocator = allocator_for(*checked_directory(directory, keep_saves))
-        given = {"data_spec": data_spec, "codec": codec, "sampler": sampler}
+        read = functools.partial(
+            read_new, allocator=allocator, data_spec=data_spec, codec=codec, sampler=sampler
+        )
         try:
-            core = files.read(
-                path, functools.partial(read_new, allocator=allocator, **given), progress
-            )
+            core = files.read(path, read, progress)  # type: ignore[arg-type]
         except BaseException:
             allocator.abandon()
             raise
-        BaseReplayBuffer.__init__(buffer := cls.__new__(cls), core)
+        buffer = cls.__new__(cls)  # The constructor would make a core of its own.
+        BaseReplayBuffer.__init__(buffer, core)
         return buffer
-
-
-def _finished_episodes(core: Buffer) -> Iterator[list[np.ndarray]]:
-    """Lists the episodes that are finished now, and reads each one's leaves in its turn."""
-    plan = core.plan(None)
-    listed_in = core.gate.state
-    episodes = core.with_state(lambda state: list(stored_episodes(state.steps, core.layout)))
-
-    def select_if_whole(state: State, episode: StoredEpisode) -> Selection | None:
-        oldest = state.steps.rows.cursors["oldest"][episode.stream]
-        if state is not listed_in or episode.positions.start < oldest:
-            return None
-        positions = np.arange(episode.positions.start, episode.positions.stop, dtype=np.int64)
-        return select_stored(state, plan, episode.stream, positions)
-
-    selections = (core.with_state(select_if_whole, one) for one in episodes if one.is_finished)
-    return map(plan.build_leaves, filter(None, selections))

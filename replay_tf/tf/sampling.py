@@ -1,49 +1,136 @@
-"""The methods of whatever gives batches."""
+"""The public methods that draw batches, from a buffer or from a mixture.
 
+Each asks its core for the `BatchPlan` of the view. A batch is a flat list of arrays or tensors,
+which the plan's nest packs into `(items, info)`. That list comes by one of three routes:
+
+- Outside a graph, the core's `sample` gives NumPy arrays.
+- In a graph, a core in this process has a native op, in `native/sample_op.py`.
+- In a graph, a core on Ray has an op that calls its `sample` through Python.
+"""
+
+import functools
 import types
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, overload
 
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import require_prioritized
-from replay_tf.core.sampling.views.base import SampleInfo, View
-from replay_tf.tf.datasets import batch_outputs, sample_dataset
+from replay_tf.core.sampling.views.base import Batch, SampleInfo, View
+from replay_tf.core.spec.types import Steps
+from replay_tf.tf.datasets import callback_dataset, local_dataset
 from replay_tf.tf.native.priority_op import priority_op
-from replay_tf.tf.native.sample_op import Batches, sample_op
-from replay_tf.tf.ops import call_op, effect_op, needs_op, unconverted
+from replay_tf.tf.native.sample_op import BatchSpec, sample_op
+from replay_tf.tf.ops import call_op, needs_op, outputs_for, unconverted
 
 
 class Sampling:
-    """What buffers and mixtures share."""
+    """The base class of whatever gives batches: the replay buffers and `Mixture`."""
 
     _core: BatchSource
 
-    def sample_spec(self, view: View | None = None) -> Any:
-        """The `TensorSpec`s of one item of this view, without the batch axis."""
+    def sample_spec(self, view: View | None = None) -> Steps:
+        """Describes one item of a view, as an agent or a network needs to know it.
+
+        Args:
+            view: The view to describe. The default is `Step()`.
+
+        Returns:
+            A `tf.TensorSpec` for each array, in the structure of the items that `sample` gives.
+            The shapes have no batch axis.
+
+        Raises:
+            InvalidArgumentError: The data spec lacks a field that the view needs.
+        """
         plan = self._core.plan(view)
         return plan.nest.pack(tf.TensorSpec(spec.shape, spec.dtype) for spec in plan.specs)[0]
 
+    @overload
+    def sample(self, batch_size: int, view: View[Batch]) -> tuple[Batch, SampleInfo]: ...
+    @overload
+    def sample(self, batch_size: int, view: None = None) -> tuple[Steps, SampleInfo]: ...
     @unconverted
     def sample(self, batch_size: int, view: View | None = None) -> tuple[Any, SampleInfo]:
-        """Draws a batch, as NumPy arrays; inside `tf.function`, as tensors."""
-        plan = self._core.plan(view)
+        """Draws a batch at random, with replacement.
+
+        The buffer's sampler draws a start for each item, among the steps that the view can start
+        from. The view builds the item from there, and no item mixes two streams. With a rate
+        limiter, the call waits until that allows the batch.
+
+        Inside `tf.function` it becomes an op that draws anew at each call, and that cannot be
+        compiled with `jit_compile=True`. An error in that op arrives as a `tf.errors.OpError`
+        with the same message.
+
+        Args:
+            batch_size: The number of items, at least 1. A batch may take up to 8 GiB.
+            view: What to build from each start: `Step`, `Window`, `NStep`, `MonteCarlo`,
+                `Episode`, `Sequence` or `Hindsight`. The default is `Step()`, which gives single
+                steps in the structure of the data spec. Any call may use another view.
+
+        Returns:
+            The pair `(items, info)`. The view decides the structure of `items`, such as a
+            `Transition` for `NStep`, and its arrays are `[batch_size, ...]`. `info` is a
+            `SampleInfo` with each item's key, probability and importance weight. The arrays are
+            NumPy's, and yours to keep or change. Inside `tf.function` they are tensors.
+
+        Raises:
+            NotEnoughDataError: The view has no start that can be drawn, and there is no rate
+                limiter. The message says what the buffer has, and what the view needs.
+            ReplayTimeoutError: The rate limiter did not allow the batch within its timeout.
+            InvalidArgumentError: The batch size is out of range, or the data spec lacks a field
+                that the view needs.
+            ClosedError: The buffer has been closed.
+
+        Example:
+            >>> buffer = replay_tf.ReplayBuffer({"x": replay_tf.ArraySpec((3,), np.float32)}, 100)
+            >>> keys = buffer.extend({"x": np.ones((10, 3))})
+            >>> steps, info = buffer.sample(32)
+            >>> steps["x"].shape, info.keys.shape
+            ((32, 3), (32,))
+            >>> windows, info = buffer.sample(32, replay_tf.Window(4))
+            >>> windows["x"].shape
+            (32, 4, 3)
+        """
+        core = self._core
+        plan = core.plan(view)
         count = plan.checked_size(batch_size)
         if not needs_op():
-            return plan.nest.pack(self._core.sample(plan, count))
-        if isinstance(self._core, LocalSource):
-            return plan.nest.pack(sample_op(self._core, Batches(plan, count)))
-        outputs = batch_outputs(plan, count)
-        tensors = call_op(self._core, lambda core: core.sample(plan, count), [], outputs, "sample")
-        return plan.nest.pack(tensors)
+            batch = core.sample(plan, count)
+        elif isinstance(core, LocalSource):
+            batch = sample_op(core, BatchSpec(plan, count))
+        else:
+            outputs = outputs_for(plan.specs, count)
+            batch = call_op(core, lambda owner: owner.sample(plan, count), [], outputs, "sample")
+        return plan.nest.pack(batch)
 
+    @overload
+    def batches(self, batch_size: int, view: View[Batch]) -> Iterator[tuple[Batch, SampleInfo]]: ...
+    @overload
+    def batches(self, batch_size: int, view: None = None) -> Iterator[tuple[Steps, SampleInfo]]: ...
     def batches(
         self, batch_size: int, view: View | None = None
     ) -> Iterator[tuple[Any, SampleInfo]]:
-        """What `sample` gives, endlessly. An error does not end it."""
-        core, plan = self._core, self._core.plan(view)
+        """Returns an endless generator of NumPy batches.
+
+        Each `next` may raise what `sample` raises. Unlike other generators, this one goes on after
+        an error, so it can be made before there is any data.
+
+        Args:
+            batch_size: The number of items in a batch, at least 1.
+            view: What to build from each start. The default is `Step()`.
+
+        Returns:
+            A generator of the `(items, info)` pairs that `sample` gives.
+
+        Raises:
+            InvalidArgumentError: The batch size is out of range, or the data spec lacks a field
+                that the view needs.
+        """
+        core = self._core
+        plan = core.plan(view)
         sample = core.batch_sampler(plan, plan.checked_size(batch_size))
         return _EndlessBatches(lambda: plan.nest.pack(sample(core)))
 
@@ -51,21 +138,79 @@ class Sampling:
     def as_dataset(
         self, batch_size: int, view: View | None = None, *, num_parallel_calls: int | None = None
     ) -> tf.data.Dataset:
-        """What `sample` gives, as an endless dataset, with lists as tuples."""
-        plan = self._core.plan(view)
-        return sample_dataset(self._core, plan, plan.checked_size(batch_size), num_parallel_calls)
+        """Returns an endless dataset of batches.
+
+        A batch is drawn when it is asked for, so the dataset can be made before there is any data.
+        What `sample` would raise then arrives as a `tf.errors.OpError` with the same message, and
+        the iterator can go on. The dataset and its iterators keep the stored steps alive.
+
+        Its options turn off tf.data's automatic prefetching and parallel maps, for the whole
+        pipeline. Your own `prefetch` and parallel `map` work as usual.
+
+        Args:
+            batch_size: The number of items in a batch, at least 1.
+            view: What to build from each start. The default is `Step()`.
+            num_parallel_calls: How many batches to draw ahead, or `tf.data.AUTOTUNE`. Those have
+                older priorities. Each batch is shared among the cores in any case.
+
+        Returns:
+            A dataset of the `(items, info)` pairs that `sample` gives, as tensors with static
+            shapes. A list in the data spec comes as a tuple, and a dataclass as a namedtuple.
+
+        Raises:
+            InvalidArgumentError: A number is out of range, the data spec lacks a field that the
+                view needs, or the rate limiter could never allow such a batch.
+
+        Example:
+            >>> buffer = replay_tf.ReplayBuffer(replay_tf.ArraySpec((3,), np.float32), 100)
+            >>> dataset = buffer.as_dataset(32, replay_tf.Window(2))
+            >>> keys = buffer.extend(np.ones((10, 3)))
+            >>> windows, info = next(iter(dataset))
+            >>> windows.shape.as_list()
+            [32, 2, 3]
+        """
+        core = self._core
+        plan = core.plan(view)
+        count = plan.checked_size(batch_size)
+        pack = plan.nest.for_datasets().pack
+        if isinstance(core, LocalSource):
+            return local_dataset(core, BatchSpec(plan, count), pack, num_parallel_calls)
+        new_sampler = functools.partial(type(core).batch_sampler, plan, count)
+        outputs = outputs_for(plan.specs, count)
+        return callback_dataset(core, new_sampler, outputs, pack, num_parallel_calls)
 
     @unconverted
-    def update_priorities(self, keys: Any, priorities: Any) -> tf.Tensor | None:
-        """Of duplicate keys the last wins. Evicted keys are ignored, and counted."""
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> tf.Tensor | None:
+        """Sets the priorities of stored steps, all or none.
+
+        Of duplicate keys the last wins. Keys that are no longer stored are ignored, and counted in
+        `stats().ignored_priority_updates`. A boundary step keeps its priority of 0.
+
+        Args:
+            keys: The steps' keys, such as a batch's `info.keys`, as an array or a tensor.
+            priorities: A number for each key, or one for all, from 0 to 3.4e38. Nothing is added
+                to them, so a start whose priority is 0 is never drawn.
+
+        Returns:
+            None. Inside `tf.function` the call becomes an op, and this is its output.
+
+        Raises:
+            InvalidArgumentError: The sampler is not `Prioritized`, a key is negative or no
+                integer, a priority is NaN or out of range, or their numbers differ.
+
+        Example:
+            >>> spec = replay_tf.ArraySpec((), np.int32)
+            >>> buffer = replay_tf.ReplayBuffer(spec, 100, sampler=replay_tf.Prioritized())
+            >>> keys = buffer.extend([10, 11, 12])
+            >>> buffer.update_priorities(keys, [0, 5, 0])
+            >>> buffer.sample(4)[0].tolist()
+            [11, 11, 11, 11]
+        """
         if not needs_op([keys, priorities]):
             self._core.update_priorities(keys, priorities)
             return None
         require_prioritized(self._core.is_prioritized, "update_priorities")
-        if isinstance(self._core, LocalSource):
-            return priority_op(self._core, keys, priorities)
-        update = type(self._core).update_priorities
-        return effect_op(self._core, update, [keys, priorities], "update_priorities")
+        return priority_op(self._core, keys, priorities)
 
 
 class _EndlessBatches(Generator):
@@ -74,14 +219,14 @@ class _EndlessBatches(Generator):
     # Keras 3 takes only what `isinstance` calls a real generator.
     __class__ = property(lambda _: types.GeneratorType)  # type: ignore[assignment]
 
-    def __init__(self, draw: Callable[[], Any]) -> None:
-        self._draw: Callable[[], Any] | None = draw
+    def __init__(self, draw: Callable[[], tuple]) -> None:
+        self._draw: Callable[[], tuple] | None = draw  # It is None once the generator is closed.
 
-    def send(self, value: None) -> Any:
+    def send(self, value: None) -> tuple:
         if self._draw is None:
             raise StopIteration
         return self._draw()
 
-    def throw(self, *exception: Any) -> Any:
+    def throw(self, *exception: Any) -> tuple:  # noqa: ANN401
         self._draw = None
         return super().throw(*exception)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 
 def global_seed() -> int | None:
+    """Returns a seed that follows from `tf.random.set_seed`, or None if that was not called."""
     # With op determinism on, the lack of a seed is an error, which is not for a save to raise.
     with contextlib.suppress(RuntimeError), tf.init_scope():
         graph_seed, op_seed = tf.compat.v1.get_seed(None)

@@ -22,14 +22,17 @@ except ImportError:
 
 
 def inline_map(dataset: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.data.Dataset:
-    """A map that runs on the thread that asks for the element, saving two thread switches."""
+    """Maps a function on the thread that asks for the element, which saves two thread switches."""
     if _MapDataset is None or not tf.compat.v1.executing_eagerly_outside_functions():
         return dataset.map(function)
     return _MapDataset(dataset, function, use_inter_op_parallelism=False)
 
 
 def inline_if_simple(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
-    """For anyone's function. With state or nested functions, it may need the usual executor."""
+    """Maps a user's function inline, unless it has state or nested functions.
+
+    Those may need the usual executor.
+    """
     mapped = inline_map(dataset, function)
     if _MapDataset is not None and isinstance(mapped, _MapDataset):
         for op in mapped._map_func.function.graph.get_operations():
@@ -39,7 +42,7 @@ def inline_if_simple(dataset: tf.data.Dataset, function: Callable[..., Any]) -> 
 
 
 def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.data.Dataset:
-    """The same dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
+    """Returns the same dataset, whose eager iterator makes elements with `pack`, not `tf.nest`."""
     if _MapDataset is None or not tf.executing_eagerly():
         return dataset
     places = list(range(len(tf.nest.flatten(dataset.element_spec))))
@@ -49,6 +52,8 @@ def quickly_packed(dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> tf.
 
 
 class _QuickDataset(_Dataset):
+    """A dataset that gives a `_QuickIterator` where it can."""
+
     def __init__(self, dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> None:
         self._pack = pack
         super().__init__(dataset, dataset._variant_tensor)
@@ -67,6 +72,8 @@ class _QuickDataset(_Dataset):
 
 
 class _QuickIterator(_Iterator):
+    """An iterator that runs the raw op for the next element, and packs its tensors itself."""
+
     def __init__(self, dataset: tf.data.Dataset, pack: Callable[[list], Any]) -> None:
         super().__init__(dataset)
         specs = tf.nest.flatten(dataset.element_spec)

@@ -15,7 +15,7 @@ _MOST_COUNTED = 4096
 
 
 class _Local(threading.local):
-    is_kept = False  # It goes with the state.
+    is_kept = False  # Like any thread-local value, it is lost when the state is freed.
 
 
 _local = _Local()
@@ -24,11 +24,13 @@ _kept: list[int] = []
 
 
 def keep_thread_state() -> None:
+    """Counts a callback on this thread, and keeps the thread's state once it has had enough."""
     if _local.is_kept:
         return
     if len(_calls) > _MOST_COUNTED:
         _calls.clear()
-    _calls[thread := threading.get_native_id()] += 1
+    thread = threading.get_native_id()
+    _calls[thread] += 1
     if _calls[thread] > _CALLS_BEFORE_KEEPING + len(_kept) ** 2 // 4:
         ctypes.pythonapi.PyGILState_Ensure()  # Never released, so its count never falls to 0.
         _local.is_kept = True

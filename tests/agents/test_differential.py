@@ -63,7 +63,7 @@ def random_spec(random, shapes=SHAPES, depth=0):
 
 
 def random_array(random, spec, outer):
-    """Small whole numbers, which every dtype holds. Images are made of a few frames."""
+    """Returns small whole numbers, which every dtype holds. Images are made of a few frames."""
     if len(spec.shape) == 3:
         numbers = random.integers(6, size=(*outer, spec.shape[-1]))
         frames = np.array([frame(number, spec.shape[:2]) % 100 for number in numbers.flat])
@@ -78,7 +78,7 @@ def in_another_dtype(random, array):
     return array.astype(pick(random, "float64", "int64")) if is_plain else array
 
 
-def form(nest):
+def structure(nest):
     return [(np.shape(leaf), np.asarray(leaf).dtype) for leaf in flatten(nest)]
 
 
@@ -88,7 +88,7 @@ def contents(nest):
 
 def assert_alike(ours, theirs):
     tf.nest.assert_same_structure(ours, theirs)
-    assert form(ours) == form(theirs)
+    assert structure(ours) == structure(theirs)
 
 
 def assert_equal(ours, theirs):
@@ -102,7 +102,7 @@ def assert_as_static(ours, theirs):
 
 
 def windows_of(items, batch, steps, stacked=True):
-    """Each sampled window, as leaves with a time axis."""
+    """Returns each sampled window, as leaves with a time axis."""
     if steps is not None and not stacked:
         parts = zip(*map(flatten, items))
         items = [np.stack(times, int(batch is not None)) for times in parts]
@@ -243,7 +243,7 @@ class TFProgram:
         assert_equal(*(tf.get_static_value(one.capacity) for one in (self.ours, self.theirs)))
 
     def both(self, run, function, *tensors):
-        """Our values and theirs, or None if the original refuses."""
+        """Returns our values and theirs, or None if the original refuses."""
         try:
             known, theirs = run(lambda *fed: function(self.theirs, *fed), *tensors)
         except REFUSALS as error:
@@ -361,7 +361,7 @@ def test_the_tensorflow_drop_in_does_what_the_original_does(seed):
 
 
 def python_step(random, spec, exact):
-    """A batch of one, some of whose leaves are a little off in dtype or shape."""
+    """Returns a batch of one, some of whose leaves are a little off in dtype or shape."""
 
     def leaf_value(leaf):
         array, luck = random_array(random, leaf, (1,)), random.random()
@@ -456,7 +456,7 @@ def python_item(original, step):
 
 
 def oldest_first(original):
-    """The stored steps, where its `gather_all` gives every slot in ring order."""
+    """Returns the stored steps, where its `gather_all` gives every slot in ring order."""
     slots = (original._np_state.cur_id - np.arange(original.size, 0, -1)) % original.capacity
     steps = [original._decode(original._storage.get(slot)) for slot in slots]
     return map_structure(lambda *leaves: np.stack(leaves)[None], *steps)

@@ -31,7 +31,7 @@ def is_about_our_classes(name):
 
 
 def run_upstream(module, mode):
-    """In a process of its own, because it replaces TF-Agents' classes."""
+    """Runs a module's tests in a process of its own, because that replaces TF-Agents' classes."""
     if mode == "graph":
         tf.compat.v1.disable_eager_execution()
     flags.FLAGS.mark_as_parsed()

@@ -59,7 +59,7 @@ def restore(buffer, path):
     return buffer
 
 
-def pieces_of(buffer):
+def segments_of(buffer):
     return list(buffer._replay_tf_snapshot)
 
 
@@ -194,12 +194,13 @@ def test_a_subclass_s_variables_restore_now_or_later_or_not_at_all(tmp_path):
     assert list(map(int, restored.variables)) == [5, 6]
 
 
-def test_pieces_may_come_in_any_order_but_not_from_two_saves():
+def test_segments_may_come_in_any_order_but_not_from_two_saves():
     original, buffer = used(), filled(ReplayBuffer(SPEC, 20), steps([99]))
     order = np.random.default_rng(0).permutation(128)
-    pieces_of(original)[0].serialize()  # A save that was abandoned.
+    segments_of(original)[0].serialize()  # A save that was abandoned.
     first, second = (
-        {at: pieces_of(original)[at].serialize() for at in [0, *order[order > 0]]} for _ in range(2)
+        {at: segments_of(original)[at].serialize() for at in [0, *order[order > 0]]}
+        for _ in range(2)
     )
     for wrong, message in (
         (second[77], "mixed up"),
@@ -208,10 +209,10 @@ def test_pieces_may_come_in_any_order_but_not_from_two_saves():
     ):
         with pytest.raises(SnapshotError, match=message):
             for at in range(128):
-                pieces_of(buffer)[at].deserialize(wrong if at == 77 else first[at])
+                segments_of(buffer)[at].deserialize(wrong if at == 77 else first[at])
         assert everything(buffer)["t"].tolist() == [99]
     for at in order:
-        pieces_of(buffer)[at].deserialize(first[at])
+        segments_of(buffer)[at].deserialize(first[at])
     assert_same(everything(buffer), everything(original))
 
 
@@ -274,8 +275,8 @@ def test_load_gives_unknown_types_as_namedtuples_and_imports_nothing(tmp_path):
 
 
 def test_a_type_name_in_a_snapshot_is_only_ever_text():
-    described = {"kind": "named", "type": [7, "Odd"], "children": []}
-    assert type(nests.rebuilt(described, None)).__module__ == "7"
+    description = {"kind": "named", "type": [7, "Odd"], "children": []}
+    assert type(nests.rebuilt(description, None)).__module__ == "7"
 
 
 def test_a_users_codec_and_schedule_must_be_passed_again(tmp_path):

@@ -59,7 +59,7 @@ def test_each_start_comes_once_unless_it_is_evicted_first(seed):
 
     add(150)
     dataset = buffer.epochs(4, view)
-    for pace in (0, 5):
+    for adds_per_batch in (0, 5):
         listed, seen, sizes = set(oracle.items(view)), [], []
         for items, info in dataset:
             keys, current = info.keys.numpy().tolist(), oracle.items(view)
@@ -67,7 +67,7 @@ def test_each_start_comes_once_unless_it_is_evicted_first(seed):
             assert (info.weights.numpy() == 1).all()
             np.testing.assert_allclose(info.probabilities, 1 / len(listed), 1e-6)
             seen, sizes = seen + keys, [*sizes, len(keys)]
-            add(pace)
+            add(adds_per_batch)
         assert len(seen) == len(set(seen)) and set(sizes[:-1]) == {4}
         assert listed & set(oracle.items(view)) <= set(seen) <= listed
 

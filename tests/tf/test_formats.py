@@ -47,7 +47,7 @@ def empty():
 
 
 def example():
-    """It has wrapped, and holds frames as copy runs, as zstd and raw."""
+    """Returns a buffer that has wrapped, and holds frames as copy runs, as zstd and raw."""
     buffer = empty()
     for t, one in enumerate(episode([1, 2, 3]) * 5):
         noise = np.frombuffer(hashlib.shake_128(bytes([t])).digest(1024), np.uint8)
@@ -62,7 +62,7 @@ def empty_colour():
 
 
 def colour_example():
-    """Its judged leaf holds colour images, and then planes."""
+    """Returns a buffer whose leaf with an inferred axis holds colour images, and then planes."""
     buffer = empty_colour()
     for t in range(8):
         judged = colour_sliding(t) if t < 5 else stack(*range(t, t + 6))
@@ -72,7 +72,7 @@ def colour_example():
 
 
 def picture_example():
-    """It holds every kind of differences, and runs from earlier in a frame."""
+    """Returns a buffer with every kind of differences, and runs from earlier in a frame."""
     shapes = {"grey": (20, 40), "rgb": (20, 40, 3), "rgba": (20, 40, 4), "planes": (3, 21, 40)}
     spec = {name: ArraySpec(shape, np.uint8) for name, shape in shapes.items()}
     spec |= {"depth": ArraySpec((20, 40), np.uint16), "tiles": ArraySpec((22, 40, 3), np.uint8)}
@@ -90,7 +90,10 @@ def picture_example():
 
 
 def palette_example():
-    """It holds every format of palette, and codes in every codec. No two leaves have one size."""
+    """Returns a buffer with every format of palette, and codes in every codec.
+
+    No two of its leaves have one size.
+    """
     numbers = [
         (shape, dtype)
         for shape in [(14, 40), (15, 40, 3), (3, 17, 40)]
@@ -122,7 +125,7 @@ def empty_with_directory(directory):
 
 
 def directory_example(directory):
-    """It has wrapped. The small budget makes small pages, of which the last is open."""
+    """Returns a buffer that has wrapped. Its small budget makes small pages, the last one open."""
     buffer = empty_with_directory(directory)
     for t in range(11):
         noise = np.frombuffer(hashlib.shake_128(bytes([t])).digest(1024), np.uint8)

@@ -94,7 +94,7 @@ def test_a_program_keeps_its_own_wakeup_socket():
         own.setblocking(False)
         usual = signal.set_wakeup_fd(own.fileno())
         try:
-            interrupts._Watch().start()
+            interrupts._SignalCounter().start()
         finally:
             assert signal.set_wakeup_fd(usual, warn_on_full_buffer=False) == own.fileno()
 

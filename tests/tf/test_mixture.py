@@ -55,7 +55,7 @@ VIEWS = [
 
 
 def pair(shares=(0.25, 0.75), steps=10, **options):
-    """The first holds negative numbers."""
+    """Mixes two buffers, of which the first holds negative numbers."""
     demonstrations = filled(ReplayBuffer(INT, 10, seed=0), range(-10, 0))
     online = filled(ReplayBuffer(INT, 99, seed=1, **options), range(steps))
     return Mixture([demonstrations, online], shares), demonstrations, online

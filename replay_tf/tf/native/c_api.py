@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from types import ModuleType
 
 import tensorflow as tf
 from llvmlite import binding
@@ -21,7 +22,7 @@ _LIBRARIES = (
     "python/_pywrap_tensorflow_common.dll",
 )
 _POINTER = c_void_p
-# Each function's result, and then its arguments.
+# The types of each function's result and then of its arguments, by its name without "TF_".
 _SIGNATURES: dict[str, tuple] = {
     "NewStatus": (_POINTER,),
     "DeleteStatus": (None, _POINTER),
@@ -59,9 +60,11 @@ def _functions() -> dict[str, Kernel]:
     libraries = [ctypes.PyDLL(str(path)) for path in paths if path.exists()]
     found: dict[str, Kernel] = {}
     for name, (result, *arguments) in _SIGNATURES.items():
-        if library := next((one for one in libraries if hasattr(one, f"TF_{name}")), None):
+        library = next((one for one in libraries if hasattr(one, f"TF_{name}")), None)
+        if library:
             found[name] = function = library[f"TF_{name}"]
-            function.restype, function.argtypes = result, arguments
+            function.restype = result
+            function.argtypes = arguments
             binding.add_symbol(f"replay_tf_TF_{name}", ctypes.cast(function, c_void_p).value)
     return found
 
@@ -76,11 +79,16 @@ def call(name: str, *arguments: int | bytes | None) -> int:
     return _functions()[name](*arguments)
 
 
-def for_kernels(name: str) -> Kernel:
-    """Returns the function TF_`name` for kernels to call, with addresses as int64."""
+def _for_kernels(name: str) -> types.ExternalFunction:
     kinds: dict[type | None, types.Type] = {None: types.void, c_int: types.intc}
     result, *arguments = (kinds.get(kind, types.int64) for kind in _SIGNATURES[name])
     return types.ExternalFunction(f"replay_tf_TF_{name}", result(*arguments))
+
+
+# Kernels call TF_GetCode as `TF.GetCode`, with addresses as int64. It is a module because Numba
+# looks a module's attributes up while it compiles.
+TF = ModuleType("TF")
+vars(TF).update({name: _for_kernels(name) for name in _SIGNATURES})
 
 
 def register_op(name: str, inputs: Sequence[str], compute: int) -> None:
@@ -91,8 +99,8 @@ def register_op(name: str, inputs: Sequence[str], compute: int) -> None:
     call("OpDefinitionBuilderAddOutput", definition, b"outputs: Tout")
     call("OpDefinitionBuilderAddAttr", definition, b"Tout: list(type)")
     call("OpDefinitionBuilderSetIsStateful", definition, True)
-    no_shapes = ctypes.cast(_functions()["ShapeInferenceContextSetUnknownShape"], c_void_p)  # type: ignore[arg-type]
-    call("OpDefinitionBuilderSetShapeInferenceFunction", definition, no_shapes.value)
+    unknown_shapes = binding.address_of_symbol("replay_tf_TF_ShapeInferenceContextSetUnknownShape")
+    call("OpDefinitionBuilderSetShapeInferenceFunction", definition, unknown_shapes)
     status = call("NewStatus")  # Neither call reports an error through it.
     call("RegisterOpDefinition", definition, status)
     kernel = call("NewKernelBuilder", name.encode(), b"CPU", None, compute, None)

@@ -55,7 +55,7 @@ def as_numpy(nest):
 
 @pytest.fixture
 def callbacks(monkeypatch):
-    """A list that grows with each call from an op into Python, for jobs made after this."""
+    """Returns a list that grows with each call from an op into Python, for jobs made after this."""
     # On the main thread an op would call now and then, only to let signal handlers run.
     monkeypatch.setattr(sample_op, "threading", Mock(main_thread=lambda: Mock(ident=0)))
     calls, run = [], ops.run_callback
@@ -64,7 +64,7 @@ def callbacks(monkeypatch):
 
 
 def random_source(seed, folder):
-    """A buffer or a mixture, its buffers, and their observations' spec."""
+    """Returns a buffer or a mixture, its buffers, and their observations' spec."""
     random = np.random.default_rng(seed)
     spec = random_spec(random) if seed % 2 else STACK
     spec = with_shared_leaves(random, spec) if seed % 4 == 1 else spec

@@ -1,0 +1,29 @@
+# TF-Agents has no types, and a checker accepts any attribute of a class whose base is untyped.
+# These declarations let it check calls of the methods that the drop-ins inherit.
+from typing import Any
+
+import tensorflow as tf
+
+from replay_tf.core.spec.types import NestedArray, NestedSpec, Steps
+from replay_tf.tf.bases import Module
+
+class ReplayBuffer(Module):
+    def __init__(
+        self, data_spec: NestedSpec, capacity: int, stateful_dataset: bool = False
+    ) -> None: ...
+    @property
+    def data_spec(self) -> Any: ...
+    @property
+    def capacity(self) -> int | tf.Tensor: ...
+    @property
+    def stateful_dataset(self) -> bool: ...
+    def num_frames(self) -> int | tf.Tensor: ...
+    def add_batch(self, items: NestedArray) -> tf.Tensor | tf.Operation | None: ...
+    def get_next(
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        time_stacked: bool = True,
+    ) -> Steps: ...
+    def gather_all(self) -> Steps: ...
+    def clear(self) -> tf.Tensor | tf.Operation | None: ...
