@@ -1,29 +1,31 @@
-"""Where a server's snapshot is kept."""
+"""Where `Client.checkpoint` saves a server, and where a new server resumes from."""
 
+import functools
 import tempfile
 
 from replay_tf.core import paths
 from replay_tf.core.errors import SnapshotError
-from replay_tf.core.paths import PathLike
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.stream import Snapshot
 from replay_tf.core.tables.store import ItemStore
 from replay_tf.core.threads.locks import new_lock
-from replay_tf.reverb.errors import unsupported
+from replay_tf.reverb._unsupported import UnsupportedError, lacks
 
-FILE_NAME = "server.replay"
+_FILE_NAME = "server.replay"
 
 
 class CheckpointerBase:
+    """The type of the two checkpointers. Unlike in Reverb, a subclass of your own cannot save."""
+
     def __init__(self) -> None:
         self._lock = new_lock()
 
-    def resume(self, store: ItemStore) -> None:
-        """From the latest checkpoint, if there is one."""
+    def _resume(self, store: ItemStore) -> None:
+        """Fills a new store from the latest checkpoint, if there is one."""
 
-    def save(self, store: ItemStore) -> str:
-        with self._lock:  # Or an older snapshot could replace a newer one.
-            path = paths.join(self._folder(), FILE_NAME)
+    def _save(self, store: ItemStore) -> str:
+        with self._lock:  # Without it, an older snapshot could replace a newer one.
+            path = paths.join(self._folder(), _FILE_NAME)
             files.write(Snapshot(*store.get_state()), path, progress=False)
         return path
 
@@ -32,48 +34,71 @@ class CheckpointerBase:
 
 
 class DefaultCheckpointer(CheckpointerBase):
+    """Keeps a server's latest checkpoint in a folder, as the one file `server.replay`.
+
+    A new `Server` resumes from that file. Unlike in Reverb, older checkpoints are not kept, and the
+    new server's table settings hold. Reverb's own checkpoints cannot be read.
+
+    Args:
+        path: The folder, which is made at the first save.
+        group: It must be empty. Set the folder's own permissions instead.
+        fallback_checkpoint_path: A file that `Client.checkpoint` returned, to resume from while
+            the folder has no checkpoint.
+
+    Raises:
+        ReverbError: A `group` is given.
+    """
+
     def __init__(
-        self, path: PathLike, group: str = "", fallback_checkpoint_path: PathLike | None = None
+        self,
+        path: paths.PathLike,
+        group: str = "",
+        fallback_checkpoint_path: paths.PathLike | None = None,
     ) -> None:
         if group:
-            raise unsupported("a checkpointer's group", "the folder's own permissions")
+            raise UnsupportedError(lacks("a checkpointer's group", "the folder's own permissions"))
         super().__init__()
-        self.path, self.fallback_checkpoint_path = path, fallback_checkpoint_path
-        self._location = paths.resolved(paths.locate(path))
+        self.path = path
+        self.fallback_checkpoint_path = fallback_checkpoint_path
+        self._absolute_path = paths.resolved(paths.locate(path))
 
-    def resume(self, store: ItemStore) -> None:
-        folder = self._location
+    def _resume(self, store: ItemStore) -> None:
+        folder = self._folder()
         if paths.is_file(folder):
             raise NotADirectoryError(f"a checkpointer needs a folder, but {folder} is a file")
-        if paths.exists(paths.join(folder, FILE_NAME)):
-            files.read(paths.join(folder, FILE_NAME), store.read_state, progress=False)()
-        elif paths.is_folder(folder) and any(
-            paths.exists(paths.join(folder, name, "DONE")) for name in paths.names_in(folder)
-        ):
+        latest = paths.join(folder, _FILE_NAME)
+        has_own = paths.exists(latest)
+        others = paths.names_in(folder) if not has_own and paths.is_folder(folder) else []
+        if any(paths.exists(paths.join(folder, name, "DONE")) for name in others):
             raise SnapshotError(
                 f"{folder} holds a checkpoint by Reverb itself, which replay_tf cannot read; "
                 "choose another folder to start with empty tables"
             )
-        elif self.fallback_checkpoint_path:
-            files.read(self.fallback_checkpoint_path, store.read_state, progress=False)()
+        file = latest if has_own else self.fallback_checkpoint_path
+        if file:
+            restore = files.read(file, store.read_state, progress=False)
+            restore()
 
     def _folder(self) -> str:
-        return self._location
+        return self._absolute_path
 
 
 class TempDirCheckpointer(CheckpointerBase):
-    """Its folder is made when it is first needed."""
+    """Saves checkpoints in a new temporary folder, which is made when it is first needed."""
 
-    _location: str | None = None
-
-    @property
+    @functools.cached_property
     def path(self) -> str:
-        return self._folder()
+        """Returns the folder, which nothing deletes."""
+        return paths.locate(tempfile.mkdtemp(prefix="replay_tf-"))
 
     def _folder(self) -> str:
-        self._location = self._location or paths.locate(tempfile.mkdtemp(prefix="replay_tf-"))
-        return self._location
+        return self.path
 
 
 def default_checkpointer() -> CheckpointerBase:
+    """Makes the checkpointer that a `Server` uses if it is given none.
+
+    Returns:
+        A new `TempDirCheckpointer`.
+    """
     return TempDirCheckpointer()

@@ -1,8 +1,8 @@
-"""Python's way to a server's tables."""
+"""How Python code reaches a server's tables."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, SupportsFloat
 
 import numpy as np
 import tensorflow as tf
@@ -10,22 +10,38 @@ import tensorflow as tf
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
 from replay_tf.core.sampling.samplers import flat_priorities
-from replay_tf.core.tables.item_layouts import Check, accept
-from replay_tf.core.tables.store import Items, ItemStore
-from replay_tf.reverb.addresses import Service, find_service, service_at
-from replay_tf.reverb.errors import unsupported
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.types import NestedArray, Steps
+from replay_tf.core.tables.item_layouts import Columns, accept_any
+from replay_tf.reverb._service import Service, find_service, service_at
+from replay_tf.reverb._unsupported import placeholder
+from replay_tf.reverb._waiting import sample_one
 from replay_tf.reverb.samples import ReplaySample, SampleInfo
 from replay_tf.reverb.table import TableInfo
-from replay_tf.reverb.waiting import Wait
-from replay_tf.reverb.writer import TrajectoryWriter
-from replay_tf.tf.interrupts import Lookout
+from replay_tf.reverb.writer import TrajectoryWriter, insert_step
 
 
 class Client:
-    """It may be made before its server, and follows a new one that takes over the port."""
+    """Writes to, samples from and manages the tables of a server in this process.
+
+    Threads may share it. It may be made before its server, and follows a new server that takes over
+    the port. Its methods raise `InvalidArgumentError` for an unknown table or if there is no such
+    server, and `ClosedError` if the server has stopped. Reverb's `writer` and `structured_writer`
+    are refused.
+
+    Args:
+        server_address: `localhost:PORT`, or the same with another address of the loopback.
+
+    Raises:
+        InvalidArgumentError: The address is not of the loopback.
+    """
+
+    writer = placeholder("Client.writer", "Client.trajectory_writer")
+    structured_writer = placeholder("Client.structured_writer", "Client.trajectory_writer")
 
     def __init__(self, server_address: str) -> None:
-        self.server_address, self._service = server_address, find_service(server_address)
+        self.server_address = server_address
+        self._service = find_service(server_address)
 
     def __reduce__(self) -> tuple:
         return Client, (self.server_address,)
@@ -36,11 +52,32 @@ class Client:
     def trajectory_writer(
         self, num_keep_alive_refs: int, *, validate_items: bool = True
     ) -> TrajectoryWriter:
-        return TrajectoryWriter(self._running(), num_keep_alive_refs, validate_items)
+        """Makes a writer of steps and items.
 
-    def insert(self, data: Any, priorities: Mapping[str, float]) -> None:
-        """Stores `data` as an item of one step in each of these tables."""
-        insert_step(self._running(), data, priorities)
+        Args:
+            num_keep_alive_refs: How many of the latest steps a new item may refer to, up to 2^28.
+            validate_items: Whether to check each item against its table's signature.
+
+        Returns:
+            A writer with no history.
+        """
+        return TrajectoryWriter(self._running_service(), num_keep_alive_refs, validate_items)
+
+    def insert(self, data: NestedArray, priorities: Mapping[str, SupportsFloat]) -> None:
+        """Stores one step as an item of some tables, and waits until their rate limiters let it in.
+
+        If one table refuses the item, none gets it.
+
+        Args:
+            data: The step. A table's signature describes it without a time axis.
+            priorities: The item's priority, by the name of each table that is to have it.
+
+        Raises:
+            InvalidStepError: The step cannot be stored.
+            InvalidArgumentError: No table is named, or one refuses the item or its priority.
+            DeadlineExceededError: It has waited for a day.
+        """
+        insert_step(self._running_service(), data, priorities)
 
     def sample(
         self,
@@ -49,99 +86,121 @@ class Client:
         *,
         emit_timesteps: bool = True,
         unpack_as_table_signature: bool = False,
-    ) -> Iterator[Any]:
-        """Each item as a `ReplaySample`, or as a list of one for each of its steps."""
-        service = self._running()
+    ) -> Iterator[Steps]:
+        """Samples items one at a time, each when it is asked for and the rate limiter allows it.
+
+        Args:
+            table: The table's name.
+            num_samples: How many items to give.
+            emit_timesteps: Whether to split each item into its steps.
+            unpack_as_table_signature: Whether `data` gets the structure of the table's signature,
+                if there is one. Otherwise it is a flat list of arrays.
+
+        Yields:
+            For each item a list of one `ReplaySample` for each step, or without `emit_timesteps`
+            a single `ReplaySample`.
+
+        Raises:
+            InvalidArgumentError: An item is to be split, but its arrays differ in length.
+            DeadlineExceededError: It has waited for a day, where Reverb would wait for ever.
+        """
+        service = self._running_service()
         count = limits.whole_number("num_samples", num_samples, 1, 1 << 62)
-        signature = service.table(table).info.signature
-        pack: Any = list
+        signature = service.signature_of(table)
+        pack: Callable[[list], Any] = list
         if unpack_as_table_signature and signature is not None:
             pack = functools.partial(tf.nest.pack_sequence_as, signature)
         for _ in range(count):
-            item = one_item(service.store, table, _check_has_steps if emit_timesteps else accept)
-            info, arrays = SampleInfo(*item.infos[0].item()), [one[0, ...] for one in item.arrays]
+            item = sample_one(
+                service.store, table, _check_can_split if emit_timesteps else accept_any
+            )
+            info = SampleInfo._make(item.infos[0].item())
+            arrays = [array[0, ...] for array in item.arrays]
             if emit_timesteps:
-                times = range(len(arrays[0]))
-                yield [ReplaySample(info, pack([one[at, ...] for one in arrays])) for at in times]
+                steps = ([array[time, ...] for array in arrays] for time in range(len(arrays[0])))
+                yield [ReplaySample(info, pack(step)) for step in steps]
             else:
                 yield ReplaySample(info, pack(arrays))
 
     def mutate_priorities(
-        self, table: str, updates: Mapping[int, float] | None = None, deletes: Any = None
+        self,
+        table: str,
+        updates: Mapping[int, float] | None = None,
+        deletes: Iterable[int] | None = None,
     ) -> None:
-        """Keys that are not in the table are passed over."""
+        """Sets the priorities of some items, and then deletes some.
+
+        Keys that are not in the table are skipped.
+
+        Args:
+            table: The table's name.
+            updates: The new priorities, by key.
+            deletes: The keys of the items to delete.
+
+        Raises:
+            InvalidArgumentError: A key is no integer, or a priority is out of range. Nothing has
+                changed then.
+        """
+        store = self._running_service().store
         updates = updates or {}
-        deleted = () if deletes is None else list(deletes)
-        mutate(self._running().store, table, list(updates), list(updates.values()), deleted)
+        priorities = flat_priorities(list(updates.values()), len(updates), one_for_all=False)
+        deleted_keys = _as_int64(() if deletes is None else deletes)
+        store.mutate(table, _as_int64(updates), priorities, deleted_keys)
 
     def reset(self, table: str) -> None:
-        self._running().store.reset(table)
+        """Empties a table and restarts its rate limiter. Items that were held up then go in.
+
+        Args:
+            table: The table's name.
+        """
+        self._running_service().store.reset(table)
 
     def server_info(self, timeout: int | None = None) -> dict[str, TableInfo]:
-        return {name: table.info for name, table in self._running().tables.items()}
+        """Reports on every table.
+
+        Args:
+            timeout: It is ignored, since there is no network to wait for.
+
+        Returns:
+            Each table's settings and counts, by its name.
+        """
+        return {name: table.info for name, table in self._running_service().tables.items()}
 
     def checkpoint(self) -> str:
-        """Replaces the latest checkpoint, all at once, and returns its path."""
-        service = self._running()
-        return service.checkpointer.save(service.store)
+        """Saves the server in its checkpointer's folder, replacing the last checkpoint at once.
 
-    def writer(self, *arguments: Any, **keywords: Any) -> Any:
-        raise unsupported("Client.writer", "Client.trajectory_writer")
+        Items that a rate limiter holds up are saved too, as is the random state.
 
-    def structured_writer(self, *arguments: Any, **keywords: Any) -> Any:
-        raise unsupported("Client.structured_writer", "Client.trajectory_writer")
+        Returns:
+            The path of the file, where Reverb returns that of a folder.
 
-    def _running(self) -> Service:
+        Raises:
+            OSError: The file cannot be written. The last checkpoint is still there.
+        """
+        service = self._running_service()
+        return service.checkpointer._save(service.store)
+
+    def _running_service(self) -> Service:
         if self._service is None or self._service.store.why_closed:
             self._service = service_at(self.server_address)
-        if why := self._service.store.why_closed:
-            raise ClosedError(why)
+        if self._service.store.why_closed:
+            raise ClosedError(self._service.store.why_closed)
         return self._service
 
 
-def insert_step(
-    service: Service, data: Any, priorities: Mapping[str, float], lookout: Lookout | None = None
-) -> None:
-    if not (isinstance(priorities, Mapping) and priorities):
-        raise InvalidArgumentError(f"priorities must map tables to numbers; got {priorities!r}")
-    writer = TrajectoryWriter(service, 1, True, lookout)
-    try:
-        writer.append_as_items(data, dict(priorities))
-    finally:
-        writer.close()
-    writer.flush()
+def _as_int64(keys: Iterable[int]) -> np.ndarray:
+    """Converts keys one by one, since NumPy would make floats of ints that lie beside uint64s."""
+    bits = []
+    for key in keys:
+        if isinstance(key, float | np.floating):  # It has lost the bits that tell keys apart.
+            raise InvalidArgumentError(f"keys must be integers; got {key!r}")
+        bits.append(limits.whole_number("a key", key, -(1 << 63), (1 << 64) - 1) % (1 << 64))
+    return np.array(bits, np.uint64).view(np.int64)
 
 
-def one_item(store: ItemStore, table: str, check: Check, lookout: Lookout | None = None) -> Items:
-    draw = functools.partial(store.sample, table, 1, check)
-    return Wait(f"sample from {table!r}", None, lookout).until_done(draw)
-
-
-def mutate(store: ItemStore, table: str, keys: Any, priorities: Any, deleted: Any = ()) -> None:
-    keys = _keys(keys)
-    values = flat_priorities(priorities, len(keys), one_for_all=False)
-    store.mutate(table, keys, values, _keys(deleted))
-
-
-def _keys(keys: Any) -> np.ndarray:
-    """As int64. Those that do not fit become keys of no item."""
-    if not isinstance(keys, np.ndarray):
-        # One by one, since NumPy would make floats of ints beside uint64s.
-        keys = np.array([_wrapped(key) for key in keys], np.uint64)
-    if keys.dtype.kind not in "iu":
-        raise InvalidArgumentError(f"keys must be integers; got {keys.dtype}")
-    return keys.astype(np.int64).reshape(-1)
-
-
-def _wrapped(key: Any) -> int:
-    if isinstance(key, float | np.floating):  # It has lost the bits that tell keys apart.
-        raise InvalidArgumentError(f"keys must be integers; got {key!r}")
-    return limits.whole_number("a key", key, -(1 << 63), (1 << 64) - 1) % (1 << 64)
-
-
-def _check_has_steps(layout: Any, columns: Any, length: int) -> None:
-    lengths = {column.times(length) for column in columns}
-    if len(lengths) > 1 or () in lengths:
+def _check_can_split(layout: Layout, columns: Columns, length: int) -> None:
+    time_shapes = {column.time_shape(length) for column in columns}
+    if len(time_shapes) > 1 or () in time_shapes:
         raise InvalidArgumentError(
             "the item's arrays do not all have the same steps; pass emit_timesteps=False"
         )

@@ -1,8 +1,7 @@
 """A table's items as a `tf.data.Dataset`."""
 
-import functools
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -10,67 +9,76 @@ import tensorflow as tf
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.types import NestedArray
+from replay_tf.core.tables.selectors import RANDOM
 from replay_tf.core.tables.store import ItemStore
-from replay_tf.reverb.addresses import service_at
+from replay_tf.core.tables.table import NO_BOUND, TableSettings
+from replay_tf.reverb._checks import NestedDType, NestedShape, spec_check
+from replay_tf.reverb._service import service_at
+from replay_tf.reverb._waiting import SignalError, Wait, timeout_seconds, watch_signals
 from replay_tf.reverb.errors import DeadlineExceededError
-from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
-from replay_tf.reverb.waiting import SignalError, Wait, checked_timeout, new_lookout
+from replay_tf.reverb.samples import ReplaySample, SampleInfo
 from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 from replay_tf.tf.shortcuts import inline_if_simple
 
-_MOST = (1 << 63) - 1
+_MAX_INT64 = (1 << 63) - 1
+# How a call of the sampling op ended, and the error, if any, that the graph raises for each.
 _GOES_ON, _TIMED_OUT, _STOPPED, _INTERRUPTED = map(np.int32, range(4))
+_ERRORS = ["", "", "the server has stopped", "a signal ended the wait"]
 
 
 class TrajectoryDataset(tf.data.Dataset):
-    """Its elements are `ReplaySample`s of one item each."""
+    """A dataset that samples a table, and whose elements are `ReplaySample`s of one item each.
+
+    Unlike Reverb's, its ops call back into Python, so it does not work in a SavedModel or the
+    tf.data service, and the server must exist first. While it waits for the rate limiter it can be
+    deleted or interrupted, and it raises if the server stops. An item that does not fit `dtypes`
+    and `shapes` raises too, and is not used up.
+
+    Args:
+        server_address: `localhost:PORT`, or the same with another address of the loopback.
+        table: The table's name.
+        dtypes: The dtypes of an item's arrays, in the structure that `data` is to have.
+        shapes: Their shapes, in that structure. Unlike in Reverb, each must have a known rank.
+        max_in_flight_samples_per_worker: An iterator samples about so many items ahead on average,
+            and up to twice that. It does so only without `max_samples`, from a table with a random
+            sampler, `MinSize` and no `max_times_sampled`.
+        num_workers_per_iterator: It is only checked, and must be -1 or positive.
+        max_samples_per_stream: It is only checked, and must be -1 or positive.
+        rate_limiter_timeout_ms: An iterator ends once it has waited so long for an item. With -1
+            it warns after a minute, and unlike Reverb raises after a day.
+        max_samples: An iterator ends after so many items. -1 is no limit.
+
+    Raises:
+        InvalidArgumentError: There is no such server or table, or an argument is out of range.
+    """
 
     def __init__(
         self,
-        server_address: str,
-        table: str,
-        dtypes: Any,
-        shapes: Any,
+        server_address: str | tf.Tensor,
+        table: str | tf.Tensor,
+        dtypes: NestedDType,
+        shapes: NestedShape,
         max_in_flight_samples_per_worker: int,
         num_workers_per_iterator: int = -1,
         max_samples_per_stream: int = -1,
         rate_limiter_timeout_ms: int = -1,
         max_samples: int = -1,
     ) -> None:
-        name, most = "max_in_flight_samples_per_worker", max_in_flight_samples_per_worker
-        # A draw is half used on average, which leaves no more in flight than Reverb keeps.
-        most = 2 * (limits.whole_number(name, most, 1, _MOST) + 1)
+        in_flight = limits.whole_number(
+            "max_in_flight_samples_per_worker", max_in_flight_samples_per_worker, 1, _MAX_INT64
+        )
         _check_count("num_workers_per_iterator", num_workers_per_iterator)
         _check_count("max_samples_per_stream", max_samples_per_stream)
         _check_count("max_samples", max_samples)
-        timeout = checked_timeout("rate_limiter_timeout_ms", rate_limiter_timeout_ms)
-        self._service = service = service_at(_text(server_address))
-        settings = service.store.settings(_text(table))
-        if not settings.has_samples_to_spare or max_samples != -1:
-            most = 1
-        nest, specs = _specs(dtypes, shapes)
-        draws = _Draws(settings.name, specs, most, timeout)
-        outputs = [((), tf.int32), *(((None, *spec.shape), spec.dtype) for spec in draws.specs)]
-
-        def new_token(store: ItemStore, _: Any) -> tf.Tensor:
-            return call_op(store, draws.new_token, [], [((), tf.int64)], "begin")[0]
-
-        def draw(store: ItemStore, token: tf.Tensor) -> tuple:
-            status, *tensors = call_op(store, draws, [token], outputs, "sample")
-            # From Python, TensorFlow would log a traceback for each reader that waits at the end.
-            why = tf.gather(["", "", "the server has stopped", "a signal ended the wait"], status)
-            with tf.control_dependencies(
-                [tf.raw_ops.Assert(condition=status < _STOPPED, data=[why])]
-            ):
-                goes_on = tf.equal(status, _GOES_ON)
-            return goes_on, ReplaySample(SampleInfo(*tensors[:5]), nest.pack(tensors[5:]))
-
-        tokens = mapped(tf.data.Dataset.from_tensors(0), service.store, new_token, inline=True)
-        ticks = tokens.flat_map(unconverted(lambda one: tf.data.Dataset.from_tensors(one).repeat()))
-        chunks = mapped(ticks, service.store, draw, inline=True)
-        chunks = chunks.take_while(unconverted(lambda goes_on, _: goes_on))
-        items = chunks.map(unconverted(lambda _, chunk: chunk)).unbatch()
+        timeout = timeout_seconds("rate_limiter_timeout_ms", rate_limiter_timeout_ms)
+        self._service = service_at(_as_text(server_address))  # Holding it keeps the server running.
+        settings = self._service.store.settings(_as_text(table))
+        # A chunk is half used on average, which leaves no more in flight than Reverb keeps.
+        chunk_size = 2 * (in_flight + 1) if max_samples == -1 and _may_read_ahead(settings) else 1
+        sampler = _ChunkSampler(settings.name, dtypes, shapes, chunk_size, timeout)
+        items = sampler.chunks(self._service.store).unbatch()
         self._items = with_our_options(items if max_samples == -1 else items.take(max_samples))
         super().__init__(tf.data.experimental.to_variant(self._items))
 
@@ -86,78 +94,156 @@ class TrajectoryDataset(tf.data.Dataset):
         get_signature_timeout_secs: int | None = None,
         max_samples: int = -1,
     ) -> "TrajectoryDataset":
-        if (signature := service_at(server_address).table(table).info.signature) is None:
+        """Makes a dataset with the dtypes and shapes of the table's signature.
+
+        Args:
+            server_address: The server's address.
+            table: The table's name.
+            max_in_flight_samples_per_worker: About how many items to sample ahead, where it may.
+            num_workers_per_iterator: It is only checked.
+            max_samples_per_stream: It is only checked.
+            rate_limiter_timeout_ms: An iterator ends once it has waited so long. -1 is no timeout.
+            get_signature_timeout_secs: It is ignored, since there is no network to wait for.
+            max_samples: An iterator ends after so many items. -1 is no limit.
+
+        Returns:
+            The dataset. The signature's lists are tuples in its elements.
+
+        Raises:
+            InvalidArgumentError: The table has no signature, or the constructor refuses.
+        """
+        signature = service_at(server_address).signature_of(table)
+        if signature is None:
             raise InvalidArgumentError(f"the table {table!r} has no signature")
-        dtypes = tf.nest.map_structure(lambda spec: spec.dtype, signature)
-        shapes = tf.nest.map_structure(lambda spec: spec.shape, signature)
-        workers = max_in_flight_samples_per_worker, num_workers_per_iterator, max_samples_per_stream
         return cls(
-            server_address, table, dtypes, shapes, *workers, rate_limiter_timeout_ms, max_samples
+            server_address,
+            table,
+            tf.nest.map_structure(lambda spec: spec.dtype, signature),
+            tf.nest.map_structure(lambda spec: spec.shape, signature),
+            max_in_flight_samples_per_worker,
+            num_workers_per_iterator,
+            max_samples_per_stream,
+            rate_limiter_timeout_ms,
+            max_samples,
         )
 
     @property
-    def element_spec(self) -> Any:
+    def element_spec(self) -> ReplaySample:
+        """Returns the `tf.TensorSpec`s of an element."""
         return self._items.element_spec
 
-    def map(self, map_func: Any, *arguments: Any, **keywords: Any) -> tf.data.Dataset:
-        """TF-Agents maps every item, which on other threads takes longer than to sample it."""
-        if arguments or keywords:
-            return super().map(map_func, *arguments, **keywords)
+    def map(
+        self, map_func: Callable[..., NestedArray], *args: object, **kwargs: object
+    ) -> tf.data.Dataset:
+        """Maps each element as any dataset does, but runs a simple function on the reader's thread.
+
+        TF-Agents maps every item, which on another thread takes longer than sampling it.
+
+        Args:
+            map_func: The function of a `ReplaySample`.
+            *args: Further arguments of `tf.data.Dataset.map`. With any, that method is used as is.
+            **kwargs: The same, by name.
+
+        Returns:
+            The dataset of the function's results.
+        """
+        if args or kwargs:
+            return super().map(map_func, *args, **kwargs)
         return inline_if_simple(self._items, map_func)
 
-    def _inputs(self) -> list:
+    def _inputs(self) -> list[tf.data.Dataset]:
         return [self._items]
 
 
-class _Draws:
-    """Gives a status and some items. With none yet, it is called again with the same token."""
+class _ChunkSampler:
+    """Samples items for a dataset's iterators, a chunk of several in each callback.
 
-    def __init__(self, table: str, specs: list, most: int, timeout: float | None) -> None:
-        self._table, self._most, self._timeout = table, most, timeout
-        self._check = checker(specs, f"the spec of the dataset of the table {table!r}")
-        self.specs = [*map(tf.TensorSpec, SampleInfo.tf_shapes(), SampleInfo.tf_dtypes()), *specs]
-        self._no_items = [
+    A callback waits for one short slice at most, and then gives an empty chunk, so that its
+    iterator can be deleted. Each iterator has an id, under which its wait goes on in the next call.
+    """
+
+    def __init__(
+        self,
+        table: str,
+        dtypes: NestedDType,
+        shapes: NestedShape,
+        chunk_size: int,
+        timeout: float | None,
+    ) -> None:
+        flat_dtypes: list = []
+        nest = Nest.of(dtypes, flat_dtypes)
+        specs = [*map(tf.TensorSpec, nest.flatten(shapes), flat_dtypes)]
+        if any(spec.shape.rank is None for spec in specs):
+            raise InvalidArgumentError(f"every shape must have a known rank; got {shapes}")
+        self._nest = nest.for_datasets()
+        self._check = spec_check(specs, f"the spec of the dataset of the table {table!r}")
+        self._specs = [*map(tf.TensorSpec, SampleInfo.tf_shapes(), SampleInfo.tf_dtypes()), *specs]
+        self._empty_chunk = [
             np.zeros((0, *(size or 0 for size in spec.shape)), spec.dtype.as_numpy_dtype)
-            for spec in self.specs
+            for spec in self._specs
         ]
-        self._tokens = itertools.count()
-        self._waits: dict[int, Wait] = {}  # By token. Each iterator has its own.
-        self._new_wait = functools.partial(Wait, f"sample from {table!r}", timeout, new_lookout())
+        self._table = table
+        self._chunk_size = chunk_size
+        self._timeout = timeout
+        self._signals = watch_signals()
+        self._waits: dict[int, Wait] = {}  # By the iterator's id.
 
-    def new_token(self, _: ItemStore) -> list:
-        return [np.int64(next(self._tokens))]
+    def chunks(self, store: ItemStore) -> tf.data.Dataset:
+        """Returns a dataset of chunks, which ends when a wait times out."""
+        ids = itertools.count()
 
-    def __call__(self, store: ItemStore, token: Any) -> list:
-        wait = self._waits.pop(int(token), None) or self._new_wait()
+        def id_op(store: ItemStore, _: tf.Tensor) -> tf.Tensor:
+            return call_op(store, lambda _: [np.int64(next(ids))], [], [((), tf.int64)], "begin")[0]
+
+        own_id = mapped(tf.data.Dataset.from_tensors(0), store, id_op, inline=True)
+        calls = own_id.flat_map(unconverted(lambda one: tf.data.Dataset.from_tensors(one).repeat()))
+        results = mapped(calls, store, self._sample_op, inline=True)
+        results = results.take_while(unconverted(lambda goes_on, _: goes_on))
+        return results.map(unconverted(lambda _, chunk: chunk))
+
+    def _sample_op(
+        self, store: ItemStore, iterator_id: tf.Tensor
+    ) -> tuple[tf.Tensor, ReplaySample]:
+        """Returns whether the iterator goes on, and a chunk."""
+        outputs = [((), tf.int32), *(((None, *spec.shape), spec.dtype) for spec in self._specs)]
+        status, *tensors = call_op(store, self._sample, [iterator_id], outputs, "sample")
+        # The graph raises, since from Python TensorFlow would log a traceback for every reader.
+        raises = tf.raw_ops.Assert(condition=status < _STOPPED, data=[tf.gather(_ERRORS, status)])
+        with tf.control_dependencies([raises]):
+            goes_on = tf.equal(status, _GOES_ON)
+        split = len(SampleInfo._fields)
+        return goes_on, ReplaySample(SampleInfo(*tensors[:split]), self._nest.pack(tensors[split:]))
+
+    def _sample(self, store: ItemStore, iterator_id: np.ndarray) -> list:
+        """Returns a status, and then the arrays of a chunk."""
+        wait = self._waits.pop(int(iterator_id), None)
+        wait = wait or Wait(f"sample from {self._table!r}", self._timeout, self._signals)
         try:
-            items = wait.once(functools.partial(store.sample, self._table, self._most, self._check))
+            items = wait.try_to_sample(store, self._table, self._chunk_size, self._check)
         except ClosedError:
-            return [_STOPPED, *self._no_items]
+            return [_STOPPED, *self._empty_chunk]
         except SignalError:
-            return [_INTERRUPTED, *self._no_items]
+            return [_INTERRUPTED, *self._empty_chunk]
         except DeadlineExceededError:
             if self._timeout is None:
                 raise
-            return [_TIMED_OUT, *self._no_items]
-        if items is not None:
-            return [_GOES_ON, *(items.infos[field] for field in SampleInfo._fields), *items.arrays]
-        self._waits[int(token)] = wait
-        return [_GOES_ON, *self._no_items]
+            return [_TIMED_OUT, *self._empty_chunk]
+        if items is None:
+            self._waits[int(iterator_id)] = wait
+            return [_GOES_ON, *self._empty_chunk]
+        return [_GOES_ON, *(items.infos[field] for field in SampleInfo._fields), *items.arrays]
 
 
-def _check_count(name: str, value: Any) -> None:
+def _may_read_ahead(table: TableSettings) -> bool:
+    """Tells whether a reader may sample ahead without repeating itself or starving another."""
+    is_rationed = table.max_times_sampled or table.limiter.min_diff > -NO_BOUND
+    return table.sampler.kind in RANDOM and not is_rationed
+
+
+def _check_count(name: str, value: int) -> None:
     if value != -1:
-        limits.whole_number(f"{name}, unless it is -1,", value, 1, _MOST)
+        limits.whole_number(f"{name}, unless it is -1,", value, 1, _MAX_INT64)
 
 
-def _text(value: Any) -> Any:
+def _as_text(value: str | tf.Tensor) -> str:
     return tf.compat.as_text(tf.get_static_value(value)) if tf.is_tensor(value) else value
-
-
-def _specs(dtypes: Any, shapes: Any) -> tuple[Nest, list[tf.TensorSpec]]:
-    leaves: list = []
-    nest = Nest.of(dtypes, leaves)
-    specs = [tf.TensorSpec(shape, dtype) for shape, dtype in zip(nest.flatten(shapes), leaves)]
-    if any(spec.shape.rank is None for spec in specs):
-        raise InvalidArgumentError(f"every shape must have a known rank; got {shapes}")
-    return nest.for_datasets(), specs

@@ -1,46 +1,21 @@
-"""Reverb's errors, and the refusals of what only Reverb has."""
+"""The errors that a program catches by Reverb's names."""
 
-from replay_tf.core.errors import InvalidArgumentError, ReplayError, ReplayTimeoutError
-
-FOR_OTHER_PROCESSES = (
-    "replay_tf.ActorHub for other processes, or replay_tf.RayReplayBuffer for other machines"
-)
+from replay_tf.core.errors import ReplayError, ReplayTimeoutError
 
 
 class ReverbError(ReplayError):
-    pass
+    """The base of the errors that only this stand-in raises.
+
+    Bad arguments and steps raise the rest of the library's errors, which are `ValueError`s.
+    """
 
 
 class DeadlineExceededError(ReverbError, ReplayTimeoutError):
-    pass
+    """A wait for a rate limiter ran out. The message says what the table lacks.
 
-
-class UnsupportedError(ReverbError, NotImplementedError):
-    pass
+    Unlike in Reverb, a wait without a timeout ends in this too, after a day.
+    """
 
 
 class MisuseError(ReverbError, RuntimeError):
-    """A call came at the wrong time."""
-
-
-def unsupported(part: str, instead: str) -> UnsupportedError:
-    return UnsupportedError(f"replay_tf.reverb does not have {part}, so use {instead}")
-
-
-class AbsentError(UnsupportedError, AttributeError):
-    """`pickle` and others probe every module, and expect an `AttributeError`."""
-
-
-def absent(part: str, instead: str) -> AbsentError:
-    return AbsentError(*unsupported(part, instead).args)
-
-
-def unreachable(address: object) -> str:
-    return (
-        f"replay_tf.reverb opens no port and this process runs no server at {address!r}, so use "
-        f"{FOR_OTHER_PROCESSES}"
-    )
-
-
-def no_server_at(address: object) -> InvalidArgumentError:
-    return InvalidArgumentError(unreachable(address))
+    """A writer was used before its first step, or after it was closed."""

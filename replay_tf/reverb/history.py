@@ -1,143 +1,150 @@
 """References to the steps that a writer has appended, one leaf at a time."""
 
-import functools
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import SupportsIndex
 
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.tables.item_layouts import Column, Columns
-from replay_tf.core.tables.steps import Source
+from replay_tf.core.tables.item_layouts import Positions
+from replay_tf.core.tables.steps import Writer
 from replay_tf.core.tables.store import ItemStore
 
+_Index = SupportsIndex | slice | Sequence[int] | np.ndarray
 
-class Episode:
-    """A writer's steps since its history was last cleared."""
 
-    def __init__(self, store: ItemStore, source: Source) -> None:
-        self.store, self.source = store, source
+class History:
+    """One writer's steps, which all its columns share.
+
+    Attributes:
+        store: Where the steps are.
+        writer: The store's record of the writer.
+        positions: The positions of the steps since the history was last cleared.
+    """
+
+    def __init__(self, store: ItemStore, writer: Writer) -> None:
+        self.store = store
+        self.writer = writer
         self.positions = range(0)
-
-    def append(self, leaves: list) -> None:
-        self.store.append(self.source, leaves)
-        self.positions = range(self.positions.start, self.source.end())
-
-    def clear(self) -> None:
-        end = self.source.end()
-        self.positions = range(end, end)
-        self.store.forget(self.source)
 
 
 class TrajectoryColumn:
-    """One leaf at some positions. At a single int, it has no time axis."""
+    """One field of a writer's steps at some times, which can become one array of an item.
 
-    episode: Episode
-    leaf: int
-    positions: int | range | tuple
+    Indexing a field of `TrajectoryWriter.history` gives one, and so does indexing a column.
+    Iterating gives columns of one step each, where Reverb gives references to cells.
+
+    Args:
+        data_references: Single steps of one field of one writer, in any order.
+        squeeze: Whether to leave out the time axis, for which there must be just one step.
+        path: It is ignored.
+
+    Raises:
+        InvalidArgumentError: The references are not such steps, or several are to be squeezed.
+    """
+
+    _history: History
+    _leaf: int
+    _positions: Positions
 
     def __init__(
-        self, data_references: Iterable, *, squeeze: bool = False, path: Any = None
+        self,
+        data_references: Iterable["TrajectoryColumn"],
+        *,
+        squeeze: bool = False,
+        path: tuple[str | int, ...] | None = None,
     ) -> None:
-        """From single steps, as iterating a column or a history gives them."""
         steps = list(data_references)
-        is_single = all(isinstance(one, Part) and type(one.positions) is int for one in steps)
-        if not is_single or len({(one.episode, one.leaf) for one in steps}) != 1:
+        are_single = all(isinstance(one, _IndexedColumn) and one.is_squeezed for one in steps)
+        if not are_single or len({(one._history, one._leaf) for one in steps}) != 1:
             raise InvalidArgumentError("a column needs single steps of one field of one writer")
         if squeeze and len(steps) > 1:
             raise InvalidArgumentError(f"only one step can be squeezed; got {len(steps)}")
-        self.episode, self.leaf = steps[0].episode, steps[0].leaf
-        self.positions = steps[0].positions if squeeze else tuple(one.positions for one in steps)
-
-    def span(self) -> range:
-        """From the first position to the last."""
-        positions = self.positions
-        if isinstance(positions, range) and positions.step == 1:
-            return positions
-        return range(int(np.min(positions)), int(np.max(positions)) + 1)
+        self._history = steps[0]._history
+        self._leaf = steps[0]._leaf
+        positions = tuple(one._positions for one in steps if isinstance(one._positions, int))
+        self._positions = positions[0] if squeeze else positions
 
     @property
     def is_squeezed(self) -> bool:
-        """Whether the column is one step without a time axis."""
-        return isinstance(self.positions, int)
+        """Tells whether the column is one step without a time axis."""
+        return isinstance(self._positions, int)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*np.shape(self.positions), *self._spec.shape)
+        """Returns the shape of its array, whose first axis is time unless it is squeezed."""
+        return np.shape(self._positions) + self._history.writer.layout.leaves[self._leaf].spec.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._spec.dtype
+        """Returns the dtype that the field had in the writer's first step."""
+        return self._history.writer.layout.leaves[self._leaf].spec.dtype
 
     def numpy(self) -> np.ndarray:
-        leaves = self.episode.store.recall(self.episode.source, span := self.span())
-        return leaves[self.leaf][np.subtract(self.positions, span.start)]
+        """Reads the column's values back from the store.
+
+        Returns:
+            A new array of the column's shape.
+
+        Raises:
+            InvalidArgumentError: The writer no longer keeps one of the steps.
+        """
+        span = self._span()
+        leaves = self._history.store.read(self._history.writer, span)
+        return leaves[self._leaf][np.subtract(self._positions, span.start)]
 
     def __len__(self) -> int:
-        return int(np.size(self.positions))
+        return int(np.size(self._positions))
 
-    def __getitem__(self, index: Any) -> "TrajectoryColumn":
-        positions = (self.positions,) if isinstance(self.positions, int) else self.positions
-        return Part(self.episode, self.leaf, _chosen(positions, index))
+    def __getitem__(self, index: _Index) -> "TrajectoryColumn":
+        positions = (self._positions,) if isinstance(self._positions, int) else self._positions
+        return _IndexedColumn(self._history, self._leaf, positions, index)
 
-    @property
-    def _spec(self) -> Any:
-        return self.episode.source.layout.leaves[self.leaf].spec
-
-
-class Part(TrajectoryColumn):
-    """What indexing gives."""
-
-    def __init__(self, episode: Episode, leaf: int, positions: int | range | tuple) -> None:
-        self.episode, self.leaf, self.positions = episode, leaf, positions
+    def _span(self) -> range:
+        """Returns every position from the column's earliest to its latest."""
+        if isinstance(self._positions, range) and self._positions.step == 1:
+            return self._positions
+        return range(int(np.min(self._positions)), int(np.max(self._positions)) + 1)
 
 
-class ColumnHistory:
-    """Index it for a `TrajectoryColumn`."""
+class _IndexedColumn(TrajectoryColumn):
+    """The column that results from indexing some positions, as NumPy would index one axis."""
 
-    def __init__(self, episode: Episode, leaf: int) -> None:
-        self._episode, self._leaf = episode, leaf
+    def __init__(
+        self, history: History, leaf: int, positions: range | tuple[int, ...], index: _Index
+    ) -> None:
+        self._history = history
+        self._leaf = leaf
+        if isinstance(index, slice):
+            self._positions = positions[index]
+        elif isinstance(index, list | tuple) or np.ndim(index):
+            self._positions = tuple(positions[operator.index(one)] for one in index)
+        else:
+            self._positions = positions[operator.index(index)]
+        if not (self._positions or self.is_squeezed):
+            raise InvalidArgumentError(f"{index} selects none of {len(positions):,} steps")
+
+
+class FieldHistory:
+    """One field of `TrajectoryWriter.history`. Indexing it gives a `TrajectoryColumn`."""
+
+    def __init__(self, history: History, leaf: int) -> None:
+        self._history = history
+        self._leaf = leaf
 
     def __len__(self) -> int:
-        return len(self._episode.positions)
+        return len(self._history.positions)
 
     def __iter__(self) -> Iterator[TrajectoryColumn]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, index: Any) -> TrajectoryColumn:
-        positions = self._episode.positions
+    def __getitem__(self, index: _Index) -> TrajectoryColumn:
+        positions = self._history.positions
         # Python would shorten the slice, and so give an item that is too short.
         if isinstance(index, slice) and (index.start or 0) < -len(positions):
             raise InvalidArgumentError(
                 f"the last {-index.start:,} steps are asked for, but the writer's history has "
                 f"{len(positions):,}"
             )
-        return Part(self._episode, self._leaf, _chosen(positions, index))
-
-
-def span_and_columns(given: list[TrajectoryColumn]) -> tuple[range, Columns]:
-    """Of an item."""
-    span = given[0].span()
-    if all([column.positions == span for column in given]):
-        return span, _whole(*[column.leaf for column in given])
-    spans = [column.span() for column in given]
-    span = range(min(one.start for one in spans), max(one.stop for one in spans))
-    return span, tuple(Column.of(column.leaf, column.positions, span) for column in given)
-
-
-@functools.lru_cache
-def _whole(*leaves: int) -> Columns:
-    return tuple(map(Column, leaves))
-
-
-def _chosen(positions: range | tuple, index: Any) -> int | range | tuple:
-    if isinstance(index, slice):
-        chosen = positions[index]
-    elif isinstance(index, list | tuple) or np.ndim(index):
-        chosen = tuple(positions[operator.index(one)] for one in index)
-    else:
-        return positions[operator.index(index)]
-    if not chosen:
-        raise InvalidArgumentError(f"{index} selects none of {len(positions):,} steps")
-    return chosen
+        return _IndexedColumn(self._history, self._leaf, positions, index)

@@ -1,73 +1,67 @@
-"""What sampling gives, and whether an item has the shapes that are asked for."""
+"""What sampling a table gives."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.spec.layout import Layout
-from replay_tf.core.spec.nests import named
-from replay_tf.core.tables.changes import INFO
-from replay_tf.core.tables.item_layouts import Check, Columns
+from replay_tf.core.spec.types import Steps
+from replay_tf.core.tables.table_kernels import SAMPLE_INFO
 
 
 class SampleInfo(NamedTuple):
-    key: Any
-    probability: Any
-    table_size: Any
-    priority: Any
-    times_sampled: Any
+    """The facts about one sampled item: numbers from a `Client`, and else tensors.
+
+    Attributes:
+        key: The item's uint64 name, for changing its priority. Reverb's are random; these are
+            unique in a server, and below 2^63.
+        probability: The probability with which the sampler picked the item.
+        table_size: How many items the table had then, this one included.
+        priority: The item's priority then.
+        times_sampled: How often the item has been sampled, this time included.
+    """
+
+    key: int | tf.Tensor
+    probability: float | tf.Tensor
+    table_size: int | tf.Tensor
+    priority: float | tf.Tensor
+    times_sampled: int | tf.Tensor
 
     @classmethod
     def tf_dtypes(cls) -> "SampleInfo":
-        return cls(*(tf.as_dtype(INFO[field]) for field in cls._fields))
+        """Gives the dtypes that the fields have in a dataset.
+
+        Returns:
+            A `tf.DType` in each field.
+        """
+        return cls._make(tf.as_dtype(SAMPLE_INFO[field]) for field in cls._fields)
 
     @classmethod
     def tf_shapes(cls) -> "SampleInfo":
-        return cls(*[tf.TensorShape([])] * len(cls._fields))
+        """Gives the shapes that the fields have in a dataset.
+
+        Returns:
+            A scalar's `tf.TensorShape` in each field.
+        """
+        return cls._make(tf.TensorShape([]) for _ in cls._fields)
 
     @classmethod
     def zeros(cls) -> "SampleInfo":
-        return cls(*np.zeros((), INFO).item())
+        """Makes an info to go with data that no table gave.
+
+        Returns:
+            A Python 0 or 0.0 in each field.
+        """
+        return cls._make(np.zeros((), SAMPLE_INFO).item())
 
 
 class ReplaySample(NamedTuple):
-    info: SampleInfo
-    data: Any
+    """One sampled item, or one of its steps.
 
-
-def checker(
-    specs: Sequence[Any], whose: str, by_step: bool = False, fields: Sequence[str] = ()
-) -> Check:
-    """Refuses items unless they, or `by_step` their steps, fit these flat `TensorSpec`s.
-
-    `fields` are the specs' paths, for an error to name.
+    Attributes:
+        info: The item's key, probability and other facts.
+        data: Its arrays, in a structure that only the running program knows.
     """
 
-    @functools.lru_cache(maxsize=1024)
-    def check(layout: Layout, columns: Columns, length: int) -> None:
-        if len(columns) != len(specs):
-            wanted = f", for {list(fields)}" if fields else ""
-            paths = [layout.leaves[column.leaf].path for column in columns]
-            raise InvalidArgumentError(
-                f"{whose} has {len(specs)} array(s){wanted}, but the item has {len(columns)}, "
-                f"from {paths}"
-            )
-        for number, (spec, column) in enumerate(zip(specs, columns)):
-            leaf = layout.leaves[column.leaf]
-            shape, dtype = (
-                (*(() if by_step else column.times(length)), *leaf.spec.shape),
-                leaf.spec.dtype,
-            )
-            if not (spec.dtype == tf.as_dtype(dtype) and spec.shape.is_compatible_with(shape)):
-                field = f", {named(fields[number])}" if any(fields) else ""
-                raise InvalidArgumentError(
-                    f"{whose} has {spec.dtype.name} of shape {spec.shape} as array {number}"
-                    f"{field}, but the item has {dtype.name} of shape {shape}, from "
-                    f"{named(leaf.path)}"
-                )
-
-    return check
+    info: SampleInfo
+    data: "Steps"

@@ -1,64 +1,112 @@
-"""The owner of tables, which is no server: only this process can reach it."""
+"""The owner of tables, which only its own process can reach."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.tables.store import ItemStore
-from replay_tf.reverb.addresses import Service
+from replay_tf.reverb._service import Service
+from replay_tf.reverb._unsupported import FOR_OTHER_PROCESSES, UnsupportedError, lacks
 from replay_tf.reverb.checkpointers import CheckpointerBase, default_checkpointer
 from replay_tf.reverb.client import Client
-from replay_tf.reverb.errors import FOR_OTHER_PROCESSES, unsupported
 from replay_tf.reverb.table import Table
 from replay_tf.tf.checkpoints import Checkpointed
 from replay_tf.tf.seeds import global_seed
 
 
 class Server(Checkpointed):
-    _core: Any  # An `ItemStore`.
+    """Holds some tables, and the steps that their items share, for the threads of this process.
+
+    Unlike Reverb's, it opens no port, so other processes and forked children cannot reach it. It
+    runs until it is stopped, or it and its clients are dropped. It must exist before its datasets,
+    and can go in a `tf.train.Checkpoint`.
+
+    Args:
+        tables: At least one table. Their names must differ.
+        port: The number that names the server in an address such as `localhost:8000`. If it is
+            None or 0, the server gets one above 65,535.
+        checkpointer: Where `Client.checkpoint` saves. The server resumes from the checkpoint that
+            is there. The default is a new temporary folder.
+
+    Raises:
+        InvalidArgumentError: There are no tables, two have one name, or a running server has one
+            of them or the port.
+        SnapshotError: The checkpoint is damaged, is Reverb's own, or does not fit the tables.
+        NotADirectoryError: The checkpointer's folder is a file.
+        ReverbError: The checkpointer is not one from `checkpointers`.
+
+    Example:
+        >>> from replay_tf import reverb
+        >>> server = reverb.Server([reverb.Table.queue("pairs", max_size=10)])
+        >>> client = server.localhost_client()
+        >>> with client.trajectory_writer(num_keep_alive_refs=2) as writer:
+        ...     writer.append({"reward": 0.5})
+        ...     writer.append({"reward": 1.5})
+        ...     writer.create_item("pairs", 1.0, writer.history["reward"][-2:])
+        >>> info, [rewards] = next(client.sample("pairs", emit_timesteps=False))
+        >>> rewards.tolist(), info.probability
+        ([0.5, 1.5], 1.0)
+        >>> server.stop()
+    """
+
+    _core: Any  # It is an `ItemStore`, which has only the part of a buffer that saving needs.
 
     def __init__(
         self,
-        tables: Sequence[Table] | None = None,
+        tables: Iterable[Table] | None = None,
         port: int | None = None,
         checkpointer: CheckpointerBase | None = None,
     ) -> None:
         super().__init__()
-        given, tables = tables, list(tables) if isinstance(tables, Iterable) else []
-        if not tables or not all(isinstance(table, Table) for table in tables):
-            raise InvalidArgumentError(f"a server needs a list of tables; got {given!r}")
-        by_name = {table.name: table for table in tables}
-        if len(by_name) < len(tables):
-            names = [table.name for table in tables]
+        listed = list(tables) if isinstance(tables, Iterable) else []
+        if not listed or not all(isinstance(table, Table) for table in listed):
+            raise InvalidArgumentError(f"a server needs a list of tables; got {tables!r}")
+        names = [table.name for table in listed]
+        if len(set(names)) < len(names):
             raise InvalidArgumentError(f"tables must have different names; got {names}")
         checkpointer = checkpointer or default_checkpointer()
         if not isinstance(checkpointer, CheckpointerBase):
-            raise unsupported(f"the checkpointer {checkpointer!r}", "a DefaultCheckpointer")
-        for table in tables:
-            table.check_is_free()
-        self._core = ItemStore([table.settings for table in tables], global_seed())
-        checkpointer.resume(self._core)
-        self._service = Service(self._core, by_name, checkpointer)
-        self._service.start(port)
-        for table in tables:
-            table.join(self._service)
+            raise UnsupportedError(
+                lacks(f"the checkpointer {checkpointer!r}", "a DefaultCheckpointer")
+            )
+        for table in listed:
+            table._check_is_free()
+        self._core = ItemStore([table._settings for table in listed], global_seed())
+        checkpointer._resume(self._core)
+        self._service = Service(self._core, dict(zip(names, listed)), checkpointer, port)
+        for table in listed:
+            table._join(self._core, self._service)
         self._track_snapshot()
 
     @property
     def port(self) -> int:
-        """A name for this server in this process."""
+        """Returns the number that names this server in this process. Nothing listens on it."""
         return self._service.port
 
     def localhost_client(self) -> Client:
+        """Makes a client of this server.
+
+        Returns:
+            A `Client` for the address `localhost:PORT`.
+        """
         return Client(f"localhost:{self.port}")
 
     def stop(self) -> None:
-        """Ends writing and sampling, and wakes whoever waits. It can still be saved."""
+        """Ends writing and sampling, and frees the port and the tables for another server.
+
+        Every call that waits, and every later one, raises. A `tf.train.Checkpoint` can still save
+        the server.
+        """
         self._core.close("the server has stopped")
 
-    def wait(self) -> Any:
-        instead = f"threads that you join, {FOR_OTHER_PROCESSES}"
-        raise unsupported("Server.wait, which serves other processes", instead)
+    def wait(self) -> None:
+        """Refuses, since in Reverb it keeps a process alive to serve other processes.
+
+        Raises:
+            UnsupportedError: Always. It is a `ReverbError`.
+        """
+        advice = f"threads that you join, {FOR_OTHER_PROCESSES}"
+        raise UnsupportedError(lacks("Server.wait, which serves other processes", advice))
 
     def __repr__(self) -> str:
         return f"Server(port={self.port}, tables={list(self._service.tables.values())})"

@@ -1,87 +1,165 @@
-"""A graph's way to a server's tables."""
+"""How a TensorFlow graph reaches a server's tables."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.sampling.samplers import flat_priorities
+from replay_tf.core.spec.types import NestedArray
 from replay_tf.core.tables.store import ItemStore
-from replay_tf.reverb.addresses import find_service, service_at
-from replay_tf.reverb.client import insert_step, mutate, one_item
-from replay_tf.reverb.samples import ReplaySample, SampleInfo, checker
-from replay_tf.reverb.waiting import new_lookout
-from replay_tf.tf.interrupts import Lookout
+from replay_tf.reverb._checks import NestedDType, spec_check
+from replay_tf.reverb._service import find_service, service_at
+from replay_tf.reverb._waiting import sample_one, watch_signals
+from replay_tf.reverb.samples import ReplaySample, SampleInfo
+from replay_tf.reverb.writer import insert_step
 from replay_tf.tf.ops import call_op, effect_op, unconverted
 
 
 class TFClient:
+    """Makes ops that use the tables of a server in this process, eagerly or in a graph.
+
+    Unlike Reverb's, the ops call back into Python, so they do not work under XLA, in a SavedModel
+    or in the tf.data service. The server must exist when an op is made.
+
+    Args:
+        server_address: `localhost:PORT`, or the same with another address of the loopback.
+        shared_name: It is ignored.
+        name: It is ignored.
+
+    Raises:
+        InvalidArgumentError: The address is not of the loopback.
+    """
+
     def __init__(
         self, server_address: str, shared_name: str | None = None, name: str = "reverb"
     ) -> None:
         self.server_address = server_address
-        self._kept_running = find_service(server_address)
+        self._service = find_service(server_address)  # Holding it keeps the server running.
 
     @unconverted
     def update_priorities(
-        self, table: str, keys: Any, priorities: Any, name: str | None = None
-    ) -> Any:
+        self,
+        table: str,
+        keys: tf.Tensor | ArrayLike,
+        priorities: tf.Tensor | ArrayLike,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        """Sets the priorities of some items. Keys that are not in the table are skipped.
+
+        The op fails with TensorFlow's `InvalidArgumentError` if the keys or priorities are refused.
+
+        Args:
+            table: The table's name.
+            keys: Integers in any shape, such as a batch's `info.key`.
+            priorities: One number for each key.
+            name: The op's name.
+
+        Returns:
+            A scalar tensor, to run or to depend on.
+
+        Raises:
+            InvalidArgumentError: There is no such server or table.
+        """
         store = service_at(self.server_address).store
-        store.settings(table)
+        store.settings(table)  # This refuses an unknown table before the op runs.
 
-        def update(own: ItemStore, keys: np.ndarray, priorities: np.ndarray) -> None:
-            mutate(own, table, keys, priorities)
+        def update(store: ItemStore, keys: np.ndarray, priorities: np.ndarray) -> None:
+            if keys.dtype.kind not in "iu":
+                raise InvalidArgumentError(f"keys must be integers; got {keys.dtype}")
+            values = flat_priorities(priorities, keys.size, one_for_all=False)
+            store.mutate(table, np.ravel(keys).astype(np.int64), values, np.zeros(0, np.int64))
 
-        inputs = [_tensor(keys, tf.uint64), _tensor(priorities, tf.float64)]
-        return _effect(store, update, inputs, name or "update_priorities")
+        inputs = [_as_tensor(keys, tf.uint64), _as_tensor(priorities, tf.float64)]
+        return _effect_op(store, update, inputs, name or "update_priorities")
 
     @unconverted
-    def insert(self, data: Any, tables: Any, priorities: Any, name: str | None = None) -> Any:
-        """Stores the tensors in `data` as an item of one step in each of the tables."""
-        service = service_at(self.server_address)
-        address, lookout = self.server_address, _lookout()
+    def insert(
+        self,
+        data: NestedArray,
+        tables: tf.Tensor | ArrayLike,
+        priorities: tf.Tensor | ArrayLike,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        """Stores one step as an item of some tables, and waits until their rate limiters let it in.
 
-        def insert(_: ItemStore, names: np.ndarray, values: np.ndarray, *leaves: Any) -> None:
+        If one table refuses the item, none gets it, and the op fails with TensorFlow's
+        `InvalidArgumentError`.
+
+        Args:
+            data: The step, as a nest of tensors.
+            tables: The tables' names, as a vector.
+            priorities: The item's priority in each of those tables.
+            name: The op's name.
+
+        Returns:
+            A scalar tensor, to run or to depend on.
+
+        Raises:
+            InvalidArgumentError: There is no such server.
+        """
+        address = self.server_address  # TensorFlow keeps the callback, so it must not hold `self`.
+        store = service_at(address).store
+        signals = None if tf.executing_eagerly() else watch_signals()
+
+        def insert(_: ItemStore, names: np.ndarray, values: np.ndarray, *step: np.ndarray) -> None:
             if np.ndim(names) != 1 or np.shape(names) != np.shape(values):
                 raise InvalidArgumentError("tables and priorities must be lists of one length")
             by_table = dict(zip(map(tf.compat.as_text, names), values))
-            insert_step(service_at(address), leaves, by_table, lookout)
+            insert_step(service_at(address), step, by_table, signals)
 
-        inputs = [_tensor(tables, tf.string), _tensor(priorities, tf.float64)]
+        inputs = [_as_tensor(tables, tf.string), _as_tensor(priorities, tf.float64)]
         inputs += map(tf.convert_to_tensor, tf.nest.flatten(data))
-        return _effect(service.store, insert, inputs, name or "insert")
+        return _effect_op(store, insert, inputs, name or "insert")
 
     @unconverted
-    def sample(self, table: str, data_dtypes: Any, name: str | None = None) -> ReplaySample:
-        """The first step of one item."""
-        store = service_at(self.server_address).store
-        store.settings(table)
-        specs = [tf.TensorSpec(None, dtype) for dtype in tf.nest.flatten(data_dtypes)]
-        check, lookout = checker(specs, "data_dtypes"), _lookout()
+    def sample(self, table: str, data_dtypes: NestedDType, name: str | None = None) -> ReplaySample:
+        """Samples one item, once the rate limiter allows it, and gives the item's first step.
 
-        def sample(own: ItemStore) -> list:
-            infos, arrays, columns = one_item(own, table, check, lookout)
-            firsts = [one[0] if of.is_squeezed else one[0, 0] for one, of in zip(arrays, columns)]
-            return [*infos[0], *firsts]
+        Args:
+            table: The table's name.
+            data_dtypes: The dtypes of the item's arrays. An item of other dtypes fails the op.
+            name: The op's name.
+
+        Returns:
+            Tensors, with `data` in the structure of `data_dtypes`. In a graph, the shapes of `data`
+            are unknown.
+
+        Raises:
+            InvalidArgumentError: There is no such server or table.
+        """
+        store = service_at(self.server_address).store
+        store.settings(table)  # This refuses an unknown table before the op runs.
+        specs = [tf.TensorSpec(None, dtype) for dtype in tf.nest.flatten(data_dtypes)]
+        check = spec_check(specs, "data_dtypes")
+        signals = None if tf.executing_eagerly() else watch_signals()
+
+        def sample(store: ItemStore) -> list:
+            item = sample_one(store, table, check, signals)
+            first_step = [
+                array[0] if isinstance(column.picks, int) else array[0, 0]
+                for array, column in zip(item.arrays, item.columns)
+            ]
+            return [*item.infos[0], *first_step]
 
         outputs = [*zip(SampleInfo.tf_shapes(), SampleInfo.tf_dtypes())]
         outputs += [(spec.shape, spec.dtype) for spec in specs]
         tensors = call_op(store, sample, [], outputs, name or "sample")
-        info, data = tensors[: -len(specs)], tensors[-len(specs) :]
-        return ReplaySample(SampleInfo(*info), tf.nest.pack_sequence_as(data_dtypes, data))
+        return tf.nest.pack_sequence_as(ReplaySample(SampleInfo.zeros(), data_dtypes), tensors)
 
 
-def _lookout() -> Lookout | None:
-    return None if tf.executing_eagerly() else new_lookout()
-
-
-def _tensor(value: Any, dtype: Any) -> tf.Tensor:
-    """Python's numbers get the dtype. Arrays keep theirs, to be judged where they are used."""
+def _as_tensor(value: tf.Tensor | ArrayLike, dtype: tf.DType) -> tf.Tensor:
+    """Gives Python's numbers the dtype. Arrays keep theirs, to be checked when they are used."""
     return tf.convert_to_tensor(value, None if hasattr(value, "dtype") else dtype)
 
 
-def _effect(store: ItemStore, function: Any, inputs: list, name: str) -> Any:
+def _effect_op(
+    store: ItemStore, function: Callable[..., None], inputs: list, name: str
+) -> tf.Tensor:
+    """Makes an op whose refusals are of the same type in an eager call as in a traced one."""
     try:
         return effect_op(store, function, inputs, name)
-    except InvalidArgumentError as error:  # From an eager call. A traced one raises the same.
+    except InvalidArgumentError as error:
         raise tf.errors.InvalidArgumentError(None, None, str(error)) from None

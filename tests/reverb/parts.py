@@ -1,10 +1,11 @@
-"""Small servers and items."""
+"""Small servers and items, and a check that a server's insides are consistent."""
 
 import numpy as np
 import tensorflow as tf
 
 from replay_tf import reverb
 from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.tables import table_kernels
 from tests.helpers import STACK, assert_same, sliding
 
 selectors, limiters = reverb.selectors, reverb.rate_limiters
@@ -30,7 +31,7 @@ def last(writer, length):
 
 
 def write(client, times, length=1, tables=("t",), priority=1.0):
-    """An item for every window of these steps."""
+    """Appends the steps of these times, and makes an item of every window of them."""
     writer = client.trajectory_writer(length)
     for t in times:
         writer.append(numbered(t))
@@ -41,7 +42,7 @@ def write(client, times, length=1, tables=("t",), priority=1.0):
 
 
 def sample(client, name="t"):
-    """The info and the times of an item, whose images must be right."""
+    """Returns the info and the times of a sampled item, whose images must be right."""
     ((info, (images, times)),) = client.sample(name, emit_timesteps=False)
     assert_same(images, np.stack([numbered(t)["image"] for t in times]))
     return info, times.tolist()
@@ -75,4 +76,32 @@ def snapshot_of(server):
 
 def restore(server, data):
     loaded(server._core.read_state, data)()
-    server._core.check_invariants()
+    check_invariants(server)
+
+
+def check_invariants(server):
+    """Asserts that the reference counts, the trees and the lists all agree with the items."""
+    with server._core._lock:
+        contents = server._core._contents
+        steps = contents.steps
+        references, _ = steps.count_references(contents.all_spans(steps.writers_spans()))
+        steps.frames.check_invariants(references)
+        for one in contents.tables.values():
+            _check_table(one)
+
+
+def _check_table(table):
+    cells, state = table.cells, table.state
+    assert np.count_nonzero(cells["updated_at"]) == state.num_items <= table.settings.max_size
+    arrays = table_kernels.TableArrays(*table.arrays)
+    rebuilt = arrays._replace(nodes=np.zeros_like(arrays.nodes))
+    table_kernels.rebuild_trees(rebuilt)
+    assert np.array_equal(rebuilt.nodes, arrays.nodes), "a stale tree"
+    is_vacant = cells["length"] == 0
+    is_waiting = ~is_vacant & (cells["updated_at"] == 0)
+    for link, is_listed in (state.first_vacant, is_vacant), (state.first_waiting, is_waiting):
+        listed = []
+        while link:
+            listed.append(link - 1)
+            link = cells["next"][link - 1]
+        assert sorted(listed) == np.flatnonzero(is_listed).tolist(), "a wrong list of cells"

@@ -1,6 +1,6 @@
 """Seeded random programs, which run on any `reverb` and are checked against tables made of lists.
 
-Where a selector is random, the lists follow its choice, and check the chance that it reports.
+Where a selector is random, the lists follow its choice, and check the probability that it reports.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from tests.reverb.parts import numbered
 RANDOM, HEAPS = ["Uniform", "Prioritized"], ["MinHeap", "MaxHeap"]
 SELECTORS = [*RANDOM, "Fifo", "Lifo", *HEAPS]
 PRIORITIES = [0, 1, 1, 2, 3.5]
-HELD = 4
+MAX_KEPT = 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,8 +47,8 @@ class ListTable:
                 ),
             ]
         )
-        self.is_open_to_view = self.limiter == ("MinSize", 1) and not self.max_times_sampled
-        can_follow = self.is_open_to_view and self.sampler == "Uniform"
+        self.can_be_sampled_freely = self.limiter == ("MinSize", 1) and not self.max_times_sampled
+        can_follow = self.can_be_sampled_freely and self.sampler == "Uniform"
         self.remover = choose(SELECTORS + RANDOM * 3 if can_follow else SELECTORS[2:])
         self.items, self.inserts, self.samples, self.clock = [], 0, 0, 0
 
@@ -71,7 +71,7 @@ class ListTable:
         is_small = len(self.items) + count <= least
         return is_small or (self.inserts + count) * ratio - self.samples <= high
 
-    def chances(self, selector):
+    def probabilities(self, selector):
         items = self.items
         if selector in RANDOM:
             weights = [item.priority and item.priority**self.exponent for item in items]
@@ -97,9 +97,9 @@ class Program:
 
     @property
     def is_repeatable(self):
-        """Whether no random choice can change what happens next."""
+        """Tells whether no random choice can change what happens next."""
         return all(
-            one.remover not in RANDOM and (one.sampler not in RANDOM or one.is_open_to_view)
+            one.remover not in RANDOM and (one.sampler not in RANDOM or one.can_be_sampled_freely)
             for one in self.lists
         )
 
@@ -108,7 +108,7 @@ class Program:
         checkpointer = self.reverb.checkpointers.DefaultCheckpointer(self.folder)
         self.server = self.reverb.Server(self.tables, checkpointer=checkpointer)
         self.client = self.server.localhost_client()
-        self.writers = {self.client.trajectory_writer(HELD): [] for _ in range(2)}
+        self.writers = {self.client.trajectory_writer(MAX_KEPT): [] for _ in range(2)}
 
     def run(self, length, check):
         for _ in range(length):
@@ -147,7 +147,7 @@ class Program:
                 self.create(writer, one, times)
 
     def create(self, writer, table, times):
-        back = self.random.randint(1, min(HELD, len(times)))
+        back = self.random.randint(1, min(MAX_KEPT, len(times)))
         whole, shorter = slice(-back, None), slice(-back, -1 if back > 1 else None)
         # No lists of indices: Reverb 0.14 can give the wrong steps for one that skips any.
         other = self.random.choice([whole, whole, shorter, -back])
@@ -168,7 +168,7 @@ class Program:
         table.touch(item)
         if len(table.items) <= table.max_size:
             return
-        may_go = table.chances(table.remover)
+        may_go = table.probabilities(table.remover)
         if table.remover in RANDOM:
             seen = set()
             while len(seen) < table.max_size:
@@ -193,11 +193,11 @@ class Program:
     def sample(self, table):
         if not table.can_sample():
             return
-        chances, seen = table.chances(table.sampler), {}
-        while len(seen) < (len(chances) if table.is_open_to_view else 1):
+        probabilities, seen = table.probabilities(table.sampler), {}
+        while len(seen) < (len(probabilities) if table.can_be_sampled_freely else 1):
             info, data = self.drawn(table)
-            item = self.identified(table, chances, info, data)
-            assert info.probability == pytest.approx(chances[item], rel=1e-9)
+            item = self.identified(table, probabilities, info, data)
+            assert info.probability == pytest.approx(probabilities[item], rel=1e-9)
             assert info.table_size == len(table.items)
             seen[item.number] = item.times, round(info.probability, 9), info.table_size
             if item.times_sampled == table.max_times_sampled:
@@ -256,7 +256,7 @@ def images_at(times):
 
 
 def transcript(reverb, seed, length=150, check=lambda server: None):
-    """What the program saw, or None if that was up to chance."""
+    """Returns what the program saw, or None if that was up to chance."""
     with tempfile.TemporaryDirectory() as folder:
         (program := Program(reverb, seed, folder)).run(length, check)
     return program.transcript if program.is_repeatable else None

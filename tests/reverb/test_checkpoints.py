@@ -13,6 +13,7 @@ from replay_tf.core.snapshots import stream
 from replay_tf.core.snapshots.saving import Part
 from tests.helpers import INT, STACK, stack
 from tests.reverb.parts import (
+    check_invariants,
     drained,
     frame_store,
     last,
@@ -38,12 +39,12 @@ def empty(**options):
 
 
 def step(t):
-    """Without a random generator, whose stream may change."""
+    """Makes a step without a random generator, whose stream may change between versions."""
     return {"image": stack(t, t + 1, t + 2), "t": t}
 
 
 def example(**options):
-    """It has evicted, deleted and waiting items, two kinds of step, and a writer with history."""
+    """Makes a server with evicted, deleted and waiting items, two layouts and an open writer."""
     tf.random.set_seed(3)
     server, client = empty(**options)
     writer = client.trajectory_writer(3)
@@ -120,7 +121,7 @@ def test_a_server_is_a_trackable_whose_writers_go_on_after_a_restore(tmp_path):
     writer.append(numbered(75))
     writer.create_item("queue", 1, last(writer, 3))
     assert drained(resumed, "queue") == [[73, 74, 75]]
-    other._core.check_invariants()
+    check_invariants(other)
 
 
 def test_the_new_server_s_settings_hold(caplog):

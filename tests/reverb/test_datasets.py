@@ -27,7 +27,7 @@ Table = reverb.Table
 
 
 def interleaved(client, count=8, **options):
-    """As TF-Agents reads."""
+    """Reads a table as TF-Agents does, through many datasets at once."""
     one = lambda _: dataset(client, 1, **options).map(lambda item: item.data["t"][0])  # noqa: E731
     many = tf.data.Dataset.range(count)
     return many.interleave(one, count, num_parallel_calls=tf.data.AUTOTUNE, deterministic=False)

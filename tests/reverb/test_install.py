@@ -1,8 +1,10 @@
 import multiprocessing
 import pickle
+import re
 import sys
 import types
 import typing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,6 +36,13 @@ def test_install_loads_nothing_heavy_and_every_way_to_import_works():
         assert pickle.dumps(numpy.tanh) and not hasattr(reverb.structured, "tanh")
     """
     run_python(code)
+
+
+def test_type_checkers_are_told_of_every_name_and_its_module():
+    stub = Path(reverb.__file__).with_suffix(".pyi").read_text("utf-8")
+    listed = {name: module for module, name in re.findall(r"from \.(\w+) import (\w+)", stub)}
+    modules = {name: getattr(reverb, name).__module__ for name in reverb.__all__}
+    assert listed == {name: module.rpartition(".")[2] for name, module in modules.items()}
 
 
 def test_install_is_refused_after_the_real_one(monkeypatch):

@@ -9,13 +9,14 @@ from replay_tf import reverb
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from tests.helpers import ROOT
 from tests.reverb import programs
+from tests.reverb.parts import check_invariants
 
 SEEDS = list(range(int(os.environ.get("REPLAY_TF_PROGRAMS", 60))))
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_program_matches_tables_made_of_lists(seed):
-    programs.transcript(reverb, seed, check=lambda server: server._core.check_invariants())
+    programs.transcript(reverb, seed, check=check_invariants)
 
 
 def test_the_lists_notice_a_wrong_table(monkeypatch):

@@ -7,10 +7,11 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ClosedError, InvalidArgumentError, InvalidStepError, reverb
-from replay_tf.reverb import waiting
+from replay_tf.reverb import _waiting
 from tests.core.test_interruptions import failing_at_line
 from tests.helpers import assert_same, colour_sliding, signalled_everywhere
 from tests.reverb.parts import (
+    check_invariants,
     drained,
     frame_store,
     last,
@@ -62,7 +63,7 @@ def test_an_emptied_table_gives_its_pages_back(way):
     assert frame_store(server).bytes_used() < full / 4
 
 
-def test_a_dropped_writer_lets_go_of_its_steps():
+def test_a_dropped_writer_releases_its_steps():
     server, client = served()
     client.trajectory_writer(5).append(numbered(0))
     gc.collect()
@@ -72,7 +73,7 @@ def test_a_dropped_writer_lets_go_of_its_steps():
 
 @pytest.mark.parametrize("role", ["sampler", "remover"])
 @pytest.mark.parametrize("exponent", [None, 0.5])
-def test_random_selectors_keep_to_their_chances(role, exponent):
+def test_random_selectors_keep_to_their_probabilities(role, exponent):
     tf.random.set_seed(0)
     selector = selectors.Uniform() if exponent is None else selectors.Prioritized(exponent)
     count, counts = 12, np.zeros(12)
@@ -145,7 +146,7 @@ def test_columns_may_be_any_part_of_the_history():
         next(client.sample("t"))
 
 
-def test_one_table_takes_steps_of_any_kind():
+def test_one_table_takes_steps_of_any_layout():
     server, client = served(Table.queue("t", 9))
     steps = [
         [colour_sliding(0), np.float16(1)],
@@ -154,7 +155,7 @@ def test_one_table_takes_steps_of_any_kind():
     ]
     for step in steps:
         client.insert(step, {"t": 1})
-    server._core.check_invariants()
+    check_invariants(server)
     for step, (got,) in zip(steps, client.sample("t", 3)):
         assert_same(got.data, [one.numpy() if tf.is_tensor(one) else one for one in step])
 
@@ -215,8 +216,8 @@ def test_threads_pass_every_item_through_a_queue_once():
 
 
 def test_a_wait_without_a_timeout_warns_once_and_ends(monkeypatch, caplog):
-    monkeypatch.setattr(waiting, "SECONDS_BEFORE_WARNING", 0.05)
-    monkeypatch.setattr(waiting, "LONGEST_SECONDS", 0.5)
+    monkeypatch.setattr(_waiting, "SECONDS_BEFORE_WARNING", 0.05)
+    monkeypatch.setattr(_waiting, "LONGEST_SECONDS", 0.5)
     _, client = served(table("starved", limiter=limiters.MinSize(3)))
     with pytest.raises(reverb.DeadlineExceededError, match="has 0 items, and needs 3"):
         sample(client, "starved")
@@ -274,7 +275,7 @@ def test_bad_input_is_refused_and_changes_no_table(call, error, words):
     writer.create_item("t", 1, last(writer, 2))
     with pytest.raises(error, match=words):
         call(client, writer)
-    server._core.check_invariants()
+    check_invariants(server)
     assert size(client) == 1 and sample(client)[1] == [2, 3]
     assert last(writer, 2)["t"].numpy().tolist() == [2, 3]
 
@@ -305,7 +306,7 @@ def test_an_exception_at_any_line_leaves_the_tables_sound():
     for count in itertools.count():
         with failing_at_line(count, KeyboardInterrupt) as raised:
             work()
-        server._core.check_invariants()
+        check_invariants(server)
         client.reset("queue")
         if not raised:
             break
@@ -324,6 +325,6 @@ def test_ctrl_c_arrives_as_itself_and_leaves_no_lock_held():
     work()
     outcomes = list(signalled_everywhere(work))
     assert len(outcomes) > 100 and {type(raised) for _, raised in outcomes} == {KeyboardInterrupt}
-    (other := threading.Thread(target=server._core.check_invariants, daemon=True)).start()
+    (other := threading.Thread(target=check_invariants, args=[server], daemon=True)).start()
     other.join(60)
     assert not other.is_alive()

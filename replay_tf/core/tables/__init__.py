@@ -1,1 +1,1 @@
-"""Tables of items, which are spans of steps that may leave in any order."""
+"""Reverb's tables, whose items are spans of shared steps and may leave in any order."""

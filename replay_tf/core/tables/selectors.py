@@ -1,78 +1,93 @@
 """Picks one of a table's items, to be sampled or removed.
 
-Each selector is a tree of the sum tree's shape, with a leaf for each cell. For a random one it is
-the sum tree. For the others, a node holds the winning cell below it, plus one.
+Each selector keeps a tree with a leaf for each of the table's cells. A random selector's is a sum
+tree. The others have a tournament tree of the same shape, in which a node holds the best cell below
+it, plus one, or else 0.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import subroutine
+from replay_tf.core.jit.decorators import Record, subroutine
 from replay_tf.core.sampling.sum_tree import FAN_OUT, find_leaves, sum_children
 
 UNIFORM, PRIORITIZED, FIFO, LIFO, MIN_HEAP, MAX_HEAP = range(6)
 RANDOM = UNIFORM, PRIORITIZED
-# The mass of a priority of 0. Such items are drawn evenly, and only once there are no others.
-_LEAST_MASS = 2.0**-900
+# The weight of a priority of 0. Such items are drawn evenly, and only once there are no others.
+_LEAST_WEIGHT = 2.0**-900
 
 
-class Selector(NamedTuple):
-    nodes: np.ndarray
-    levels: np.ndarray
+@dataclasses.dataclass(frozen=True)
+class Selector:
+    """A rule for picking an item. Its subclasses are in `reverb.selectors`."""
+
+    kind: ClassVar[int]
+    priority_exponent = 0.0
+
+
+class SelectorTree(NamedTuple):
+    """One selector of one table, as kernels see it."""
+
+    nodes: np.ndarray  # float64: the leaves, then each level above them; the root is last.
+    levels: np.ndarray  # int64: where each level starts in `nodes`.
     kind: int
-    exponent: float
+    priority_exponent: float
+    # Working space for `find_leaves`, which searches in batches: float64 [1] and int64 [1].
+    search_fraction: np.ndarray
+    search_leaf: np.ndarray
 
 
 @subroutine
-def _set_leaf(selector: Selector, items: Any, cell: int) -> None:
-    item, value = items[cell], 1.0
-    if not item.updated:
-        value = 0.0
-    elif selector.kind == PRIORITIZED:
-        value = max(item.priority**selector.exponent if item.priority else 0.0, _LEAST_MASS)
-    elif selector.kind != UNIFORM:
-        value = cell + 1.0
-    selector.nodes[cell] = value
-
-
-@subroutine
-def follow(selector: Selector, items: Any, first: int, last: int) -> None:
-    """Catches up with changes to the items in these cells, and all between."""
+def update(tree: SelectorTree, items: np.ndarray, first: int, last: int) -> None:
+    """Brings the tree up to date with the items in the cells from `first` to `last`, inclusive."""
     for cell in range(first, last + 1):
-        _set_leaf(selector, items, cell)
-    for level in range(1, len(selector.levels)):
+        tree.nodes[cell] = _leaf_value(tree, items[cell], cell)
+    for level in range(1, len(tree.levels)):
         first, last = first // FAN_OUT, last // FAN_OUT
         for node in range(first, last + 1):
-            if selector.kind in RANDOM:
-                sum_children(selector, level, node)
+            if tree.kind in RANDOM:
+                sum_children(tree, level, node)
             else:
-                _hold_contest(selector, items, level, node)
+                _promote_best_child(tree, items, level, node)
 
 
 @subroutine
-def pick(selector: Selector, fraction: Any, cell: Any) -> None:
-    """From at least one item. Both arrays hold one number, and `fraction` becomes the chance."""
-    if selector.kind in RANDOM:
-        find_leaves(selector, fraction, cell)
-    else:
-        fraction[0], cell[0] = 1.0, int(selector.nodes[len(selector.nodes) - 1]) - 1
+def pick(tree: SelectorTree, random_fraction: float) -> tuple[int, float]:
+    """Returns the cell that is picked and the probability of that. The table must not be empty."""
+    if tree.kind not in RANDOM:
+        return int(tree.nodes[len(tree.nodes) - 1]) - 1, 1.0
+    tree.search_fraction[0] = random_fraction
+    find_leaves(tree, tree.search_fraction, tree.search_leaf)
+    cell = tree.search_leaf[0]
+    return cell, tree.nodes[cell] / tree.nodes[len(tree.nodes) - 1]
 
 
 @subroutine
-def _hold_contest(selector: Selector, items: Any, level: int, node: int) -> None:
-    first, best = selector.levels[level - 1] + node * FAN_OUT, 0
-    for child in range(first, first + FAN_OUT):
-        rival = int(selector.nodes[child])
-        if rival and (not best or _beats(selector.kind, items[rival - 1], items[best - 1])):
+def _leaf_value(tree: SelectorTree, item: Record, cell: int) -> float:
+    if not item.updated_at:
+        return 0.0
+    if tree.kind == PRIORITIZED:
+        return max(item.priority**tree.priority_exponent if item.priority else 0.0, _LEAST_WEIGHT)
+    return 1.0 if tree.kind == UNIFORM else cell + 1.0
+
+
+@subroutine
+def _promote_best_child(tree: SelectorTree, items: np.ndarray, level: int, node: int) -> None:
+    first_child = tree.levels[level - 1] + node * FAN_OUT
+    best = 0
+    for child in range(first_child, first_child + FAN_OUT):
+        rival = int(tree.nodes[child])
+        if rival and (not best or _goes_before(tree.kind, items[rival - 1], items[best - 1])):
             best = rival
-    selector.nodes[selector.levels[level] + node] = best
+    tree.nodes[tree.levels[level] + node] = best
 
 
 @subroutine
-def _beats(kind: int, item: Any, other: Any) -> bool:
+def _goes_before(kind: int, item: Record, other: Record) -> bool:
     if kind == FIFO or kind == LIFO:
-        return (item.created < other.created) == (kind == FIFO)
+        return (item.created_at < other.created_at) == (kind == FIFO)
     if item.priority == other.priority:
-        return item.updated < other.updated
+        return item.updated_at < other.updated_at
     return (item.priority < other.priority) == (kind == MIN_HEAP)

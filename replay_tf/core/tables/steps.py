@@ -4,7 +4,6 @@ import functools
 import json
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -22,177 +21,218 @@ from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.staging import Stage
-from replay_tf.core.tables import chains
-from replay_tf.core.tables.chains import HEADER_BYTES, NEXT, OLDEST, SPAN
+from replay_tf.core.tables import step_kernels
+from replay_tf.core.tables.step_kernels import HEADER_BYTES, NEXT, OLDEST, SPAN, STEP_SIZE
 
-Leaves = Callable[[], list[np.ndarray]]  # Builds them as [step, ...], and needs no lock.
+# Decodes steps that have been copied out, into leaves of [step, ...]. It needs no lock.
+DecodeLeaves = Callable[[], list[np.ndarray]]
 _FEWEST_WORTH_COMPACTING = 64
-_MOST_IN_USE = 16  # Kinds, and sizes of frame. Whole episodes as steps bring ever more of both.
+# How many step layouts, and sizes of frame, keep their working space. A program that inserts whole
+# episodes as single steps brings ever more of both.
+_MOST_IN_USE = 16
 
 
-class Source:
-    """A writer, as the store knows it. It holds its latest steps until it is closed or dropped."""
+class Writer:
+    """A writer, as the store knows it. Its latest steps are kept until it is closed or dropped.
 
-    def __init__(self, writer: Any, layout: Layout, most_held: int) -> None:
-        self.writer, self.layout, self.most_held = weakref.ref(writer), layout, most_held
+    Attributes:
+        owner: A weak reference to the user's writer.
+        layout: The layout of all its steps.
+        max_kept: How many of its latest steps are kept.
+        cursor: The positions of its OLDEST kept step and its NEXT, counted from its first step.
+    """
+
+    def __init__(self, owner: object, layout: Layout, max_kept: int) -> None:
+        self.owner = weakref.ref(owner)
+        self.layout = layout
+        self.max_kept = max_kept
         self.cursor = np.zeros(2, np.int64)
 
-    def end(self) -> int:
+    def next_position(self) -> int:
         return self.cursor.item(NEXT)
 
-    def held(self) -> range:
-        """The positions of the steps that it holds."""
+    def kept_positions(self) -> range:
         return range(*self.cursor.tolist())
 
 
-class Kind:
-    """The steps of one layout."""
-
-    def __init__(self, number: int, layout: Layout) -> None:
-        self.number, self.layout = number, layout
-        self.step_bytes = HEADER_BYTES + layout.row_bytes
-
-    def space_for(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """For their rows, and their frames' payload_refs."""
-        rows = np.empty((steps, 1, self.layout.row_bytes), np.uint8)
-        return rows, np.empty((steps, 1, self.layout.slots), PAYLOAD_REF)
-
-
 class _Workspace:
-    """The working space for one kind, which is several times as large as a step."""
+    """The working space for steps of one layout, which is several times as large as a step."""
 
-    def __init__(self, kind: Kind) -> None:
-        layout = kind.layout
+    def __init__(self, layout: Layout) -> None:
         self.plan = BatchPlan(layout, Step())
         self.stage = Stage(layout, 1, ColourDetector(layout, 1))
         self.row = self.stage.rows[0, 0]
-        self.scratch = np.zeros(kind.step_bytes, np.uint8), np.zeros(layout.slots + 1, PAYLOAD_REF)
+        self.step_buffer = np.zeros(step_bytes(layout), np.uint8)
+        self.room_needed = np.zeros(layout.slots + 1, PAYLOAD_REF)
 
 
 class SharedSteps:
-    """Not thread-safe."""
+    """The steps of all the tables and writers of one server. It is not thread-safe.
+
+    Attributes:
+        frames: The store of the steps and their frames.
+        layouts: Every distinct layout of steps so far. Steps and items refer to them by number.
+    """
 
     def __init__(self, allocator: PageAllocator, clock: np.ndarray) -> None:
-        self.frames = FrameStore(
-            FrameEncoder(CodecChoice(AUTO), most_sizes=_MOST_IN_USE), allocator
-        )
+        encoder = FrameEncoder(CodecChoice(AUTO), most_sizes=_MOST_IN_USE)
+        self.frames = FrameStore(encoder, allocator)
+        self.layouts: list[Layout] = []
+        self._layout_numbers: dict[str, int] = {}  # By the layout's JSON.
         self._workspace = functools.lru_cache(_MOST_IN_USE)(_Workspace)
         self._clock = clock
-        self._kinds: dict[str, Kind] = {}  # By description, in the order of their numbers.
-        self._holdings: dict[Source, tuple[Kind, np.ndarray]] = {}  # With a ring of steps' ids.
+        # For each open writer: the number of its layout, and a ring of the ids of its kept steps.
+        self._writers: dict[Writer, tuple[int, np.ndarray]] = {}
         self._count_when_compacted = 0
 
-    def kind_of(self, layout: Layout) -> Kind:
-        description = json.dumps(layout.to_dict())
-        if description not in self._kinds:
-            count, what = len(self._kinds), "the number of specs of step that a server has seen"
-            limits.whole_number(what, count + 1, 1, limits.MAX_KINDS)
+    def layout_number(self, layout: Layout) -> int:
+        """Returns the number of an equal layout in `layouts`, adding this one if there is none."""
+        text = json.dumps(layout.to_dict())
+        if text not in self._layout_numbers:
+            what = "the number of specs of step that a server has seen"
+            number = len(self._layout_numbers)
+            limits.whole_number(what, number + 1, 1, limits.MAX_KINDS)
             for spec in layout.frame_specs():
                 self.frames.encoder.expect(spec)
-            self._kinds[description] = Kind(count, layout)
-        return self._kinds[description]
+            self.layouts[number:] = [layout]  # An interrupted call may have left one there.
+            self._layout_numbers[text] = number
+        return self._layout_numbers[text]
 
-    def descriptions(self) -> str:
-        """Of the kinds, as JSON."""
-        return f"[{', '.join(self._kinds)}]"
+    def layouts_as_json(self) -> str:
+        return f"[{', '.join(self._layout_numbers)}]"
 
-    def append(self, source: Source, leaves: list) -> None:
-        kind, ring = self._holdings.get(source) or self._begin(source)
-        space, store = self._workspace(kind), self.frames
-        staged = space.stage.fill(leaves)
+    def append(self, writer: Writer, leaves: list) -> None:
+        """Stores a writer's next step."""
+        if writer not in self._writers:
+            self._close_dropped_writers()
+            ring = memory.lazy_zeros(writer.max_kept, np.int32)
+            self._writers[writer] = self.layout_number(writer.layout), ring
+        layout_number, kept_steps = self._writers[writer]
+        workspace = self._workspace(self.layouts[layout_number])
+        staged = workspace.stage.fill(leaves)
         if staged.staged:
-            store.encode_missing(*staged.to_encode)
-        step = kind.number, space.row, staged.digests, staged.payload_refs, *space.scratch
-        if not chains.append(store.index[:], self._clock, source.cursor, ring, *step):
-            store.reserve(space.scratch[1])
-            stored = chains.append(store.index[:], self._clock, source.cursor, ring, *step)
-            assert stored, "room was reserved"
-            self._forget_dropped()
+            self.frames.encode_missing(*staged.to_encode)
+        has_reserved = False
+        while not step_kernels.append(
+            self.frames.index[:],
+            self._clock,
+            writer.cursor,
+            kept_steps,
+            layout_number,
+            workspace.row,
+            staged.digests,
+            staged.payload_refs,
+            workspace.step_buffer,
+            workspace.room_needed,
+        ):
+            assert not has_reserved, "room was reserved"
+            self.frames.reserve(workspace.room_needed)
+            has_reserved = True
+        if has_reserved:
+            self._close_dropped_writers()
             self.compact()
 
-    def locate(self, source: Source, positions: range) -> tuple[Kind, int]:
-        """The kind of some consecutive steps of a writer, and the id of the last."""
-        if positions.start < source.cursor.item(OLDEST):
+    def locate(self, writer: Writer, span: range) -> tuple[int, int]:
+        """Returns the number of a writer's layout, and the id of the last step of a span."""
+        if span.start < writer.cursor.item(OLDEST):
             raise InvalidArgumentError(
                 "the writer no longer has that step: it keeps the latest num_keep_alive_refs="
-                f"{source.most_held:,}, and only until end_episode"
+                f"{writer.max_kept:,}, and only until end_episode"
             )
-        kind, ring = self._holdings[source]
-        return kind, ring.item((positions.stop - 1) % len(ring))
+        layout_number, kept_steps = self._writers[writer]
+        return layout_number, kept_steps.item((span.stop - 1) % len(kept_steps))
 
-    def read(self, source: Source, positions: range) -> Leaves:
-        kind, last = self.locate(source, positions)
-        space = kind.space_for(len(positions))
-        chains.read_span(self.frames.index, last, *space)
-        return self.leaves(kind, *space)
+    def read(self, writer: Writer, span: range) -> DecodeLeaves:
+        """Copies out some of the steps that a writer keeps."""
+        layout_number, last_step = self.locate(writer, span)
+        rows, payload_refs = empty_rows(writer.layout, len(span))
+        step_kernels.copy_span(self.frames.index, last_step, rows, payload_refs)
+        return self.decoder(self.layouts[layout_number], rows, payload_refs)
 
-    def leaves(self, kind: Kind, rows: np.ndarray, payload_refs: np.ndarray) -> Leaves:
-        """For what a kernel has just copied."""
-        plan = self._workspace(kind).plan
-        selection = Selection.of_rows(
-            plan.sample_layout, rows, self.frames.payloads_at(payload_refs)
-        )
+    def decoder(self, layout: Layout, rows: np.ndarray, payload_refs: np.ndarray) -> DecodeLeaves:
+        """Takes hold of the payloads of rows that have just been copied, to decode them later."""
+        plan = self._workspace(layout).plan
+        payloads = self.frames.payloads_at(payload_refs)
+        selection = Selection.of_rows(plan.sample_layout, rows, payloads)
         return lambda: plan.build_leaves(selection)
 
-    def forget(self, source: Source, for_good: bool) -> None:
-        if source in self._holdings:
-            chains.forget(self.frames.index, source.cursor, self._holdings[source][1])
-            if for_good:
-                del self._holdings[source]
-            self.compact_if_emptier()
+    def release(self, writer: Writer, *, close: bool) -> None:
+        """Lets go of the steps that a writer keeps. Those that items refer to stay."""
+        if writer in self._writers:
+            _, kept_steps = self._writers[writer]
+            step_kernels.release_kept_steps(self.frames.index, writer.cursor, kept_steps)
+            if close:
+                del self._writers[writer]
+            self.compact_if_halved()
 
-    def take_over(self, old: "SharedSteps") -> None:
-        """Copies what the writers hold there, so that they can go on here."""
-        copies = {}
-        for source in filter(Source.held, old._holdings):
-            held, copy = source.held(), Source(self, source.layout, source.most_held)
-            copy.cursor[:], copies[source] = held.start, copy
-            for position in held:
-                leaves = old.read(source, range(position, position + 1))()
-                self.append(copy, [leaf[0] for leaf in leaves])
-        self._holdings = {source: self._holdings[copy] for source, copy in copies.items()}
+    def adopt_writers(self, old: "SharedSteps") -> None:
+        """Copies the steps that writers keep in `old`, so that those writers can go on here."""
+        adopted = {}
+        for writer in filter(Writer.kept_positions, old._writers):
+            # A stand-in appends them, so that a failure leaves the writer's cursor as it was.
+            stand_in = Writer(self, writer.layout, writer.max_kept)
+            stand_in.cursor[:] = writer.cursor[OLDEST]
+            for position in writer.kept_positions():
+                decode = old.read(writer, range(position, position + 1))
+                self.append(stand_in, [leaf[0] for leaf in decode()])
+            adopted[writer] = self._writers[stand_in]
+        self._writers = adopted
 
     def compact(self) -> None:
         self.frames.compact()
         self._count_when_compacted = len(self.frames)
 
-    def compact_if_emptier(self) -> None:
-        """Appends compact as they go, but none may come."""
+    def compact_if_halved(self) -> None:
+        """Frees pages after removals. Appends compact as they go, but none may follow."""
         if len(self.frames) < (self._count_when_compacted - _FEWEST_WORTH_COMPACTING) / 2:
             self.compact()
 
-    def held_spans(self) -> np.ndarray:
+    def writers_spans(self) -> np.ndarray:
+        """Returns the SPAN that each open writer keeps."""
         spans = [
-            (ring[(source.end() - 1) % len(ring)], len(source.held()), kind.number)
-            for source, (kind, ring) in self._holdings.items()
+            (ring[(writer.next_position() - 1) % len(ring)], len(writer.kept_positions()), number)
+            for writer, (number, ring) in self._writers.items()
         ]
         return np.array(spans, SPAN)
 
     def count_references(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """By these spans: the reference count of each step and frame, and each one's size."""
-        index, count = self.frames.index, len(self.frames.identities)
-        of_steps, of_frames, sizes, kinds = np.zeros((4, count), np.int64)
-        by_number = list(self._kinds.values())
-        shapes = np.array([(kind.step_bytes, kind.layout.slots) for kind in by_number], np.int64)
-        is_sound = chains.count_steps(index, spans, shapes.reshape(-1, 2), of_steps, kinds)
-        steps = np.flatnonzero(of_steps)
-        steps = steps[np.argsort(kinds[steps], kind="stable")]
-        ends = np.searchsorted(kinds[steps], np.arange(len(by_number)), "right")
-        for kind, own in zip(by_number, np.split(steps, ends)):
-            leaves = kind.layout.slot_ranges()
-            is_sound = is_sound and chains.count_frames(index, own, leaves, of_frames, sizes)
-        if not is_sound or of_frames[steps].any():
+        """Returns the reference count and the size that these spans imply for each step and frame.
+
+        Raises:
+            SnapshotError: A span leads to something that is no sound step.
+        """
+        index = self.frames.index
+        step_references, frame_references, sizes, layout_of = np.zeros(
+            (4, len(self.frames.identities)), np.int64
+        )
+        step_sizes = np.array([(step_bytes(one), one.slots) for one in self.layouts], STEP_SIZE)
+        is_sound = step_kernels.count_step_references(
+            index, spans, step_sizes, step_references, layout_of
+        )
+        # Sorting groups the steps by layout in one pass, however many layouts there are.
+        steps = np.flatnonzero(step_references)
+        steps = steps[np.argsort(layout_of[steps], kind="stable")]
+        ends = np.searchsorted(layout_of[steps], np.arange(len(self.layouts)), "right")
+        for layout, group in zip(self.layouts, np.split(steps, ends)):
+            is_sound = is_sound and step_kernels.count_frame_references(
+                index, group, layout.slot_ranges(), frame_references, sizes
+            )
+        if not is_sound or frame_references[steps].any():
             raise damaged("a step is malformed")
         sizes[steps] = index.places["length"][steps]
-        return of_steps + of_frames, sizes
+        return step_references + frame_references, sizes
 
-    def _forget_dropped(self) -> None:
-        # Polled, since a weak reference's callback could run in the middle of an append.
-        for dropped in [other for other in self._holdings if other.writer() is None]:
-            self.forget(dropped, for_good=True)
+    def _close_dropped_writers(self) -> None:
+        # They are polled, since a weak reference's callback could run in the middle of an append.
+        for dropped in [writer for writer in self._writers if writer.owner() is None]:
+            self.release(dropped, close=True)
 
-    def _begin(self, source: Source) -> tuple[Kind, np.ndarray]:
-        self._forget_dropped()
-        holding = self.kind_of(source.layout), memory.lazy_zeros(source.most_held, np.int32)
-        self._holdings[source] = holding
-        return holding
+
+def step_bytes(layout: Layout) -> int:
+    return HEADER_BYTES + layout.row_bytes
+
+
+def empty_rows(layout: Layout, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns room for `copy_span` to put so many rows, and the payload refs of their frames."""
+    rows = np.empty((count, 1, layout.row_bytes), np.uint8)
+    return rows, np.empty((count, 1, layout.slots), PAYLOAD_REF)

@@ -1,14 +1,15 @@
-"""Tables and the steps that they share, behind one lock."""
+"""The tables of one server and the steps that they share, behind one lock."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core import limits
-from replay_tf.core.errors import ClosedError, ReplayTimeoutError
+from replay_tf.core.errors import ClosedError
 from replay_tf.core.frames.pages import PageAllocator
+from replay_tf.core.jit.decorators import Record
 from replay_tf.core.sampling.samplers import seeded_random
 from replay_tf.core.snapshots.saving import (
     Body,
@@ -19,169 +20,192 @@ from replay_tf.core.snapshots.saving import (
     SavedState,
     require_kind,
 )
-from replay_tf.core.tables import changes
-from replay_tf.core.tables.changes import INFO
+from replay_tf.core.tables import table_kernels
 from replay_tf.core.tables.contents import Contents
-from replay_tf.core.tables.item_layouts import Check, Columns
-from replay_tf.core.tables.steps import Source
-from replay_tf.core.tables.table import Settings
+from replay_tf.core.tables.item_layouts import Columns, ItemCheck
+from replay_tf.core.tables.steps import Writer, empty_rows, step_bytes
+from replay_tf.core.tables.table import TableSettings
 from replay_tf.core.threads.locks import new_lock
 from replay_tf.core.threads.waiting import Waiters
 
 SNAPSHOT_KIND = "Reverb server"
-_MOST_BYTES_AT_ONCE = 1 << 23  # Of several items.
+_MAX_BYTES_PER_SAMPLE_CALL = 1 << 23  # A single item may be larger.
 
 
-class Items(NamedTuple):
-    infos: np.ndarray  # INFO [item]
-    arrays: list[np.ndarray]  # [item, ...], for each column.
+class SampledItems(NamedTuple):
+    """Some items of one layout and length."""
+
+    infos: np.ndarray  # SAMPLE_INFO [item]
     columns: Columns
+    arrays: list[np.ndarray]  # [item, ...], for each column.
 
 
 class ItemStore:
-    """Thread-safe. A wait that runs out raises `ReplayTimeoutError`, with what it waited for."""
+    """A thread-safe store of tables, which takes and gives steps as flat lists of arrays.
 
-    def __init__(self, settings: Sequence[Settings], seed: int | None = None) -> None:
+    One lock guards everything, since a sample may free frames, and so must not come between the
+    encoding of a step and its commit. Only decoding is done outside the lock.
+
+    No method waits for a rate limiter but `wait`, which callers use between their attempts.
+
+    Attributes:
+        why_closed: The message of the `ClosedError` that it raises, or None while it is open.
+    """
+
+    def __init__(self, settings: Sequence[TableSettings], seed: int | None = None) -> None:
         self._new_contents = functools.partial(
             Contents, settings, PageAllocator(), seeded_random(seed)
         )
         self._contents = self._new_contents()
-        # Sampling may free frames, so it must not come between a step's encoding and its commit.
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
         self.why_closed: str | None = None
 
-    def settings(self, table: str) -> Settings:
+    def settings(self, table: str) -> TableSettings:
+        """Returns a table's settings, or raises `InvalidArgumentError` for an unknown name."""
         return self._contents.table(table).settings
 
-    def counts(self, table: str) -> dict[str, int]:
+    def table_state(self, table: str) -> Record:
+        """Returns a copy of a table's TABLE_STATE."""
         with self._lock:
-            return dict(zip(changes.COUNTS.names or (), self._contents.table(table).counts.item()))
+            return self._contents.table(table).state.copy()
 
-    def allows(self, table: str, rule: Callable[[Any, Any, int], bool], count: int) -> bool:
-        """By `changes.may_sample` or `changes.may_insert`."""
+    def append(self, writer: Writer, leaves: list) -> None:
+        """Stores a writer's next step."""
         with self._lock:
-            own = self._contents.table(table)
-            return bool(rule(own.rules, own.counts, count))
+            self._open_contents().steps.append(writer, leaves)
 
-    def append(self, source: Source, leaves: list) -> None:
+    def read(self, writer: Writer, span: range) -> list[np.ndarray]:
+        """Returns the leaves, as [step, ...], of some of the steps that a writer keeps."""
         with self._lock:
-            self._open().steps.append(source, leaves)
+            decode = self._contents.steps.read(writer, span)
+        return decode()
 
-    def recall(self, source: Source, positions: range) -> list[np.ndarray]:
-        """The leaves of consecutive steps that a writer holds."""
+    def release(self, writer: Writer, *, close: bool = False) -> None:
+        """Lets go of the steps that a writer keeps. Those that items refer to stay."""
         with self._lock:
-            leaves = self._contents.steps.read(source, positions)
-        return leaves()
+            self._contents.steps.release(writer, close=close)
 
-    def forget(self, source: Source, for_good: bool = False) -> None:
-        with self._lock:
-            self._contents.steps.forget(source, for_good)
-
-    def create(
-        self, table: str, priority: float, source: Source, positions: range, columns: Columns
+    def create_item(
+        self, table: str, priority: float, writer: Writer, span: range, columns: Columns
     ) -> int:
-        """Never waits. If the rate limiter holds the item up, it returns its key, and else 0."""
+        """Adds an item. Returns its key if it has to wait for the rate limiter, and else 0."""
         with self._lock:
-            contents = self._open()
-            (own := contents.table(table)).settings.check_priority(priority)
-            kind, last = contents.steps.locate(source, positions)
-            if (size := len(positions) * kind.layout.step_bytes) > limits.MAX_BATCH_BYTES:
-                limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
-            form = contents.number_of((kind, columns))
-            key = own.create(contents.steps.frames.index, last, len(positions), form, priority)
+            contents = self._open_contents()
+            target = contents.table(table)
+            target.settings.check_priority(priority)
+            step_layout, last_step = contents.steps.locate(writer, span)
+            size = len(span) * step_bytes(writer.layout)
+            limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
+            layout = contents.item_layout_number((step_layout, columns))
+            index = contents.steps.frames.index
+            key = target.create_item(index, last_step, len(span), layout, priority)
             self._waiters.wake_all()
             return key
 
     def is_waiting(self, table: str, key: int) -> bool:
+        """Tells whether the rate limiter still holds up the item with this key."""
         with self._lock:
             return self._contents.table(table).is_waiting(key)
 
-    def wait(self, obstacle: Callable[[], str | None], timeout: float) -> bool:
-        """Returns True once `obstacle`, which is called under the lock, names none."""
+    def sample(self, table: str, max_items: int, check: ItemCheck) -> SampledItems | None:
+        """Samples from one to `max_items` items, or returns None if the rate limiter allows none.
 
-        def while_open() -> str | None:
-            self._open()
-            return obstacle()
+        If `check` refuses the first item, nothing is sampled.
+        """
+        with self._lock:
+            contents = self._open_contents()
+            steps, source = contents.steps, contents.table(table)
+            first = table_kernels.preview_sample(source.arrays)
+            if first is None:
+                return None
+            item_layout, length = first
+            step_layout, columns = contents.item_layouts[item_layout]
+            layout = steps.layouts[step_layout]
+            check(layout, columns, length)
 
-        if reason := self._waiters.retry(while_open, timeout):
-            raise ReplayTimeoutError(reason)
-        return True
-
-    def sample(self, table: str, most: int, check: Check, timeout: float) -> Items:
-        """From one to `most` items, of one form and length."""
-        drawn: list = []
-
-        def draw() -> str | None:
-            own, steps = self._contents.table(table), self._contents.steps
-            form, length = changes.peek(own.fields)
-            if not length:
-                return own.why_no_sample()
-            kind, columns = self._contents.forms[form]
-            check(kind.layout, columns, length)
-            count = min(most, _MOST_BYTES_AT_ONCE // (length * kind.layout.step_bytes + 1) + 1)
-            infos, (rows, payload_refs) = np.empty(count, INFO), kind.space_for(count * length)
-            count = changes.take(own.fields, steps.frames.index[:], infos, rows, payload_refs)
-            used = slice(count * length)
-            leaves = steps.leaves(kind, rows[used], payload_refs[used])
-            drawn[:] = infos[:count], length, columns, leaves
-            if own.settings.max_times_sampled:
-                steps.compact_if_emptier()
+            count = min(max_items, _MAX_BYTES_PER_SAMPLE_CALL // (length * step_bytes(layout)) + 1)
+            infos = np.empty(count, table_kernels.SAMPLE_INFO)
+            rows, payload_refs = empty_rows(layout, count * length)
+            count = table_kernels.sample(
+                source.arrays, steps.frames.index[:], item_layout, infos, rows, payload_refs
+            )
+            decode = steps.decoder(layout, rows[: count * length], payload_refs[: count * length])
+            if source.settings.max_times_sampled:
+                steps.compact_if_halved()
             self._waiters.wake_all()
-            return None
+        leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in decode()]
+        return SampledItems(infos[:count], columns, [one.take_from(leaves) for one in columns])
 
-        self.wait(draw, timeout)
-        infos, length, columns, leaves = drawn
-        steps = [leaf.reshape(len(infos), length, *leaf.shape[1:]) for leaf in leaves()]
-        return Items(infos, [column.taken_from(steps) for column in columns], columns)
+    def why_no_sample(self, table: str) -> str | None:
+        """Returns what the rate limiter needs before it allows a sample, or None if it does now."""
+        with self._lock:
+            return self._contents.table(table).why_no_sample()
+
+    def wait(self, why_blocked: Callable[[], str | None], timeout: float) -> str | None:
+        """Waits until `why_blocked` returns None, or the time is up, and returns its last result.
+
+        It is called under the lock, at once and after every change to a table.
+        """
+
+        def ask_if_open() -> str | None:
+            self._open_contents()
+            return why_blocked()
+
+        return self._waiters.retry(ask_if_open, timeout)
 
     def mutate(
-        self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted: np.ndarray
+        self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted_keys: np.ndarray
     ) -> None:
-        """The keys are int64."""
+        """Sets the priorities of some items, and deletes others. The keys are int64."""
         self.settings(table).check_priorities(priorities)
-        self._change(table, changes.mutate, keys, priorities, deleted)
+        with self._lock:
+            steps = self._open_contents().steps
+            arrays = self._contents.table(table).arrays
+            table_kernels.mutate(arrays, steps.frames.index[:], keys, priorities, deleted_keys)
+            steps.compact_if_halved()
+            self._waiters.wake_all()
 
     def reset(self, table: str) -> None:
-        self._change(table, changes.reset)
+        """Empties a table and restarts its rate limiter."""
+        with self._lock:
+            steps = self._open_contents().steps
+            arrays = table_kernels.TableArrays(*self._contents.table(table).arrays)
+            table_kernels.reset(arrays, steps.frames.index)
+            steps.compact_if_halved()
+            self._waiters.wake_all()
 
     def close(self, why: str = "the program is ending") -> None:
-        """Ends all writing and sampling. It can still be saved."""
+        """Ends all writing, sampling and waiting. The store can still be saved."""
         with self._lock:
             self.why_closed = self.why_closed or why
             self._waiters.wake_all()
 
     def get_state(self, _purpose: Purpose = Purpose.COPY) -> SavedState:
         with self._lock:
-            (own, parts), pack = self._contents.get_state(), self._contents.steps.frames.get_state()
-        store, frames = pack()
-        return {"kind": SNAPSHOT_KIND, **own, "store": store}, [*parts, *frames]
+            manifest, parts = self._contents.get_state()
+            finish_frames = self._contents.steps.frames.get_state()
+        # The slow part holds up no other thread.
+        frames_manifest, frames_parts = finish_frames()
+        return {"kind": SNAPSHOT_KIND, **manifest, "store": frames_manifest}, parts + frames_parts
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
         require_kind(manifest, SNAPSHOT_KIND)
-        contents = self._new_contents()
-        yield from contents.read_state(manifest, body)
+        restored = self._new_contents()
+        yield from restored.read_state(manifest, body)
+        return functools.partial(self._restore, restored)
 
-        def replace() -> None:
-            with self._lock:
-                contents.take_over(self._contents)
-                self._contents = contents
-                self._waiters.wake_all()
-
-        return replace
-
-    def check_invariants(self) -> None:
+    def _restore(self, restored: Contents) -> None:
+        """Puts contents that have been read and verified in the place of the present ones."""
         with self._lock:
-            self._contents.check_invariants()
+            # Keys are made from the clock, and none that has been given out may be given again.
+            restored.clock[0] = max(restored.clock.item(), self._contents.clock.item())
+            restored.steps.adopt_writers(self._contents.steps)
+            self._contents = restored
+            self._waiters.wake_all()
 
-    def _open(self) -> Contents:
+    def _open_contents(self) -> Contents:
+        """Returns the contents, or raises `ClosedError` if the store has been closed."""
         if self.why_closed:
             raise ClosedError(self.why_closed)
         return self._contents
-
-    def _change(self, table: str, change: Callable[..., None], *arguments: Any) -> None:
-        with self._lock:
-            steps = self._open().steps
-            change(self._contents.table(table).fields, steps.frames.index[:], *arguments)
-            steps.compact_if_emptier()
-            self._waiters.wake_all()

@@ -1,73 +1,68 @@
 """One table: its settings, and its items."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core import limits, memory
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError, logger
 from replay_tf.core.frames.index_kernels import Index
+from replay_tf.core.jit.decorators import Record
+from replay_tf.core.limiting import arithmetic
 from replay_tf.core.sampling.sum_tree import levels_over
-from replay_tf.core.snapshots.saving import Body, Manifest, Part, count_in, damaged
-from replay_tf.core.tables import changes
-from replay_tf.core.tables.changes import COUNTS, ITEM, RULES, Table
-from replay_tf.core.tables.item_layouts import Check, accept
-from replay_tf.core.tables.selectors import PRIORITIZED, RANDOM
+from replay_tf.core.snapshots.saving import Body, Manifest, Part, Reading, count_in, damaged
+from replay_tf.core.spec.layout import Layout
+from replay_tf.core.tables import table_kernels
+from replay_tf.core.tables.item_layouts import Columns, ItemCheck, accept_any
+from replay_tf.core.tables.selectors import PRIORITIZED, Selector
+from replay_tf.core.tables.table_kernels import ITEM, OUT_OF_CELLS, TABLE_STATE, TableArrays
 
 NO_BOUND = sys.float_info.max
-_SAVED_COUNTS = "inserts", "samples", "unique_samples", "random"
+_SAVED_COUNTS = "inserts", "samples", "unique_samples", "random", "cells_issued"
 _FEWEST_CELLS = 64
 
 
-class Pacing(NamedTuple):
-    """Inserts times `samples_per_insert`, less samples, must stay from `min_diff` to `max_diff`.
-
-    But below `min_size` items, every insert is let through, and no sample.
-    """
+class LimiterSettings(NamedTuple):
+    """The settings of a table's rate limiter, which `limiting.arithmetic` explains."""
 
     samples_per_insert: float
     min_size: int
     min_diff: float
     max_diff: float
 
-    def samples_to_balance(self, inserts: int) -> int:
-        """0 if the inserts are in range, as a queue's are. Else enough to let both sides go."""
-        earned = inserts * self.samples_per_insert
-        if earned <= self.max_diff:
-            return 0
-        return math.ceil(min(earned - (max(self.min_diff, 0) + self.max_diff) / 2, 2.0**62))
+
+class Signature(NamedTuple):
+    """What a table demands of its items. The default demands nothing."""
+
+    fields: tuple[str, ...] = ()  # The paths of its leaves.
+    check_item: ItemCheck = accept_any
+    check_step: ItemCheck = accept_any  # For `Client.insert`, whose specs have no time axis.
+
+    def check_restored(self, layout: Layout, columns: Columns, length: int) -> None:
+        """Raises unless a writer or `Client.insert` could have put such an item in the table."""
+        if length == 1:
+            with contextlib.suppress(InvalidArgumentError):
+                return self.check_step(layout, columns, length)
+        return self.check_item(layout, columns, length)
 
 
-class Settings(NamedTuple):
+class TableSettings(NamedTuple):
+    """A table's definition, which has been checked."""
+
     name: str
+    sampler: Selector
+    remover: Selector
     max_size: int
     max_times_sampled: int  # 0 is no limit.
-    pacing: Pacing
-    sampler: tuple[int, float]  # A selector's kind, and its exponent.
-    remover: tuple[int, float]
-    fields: tuple[str, ...] = ()  # The paths of the signature's leaves, if it has a signature.
-    check_restored: Check = accept  # It refuses a snapshot's item that the signature rules out.
-
-    @property
-    def has_samples_to_spare(self) -> bool:
-        """Whether one reader may draw ahead, without repeating itself or starving another."""
-        is_rationed = self.max_times_sampled or self.pacing.min_diff > -NO_BOUND
-        return self.sampler[0] in RANDOM and not is_rationed
-
-    def check_saved_fields(self, saved: list[str] | None) -> None:
-        """An item's arrays have only an order, so other names would give them other meanings."""
-        if saved and self.fields and list(self.fields) != saved:
-            raise SnapshotError(
-                f"the table {self.name!r} was saved with the fields {saved!r:.1000}, but its "
-                f"signature now has {list(self.fields)}"
-            )
+    limiter: LimiterSettings
+    signature: Signature
 
     def check_priority(self, priority: float) -> None:
-        is_weighed = self.sampler[0] == PRIORITIZED or self.remover[0] == PRIORITIZED
-        least, most = (0, limits.MAX_PRIORITY) if is_weighed else (-math.inf, math.inf)
+        is_weight = PRIORITIZED in (self.sampler.kind, self.remover.kind)
+        least, most = (0, limits.MAX_PRIORITY) if is_weight else (-math.inf, math.inf)
         if not least <= priority <= most:
             raise InvalidArgumentError(
                 f"a priority in the table {self.name!r} must be a number from {least:g} to "
@@ -75,108 +70,137 @@ class Settings(NamedTuple):
             )
 
     def check_priorities(self, priorities: np.ndarray) -> None:
-        for extreme in (priorities.min(initial=0), priorities.max(initial=0)):
-            self.check_priority(extreme)
+        self.check_priority(priorities.min(initial=0))
+        self.check_priority(priorities.max(initial=0))
 
 
 class ItemTable:
-    """Not thread-safe."""
+    """The items of one table, which `table_kernels` change. It is not thread-safe.
 
-    def __init__(self, settings: Settings, clock: np.ndarray, seed: int) -> None:
+    Attributes:
+        settings: The table's definition.
+        state: A view of its TABLE_STATE.
+        arrays: Its `TableArrays` as a plain tuple. They are replaced whenever the table grows.
+    """
+
+    def __init__(self, settings: TableSettings, clock: np.ndarray, seed: int) -> None:
         self.settings = settings
-        sizes, selectors = settings[1:3], (*settings.sampler, *settings.remover)
-        rules, counts = (
-            np.array([(*sizes, *settings.pacing, *selectors)], RULES),
-            np.zeros(1, COUNTS),
+        self._clock = clock
+        self._state_array = np.zeros(1, TABLE_STATE)
+        self.state: Record = self._state_array.view((np.record, TABLE_STATE))[0]
+        initial = dict(
+            settings.limiter._asdict(),
+            max_size=settings.max_size,
+            max_times_sampled=settings.max_times_sampled,
+            sampler=settings.sampler.kind,
+            sampler_exponent=settings.sampler.priority_exponent,
+            remover=settings.remover.kind,
+            remover_exponent=settings.remover.priority_exponent,
+            random=seed,
         )
-        self.rules, self.counts = rules[0], counts[0]  # Views.
-        self.counts["random"] = seed
-        self._unchanging = rules, counts, clock, np.zeros(1), np.zeros(1, np.int64)
-        self._lay_out(np.zeros(0, ITEM))
+        for field, value in initial.items():
+            self.state[field] = value
+        self._allocate(np.zeros(0, ITEM))
 
     @property
-    def items(self) -> np.ndarray:
-        """Of every cell that has been issued."""
-        return Table(*self.fields).items[: self.counts["cells_issued"]]
+    def cells(self) -> np.ndarray:
+        """Returns a view of every cell that has been used."""
+        return TableArrays(*self.arrays).items[: self.state["cells_issued"]]
 
-    def create(self, index: Index, last: int, length: int, form: int, priority: float) -> int:
-        """Returns the item's key if it has to wait, and else 0."""
-        arguments = index[:], last, length, form, priority
-        while (key := changes.create(self.fields, *arguments)) == changes.FULL:
-            self._lay_out(self.items)
-        return key
+    def items(self) -> np.ndarray:
+        """Returns a copy of the items, including those that wait."""
+        return self.cells[self.cells["length"] > 0]
+
+    def create_item(
+        self, index: Index, last_step: int, length: int, layout: int, priority: float
+    ) -> int:
+        """Adds an item. Returns its key if it has to wait for the rate limiter, and else 0."""
+        key = table_kernels.create_item(self.arrays, index[:], last_step, length, layout, priority)
+        if key != OUT_OF_CELLS:
+            return key
+        self._allocate(self.cells)
+        return self.create_item(index, last_step, length, layout, priority)
 
     def is_waiting(self, key: int) -> bool:
-        cell = changes.cell_with(self.items, key)
-        return cell >= 0 and not self.items["updated"][cell]
+        cells = self.cells
+        cell = table_kernels.find_cell(cells, key)
+        return cell >= 0 and not cells["updated_at"][cell]
 
-    def why_no_sample(self) -> str:
-        (name, *_), (ratio, min_size, min_diff, _) = self.settings, self.settings.pacing
-        if (size := self.counts["size"]) < min_size:
-            return f"the table {name!r} has {size:,} items, and needs {min_size:,}"
-        needed = math.ceil((self.counts["samples"] + 1 + min_diff) / ratio)
-        return (
-            f"the table {name!r} has had {self.counts['inserts']:,} inserts, and needs {needed:,}"
-        )
+    def why_no_sample(self) -> str | None:
+        """Returns what the rate limiter needs before it allows a sample, or None if it does now."""
+        if table_kernels.preview_sample(self.arrays):
+            return None
+        table = f"the table {self.settings.name!r}"
+        limiter, state = self.settings.limiter, self.state
+        if state["num_items"] < limiter.min_size:
+            return f"{table} has {state['num_items']:,} items, and needs {limiter.min_size:,}"
+        needed = math.ceil((state["samples"] + 1 + limiter.min_diff) / limiter.samples_per_insert)
+        return f"{table} has had {state['inserts']:,} inserts, and needs {needed:,}"
 
     def get_state(self) -> tuple[Manifest, Part]:
-        counts = {name: int(self.counts[name]) for name in (*_SAVED_COUNTS, "cells_issued")}
-        own = {"name": self.settings.name, "pacing": list(self.settings.pacing), **counts}
-        if self.settings.fields:
-            own["fields"] = list(self.settings.fields)
-        return own, Part.of(self.items.view(np.uint8).copy())  # Faster than field by field.
+        manifest: Manifest = {"name": self.settings.name, "pacing": list(self.settings.limiter)}
+        manifest |= {name: int(self.state[name]) for name in _SAVED_COUNTS}
+        if self.settings.signature.fields:
+            manifest["fields"] = list(self.settings.signature.fields)
+        # Copying bytes is faster than copying records, which goes field by field.
+        return manifest, Part.of(self.cells.view(np.uint8).copy())
 
-    def read_state(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, Callable]:
-        """Into a new table. Give the result the index, once the items' steps are verified."""
-        self.settings.check_saved_fields(manifest.get("fields"))
-        yield (items := body.array((count_in(manifest, "cells_issued"),), ITEM, "items"))
-        is_vacant, is_in = items["length"] == 0, _is_in(items)
-        numbers = (items[name] for name in ("length", "created", "updated", "times_sampled"))
-        if any((column < 0).any() for column in numbers) or (is_vacant & is_in).any():
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[None]:
+        """Fills a new table. Call `resume` once the items' steps have been read and verified."""
+        # An item's arrays have only an order, so other names would give them other meanings.
+        saved_fields, fields = manifest.get("fields"), list(self.settings.signature.fields)
+        if saved_fields and fields and saved_fields != fields:
+            raise SnapshotError(
+                f"the table {self.settings.name!r} was saved with the fields "
+                f"{saved_fields!r:.1000}, but its signature now has {fields}"
+            )
+        cells = body.array((count_in(manifest, "cells_issued"),), ITEM, "items")
+        yield cells
+        is_vacant = cells["length"] == 0
+        numbers = (cells[name] for name in ("length", "created_at", "updated_at", "times_sampled"))
+        if any((column < 0).any() for column in numbers) or cells["updated_at"][is_vacant].any():
             raise damaged("an item is malformed")
-        self.settings.check_priorities(items["priority"][~is_vacant])
+        self.settings.check_priorities(cells["priority"][~is_vacant])
         for name in _SAVED_COUNTS:
-            self.counts[name] = count_in(manifest, name)
-        self.counts["cells_issued"] = len(items)
-        self.counts["size"] = size = np.count_nonzero(is_in)
-        if manifest["pacing"] != list(self.settings.pacing):  # Its balance could block for good.
-            self.counts["inserts"] = kept = min(size, self.settings.max_size)
-            self.counts["samples"] = self.settings.pacing.samples_to_balance(kept)
-        self._lay_out(items)
+            self.state[name] = count_in(manifest, name)
+        self.state.num_items = np.count_nonzero(cells["updated_at"])
+        if manifest["pacing"] != list(self.settings.limiter):
+            self._restart_limiter()
+        self._allocate(cells)
 
-        def resume(index: Index) -> None:
-            waiting = np.flatnonzero(~(is_vacant | is_in))
-            waiting = waiting[np.argsort(items["created"][waiting])]
-            changes.resume(self.fields, index[:], np.flatnonzero(is_vacant), waiting)
-            if size > self.settings.max_size:
-                message = "The snapshot's table %r holds %d items; its remover has left %d."
-                logger.warning(message, self.settings.name, size, self.settings.max_size)
+    def resume(self, index: Index) -> None:
+        """Makes a restored table ready for use, under its present settings."""
+        if self.state.num_items > self.settings.max_size:
+            message = "The snapshot's table %r holds %d items; its remover has left %d."
+            logger.warning(message, self.settings.name, self.state.num_items, self.state.max_size)
+        vacant = np.flatnonzero(self.cells["length"] == 0)
+        waiting = np.flatnonzero((self.cells["length"] > 0) & (self.cells["updated_at"] == 0))
+        oldest_first = waiting[np.argsort(self.cells["created_at"][waiting])]
+        table_kernels.resume(TableArrays(*self.arrays), index, vacant, oldest_first)
 
-        return resume
+    def _restart_limiter(self) -> None:
+        """Replaces counts that were made under other settings, and so could block for good."""
+        state = self.state
+        state.inserts = min(state.num_items, state.max_size)
+        state.samples = 0
+        if not arithmetic.may_insert(state, 0):
+            # In the middle of its range, the balance lets both sides go on.
+            middle = (max(state.min_diff, 0) + state.max_diff) / 2
+            state.samples = math.ceil(min(arithmetic.balance(state, 0) - middle, 2.0**62))
 
-    def check_invariants(self) -> None:
-        table, items = Table(*self.fields), self.items
-        assert np.count_nonzero(items["updated"]) == self.counts["size"] <= self.settings.max_size
-        changes.plant(table._replace(nodes=(nodes := np.zeros_like(table.nodes)))[:])
-        assert np.array_equal(nodes, table.nodes), "a stale tree"
-        is_vacant = items["length"] == 0
-        for first, is_listed in ("vacant", is_vacant), ("waiting", ~is_vacant & ~_is_in(items)):
-            listed, link = [], self.counts[f"first_{first}"]
-            while link:
-                listed.append(link - 1)
-                link = items["next"][link - 1]
-            assert sorted(listed) == np.flatnonzero(is_listed).tolist(), f"wrong {first} cells"
-
-    def _lay_out(self, items: np.ndarray) -> None:
-        """With room for more than these, which takes no memory until it is used."""
-        limits.whole_number("the number of items in a table", len(items), 0, 2 * limits.MAX_ITEMS)
-        cells = min(max(2 * len(items), _FEWEST_CELLS), 2 * limits.MAX_ITEMS + 1)
-        levels = levels_over(cells)
-        nodes = memory.lazy_zeros((2, int(levels[-1]) + 1), np.float64)
-        fields: Any = (memory.grown(items, cells, len(items)), nodes, levels, *self._unchanging)
-        changes.plant(fields)
-        self.fields: tuple = fields  # A `Table`, as kernels take it.
-
-
-def _is_in(items: np.ndarray) -> np.ndarray:
-    return items["updated"] != 0
+    def _allocate(self, cells: np.ndarray) -> None:
+        """Makes arrays with room for these cells and more, which take no memory until used."""
+        limits.whole_number("the number of items in a table", len(cells), 0, 2 * limits.MAX_ITEMS)
+        capacity = min(max(2 * len(cells), _FEWEST_CELLS), 2 * limits.MAX_ITEMS + 1)
+        levels = levels_over(capacity)
+        arrays = TableArrays(
+            items=memory.grown(cells, capacity, len(cells)),
+            state=self._state_array,
+            clock=self._clock,
+            nodes=memory.lazy_zeros((2, int(levels[-1]) + 1), np.float64),
+            levels=levels,
+            search_fraction=np.zeros(1),
+            search_leaf=np.zeros(1, np.int64),
+        )
+        table_kernels.rebuild_trees(arrays)
+        self.arrays: tuple = tuple(arrays)
