@@ -32,19 +32,28 @@ class Service:
     def __init__(
         self,
         store: ItemStore,
-        tables: dict[str, Table],
+        tables: list[Table],
         checkpointer: CheckpointerBase,
         port: int | None,
     ) -> None:
         self.store = store
-        self.tables = tables
+        self.tables = {table.name: table for table in tables}
         self.checkpointer = checkpointer
         port = 0 if port is None else limits.whole_number("port", port, 0, _LAST_PORT)
+        self.port = port or next(_automatic_ports)
         with _lock:
-            if (other := _services.get(port)) and not other.store.why_closed:
+            running = [other for other in _services.values() if not other.store.why_closed]
+            for table in tables:
+                if any(table in other.tables.values() for other in running):
+                    raise InvalidArgumentError(
+                        f"the table {table.name!r} belongs to a running server; stop that, or pass "
+                        "table.replace() for an empty one like it"
+                    )
+            if any(other.port == port for other in running):
                 raise InvalidArgumentError(f"a server already has port {port}; stop it first")
-            self.port = port or next(_automatic_ports)
             _services[self.port] = self
+        for table in tables:
+            table._store = store
         tell_of_forks(self)
 
     def signature_of(self, table: str) -> NestedSpec | None:

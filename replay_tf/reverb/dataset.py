@@ -17,7 +17,7 @@ from replay_tf.reverb._checks import NestedDType, NestedShape, spec_check
 from replay_tf.reverb._service import service_at
 from replay_tf.reverb._waiting import SignalError, Wait, timeout_seconds, watch_signals
 from replay_tf.reverb.errors import DeadlineExceededError
-from replay_tf.reverb.samples import ReplaySample, SampleInfo
+from replay_tf.reverb.samples import INFO_SPECS, ReplaySample, SampleInfo
 from replay_tf.tf.datasets import mapped, with_our_options
 from replay_tf.tf.ops import call_op, unconverted
 from replay_tf.tf.shortcuts import inline_if_simple
@@ -177,7 +177,7 @@ class _ChunkSampler:
             raise InvalidArgumentError(f"every shape must have a known rank; got {shapes}")
         self._nest = nest.for_datasets()
         self._check = spec_check(specs, f"the spec of the dataset of the table {table!r}")
-        self._specs = [*map(tf.TensorSpec, SampleInfo.tf_shapes(), SampleInfo.tf_dtypes()), *specs]
+        self._specs = INFO_SPECS + specs
         self._empty_chunk = [
             np.zeros((0, *(size or 0 for size in spec.shape)), spec.dtype.as_numpy_dtype)
             for spec in self._specs
@@ -211,7 +211,7 @@ class _ChunkSampler:
         raises = tf.raw_ops.Assert(condition=status < _STOPPED, data=[tf.gather(_ERRORS, status)])
         with tf.control_dependencies([raises]):
             goes_on = tf.equal(status, _GOES_ON)
-        split = len(SampleInfo._fields)
+        split = len(INFO_SPECS)
         return goes_on, ReplaySample(SampleInfo(*tensors[:split]), self._nest.pack(tensors[split:]))
 
     def _sample(self, store: ItemStore, iterator_id: np.ndarray) -> list:

@@ -1,8 +1,7 @@
 """References to the steps that a writer has appended, one leaf at a time."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import SupportsIndex
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from replay_tf.core.tables.item_layouts import Positions
 from replay_tf.core.tables.steps import Writer
 from replay_tf.core.tables.store import ItemStore
 
-_Index = SupportsIndex | slice | Sequence[int] | np.ndarray
+_Index = int | np.integer | slice | Sequence[int] | np.ndarray
 
 
 class History:
@@ -119,9 +118,9 @@ class _IndexedColumn(TrajectoryColumn):
         if isinstance(index, slice):
             self._positions = positions[index]
         elif isinstance(index, list | tuple) or np.ndim(index):
-            self._positions = tuple(positions[operator.index(one)] for one in index)
+            self._positions = tuple(positions[one] for one in cast("Iterable[int]", index))
         else:
-            self._positions = positions[operator.index(index)]
+            self._positions = positions[cast(int, index)]
         if not (self._positions or self.is_squeezed):
             raise InvalidArgumentError(f"{index} selects none of {len(positions):,} steps")
 

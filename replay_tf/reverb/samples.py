@@ -55,6 +55,9 @@ class SampleInfo(NamedTuple):
         return cls._make(np.zeros((), SAMPLE_INFO).item())
 
 
+INFO_SPECS = [*map(tf.TensorSpec, SampleInfo.tf_shapes(), SampleInfo.tf_dtypes())]
+
+
 class ReplaySample(NamedTuple):
     """One sampled item, or one of its steps.
 

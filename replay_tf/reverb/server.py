@@ -69,13 +69,9 @@ class Server(Checkpointed):
             raise UnsupportedError(
                 lacks(f"the checkpointer {checkpointer!r}", "a DefaultCheckpointer")
             )
-        for table in listed:
-            table._check_is_free()
         self._core = ItemStore([table._settings for table in listed], global_seed())
         checkpointer._resume(self._core)
-        self._service = Service(self._core, dict(zip(names, listed)), checkpointer, port)
-        for table in listed:
-            table._join(self._core, self._service)
+        self._service = Service(self._core, listed, checkpointer, port)
         self._track_snapshot()
 
     @property

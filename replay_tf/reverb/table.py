@@ -1,8 +1,7 @@
 """A table's definition, and what it reports."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -121,8 +120,7 @@ class Table:
             max_times_sampled=times,
             signature=signature,
         )
-        self._store = ItemStore([self._settings])  # It stays empty. A server brings its own.
-        self._service: Callable[[], object] = lambda: None
+        self._store = ItemStore([self._settings])  # It is empty, until a server puts its own here.
 
     @classmethod
     def queue(
@@ -261,18 +259,6 @@ class Table:
 
     def __repr__(self) -> str:
         return f"Table({', '.join(f'{key}={value!r}' for key, value in self._arguments.items())})"
-
-    def _check_is_free(self) -> None:
-        if self._service() and not self._store.why_closed:
-            raise InvalidArgumentError(
-                f"the table {self.name!r} belongs to a running server; stop that, or pass "
-                "table.replace() for an empty one like it"
-            )
-
-    def _join(self, store: ItemStore, service: object) -> None:
-        """Reports on a server's store from now on, without keeping the server running."""
-        self._store = store
-        self._service = weakref.ref(service)
 
 
 def _checks_for(signature: NestedSpec, table: str) -> Signature:

@@ -13,7 +13,7 @@ from replay_tf.core.tables.store import ItemStore
 from replay_tf.reverb._checks import NestedDType, spec_check
 from replay_tf.reverb._service import find_service, service_at
 from replay_tf.reverb._waiting import sample_one, watch_signals
-from replay_tf.reverb.samples import ReplaySample, SampleInfo
+from replay_tf.reverb.samples import INFO_SPECS, ReplaySample, SampleInfo
 from replay_tf.reverb.writer import insert_step
 from replay_tf.tf.ops import call_op, effect_op, unconverted
 
@@ -144,8 +144,7 @@ class TFClient:
             ]
             return [*item.infos[0], *first_step]
 
-        outputs = [*zip(SampleInfo.tf_shapes(), SampleInfo.tf_dtypes())]
-        outputs += [(spec.shape, spec.dtype) for spec in specs]
+        outputs = [(spec.shape, spec.dtype) for spec in INFO_SPECS + specs]
         tensors = call_op(store, sample, [], outputs, name or "sample")
         return tf.nest.pack_sequence_as(ReplaySample(SampleInfo.zeros(), data_dtypes), tensors)
 

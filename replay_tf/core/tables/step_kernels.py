@@ -16,12 +16,13 @@ from replay_tf.core.spec.row_format import IDS_OFFSET
 from replay_tf.core.steps.rows import count_row
 
 # The header's int32 words. The time makes each step's bytes differ from every other's.
-_TIME_LOW, _TIME_HIGH, _PREVIOUS_STEP, _STEP_LAYOUT, _SLOTS, _HEADER_WORDS = range(6)
+_TIME_LOW, _TIME_HIGH, _PREVIOUS_STEP, _LAYOUT, _SLOTS, _HEADER_WORDS = range(6)
 HEADER_BYTES = 4 * _HEADER_WORDS
 # A writer's cursor has the position of the oldest step that it keeps, and that of its next step.
 OLDEST, NEXT = 0, 1
 SPAN = record(last_step="<i4", length="<i4", step_layout="<i4")
-STEP_SIZE = record(step_bytes="i8", slots="i8")
+# What `count_references` needs of a step layout. Its SLOT_RANGEs are a slice of those of all.
+STEP_LAYOUT = record(step_bytes="i8", slots="i8", first_range="i8", end_range="i8")
 
 
 @subroutine
@@ -127,7 +128,7 @@ def append(
     header = int32s_at(payload.address, _HEADER_WORDS)
     header[_TIME_LOW], header[_TIME_HIGH] = clock[0], clock[0] >> 32
     header[_PREVIOUS_STEP] = kept_steps[(position - 1) % len(kept_steps)]
-    header[_STEP_LAYOUT] = step_layout
+    header[_LAYOUT] = step_layout
     header[_SLOTS] = slots
     copy_bytes(step_buffer, HEADER_BYTES, row, 0, len(step_buffer) - HEADER_BYTES)
     frame_ids = _frame_ids_after(header)
@@ -154,43 +155,35 @@ def release_kept_steps(index: Index, cursor: np.ndarray, kept_steps: np.ndarray)
 
 
 @nogil_kernel
-def count_step_references(
-    index: Index, spans: np.ndarray, sizes: np.ndarray, references: np.ndarray, layouts: np.ndarray
+def count_references(
+    index: Index,
+    spans: np.ndarray,
+    layouts: np.ndarray,
+    slot_ranges: np.ndarray,
+    step_references: np.ndarray,
+    frame_references: np.ndarray,
+    frame_sizes: np.ndarray,
 ) -> bool:
-    """Fills in each step's reference count and layout, and tells whether the spans are sound.
-
-    `sizes` has a STEP_SIZE for each step layout.
-    """
+    """Fills the last three arrays, by id, and tells whether the spans and their steps are sound."""
     for span in spans:
         step = span.last_step
         later_time = 1 << 62
         for _ in range(span.length):
-            if not (0 <= step < len(references) and 0 <= span.step_layout < len(sizes)):
+            if not (0 <= step < len(step_references) and 0 <= span.step_layout < len(layouts)):
                 return False
-            size = sizes[span.step_layout]
-            if index.places[step].length != size.step_bytes or index.places[step].codec != RAW:
+            layout = layouts[span.step_layout]
+            if index.places[step].length != layout.step_bytes or index.places[step].codec != RAW:
                 return False
             header = _header_of(index, step)
             time = load8(bytes_at(address_of(header), 8), 0)
-            has_layout = header[_STEP_LAYOUT] == span.step_layout and header[_SLOTS] == size.slots
+            has_layout = header[_LAYOUT] == span.step_layout and header[_SLOTS] == layout.slots
             if not has_layout or time >= later_time:
                 return False
-            references[step] += 1
-            layouts[step] = span.step_layout
+            if step_references[step] == 0:  # A step refers to its frames only once.
+                ranges = slot_ranges[layout.first_range : layout.end_range]
+                if not count_row(_frame_ids_after(header), ranges, frame_references, frame_sizes):
+                    return False
+            step_references[step] += 1
             step = header[_PREVIOUS_STEP]
             later_time = time
-    return True
-
-
-@nogil_kernel
-def count_frame_references(
-    index: Index, steps: np.ndarray, leaves: np.ndarray, references: np.ndarray, sizes: np.ndarray
-) -> bool:
-    """Fills in each frame's reference count and size, and tells whether the steps' rows are sound.
-
-    The steps have one layout, whose `slot_ranges` are `leaves`.
-    """
-    for step in steps:
-        if not count_row(_frame_ids_after(_header_of(index, step)), leaves, references, sizes):
-            return False
     return True

@@ -19,10 +19,11 @@ from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.row_format import SLOT_RANGE
 from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.staging import Stage
 from replay_tf.core.tables import step_kernels
-from replay_tf.core.tables.step_kernels import HEADER_BYTES, NEXT, OLDEST, SPAN, STEP_SIZE
+from replay_tf.core.tables.step_kernels import HEADER_BYTES, NEXT, OLDEST, SPAN, STEP_LAYOUT
 
 # Decodes steps that have been copied out, into leaves of [step, ...]. It needs no lock.
 DecodeLeaves = Callable[[], list[np.ndarray]]
@@ -102,7 +103,6 @@ class SharedSteps:
         return f"[{', '.join(self._layout_numbers)}]"
 
     def append(self, writer: Writer, leaves: list) -> None:
-        """Stores a writer's next step."""
         if writer not in self._writers:
             self._close_dropped_writers()
             ring = memory.lazy_zeros(writer.max_kept, np.int32)
@@ -201,26 +201,27 @@ class SharedSteps:
         Raises:
             SnapshotError: A span leads to something that is no sound step.
         """
-        index = self.frames.index
-        step_references, frame_references, sizes, layout_of = np.zeros(
-            (4, len(self.frames.identities)), np.int64
+        layouts = []
+        slot_ranges: list[tuple] = []
+        for layout in self.layouts:
+            first_range = len(slot_ranges)
+            slot_ranges += layout.slot_ranges().tolist()
+            layouts.append((step_bytes(layout), layout.slots, first_range, len(slot_ranges)))
+        of_steps, of_frames, sizes = np.zeros((3, len(self.frames.identities)), np.int64)
+        is_sound = step_kernels.count_references(
+            self.frames.index,
+            spans,
+            np.array(layouts, STEP_LAYOUT),
+            np.array(slot_ranges, SLOT_RANGE),
+            step_references=of_steps,
+            frame_references=of_frames,
+            frame_sizes=sizes,
         )
-        step_sizes = np.array([(step_bytes(one), one.slots) for one in self.layouts], STEP_SIZE)
-        is_sound = step_kernels.count_step_references(
-            index, spans, step_sizes, step_references, layout_of
-        )
-        # Sorting groups the steps by layout in one pass, however many layouts there are.
-        steps = np.flatnonzero(step_references)
-        steps = steps[np.argsort(layout_of[steps], kind="stable")]
-        ends = np.searchsorted(layout_of[steps], np.arange(len(self.layouts)), "right")
-        for layout, group in zip(self.layouts, np.split(steps, ends)):
-            is_sound = is_sound and step_kernels.count_frame_references(
-                index, group, layout.slot_ranges(), frame_references, sizes
-            )
-        if not is_sound or frame_references[steps].any():
+        steps = np.flatnonzero(of_steps)
+        if not is_sound or of_frames[steps].any():
             raise damaged("a step is malformed")
-        sizes[steps] = index.places["length"][steps]
-        return step_references + frame_references, sizes
+        sizes[steps] = self.frames.index.places["length"][steps]
+        return of_steps + of_frames, sizes
 
     def _close_dropped_writers(self) -> None:
         # They are polled, since a weak reference's callback could run in the middle of an append.

@@ -71,7 +71,6 @@ class ItemStore:
             return self._contents.table(table).state.copy()
 
     def append(self, writer: Writer, leaves: list) -> None:
-        """Stores a writer's next step."""
         with self._lock:
             self._open_contents().steps.append(writer, leaves)
 
@@ -82,7 +81,6 @@ class ItemStore:
         return decode()
 
     def release(self, writer: Writer, *, close: bool = False) -> None:
-        """Lets go of the steps that a writer keeps. Those that items refer to stay."""
         with self._lock:
             self._contents.steps.release(writer, close=close)
 
@@ -104,7 +102,6 @@ class ItemStore:
             return key
 
     def is_waiting(self, table: str, key: int) -> bool:
-        """Tells whether the rate limiter still holds up the item with this key."""
         with self._lock:
             return self._contents.table(table).is_waiting(key)
 
@@ -138,7 +135,6 @@ class ItemStore:
         return SampledItems(infos[:count], columns, [one.take_from(leaves) for one in columns])
 
     def why_no_sample(self, table: str) -> str | None:
-        """Returns what the rate limiter needs before it allows a sample, or None if it does now."""
         with self._lock:
             return self._contents.table(table).why_no_sample()
 
@@ -167,7 +163,6 @@ class ItemStore:
             self._waiters.wake_all()
 
     def reset(self, table: str) -> None:
-        """Empties a table and restarts its rate limiter."""
         with self._lock:
             steps = self._open_contents().steps
             arrays = table_kernels.TableArrays(*self._contents.table(table).arrays)
@@ -205,7 +200,6 @@ class ItemStore:
             self._waiters.wake_all()
 
     def _open_contents(self) -> Contents:
-        """Returns the contents, or raises `ClosedError` if the store has been closed."""
         if self.why_closed:
             raise ClosedError(self.why_closed)
         return self._contents

@@ -116,10 +116,10 @@ class ItemTable:
     ) -> int:
         """Adds an item. Returns its key if it has to wait for the rate limiter, and else 0."""
         key = table_kernels.create_item(self.arrays, index[:], last_step, length, layout, priority)
-        if key != OUT_OF_CELLS:
-            return key
-        self._allocate(self.cells)
-        return self.create_item(index, last_step, length, layout, priority)
+        if key == OUT_OF_CELLS:
+            self._allocate(self.cells)
+            return self.create_item(index, last_step, length, layout, priority)
+        return key
 
     def is_waiting(self, key: int) -> bool:
         cells = self.cells

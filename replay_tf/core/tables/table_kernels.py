@@ -146,10 +146,10 @@ def _list_as_waiting(table: TableArrays, cell: int) -> None:
 
 @subroutine
 def _remove(table: TableArrays, index: Index, cell: int) -> None:
-    """Takes an item out of the table. The caller updates the trees."""
     step_kernels.release_span(index, table.items[cell].last_step, table.items[cell].length)
     _list_as_vacant(table, cell)
     table.state[0].num_items -= 1
+    _update_trees(table, cell, cell)
 
 
 @subroutine
@@ -164,7 +164,6 @@ def _admit_and_evict(table: TableArrays, index: Index) -> None:
             cell, _ = _pick(table, _REMOVER)
             state.random += 1
             _remove(table, index, cell)
-            _update_trees(table, cell, cell)
         elif state.first_waiting and admits_inserts(state, 1):
             cell = state.first_waiting - 1
             state.first_waiting = table.items[cell].next
@@ -255,7 +254,6 @@ def sample(
         step_kernels.copy_span(index, item.last_step, rows[start:stop], payload_refs[start:stop])
         if 0 < state.max_times_sampled <= item.times_sampled:
             _remove(table, index, cell)
-            _update_trees(table, cell, cell)
         _admit_and_evict(table, index)
     return len(infos)
 
@@ -271,7 +269,7 @@ def mutate(
     """Sets priorities, and then deletes items. It skips the keys that are not in the table."""
     table, index = TableArrays(*plain_table), Index(*plain_index)
     for key, priority in zip(keys, priorities):
-        cell = find_cell(table.items, key)
+        cell: int = find_cell(table.items, key)
         if cell >= 0 and table.items[cell].updated_at:
             table.items[cell].priority = priority
             _mark_updated(table, cell)
@@ -279,7 +277,6 @@ def mutate(
         cell = find_cell(table.items, key)
         if cell >= 0 and table.items[cell].updated_at:
             _remove(table, index, cell)
-            _update_trees(table, cell, cell)
     _admit_and_evict(table, index)
 
 
@@ -289,8 +286,9 @@ def reset(table: TableArrays, index: Index) -> None:
     state = table.state[0]
     for cell in range(state.cells_issued - 1, -1, -1):
         if table.items[cell].updated_at:
-            _remove(table, index, cell)
-    state.inserts = state.samples = state.unique_samples = 0
+            step_kernels.release_span(index, table.items[cell].last_step, table.items[cell].length)
+            _list_as_vacant(table, cell)
+    state.num_items = state.inserts = state.samples = state.unique_samples = 0
     rebuild_trees(table)
     _admit_and_evict(table, index)
 
