@@ -58,7 +58,7 @@ class Service:
 
     def signature_of(self, table: str) -> NestedSpec | None:
         """Returns a table's signature, or raises `InvalidArgumentError` for an unknown name."""
-        return self.tables[self.store.settings(table).name].info.signature
+        return self.tables[self.store.settings(table).name]._arguments["signature"]
 
     def forget_other_threads(self) -> None:
         """Closes the store in a forked child, whose writes the parent would never see."""
