@@ -23,9 +23,9 @@ MAX_CAPACITY = 1 << 40
 MAX_ADD_BYTES = 1 << 30  # One step of every stream.
 MAX_BATCH_BYTES = 1 << 33
 MAX_VIEW_STEPS = 1 << 24
-MAX_ITEMS = 1_000_000_000  # In a table. As many more may wait, and each has an int32 cell.
-MAX_HELD_STEPS = 1 << 28  # By a writer of items.
-MAX_KINDS = 1 << 16  # Of step, in one server.
+MAX_ITEMS = 1_000_000_000  # A table has an int32 cell for each, and for as many that wait.
+MAX_HELD_STEPS = 1 << 28  # The steps that one writer of items may hold.
+MAX_KINDS = 1 << 16  # The different specs of step in one server.
 MAX_EPOCHS = 1 << 31
 MAX_VIEWS_IN_USE = 16  # Past this, sampling is slow but not refused.
 # Together these two keep the sum of priority ** alpha finite.
@@ -34,7 +34,7 @@ MAX_ALPHA = 5.0
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """`value` as an int. A float such as 1e6 will do if it is whole."""
+    """Checks the argument called `name`, and returns it as an int. A float such as 1e6 will do."""
     if type(value) is int and least <= value <= most:  # Every batch's size comes this way.
         return value
     try:
@@ -51,7 +51,7 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def real_number(name: str, value: Any, least: float, most: float = math.inf) -> float:
-    """`value`, which may be a scalar array, tensor or variable, as a finite float."""
+    """Checks a number, or a scalar array, tensor or variable, and returns it as a finite float."""
     plain = value.numpy() if hasattr(value, "numpy") else value
     if isinstance(plain, np.ndarray) and plain.ndim == 0:
         plain = plain.item()

@@ -8,6 +8,7 @@ TensorFlow.
 
 import contextlib
 import errno
+import io
 import os
 import posixpath
 import re
@@ -18,8 +19,8 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import Any, BinaryIO
 
 from replay_tf.core.errors import InvalidArgumentError
 
@@ -30,6 +31,14 @@ _MAX_STEM_BYTES = 255 - len("..01234567.tmp")
 _ABANDONED_SECONDS = 3600
 _COPY_BYTES = 1 << 20
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
+# The local disk, under the names that `tf.io.gfile` has for what the two do alike.
+_LOCAL_DISK = SimpleNamespace(
+    GFile=open,
+    listdir=os.listdir,
+    makedirs=lambda path: os.makedirs(path, exist_ok=True),
+    remove=os.unlink,
+    rmtree=lambda path: shutil.rmtree(path, ignore_errors=True),
+)
 
 
 def locate(path: PathLike, folder: str = "") -> str:
@@ -104,10 +113,8 @@ def is_folder(path: str) -> bool:
 
 
 def names_in(folder: str) -> list[str]:
-    if not is_url(folder):
-        return os.listdir(folder)
-    with using_gfile(folder) as gfile:
-        return [name.rstrip("/") for name in gfile.listdir(folder)]
+    with _file_system(folder) as files:
+        return [name.rstrip("/") for name in files.listdir(folder)]
 
 
 def modified_time(path: str) -> float:
@@ -121,12 +128,8 @@ def modified_time(path: str) -> float:
 @contextlib.contextmanager
 def open_to_read(path: str) -> Iterator[Any]:
     """Opens a file in binary mode. For a URL it is a `tf.io.gfile.GFile`."""
-    if is_url(path):
-        with using_gfile(path) as gfile, gfile.GFile(path, "rb") as file:
-            yield file
-    else:
-        with open(path, "rb") as file:
-            yield file
+    with _file_system(path) as files, files.GFile(path, "rb") as file:
+        yield file
 
 
 def read_bytes(path: str, limit: int = -1) -> bytes:
@@ -136,11 +139,8 @@ def read_bytes(path: str, limit: int = -1) -> bytes:
 
 def make_folder(path: str) -> None:
     """Makes a folder and those above it, unless they exist."""
-    if is_url(path):
-        with using_gfile(path) as gfile:
-            gfile.makedirs(path)
-    else:
-        os.makedirs(path, exist_ok=True)
+    with _file_system(path) as files:
+        files.makedirs(path)
 
 
 def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
@@ -151,12 +151,28 @@ def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
     make_folder(parent(target))
     _remove_abandoned(target)
     temporary = join(parent(target), _temporary_name(target))
-    write_chunks = _write_url if is_url(target) else _write_local
     try:
-        write_chunks(temporary, chunks, target)
+        if is_url(target):
+            with using_gfile(target) as gfile, gfile.GFile(temporary, "wb") as file:
+                write_to_open_file(file, chunks)
+        else:
+            _write_local(temporary, chunks, target)
         _rename(temporary, target)
     finally:
         _discard(temporary)
+
+
+def write_to_open_file(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
+    """Writes to any binary file, even one that takes only `bytes`, or only some at each call."""
+    for rest in map(memoryview, chunks):
+        while rest:
+            data = bytes(rest[:_COPY_BYTES])
+            taken = file.write(data)
+            if not taken and isinstance(file, io.RawIOBase):
+                raise BlockingIOError(
+                    errno.EAGAIN, "the file takes no more now; pass one that blocks"
+                )
+            rest = rest[taken or len(data) :]  # A GFile takes all, and returns nothing.
 
 
 @contextlib.contextmanager
@@ -182,11 +198,8 @@ def new_folder(path: str, last: str) -> Iterator[str]:
         else:
             _rename(temporary, target)
     finally:
-        if is_url(temporary):
-            with contextlib.suppress(OSError), using_gfile(temporary) as gfile:
-                gfile.rmtree(temporary)
-        else:
-            shutil.rmtree(temporary, ignore_errors=True)
+        with contextlib.suppress(OSError), _file_system(temporary) as files:
+            files.rmtree(temporary)
 
 
 @contextlib.contextmanager
@@ -209,12 +222,6 @@ def sync_to_disk(descriptor: int) -> None:
     """Returns once what was written to an open file or folder would survive a power cut.
 
     On macOS `fsync` leaves the data in the drive's cache, and `F_FULLFSYNC` empties that too.
-
-    Args:
-        descriptor: the file descriptor.
-
-    Raises:
-        OSError: if the data could not be written.
     """
     if sys.platform == "darwin":
         import fcntl
@@ -238,6 +245,10 @@ def sync_folder(folder: str | Path) -> None:
             os.close(handle)
 
 
+def _file_system(path: str) -> contextlib.AbstractContextManager:
+    return using_gfile(path) if is_url(path) else contextlib.nullcontext(_LOCAL_DISK)
+
+
 def _checked_url(url: str) -> str:
     scheme, _, rest = url.partition("://")
     with using_gfile(url) as gfile:
@@ -248,14 +259,6 @@ def _checked_url(url: str) -> str:
             f"import the package that adds it before you use {url}"
         )
     return f"{scheme}://{rest.rstrip('/')}"
-
-
-def _write_url(temporary: str, chunks: Iterable[bytes | memoryview], target: str) -> None:
-    with using_gfile(target) as gfile, gfile.GFile(temporary, "wb") as file:
-        for chunk in chunks:
-            # A GFile takes only `bytes`, so a large chunk is copied a part at a time.
-            for start in range(0, len(chunk), _COPY_BYTES):
-                file.write(bytes(chunk[start : start + _COPY_BYTES]))
 
 
 def _write_local(temporary: str, chunks: Iterable[bytes | memoryview], target: str) -> None:
@@ -294,12 +297,8 @@ def _rename(old: str, new: str) -> None:
 
 def _discard(file: str) -> None:
     """Removes a file, if it is there and can be removed."""
-    with contextlib.suppress(OSError):
-        if is_url(file):
-            with using_gfile(file) as gfile:
-                gfile.remove(file)
-        else:
-            os.unlink(file)
+    with contextlib.suppress(OSError), _file_system(file) as files:
+        files.remove(file)
 
 
 def _move_files(source: str, target: str, last: str) -> None:

@@ -27,7 +27,7 @@ def numbers_in(path):
 
 @pytest.fixture
 def ram(tmp_path, monkeypatch):
-    """A folder of its own on ram://. Nothing may land in the working folder instead."""
+    """Returns a new folder on ram://. Nothing may land in the working folder instead."""
     monkeypatch.chdir(tmp_path)
     return f"ram://{tmp_path.name}"
 
@@ -179,7 +179,7 @@ def test_only_what_a_save_abandoned_long_ago_is_removed(tmp_path, ram):
 
 
 class Trickle(io.RawIOBase):
-    """As a pipe or a socket: it cannot seek, and moves a few bytes at a time."""
+    """A file that, like a pipe or a socket, cannot seek and moves a few bytes at a time."""
 
     def __init__(self):
         self.held = bytearray()

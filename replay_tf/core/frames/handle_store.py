@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from replay_tf.core import limits, memory
-from replay_tf.core.codecs.choice import CodecChoice
+from replay_tf.core.codecs.choice import CodecChoice, CodecLike
 from replay_tf.core.codecs.codec import StagedFrame
 from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.encoder import FrameEncoder
@@ -18,25 +17,35 @@ from replay_tf.core.frames import index_kernels
 from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.frames.frame_store import FrameStore
 from replay_tf.core.frames.pages import PageAllocator
-from replay_tf.core.snapshots import saving
-from replay_tf.core.snapshots.saving import Body, Manifest, Part, Reading, Restore, SavedState
+from replay_tf.core.snapshots.saving import (
+    Body,
+    Manifest,
+    Part,
+    Reading,
+    Restore,
+    SavedState,
+    count_in,
+    damaged,
+    require_kind,
+)
 from replay_tf.core.spec.arrays import ArraySpec, numeric_spec
 from replay_tf.core.threads.locks import new_lock
 
-# From its low bits up, a handle is a frame id, the number of the frame's shape and dtype, and some
-# bits of its digest, which expose a handle whose id has since gone to another frame.
-_ID_BITS, _KIND_BITS, _CHECK_BITS = 31, 10, 22
-_MAX_KINDS = 1 << _KIND_BITS
+# From its low bits up, a handle is a frame's id, the number of its spec (its shape and dtype), and
+# some bits of its digest. Those expose a handle whose id has since gone to another frame.
+_ID_BITS, _SPEC_BITS, _CHECK_BITS = 31, 10, 22
+_MAX_SPECS = 1 << _SPEC_BITS
 _SNAPSHOT_KIND = "frame buffer"
 
 
 class HandleStore:
-    """Thread-safe."""
+    """The thread-safe store behind a `FrameBuffer`, for numeric frames of any shapes."""
 
-    _sizes: np.ndarray  # Of each frame, in bytes.
+    _sizes: np.ndarray  # The bytes of each id's frame.
 
-    def __init__(self, codec: Any) -> None:
-        self.codec, self._choice, self._allocator = codec, CodecChoice(codec), PageAllocator()
+    def __init__(self, codec: CodecLike) -> None:
+        self.codec = codec
+        self._choice = CodecChoice(codec)
         self._lock = new_lock()
         self.clear()
 
@@ -47,39 +56,42 @@ class HandleStore:
         self._replace(self._new_store(), [], np.zeros(0, np.int32))
 
     def add(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Takes a reference to each array as a frame, and returns their handles."""
         with self._lock:
-            kinds = np.array([self._kind_of(array) for array in arrays], np.int64)
-            staged = [StagedFrame.blank(array.nbytes) for array in arrays]
+            spec_numbers = np.array([self._number_of_spec(array) for array in arrays], np.int64)
+            sizes = [array.nbytes for array in arrays]
+            staged = [StagedFrame.blank(size) for size in sizes]
             for frame, array in zip(staged, arrays):
                 frame.data[:] = array.astype(array.dtype.newbyteorder("=")).tobytes()
-            joined = bytearray().join(xxh3_128_digest(frame.data) for frame in staged)
-            digests = np.frombuffer(joined, np.int64).reshape(-1, 2)
-            digests ^= salts([frame.size for frame in staged])
+            hashes = b"".join(xxh3_128_digest(frame.data) for frame in staged)
+            digests = np.frombuffer(hashes, np.int64).reshape(-1, 2) ^ salts(sizes)
             payload_refs = np.zeros(len(staged), PAYLOAD_REF)
             self._frames.encode_missing(staged, digests, payload_refs)
-            has_grown = self._frames.reserve(payload_refs)
+            has_new_page = self._frames.reserve(payload_refs)
             room = len(self._frames.index.places)
             if len(self._sizes) < room:
                 self._sizes = memory.grown(self._sizes, room, len(self._sizes))
             ids = np.empty(len(staged), np.int64)
             index_kernels.acquire_all(self._frames.index, digests, payload_refs, ids)
-            self._sizes[ids] = [frame.size for frame in staged]
-            if has_grown:
+            self._sizes[ids] = sizes
+            if has_new_page:
                 self._frames.compact()
-            return ids | kinds << _ID_BITS | _check_bits(digests[:, 0]) << _ID_BITS + _KIND_BITS
+            checks = digests[:, 0] % (1 << _CHECK_BITS)
+            return ids | (spec_numbers << _ID_BITS) | (checks << (_ID_BITS + _SPEC_BITS))
 
     def get(self, handles: Iterable[int]) -> list[np.ndarray]:
         with self._lock:
-            ids, kinds = self._opened(handles)
+            ids, specs = self._look_up(handles)
             frames = self._frames.payloads_of(ids)
-        return [
-            next(decoded_frames(frames.at([at]), kind.nbytes)).view(kind.dtype).reshape(kind.shape)
-            for at, kind in enumerate(kinds)
+        decoded = [
+            next(decoded_frames(frames.at(slice(at, at + 1)), spec.nbytes))
+            for at, spec in enumerate(specs)
         ]
+        return [data.view(spec.dtype).reshape(spec.shape) for data, spec in zip(decoded, specs)]
 
     def release(self, handles: Iterable[int]) -> None:
         with self._lock:
-            ids, _ = self._opened(handles)
+            ids, _ = self._look_up(handles)
             distinct, counts = np.unique(ids, return_counts=True)
             if (counts > self._frames.identities["references"][distinct]).any():
                 raise InvalidArgumentError("a frame is deleted more often than it was added")
@@ -88,64 +100,64 @@ class HandleStore:
                 self.clear()
 
     def get_state(self) -> SavedState:
-        """Each frame's reference count and size, and then the frames."""
+        """Returns a state whose body has each id's references and size, and then the frames."""
         with self._lock:
             store, parts = self._frames.get_state()()
             references = self._frames.identities["references"]
-            counts = np.stack([references, self._sizes[: len(references)] * (references > 0)])
-            kinds = [kind.to_dict() for kind in self._kinds]
-        return {"kind": _SNAPSHOT_KIND, "shapes": kinds, "store": store}, [Part.of(counts), *parts]
+            sizes = np.where(references > 0, self._sizes[: len(references)], 0)
+            counts = Part.of(np.stack([references, sizes]))
+            specs = [spec.to_dict() for spec in self._specs]
+        return {"kind": _SNAPSHOT_KIND, "shapes": specs, "store": store}, [counts, *parts]
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
-        saving.require_kind(manifest, _SNAPSHOT_KIND)
-        kinds = [
-            numeric_spec(tuple(shape), str(dtype))
-            for shape, dtype in manifest["shapes"][:_MAX_KINDS]
-        ]
-        frames, ids = self._new_store(), saving.count_in(manifest["store"], "ids")
-        references, sizes = counts = body.array((2, ids), np.int64, "reference counts")
+        require_kind(manifest, _SNAPSHOT_KIND)
+        shapes = manifest["shapes"][:_MAX_SPECS]
+        specs = [numeric_spec(tuple(shape), str(dtype)) for shape, dtype in shapes]
+        id_count = count_in(manifest["store"], "ids")
+        counts = body.array((2, id_count), np.int64, "reference counts")
         yield counts
+        frames = self._new_store()
         yield from frames.read_state(manifest["store"], body)
         yield from body.verify_checksum()
 
-        allowed = [kind.nbytes for kind in kinds if 0 < kind.nbytes <= limits.MAX_FRAME_BYTES]
-        if ((references < 0) | (references != 0) & ~np.isin(sizes, allowed)).any():
-            raise saving.damaged("a frame's reference count or size is out of range")
+        references, sizes = counts
+        allowed = [spec.nbytes for spec in specs if 0 < spec.nbytes <= limits.MAX_FRAME_BYTES]
+        if (references < 0).any() or not np.isin(sizes[references > 0], allowed).all():
+            raise damaged("a frame's reference count or size is out of range")
         frames.verify(references, sizes)
-        return functools.partial(self._replace, frames, kinds, sizes.astype(np.int32))
+        return functools.partial(self._replace, frames, specs, sizes.astype(np.int32))
 
     def _new_store(self) -> FrameStore:
-        return FrameStore(FrameEncoder(self._choice), self._allocator)
+        return FrameStore(FrameEncoder(self._choice), PageAllocator())
 
-    def _replace(self, frames: FrameStore, kinds: list[ArraySpec], sizes: np.ndarray) -> None:
-        with self._lock:
-            self._frames, self._kinds, self._sizes = frames, kinds, sizes
+    def _replace(self, frames: FrameStore, specs: list[ArraySpec], sizes: np.ndarray) -> None:
+        with self._lock:  # It is one assignment, so that no interruption can split it.
+            self._frames, self._specs, self._sizes = frames, specs, sizes
 
-    def _kind_of(self, array: np.ndarray) -> int:
-        kind = numeric_spec(array.shape, array.dtype)
-        limits.whole_number("a frame's size in bytes", kind.nbytes, 1, limits.MAX_FRAME_BYTES)
-        if kind not in self._kinds:
-            limits.whole_number("the number of frame shapes", len(self._kinds) + 1, 1, _MAX_KINDS)
-            self._kinds.append(kind)
-        self._frames.encoder.expect(kind)
-        return self._kinds.index(kind)
+    def _number_of_spec(self, array: np.ndarray) -> int:
+        spec = numeric_spec(array.shape, array.dtype)
+        limits.whole_number("a frame's size in bytes", spec.nbytes, 1, limits.MAX_FRAME_BYTES)
+        if spec not in self._specs:
+            limits.whole_number("the number of frame shapes", len(self._specs) + 1, 1, _MAX_SPECS)
+            self._specs.append(spec)
+        self._frames.encoder.expect(spec)
+        return self._specs.index(spec)
 
-    def _opened(self, handles: Iterable[int]) -> tuple[np.ndarray, list[ArraySpec]]:
-        identities, ids, kinds = self._frames.identities, [], []
+    def _look_up(self, handles: Iterable[int]) -> tuple[np.ndarray, list[ArraySpec]]:
+        """Returns the id and the spec of each handle's frame, which must still be stored."""
+        identities = self._frames.identities
+        ids, specs = [], []
         for handle in map(int, handles):
-            frame, kind = handle & (1 << _ID_BITS) - 1, handle >> _ID_BITS & _MAX_KINDS - 1
+            upper_bits, frame = divmod(handle, 1 << _ID_BITS)
+            check, spec_number = divmod(upper_bits, _MAX_SPECS)
             if not (
                 frame < len(identities)
-                and kind < len(self._kinds)
+                and spec_number < len(self._specs)
                 and identities["references"][frame]
-                and _check_bits(identities["low"][frame]) == handle >> _ID_BITS + _KIND_BITS
-                and self._sizes[frame] == self._kinds[kind].nbytes
+                and identities["low"][frame] % (1 << _CHECK_BITS) == check
+                and self._sizes[frame] == self._specs[spec_number].nbytes
             ):
                 raise InvalidArgumentError(f"no stored frame has the handle {handle}")
             ids.append(frame)
-            kinds.append(self._kinds[kind])
-        return np.array(ids, np.int64), kinds
-
-
-def _check_bits(digest: Any) -> Any:
-    return digest & (1 << _CHECK_BITS) - 1
+            specs.append(self._specs[spec_number])
+        return np.array(ids, np.int64), specs

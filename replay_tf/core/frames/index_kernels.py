@@ -1,15 +1,19 @@
-"""The frame index: a hash table from digest to frame id, reference counts and payload places."""
+"""The frame index, which finds a frame's id by its digest, and its payload by its id.
 
-from typing import Any, NamedTuple
+A digest is a frame's 128-bit hash. The index is a few flat arrays, since a Python object for each
+frame would cost more than its payload. `frame_index.py` makes and resizes them.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core.codecs.payload_refs import JOINED
-from replay_tf.core.jit.decorators import kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import Record, kernel, nogil_kernel, per_row, record, subroutine
 from replay_tf.core.jit.vectors import address_of, bytes_at, copy_bytes, prefetch
 
-IDENTITY = record(low="i8", high="i8", references="i8")  # The digest is two words.
-# An unused id has a length of 0, and lends its offset's bytes to the list of unused ids.
+IDENTITY = record(low="i8", high="i8", references="i8")  # The first two are the digest.
+# Where a frame's payload is. An unused id has a length of 0, and `next_unused` for its `offset`.
 PLACE = np.dtype(
     {
         "names": ["page", "offset", "length", "codec", "next_unused"],
@@ -17,30 +21,44 @@ PLACE = np.dtype(
         "offsets": [0, 4, 8, 12, 4],
     }
 )
-# The list of unused ids holds each as one more than it is, and ends in 0.
-TOTALS = record(ids_issued="i8", first_unused="i8", frames="i8", references="i8", relisted="i8")
-PAGE = record(address="i8", room="i8", filled="i8", live="i8")  # The last three count bytes.
+TOTALS = record(
+    ids_issued="i8",  # Every id below this is a frame's, or is in the list of unused ids.
+    first_unused="i8",  # The head of that list. Each link is an id plus one, and the last is 0.
+    frames="i8",
+    references="i8",
+    relisted="i8",  # The next table lists the ids below this.
+)
+PAGE = record(
+    address="i8",
+    room="i8",  # How many bytes it can take.
+    filled="i8",  # How many have been appended.
+    live="i8",  # How many of those are still in use. The rest are dead.
+)
 
 
 class Index(NamedTuple):
-    identities: np.ndarray  # IDENTITY [frame]
-    places: np.ndarray  # PLACE [frame]
-    table: np.ndarray  # int32, open addressing: a frame id plus one, or 0
-    next_table: np.ndarray  # Empty, or a larger table that lists the ids below `relisted` so far.
-    totals: np.ndarray  # TOTALS [1]
-    codecs: np.ndarray  # CODEC [codec]
-    pages: np.ndarray  # PAGE [page]
-    open_page: int
+    """The arrays of the index, as kernels take them."""
+
+    identities: np.ndarray  # An IDENTITY for each id.
+    places: np.ndarray  # A PLACE for each id.
+    table: np.ndarray  # A hash table with linear probing. An int32 cell is an id plus one, or 0.
+    next_table: np.ndarray  # Empty, or a larger hash table that is being filled to replace it.
+    totals: np.ndarray  # One TOTALS.
+    codecs: np.ndarray  # A CODEC for each codec's number.
+    pages: np.ndarray  # A PAGE for each page's number.
+    open_page: int  # The page that new payloads are appended to.
 
 
-MAX_LOAD = 0.6
+MAX_LOAD = 0.6  # The share of a hash table's cells that may be taken.
 MAX_LOAD_WHILE_GROWING = 0.75
-_RELISTED_AT_ONCE = 16  # For each new frame, so that the next table is ready at a load of 0.64.
+_RELISTED_AT_ONCE = (
+    16  # With so many for each new frame, the next table is ready at a load of 0.64.
+)
 
 
 @subroutine
-def _probe(identities: Any, table: Any, low: int, high: int) -> int:
-    """The table cell that holds this digest, or else the empty one where it belongs."""
+def _probe(identities: np.ndarray, table: np.ndarray, low: int, high: int) -> int:
+    """Returns the table cell that holds this digest, or else the empty one where it belongs."""
     mask = len(table) - 1
     cell = low & mask
     while table[cell]:
@@ -52,14 +70,14 @@ def _probe(identities: Any, table: Any, low: int, high: int) -> int:
 
 
 @subroutine
-def _cell_of(index: Index, table: Any, frame: int) -> int:
-    return _probe(
-        index.identities, table, index.identities[frame].low, index.identities[frame].high
-    )
+def _cell_of(index: Index, table: np.ndarray, frame: int) -> int:
+    identity = index.identities[frame]
+    return _probe(index.identities, table, identity.low, identity.high)
 
 
 @subroutine
-def _unlist(index: Index, table: Any, frame: int) -> None:
+def _remove_from_table(index: Index, table: np.ndarray, frame: int) -> None:
+    """Empties a frame's cell, and shifts back the later ones that a probe would then miss."""
     mask = len(table) - 1
     hole = _cell_of(index, table, frame)
     cell = (hole + 1) & mask
@@ -75,7 +93,8 @@ def _unlist(index: Index, table: Any, frame: int) -> None:
 @subroutine
 def _relist(index: Index, new_frame: int) -> None:
     """Keeps the next table up with a new frame, and lists a few more of the old ones in it."""
-    table, start = index.next_table, index.totals[0].relisted
+    table = index.next_table
+    start = index.totals[0].relisted
     if new_frame < start:
         table[_cell_of(index, table, new_frame)] = new_frame + 1
     index.totals[0].relisted = min(start + _RELISTED_AT_ONCE, index.totals[0].ids_issued)
@@ -84,34 +103,50 @@ def _relist(index: Index, new_frame: int) -> None:
             table[_cell_of(index, table, frame)] = frame + 1
 
 
-@subroutine
-def _place(index: Index, frame: int, source: Any) -> None:
-    page, place, length = index.pages[index.open_page], index.places[frame], source.length
-    payload = bytes_at(source.address, length)
-    copy_bytes(bytes_at(page.address, page.room), page.filled, payload, 0, length)
-    place.page, place.offset = index.open_page, page.filled
-    place.length, place.codec = length, source.codec
-    page.filled += length
-    page.live += length
-    codec = index.codecs[source.codec]
+@per_row
+def _set_place(index: Index, frame: int, page: int, offset: int, ref: Record) -> None:
+    """Notes where a frame's payload is, and counts it for its page and its codec."""
+    place = index.places[frame]
+    place.page, place.offset = page, offset
+    place.length, place.codec = ref.length, ref.codec
+    index.pages[page].live += ref.length
+    codec = index.codecs[ref.codec]
     codec.users += 1
     codec.peak_users = max(codec.peak_users, codec.users)
 
 
 @subroutine
-def _unplace(index: Index, frame: int) -> None:
+def _append_payload(index: Index, frame: int, ref: Record) -> None:
+    page = index.pages[index.open_page]
+    payload = bytes_at(ref.address, ref.length)
+    copy_bytes(bytes_at(page.address, page.room), page.filled, payload, 0, ref.length)
+    _set_place(index, frame, index.open_page, page.filled, ref)
+    page.filled += ref.length
+
+
+@subroutine
+def _discard_payload(index: Index, frame: int) -> None:
     place = index.places[frame]
     index.pages[place.page].live -= place.length
     index.codecs[place.codec].users -= 1
 
 
 @subroutine
-def has_room_for(index: Index, payload_refs: Any) -> bool:
-    """Those that have a payload are new frames."""
-    page, count, payload_bytes = index.pages[index.open_page], index.totals[0].frames, 0
-    for source in payload_refs:
-        count += source.length > 0
-        payload_bytes += source.length
+def _mark_unused(index: Index, frame: int) -> None:
+    index.places[frame].length = 0
+    index.places[frame].next_unused = index.totals[0].first_unused
+    index.totals[0].first_unused = frame + 1
+
+
+@subroutine
+def has_room_for(index: Index, payload_refs: np.ndarray) -> bool:
+    """Tells whether the refs that have a payload can all be stored as new frames."""
+    page = index.pages[index.open_page]
+    count = index.totals[0].frames
+    payload_bytes = 0
+    for ref in payload_refs:
+        count += 1 if ref.length else 0
+        payload_bytes += ref.length
     load = MAX_LOAD_WHILE_GROWING if len(index.next_table) else MAX_LOAD
     return (
         page.filled + payload_bytes <= page.room
@@ -127,12 +162,13 @@ def retain(index: Index, frame: int) -> None:
 
 
 @subroutine
-def acquire(index: Index, digest: Any, source: Any) -> Any:
-    """Takes a reference to the frame with this digest, storing the payload if there is none.
+def acquire(index: Index, digest: np.ndarray | tuple[int, int], ref: Record) -> int:
+    """Takes a reference to the frame with this digest, and returns its id.
 
-    Returns its id.
+    If the frame is new, it is stored with the payload at `ref`. See `has_room_for` first.
     """
-    totals, cell = index.totals[0], _probe(index.identities, index.table, digest[0], digest[1])
+    totals = index.totals[0]
+    cell: int = _probe(index.identities, index.table, digest[0], digest[1])
     frame = index.table[cell] - 1
     if frame < 0:
         frame = totals.first_unused - 1
@@ -144,7 +180,7 @@ def acquire(index: Index, digest: Any, source: Any) -> Any:
         index.table[cell] = frame + 1
         index.identities[frame].low, index.identities[frame].high = digest[0], digest[1]
         totals.frames += 1
-        _place(index, frame, source)
+        _append_payload(index, frame, ref)
         if len(index.next_table):
             _relist(index, frame)
     retain(index, frame)
@@ -153,37 +189,40 @@ def acquire(index: Index, digest: Any, source: Any) -> Any:
 
 @subroutine
 def release(index: Index, frame: int) -> None:
-    totals, place = index.totals[0], index.places[frame]
+    """Gives up a reference to a frame. The frame goes with its last, and its id is used again."""
+    totals = index.totals[0]
     totals.references -= 1
     index.identities[frame].references -= 1
     if index.identities[frame].references == 0:
-        _unlist(index, index.table, frame)
+        _remove_from_table(index, index.table, frame)
         if len(index.next_table) and frame < totals.relisted:
-            _unlist(index, index.next_table, frame)
-        _unplace(index, frame)
-        place.length, place.next_unused = 0, totals.first_unused
-        totals.first_unused = frame + 1
+            _remove_from_table(index, index.next_table, frame)
+        _discard_payload(index, frame)
+        _mark_unused(index, frame)
         totals.frames -= 1
 
 
 @subroutine
-def renumber(index: Index, numbers: Any) -> None:
+def renumber(index: Index, numbers: np.ndarray) -> None:
     """Closes the gaps between ids, and leaves each frame's new id at its old one in `numbers`."""
-    totals, count, relisted = index.totals[0], 0, 0
+    totals = index.totals[0]
+    count = relisted = 0
     for frame in range(totals.ids_issued):
         if index.places[frame].length:
             index.identities[count] = index.identities[frame]
             index.places[count] = index.places[frame]
             numbers[frame] = count
             count += 1
-            relisted += frame < totals.relisted
+            relisted += 1 if frame < totals.relisted else 0
     for frame in range(count, totals.ids_issued):
         index.identities[frame].references = 0
     for table in (index.table, index.next_table):
         for cell in range(len(table)):
             if table[cell]:
                 table[cell] = numbers[table[cell] - 1] + 1
-    totals.ids_issued, totals.first_unused, totals.relisted = count, 0, relisted
+    totals.ids_issued = count
+    totals.first_unused = 0
+    totals.relisted = relisted
 
 
 @subroutine
@@ -192,14 +231,14 @@ def prefetch_place(index: Index, frame: int) -> None:
 
 
 @per_row
-def fill_payload_ref(index: Index, frame: int, source: Any) -> None:
-    """Fills in the source of a frame. A negative id, or an unused one, has no payload."""
-    source.address = JOINED if frame == JOINED else 0
-    source.length = source.codec = 0
+def fill_payload_ref(index: Index, frame: int, ref: Record) -> None:
+    """Sets `ref` to where a frame's payload is. A negative id, or an unused one, has no payload."""
+    ref.address = JOINED if frame == JOINED else 0
+    ref.length = ref.codec = 0
     if frame >= 0 and index.places[frame].length:
         place = index.places[frame]
-        source.address = index.pages[place.page].address + place.offset
-        source.length, source.codec = place.length, place.codec
+        ref.address = index.pages[place.page].address + place.offset
+        ref.length, ref.codec = place.length, place.codec
 
 
 @kernel
@@ -211,10 +250,11 @@ def find_missing(
     seen: np.ndarray,
     missing: np.ndarray,
 ) -> int:
-    """Lists the first of each digest that is not stored, and blanks every source.
+    """Lists in `missing` where each digest that is not stored first occurs, and counts those.
 
-    `seen` is scratch space, a power of two long and longer than `digests`. It takes two of the
-    index's arrays and not all, since passing each costs more than the search.
+    It also empties every payload ref. `seen` is scratch space for a hash table of the new digests,
+    so its length is a power of two above their number. The kernel takes only two of the index's
+    arrays, since passing each costs more than the search.
     """
     for cell in range(len(seen)):
         seen[cell] = -1
@@ -235,7 +275,10 @@ def find_missing(
 
 @kernel
 def take_ready(missing: np.ndarray, ready: np.ndarray, payload_refs: np.ndarray) -> int:
-    """Gives missing frames the payload_refs that are `ready`. Lists the rest first, and counts them."""
+    """Gives missing frames their payloads that are `ready`, and returns how many have none.
+
+    Those are moved to the front of `missing`.
+    """
     count = 0
     for number in missing:
         if ready[number].length:
@@ -248,7 +291,7 @@ def take_ready(missing: np.ndarray, ready: np.ndarray, payload_refs: np.ndarray)
 
 @kernel
 def filled_bytes(pages: np.ndarray) -> int:
-    """Quicker than NumPy, for what a buffer with a budget asks at every add."""
+    """Sums faster than NumPy does, since a buffer with a budget asks at every add."""
     total = 0
     for page in pages:
         total += page.filled
@@ -257,10 +300,10 @@ def filled_bytes(pages: np.ndarray) -> int:
 
 @kernel
 def acquire_all(
-    index: Index, digests: np.ndarray, payload_refs: np.ndarray, out: np.ndarray
+    index: Index, digests: np.ndarray, payload_refs: np.ndarray, ids: np.ndarray
 ) -> None:
     for number in range(len(digests)):
-        out[number] = acquire(index, digests[number], payload_refs[number])
+        ids[number] = acquire(index, digests[number], payload_refs[number])
 
 
 @kernel
@@ -270,7 +313,7 @@ def release_all(index: Index, frames: np.ndarray) -> None:
 
 
 @kernel
-def describe_all(index: Index, frames: np.ndarray, payload_refs: np.ndarray) -> None:
+def fill_payload_refs(index: Index, frames: np.ndarray, payload_refs: np.ndarray) -> None:
     for number in range(len(frames)):
         fill_payload_ref(index, frames[number], payload_refs[number])
 
@@ -279,28 +322,23 @@ def describe_all(index: Index, frames: np.ndarray, payload_refs: np.ndarray) -> 
 def move(index: Index, frames: np.ndarray, payload_refs: np.ndarray) -> None:
     """Gives each frame a new payload, in the open page."""
     for number in range(len(frames)):
-        _unplace(index, frames[number])
-        _place(index, frames[number], payload_refs[number])
+        _discard_payload(index, frames[number])
+        _append_payload(index, frames[number], payload_refs[number])
 
 
 @nogil_kernel
-def enter_all(index: Index, payload_refs: np.ndarray, pages: np.ndarray) -> None:
-    """Gives an empty index an id for each source, whose payload is in its page of `pages`."""
-    totals = index.totals[0]
-    totals.ids_issued = len(payload_refs)
-    for frame in range(
-        len(payload_refs) - 1, -1, -1
-    ):  # Backwards, to list the lowest unused id first.
-        source, place = payload_refs[frame], index.places[frame]
-        if not source.length:
-            place.next_unused, totals.first_unused = totals.first_unused, frame + 1
-            continue
-        page, codec = index.pages[pages[frame]], index.codecs[source.codec]
-        place.page, place.offset = pages[frame], source.address - page.address
-        place.length, place.codec = source.length, source.codec
-        page.live += source.length
-        codec.users = codec.peak_users = codec.users + 1
-        totals.frames += 1
+def restore_places(index: Index, payload_refs: np.ndarray, pages: np.ndarray) -> None:
+    """Gives an empty index an id for each payload ref, whose page's number is in `pages`."""
+    index.totals[0].ids_issued = len(payload_refs)
+    # It goes backwards, so that the lowest unused id is the first to be used again.
+    for frame in range(len(payload_refs) - 1, -1, -1):
+        ref = payload_refs[frame]
+        if ref.length:
+            offset = ref.address - index.pages[pages[frame]].address
+            _set_place(index, frame, pages[frame], offset, ref)
+            index.totals[0].frames += 1
+        else:
+            _mark_unused(index, frame)
 
 
 @nogil_kernel

@@ -1,6 +1,10 @@
-"""Pages, of payloads or of rows: where they come from, their table, and their upkeep.
+"""Pages: where those for payloads come from, and how a table of pages is kept compact.
 
 A page is only ever appended to, and is dropped whole, so a reader needs no more than a reference.
+It is *open* while it is appended to, and then *closed*. In a buffer with a directory, a closed page
+is then *sealed*: it is written to a file, which is mapped in the place of its memory.
+
+The functions here work on a table of `index_kernels.PAGE` records, of payloads or of rows.
 """
 
 import dataclasses
@@ -12,86 +16,95 @@ import numpy as np
 
 from replay_tf.core import memory
 from replay_tf.core.codecs.payloads import ReadsAhead
+from replay_tf.core.jit.structs import locate_array
+from replay_tf.core.jit.vectors import SLACK
 from replay_tf.core.snapshots.saving import Manifest, misfit
 
 LARGEST_PAGE = 1 << 24
-MOVES_AT_ONCE = 8  # Pages; it bounds the pause.
+MOVES_AT_ONCE = 8  # An add empties at most so many pages, which bounds its pause.
 _SMALLEST_PAGE = 1 << 16
 _PAGES_WANTED = 128
-_DEAD_SHARE = 0.04  # Of live bytes: more dead space than this is won back by moving the rest.
+_DEAD_SHARE = 0.04  # Pages are compacted when their dead bytes pass this share of the live ones.
+_ids = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PageFile:
-    """It is not removed while this object lives."""
+    """The file of a sealed page, which is not removed while this object lives."""
 
     name: str
-    size: int  # Of its payloads.
+    size: int  # The bytes of its payloads. SLACK more follow them.
     checksum: str
 
 
-@dataclasses.dataclass(eq=False)
 class Page:
-    id: int  # Unlike its number in a table, no other page of this allocator ever has it.
-    data: np.ndarray
-    file: PageFile | None = None  # Once it is sealed. `data` is then that file, mapped.
+    """Memory for `room` bytes of payloads, and for the SLACK bytes that a decoder may read on."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.id = next(_ids)  # Unlike its number in a table, no other page ever has it.
+        self.data = data
+        self.address = locate_array(data)
+        self.room = len(data) - SLACK
+        self.file: PageFile | None = None  # It is set when the page is sealed.
 
 
 class PageAllocator:
-    """Gives pages for payloads, in memory. It serves a buffer through every clear and restore.
+    """Gives a buffer its pages for payloads, through every clear and restore.
 
-    All but `allocate` is for those in `disk/`, which keep pages as files.
+    This one keeps them in memory, and so has nothing to do but `allocate`. The other methods are
+    the events that matter to those in `disk/file_pages.py`, which keep pages as files.
     """
 
     directory: str | None = None
     read_ahead: ReadsAhead | None = None
 
-    def __init__(self) -> None:
-        self._ids = itertools.count()
-
-    def allocate(self, size: int) -> Page:
-        return Page(next(self._ids), memory.lazy_zeros(size))
+    def allocate(self, room: int) -> Page:
+        return Page(memory.lazy_zeros(room + SLACK))
 
     def close(self, page: Page, filled: int) -> None:
-        """Nothing more will be appended to it. It does not fail."""
+        """Notes that nothing more will be appended to a page. It never fails."""
 
     def flush(self) -> None:
-        """Seals the closed pages, or raises. Call it before a change, so that it can refuse it."""
+        """Seals the closed pages. Call it before a change, which a failed write then refuses."""
 
     def sweep(self) -> None:
         """Removes the files that nothing needs any more."""
-
-    def can_refer(self) -> bool:
-        """Whether a snapshot may refer to files, in place of holding their pages."""
-        return False
-
-    def keep(self, pages: Sequence[Page]) -> None:
-        """Syncs the sealed pages of this thread's snapshot, and holds them until `note_save`."""
-
-    def note_save(self, prefix: str, thread: threading.Thread) -> None:
-        """Keeps the files of that thread's snapshot for as long as `prefix` holds it."""
-
-    def note_restore(self, prefix: str) -> None:
-        """Does the same for the snapshot that this thread has just restored."""
-
-    def finish_save(self) -> None:
-        """Frees what this thread's last checkpoint has displaced. The thread must not be saving."""
-
-    def reopen(self, file: PageFile, saved_in: str) -> Page:
-        """A page that a snapshot refers to. Use it only after `verify`."""
-        raise misfit(f"its frames are in files, such as {file.name}; pass directory={saved_in!r}")
-
-    def verify(self, file: PageFile) -> None:
-        """Raises unless it holds what it was written with."""
-
-    def restored(self, saved: Manifest) -> None:
-        """A snapshot has been put in place. `saved` is its frame store's manifest."""
 
     def release(self) -> None:
         """Lets another buffer have the folder. The pages stay readable."""
 
     def abandon(self) -> None:
-        """As `release`, and removes the files that no save needs."""
+        """Removes the files that no checkpoint needs, and lets another buffer have the folder."""
+
+    # A checkpoint calls the next four, in this order.
+
+    def can_refer(self) -> bool:
+        """Tells whether a checkpoint may name the files of pages, in place of holding them."""
+        return False
+
+    def keep(self, pages: Sequence[Page]) -> None:
+        """Syncs the sealed pages of this thread's snapshot, and keeps them until `note_save`."""
+
+    def note_save(self, prefix: str, thread: threading.Thread) -> None:
+        """Keeps the files of a thread's snapshot for as long as its checkpoint is at `prefix`."""
+
+    def finish_save(self) -> None:
+        """Frees what this thread's last checkpoint has displaced. The thread must not be saving."""
+
+    # A restore calls the next four, in this order.
+
+    def reopen(self, file: PageFile, saved_in: str) -> Page:
+        """Maps a file that a snapshot names. Its bytes are not to be trusted before `verify`."""
+        raise misfit(f"its frames are in files, such as {file.name}; pass directory={saved_in!r}")
+
+    def verify(self, file: PageFile) -> None:
+        """Raises a `SnapshotError` unless a file still holds what was written to it."""
+
+    def restored(self, saved: Manifest) -> None:
+        """Notes that a snapshot is now in use. `saved` is the manifest of its frame store."""
+
+    def note_restore(self, prefix: str) -> None:
+        """Keeps the files that this thread restored for as long as their checkpoint is there."""
 
 
 def page_bytes(live_bytes: int, largest: int) -> int:
@@ -99,20 +112,23 @@ def page_bytes(live_bytes: int, largest: int) -> int:
 
 
 def page_to_empty(table: np.ndarray, open_page: int, thoroughly: bool) -> int | None:
-    """The page that is most worth moving out of, if too much space is dead.
+    """Returns the page with the largest share of dead space, if there is too much of that in all.
 
-    Unless `thoroughly`, the open page is left out, and one more is allowed for: the oldest, which
-    is emptying by itself.
+    Unless `thoroughly`, the open page is left out, and the dead space of one more is allowed for.
+    That is usually the oldest, which eviction is emptying anyway.
     """
     dead = table["filled"] - table["live"]
-    dead[open_page] *= thoroughly
-    if dead.sum() <= _DEAD_SHARE * table["live"].sum() + dead.max() * (not thoroughly):
+    allowed = _DEAD_SHARE * table["live"].sum()
+    if not thoroughly:
+        dead[open_page] = 0
+        allowed += dead.max()
+    if dead.sum() <= allowed:
         return None
     return int(np.argmax(dead / np.maximum(table["filled"], 1)))
 
 
 def has_room(table: np.ndarray, open_page: int, size: int, emptied: int | None) -> bool:
-    """Whether the open page takes `size` more bytes, which may be moving out of `emptied`."""
+    """Tells whether the open page takes `size` more bytes. It takes none while it is `emptied`."""
     return open_page != emptied and size <= table["room"][open_page] - table["filled"][open_page]
 
 
@@ -123,7 +139,7 @@ def pages_in_use(table: np.ndarray, open_page: int) -> np.ndarray:
 
 
 def with_row(table: np.ndarray, at: int, row: tuple) -> np.ndarray:
-    """A copy, one row longer if `at` is its end."""
+    """Returns a copy of a table with one row set. It is a row longer if `at` is the table's end."""
     table = memory.grown(table, max(len(table), at + 1), len(table))
     table[at] = row
     return table

@@ -1,100 +1,150 @@
-"""The two ways in which a snapshot has payloads: end to end, or in pages that may be files."""
+"""How a snapshot holds payloads, and how they are read back into pages and checked.
 
-from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+Most snapshots have them end to end, in the order of their ids. A checkpoint of a buffer with a
+directory instead has each frame's page and offset, the names of the pages that are files, and the
+bytes of the other pages.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
-from replay_tf.core.codecs.packing import portions
-from replay_tf.core.codecs.payloads import lay_end_to_end, total_length
-from replay_tf.core.frames.pages import Page, PageAllocator, PageFile
-from replay_tf.core.jit.structs import locate_array
-from replay_tf.core.jit.vectors import SLACK
-from replay_tf.core.snapshots.saving import Body, Manifest, Part, SavedState, count_in, damaged
+from replay_tf.core.codecs import packing, strings
+from replay_tf.core.codecs.decoding import decoded_frames
+from replay_tf.core.codecs.payloads import Payloads, lay_end_to_end, total_length
+from replay_tf.core.frames.frame_index import salts
+from replay_tf.core.frames.index_kernels import Index
+from replay_tf.core.frames.pages import Page, PageAllocator, PageFile, page_bytes
+from replay_tf.core.snapshots.saving import (
+    Body,
+    Manifest,
+    Part,
+    Reading,
+    SavedState,
+    count_in,
+    damaged,
+)
+from replay_tf.core.spec.row_format import STRING
 
-_PLACE = np.dtype([("page", "<i4"), ("offset", "<i4")])
-_LARGEST_PAGE = (1 << 31) - 1
+_SAVED_PLACE = np.dtype([("page", "<i4"), ("offset", "<i4")])
+_MAX_PAGE_BYTES = (1 << 31) - 1
 
 
-class Filled(NamedTuple):
-    """What has been read. The payload_refs have their addresses now."""
-
-    pages: list[Page]  # Each is full, but for SLACK.
-    numbers: np.ndarray  # Of each source's page.
-
-
-def refer(
-    pages: Sequence[Page | None],
-    table: np.ndarray,
-    places: np.ndarray,
-    allocator: PageAllocator,
-) -> SavedState:
-    """Each frame's place, the names of the sealed pages, and the bytes of the others."""
-    is_live, is_used = table["live"] > 0, places["length"] > 0
-    saved = np.zeros(len(places), _PLACE)
-    saved["page"] = (np.cumsum(is_live) - 1)[places["page"] * is_used] * is_used
-    saved["offset"] = places["offset"] * is_used
-    described: list[Manifest] = []
-    sealed, parts = [], [Part.of(saved)]
-    for page, size, is_wanted in zip(pages, table["filled"].tolist(), is_live):
-        if page and is_wanted:
-            if file := page.file:  # It may have been filled further, and sealed, since the capture.
-                described.append({"bytes": file.size, "file": file.name, "checksum": file.checksum})
-                sealed.append(page)
-            else:
-                described.append({"bytes": size})
-                parts.append(Part.of(page.data[:size]))
+def refer(pages: Sequence[Page | None], index: Index, allocator: PageAllocator) -> SavedState:
+    """Returns a checkpoint's list of pages and its parts, and has the allocator keep the files."""
+    live_numbers = np.flatnonzero(index.pages["live"])
+    saved_numbers = np.cumsum(index.pages["live"] > 0) - 1  # Only the live pages are counted.
+    is_used = index.places["length"] > 0
+    places = np.zeros(len(index.places), _SAVED_PLACE)
+    places["page"][is_used] = saved_numbers[index.places["page"][is_used]]
+    places["offset"][is_used] = index.places["offset"][is_used]
+    listed: list[Manifest] = []
+    sealed = []
+    parts = [Part.of(places)]
+    for number in live_numbers:
+        page = pages[number]
+        assert page, "a live page is never dropped"
+        if file := page.file:  # It may have been filled further since the index was copied.
+            listed.append({"bytes": file.size, "file": file.name, "checksum": file.checksum})
+            sealed.append(page)
+        else:
+            size = int(index.pages["filled"][number])
+            listed.append({"bytes": size})
+            parts.append(Part.of(page.data[:size]))
     allocator.keep(sealed)
-    return {"pages": described, "directory": allocator.directory}, parts
+    return {"pages": listed, "directory": allocator.directory}, parts
 
 
 def files_named(manifest: Manifest) -> list[str]:
+    """Returns the names of the page files that a frame store's manifest refers to."""
     return [page["file"] for page in manifest.get("pages", ()) if "file" in page]
 
 
-def read_referred(
-    manifest: Manifest, body: Body, payload_refs: np.ndarray, allocator: PageAllocator
-) -> Generator[np.ndarray, None, Filled]:
-    yield (places := body.array((len(payload_refs),), _PLACE, "places"))
+def read_pages(
+    manifest: Manifest,
+    body: Body,
+    payload_refs: np.ndarray,
+    allocator: PageAllocator,
+    largest_page: int,
+) -> Reading[tuple[list[Page], np.ndarray]]:
+    """Reads the payloads of either kind of snapshot, and gives `payload_refs` their addresses.
+
+    Returns the pages, which are full, and for each payload the number of its page in that list.
+    """
+    if "pages" in manifest:
+        return _read_listed(manifest, body, payload_refs, allocator)
+    return _read_end_to_end(body, payload_refs, allocator, largest_page)
+
+
+def checked_digests(frames: Payloads, size: int) -> np.ndarray:
+    """Checks, decodes and hashes frames of one codec and one size, and returns their digests."""
+    if not frames.is_sound(size):
+        raise damaged("a frame's payload is malformed")
+    digests = bytearray()
+    try:
+        if size == STRING:
+            places = frames.payload_refs[["address", "length"]].tolist()
+            digests += b"".join(strings.digests_of(strings.string_at(*place) for place in places))
+        else:
+            for portion in decoded_frames(frames, size):
+                digests += b"".join(map(xxh3_128_digest, portion))
+    except MemoryError:
+        raise
+    except Exception as error:  # Each codec has errors of its own.
+        raise damaged(f"a frame cannot be decompressed: {error!r:.200}") from error
+    return np.frombuffer(digests, np.int64).reshape(-1, 2) ^ salts(size)
+
+
+def _read_end_to_end(
+    body: Body, payload_refs: np.ndarray, allocator: PageAllocator, largest_page: int
+) -> Reading[tuple[list[Page], np.ndarray]]:
+    all_bytes = total_length(payload_refs)
+    body.claim(all_bytes, "frames")
+    portions = list(packing.portions(payload_refs, page_bytes(all_bytes, largest_page)))
     pages = []
-    for described in manifest["pages"]:
-        size = count_in(described, "bytes", _LARGEST_PAGE)
-        if "file" in described:
-            file = PageFile(described["file"], size, described["checksum"])
-            pages.append(allocator.reopen(file, manifest["directory"]))
+    for portion in portions:
+        page = allocator.allocate(total_length(portion))
+        pages.append(page)
+        lay_end_to_end(portion, page.data)
+        yield page.data[: page.room]
+        allocator.close(page, page.room)
+        allocator.flush()  # So a snapshot that is larger than memory can be read into a directory.
+    counts = [len(portion) for portion in portions]
+    return pages, np.repeat(np.arange(len(pages), dtype=np.int32), counts)
+
+
+def _read_listed(
+    manifest: Manifest, body: Body, payload_refs: np.ndarray, allocator: PageAllocator
+) -> Reading[tuple[list[Page], np.ndarray]]:
+    places = body.array((len(payload_refs),), _SAVED_PLACE, "places")
+    yield places
+    pages = []
+    for listed in manifest["pages"]:
+        size = count_in(listed, "bytes", _MAX_PAGE_BYTES)
+        if "file" in listed:
+            file = PageFile(listed["file"], size, listed["checksum"])
+            page = allocator.reopen(file, manifest["directory"])
         else:
             body.claim(size, "a page")
-            pages.append(page := allocator.allocate(size + SLACK))
+            page = allocator.allocate(size)
             yield page.data[:size]
             allocator.close(page, size)
-    payload_refs["address"] = 0
+        pages.append(page)
     used = np.flatnonzero(payload_refs["length"])
+    payload_refs["address"] = 0
     payload_refs["address"][used] = _addresses(pages, places[used], payload_refs["length"][used])
-    return Filled(pages, places["page"].copy())
-
-
-def read_end_to_end(
-    body: Body, payload_refs: np.ndarray, allocator: PageAllocator, page_bytes: Callable[[int], int]
-) -> Generator[np.ndarray, None, Filled]:
-    """Into pages of about `page_bytes(all payloads' bytes)`, each of which is sealed in turn."""
-    body.claim(total := total_length(payload_refs), "frames")
-    pages, counts = [], []
-    for portion in portions(payload_refs, page_bytes(total)):
-        pages.append(page := allocator.allocate((size := total_length(portion)) + SLACK))
-        counts.append(len(portion))
-        lay_end_to_end(portion, page.data)
-        yield page.data[:size]
-        allocator.close(page, size)
-        allocator.flush()
-    return Filled(pages, np.repeat(np.arange(len(pages), dtype=np.int32), counts))
+    return pages, places["page"].copy()
 
 
 def _addresses(pages: list[Page], places: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    numbers, offsets = places["page"], places["offset"].astype(np.int64)
-    sizes = np.array([len(page.data) - SLACK for page in pages], np.int64)
+    """Returns the addresses of saved places, which must lie apart and within their pages."""
+    numbers = places["page"]
+    offsets = places["offset"].astype(np.int64)
+    sizes = np.array([page.room for page in pages], np.int64)
     if (numbers < 0).any() or (offsets < 0).any() or (offsets + lengths > sizes[numbers]).any():
         raise damaged("a frame lies outside its page")
-    addresses = np.array([locate_array(page.data) for page in pages], np.int64)[numbers] + offsets
+    addresses = np.array([page.address for page in pages], np.int64)[numbers] + offsets
     order = np.argsort(addresses)
     if (np.diff(addresses[order]) < lengths[order][:-1]).any():
         raise damaged("two frames overlap")

@@ -1,93 +1,84 @@
-"""Snapshots as single files, or as a part of an open one."""
+"""Writes and reads a snapshot as a file of its own, or as a part of an open file."""
 
+import contextlib
 import errno
 import io
-import itertools
 import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Generator, Iterable, Iterator
+from typing import BinaryIO
 
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.paths import PathLike
-from replay_tf.core.snapshots.saving import Reader
-from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, stated_size
+from replay_tf.core.snapshots.saving import Reader, Result
+from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, size_from_header
 
 _READ_BYTES = 1 << 22
 
 
-def write(snapshot: Snapshot, path: PathLike | BinaryIO, progress: bool) -> None:
+def write(snapshot: Snapshot, path: paths.PathLike | BinaryIO, progress: bool) -> None:
     """Replaces the file at a path all at once, or not at all. An open file stays open."""
-
-    def counted_chunks() -> Iterator[memoryview]:
-        for chunk in snapshot:
-            yield chunk
-            bar.update(len(chunk))
-
-    with _bar("saving", snapshot.size, progress) as bar:
+    with contextlib.closing(_with_progress(snapshot, snapshot.size, "saving", progress)) as chunks:
         if isinstance(path, str | bytes | os.PathLike):
-            return paths.write(paths.locate(path), counted_chunks())
-        _check_binary(path, "write")
-        while pieces := snapshot.read(_READ_BYTES):
-            for piece in pieces:
-                bar.update(len(piece))
-                while piece:  # An unbuffered file may take only a part.
-                    piece = piece[_put(path, piece) :]
+            paths.write(paths.locate(path), chunks)
+        else:
+            _check_binary(path, "write")
+            paths.write_to_open_file(path, chunks)
 
 
-def read(path: PathLike | BinaryIO, reader: Reader, progress: bool) -> Any:
-    """Of an open file it reads no more than the snapshot."""
+def read(path: paths.PathLike | BinaryIO, reader: Reader[Result], progress: bool) -> Result:
+    """Returns what a reader makes of a snapshot. An open file is read no further."""
     if not isinstance(path, str | bytes | os.PathLike):
         _check_binary(path, "read")
-        header = b"".join(_pieces(path, HEADER.size))
-        return _load(header, path, stated_size(header), reader, progress)
-    source = paths.locate(path)
-    if not paths.is_file(source):
-        if paths.exists(source):
-            raise SnapshotError(f"{source} is not a file that `save` wrote")
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), source)
-    with paths.open_to_read(source) as file:
-        size = file.size() if paths.is_url(source) else os.fstat(file.fileno()).st_size
-        return _load(b"", file, size, reader, progress)
+        header = b"".join(_read_chunks(path, HEADER.size))
+        size = size_from_header(header)
+        loader = Loader(size, reader)
+        loader.feed(header)
+        return _read_rest(path, size - len(header), loader, progress)
+    location = paths.locate(path)
+    if not paths.exists(location):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location)
+    if not paths.is_file(location):
+        raise SnapshotError(f"{location} is not a file that `save` wrote")
+    with paths.open_to_read(location) as file:
+        size = file.size() if paths.is_url(location) else os.fstat(file.fileno()).st_size
+        return _read_rest(file, size, Loader(size, reader), progress)
 
 
 def is_snapshot(path: str) -> bool:
     return paths.is_file(path) and paths.read_bytes(path, len(MAGIC)) == MAGIC
 
 
-def _load(start: bytes, file: BinaryIO, size: int, reader: Reader, progress: bool) -> Any:
-    loader = Loader(size, reader)
-    with _bar("loading", size, progress) as bar:
-        for data in itertools.chain([start], _pieces(file, size - len(start))):
-            loader.feed(data)
-            bar.update(len(data))
-        return loader.result()
+def _read_rest(file: BinaryIO, size: int, loader: Loader[Result], progress: bool) -> Result:
+    chunks = _with_progress(_read_chunks(file, size), size, "loading", progress)
+    with contextlib.closing(chunks):
+        for chunk in chunks:
+            loader.feed(chunk)
+    return loader.result()
 
 
-def _put(file: BinaryIO, data: Any) -> int:
-    """How much of it the file took."""
-    taken = file.write(data)
-    if not taken and isinstance(file, io.RawIOBase):
-        raise BlockingIOError(errno.EAGAIN, "the file takes no more now; pass one that blocks")
-    return taken or len(data)  # Others, such as a GFile, take all and may return nothing.
-
-
-def _pieces(file: BinaryIO, size: int) -> Iterator[bytes]:
-    while size > 0 and (data := file.read(min(size, _READ_BYTES))) != b"":
-        if data is None:
+def _read_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Yields the next `size` bytes of a file, or as many as it has."""
+    while size > 0 and (chunk := file.read(min(size, _READ_BYTES))) != b"":
+        if chunk is None:
             raise BlockingIOError(errno.EAGAIN, "the file gives no more now; pass one that blocks")
-        size -= len(data)
-        yield data
+        size -= len(chunk)
+        yield chunk
 
 
-def _check_binary(file: Any, verb: str) -> None:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, verb):
+def _check_binary(file: object, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise InvalidArgumentError(
             f"expected a path, or a file that is open in binary mode; got {file!r:.200}"
         )
 
 
-def _bar(verb: str, size: int, shown: bool) -> Any:
+def _with_progress(
+    chunks: Iterable[bytes | memoryview], size: int, verb: str, is_shown: bool
+) -> Generator[bytes | memoryview, None, None]:
+    """Passes the chunks on, and counts them in a progress bar, which ends when this is closed."""
     from tqdm import tqdm
 
-    return tqdm(desc=verb, total=size, unit="B", unit_scale=True, disable=not shown)
+    with tqdm(desc=verb, total=size, unit="B", unit_scale=True, disable=not is_shown) as bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))

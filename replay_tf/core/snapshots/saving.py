@@ -1,4 +1,20 @@
-"""How a part of a buffer captures its own state, and reads it back."""
+"""The types with which each part of a buffer saves its state, and reads it back.
+
+To save, `get_state` returns a manifest, which becomes JSON, and `Part`s, whose bytes follow it as
+the body. It takes only references under the buffer's lock, and the bytes are read later.
+
+To restore, `read_state` is a generator that gets the manifest, and yields an empty array for each
+stretch of the body in turn. The loader fills each before it resumes the generator. So a snapshot is
+read straight into place, whether it comes from a file or is pushed by TensorFlow:
+
+    def read_state(self, manifest, body):
+        weights = body.array((count_in(manifest, "count"),), np.float64, "weights")
+        yield weights
+        yield from body.verify_checksum()
+        return functools.partial(self._replace, weights)
+
+`stream.py` turns a saved state into bytes, and has the loader.
+"""
 
 import dataclasses
 import enum
@@ -7,19 +23,24 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from replay_tf.core import memory
 from replay_tf.core.errors import SnapshotError
 
-Manifest = dict[str, Any]  # As JSON can hold it.
-_Result = TypeVar("_Result")
-# What `read_state` returns: a generator that yields empty arrays, in the order of the body. The
-# loader fills each before it resumes the generator. So a snapshot is read straight into place.
-Reading = Generator[np.ndarray, None, _Result]
-# Puts a state that has been read and verified in the place of the present one.
+Result = TypeVar("Result")
+Manifest = dict[str, Any]  # It holds only what JSON can.
+BytesLike = bytes | bytearray | memoryview | np.ndarray
+# `Reading[T]` is a generator that yields arrays to be filled, and then returns a T.
+Reading = Generator[np.ndarray, None, Result]
+# `Reader[T]` starts one. Every buffer's `read_state` is a `Reader[Restore]`.
+Reader = Callable[[Manifest, "Body"], Reading[Result]]
+# It puts a state that has been read and verified in the place of the present one.
 Restore = Callable[[], None]
+SavedState = tuple[Manifest, list["Part"]]
+
 CHECKSUM_BYTES = 16
-# What reading code raises on a manifest that is not as it expects.
+# Reading code raises one of these when a manifest is not as it expects.
 MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
@@ -32,10 +53,10 @@ class Purpose(enum.Enum):
 
 @dataclasses.dataclass
 class Part:
-    """Some of a body. `chunks` is lazy, and reads only what can no longer change."""
+    """`size` bytes of a body. Its `chunks` may be lazy, if they read only what cannot change."""
 
     size: int
-    chunks: Iterable[Any]
+    chunks: Iterable[Any]  # Each is an array, or anything else that has a buffer.
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Part":
@@ -43,22 +64,28 @@ class Part:
 
 
 class Body:
-    """Hands out room for the body's arrays, but never more than the snapshot holds."""
+    """The bytes of a body that are yet to be read.
+
+    A reader claims bytes before it makes room for them, so a damaged manifest cannot make it take
+    more memory than the snapshot's size. Each `what` names the bytes in an error.
+    """
 
     def __init__(self, size: int, digest: Callable[[], bytes] = bytes) -> None:
         self.left = size
-        self._digest = digest  # Returns the checksum of all that has been read so far.
+        self._digest = digest  # It returns the checksum of all that has been read so far.
 
     def claim(self, size: int, what: str) -> None:
         if not 0 <= size <= self.left:
             raise damaged(f"it claims {size:,} bytes of {what}, but only {self.left:,} are left")
         self.left -= size
 
-    def array(self, shape: tuple[int, ...], dtype: Any, what: str) -> np.ndarray:
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike, what: str) -> np.ndarray:
+        """Claims the bytes of an array, and returns an empty one for the reader to yield."""
         self.claim(math.prod(shape) * np.dtype(dtype).itemsize, what)
         return memory.lazy_zeros(shape, dtype)
 
     def portions(self, size: int, most: int, what: str) -> Iterator[np.ndarray]:
+        """Claims `size` bytes, and returns empty arrays for them, of up to `most` bytes each."""
         self.claim(size, what)
         return (np.empty(min(most, size - start), np.uint8) for start in range(0, size, most))
 
@@ -79,10 +106,6 @@ class Body:
             raise damaged("it fails its checksum")
 
 
-SavedState = tuple[Manifest, list[Part]]
-Reader = Callable[[Manifest, Body], Reading[_Result]]
-
-
 def damaged(detail: str) -> SnapshotError:
     return SnapshotError(f"the snapshot is damaged: {detail}")
 
@@ -91,7 +114,8 @@ def misfit(detail: str) -> SnapshotError:
     return SnapshotError(f"the snapshot does not fit the buffer: {detail}")
 
 
-def count_in(manifest: Any, field: str, most: int = 1 << 62) -> int:
+def count_in(manifest: Manifest, field: str, most: int = 1 << 62) -> int:
+    """Returns a field of a manifest, after checking that it is an int from 0 to `most`."""
     value = manifest[field]
     if type(value) is not int or not 0 <= value <= most:
         raise damaged(f"its {field} is {value!r:.40}")
@@ -103,7 +127,7 @@ def require_kind(manifest: Manifest, kind: str) -> None:
         raise SnapshotError(f"the snapshot is of a {manifest['kind']!s:.40}, not of a {kind}")
 
 
-def as_bytes(data: Any) -> memoryview:
+def as_bytes(data: BytesLike) -> memoryview:
     if isinstance(data, np.ndarray):
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
     return memoryview(data)

@@ -20,10 +20,12 @@ _Result = TypeVar("_Result")
 
 
 class Lease:
-    """Keeps an object alive while ops read its memory. They count themselves at `address`."""
+    """A count of the ops that read `owner`'s memory, which keeps that alive.
+
+    The ops count themselves at `address`. That is a new COUNTER, or the lasting one at `counter`.
+    """
 
     def __init__(self, owner: object = None, counter: int | None = None) -> None:
-        """`counter` is the address of a lasting COUNTER, to use in place of a new one."""
         self.owner = owner
         self.readers = new_record(COUNTER) if counter is None else record_in_place(COUNTER, counter)
         self.address = ctypes.addressof(self.readers)
@@ -46,7 +48,7 @@ def drop_unread() -> None:
 
 
 def retire_at_last(lease: Lease) -> None:
-    """As `retire`, where no later call may come to free it: a thread waits for its readers."""
+    """Retires a lease that no later call may come to free, so a thread waits for its readers."""
     retire(lease)
     if lease in _retired:
         with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
@@ -65,7 +67,7 @@ class GateMemory:
     def __init__(self) -> None:
         self.record = new_record(GATE)
         self.address = ctypes.addressof(self.record)
-        self.lease = Lease()  # On the tables that ops see.
+        self.lease = Lease()  # It keeps alive the tables that ops see.
 
     def show(self, address: int, lease: Lease) -> None:
         """Has ops read the tables at an address from now on. Python must hold the gate."""
@@ -111,7 +113,7 @@ class Gate:
                         drop_unread()
 
     def _before_opening(self) -> object:
-        """A hook for a subclass, to show ops what Python has changed."""
+        """Lets a subclass show the ops what Python has changed."""
         return None
 
 

@@ -29,10 +29,14 @@ _MAILBOX = record(
 )
 MAILBOXES = new_global("replay_tf_mailboxes", _MAILBOX, MOST_HELPERS)
 _MAILBOX_BYTES = _MAILBOX.itemsize
-_mailboxes, _mailbox_at = MAILBOXES.address, record_reader(_MAILBOX)
-_task_at, _run = record_reader(record(**TASK_FIELDS)), TASKS.caller(on_error=False)
-_LOOKS_BEFORE_YIELDING = 100_000  # Tens of microseconds, in which a helper mostly finishes.
-_YIELDS_BEFORE_SLEEPING, _MOST_OFFERS_IN_A_WATCH, _SLEEPS_BETWEEN_WATCHES = 400, 3, 48
+_mailboxes = MAILBOXES.address
+_mailbox_at = record_reader(_MAILBOX)
+_task_at = record_reader(record(**TASK_FIELDS))
+_run = TASKS.caller(on_error=False)
+_LOOKS_BEFORE_YIELDING = 100_000  # That takes tens of microseconds, in which helpers mostly finish.
+_YIELDS_BEFORE_SLEEPING = 400
+_MOST_OFFERS_IN_A_WATCH = 3  # More than that means that the helper lost its core as it watched.
+_SLEEPS_BETWEEN_WATCHES = 48
 
 
 @subroutine

@@ -2,47 +2,42 @@
 
 import _thread
 import contextlib
-import os
 
 import loky
 
 from replay_tf.core.jit import system
 from replay_tf.core.jit.decorators import compile_now
 from replay_tf.core.threads.helper_kernels import MAILBOXES, MOST_HELPERS, serve
+from replay_tf.core.threads.locks import tell_of_forks
 
 MOST_CORES = MOST_HELPERS + 1
 
 
 class _Helpers:
-    """For the whole process. They are started as they are needed, and again after a fork."""
-
-    most: int
-    _started: int
-    _unstarted: dict[int, bool]
+    """The process's helper threads, which start as they are needed, and again after a fork."""
 
     def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        self.forget_other_threads()
+        tell_of_forks(self)
+
+    def forget_other_threads(self) -> None:
+        cores = loky.cpu_count()  # It follows the process's affinity and a container's CPU quota.
+        self.most = min(cores, MOST_CORES) - 1
+        self._started = 0
+        self._unstarted = dict.fromkeys(range(MOST_HELPERS), True)  # `pop` gives each out once.
+        MAILBOXES.records.fill(0)
 
     def start(self, wanted: int) -> int:
         """Starts up to so many, unless they are running. Returns how many a task may ask for."""
         count = min(wanted, self.most)
         for number in range(self._started, count):
-            compile_now(serve, "(int64, int64)")  # Here, where an error has somewhere to go.
+            compile_now(serve, "(int64, int64)")  # On this thread, an error has somewhere to go.
             if self._unstarted.pop(number, False):
                 # `Thread.start` takes locks in Python code, where a Ctrl-C can leave one held.
                 with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
                     _thread.start_new_thread(serve, (number, system.new_lock()))
             self._started = number + 1
         return count
-
-    def _reset(self) -> None:
-        cores = loky.cpu_count()  # It follows the process's affinity and a container's CPU quota.
-        self.most = min(cores, MOST_CORES) - 1
-        self._started = 0
-        self._unstarted = dict.fromkeys(range(MOST_HELPERS), True)  # `pop` gives each out once.
-        MAILBOXES.records.fill(0)
 
 
 helpers = _Helpers()

@@ -42,7 +42,7 @@ def place_of(prefix: str, directory: str) -> Place:
     checkpoint = paths.join(paths.resolved(paths.parent(given)), os.path.basename(given))
     try:
         paths.make_folder(paths.parent(checkpoint))
-        return _described(checkpoint, directory)._replace(
+        return _place_on_disk(checkpoint, directory)._replace(
             found_checksum=_checksum(checkpoint), found_leftovers=_has_leftovers(checkpoint)
         )
     except OSError:  # The save will fail too, and should do so with TensorFlow's own error.
@@ -74,7 +74,7 @@ def search(save: Save, directory: str, later_prefixes: Set[str]) -> Finding:
         prefixes = [paths.locate(path) for path in prefixes_of(save.place, directory)]
         if found := _find(save, save.place, prefixes, later_prefixes):
             prefix, checksum = found
-            place = _described(prefix, directory)
+            place = _place_on_disk(prefix, directory)
             return Finding(Status.PRESENT, save._replace(place=place, checksum=checksum))
         return Finding(_why_not_found(save, save.place, prefixes), save)
     except (InvalidArgumentError, OSError):
@@ -133,7 +133,7 @@ def _in_renamed_folders(prefixes: list[str], place: Place) -> Iterator[str]:
                         yield paths.join(entry.path, os.path.basename(prefix))
 
 
-def _described(prefix: str, directory: str) -> Place:
+def _place_on_disk(prefix: str, directory: str) -> Place:
     if paths.is_url(prefix):
         return Place(prefix, prefix)
     mount_point = folder = paths.parent(prefix)

@@ -13,12 +13,11 @@ import secrets
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import IO, BinaryIO
 
 from replay_tf.core import paths
 from replay_tf.core.errors import StorageError, logger
-from replay_tf.core.frames.disk import saves
-from replay_tf.core.frames.disk.saves import Save, SaveStore
+from replay_tf.core.frames.disk.saves import Save, SaveStore, new_save_name, read_save, write_save
 from replay_tf.core.threads.locks import new_lock, tell_of_forks
 
 PAGE_NAME = re.compile(r"replay_tf-[0-9a-f]{16}-[0-9a-f]{16}\.page")
@@ -27,7 +26,7 @@ _RECORD_NAME = re.compile(r"replay_tf-[0-9a-f]{16}\.saves?")  # Format 2 has one
 _UNFINISHED_NAME = re.compile(r"\.replay_tf-[0-9a-f]{16}\.(saves?|keep)\.[0-9a-f]{8}\.tmp")
 _LOCK_NAME = "replay_tf.lock"
 _READ_ONLY = 0o444
-_PATIENCE_SECONDS = 2  # For an owner that has been killed, and is still on its way out.
+_LOCK_TIMEOUT_SECONDS = 2  # An owner that has been killed may still be on its way out.
 _ADOPTED = -1  # As a record's number: it lists pages whose checkpoints are not known.
 _ADOPTION_NOTE = (
     b"This file keeps pages for checkpoints whose paths replay_tf does not know, such as those of\n"
@@ -36,28 +35,27 @@ _ADOPTION_NOTE = (
 
 
 class Folder(SaveStore):
-    """Thread-safe. Once released, it takes the lock on the folder anew for each change."""
+    """A thread-safe handle on a buffer's directory, which it owns by locking a file there.
+
+    Once it has been released, it takes the ownership anew for each change.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self.is_forked = False  # A child leaves the files to its parent.
         self._lock = new_lock()
-        self._owner: BinaryIO | None = None  # The lock file, while it is ours.
+        self._lock_file: IO | None = None  # It is open only while we own the folder.
         # The pages that no record lists, by their final names. Ctrl-C may leave others here.
         self._unsaved: set[str] = set()
         tell_of_forks(self)
         try:
-            with reporting(f"cannot use the directory {path}"):
+            with as_storage_error(f"cannot use the directory {path}"):
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._take_soon()
-                self._open()
+                self._wait_for_ownership()
+                self._clear_leftovers()
         except BaseException:
             self.release()
             raise
-
-    def new_name(self) -> str:
-        """Returns a name that no other page has."""
-        return f"replay_tf-{secrets.token_hex(8)}-{secrets.token_hex(8)}.page"
 
     def path_of(self, name: str) -> Path:
         """Returns where a page is now."""
@@ -65,8 +63,7 @@ class Folder(SaveStore):
         return self._unsaved_path(name) if is_unsaved else self.path / name
 
     def open(self, name: str) -> BinaryIO:
-        """Opens a page for reading."""
-        with self._lock:
+        with self._lock:  # It keeps the page from being renamed meanwhile.
             return open(self.path_of(name), "rb")
 
     def write(self, name: str, content: memoryview) -> None:
@@ -98,7 +95,7 @@ class Folder(SaveStore):
             if not save.number:
                 newest = max([0, *(other.number for other in self._records())])
                 save = save._replace(number=newest + 1)
-            saves.write(self.path, save)
+            write_save(self.path, save)  # It comes first, so that no `NAME.page` lacks a record.
             for name in self._unsaved.intersection(save.files):
                 os.rename(self.path_of(name), self.path / name)
                 self._unsaved.discard(name)
@@ -109,7 +106,9 @@ class Folder(SaveStore):
             records = self._records()
             dropped = [save for save in records if save.name in names or self._is_given_up(save)]
             pages = {name for save in dropped for name in filter(PAGE_NAME.fullmatch, save.files)}
-            for name in pages.difference(*(save.files for save in records if save not in dropped)):
+            still_listed = {name for save in records if save not in dropped for name in save.files}
+            # The pages are renamed first, since a `NAME.page` with no record would be adopted.
+            for name in pages - still_listed:
                 self._unsaved.add(name)
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(self.path / name, self._unsaved_path(name))
@@ -129,17 +128,16 @@ class Folder(SaveStore):
     def release(self) -> None:
         """Lets another buffer have the folder."""
         with self._lock:
-            owner, self._owner = self._owner, None
-            if owner:
-                owner.close()
+            lock_file, self._lock_file = self._lock_file, None
+            if lock_file:
+                lock_file.close()
 
     def forget_other_threads(self) -> None:
-        """A child that kept the lock would hold the folder after its parent's death."""
-        self.is_forked, owner, self._owner = True, self._owner, None
-        if owner:
-            owner.close()
+        """Has a forked child let go, or it would hold the folder after its parent's death."""
+        self.is_forked = True
+        self.release()
 
-    def _open(self) -> None:
+    def _clear_leftovers(self) -> None:
         """Clears away what a killed owner left."""
         with contextlib.suppress(OSError):  # A full or read-only folder can still be restored from.
             for name in self._names():
@@ -151,12 +149,12 @@ class Folder(SaveStore):
         """Reads the records, oldest first, after adopting any pages that they leave in doubt."""
         names = self._names()
         found = {
-            name: saves.read(self.path / name) for name in filter(_RECORD_NAME.fullmatch, names)
+            name: read_save(self.path / name) for name in filter(_RECORD_NAME.fullmatch, names)
         }
         records = [save for save in found.values() if save]
         unreadable = [name for name, save in found.items() if save is None]
         pages = set(filter(PAGE_NAME.fullmatch, names))
-        if not unreadable:  # Such a record may have listed any of them.
+        if not unreadable:  # An unreadable record may have listed any page.
             pages.difference_update(*(save.files for save in records))
         if pages:
             records.append(self._adopt(sorted(pages)))
@@ -166,10 +164,10 @@ class Folder(SaveStore):
 
     def _adopt(self, pages: list[str]) -> Save:
         """Keeps pages of unknown checkpoints until the user deletes a note that says so."""
-        save = Save(saves.new_name(), pages, number=_ADOPTED)
+        save = Save(new_save_name(), pages, number=_ADOPTED)
         note = self._note_path(save)
         paths.write(str(note), [_ADOPTION_NOTE])
-        saves.write(self.path, save)
+        write_save(self.path, save)
         for name in pages:
             with contextlib.suppress(OSError):  # It may be another user's.
                 os.chmod(self.path / name, os.stat(self.path / name).st_mode & _READ_ONLY)
@@ -194,45 +192,50 @@ class Folder(SaveStore):
     def _note_path(self, save: Save) -> Path:
         return self.path / (save.name.removesuffix(".save") + ".keep")
 
-    def _take_soon(self) -> None:
-        deadline = None
-        while not self._take():
-            if deadline is None:
-                gc.collect()  # The owner may be a buffer that nothing refers to any more.
-                deadline = time.monotonic() + _PATIENCE_SECONDS
-            elif time.monotonic() > deadline:
-                raise _in_use()
-            else:
+    def _wait_for_ownership(self) -> None:
+        if not self._take_ownership():
+            gc.collect()  # The owner may be a buffer that nothing refers to any more.
+            deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
+            while not self._take_ownership():
+                if time.monotonic() > deadline:
+                    raise _busy_error()
                 time.sleep(0.02)
 
-    def _take(self) -> bool:
+    def _take_ownership(self) -> bool:
         import fcntl
 
         # NFS locks only a file that is open for writing, and a read-only folder can be restored.
         mode = "ab" if os.access(self.path, os.W_OK) else "rb"
         with contextlib.ExitStack() as closing, contextlib.suppress(BlockingIOError):
-            owner = closing.enter_context(open(self.path / _LOCK_NAME, mode, buffering=0))
-            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._owner = cast(BinaryIO, owner)
+            lock_file = closing.enter_context(open(self.path / _LOCK_NAME, mode, buffering=0))
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock_file = lock_file
             closing.pop_all()
-        return self._owner is not None
+        return self._lock_file is not None
 
     @contextlib.contextmanager
     def _owning(self, purpose: str) -> Iterator[None]:
+        """Makes sure that the folder is ours during a block, whose errors become StorageErrors."""
         what = f"cannot {purpose} the directory {self.path}"
-        with reporting(what), contextlib.ExitStack() as afterwards:
-            if self._owner is None:
+        with as_storage_error(what), contextlib.ExitStack() as afterwards:
+            if self._lock_file is None:
                 os.stat(self.path / _LOCK_NAME)  # The folder may have been emptied for other use.
                 afterwards.callback(self.release)
-                if not self._take():
-                    raise _in_use()
-            elif not os.path.samestat(os.fstat(self._owner.fileno()), os.stat(self._owner.name)):
+                if not self._take_ownership():
+                    raise _busy_error()
+            elif not os.path.samestat(
+                os.fstat(self._lock_file.fileno()), os.stat(self._lock_file.name)
+            ):
                 raise OSError(errno.ESTALE, "it has been replaced while this buffer was using it")
             yield
 
 
+def new_page_name() -> str:
+    return f"replay_tf-{secrets.token_hex(8)}-{secrets.token_hex(8)}.page"
+
+
 @contextlib.contextmanager
-def reporting(what: str) -> Iterator[None]:
+def as_storage_error(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -243,5 +246,5 @@ def _create_read_only(path: str, flags: int) -> int:
     return os.open(path, flags, _READ_ONLY)
 
 
-def _in_use() -> OSError:
+def _busy_error() -> OSError:
     return OSError(errno.EBUSY, "another buffer is using it; close that one, or name another")

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import types
@@ -25,23 +25,30 @@ _LARGEST_REQUEST = 1 << 17  # By default, Linux reads no more for one call.
 _PROBES = 4
 _BATCHES_AFTER_A_MISS = 256
 _STRIDE = 2_147_483_647  # A prime, so that the probes come to every slot in turn.
-_STATE = record(function="i8", page_size="i8", batches="i8", cold_until="i8")
+_STATE = record(
+    function="i8",  # The address of `read_ahead`, by which other kernels call it.
+    page_size="i8",  # The size of the system's pages of memory.
+    batches="i8",
+    cold_until="i8",  # Payloads are asked for until so many batches have been seen.
+)
 
-_state_at, _payload_refs_at = record_reader(_STATE), strided_array_reader(PAYLOAD_REF, 2)
+_state_at = record_reader(_STATE)
+_payload_refs_at = strided_array_reader(PAYLOAD_REF, 2)
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 _mincore = types.ExternalFunction("mincore", types.intc(types.intp, types.intp, types.intp))
 
 
-def map_over(space: np.ndarray, handle: int) -> None:
-    """Puts a file, read-only, in place of a whole mapping. It goes when that does.
+def map_over(space: np.ndarray, descriptor: int) -> None:
+    """Maps a file, read-only, in the place of an array that is a whole mapping, and for as long.
 
     The address stays, so readers need not know. Python's own `mmap` can't do that, and would keep
     a descriptor open for every file.
     """
     # A refusal of the fixed mapping could leave a hole, so the file is tried elsewhere first.
-    mmap.mmap(handle, 0, access=mmap.ACCESS_READ).close()
-    address, flags = locate_array(space), mmap.MAP_SHARED | _MAP_FIXED
-    if _system_mmap()(address, len(space), mmap.PROT_READ, flags, handle, 0) != address:
+    mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ).close()
+    address = locate_array(space)
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    if _system_mmap()(address, len(space), mmap.PROT_READ, flags, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
@@ -64,7 +71,7 @@ class ReadAhead:
 
 
 @functools.cache
-def _system_mmap() -> Any:
+def _system_mmap() -> Callable[..., int]:
     function = ctypes.CDLL(None, use_errno=True).mmap
     function.restype = ctypes.c_void_p
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -73,8 +80,9 @@ def _system_mmap() -> Any:
 
 @nogil_kernel
 def read_ahead(state_address: int, address: int, count: int, each: int, stride: int) -> None:
-    """Does a `ReadAhead`'s work, for `count` groups of `each` payload_refs that lie `stride` apart."""
-    state, payload_refs = _state_at(state_address), _payload_refs_at(address, (count, each), stride)
+    """Does a `ReadAhead`'s work, for `count` groups of `each` refs, `stride` bytes apart."""
+    state = _state_at(state_address)
+    payload_refs = _payload_refs_at(address, (count, each), stride)
     state.batches += 1
     if _finds_a_miss(payload_refs, state.batches, state.page_size):
         state.cold_until = state.batches + _BATCHES_AFTER_A_MISS
@@ -83,31 +91,34 @@ def read_ahead(state_address: int, address: int, count: int, each: int, stride: 
 
 
 @subroutine
-def _finds_a_miss(payload_refs: np.ndarray, turn: int, unit: int) -> bool:
-    answer, each = local_words(1), payload_refs.shape[1]
+def _finds_a_miss(payload_refs: np.ndarray, batch: int, page_size: int) -> bool:
+    """Tells whether one of a few payloads, which differ from batch to batch, is not in memory."""
+    is_resident = local_words(1)
+    each = payload_refs.shape[1]
     for probe in range(min(_PROBES, payload_refs.size)):
-        at = (turn * _PROBES + probe) % payload_refs.size * _STRIDE % payload_refs.size
+        at = (batch * _PROBES + probe) % payload_refs.size * _STRIDE % payload_refs.size
         while at and not payload_refs[at // each, at % each].length:
             at -= 1
-        source = payload_refs[at // each, at % each]
-        if source.length:
-            middle = source.address + source.length // 2
-            if _mincore(middle & -unit, 1, address_of(answer)) or not load1(answer, 0) & 1:
+        ref = payload_refs[at // each, at % each]
+        if ref.length:
+            middle_page = (ref.address + ref.length // 2) & -page_size
+            if _mincore(middle_page, 1, address_of(is_resident)) or not load1(is_resident, 0) & 1:
                 return True
     return False
 
 
 @subroutine
-def _request_all(payload_refs: np.ndarray, unit: int) -> None:
+def _request_all(payload_refs: np.ndarray, page_size: int) -> None:
+    """Asks for every payload, with one request for those that follow each other in memory."""
     start = stop = 0
     for group in payload_refs:
-        for source in group:
-            if source.length:
-                first, end = source.address & -unit, source.address + source.length + SLACK
-                if not start <= first <= stop:
+        for ref in group:
+            if ref.length:
+                first_page = ref.address & -page_size
+                if not start <= first_page <= stop:
                     _request(start, stop)
-                    start = stop = first
-                stop = max(stop, end)
+                    start = stop = first_page
+                stop = max(stop, ref.address + ref.length + SLACK)
     _request(start, stop)
 
 

@@ -8,9 +8,14 @@ import contextlib
 import threading
 
 from replay_tf.core.errors import StorageError
-from replay_tf.core.frames.disk import checkpoint_search, saves
-from replay_tf.core.frames.disk.checkpoint_search import Finding, Status
-from replay_tf.core.frames.disk.saves import Save, SaveStore
+from replay_tf.core.frames.disk.checkpoint_search import (
+    Finding,
+    Status,
+    place_of,
+    prefixes_of,
+    search,
+)
+from replay_tf.core.frames.disk.saves import Save, SaveStore, new_save_name
 from replay_tf.core.threads.locks import new_lock
 
 _OUT_OF_SIGHT = Status.FOLDER_MISSING, Status.DISK_AWAY
@@ -22,10 +27,12 @@ _UNSEEN_SAVES_KEPT = 2
 
 
 class Retention:
-    """Records checkpoints and drops them, in the process that saves them. Thread-safe."""
+    """The thread-safe keeper of a directory's records, in the process that saves checkpoints."""
 
     def __init__(self, store: SaveStore, directory: str, keep_saves: int | None) -> None:
-        self._store, self._directory, self._keep_saves = store, directory, keep_saves
+        self._store = store
+        self._directory = directory
+        self._keep_saves = keep_saves
         self._lock = new_lock()
         self._pinned_name = ""
         # The record of each thread's latest save, which TensorFlow may still be writing.
@@ -38,20 +45,20 @@ class Retention:
             StorageError: if the record cannot be written.
         """
         with self._lock:
-            place = checkpoint_search.place_of(prefix, self._directory)
-            self._under_way[thread] = name = saves.new_name()
+            place = place_of(prefix, self._directory)
+            self._under_way[thread] = name = new_save_name()
             self._store.record(Save(name, files, place))
             self._drop_unneeded()
 
     def note_restore(self, prefix: str, files: list[str]) -> None:
         """Records a checkpoint that has been restored, unless it is known to be there."""
         with self._lock, contextlib.suppress(StorageError):  # A read-only directory loses nothing.
-            place = checkpoint_search.place_of(prefix, self._directory)
+            place = place_of(prefix, self._directory)
             for save in self._store.saves():
                 if save.place and save.checksum == place.found_checksum:
-                    if place.prefix in checkpoint_search.prefixes_of(save.place, self._directory):
+                    if place.prefix in prefixes_of(save.place, self._directory):
                         return
-            self._store.record(Save(saves.new_name(), files, place, place.found_checksum))
+            self._store.record(Save(new_save_name(), files, place, place.found_checksum))
 
     def finish_save(self) -> bool:
         """Looks for this thread's last checkpoint, and drops those that it has displaced.
@@ -68,7 +75,7 @@ class Retention:
     def pin(self, files: list[str]) -> None:
         """Keeps these files, in place of those that were last pinned, though no checkpoint does."""
         with self._lock:
-            earlier, self._pinned_name = self._pinned_name, saves.new_name()
+            earlier, self._pinned_name = self._pinned_name, new_save_name()
             self._store.record(Save(self._pinned_name, files))
             self._store.drop([earlier])
             self._drop_unneeded()
@@ -78,7 +85,8 @@ class Retention:
         in_use = {self._pinned_name, *self._under_way.values()}
         with contextlib.suppress(StorageError):  # The next save tries again.
             if self._keep_saves is None:
-                return self._store.drop([])  # What the user has given up still goes.
+                self._store.drop([])  # The pages whose `.keep` note has been deleted still go.
+                return
             records = self._store.saves()
             idle = [save for save in reversed(records) if save.name not in in_use]
             findings = self._search(idle, records)
@@ -93,7 +101,7 @@ class Retention:
         for save in wanted:
             # Only a save that has never been seen can be mistaken for a later one.
             later_prefixes = set() if save.checksum else _later_prefixes(save, records)
-            status, save = checkpoint_search.search(save, self._directory, later_prefixes)
+            status, save = search(save, self._directory, later_prefixes)
             since = (save.missing_since or records[-1].number) if status in _OUT_OF_SIGHT else 0
             findings.append(Finding(status, save._replace(missing_since=since)))
         return findings

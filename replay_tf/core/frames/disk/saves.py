@@ -24,12 +24,12 @@ class Place(NamedTuple):
 
 
 class Save(NamedTuple):
-    """A record. The files that it lists are not deleted."""
+    """The record of one checkpoint. The files that it lists are not deleted."""
 
-    name: str  # Of the record's own file.
+    name: str  # The name of the record's own file.
     files: list[str]
     place: Place | None = None  # Without one, it is no checkpoint that can be looked for.
-    checksum: str = ""  # Of the checkpoint's index file, once that has been seen.
+    checksum: str = ""  # The hash of the checkpoint's index file, once that has been seen.
     number: int = 0  # A directory's records count up from 1, as they are first written.
     missing_since: int = 0  # The newest number when its folder or disk was first missed, or 0.
 
@@ -47,28 +47,28 @@ class SaveStore(Protocol):
         """Deletes these records, and gives up the files that only they list."""
 
 
-def new_name() -> str:
-    """Returns a name that no other record has."""
+def new_save_name() -> str:
     return f"replay_tf-{secrets.token_hex(8)}.save"
 
 
-def read(file: Path) -> Save | None:
+def read_save(file: Path) -> Save | None:
     """Returns the record in a file, or None if it is damaged."""
     text = file.read_bytes()
     try:
         fields = json.loads(text)
         place = None if fields["place"] is None else Place(**fields["place"])
         save = Save(name=file.name, **{**fields, "place": place})
-        texts = [*save.files, save.checksum, *(place[:3] if place else ())]
-        numbers = save.number, save.missing_since
-        is_sound = {*map(type, texts)} == {str} and {*map(type, numbers)} == {int}
-        return save if is_sound else None
+        texts = [*save.files, save.checksum]
+        if place:
+            texts += [place.prefix, place.relative_prefix, place.mount_point]
+        has_numbers = type(save.number) is int and type(save.missing_since) is int
+        return save if has_numbers and all(isinstance(text, str) for text in texts) else None
     except (LookupError, RecursionError, TypeError, ValueError):
         return None
 
 
-def write(folder: Path, save: Save) -> None:
+def write_save(folder: Path, save: Save) -> None:
     """Writes a record all at once, or not at all."""
-    fields = {**save._asdict(), "place": save.place and save.place._asdict()}
+    fields = {**save._asdict(), "place": save.place._asdict() if save.place else None}
     del fields["name"]
     paths.write(str(folder / save.name), [json.dumps(fields).encode()])

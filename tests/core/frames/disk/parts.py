@@ -30,7 +30,7 @@ def grown(buffer, steps=CAPACITY):
 
 
 def checkpoint_of(buffer):
-    """The bytes that `tf.train.Checkpoint` gets, as of a checkpoint that is moved away at once."""
+    """Returns the bytes that `tf.train.Checkpoint` gets, for one that is moved away at once."""
     data = b"".join(Snapshot(*buffer._core.get_state(Purpose.CHECKPOINT)))
     buffer._core.note_save(f"{buffer._core.directory}-outbox/ckpt", threading.current_thread())
     return data

@@ -20,7 +20,7 @@ PAGES_PER_SAVE = 6
 
 
 class Run:
-    """Each checkpoint has the number of steps added, from which all of its steps follow."""
+    """A buffer whose checkpoints hold the number of steps added, from which all steps follow."""
 
     def __init__(self, root, **options):
         self.root = Path(root)
@@ -40,7 +40,7 @@ class Run:
         return self
 
     def save(self, name="latest", max_to_keep=1):
-        """With a whole bufferful of new steps, so that no two checkpoints share a page."""
+        """Adds a whole bufferful first, so that no two checkpoints share a page."""
         return self.grow().manager(name, max_to_keep).save()
 
     def write(self, path):
@@ -66,7 +66,7 @@ class Run:
 
 @contextlib.contextmanager
 def full_disk():
-    """A record still fits, and a checkpoint does not."""
+    """Limits the size of files, so that a record still fits, and a checkpoint does not."""
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, usual[1]))
     try:
@@ -76,7 +76,7 @@ def full_disk():
 
 
 def restorable(root, prefixes):
-    """Tries each in a copy of the directory, since a restore is recorded there."""
+    """Tells which checkpoints restore. It uses a copy of the directory, which records restores."""
     found = []
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(Path(root, "frames"), Path(scratch, "frames"))

@@ -20,8 +20,8 @@ from tests.helpers import restore, run_python
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 0)
+def no_wait_for_the_owner(monkeypatch):
+    monkeypatch.setattr(folder, "_LOCK_TIMEOUT_SECONDS", 0)
 
 
 def test_a_second_owner_is_refused_until_the_first_is_closed_or_gone(tmp_path):

@@ -71,10 +71,8 @@ def test_real_frames_come_back_as_from_memory(tmp_path, seaquest):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_calls_gives_what_a_list_does(tmp_path, seed):
-    random, spec = (
-        np.random.default_rng(seed),
-        (ArraySpec((48, 48, 3), "uint8"), ArraySpec((), bytes)),
-    )
+    random = np.random.default_rng(seed)
+    spec = ArraySpec((48, 48, 3), "uint8"), ArraySpec((), bytes)
     new = lambda: ReplayBuffer(spec, 120, num_streams=2, directory=tmp_path, keep_saves=2)  # noqa: E731
     favourites = random.integers(256, size=(3, 48, 48, 3), dtype=np.uint8)
 
@@ -184,9 +182,8 @@ def test_a_batch_and_a_save_outlive_the_files_that_they_read(tmp_path):
         assert_holds(copied, copied.stats().steps_added)
 
     def checkpoint():
-        loaded(
-            buffer._core.read_state, checkpoint_of(buffer)
-        )  # It is verified, and not put in place.
+        # It is verified, and not put in place.
+        loaded(buffer._core.read_state, checkpoint_of(buffer))
 
     with repeating(sample, save, checkpoint):
         grown(buffer, 1500)

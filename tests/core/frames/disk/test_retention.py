@@ -26,9 +26,9 @@ def assert_sound(root, keep_saves):
     """Beside those that exist, files are kept for few: see `retention._recent`."""
     existing = checkpoints_in(root)
     assert all(restorable(root, existing))
-    spare = keep_saves + max(keep_saves, 2) + 2
-    assert len(list(root.glob("frames/*.save"))) <= len(existing) + spare + 1
-    assert len(pages(root / "frames")) <= 6 * (len(existing) + spare + 1)
+    extra = keep_saves + max(keep_saves, 2) + 2
+    assert len(list(root.glob("frames/*.save"))) <= len(existing) + extra + 1
+    assert len(pages(root / "frames")) <= 6 * (len(existing) + extra + 1)
 
 
 @pytest.mark.parametrize("seed", range(3))

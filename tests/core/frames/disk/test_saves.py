@@ -39,7 +39,7 @@ def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_pat
     assert restored.stats().unique_frames == 899
 
 
-def test_a_page_may_be_sealed_between_the_capture_and_the_writing(tmp_path):
+def test_a_page_may_be_sealed_between_get_state_and_the_writing(tmp_path):
     buffer = grown(new_buffer(tmp_path), 85)
     store = buffer._core.gate.state.store.frames
     pack = store.get_state(Purpose.CHECKPOINT)
