@@ -192,7 +192,7 @@ _ADMITTED = {
 }
 
 
-# This is the pure-Python unpickler. The compiled one sizes a table by an index that the file chooses.
+# This is the pure-Python unpickler, as the compiled one sizes a table by an index in the file.
 class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Callable[..., _Recorded]:
         if (module, name) not in _ADMITTED:

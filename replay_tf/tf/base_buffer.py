@@ -41,8 +41,8 @@ class AnyBuffer(Checkpointed):
     def close(self) -> None:
         """Ends adding and sampling, and frees the `directory` for another buffer.
 
-        Threads that wait in an add or a sample get a `ClosedError`, as do later calls. A buffer in
-        this process keeps its steps, and can still be saved. Closing it again does nothing.
+        Adds and samples then raise `ClosedError`, also those that are waiting. A buffer in this
+        process keeps its steps, and can still be saved. Closing it again does nothing.
         """
         self._core.close()
 

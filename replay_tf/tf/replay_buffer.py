@@ -328,8 +328,8 @@ class ReplayBuffer(BaseReplayBuffer):
 
         Args:
             path: A local path or a URL that `tf.io.gfile` takes, which is replaced atomically.
-                Or a file that is open in binary mode, which is written from where it stands and
-                left open.
+                Missing folders are made. Or a file that is open in binary mode, which is written
+                from where it stands and left open.
             progress: Whether to show a progress bar.
 
         Raises:
@@ -382,8 +382,8 @@ class ReplayBuffer(BaseReplayBuffer):
 
         Raises:
             FileNotFoundError: There is no such file.
-            SnapshotError: The file is damaged, of another kind or of a newer format, or it does
-                not fit the arguments.
+            SnapshotError: The file is damaged, of another kind or of a newer format. Or it does
+                not fit `data_spec`, or needs its codec or sampler to be passed again.
             InvalidArgumentError: An argument is out of range, or the file is open as text.
             StorageError: The directory cannot be written, or another buffer is using it.
         """

@@ -80,8 +80,8 @@ class Sampling:
             NotEnoughDataError: The view has no start that can be drawn, and there is no rate
                 limiter. The message says what the buffer has, and what the view needs.
             ReplayTimeoutError: The rate limiter did not allow the batch within its timeout.
-            InvalidArgumentError: The batch size is out of range, or the data spec lacks a field
-                that the view needs.
+            InvalidArgumentError: The batch size is out of range, the data spec lacks a field that
+                the view needs, or the rate limiter could never allow such a batch.
             ClosedError: The buffer has been closed.
 
         Example:
