@@ -4,16 +4,13 @@ Measures memory and speed beside other replay buffers, on Atari and colour frame
 once. A full run takes under 70 minutes, and the first 35 more; --quick takes under ten.
 """
 
-import dataclasses
 import importlib.util
 import re
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
 from absl import flags
 
-from replay_tf.benchmarks import clips, suites
+from replay_tf.benchmarks import suites
 from replay_tf.benchmarks.recordings import default_folder
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.workloads import CLIP_SUFFIX, GAMES, QUICK_GAMES
@@ -84,7 +81,7 @@ def run_suites(
     reverb: bool = False,
     quick: bool = False,
 ) -> Report:
-    """Checks the other flags and the clips, runs the suites, and prints their report."""
+    """Checks the other flags, runs the suites, and prints their report."""
     match = re.fullmatch(r"([1-9]\d{0,4})x([1-9]\d{0,4})", values.video_size)
     if not match:
         raise flags.Error(f"--video_size must be like 96x128; got {values.video_size!r}")
@@ -104,12 +101,7 @@ def run_suites(
         quick=quick,
     )
     output = local_path(values.output)
-    size = (int(match[1]), int(match[2]))
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = tuple(
-            clips.prepare(path, size, options.colour_steps, Path(scratch, f"{number}{CLIP_SUFFIX}"))
-            for number, path in enumerate(map(local_path, values.clip))
-        )
-        report = suites.run(chosen, dataclasses.replace(options, clips=cases), output)
+    clip_paths = [local_path(clip) for clip in values.clip]
+    report = suites.run(chosen, options, output, clip_paths, (int(match[1]), int(match[2])))
     print(escaped_lines(report.as_markdown()))
     return report

@@ -3,6 +3,8 @@
 It needs Linux, and 21 GB of disk where temporary files go. It may run under a cap on memory.
 """
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import array
 import contextlib
 import ctypes

@@ -1,5 +1,7 @@
 """Saves under concurrent use, and processes killed while they add and save."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import itertools
 import multiprocessing
 import tempfile

@@ -1,5 +1,7 @@
 """The suite on a buffer with a directory, beside one in memory."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import itertools
 import math
 import tempfile

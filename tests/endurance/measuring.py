@@ -1,5 +1,7 @@
 """What the endurance suites measure with, besides the timers of `replay_tf.benchmarks`."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import contextlib
 import functools
 import gc

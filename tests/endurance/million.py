@@ -1,5 +1,7 @@
 """The suite on one real run of a million Atari steps."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import tempfile
 from pathlib import Path
 

@@ -1,5 +1,7 @@
 """Calls whose time must not grow with the steps, frames, streams or views that a buffer has."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import itertools
 import tempfile
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """The suite on memory over a long life: 20 wraps, 100,000 batches and 1,000 datasets."""
 
+from __future__ import annotations  # Naming ReplayBuffer would import TensorFlow.
+
 import itertools
 from collections.abc import Callable
 

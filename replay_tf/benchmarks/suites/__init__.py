@@ -3,10 +3,11 @@
 import dataclasses
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from replay_tf.benchmarks import chart
+from replay_tf.benchmarks import chart, clips
 from replay_tf.benchmarks.report import Options, Report, machine
 from replay_tf.benchmarks.suites import actors, atari, colour, dqn, priorities, traced
 
@@ -28,15 +29,26 @@ QUICK = ("atari", "colour")
 WITH_CLIPS = ("colour", "traced", "few_values")
 
 
-def run(suites: Mapping[str, Suite], options: Options, output: Path) -> Report:
+def run(
+    suites: Mapping[str, Suite],
+    options: Options,
+    output: Path,
+    clip_paths: list[Path],
+    video_size: tuple[int, int],
+) -> Report:
     """Runs the suites, and writes results.json and chart.png to `output` anew after each."""
-    output.mkdir(parents=True, exist_ok=True)
     report = Report()
     settings = {"machine": machine(), "scale": options.scale, "quick": options.quick}
-    for name, suite in suites.items():
-        print(f"running {name}".ljust(60), file=sys.stderr)
-        suite(options, report)
-        results = {**settings, **dataclasses.asdict(report)}
-        (output / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
-        chart.draw(report, output / "chart.png")
+    with tempfile.TemporaryDirectory() as scratch:
+        cases = tuple(
+            clips.prepare(path, video_size, options.colour_steps, Path(scratch, f"{number}.npy"))
+            for number, path in enumerate(clip_paths)
+        )
+        output.mkdir(parents=True, exist_ok=True)
+        for name, suite in suites.items():
+            print(f"running {name}".ljust(60), file=sys.stderr)
+            suite(dataclasses.replace(options, clips=cases), report)
+            results = {**settings, **dataclasses.asdict(report)}
+            (output / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+            chart.draw(report, output / "chart.png")
     return report
