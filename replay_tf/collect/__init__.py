@@ -1,1 +1,1 @@
-"""From environments to stored steps, in this process."""
+"""Code that turns an environment's resets and steps into stored steps, in this process."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.interfaces import StepSink
 
-_owners: "weakref.WeakKeyDictionary[StepSink, dict[int, object]]" = weakref.WeakKeyDictionary()
+_owners: "weakref.WeakKeyDictionary[StepSink, dict[int, Claim]]" = weakref.WeakKeyDictionary()
 
 
 class Claim:

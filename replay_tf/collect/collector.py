@@ -3,14 +3,16 @@
 import collections
 import statistics
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
 
 from replay_tf.collect.gymnasium_writer import GymnasiumWriter
-from replay_tf.collect.loops import GymnasiumLoop, Loop
-from replay_tf.collect.vector_loop import VectorLoop
-from replay_tf.collect.vector_writer import VectorWriter, is_vector
+from replay_tf.collect.loops import EnvironmentLoop, GymnasiumLoop, VectorLoop
+from replay_tf.collect.types import Environment, LocalBuffer, Preprocessor, PyPolicy
+from replay_tf.collect.vector_writer import VectorWriter
+from replay_tf.collect.vectors import is_vector
 from replay_tf.core import errors, limits
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.tf_agents_import import import_tf_agents
@@ -20,59 +22,97 @@ _STOP_SECONDS = 30.0
 
 
 class Collector:
-    """Plays an environment into `buffer`, paced by its rate limiter.
+    """A thread that plays an environment into a buffer, as fast as its rate limiter allows.
 
-    If the thread fails, the buffer's samples and `stop` raise its exception.
+    A `with` block starts and stops the thread. It waits for as long as the learner pauses. If it
+    fails, the buffer closes, and sampling and `stop` raise a `ReplayError` with its exception as
+    the cause. If an error or Ctrl-C interrupts a step, the next one begins with a reset.
+
+    Scores are those of whole games, also where a lost life ends an episode, and are counted before
+    `preprocess_reward`.
 
     Args:
         buffer: A buffer in this process.
-        environment: A Gymnasium environment, a vector of them, or a TF-Agents `PyEnvironment`.
-        policy: A function from observations to actions, or for a `PyEnvironment` a `PyPolicy`.
-        stream: The stream to write, or a vector's first.
+        environment: A Gymnasium environment, a vector of them, or a TF-Agents `PyEnvironment` that
+            is unbatched or a batch of one.
+        policy: A function from an observation to an action, or for a vector from a batch to a
+            batch. The spec may then have no `policy_info`. A `PyEnvironment` needs a `PyPolicy`.
+        stream: The stream to write, or a vector's first. Each collector needs its own.
         autoreset: The mode of a vector that declares none, as for `VectorWriter`.
-        **preprocessing: The preprocessors of `GymnasiumWriter`.
+        preprocess_observation: A function that is applied to each observation, before it is stored
+            and the policy gets it. It is not for a `PyEnvironment`.
+        preprocess_reward: A function that is applied to each reward before it is stored. It is not
+            for a `PyEnvironment`.
+
+    Attributes:
+        steps: The number of actions taken, in all of a vector's environments together.
+        episodes: The number of whole games played.
+        max_score: The best score of any game, or None before the first has ended.
 
     Raises:
         InvalidArgumentError: The environment, the policy and the buffer do not suit each other.
+
+    Example:
+        >>> import gymnasium
+        >>> env = gymnasium.make("CartPole-v1")
+        >>> spec = replay_tf.gymnasium_spec(env.observation_space, env.action_space)
+        >>> limiter = replay_tf.RateLimiter(min_size=50, samples_per_insert=8)
+        >>> buffer = replay_tf.ReplayBuffer(spec, 1000, rate_limiter=limiter)
+        >>> with replay_tf.Collector(buffer, env, lambda seen: int(seen[2] > 0)):
+        ...     steps, info = buffer.sample(32)
+        >>> steps.observation.shape
+        (32, 4)
     """
 
     def __init__(
         self,
-        buffer: Any,
-        environment: Any,
-        policy: Any,
+        buffer: LocalBuffer,
+        environment: Environment,
+        policy: Callable[[Any], object] | PyPolicy,
         *,
         stream: int | None = None,
         autoreset: str | None = None,
-        **preprocessing: Any,
+        preprocess_observation: Preprocessor | None = None,
+        preprocess_reward: Preprocessor | None = None,
     ) -> None:
         self._core = buffer_of(buffer, "Collector")
         if autoreset is not None and not is_vector(environment):
             raise errors.InvalidArgumentError(
                 f"autoreset= is for a vector environment; got {environment!r}"
             )
-        self._loop: Loop
+        self._loop: EnvironmentLoop | VectorLoop
         if (
             hasattr(environment, "time_step_spec")
             and hasattr(policy, "action")
-            and not preprocessing
+            and preprocess_observation is None
+            and preprocess_reward is None
         ):
             import_tf_agents()  # Where it is missing, this says what to install.
             from replay_tf.collect.time_step_loop import TimeStepLoop
 
-            self._loop = TimeStepLoop(buffer, stream, environment, policy)
+            self._loop = TimeStepLoop(self._core, stream, environment, policy)
         elif callable(policy) and self._core.layout.under("policy_info"):
             raise errors.InvalidArgumentError(
                 "a policy that is a function gives no values for data_spec's field 'policy_info'; "
                 "take it out of the spec, or pass it to a writer's step in a loop of your own"
             )
         elif callable(policy) and is_vector(environment):
-            writers = VectorWriter(
-                buffer, environment, stream, autoreset=autoreset, **preprocessing
+            vector_writer = VectorWriter(
+                buffer,
+                environment,
+                stream,
+                autoreset=autoreset,
+                preprocess_observation=preprocess_observation,
+                preprocess_reward=preprocess_reward,
             )
-            self._loop = VectorLoop(writers, environment, policy)
+            self._loop = VectorLoop(vector_writer, environment, policy)
         elif callable(policy) and hasattr(environment, "observation_space"):
-            writer = GymnasiumWriter(buffer, stream, **preprocessing)
+            writer = GymnasiumWriter(
+                buffer,
+                stream,
+                preprocess_observation=preprocess_observation,
+                preprocess_reward=preprocess_reward,
+            )
             self._loop = GymnasiumLoop(writer, environment, policy)
         else:
             raise errors.InvalidArgumentError(
@@ -83,13 +123,12 @@ class Collector:
         self.max_score: float | None = None
         self._scores: collections.deque[float] = collections.deque(maxlen=_RECENT_GAMES)
         self._thread: threading.Thread | None = None
-        self._is_stopping = False
         self._failure: BaseException | None = None
 
     @property
     def mean_score(self) -> float | None:
-        """Of the last 100 whole games, before any preprocessing of rewards."""
-        scores = self._scores.copy()
+        """The mean score of the last 100 games, or None before the first has ended."""
+        scores = self._scores.copy()  # The thread may be adding to them.
         return statistics.fmean(scores) if scores else None
 
     def __enter__(self) -> "Collector":
@@ -100,32 +139,53 @@ class Collector:
         if kind is None:
             self.stop()
         else:
-            self._join()
+            self._join()  # The thread's failure would hide the block's own.
 
     def warm_up(self, steps: int, *, progress: bool = True) -> None:
-        """Plays at least `steps` on the calling thread, past the rate limiter, before `start`."""
+        """Plays on the calling thread. The rate limiter neither holds up nor counts these steps.
+
+        What the environment or the policy raises comes through as it is.
+
+        Args:
+            steps: How many actions to take. A vector may take a few more.
+            progress: Whether to show a progress bar.
+
+        Raises:
+            InvalidArgumentError: The thread is running, or `steps` is not a count.
+            InvalidStepError: A value does not fit the spec, or another writer has taken the stream.
+            ClosedError: The buffer is closed.
+        """
         if self._thread:
             raise errors.InvalidArgumentError("warm_up must come before start, or after stop")
         count = limits.whole_number("steps", steps, 0, limits.MAX_CAPACITY)
         goal = self.steps + count
         bar = tqdm(desc="warm-up", total=count, unit="step", disable=not progress)
         with self._core.limiter.prefill(), bar:
-            while self.steps < goal:
-                bar.update(min(goal - self.steps, self._step()))
+            while (remaining := goal - self.steps) > 0:
+                bar.update(min(self._play(), remaining))
 
     def start(self) -> None:
+        """Starts the thread, unless it is running."""
         if self._thread is None:
             self._is_stopping = False
-            self._thread = threading.Thread(None, self._run, "replay_tf-collector", daemon=True)
+            self._thread = threading.Thread(
+                target=self._run, name="replay_tf-collector", daemon=True
+            )
             self._thread.start()
 
     def stop(self) -> None:
-        """Finishes the step that is under way. The buffer stays open."""
+        """Stops the thread, once it has finished the step under way. The buffer stays open.
+
+        Raises:
+            ReplayError: The thread has failed. Its exception is the cause.
+            ReplayTimeoutError: The environment or the policy has not returned in 30 seconds.
+        """  # noqa: DOC501 - It takes the name of the function below for that of an error.
         self._join()
         if self._failure:
             raise errors.collection_failure(self._failure) from self._failure
 
-    def _step(self) -> int:
+    def _play(self) -> int:
+        """Acts once, updates the statistics, and returns the number of actions."""
         steps, scores = self._loop.play()
         self.steps += steps
         for score in scores:
@@ -138,7 +198,7 @@ class Collector:
         try:
             with self._core.limiter.in_background(lambda: self._is_stopping):
                 while not self._is_stopping:
-                    self._step()
+                    self._play()
         except errors.ClosedError:
             pass
         except BaseException as error:
@@ -151,6 +211,7 @@ class Collector:
             self._core.limiter.wake()
             self._thread.join(_STOP_SECONDS)
             if self._thread.is_alive():
-                stuck = f"the environment or the policy is stuck: {_STOP_SECONDS:.0f} s"
-                raise errors.ReplayTimeoutError(stuck)
+                raise errors.ReplayTimeoutError(
+                    f"the environment or the policy is stuck: {_STOP_SECONDS:.0f} s"
+                )
             self._thread = None

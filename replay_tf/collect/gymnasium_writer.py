@@ -1,58 +1,107 @@
-"""Turns a plain Gymnasium loop's resets and steps into stored steps. Imports no Gymnasium."""
+"""Turns a plain Gymnasium loop's resets and steps into stored steps. It imports no Gymnasium."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
 from replay_tf.collect.claims import Claim
 from replay_tf.collect.slices import SliceDetector
-from replay_tf.collect.step_format import Preprocessor, StepFormat, check_preprocessors
+from replay_tf.collect.step_format import StepFormat, are_same
+from replay_tf.collect.types import Preprocessor, StepTarget
 from replay_tf.core.acting import next_stack
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.interfaces import sink_of
 from replay_tf.core.spec.arrays import ArraySpec, blank, spec_of
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
+from replay_tf.core.spec.types import NestedArray, Spec, Steps
 from replay_tf.core.steps.rows import FIRST, LAST, MID
 
 _USE_VECTOR_WRITER = "GymnasiumWriter takes a single environment, and VectorWriter a vector of them"
 
 
 def gymnasium_spec(
-    observation_space: Any, action_space: Any, preprocess_observation: Preprocessor | None = None
+    observation_space: Spec, action_space: Spec, preprocess_observation: Preprocessor | None = None
 ) -> Trajectory:
-    """The data spec for the Gymnasium writers, from Box, Discrete, Multi*, Text, Dict, Tuple."""
+    """Returns the data spec of a buffer for `GymnasiumWriter`, `VectorWriter` or `Collector`.
+
+    The spaces may be Box, Discrete, MultiDiscrete, MultiBinary and Text, or Dict and Tuple of
+    those. No random number is drawn from them.
+
+    Args:
+        observation_space: One environment's observation space.
+        action_space: One environment's action space.
+        preprocess_observation: The function that the writer will be given. It is called once, with
+            a member of the space, to find the shape and dtype of what is stored.
+
+    Returns:
+        A `Trajectory` of `ArraySpec`s, with int32 step types, a float32 reward and discount, and no
+        `policy_info`. Use its `_replace` to add one.
+
+    Raises:
+        InvalidArgumentError: A space has no fixed shape and dtype.
+
+    Example:
+        >>> from gymnasium import spaces
+        >>> spec = replay_tf.gymnasium_spec(spaces.Box(0, 1, (4,)), spaces.Discrete(2))
+        >>> spec.observation.shape, spec.action.shape
+        ((4,), ())
+    """
     observation = _member_of(observation_space)
     if preprocess_observation is not None:
         observation = preprocess_observation(observation)
-    step_type, number = np.int32(0), np.float32(0)
-    action = _member_of(action_space)
-    example = Trajectory(step_type, observation, action, (), step_type, number, number)
+    example = Trajectory(
+        step_type=np.int32(0),
+        observation=observation,
+        action=_member_of(action_space),
+        policy_info=(),
+        next_step_type=np.int32(0),
+        reward=np.float32(0),
+        discount=np.float32(0),
+    )
     leaves: list = []
     nest = Nest.of(example, leaves)
     return nest.pack(spec_of(path, np.asarray(leaf)) for path, leaf in zip(nest.paths(), leaves))
 
 
 class GymnasiumWriter:
-    """Writes one environment's episodes to one stream of a buffer, or to an actor's writer.
+    """A writer of one environment's episodes to one stream of a buffer, or to an actor's `Writer`.
 
-    `reset` and `step` return the observation to act on: preprocessed, and stacked if the buffer has
-    `history`. An environment that resets itself, as a vector's do, needs `VectorWriter`.
+    It stores the steps that a TF-Agents driver would, including a boundary step that holds each
+    episode's final observation. `reset` and `step` return the observation to act on: preprocessed,
+    and stacked if the buffer has `history`. An environment that resets itself, as a vector's do,
+    needs `VectorWriter`.
 
     Args:
-        buffer: A buffer, or an actor's writer.
-        stream: The stream to write, which no other writer may use meanwhile. By default, the first.
+        buffer: A buffer in this process, or an actor's `Writer`. `gymnasium_spec` gives its spec.
+        stream: The stream to write. It is a buffer's first by default. A stream belongs to the
+            writer that last called `reset` there.
         preprocess_observation: A function that is applied to each observation before it is stored.
-        preprocess_reward: The same for each reward.
+        preprocess_reward: A function that is applied to each reward before it is stored.
 
     Raises:
-        InvalidArgumentError: The buffer's spec does not have the fields of a `Trajectory`.
+        InvalidArgumentError: The spec does not have just the fields of a `Trajectory`, there is no
+            such stream, or a preprocessor is not a function.
+
+    Example:
+        >>> import gymnasium
+        >>> env = gymnasium.make("CartPole-v1")
+        >>> spec = replay_tf.gymnasium_spec(env.observation_space, env.action_space)
+        >>> buffer = replay_tf.ReplayBuffer(spec, 1000)
+        >>> writer = replay_tf.GymnasiumWriter(buffer)
+        >>> seen = writer.reset(env.reset(seed=0)[0])
+        >>> for _ in range(3):
+        ...     action = int(seen[2] > 0)
+        ...     observation, reward, terminated, truncated, _ = env.step(action)
+        ...     seen = writer.step(action, reward, observation, terminated, truncated)
+        >>> len(buffer)
+        3
     """
 
     def __init__(
         self,
-        buffer: Any,
+        buffer: StepTarget,
         stream: int | None = None,
         *,
         preprocess_observation: Preprocessor | None = None,
@@ -60,57 +109,67 @@ class GymnasiumWriter:
     ) -> None:
         self._core = sink_of(buffer)
         self._stream = self._core.one_stream(stream)
-        self._format = form = StepFormat(self._core.layout, 1, "GymnasiumWriter")
-        self._types, self._next_types = (
-            [form.spread(field, kind) for kind in (FIRST, MID, LAST)]
-            for field in ("step_type", "next_step_type")
+        self._format = StepFormat(
+            self._core.layout,
+            count=1,
+            user="GymnasiumWriter",
+            observation=preprocess_observation,
+            reward=preprocess_reward,
         )
-        self._discounts = [form.spread("discount", number) for number in (0, 1)]
-        self._preprocess_observation = preprocess_observation or _unchanged
-        self._preprocess_reward = preprocess_reward or _unchanged
-        check_preprocessors(self._preprocess_observation, self._preprocess_reward)
         self._claim = Claim(self._core)
         # A step is stored once its outcome is known, so the latest observation waits here.
         self._waiting: list[np.ndarray] | None = None
         self._step_type = FIRST
-        self._stacks: list[np.ndarray] = []
-        # It watches until one reset has brought a new observation, as a sound loop's does.
+        # Episodes are watched until one reset has brought a new observation, as a sound loop's do.
         self._detector: SliceDetector | None = None
         self._is_loop_sound = False
 
-    def reset(self, observation: Any) -> Any:
+    def reset(self, observation: NestedArray) -> Steps:
         """Starts an episode. One that is under way ends here, as truncated.
 
         Args:
-            observation: What the environment's `reset` returned.
+            observation: The observation that the environment's `reset` returned.
 
         Returns:
             The observation to act on.
 
         Raises:
             InvalidStepError: The observation does not fit the spec, or is a vector environment's.
+            ReplayTimeoutError: The rate limiter did not admit the last episode's boundary step.
+            ClosedError: That step is due, but the buffer or the actor's connection is closed.
         """
-        leaves = self._prepared(observation)
+        leaves = self._observation_leaves(observation)
         if self._detector and self._step_type == LAST:
-            self._check_was_reset(self._detector, leaves)
-        is_unfinished = self._waiting is not None and self._step_type != FIRST
-        if is_unfinished and self._claim.holds(self._stream):
-            self._add_boundary()
+            if not are_same(self._detector.latest, leaves):
+                self._is_loop_sound = True
+            elif self._detector.may_be_slice:
+                self._waiting = None
+                raise InvalidStepError(
+                    "reset got the observation that ended the last episode, from what looks like a "
+                    "slice of a vector environment, whose own reset would be stored as a "
+                    f"transition. {_USE_VECTOR_WRITER}. If a single one really starts where it "
+                    "ended, pass copies of its observations, and Python bools"
+                )
+        if (
+            self._waiting is not None
+            and self._step_type != FIRST
+            and self._claim.holds(self._stream)
+        ):
+            self._add_boundary(self._waiting)
         self._claim.take([self._stream])
         self._detector = None if self._is_loop_sound else SliceDetector(observation, leaves)
-        self._waiting, self._step_type = leaves, FIRST
-        return self._for_acting(leaves)
+        return self._advance(leaves, FIRST)
 
     def step(
         self,
-        action: Any,
-        reward: Any,
-        observation: Any,
-        terminated: bool,
-        truncated: bool,
+        action: NestedArray,
+        reward: SupportsFloat | NestedArray,
+        observation: NestedArray,
+        terminated: bool | np.bool_,
+        truncated: bool | np.bool_,
         *,
-        policy_info: Any = None,
-    ) -> Any:
+        policy_info: NestedArray | None = None,
+    ) -> Steps:
         """Records that `action` earned `reward` and led to `observation`.
 
         Args:
@@ -127,6 +186,9 @@ class GymnasiumWriter:
         Raises:
             InvalidStepError: A value does not fit the spec or is a vector environment's, no episode
                 is under way, or another writer has taken the stream. Nothing is stored.
+            ReplayTimeoutError: The rate limiter did not admit a step in time. If that was the
+                boundary step, the next `reset` stores it.
+            ClosedError: The buffer or the actor's connection is closed.
         """
         if np.ndim(terminated) or np.ndim(truncated):
             raise InvalidStepError(
@@ -138,76 +200,61 @@ class GymnasiumWriter:
                 + _USE_VECTOR_WRITER
             )
         self._claim.check([self._stream])
-        form, leaves = self._format, self._prepared(observation)
-        following = LAST if terminated or truncated else MID
-        self._add(
-            following,
-            action=form.flat("action", action),
-            reward=form.flat("reward", self._preprocess_reward(reward)),
-            discount=self._discounts[not terminated],
-            **form.policy_info(policy_info),
+        leaves = self._observation_leaves(observation)
+        next_type = LAST if terminated or truncated else MID
+        format = self._format
+        step = format.leaves(  # The add checks the action and the reward.
+            step_type=format.constants["step_type"][self._step_type],
+            observation=self._waiting,
+            action=format.nests["action"].flatten(action),
+            reward=format.nests["reward"].flatten(format.preprocessed("reward", reward)),
+            policy_info=format.policy_info(policy_info),
+            next_step_type=format.constants["next_step_type"][next_type],
+            discount=format.constants["discount"][0 if terminated else 1],
         )
-        self._waiting, self._step_type = leaves, following
-        acting = self._for_acting(leaves)
+        self._core.add(step, self._stream)
+        to_act_on = self._advance(leaves, next_type)
         if self._detector:
-            self._detector.see(observation, leaves, terminated, truncated)
+            has_numpy_flags = isinstance(terminated, np.bool_) and isinstance(truncated, np.bool_)
+            self._detector.observe(observation, leaves, has_numpy_flags)
         # A vector may already have reset, so its final observation waits for `reset` to confirm it.
-        if following == LAST and not (self._detector and self._detector.surely_sees_a_vector):
-            self._add_boundary()
-        return acting
+        if next_type == LAST and not (self._detector and self._detector.is_surely_slice):
+            self._add_boundary(leaves)
+        return to_act_on
 
-    def _check_was_reset(self, detector: SliceDetector, leaves: list[np.ndarray]) -> None:
-        """Refuses a reset that only passes on the observation of a vector's ending step."""
-        if not detector.is_repeat(leaves):
-            self._is_loop_sound = True
-        elif detector.may_see_a_vector:
-            self._waiting = None
-            raise InvalidStepError(
-                "reset got the observation that ended the last episode, from what looks like a "
-                "slice of a vector environment, whose own reset would be stored as a transition. "
-                f"{_USE_VECTOR_WRITER}. If a single one really starts where it ended, pass copies "
-                "of its observations, and Python bools"
-            )
-
-    def _prepared(self, observation: Any) -> list[np.ndarray]:
-        """Checked copies, since an environment may reuse its arrays."""
-        observation = self._preprocess_observation(observation)
+    def _observation_leaves(self, observation: NestedArray) -> list[np.ndarray]:
+        """Returns checked copies of the leaves, since an environment may reuse its arrays."""
+        preprocessed = self._format.preprocessed("observation", observation)
         try:
-            leaves = self._format.checked("observation", observation)
+            leaves = self._format.checked("observation", preprocessed)
         except InvalidStepError as error:
             raise InvalidStepError(f"{error}. {_USE_VECTOR_WRITER}") from None
         return [leaf[0, ...].copy() for leaf in leaves]
 
-    def _for_acting(self, leaves: list[np.ndarray]) -> Any:
+    def _advance(self, leaves: list[np.ndarray], step_type: int) -> Steps:
+        """Makes this observation the waiting one, and returns it as the policy should see it."""
+        self._waiting = leaves
+        self._step_type = step_type
         if depth := self._format.history:
-            if self._step_type == FIRST:
+            if step_type == FIRST:
                 self._stacks = [blank((*leaf.shape, depth), leaf.dtype) for leaf in leaves]
             leaves = self._stacks = list(map(next_stack, self._stacks, leaves))
-        return self._format.observed.pack(leaf.copy() for leaf in leaves)
+        return self._format.nests["observation"].pack(leaf.copy() for leaf in leaves)
 
-    def _add_boundary(self) -> None:
-        self._step_type = LAST
-        self._add(FIRST, discount=self._discounts[1])
+    def _add_boundary(self, final_observation: list[np.ndarray]) -> None:
+        self._step_type = LAST  # Should the add fail, the episode is over all the same.
+        self._core.add(self._format.leaves(observation=final_observation), self._stream)
         self._waiting = None
 
-    def _add(self, following: int, **fields: Any) -> None:
-        fields.update(step_type=self._types[self._step_type], observation=self._waiting)
-        leaves = self._format.leaves(next_step_type=self._next_types[following], **fields)
-        self._core.add(leaves, self._stream)
 
-
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _member_of(space: Any) -> Any:
-    """Found without `sample`, which would move the space's random generator."""
+def _member_of(space: Spec) -> NestedArray:
+    """Returns a member of the space without `sample`, which would move its random generator."""
     parts = getattr(space, "spaces", None)
     if isinstance(parts, Mapping):
         return {key: _member_of(part) for key, part in parts.items()}
     if isinstance(parts, tuple) and type(space).__name__ != "OneOf":
         return tuple(map(_member_of, parts))
-    if hasattr(space, "character_list"):  # Text.
+    if hasattr(space, "character_list") and hasattr(space, "min_length"):  # It is a Text space.
         return "".join(space.character_list[:1]) * space.min_length
     if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
         raise InvalidArgumentError(f"the space {space!r} has no fixed shape and dtype")

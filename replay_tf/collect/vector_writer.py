@@ -1,61 +1,74 @@
 """Turns a Gymnasium vector environment's resets and steps into stored steps."""
 
 import itertools
-import operator
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from replay_tf.collect.autoreset import (
-    DISABLED,
-    SAME_STEP,
-    atari_game_starts,
-    autoreset_mode,
-    by_key,
-    certain_mode,
-    final_key,
-)
+from replay_tf.collect import vectors
 from replay_tf.collect.claims import Claim
-from replay_tf.collect.step_format import Preprocessor, StepFormat, are_same, check_preprocessors
+from replay_tf.collect.step_format import Leaves, VectorFormat, are_same
+from replay_tf.collect.types import Infos, LocalBuffer, Preprocessor, VectorEnvironment
 from replay_tf.core.acting import next_stack
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.memory import power_of_two
 from replay_tf.core.spec.arrays import blank
+from replay_tf.core.spec.types import NestedArray, Steps
 from replay_tf.core.steps.rows import FIRST, LAST, MID
 
-_UNKNOWN = -1  # In the place of the frame at which a game began.
+_UNKNOWN_START = -1  # It stands for the frame at which a game began, until a step's infos tell.
 
 
 class VectorWriter:
-    """Writes each of a vector's environments to a stream, in any of the autoreset modes.
+    """A writer of each of a vector's environments to a stream of its own, in any autoreset mode.
 
-    `reset` and `step` return the observations to act on.
+    Each stream gets the steps that `GymnasiumWriter` would write. `reset` and `step` return the
+    observations to act on: preprocessed, and stacked if the buffer has `history`. A refused call
+    changes nothing. So that none is left half done, boundary steps count towards a rate limiter but
+    do not wait for it.
 
     Args:
-        buffer: A buffer in this process.
+        buffer: A buffer in this process. `gymnasium_spec` gives its spec.
         envs: The vector environment.
-        stream: The first environment's stream, if the buffer has more streams than environments.
+        stream: The first environment's stream. It is required if the buffer has more streams than
+            there are environments.
         autoreset: When `envs` resets an environment whose episode has ended: "next_step",
-            "same_step" or "disabled". It is required if `envs` declares no mode.
+            "same_step" or "disabled". It is required if `envs` declares no mode. The vectors of Gym
+            and of Gymnasium 0.29 need "same_step".
         preprocess_observation: A function that is applied to one environment's observation at a
             time, before it is stored.
-        preprocess_reward: The same for rewards.
+        preprocess_reward: A function that is applied to one environment's reward at a time, before
+            it is stored.
 
     Attributes:
         autoreset: The mode, as it was given or declared.
         has_acted: For each environment, whether its latest step was an action, and not a reset.
 
     Raises:
-        InvalidArgumentError: The mode is unknown or contradicts that of `envs`, or the buffer's
-            streams or spec do not suit.
+        InvalidArgumentError: The mode is unknown or contradicts that of `envs`, the buffer's
+            streams or spec do not suit, or a preprocessor is not a function.
+
+    Example:
+        >>> import gymnasium
+        >>> envs = gymnasium.make_vec("CartPole-v1", 4, "sync")
+        >>> spec = replay_tf.gymnasium_spec(envs.single_observation_space, envs.single_action_space)
+        >>> buffer = replay_tf.ReplayBuffer(spec, 1000, num_streams=4)
+        >>> writer = replay_tf.VectorWriter(buffer, envs)
+        >>> seen = writer.reset(envs.reset(seed=0)[0])
+        >>> for _ in range(3):
+        ...     actions = (seen[:, 2] > 0).astype(int)
+        ...     observations, rewards, terminated, truncated, infos = envs.step(actions)
+        ...     seen = writer.step(actions, rewards, observations, terminated, truncated, infos)
+        >>> len(buffer)
+        12
     """
 
     def __init__(
         self,
-        buffer: Any,
-        envs: Any,
+        buffer: LocalBuffer,
+        envs: VectorEnvironment,
         stream: int | None = None,
         *,
         autoreset: str | None = None,
@@ -63,39 +76,46 @@ class VectorWriter:
         preprocess_reward: Preprocessor | None = None,
     ) -> None:
         self._core = buffer_of(buffer, "VectorWriter")
-        if not is_vector(envs):
+        if not vectors.is_vector(envs):
             raise InvalidArgumentError(f"VectorWriter takes a Gymnasium VectorEnv; got {envs!r}")
-        self.autoreset = autoreset_mode(envs, autoreset)
-        self._is_mode_certain = certain_mode(envs) is not None
-        self._space, count = envs.single_observation_space, envs.num_envs
-        self._first, streams = self._core.one_stream(stream), self._core.options.num_streams
-        if self._first + count > streams or stream is None and count < streams:
+        self.autoreset = vectors.autoreset_mode(envs, autoreset)
+        self._is_mode_certain = vectors.certain_mode(envs) is not None
+        self._space = envs.single_observation_space
+        count = envs.num_envs
+        first = self._core.one_stream(stream)
+        num_streams = self._core.options.num_streams
+        if first + count > num_streams or (stream is None and count < num_streams):
             raise InvalidArgumentError(
-                f"{count} environment(s) from stream {self._first} on need a buffer with "
-                f"num_streams={self._first + count}; it has {streams}"
+                f"{count} environment(s) from stream {first} on need a buffer with "
+                f"num_streams={first + count}; it has {num_streams}"
             )
-        self._format = StepFormat(self._core.layout, count, "VectorWriter")
-        check_preprocessors(preprocess_observation, preprocess_reward)
-        self._preprocess_observation = preprocess_observation
-        self._preprocess_reward = preprocess_reward
+        self._streams = range(first, first + count)
+        self._claim = Claim(self._core)
+        self._format = VectorFormat(
+            self._core.layout,
+            count,
+            user="VectorWriter",
+            observation=preprocess_observation,
+            reward=preprocess_reward,
+        )
         # A step is stored once its outcome is known, so the latest observations wait here. An
         # environment whose type is LAST has stored all of its episode, and waits for a reset.
         self._waiting = self._format.zeros("observation")
         self._types = np.full(count, LAST)
-        self._has_begun, self._uneventful = False, self._outcome(MID, 1)
-        depth = self._format.history
-        self._stacks = [blank((*one.shape, depth or 0), one.dtype) for one in self._waiting]
-        self._claim, self._streams = Claim(self._core), range(self._first, self._first + count)
+        self._has_begun = False
+        self._stacks: Leaves = []
+        if depth := self._format.history:
+            self._stacks = [blank((*leaf.shape, depth), leaf.dtype) for leaf in self._waiting]
         self.has_acted = np.zeros(count, bool)
         # With `life_loss_info`, ale-py's vector reports a lost life as an end, and plays on.
         self._is_atari = hasattr(getattr(envs, "unwrapped", envs), "ale")
-        self._game_starts = np.full(count, _UNKNOWN)
+        self._game_starts = np.full(count, _UNKNOWN_START)
 
-    def reset(self, observations: Any, *, mask: Any = None) -> Any:
+    def reset(self, observations: NestedArray, *, mask: ArrayLike | None = None) -> Steps:
         """Starts episodes, and ends those under way as truncated.
 
         Args:
-            observations: What `envs.reset` returned.
+            observations: The observations that `envs.reset` returned.
             mask: The `reset_mask` of a partial reset. Without it, all were reset; but where
                 autoreset is disabled, only the ended ones if the others' observations are the same.
 
@@ -104,45 +124,36 @@ class VectorWriter:
 
         Raises:
             InvalidStepError: A value does not fit the spec, or the first reset is partial.
+            ClosedError: A boundary step is due, but the buffer is closed.
         """
-        observed, is_live = self._observed(observations), self._types != LAST
-        if mask is not None:
-            mask = self._flags("mask", mask)
-            if not (self._has_begun or mask.all()):
-                raise InvalidStepError("the first reset must be of every environment")
-        elif (
-            self.autoreset == DISABLED
-            and not is_live.all()
-            and are_same(
-                (old[is_live] for old in self._waiting), (new[is_live] for new in observed)
-            )
-        ):
-            mask = ~is_live
-        else:
-            mask = np.ones_like(is_live)
+        observed = self._format.observations(observations, self._space)
+        is_reset = self._guess_mask(observed) if mask is None else self._format.flags("mask", mask)
+        if not (self._has_begun or is_reset.all()):
+            raise InvalidStepError("the first reset must be of every environment")
         is_own = np.array([self._claim.holds(stream) for stream in self._streams])
-        self._add_boundaries(self._waiting, mask & is_own & (self._types == MID))
-        self._claim.take(itertools.compress(self._streams, mask))
-        self._game_starts[mask] = _UNKNOWN
-        self._types[mask], self._has_begun = FIRST, True
-        for waiting, stack, new in zip(self._waiting, self._stacks, observed):
-            waiting[mask] = new[mask]
-            if self._format.history:
-                stack[mask] = next_stack(blank(stack[mask].shape, stack.dtype), new[mask])
-        acting = self._stacks if self._format.history else self._waiting
-        return self._format.observed.pack(leaf.copy() for leaf in acting)
+        self._add_boundaries(self._waiting, is_reset & is_own & (self._types == MID))
+        self._claim.take(itertools.compress(self._streams, is_reset))
+        self._game_starts[is_reset] = _UNKNOWN_START
+        self._types[is_reset] = FIRST
+        self._has_begun = True
+        for waiting, new in zip(self._waiting, observed):
+            waiting[is_reset] = new[is_reset]
+        for stack, new in zip(self._stacks, observed):
+            stack[is_reset] = next_stack(blank(stack[is_reset].shape, stack.dtype), new[is_reset])
+        to_act_on = self._stacks or self._waiting
+        return self._format.nests["observation"].pack(leaf.copy() for leaf in to_act_on)
 
     def step(
         self,
-        actions: Any,
-        rewards: Any,
-        observations: Any,
-        terminated: Any,
-        truncated: Any,
-        infos: Any = None,
+        actions: NestedArray,
+        rewards: NestedArray,
+        observations: NestedArray,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        infos: Infos | None = None,
         *,
-        policy_info: Any = None,
-    ) -> Any:
+        policy_info: NestedArray | None = None,
+    ) -> Steps:
         """Records what `envs.step(actions)` returned.
 
         Args:
@@ -159,181 +170,133 @@ class VectorWriter:
             The observations to act on.
 
         Raises:
-            InvalidStepError: A value is missing or does not fit the spec, a reset is due, or
-                another writer has taken a stream. A refused call changes nothing.
+            InvalidStepError: A value is missing or does not fit the spec, a reset is due, the infos
+                contradict the mode, or another writer has taken a stream.
+            ReplayTimeoutError: The rate limiter did not admit the steps in time. The call can be
+                repeated.
+            ClosedError: The buffer is closed.
         """
         self._check_may_step()
-        form, types, game_starts = self._format, self._types, self._game_starts
-        plays_on = None
+        format = self._format
+        types = self._types
+        game_starts = self._game_starts
         if self._is_atari:
-            game_starts = atari_game_starts(by_key(infos))
-            self._check_count("infos['frame_number']", game_starts)
-            plays_on = game_starts == self._game_starts
-            # No reset has followed the end, so the final observation began the next episode.
-            types = np.where(plays_on & (types == LAST), FIRST, types)
-        is_live = types != LAST
-        live = is_live.nonzero()[0]
-        terminated = self._flags("terminated", terminated)
-        has_ended = (terminated | self._flags("truncated", truncated)) & is_live
-        finals = observed = self._observed(observations)
-        following, outcome = np.full(len(is_live), MID), self._uneventful
-        if any_ended := np.count_nonzero(has_ended):
-            following[has_ended] = LAST
-            outcome = self._outcome(following, ~terminated)
-            was_reset = has_ended if plays_on is None else has_ended & ~plays_on
-            finals = self._finals(observed, infos, was_reset)
-            if self.autoreset == SAME_STEP:
-                following[has_ended] = FIRST
-        leaves = form.leaves(
-            step_type=form.spread("step_type", types),
+            game_starts = vectors.atari_game_starts(vectors.merged_infos(infos))
+            format.check_count("infos['frame_number']", game_starts)
+            # Where no reset has followed an end, the final observation began the next episode.
+            types = np.where((game_starts == self._game_starts) & (types == LAST), FIRST, types)
+        has_acted = types != LAST  # The other environments have spent this step on their resets.
+        acting = has_acted.nonzero()[0]
+        terminated = format.flags("terminated", terminated)
+        has_ended = (terminated | format.flags("truncated", truncated)) & has_acted
+        has_any_ended = np.count_nonzero(has_ended) > 0
+        observed = format.observations(observations, self._space)
+
+        next_types = np.full(format.count, MID)
+        next_type_leaves = format.constants["next_step_type"][MID]
+        discounts = format.constants["discount"][1]
+        if has_any_ended:
+            next_types[has_ended] = LAST
+            next_type_leaves = format.filled("next_step_type", next_types)
+            discounts = format.filled("discount", ~terminated)
+            was_reset = has_ended
+            if self._is_atari:
+                was_reset = has_ended & (game_starts != self._game_starts)
+            finals = self._final_observations(observed, infos, was_reset)
+            if self.autoreset == vectors.SAME_STEP:
+                next_types[has_ended] = FIRST
+        steps = format.leaves(
+            step_type=format.filled("step_type", types),
             observation=self._waiting,
-            action=form.checked("action", actions),
-            reward=self._rewards(rewards, live),
-            **outcome,
-            **form.policy_info(policy_info),
+            action=format.checked("action", actions),
+            reward=format.rewards(rewards, acting),
+            policy_info=format.policy_info(policy_info),
+            next_step_type=next_type_leaves,
+            discount=discounts,
         )
-        if len(live):
-            self._add(leaves, live)
-        if len(live) < len(is_live):
-            following[~is_live] = FIRST
-        if form.history:
-            for stack in self._stacks:
-                stack[types != self._types, ..., :-1] = blank((), stack.dtype)
-                stack[following == FIRST] = blank((), stack.dtype)
-            self._stacks = list(map(next_stack, self._stacks, observed))
-        self._types, self._game_starts, self.has_acted = following, game_starts, is_live
+        self._add(steps, acting)
+
+        # The steps are stored, so the call can no longer be refused.
+        if len(acting) < format.count:
+            next_types[~has_acted] = FIRST
+        for number, stack in enumerate(self._stacks):
+            stack[types != self._types, ..., :-1] = blank((), stack.dtype)  # Atari has played on.
+            stack[next_types == FIRST] = blank((), stack.dtype)
+            self._stacks[number] = next_stack(stack, observed[number])
+        self._types = next_types
+        self._game_starts = game_starts
+        self.has_acted = has_acted
         for waiting, new in zip(self._waiting, observed):
             waiting[...] = new
-        if any_ended:
+        if has_any_ended:
             self._add_boundaries(finals, has_ended)
-        acting = [stack.copy() for stack in self._stacks] if form.history else observed
-        return form.observed.pack(acting)
+        to_act_on = [stack.copy() for stack in self._stacks] if self._stacks else observed
+        return format.nests["observation"].pack(to_act_on)
+
+    def _guess_mask(self, observed: Leaves) -> np.ndarray:
+        """Returns which environments a reset without a mask has reset."""
+        is_playing = self._types != LAST
+        if self.autoreset == vectors.DISABLED and not is_playing.all():
+            before = (leaf[is_playing] for leaf in self._waiting)
+            if are_same(before, (leaf[is_playing] for leaf in observed)):
+                return ~is_playing
+        return np.ones_like(is_playing)
 
     def _check_may_step(self) -> None:
         if not self._has_begun:
             raise InvalidStepError("no episode is under way: call reset(observations) first")
-        if self.autoreset == DISABLED and (has_ended := self._types == LAST).any():
+        if self.autoreset == vectors.DISABLED and LAST in self._types:
             raise InvalidStepError(
-                f"environment {has_ended.argmax()} has ended, and autoreset is disabled: reset it, "
-                "and call reset(observations)"
+                f"environment {np.argmax(self._types == LAST)} has ended, and autoreset is "
+                "disabled: reset it, and call reset(observations)"
             )
         self._claim.check(self._streams)
 
-    def _outcome(self, following: Any, goes_on: Any) -> dict[str, list[np.ndarray]]:
-        fields = {"next_step_type": following, "discount": goes_on}
-        return {field: self._format.spread(field, value) for field, value in fields.items()}
-
-    def _add_boundaries(self, observed: list[np.ndarray], has_ended: np.ndarray) -> None:
-        """They never wait: a timeout would leave a call half done."""
-        if len(ended := has_ended.nonzero()[0]):
-            form = self._format
-            kinds, discounts = form.spread("step_type", LAST), form.spread("discount", 1)
-            leaves = form.leaves(step_type=kinds, observation=observed, discount=discounts)
-            self._add(leaves, ended, may_wait=False)
-
-    def _add(self, leaves: list[np.ndarray], chosen: np.ndarray, may_wait: bool = True) -> None:
-        """Stores the steps of the chosen environments, whose numbers ascend."""
-        count = len(leaves[0])
-        if len(chosen) < count:
-            # The last is repeated up to a power of two, so that a few stages serve every number.
-            count = min(power_of_two(len(chosen)), count)
-            padded = chosen.take(np.arange(count), mode="clip")
-            leaves = [leaf.take(padded, 0) for leaf in leaves]
-        self._core.add_to_streams(leaves, count, self._first + chosen, None, may_wait)
-
-    def _flags(self, name: str, value: Any) -> np.ndarray:
-        flags = np.asarray(value)
-        kind = flags.dtype.kind
-        are_flags = kind == "b" or kind in "iuf" and ((flags == 0) | (flags == 1)).all()
-        if flags.shape != self._types.shape or not are_flags:
-            raise InvalidStepError(
-                f"{name} must be a bool for each of {len(self._types)} environment(s); "
-                f"got {value!r:.80}"
-            )
-        return flags.astype(bool, copy=False)
-
-    def _observed(self, observations: Any) -> list[np.ndarray]:
-        if self._preprocess_observation is None:
-            return self._format.checked("observation", observations)
-        each = dict(enumerate(self._unbatched("observations", observations)))
-        return self._gathered("observation", each, self._preprocess_observation)
-
-    def _unbatched(self, name: str, batch: object) -> list:
-        try:
-            each = _split(self._space, batch)
-        except (TypeError, LookupError, ValueError) as error:
-            raise InvalidStepError(f"{name} must be a batch of {self._space}: {error!r}") from None
-        self._check_count(name, each)
-        return each
-
-    def _finals(
-        self, observed: list[np.ndarray], infos: object, was_reset: np.ndarray
-    ) -> list[np.ndarray]:
+    def _final_observations(
+        self, observed: Leaves, infos: Infos | None, was_reset: np.ndarray
+    ) -> Leaves:
         """Returns the observations, with the final one wherever a reset has taken its place."""
-        found = by_key(infos, missing=None)
-        key = final_key(found)
-        if self.autoreset != SAME_STEP and key and not self._is_mode_certain:
+        infos = vectors.merged_infos(infos, missing=None)
+        key = next((key for key in vectors.FINAL_OBSERVATION_KEYS if key in infos), None)
+        if self.autoreset != vectors.SAME_STEP and key and not self._is_mode_certain:
             raise InvalidStepError(
                 f"the mode was said to be {self.autoreset!r}, but infos[{key!r}] shows a reset in "
                 'the step that ends an episode: pass autoreset="same_step"'
             )
-        if self.autoreset != SAME_STEP or not was_reset.any():
+        if self.autoreset != vectors.SAME_STEP or not was_reset.any():
             return observed
         if key is None:
             raise InvalidStepError(
                 "an episode has ended, and in the same-step mode its final observation is in "
                 "infos['final_obs'] or infos['final_observation']: pass the infos of that step"
             )
-        name, each = f"infos[{key!r}]", found[key]
-        if isinstance(each, Mapping | tuple):  # They are batched leaf by leaf, as ManiSkill's are.
-            each = self._unbatched(name, each)
-        self._check_count(name, each)
-        is_given = self._flags(f"infos['_{key}']", found.get(f"_{key}", was_reset))
-        ended = {number: each[number] for number in was_reset.nonzero()[0].tolist()}
-        for number, final in ended.items():
-            if final is None or not is_given[number]:
+        name = f"infos[{key!r}]"
+        members = infos[key]
+        if isinstance(members, Mapping | tuple):  # ManiSkill batches them leaf by leaf.
+            members = self._format.unbatched(name, members, self._space)
+        self._format.check_count(name, members)
+        is_given = self._format.flags(f"infos['_{key}']", infos.get(f"_{key}", was_reset))
+        ended = was_reset.nonzero()[0].tolist()
+        for number in ended:
+            if members[number] is None or not is_given[number]:
                 raise InvalidStepError(f"{name} lacks environment {number}'s final observation")
-        finals = self._gathered("observation", ended, self._preprocess_observation)
+        finals = self._format.batched("observation", members, ended)
         for leaf, new in zip(finals, observed):
             leaf[~was_reset] = new[~was_reset]
         return finals
 
-    def _rewards(self, rewards: Any, live: np.ndarray) -> list[np.ndarray]:
-        if self._preprocess_reward is None:
-            return self._format.checked("reward", rewards)
-        self._check_count("rewards", rewards)
-        earned = {number: rewards[number] for number in live}
-        return self._gathered("reward", earned, self._preprocess_reward)
+    def _add_boundaries(self, finals: Leaves, has_ended: np.ndarray) -> None:
+        """Stores boundary steps without waiting, since a timeout would leave a call half done."""
+        self._add(self._format.leaves(observation=finals), has_ended.nonzero()[0], may_wait=False)
 
-    def _check_count(self, name: str, values: Any) -> None:
-        if (count := operator.length_hint(values, 0)) != len(self._types):
-            raise InvalidStepError(
-                f"{name} must be for {len(self._types)} environment(s); got {count}"
-            )
-
-    def _gathered(
-        self, field: str, values: dict[int, Any], preprocess: Preprocessor | None
-    ) -> list[np.ndarray]:
-        """From the values of some environments, with zeros for the others."""
-        arrays = self._format.zeros(field)
-        for number, value in values.items():
-            own = self._format.checked(field, preprocess(value) if preprocess else value, 1)
-            for array, leaf in zip(arrays, own):
-                array[number] = leaf[0]
-        return arrays
-
-
-def _split(space: object, batch: Any) -> list:
-    """Returns each environment's member of `space`, which may be Gym's as well as Gymnasium's."""
-    parts = getattr(space, "spaces", None)
-    if isinstance(parts, Mapping):
-        columns = [_split(part, batch[key]) for key, part in parts.items()]
-        return [dict(zip(parts, row)) for row in zip(*columns, strict=True)]
-    if isinstance(parts, tuple) and type(space).__name__ != "OneOf":
-        columns = [_split(part, own) for part, own in zip(parts, batch, strict=True)]
-        return list(zip(*columns, strict=True))
-    return list(batch)
-
-
-def is_vector(environment: Any) -> bool:
-    return hasattr(environment, "num_envs") and hasattr(environment, "single_observation_space")
+    def _add(self, steps: Leaves, environments: np.ndarray, may_wait: bool = True) -> None:
+        """Stores the steps of some environments, whose numbers ascend."""
+        if not len(environments):
+            return
+        count = self._format.count
+        if len(environments) < count:
+            # The last is repeated up to a power of two, so that a few stages serve every number.
+            count = min(power_of_two(len(environments)), count)
+            padded = environments.take(np.arange(count), mode="clip")
+            steps = [leaf.take(padded, 0) for leaf in steps]
+        self._core.add_to_streams(steps, count, self._streams.start + environments, None, may_wait)
