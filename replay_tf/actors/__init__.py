@@ -1,1 +1,1 @@
-"""Collection that overlaps training: on a thread, in other processes, or on Ray."""
+"""Collection by actors in other processes, on this machine or on a Ray cluster."""

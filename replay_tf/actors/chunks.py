@@ -1,14 +1,19 @@
-"""The steps of one stream on their way from an actor: hashed, compressed, each frame once.
+"""The chunks in which an actor sends one stream's steps: hashed, compressed, each frame once.
 
-A chunk is a header; then, compressed together, a JSON manifest, the rows, and all of the packed
-frames but their payloads; each frame's digest; and the payloads. A frame that crossed recently has
-no payload: both ends remember the same ones.
+A chunk has four sections:
+
+1. A header.
+2. Compressed together: a JSON manifest, the rows, and the packed frames without their payloads.
+3. Each frame's digest.
+4. The payloads. A frame that has crossed recently has none, since both ends remember it.
 """
 
+import collections
 import ctypes
 import io
 import json
 import struct
+import time
 
 import numpy as np
 import zstandard
@@ -27,36 +32,50 @@ from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
 from replay_tf.core.steps.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 
-_MAX_STEPS, _MAX_BYTES = 128, 1 << 20  # A chunk is full at either.
-_RECENT_BYTES = 1 << 23
 MAX_CHUNK_BYTES = limits.MAX_ADD_BYTES * 3
+_FULL_STEPS = 128
+_FULL_BYTES = 1 << 20
+_RECENT_BYTES = 1 << 23
 
-_HEADER = struct.Struct("<4I")  # Steps, frames, bytes of manifest, bytes to decompress.
+# It holds the numbers of steps and of frames, and the sizes of the manifest and of section 2.
+_HEADER = struct.Struct("<4I")
+
+_Frame = tuple[bytes, Codec]  # It is a payload and its codec, as `Payloads.of` takes them.
+_NO_PAYLOAD: _Frame = b"", UNCOMPRESSED
 
 
-class _Recent(dict):
-    """The frames of the latest chunks, by digest, least recently used first, with their codecs."""
+class _RecentFrames(collections.OrderedDict[bytes, _Frame]):
+    """The frames of the latest chunks by their digests, the least recently used first.
+
+    Both ends of a connection call `use` alike, and so forget the same frames.
+    """
 
     def __init__(self, layout: Layout) -> None:
         largest = max(layout.sizes_at_once(), default=1)
-        self._fewest, self._most = 2 * layout.slots, min(1024, _RECENT_BYTES // largest)
-        self._bytes = 0  # A string's length is not known from the layout.
+        self._min_count = 2 * layout.slots
+        self._max_count = min(1024, _RECENT_BYTES // largest)
+        self._bytes = 0  # They are counted too, since the layout does not limit a string's length.
 
-    def use(self, digest: bytes, new: tuple[bytes, Codec] | None) -> tuple[bytes, Codec]:
-        if new:
-            self._bytes += len(new[0]) - len(self.pop(digest, [b""])[0])
-        self[digest] = frame = new or self.pop(digest)
-        return frame
-
-    def trim(self) -> None:
-        for digest in list(self)[: max(len(self) - self._fewest, 0)]:
-            if len(self) <= self._most and self._bytes <= _RECENT_BYTES:
-                break
-            self._bytes -= len(self.pop(digest)[0])
+    def use(self, digests: list[bytes], new: dict[bytes, _Frame]) -> list[_Frame]:
+        """Returns a chunk's frames, each new or remembered, and forgets those that do not fit."""
+        frames = [new.get(digest) or self[digest] for digest in digests]
+        for digest, frame in zip(digests, frames):
+            self._bytes += len(frame[0]) - len(self.pop(digest, _NO_PAYLOAD)[0])
+            self[digest] = frame
+        while len(self) > self._min_count and (
+            len(self) > self._max_count or self._bytes > _RECENT_BYTES
+        ):
+            _, (payload, _) = self.popitem(last=False)
+            self._bytes -= len(payload)
+        return frames
 
 
 class ChunkEncoder:
-    """One end of a connection. Not thread-safe, and useless once a chunk of it is lost."""
+    """The actor's end of a connection. It is not thread-safe, and is useless once a chunk is lost.
+
+    Attributes:
+        waiting: For each step that has not been taken, its row and the digests of its frames.
+    """
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
@@ -64,22 +83,19 @@ class ChunkEncoder:
         self._encoder = encoder_for(layout, options.codecs)
         # The checksum keeps a damaged chunk from a palette that stored frames rely on.
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        self._sent = _Recent(layout)
-        self._known: dict[
-            str, int
-        ] = {}  # How many references of each open dictionary have crossed.
-        self._steps: list[tuple[bytes, list[bytes]]] = []  # Each row, and its frames' digests.
-        self._new: dict[bytes, tuple[bytes, Codec]] = {}
-        self._bytes = 0
+        self._sent = _RecentFrames(layout)
+        # It says how many references of each open dictionary have crossed, by the dictionary's id.
+        self._references_sent: dict[str, int] = {}
+        self._first_added_at = 0.0
+        self._begin_chunk()
 
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._steps) >= _MAX_STEPS or self._bytes >= _MAX_BYTES
+    def is_due(self, max_seconds: float) -> bool:
+        """Returns whether the waiting steps fill a chunk, or the first has waited too long."""
+        is_full = len(self.waiting) >= _FULL_STEPS or self._bytes >= _FULL_BYTES
+        return is_full or time.monotonic() - self._first_added_at > max_seconds
 
     def add(self, leaves: list, priority: float = TOP_PRIORITY) -> None:
+        """Checks a step, and compresses those of its frames that the other end lacks."""
         stage = self._stage
         frames = stage.fill(leaves)
         stage.priorities[0] = priority
@@ -91,87 +107,103 @@ class ChunkEncoder:
                     address, length, codec = self._encoder.encode(frame)
                 self._new[digest] = ctypes.string_at(address, length), codec
                 self._bytes += length
-        self._steps.append((stage.rows.tobytes(), frames.names))
+        if not self.waiting:
+            self._first_added_at = time.monotonic()
+        self.waiting.append((stage.rows.tobytes(), frames.names))
         self._bytes += stage.rows.nbytes
 
     def take(self) -> bytes:
-        """The steps added since the last call, as one chunk."""
-        used = [digest for _, digests in self._steps for digest in digests]
+        """Returns the waiting steps as one chunk."""
+        used = [digest for _, digests in self.waiting for digest in digests]
         numbers = {digest: number for number, digest in enumerate(dict.fromkeys(used))}
-        joined = bytearray().join([row for row, _ in self._steps])
-        rows = np.frombuffer(joined, np.uint8).reshape(len(self._steps), -1)
+        joined = bytearray().join([row for row, _ in self.waiting])
+        rows = np.frombuffer(joined, np.uint8).reshape(len(self.waiting), -1)
         ids = frame_ids_in(rows, self._layout)
         ids[ids >= 0] = [numbers[digest] for digest in used]
-        frames = Payloads.of([self._new.get(digest, (b"", UNCOMPRESSED)) for digest in numbers])
-        codecs, parts = packing.pack(frames, self._known)
-        self._known |= {
+
+        frames = Payloads.of([self._new.get(digest, _NO_PAYLOAD) for digest in numbers])
+        codecs, (*tables, payloads) = packing.pack(frames, self._references_sent)
+        sent = self._references_sent | {
             codec.dictionary.id: codec.dictionary.count
             for codec in frames.codecs
             if codec.dictionary
         }
-        open_dictionaries = {dictionary.id for dictionary in self._encoder.open_dictionaries()}
-        self._known = {id: count for id, count in self._known.items() if id in open_dictionaries}
-        manifest = json.dumps([codecs, list(self._known)], separators=(",", ":")).encode()
-        tables = (as_bytes(chunk) for part in parts[:-1] for chunk in part.chunks)
-        squeezed = self._compressor.compress(b"".join([manifest, rows.data, *tables]))
-        header = _HEADER.pack(len(rows), len(numbers), len(manifest), len(squeezed))
-        for digest in numbers:
-            self._sent.use(digest, self._new.get(digest))
-        self._sent.trim()
-        self._steps, self._new, self._bytes = [], {}, 0
-        return b"".join([header, squeezed, *numbers, *parts[-1].chunks])
+        open_ids = {dictionary.id for dictionary in self._encoder.open_dictionaries()}
+        self._references_sent = {id: count for id, count in sent.items() if id in open_ids}
+
+        manifest = json.dumps([codecs, list(self._references_sent)], separators=(",", ":")).encode()
+        table_bytes = (as_bytes(chunk) for table in tables for chunk in table.chunks)
+        compressed = self._compressor.compress(b"".join([manifest, rows.data, *table_bytes]))
+        header = _HEADER.pack(len(rows), len(numbers), len(manifest), len(compressed))
+        self._sent.use(list(numbers), self._new)
+        self._begin_chunk()
+        return b"".join([header, compressed, *numbers, *payloads.chunks])
+
+    def _begin_chunk(self) -> None:
+        self.waiting: list[tuple[bytes, list[bytes]]] = []
+        self._new: dict[bytes, _Frame] = {}
+        self._bytes = 0
 
 
 class ChunkDecoder:
-    """The other end. It checks that nothing in a chunk could make a kernel leave its bounds."""
+    """The learner's end. It checks that nothing in a chunk could make a kernel leave its bounds."""
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._carried = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
-        self._leaves = layout.slot_ranges()
-        self._named = lambda _: options.codecs.general  # A copy's name may differ.
+        self._carried_slots = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
+        self._slot_ranges = layout.slot_ranges()
+        # The name is ignored, since the actor's copy of a codec may have another.
+        self._codec_named = lambda _: options.codecs.general
         self._decompressor = zstandard.ZstdDecompressor()
-        self._held: dict[str, Dictionary] = {}
-        self._received = _Recent(layout)
+        self._dictionaries: dict[str, Dictionary] = {}
+        self._received = _RecentFrames(layout)
 
     def decode(self, chunk: bytes) -> EncodedSteps:
         try:
-            return self._decode(chunk)
+            return self._checked(self._parsed(chunk))
         except (*MALFORMED, struct.error, zstandard.ZstdError) as error:
             raise ReplayError(f"an actor sent a malformed chunk: {error!r}") from error
 
-    def _decode(self, chunk: bytes) -> EncodedSteps:
-        steps, count, manifest_bytes, squeezed_bytes = _HEADER.unpack_from(chunk)
-        at, width = _HEADER.size + squeezed_bytes, self._layout.row_bytes + PRIORITY_BYTES
-        # As a stream, since the one-shot call allocates whatever size the bytes claim.
-        plain = self._decompressor.decompressobj().decompress(chunk[_HEADER.size : at])
-        codecs, open_dictionaries = json.loads(plain[:manifest_bytes])
-        rows = np.frombuffer(plain, np.uint8, steps * width, manifest_bytes).reshape(steps, width)
-        digests = np.frombuffer(chunk, np.int64, 2 * count, at).reshape(count, 2)
-        packed = plain[manifest_bytes + rows.nbytes :] + chunk[at + digests.nbytes :]
-        new = packing.unpack_message(codecs, count, packed, self._named, self._held)
-        self._held = {id: self._held[id] for id in open_dictionaries}
-        frames, read, names = [], io.BytesIO(new.owners).read, digests.view("V16")[:, 0].tolist()
-        for digest, (_, length, codec) in zip(names, new.payload_refs.tolist()):
-            arrived = (read(length), new.codecs[codec]) if length else None
-            frames.append(self._received.use(digest, arrived))
-        self._received.trim()
-        return self._checked(EncodedSteps(rows, digests, Payloads.of(frames)))
+    def _parsed(self, chunk: bytes) -> EncodedSteps:
+        step_count, frame_count, manifest_bytes, compressed_bytes = _HEADER.unpack_from(chunk)
+        digests_at = _HEADER.size + compressed_bytes
+        # It is read as a stream, since the one-shot call allocates whatever size the bytes claim.
+        plain = self._decompressor.decompressobj().decompress(chunk[_HEADER.size : digests_at])
+        codecs, open_ids = json.loads(plain[:manifest_bytes])
+        row_bytes = self._layout.row_bytes + PRIORITY_BYTES
+        rows = np.frombuffer(plain, np.uint8, step_count * row_bytes, manifest_bytes)
+        rows = rows.reshape(step_count, row_bytes)
+        digests = np.frombuffer(chunk, np.int64, 2 * frame_count, digests_at).reshape(-1, 2)
+
+        packed = plain[manifest_bytes + rows.nbytes :] + chunk[digests_at + digests.nbytes :]
+        arrived = packing.unpack_message(
+            codecs, frame_count, packed, self._codec_named, self._dictionaries
+        )
+        self._dictionaries = {id: self._dictionaries[id] for id in open_ids}
+        payloads = io.BytesIO(arrived.owners)
+        digest_list = digests.view("V16")[:, 0].tolist()
+        new = {
+            digest: (payloads.read(length), arrived.codecs[codec])
+            for digest, (_, length, codec) in zip(digest_list, arrived.payload_refs.tolist())
+            if length
+        }
+        return EncodedSteps(rows, digests, Payloads.of(self._received.use(digest_list, new)))
 
     def _checked(self, steps: EncodedSteps) -> EncodedSteps:
-        ids, priorities = frame_ids_in(steps.rows, self._layout), priorities_in(steps.rows)
-        frames, counted = steps.frames, np.zeros((2, len(steps.digests)), np.int64)
-        is_priority = (0 <= priorities) & (priorities <= limits.MAX_PRIORITY)
-        is_priority |= priorities == TOP_PRIORITY
+        """Raises unless the steps are sound, and returns them with the digests that we index by."""
+        ids = frame_ids_in(steps.rows, self._layout).copy()
+        priorities = priorities_in(steps.rows)
+        is_in_range = (0 <= priorities) & (priorities <= limits.MAX_PRIORITY)
         if (
             (ids == BLANK).any()
-            or (ids[:, self._carried] != CARRIED).any()
-            or not is_priority.all()
+            or (ids[:, self._carried_slots] != CARRIED).any()
+            or not (is_in_range | (priorities == TOP_PRIORITY)).all()
         ):
             raise ValueError("a row is out of range")
-        (added := ids.copy())[:, self._carried] = BLANK
-        if not count_staged(added, self._leaves, *counted):
+        ids[:, self._carried_slots] = BLANK
+        references, sizes = np.zeros((2, len(steps.digests)), np.int64)
+        if not count_staged(ids, self._slot_ranges, references, sizes):
             raise ValueError("a row's slots do not fit its frames")
-        if not all(frames.at(own).is_sound(size) for own, size in frames.groups(counted[1])):
+        if not all(steps.frames.at(own).is_sound(size) for own, size in steps.frames.groups(sizes)):
             raise ValueError("a payload does not fit its frame")
-        return steps._replace(digests=steps.digests ^ salts(counted[1]))
+        return steps._replace(digests=steps.digests ^ salts(sizes))

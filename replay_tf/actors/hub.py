@@ -1,13 +1,16 @@
 """The learner's end of the streams that actor processes on this machine write."""
 
 import contextlib
+import functools
+import secrets
+import socket
 import threading
 import time
-from typing import Any
 
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.sockets import STORED, Channel, HubRoute, Listener
+from replay_tf.actors.sockets import STORED, Channel, HubAddress, HubLink, listen
 from replay_tf.actors.writers import Writer
+from replay_tf.collect.types import LocalBuffer
 from replay_tf.core import limits
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
@@ -15,35 +18,58 @@ from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, 
 _GREETING_SECONDS = 10.0
 
 
-class _Session:
+class _Session(Channel):
     """One writer's connection, served by a thread of its own so that it can block nobody."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.ending: str | None = None  # Why the hub is hanging up.
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, _GREETING_SECONDS)
+        self.reason_to_end: str | None = None
         self.has_ended = threading.Event()
 
     def end(self, reason: str) -> None:
-        """The chunks that have arrived are still stored, whatever the rate limiter says."""
-        self.ending = reason
-        self.channel.stop_receiving()
+        """Hangs up once the chunks that have arrived are stored, whatever the rate limiter says."""
+        self.reason_to_end = reason
+        self.stop_receiving()
 
 
 class ActorHub:
-    """Stores in `buffer` what its writers send from other processes on this machine.
+    """A server that stores in a buffer what its writers send from other processes on this machine.
 
-    A writer that hears nothing for `timeout` seconds raises. Leaving the `with` block, or `close`,
-    stores every chunk that has arrived.
+    It listens on a Unix socket in a folder that only your user can enter, or on Windows on a
+    loopback port. A writer must show a random secret. Nothing that it sends is unpickled, and all
+    of it is checked. An actor that dies affects no other. Leaving a `with` block closes the hub.
+
+    Args:
+        buffer: A buffer in this process. If it has a codec of your own, that must be picklable or
+            a module.
+        timeout: How many seconds a writer waits for the hub to store a chunk before it raises.
+
+    Raises:
+        InvalidArgumentError: The buffer is not in this process, or the timeout is under 0.001.
+
+    Example:
+        Here the writer stays in this process. An actor would get it as an argument of its
+        `multiprocessing.Process`.
+
+        >>> buffer = replay_tf.ReplayBuffer(replay_tf.ArraySpec((), np.int32), 100)
+        >>> with replay_tf.ActorHub(buffer) as hub, hub.writer() as writer:
+        ...     for number in range(5):
+        ...         writer.add_batch(number)
+        >>> len(buffer)
+        5
     """
 
-    def __init__(self, buffer: Any, *, timeout: float = 600.0) -> None:
+    def __init__(self, buffer: LocalBuffer, *, timeout: float = 600.0) -> None:
         self._buffer = buffer_of(buffer, "ActorHub")
         self._timeout = limits.real_number("timeout", timeout, 0.001)
         self._options = self._buffer.options.portable()
-        self._listener = Listener()
-        self._lock = threading.Lock()
-        self._sessions: set[_Session] = set()
+        self._cleanup = contextlib.ExitStack()
+        self._listener = self._cleanup.enter_context(listen(self._cleanup))
+        self._listener.settimeout(0.1)  # The accepting thread looks this often whether to stop.
+        self._address = HubAddress(self._listener.getsockname(), secrets.token_bytes(32))
+        self._sessions: list[_Session] = []  # Only the accepting thread changes it.
         self._owners: dict[int, _Session] = {}
+        self._owners_lock = threading.Lock()
         self._is_closed = False
         self._acceptor = threading.Thread(target=self._accept, name="replay_tf-hub", daemon=True)
         self._acceptor.start()
@@ -55,77 +81,92 @@ class ActorHub:
         self.close()
 
     def writer(self, stream: int = 0) -> Writer:
-        """A picklable writer for one stream. Treat its pickle as a password."""
+        """Returns a writer for one stream, to pass to an actor's process.
+
+        Args:
+            stream: The stream that it writes.
+
+        Returns:
+            A picklable writer. Its pickle holds the hub's secret, so treat it as a password.
+
+        Raises:
+            InvalidArgumentError: The buffer has no such stream.
+            ClosedError: The hub is closed.
+        """
         stream = self._options.checked_stream(stream)
         if self._is_closed:
             raise ClosedError("the hub is closed")
-        route = HubRoute(self._listener.address, self._listener.secret, stream, self._timeout)
-        return Writer(self._options, route, stream)
+        open_link = functools.partial(HubLink, self._address, stream, self._timeout)
+        return Writer(self._options, open_link, stream)
 
     def close(self) -> None:
+        """Stores every chunk that has arrived, whatever the rate limiter says, and hangs up.
+
+        The buffer stays open. A writer raises `ClosedError` when it next sends.
+
+        Raises:
+            ReplayTimeoutError: The chunks were not stored within the hub's `timeout`.
+        """
         self._is_closed = True
         self._acceptor.join()
-        self._listener.close()
-        with self._lock:
-            sessions = list(self._sessions)
-        for session in sessions:
+        self._cleanup.close()
+        for session in self._sessions:
             session.end("it was closed")
         self._buffer.limiter.wake()
         deadline = time.monotonic() + self._timeout
-        for session in sessions:
+        for session in self._sessions:
             if not session.has_ended.wait(max(deadline - time.monotonic(), 0)):
                 raise ReplayTimeoutError(f"the hub could not drain in {self._timeout:g} s")
 
     def _accept(self) -> None:
         while not self._is_closed:
             try:
-                channel = self._listener.accept(_GREETING_SECONDS)
-            except OSError as error:  # Out of file descriptors, say, until a writer leaves.
+                session = _Session(self._listener.accept()[0])
+            except TimeoutError:
+                continue
+            except OSError as error:  # It may be out of file descriptors until a writer leaves.
                 logger.warning("The hub cannot accept a writer: %s", error)
                 time.sleep(1)
                 continue
-            if channel:
-                session = _Session(channel)
-                with self._lock:
-                    self._sessions.add(session)
-                name = "replay_tf-writer"
-                threading.Thread(None, self._serve, name, (session,), daemon=True).start()
+            self._sessions = [one for one in self._sessions if not one.has_ended.is_set()]
+            self._sessions.append(session)
+            threading.Thread(
+                target=self._serve, args=(session,), name="replay_tf-writer", daemon=True
+            ).start()
 
     def _serve(self, session: _Session) -> None:
-        channel = session.channel
         try:
-            stream = self._options.checked_stream(self._listener.greeted_stream(channel))
+            stream = self._options.checked_stream(session.receive_greeting(self._address.secret))
             self._take_over(stream, session)
-            self._receive(stream, session)
+            self._store_chunks(stream, session)
         except (ReplayError, MemoryError) as error:
-            session.ending = str(error) or type(error).__name__
+            session.reason_to_end = str(error) or type(error).__name__
             if not isinstance(error, ClosedError):
-                logger.warning("The hub dropped a writer: %s", session.ending)
+                logger.warning("The hub dropped a writer: %s", session.reason_to_end)
         except OSError:
             pass  # The writer has gone, or the hub is ending the session.
         finally:
-            with contextlib.suppress(OSError):
-                if session.ending:
-                    channel.send(session.ending.encode()[:1000])
-            channel.close()
-            with self._lock:
-                self._sessions.discard(session)
+            if session.reason_to_end:
+                with contextlib.suppress(OSError):
+                    session.send(session.reason_to_end.encode()[:1000])
+            session.close()
             session.has_ended.set()
 
     def _take_over(self, stream: int, session: _Session) -> None:
-        with self._lock:
-            previous, self._owners[stream] = self._owners.get(stream), session
+        with self._owners_lock:
+            previous = self._owners.get(stream)
+            self._owners[stream] = session
         if previous:
             previous.end(f"another writer has taken over stream {stream}")
             self._buffer.limiter.wake()
             previous.has_ended.wait(self._timeout)
         self._buffer.cut(stream)
 
-    def _receive(self, stream: int, session: _Session) -> None:
+    def _store_chunks(self, stream: int, session: _Session) -> None:
         decoder = ChunkDecoder(self._buffer.options)
-        session.channel.set_timeout(None)  # An actor may idle; `end` wakes this thread.
-        with self._buffer.limiter.in_background(lambda: session.ending is not None):
+        session.socket.settimeout(None)  # An actor may idle, and `end` wakes this thread.
+        with self._buffer.limiter.in_background(lambda: session.reason_to_end is not None):
             while True:
                 with contextlib.suppress(OSError):  # A writer that has gone may have sent more.
-                    session.channel.send(STORED)
-                self._buffer.add_encoded(stream, decoder.decode(session.channel.receive()))
+                    session.send(STORED)  # The first of these confirms the greeting.
+                self._buffer.add_encoded(stream, decoder.decode(session.receive()))

@@ -2,171 +2,198 @@
 
 import contextlib
 import multiprocessing.util
-import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replay_tf.actors.chunks import ChunkEncoder
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, logger
 from replay_tf.core.interfaces import StepSink
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import samplers
+from replay_tf.core.spec.types import NestedArray
 from replay_tf.core.steps.rows import TOP_PRIORITY
 
+MAX_UNCONFIRMED_CHUNKS = 4
 _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is this old.
 
 
 class Link(Protocol):
-    """A connection that has taken over one stream."""
+    """A connection to a hub or a shard, which has taken over one stream there."""
 
-    def send(self, chunk: bytes) -> None:
-        """Waits while too many chunks are unconfirmed."""
+    def send(self, chunk: bytes, /) -> None:
+        """Sends a chunk, once fewer than `MAX_UNCONFIRMED_CHUNKS` are on their way."""
 
-    def wait(self) -> None:
-        """Returns once every chunk is stored."""
+    def wait(self, max_unconfirmed: int = 0) -> None:
+        """Returns once all but so many of the chunks are stored."""
 
-    def close(self) -> None: ...
-
-
-class Route(Protocol):
-    """What it takes to open a link. Picklable."""
-
-    def connect(self) -> Link: ...
+    def close(self) -> None:
+        """Hangs up without waiting."""
 
 
 class StreamRestarted(ReplayError):
-    """The receiver has lost this link's state, but would take a new link."""
+    """A Ray shard went back to a snapshot, and lost steps that a `Writer` had not flushed.
+
+    The writer's next `flush` or `close` raises it, once. The writer can go on, after a cut.
+    """
 
 
 class Writer:
-    """Hashes and compresses one stream's steps, and sends them in chunks. Use it from one thread.
+    """An actor's end of one stream, which compresses steps and sends them to the learner's buffer.
 
-    It connects at its first use, and then takes the stream over from any earlier writer. If it is
-    never closed, it sends its waiting steps when it is deleted or its process exits.
+    Get one from `ActorHub.writer` or `RayReplayBuffer.writer`, pass it to the actor's process, and
+    use it there from one thread. It imports no TensorFlow. It is also a TF-Agents observer, and a
+    target for `GymnasiumWriter`.
+
+    It connects at its first use, and then takes the stream over from any earlier writer, with a
+    cut. Leaving a `with` block closes it. If it is never closed, it sends its waiting steps when it
+    is deleted or its process exits.
+
+    Args:
+        options: The buffer's options. The hub or the Ray buffer supplies all three arguments.
+        open_link: A picklable function that connects to the buffer.
+        stream: The stream that it writes.
     """
 
-    def __init__(self, options: Options, route: Route, stream: int) -> None:
-        self._arguments = options, route, stream
-        self._core = _Sender(*self._arguments)
+    def __init__(self, options: Options, open_link: Callable[[], Link], stream: int) -> None:
+        self._core = _Sender(options, open_link, stream)
 
     def __reduce__(self) -> tuple:
-        return Writer, self._arguments
+        return Writer, (self._core.options, self._core.open_link, self._core.stream)
 
     def __repr__(self) -> str:
-        return f"<replay_tf writer for stream {self._arguments[2]}>"
+        return f"<replay_tf writer for stream {self._core.stream}>"
 
     def __enter__(self) -> "Writer":
         self._core.connect()
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
-        # A second error would hide the first. After a ReplayError the link may be gone.
-        with contextlib.suppress(StreamRestarted) if kind else contextlib.nullcontext():
-            self._core.close(flush=kind is None or self._core.is_connected)
+        if kind is None:
+            self.close()
+        elif self._core.link:  # The error may have been that the link is gone.
+            with contextlib.suppress(StreamRestarted):  # A second error would hide the first.
+                self.close()
 
     @property
     def bytes_sent(self) -> int:
+        """The size of the chunks that this writer has sent."""
         return self._core.bytes_sent
 
-    def add_batch(self, step: Any, *, priorities: Any = None) -> None:
-        """Takes one step, unbatched or in a batch of one. A refused step changes nothing."""
+    def add_batch(self, step: NestedArray, *, priorities: ArrayLike | None = None) -> None:
+        """Adds one step to those that wait to be sent.
+
+        It sends them as a chunk once they are 128, 1 MB or half a second old, and waits while four
+        chunks are unconfirmed. After a closed connection or a timeout it takes no more steps.
+
+        Args:
+            step: One step, unbatched or in a batch of one.
+            priorities: Its priority. By default it gets the largest so far.
+
+        Raises:
+            InvalidStepError: The step does not fit the spec. Nothing changes.
+            InvalidArgumentError: The priority is out of range, or the buffer is not prioritized.
+            ClosedError: The learner has gone, another writer has taken over the stream, or an
+                earlier send has failed.
+            ReplayTimeoutError: No chunk was confirmed within the hub's or Ray buffer's `timeout`.
+        """
         self._core.add(self._core.layout.nest.flatten(step), priorities=priorities)
 
-    def __call__(self, step: Any) -> None:
-        """As an observer of a TF-Agents driver."""
-        self.add_batch(step)
+    __call__ = add_batch  # This makes it an observer for a TF-Agents driver.
 
     def flush(self) -> None:
-        """Returns once every step so far is stored. Raises if some since the last were lost."""
-        self._core.flush()
+        """Sends the waiting steps, and returns once every step so far is stored.
+
+        Raises:
+            StreamRestarted: A Ray shard has lost some of the steps since the last flush.
+            ClosedError: The learner has gone, another writer has taken over the stream, or an
+                earlier send has failed.
+            ReplayTimeoutError: No chunk was confirmed within the hub's or Ray buffer's `timeout`.
+        """
+        sender = self._core
+        if sender.link or sender.failure:
+            sender.send(wait=True)
+        if loss := sender.unreported_loss:
+            sender.unreported_loss = None
+            raise StreamRestarted(loss)
 
     def close(self) -> None:
-        self._core.close(flush=True)
+        """Flushes and disconnects. It raises what `flush` does, and disconnects even then."""
+        try:
+            self.flush()
+        finally:
+            self._core.disconnect()
 
 
 class _Sender(StepSink):
-    def __init__(self, options: Options, route: Route, stream: int) -> None:
-        self._options, self._route, self._stream = options, route, stream
-        self.layout = options.layout
-        self.bytes_sent = 0
-        self._open: tuple[Link, ChunkEncoder] | None = None
-        self._finalizer: multiprocessing.util.Finalize | None = None
-        self._failure: str | None = None
-        self._loss: str | None = None  # Why steps were lost, until a flush has said so.
-        self._oldest = 0.0
+    """A writer's connection, and the steps that wait to be sent over it."""
 
-    @property
-    def is_connected(self) -> bool:
-        return self._open is not None
+    def __init__(self, options: Options, open_link: Callable[[], Link], stream: int) -> None:
+        self.options = options
+        self.layout = options.layout
+        self.open_link = open_link
+        self.stream = stream
+        self.link: Link | None = None
+        self.bytes_sent = 0
+        self.failure: str | None = None
+        self.unreported_loss: str | None = None
 
     def one_stream(self, stream: int | None) -> int:
-        if stream not in (None, self._stream):
-            raise InvalidArgumentError(f"this writer is for stream {self._stream}, not {stream}")
-        return self._stream
+        if stream not in (None, self.stream):
+            raise InvalidArgumentError(f"this writer is for stream {self.stream}, not {stream}")
+        return self.stream
 
-    def connect(self) -> tuple[Link, ChunkEncoder]:
-        if self._failure:
-            raise ClosedError(f"this writer has failed, and takes no more steps: {self._failure}")
-        if self._open is None:
-            encoder = ChunkEncoder(self._options)
-            self._open = self._route.connect(), encoder
+    def connect(self) -> Link:
+        if self.failure:
+            raise ClosedError(f"this writer has failed, and takes no more steps: {self.failure}")
+        if self.link is None:
+            self._encoder = ChunkEncoder(self.options)
+            link = self.open_link()
             # Unlike `weakref.finalize`, it runs in a forked `Process`, and only where it was made.
             self._finalizer = multiprocessing.util.Finalize(
-                self, _send_rest, self._open, exitpriority=0
+                self, _send_rest, (link, self._encoder), exitpriority=0
             )
-        return self._open
+            self.link = link
+        return self.link
 
-    def add(self, leaves: list, stream: int | None = None, priorities: Any = None) -> None:
+    def disconnect(self) -> None:
+        link, self.link = self.link, None
+        if link:
+            self._finalizer.cancel()
+            link.close()
+            del self._encoder  # It holds megabytes of recent frames.
+
+    def add(
+        self, leaves: list, stream: int | None = None, priorities: ArrayLike | None = None
+    ) -> None:
         priority = TOP_PRIORITY
         if priorities is not None:
-            require_prioritized(self._options.is_prioritized, "priorities=")
+            require_prioritized(self.options.is_prioritized, "priorities=")
             priority = samplers.checked_priorities(np.asarray(priorities), 1)[0]
-        _, encoder = self.connect()
-        encoder.add(leaves, priority)
-        if len(encoder) == 1:
-            self._oldest = time.monotonic()
-        if encoder.is_full or time.monotonic() - self._oldest > _LONGEST_HOLD_SECONDS:
-            self._send(wait=False)
+        self.connect()
+        self._encoder.add(leaves, priority)
+        if self._encoder.is_due(_LONGEST_HOLD_SECONDS):
+            self.send(wait=False)
 
-    def flush(self) -> None:
-        if self._open or self._failure:
-            self._send(wait=True)
-        loss, self._loss = self._loss, None
-        if loss:
-            raise StreamRestarted(loss)
-
-    def close(self, flush: bool) -> None:
+    def send(self, wait: bool) -> None:
+        link = self.connect()
         try:
-            if flush:
-                self.flush()
-        finally:
-            self._drop()
-
-    def _send(self, wait: bool) -> None:
-        link, encoder = self.connect()
-        try:
-            if len(encoder):
-                chunk = encoder.take()
+            if self._encoder.waiting:
+                chunk = self._encoder.take()
                 link.send(chunk)
                 self.bytes_sent += len(chunk)
             if wait:
                 link.wait()
         except StreamRestarted as error:
-            self._loss = str(error)
-            self._drop()
+            self.unreported_loss = str(error)
+            self.disconnect()
         except BaseException as error:
             # The two ends may no longer agree on which frames have crossed.
-            self._failure = repr(error)
-            self._drop()
+            self.failure = repr(error)
+            self.disconnect()
             raise
-
-    def _drop(self) -> None:
-        opened, self._open = self._open, None
-        if self._finalizer:
-            self._finalizer.cancel()
-        if opened:
-            opened[0].close()
 
 
 def _send_rest(link: Link, encoder: ChunkEncoder) -> None:
@@ -174,10 +201,10 @@ def _send_rest(link: Link, encoder: ChunkEncoder) -> None:
 
     It does not wait until they are stored: the garbage collector may call it on the hub's thread.
     """
-    if steps := len(encoder):
+    if count := len(encoder.waiting):
         try:
             link.send(encoder.take())
         except (ReplayError, OSError) as error:
             logger.warning(
-                "A writer was never closed, and lost its last %d steps: %s", steps, error
+                "A writer was never closed, and lost its last %d steps: %s", count, error
             )

@@ -185,7 +185,6 @@ class Collector:
             raise errors.collection_failure(self._failure) from self._failure
 
     def _play(self) -> int:
-        """Acts once, updates the statistics, and returns the number of actions."""
         steps, scores = self._loop.play()
         self.steps += steps
         for score in scores:

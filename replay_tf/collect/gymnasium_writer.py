@@ -6,7 +6,6 @@ from typing import SupportsFloat
 import numpy as np
 
 from replay_tf.collect.claims import Claim
-from replay_tf.collect.slices import SliceDetector
 from replay_tf.collect.step_format import StepFormat, are_same
 from replay_tf.collect.types import Preprocessor, StepTarget
 from replay_tf.core.acting import next_stack
@@ -121,7 +120,7 @@ class GymnasiumWriter:
         self._waiting: list[np.ndarray] | None = None
         self._step_type = FIRST
         # Episodes are watched until one reset has brought a new observation, as a sound loop's do.
-        self._detector: SliceDetector | None = None
+        self._detector: _SliceDetector | None = None
         self._is_loop_sound = False
 
     def reset(self, observation: NestedArray) -> Steps:
@@ -157,7 +156,7 @@ class GymnasiumWriter:
         ):
             self._add_boundary(self._waiting)
         self._claim.take([self._stream])
-        self._detector = None if self._is_loop_sound else SliceDetector(observation, leaves)
+        self._detector = None if self._is_loop_sound else _SliceDetector(observation, leaves)
         return self._advance(leaves, FIRST)
 
     def step(
@@ -247,6 +246,49 @@ class GymnasiumWriter:
         self._waiting = None
 
 
+class _SliceDetector:
+    """A check of one episode for signs that its loop passes on one environment of a vector.
+
+    Such a loop has no reset of its own. So when an episode ends it passes one observation twice, as
+    the final one and as the next first one, and one of the two is false. A single environment can
+    also start where it ended, so the values must also look sliced from batches.
+
+    Attributes:
+        latest: The leaves of the latest observation.
+        may_be_slice: Whether the observations or the flags look sliced from batches.
+        is_surely_slice: Whether the observations were one row of a batch of several, or of a batch
+            of one whose flags look sliced too.
+    """
+
+    def __init__(self, observation: object, leaves: list[np.ndarray]) -> None:
+        self.latest = leaves
+        self._batch_rows = _batch_rows_in(observation)
+        self._has_changed = self.may_be_slice = self.is_surely_slice = False
+
+    def observe(self, observation: object, leaves: list[np.ndarray], has_numpy_flags: bool) -> None:
+        """Takes note of a step's observation, as it was given and as it is stored."""
+        self._batch_rows &= _batch_rows_in(observation)
+        self._has_changed = self._has_changed or not are_same(self.latest, leaves)
+        self.latest = leaves
+        if self._has_changed:  # A constant may well be a row of a table.
+            self.may_be_slice = has_numpy_flags or bool(self._batch_rows)
+            self.is_surely_slice = any(
+                has_numpy_flags or batch_shape[0] > 1 for batch_shape, _ in self._batch_rows
+            )
+
+
+def _batch_rows_in(observation: object) -> set[tuple[tuple[int, ...], int]]:
+    """Returns, for each array that is a row of a batch, that batch's shape and the row's offset."""
+    if isinstance(observation, Mapping | tuple):
+        parts = observation.values() if isinstance(observation, Mapping) else observation
+        return {row for part in parts for row in _batch_rows_in(part)}
+    if isinstance(observation, np.ndarray):
+        batch = observation.base
+        if isinstance(batch, np.ndarray) and batch.shape[1:] == observation.shape:
+            return {(batch.shape, observation.ctypes.data - batch.ctypes.data)}
+    return set()
+
+
 def _member_of(space: Spec) -> NestedArray:
     """Returns a member of the space without `sample`, which would move its random generator."""
     parts = getattr(space, "spaces", None)
@@ -258,7 +300,7 @@ def _member_of(space: Spec) -> NestedArray:
         return "".join(space.character_list[:1]) * space.min_length
     if getattr(space, "shape", None) is None or getattr(space, "dtype", None) is None:
         raise InvalidArgumentError(f"the space {space!r} has no fixed shape and dtype")
-    spec = ArraySpec(space.shape, space.dtype)
+    spec = ArraySpec(space.shape, space.dtype)  # type: ignore[arg-type]
     member = np.zeros(spec.shape, spec.dtype)
     if hasattr(space, "low") and hasattr(space, "high"):
         member[...] = np.clip(member, space.low, space.high)

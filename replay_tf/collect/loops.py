@@ -99,6 +99,16 @@ class VectorLoop:
         self._policy = policy
         self._to_act_on: Any = None  # With None, the next actions begin with a reset.
 
+    def _start_games(self) -> None:
+        count = self._envs.num_envs
+        observations, infos = self._reset()
+        self._scores = np.zeros(count)
+        self._lives = self._lives_in(infos)
+        # Between a lost life and its reset, this is the number of lives left. Otherwise it is 0.
+        self._lives_left = np.zeros(count)
+        self._is_reset_due = np.zeros(count, bool)
+        self._to_act_on = self._writer.reset(observations, mask=np.ones(count, bool))
+
     def play(self) -> tuple[int, list[float]]:
         """Acts once, and returns the number of actions and the scores of the games that ended."""
         if self._to_act_on is None:
@@ -132,16 +142,6 @@ class VectorLoop:
         self._scores[is_over] = 0
         self._to_act_on = to_act_on
         return int(has_acted.sum()), scores
-
-    def _start_games(self) -> None:
-        count = self._envs.num_envs
-        observations, infos = self._reset()
-        self._scores = np.zeros(count)
-        self._lives = self._lives_in(infos)
-        # Between a lost life and its reset, this is the number of lives left. Otherwise it is 0.
-        self._lives_left = np.zeros(count)
-        self._is_reset_due = np.zeros(count, bool)
-        self._to_act_on = self._writer.reset(observations, mask=np.ones(count, bool))
 
     def _may_go_on(self, terminated: np.ndarray, infos: Infos) -> np.ndarray:
         """Returns which terminations may have ended only a life, and notes the lives left."""

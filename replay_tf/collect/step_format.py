@@ -138,7 +138,6 @@ class VectorFormat(StepFormat):
             raise InvalidStepError(f"{name} must be for {self.count} environment(s); got {count}")
 
     def unbatched(self, name: str, batch: object, space: object) -> list:
-        """Returns each environment's member of `space`."""
         try:
             members = _split(space, batch)
         except (TypeError, LookupError, ValueError) as error:

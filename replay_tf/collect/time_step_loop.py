@@ -47,7 +47,7 @@ class TimeStepLoop(EnvironmentLoop):
         self._claim.check([self._stream])
         self._buffer.add(self._buffer.layout.nest.flatten(step), self._stream)
         self._to_act_on = time_step
-        self._policy_state = decision.state
+        self._policy_state: object = decision.state
         self._score += float(np.sum(time_step.reward))
         # `PyDriver` too leaves a batched environment's policy to reset itself.
         if not self._environment.batched and time_step.is_first():
@@ -58,7 +58,7 @@ class TimeStepLoop(EnvironmentLoop):
         # A TensorFlow policy always needs a batch, and takes no batch size for one of 0.
         if any(tf.is_tensor(leaf) and leaf.shape[:1] == [0] for leaf in tf.nest.flatten(state)):
             state = self._policy.get_initial_state(1)
-        self._policy_state: object = state
+        self._policy_state = state
 
     def _is_last(self) -> bool:
         return bool(np.all(self._to_act_on.is_last()))

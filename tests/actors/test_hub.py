@@ -23,7 +23,7 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.actors import writers
-from replay_tf.actors.sockets import HubRoute
+from replay_tf.actors.sockets import HubAddress, HubLink
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import (
     FIRST,
@@ -94,14 +94,22 @@ def test_four_actors_store_real_steps_exactly_while_a_fifth_is_killed(recordings
     check(buffer)
 
 
+def act_under_forkserver(*arguments):
+    actor = multiprocessing.get_context("forkserver").Process(target=act, args=arguments)
+    actor.start()
+    actor.join(120)
+    assert actor.exitcode == 0
+
+
 def test_a_writer_works_under_forkserver(recordings, seaquest):
     buffer = replay_tf.ReplayBuffer(spec_like(seaquest[0]), 999)
     with ActorHub(buffer) as hub:
         job = (hub.writer(), "seaquest", recordings, 500)
-        actor = multiprocessing.get_context("forkserver").Process(target=act, args=job)
-        actor.start()
-        actor.join(120)
-    assert actor.exitcode == 0 and stored_hashes(buffer, 0) == hashes(*job[1:])
+        # A process has one fork server, and this one's may have preloaded TensorFlow.
+        parent = multiprocessing.get_context("spawn").Process(target=act_under_forkserver, args=job)
+        parent.start()
+        parent.join(180)
+    assert parent.exitcode == 0 and stored_hashes(buffer, 0) == hashes(*job[1:])
 
 
 @pytest.mark.parametrize("codec", ["auto", "none", "zstd", zlib])
@@ -168,7 +176,7 @@ def test_a_replacement_takes_over_with_a_cut():
     assert everything(buffer, NStep(1, 1)).next_time_step.observation.tolist() == [1, 11]
 
 
-def test_the_limiter_paces_a_writer_and_a_shut_one_times_it_out():
+def test_the_limiter_holds_back_a_writer_and_a_shut_one_times_it_out():
     limiter = RateLimiter(1, samples_per_insert=1, tolerance=4)
     buffer = replay_tf.ReplayBuffer(INT, 10**4, rate_limiter=limiter)
     with ActorHub(buffer, timeout=2) as hub:
@@ -204,12 +212,12 @@ def test_closing_stores_what_has_arrived_where_a_shutdown_drops_it(monkeypatch):
 
 def test_only_the_holder_of_a_writer_can_connect():
     with ActorHub(replay_tf.ReplayBuffer(INT, 9)) as hub:
-        route = hub.writer()._arguments[1]
-        assert stat.S_IMODE(os.stat(os.path.dirname(route.address)).st_mode) == 0o700
+        location = hub._address.location
+        assert stat.S_IMODE(os.stat(os.path.dirname(location)).st_mode) == 0o700
         with pytest.raises(ClosedError):
-            HubRoute(route.address, bytes(32), 0, 5).connect()
+            HubLink(HubAddress(location, bytes(32)), 0, 5)
         late = hub.writer()
-    assert not os.path.exists(route.address)
+    assert not os.path.exists(location)
     with pytest.raises(ClosedError, match="closed"):
         late.add_batch(1)
 

@@ -129,7 +129,7 @@ def test_a_game_is_scored_whether_or_not_it_goes_on_after_a_lost_life(plays_on, 
     assert (everything(buffer).step_type == LAST).sum() == (6 if plays_on else 2)
 
 
-def test_a_game_that_ends_with_lives_to_spare_is_scored():
+def test_a_game_that_ends_with_lives_left_is_scored():
     class WithLives(gymnasium.Wrapper):
         def step(self, action):
             return *self.env.step(action)[:4], {"lives": 3}

@@ -1,56 +1,114 @@
 """A replay buffer in shards on a Ray cluster."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from replay_tf.actors.ray.sharded_source import ShardedSource
 from replay_tf.actors.writers import Writer
 from replay_tf.core import limits
+from replay_tf.core.codecs.choice import CodecLike
 from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
+from replay_tf.core.spec.storage import FramesLike
+from replay_tf.core.spec.types import NestedSpec
 from replay_tf.tf.base_buffer import BaseReplayBuffer
 
 
 class RayReplayBuffer(BaseReplayBuffer):
-    """`ReplayBuffer`'s sampling interface over `num_shards` Ray actors, each with whole streams.
+    """A replay buffer whose steps lie in shards, which are Ray actors. It is thread-safe.
 
-    Call `ray.init()` first. Steps come through `writer(stream)`. A shard that does not answer in
-    `timeout` seconds counts as down. `shard_options` go to Ray's `options()`. Each shard has a
-    folder of its own in `directory`. The other arguments are those of `ReplayBuffer`.
+    Call `ray.init()` first. Steps come through `writer(stream)`, and stream s lives in shard
+    `s % num_shards`. Sampling, priorities and checkpoints are as for `ReplayBuffer`, but there is
+    no rate limiter, and `epochs`, `update`, `Hindsight` and `Mixture` are refused. A checkpoint
+    restores into the same number of shards.
+
+    Sampling goes on without a shard that is down. One that was only slow returns with its steps.
+    A dead one returns from the snapshot of the last checkpoint or `snapshot_shards()`, or empty.
+
+    Args:
+        data_spec: A nest of `ArraySpec` or `tf.TensorSpec` that describes one step.
+        capacity: The most steps to keep, split evenly over the streams.
+        num_shards: How many Ray actors hold the steps. They go to the cluster's nodes in turn.
+        num_streams: How many environments add steps. It is `num_shards` by default, and at least.
+        sampler: `Uniform()` or `Prioritized(alpha, beta)`.
+        codec: How frames are compressed, as for `ReplayBuffer`. A codec of your own must be
+            picklable, or a module.
+        frames: How leaves are split into frames, as for `ReplayBuffer`.
+        history: With k, steps hold single frames, and samples hold stacks of the last k.
+        max_bytes: A budget for all shards together, which each has a share of by its streams.
+        seed: The seed of the draws.
+        timeout: After how many seconds without an answer a shard counts as down.
+        shard_options: Arguments for Ray's `options()` of each shard, such as its resources.
+        directory: A folder to keep the frames in. Shard n uses `directory/shard-n` on its node.
+        keep_saves: How many of the newest checkpoints keep their files in `directory` even if they
+            have been moved or deleted. None keeps all.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range, or does not suit the others.
+        ClosedError: Ray is not running in this process.
+        StorageError: A shard's folder is in use, or cannot be written.
+        ReplayTimeoutError: A shard did not start within `timeout`.
+        ReplayError: A shard died as it started.
     """
 
     _core: ShardedSource
 
     def __init__(
         self,
-        data_spec: Any,
+        data_spec: NestedSpec,
         capacity: int,
         *,
         num_shards: int,
         num_streams: int | None = None,
         sampler: Sampler = Uniform(),  # noqa: B008
-        codec: Any = "auto",
-        frames: Any = None,
+        codec: CodecLike = "auto",
+        frames: FramesLike | None = None,
         history: int | None = None,
         max_bytes: int | None = None,
         seed: int | None = None,
         timeout: float = 60.0,
-        shard_options: dict[str, Any] | None = None,
+        shard_options: Mapping[str, object] | None = None,
         directory: PathLike | None = None,
         keep_saves: int | None = KEEP_SAVES,
     ) -> None:
-        streams = num_shards if num_streams is None else num_streams
-        storing = sampler, codec, frames, history, max_bytes
-        files: dict[str, Any] = {"directory": directory, "keep_saves": keep_saves}
-        options = Options(data_spec, capacity, streams, *storing, seed=seed, **files)
-        shards = limits.whole_number("num_shards", num_shards, 1, options.num_streams)
-        seconds = limits.real_number("timeout", timeout, 0.001)
-        super().__init__(ShardedSource(options, shards, seconds, shard_options or {}))
+        options = Options(
+            data_spec,
+            capacity,
+            num_streams=num_shards if num_streams is None else num_streams,
+            sampler=sampler,
+            codec=codec,
+            frames=frames,
+            history=history,
+            max_bytes=max_bytes,
+            seed=seed,
+            directory=directory,
+            keep_saves=keep_saves,
+        )
+        num_shards = limits.whole_number("num_shards", num_shards, 1, options.num_streams)
+        timeout = limits.real_number("timeout", timeout, 0.001)
+        super().__init__(ShardedSource(options, num_shards, timeout, shard_options or {}))
 
     def writer(self, stream: int = 0) -> Writer:
-        """A writer for one stream, to pass to a Ray task or actor."""
+        """Returns a writer for one stream, to pass to a Ray task or actor.
+
+        Args:
+            stream: The stream that it writes.
+
+        Returns:
+            A writer that sends its steps straight to the stream's shard.
+
+        Raises:
+            InvalidArgumentError: The buffer has no such stream.
+        """
         return self._core.writer(stream)
 
     def snapshot_shards(self) -> None:
-        """Renews the snapshots that dead shards return from, as every checkpoint does."""
+        """Renews the snapshots that dead shards return from, as every checkpoint does.
+
+        They are kept in the object store of this node. A shard that is down keeps its last one,
+        with a warning.
+
+        Raises:
+            ClosedError: Ray is not running in this process.
+        """
         self._core.renew_snapshots()

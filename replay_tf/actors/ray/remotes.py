@@ -1,12 +1,12 @@
-"""The learner's hold on one shard: its calls, its last snapshot, and its return after a death."""
+"""The learner's side of one shard: its calls, its last snapshot, and its return after a death."""
 
 import contextlib
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
-from replay_tf.actors.ray.transfers import Unpacker
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.frames.disk.retention import Retention
 from replay_tf.core.frames.disk.saves import Save, SaveStore
@@ -16,48 +16,53 @@ _WATCH_SECONDS = 0.5
 PART_BYTES = 1 << 24
 
 
-class _Baseline(NamedTuple):
-    """What a shard returns to."""
+class ShardSnapshot(NamedTuple):
+    """The steps that a shard returns to after a death."""
 
-    resets: Resets
-    snapshot: list[tuple[Any, int]]  # Parts in Ray's object store, and their sizes.
-    files: list[str]  # The page files that the snapshot refers to.
+    parts: list[ray.ObjectRef]  # They lie in Ray's object store.
+    size: int
+    files: list[str]  # These are the page files that it refers to.
+
+
+_NO_SNAPSHOT = ShardSnapshot([], 0, [])
 
 
 class RemoteShard:
-    """A shard that is down may be dead, or only slow or out of reach, and then keeps its steps."""
+    """A shard as the learner sees it.
+
+    One that is down may be dead, or only slow or out of reach, and then it keeps its steps. A
+    thread watches for both its going and its return.
+    """
 
     def __init__(
-        self, number: int, options: Options, timeout: float, ray_options: dict, unpacker: Unpacker
+        self, number: int, options: Options, timeout: float, ray_options: Mapping[str, object]
     ) -> None:
-        self.number, self.timeout, self.unpacker = number, timeout, unpacker
+        self.number = number
+        self.timeout = timeout
         ray_options = {**_placement(number), **ray_options, "max_restarts": -1}
         self.handle = ray.remote(Shard).options(**ray_options).remote(options)
         self.is_up = True
-        self._baseline = _Baseline(Resets(), [], [])
-        self._lock = threading.Lock()  # Keeps `is_up` and calls in step with the baseline.
-        self._stop = threading.Event()
+        self.snapshot = _NO_SNAPSHOT
+        self._resets = Resets()
+        # It keeps `is_up` and the order of calls in step with the snapshot and the resets.
+        self._lock = threading.RLock()
         self.retention: Retention | None = None
         if options.directory:
             records = _RemoteRecords(weakref.proxy(self))
             self.retention = Retention(records, options.directory, options.keep_saves)
 
-    @property
-    def files(self) -> list[str]:
-        return self._baseline.files
-
-    @property
-    def snapshot(self) -> list[tuple[Any, int]]:
-        return self._baseline.snapshot
-
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: object) -> ray.ObjectRef:
+        """Begins a call of one of `Shard`'s methods."""
         require_ray()
         return getattr(self.handle, method).remote(*arguments)
 
-    def answer(self, reference: Any, otherwise: Any = None) -> Any:
-        """A call's result, or `otherwise` if the shard has died or is stuck."""
+    def call_if_up(self, method: str, *arguments: object) -> "ray.ObjectRef | None":
+        return self.call(method, *arguments) if self.is_up else None
+
+    def answer(self, call: "ray.ObjectRef | None", otherwise: object = None) -> Any:
+        """Returns a call's result, or `otherwise` if there was no call or the shard is down."""
         try:
-            return result_of(reference, self.timeout)
+            return otherwise if call is None else result_of(call, self.timeout)
         except (NotStarted, ReplayTimeoutError) as error:
             if self.is_up:
                 self.is_up = False
@@ -69,84 +74,86 @@ class RemoteShard:
                 )
             return otherwise
 
-    def insist(self, reference: Any) -> Any:
-        """A call's result, for work that cannot go on without this shard."""
+    def required_answer(self, call: ray.ObjectRef) -> Any:
+        """Returns a call's result, for work that cannot go on without this shard."""
         try:
-            return result_of(reference, self.timeout)
+            return result_of(call, self.timeout)
         except NotStarted as error:
             raise ReplayError(f"shard {self.number} is down; try again when it is back") from error
 
-    def catch_up(self) -> Any:
+    def catch_up(self) -> ray.ObjectRef:
         """Begins the call that starts the shard, or has it make up for the resets it missed."""
-        resets, snapshot, _ = self._baseline
-        return self.call("catch_up", resets, *(part for part, _ in snapshot))
-
-    def clear(self) -> Any:
-        """Begins the call that empties it. Should that be lost, it is emptied on its return."""
         with self._lock:
-            restores, clears = self._baseline.resets
-            self._baseline = _Baseline(Resets(restores, clears + 1), [], [])
+            return self.call("catch_up", self._resets, *self.snapshot.parts)
+
+    def clear(self) -> ray.ObjectRef:
+        """Begins the call that empties the shard. If that is lost, it is emptied on its return."""
+        with self._lock:
+            resets = self._resets._replace(clears=self._resets.clears + 1)
+            self.snapshot, self._resets = _NO_SNAPSHOT, resets  # They must change together.
             return self.catch_up()
 
-    def switch_to(self, snapshot: list[tuple[Any, int]], files: list[str]) -> Any:
-        """Begins the call that starts it from a snapshot that it has just verified."""
+    def switch_to(self, snapshot: ShardSnapshot) -> ray.ObjectRef:
+        """Begins the call that starts the shard from a snapshot that it has just verified."""
         with self._lock:
-            restores, clears = self._baseline.resets
-            self._baseline = _Baseline(Resets(restores + 1, clears), snapshot, files)
+            resets = self._resets._replace(restores=self._resets.restores + 1)
+            self.snapshot, self._resets = snapshot, resets  # They must change together.
             self.is_up = True  # It has just answered, and takes this call before any draw.
-            return self.call("start", self._baseline.resets)
+            return self.call("start", resets)
 
-    def take_snapshot(self, begun: Any) -> None:
-        """Fetches what `begin_save` captured. If the shard is down, the snapshot before stands."""
-        if begun is not None and (fetched := self._fetched(begun)):
-            parts, files = fetched
-            if self.retention:  # With the earlier files, which are needed if this call is lost.
-                self.retention.pin(sorted({*self.files, *files}))
+    def renew_snapshot(self, begin_save: "ray.ObjectRef | None") -> None:
+        """Fetches what that call has captured. If the shard is down, its last snapshot stands."""
+        if snapshot := self._fetched_snapshot(begin_save):
+            if self.retention:  # The earlier files are still needed if this call is lost.
+                self.retention.pin(sorted({*self.snapshot.files, *snapshot.files}))
             if self.is_up:
-                self._baseline = self._baseline._replace(snapshot=parts, files=files)
+                self.snapshot = snapshot
                 return
         logger.warning(
             "Shard %d is down and gave no snapshot: a checkpoint saved now holds %s.",
             self.number,
-            "its last one, which is stale" if self.snapshot else "none of its steps",
+            "its last one, which is stale" if self.snapshot.parts else "none of its steps",
         )
 
-    def watch(self) -> None:
-        arguments = (weakref.ref(self), self._stop)
-        self._watcher = threading.Thread(None, _watch, "replay_tf-shard", arguments, daemon=True)
+    def start_watching(self) -> None:
+        self._stop = threading.Event()
+        self._watcher = threading.Thread(
+            target=_watch, args=(weakref.ref(self), self._stop), name="replay_tf-shard", daemon=True
+        )
         self._watcher.start()
 
-    def close(self) -> None:
-        """Stops watching. The shard itself goes with the last handle to it."""
+    def stop_watching(self) -> None:
+        """Ends the thread. The shard itself goes with the last handle to it."""
         self._stop.set()
         self._watcher.join(self.timeout)
 
     def check(self) -> None:
+        """Finds out whether a shard that is up has gone, or tries to bring back one that has."""
         if self.is_up:
             with self._lock:
-                call = self.call("probe", self._baseline.resets)
+                call = self.call("probe", self._resets)
             self.answer(call)
             return
-        resets = self._baseline.resets
+        resets = self._resets
         with contextlib.suppress(NotStarted, ReplayTimeoutError):
             result_of(self.catch_up(), self.timeout)
             with self._lock:
-                if resets != self._baseline.resets:
+                if resets != self._resets:  # It has fallen behind again.
                     return
                 self.is_up = True
             logger.warning("Shard %d is back.", self.number)
 
-    def _fetched(self, begun: Any) -> tuple[list[tuple[Any, int]], list[str]] | None:
-        (size, files), parts = self.answer(begun, (None, [])), []
+    def _fetched_snapshot(self, begin_save: "ray.ObjectRef | None") -> ShardSnapshot | None:
+        size, files = self.answer(begin_save, otherwise=(None, []))
         if size is None:
             return None
+        parts = []
         for _ in range(size // PART_BYTES + 1):
             data = self.answer(self.call("read", PART_BYTES))
             if data is None:
                 return None
-            # Put anew, so that it does not go down with the shard's machine.
-            parts.append((ray.put(data), len(data)))
-        return parts, files
+            parts.append(ray.put(data))  # This copy does not go down with the shard's machine.
+        return ShardSnapshot(parts, size, files)
 
 
 class _RemoteRecords(SaveStore):
@@ -172,12 +179,11 @@ class _RemoteRecords(SaveStore):
             del self._unsent[0]
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        shard = self._shard
-        return shard.answer(shard.call(method, *arguments)) if shard.is_up else None
+        return self._shard.answer(self._shard.call_if_up(method, *arguments))
 
 
-def _placement(number: int) -> dict[str, Any]:
-    """Puts shards on the nodes in turn, and leaves every CPU to the actors."""
+def _placement(number: int) -> dict[str, object]:
+    """Returns Ray's options that put shards on the nodes in turn, and take no CPU from actors."""
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     in_turn = strategy(nodes[number % len(nodes)], soft=True)
@@ -186,6 +192,7 @@ def _placement(number: int) -> dict[str, Any]:
 
 
 def _watch(reference: "weakref.ref[RemoteShard]", stop: threading.Event) -> None:
+    """Checks a shard now and then. In between it holds no reference, so the shard can be freed."""
     while not stop.wait(_WATCH_SECONDS) and ray.is_initialized():
         shard = reference()
         if shard is None:

@@ -1,7 +1,6 @@
-"""One shard of a `RayReplayBuffer`: a core buffer in a Ray actor. Imports no TensorFlow."""
+"""One shard of a `RayReplayBuffer`, and a writer's link to it. This imports no TensorFlow."""
 
 import contextlib
-import dataclasses
 import secrets
 import time
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.transfers import PackedSelection
-from replay_tf.actors.writers import StreamRestarted
+from replay_tf.actors.writers import MAX_UNCONFIRMED_CHUNKS, StreamRestarted
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
     ClosedError,
@@ -24,7 +23,6 @@ from replay_tf.core.frames.disk.saves import Save
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.options import Options
-from replay_tf.core.sampling.selection import Selection
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.selecting import select_starts
 from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, Restore
@@ -36,8 +34,6 @@ try:
     import ray
 except ImportError as error:
     raise ImportError("RayReplayBuffer needs Ray: pip install ray", name="ray") from error
-
-_MOST_UNCONFIRMED = 4
 
 # Ray reports a lost actor by the cause of its death, and these share no base but `RayError`.
 _DEATHS = (
@@ -54,17 +50,14 @@ _DEATHS = (
 
 
 class Draw(NamedTuple):
-    mass: float
-    packed: PackedSelection | None  # In place of probabilities it has each start's own mass.
+    """A shard's part of a batch, whose probabilities are those within the shard."""
 
-    @classmethod
-    def of(cls, mass: float, selection: Selection, known: dict[str, int]) -> "Draw":
-        selection.headers["probability"] *= mass
-        return cls(mass, PackedSelection.of(selection, known))
+    total_weight: float
+    packed: PackedSelection | None = None
 
 
 class Resets(NamedTuple):
-    """How many the learner has ordered. A shard that was out of reach catches up by them."""
+    """The counts of what the learner has ordered. A shard that missed some catches up by them."""
 
     restores: int = 0
     clears: int = 0
@@ -75,15 +68,16 @@ class NotStarted(Exception):
 
 
 class Shard:
-    """Ray calls it from one thread, in each caller's order."""
+    """A `Buffer` in a Ray actor. Ray calls it from one thread, in each caller's order."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._allocator: PageAllocator | None = None  # For each of its buffers in turn.
+        self._allocator: PageAllocator | None = None  # It serves each of the buffers in turn.
         self._started: Buffer | None = None
         self._verified: Buffer | None = None
         self._resets = Resets()
         self._saving: Snapshot | None = None
+        # Each stream's writer has a token, by which an earlier one is told from it.
         self._links: dict[int, tuple[str, ChunkDecoder]] = {}
 
     @property
@@ -99,7 +93,7 @@ class Shard:
         return self._allocator
 
     def catch_up(self, resets: Resets, *parts: np.ndarray) -> None:
-        """Starts from the snapshot if it is new or a restore is due, or clears if that is."""
+        """Loads the snapshot if the shard is new or has missed a restore, or makes up a clear."""
         if self._started is None or resets.restores > self._resets.restores:
             self._started, _ = self._loaded(parts)
             self._links = {}
@@ -113,27 +107,30 @@ class Shard:
         if resets > self._resets:
             if verified is None:
                 raise NotStarted
-            self._started, self._links, self._resets = verified, {}, resets
+            self._started = verified
+            self._links = {}
+            self._resets = resets
 
     def probe(self, resets: Resets) -> None:
-        """Raises if it has to catch up."""
+        """Raises if the shard has to catch up."""
         if self._started is None or resets > self._resets:
             raise NotStarted
 
     def connect(self, stream: int) -> str:
-        buffer, name = self._buffer, secrets.token_hex(8)
-        buffer.cut(stream)
-        self._links[stream] = name, ChunkDecoder(buffer.options)
-        return name
+        """Gives a stream to a new writer, and returns the token that it must show."""
+        self._buffer.cut(stream)
+        token = secrets.token_hex(8)
+        self._links[stream] = token, ChunkDecoder(self._options)
+        return token
 
-    def write(self, stream: int, name: str, chunk: bytes) -> None:
-        self.vouch(stream)
-        owner, decoder = self._links[stream]
-        if owner != name:
+    def write(self, stream: int, token: str, chunk: bytes) -> None:
+        self.check_connected(stream)
+        owner_token, decoder = self._links[stream]
+        if token != owner_token:
             raise ClosedError("another writer has taken over this stream")
         self._buffer.add_encoded(stream, decoder.decode(chunk))
 
-    def vouch(self, stream: int) -> None:
+    def check_connected(self, stream: int) -> None:
         """Raises if the shard has gone back to a snapshot since the stream's writer connected."""
         if stream not in self._links:
             raise NotStarted
@@ -142,26 +139,28 @@ class Shard:
         return self._buffer.with_tables(State.total_weight, self._buffer.plan(view))
 
     def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
-        """`known` says how many references the learner has of each dictionary."""
-        plan, mass = self._buffer.plan(view), self.total_weight(view)
-        if len(fractions) and mass:
+        """Draws the starts that lie at these fractions of the shard's total weight."""
+        total_weight = self.total_weight(view)
+        if len(fractions) and total_weight:
+            plan = self._buffer.plan(view)
             with contextlib.suppress(NotEnoughDataError):  # Its tables may have evicted the starts.
-                return Draw.of(
-                    mass, self._buffer.draw(plan, len(fractions), fractions=fractions), known
-                )
+                selection = self._buffer.draw(plan, len(fractions), fractions=fractions)
+                return Draw(total_weight, PackedSelection.of(selection, known))
         self._buffer.with_state(_count_batch)
-        return Draw(mass, None)
+        return Draw(total_weight)
 
     def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> Draw:
-        plan, mass = self._buffer.plan(view), self.total_weight(view)
+        total_weight = self.total_weight(view)
         if not len(keys):
-            return Draw(mass, None)
-        return Draw.of(mass, self._buffer.with_state(select_starts, plan, keys), known)
+            return Draw(total_weight)
+        selection = self._buffer.with_state(select_starts, self._buffer.plan(view), keys)
+        return Draw(total_weight, PackedSelection.of(selection, known))
 
     def shortage(self, view: View) -> str | None:
         return self._buffer.with_tables(State.shortage, self._buffer.plan(view))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray, top: float) -> None:
+        """Sets priorities. `top` is the largest of any shard, which new steps get."""
         self._buffer.update_priorities(keys, priorities)
         self._buffer.with_state(lambda state: state.steps.raise_top_priority(top))
 
@@ -181,6 +180,7 @@ class Shard:
         return self._file_pages.records.saves()
 
     def record(self, save: Save) -> bool:
+        """Writes a checkpoint's record. It returns True so that the learner sees it has arrived."""
         self._file_pages.records.record(save)
         return True
 
@@ -189,6 +189,7 @@ class Shard:
         self._file_pages.sweep()
 
     def read(self, size: int) -> np.ndarray:
+        """Returns the next bytes of the snapshot that `begin_save` captured."""
         if self._saving is None:
             raise NotStarted
         data = np.frombuffer(b"".join(self._saving.read(size)), np.uint8)
@@ -198,11 +199,11 @@ class Shard:
 
     def verify(self, *parts: np.ndarray) -> list[str]:
         """Loads a snapshot beside the live steps, for `start`, and returns its page files."""
-        self._verified = None
+        self._verified = None  # An earlier one is freed first.
         self._verified, files = self._loaded(parts)
         return files
 
-    def discard(self) -> None:
+    def discard_verified(self) -> None:
         self._verified = None
 
     def release(self) -> None:
@@ -232,16 +233,16 @@ def _count_batch(state: State) -> None:
 
 
 def require_ray() -> None:
-    """Nearly any use of Ray would start it, on every interface, if it were not running."""
+    """Raises unless Ray is running, since nearly any use would start it on every interface."""
     if not ray.is_initialized():
         raise ClosedError("Ray is not running in this process; call ray.init() first")
 
 
-def result_of(reference: Any, timeout: float) -> Any:
-    """A shard's answer. Its own errors come back as themselves; its death as `NotStarted`."""
+def result_of(call: ray.ObjectRef, timeout: float) -> Any:
+    """Returns a shard's answer. It raises the shard's own errors, and `NotStarted` for a death."""
     require_ray()
     try:
-        return ray.get(reference, timeout=timeout)
+        return ray.get(call, timeout=timeout)
     except ray.exceptions.GetTimeoutError:
         raise ReplayTimeoutError(f"a shard has not answered in {timeout:g} s") from None
     except ray.exceptions.RayTaskError as error:
@@ -252,53 +253,42 @@ def result_of(reference: Any, timeout: float) -> Any:
         raise NotStarted(type(error).__name__) from error
 
 
-@dataclasses.dataclass(frozen=True)
-class ShardRoute:
-    shard: Any  # The actor's handle.
-    stream: int  # Within the shard.
-    timeout: float
+class ShardLink:
+    """A writer's `Link` to a shard. Its stream is numbered within the shard."""
 
-    def connect(self) -> "_ShardLink":
-        return _ShardLink(self)
-
-
-class _ShardLink:
-    def __init__(self, route: ShardRoute) -> None:
+    def __init__(self, shard: "ray.actor.ActorHandle", stream: int, timeout: float) -> None:
         require_ray()
-        self._route = route
-        self._unconfirmed: list[Any] = []
-        deadline = time.monotonic() + route.timeout
+        self._shard = shard
+        self._stream = stream
+        self._timeout = timeout
+        self._unconfirmed: list[ray.ObjectRef] = []
+        deadline = time.monotonic() + timeout
         while True:
-            try:
-                self._name = result_of(route.shard.connect.remote(route.stream), route.timeout)
+            with contextlib.suppress(NotStarted):
+                self._token = result_of(shard.connect.remote(stream), timeout)
                 return
-            except NotStarted:
-                if time.monotonic() > deadline:
-                    raise ClosedError(
-                        f"the shard has been away for {route.timeout:g} s; has its learner died?"
-                    ) from None
-                time.sleep(0.1)
+            if time.monotonic() > deadline:
+                raise ClosedError(
+                    f"the shard has been away for {timeout:g} s; has its learner died?"
+                )
+            time.sleep(0.1)
 
     def send(self, chunk: bytes) -> None:
-        self._confirm(_MOST_UNCONFIRMED - 1)
+        self.wait(MAX_UNCONFIRMED_CHUNKS - 1)
         require_ray()
-        call = self._route.shard.write.remote(self._route.stream, self._name, chunk)
-        self._unconfirmed.append(call)
+        self._unconfirmed.append(self._shard.write.remote(self._stream, self._token, chunk))
 
-    def wait(self) -> None:
-        if self._unconfirmed:  # They may have been stored, and then lost.
+    def wait(self, max_unconfirmed: int = 0) -> None:
+        if self._unconfirmed and not max_unconfirmed:  # They may have been stored, and then lost.
             require_ray()
-            self._unconfirmed.append(self._route.shard.vouch.remote(self._route.stream))
-        self._confirm(0)
+            self._unconfirmed.append(self._shard.check_connected.remote(self._stream))
+        try:
+            while len(self._unconfirmed) > max_unconfirmed:
+                result_of(self._unconfirmed.pop(0), self._timeout)
+        except NotStarted:
+            message = "the shard went back to a snapshot, and lost the steps written since"
+            logger.warning("A writer reconnects: %s.", message)
+            raise StreamRestarted(message) from None
 
     def close(self) -> None:
-        self._unconfirmed = []
-
-    def _confirm(self, down_to: int) -> None:
-        while len(self._unconfirmed) > down_to:
-            try:
-                result_of(self._unconfirmed.pop(0), self._route.timeout)
-            except NotStarted:
-                message = "the shard went back to a snapshot, and lost the steps written since"
-                logger.warning("A writer reconnects: %s.", message)
-                raise StreamRestarted(message) from None
+        self._unconfirmed.clear()

@@ -17,47 +17,55 @@ _KEPT_DICTIONARY_BYTES = 1 << 30
 
 
 class PackedSelection(NamedTuple):
+    """A `Selection` that holds no addresses, and so can cross to another process."""
+
     layout: SampleLayout
-    samples: bytes  # The selection's memory. Its addresses mean nothing in another process.
-    numbers: np.ndarray  # int32 [sample, time, slot]: which of the packed frames each one is.
-    joined: np.ndarray  # The number of the packed frame, if any, that stands for JOINED.
+    samples: bytes  # This is the selection's memory.
+    frame_numbers: np.ndarray  # As int32 [sample, time, slot], they index the packed frames.
+    is_joined: np.ndarray  # For each packed frame, it says whether that stands for JOINED.
     codecs: list
-    frame_count: int
-    data: bytes
+    packed_frames: bytes
 
     @classmethod
     def of(cls, selection: Selection, known: dict[str, int]) -> "PackedSelection":
-        frames, numbers = selection.frames.distinct()
+        """Packs a selection. `known` counts the learner's references of each dictionary."""
+        frames, frame_numbers = selection.frames.distinct()
         codecs, parts = packing.pack(frames, known)
-        data = b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks)
-        joined = np.flatnonzero(frames.payload_refs["address"] == JOINED)
-        samples = selection.layout, selection.data.tobytes()
         return cls(
-            *samples, numbers.astype(np.int32), joined, codecs, len(frames.payload_refs), data
+            layout=selection.layout,
+            samples=selection.data.tobytes(),
+            frame_numbers=frame_numbers.astype(np.int32),
+            is_joined=frames.payload_refs["address"] == JOINED,
+            codecs=codecs,
+            packed_frames=b"".join(as_bytes(chunk) for part in parts for chunk in part.chunks),
         )
 
 
 class Unpacker:
-    """Keeps copies of one shard's dictionaries, so that each reference crosses once."""
+    """The learner's copies of one shard's dictionaries, by which each reference crosses once."""
 
-    def __init__(self, choice: CodecChoice, shards: int) -> None:
-        self._named, self._room = choice.named, _KEPT_DICTIONARY_BYTES // shards
-        self._dictionaries: collections.OrderedDict[str, Dictionary] = collections.OrderedDict()
+    def __init__(self, codecs: CodecChoice, num_shards: int) -> None:
+        self._codecs = codecs
+        self._max_bytes = _KEPT_DICTIONARY_BYTES // num_shards
+        self.dictionaries: collections.OrderedDict[str, Dictionary] = collections.OrderedDict()
 
-    def lend(self) -> dict[str, Dictionary]:
-        """The dictionaries by their ids. Give them back with the answer that relies on them."""
-        return dict(self._dictionaries)
-
-    def unpack(self, packed: PackedSelection, lent: dict[str, Dictionary]) -> Selection:
-        layout, samples, numbers, joined, codecs, count, data = packed
-        frames = packing.unpack_message(codecs, count, data, self._named, self._dictionaries | lent)
-        frames.payload_refs["address"][joined] = JOINED
+    def unpack(self, packed: PackedSelection, held: dict[str, Dictionary]) -> Selection:
+        """Unpacks a selection. `held` are the dictionaries that were here when it was asked for."""
+        frames = packing.unpack_message(
+            packed.codecs,
+            len(packed.is_joined),
+            packed.packed_frames,
+            self._codecs.named,
+            self.dictionaries | held,
+        )
         for codec in frames.codecs:
             if codec.dictionary:
-                self._dictionaries[codec.dictionary.id] = codec.dictionary
-                self._dictionaries.move_to_end(codec.dictionary.id)
-        while sum(kept.nbytes for kept in self._dictionaries.values()) > self._room:
-            self._dictionaries.popitem(last=False)
-        selection = Selection(layout, len(numbers), np.frombuffer(bytearray(samples), np.uint8))
-        selection.frames = frames.at(numbers)
+                self.dictionaries[codec.dictionary.id] = codec.dictionary
+                self.dictionaries.move_to_end(codec.dictionary.id)
+        while sum(kept.nbytes for kept in self.dictionaries.values()) > self._max_bytes:
+            self.dictionaries.popitem(last=False)
+        frames.payload_refs["address"][packed.is_joined] = JOINED
+        samples = np.frombuffer(bytearray(packed.samples), np.uint8)
+        selection = Selection(packed.layout, len(packed.frame_numbers), samples)
+        selection.frames = frames.at(packed.frame_numbers)
         return selection

@@ -1,4 +1,4 @@
-"""What test_ray.py runs, on one real two-node cluster in a loopback-only network namespace."""
+"""What test_cluster.py runs, on a real two-node cluster in a loopback-only network namespace."""
 
 import contextlib
 import logging.handlers
@@ -52,7 +52,7 @@ def steps(stream, episodes):
 
 
 def twins(sampler, **options):
-    """Three uneven streams, in two shards and in one buffer."""
+    """Returns a buffer of two shards and a local one, with the same three uneven streams."""
     import ray
 
     @ray.remote(num_cpus=0)
@@ -223,14 +223,13 @@ def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
     next(batches)
     assert len(sharded) == len(single) + 4
     shard = sharded._core.shards[1]
-    shard.close()  # So that it stays away until it is watched again.
+    shard.stop_watching()  # So that it stays away until it is watched again.
     ray.kill(shard.handle, no_restart=False)
     until(lambda: len(sharded) == len(single) - 4)
     for _ in range(5):
         _, info = next(batches)
     assert set(info.keys % 3) == {0, 2}
-    shard._stop.clear()
-    shard.watch()
+    shard.start_watching()
     until(lambda: len(sharded) == len(single))
     assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
     with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
@@ -305,12 +304,11 @@ def a_checkpoint_without_a_dead_shard_keeps_the_files_of_its_last_snapshot(clust
             checkpoint, (shard,) = tf.train.Checkpoint(replay=sharded), sharded._core.shards
             grow(0)
             sharded.snapshot_shards()
-            shard.close()  # So that it stays down for now.
+            shard.stop_watching()  # So that it stays down for now.
             ray.kill(shard.handle, no_restart=False)
             until(lambda: len(sharded) == 0)
             best = checkpoint.write(f"{root}/best")
-            shard._stop.clear()
-            shard.watch()
+            shard.start_watching()
             until(lambda: len(sharded) == 80)
             for first in range(80, 720, 80):
                 grow(first)
@@ -405,7 +403,7 @@ def a_shard_is_sampled_around_however_ray_reports_its_death(cluster):
 
     sharded, _ = twins(Uniform())
     shard, errors = sharded._core.shards[1], ray.exceptions
-    shard.close()  # So that only sampling finds out.
+    shard.stop_watching()  # So that only sampling finds out.
     ray.kill(shard.handle)
     with pytest.raises(errors.RayActorError):
         until(lambda: ray.get(shard.call("size")) < 0)
@@ -510,7 +508,7 @@ SCENARIOS = [
     a_stuck_shard_misses_no_priorities_and_no_clear,
     a_checkpoint_without_a_stuck_shard_warns_and_a_restore_reaches_it,
     a_shard_is_sampled_around_however_ray_reports_its_death,
-    *[the_ape_x_config_trains_and_can_be_inspected] * HAS_TF_AGENTS,
+    *([the_ape_x_config_trains_and_can_be_inspected] if HAS_TF_AGENTS else []),
     the_manuals_example_runs,
     shards_go_to_the_nodes_in_turn,
     a_shard_moves_when_its_node_dies,
@@ -518,7 +516,7 @@ SCENARIOS = [
 
 
 def run_all():
-    """Each scenario's traceback, or None."""
+    """Returns each scenario's traceback, or None where it passed."""
     failures = {}
     with local_cluster() as cluster:
         for scenario in SCENARIOS:
