@@ -8,7 +8,6 @@ A chunk has four sections:
 4. The payloads. A frame that has crossed recently has none, since both ends remember it.
 """
 
-import collections
 import ctypes
 import io
 import json
@@ -44,7 +43,7 @@ _Frame = tuple[bytes, Codec]  # It is a payload and its codec, as `Payloads.of` 
 _NO_PAYLOAD: _Frame = b"", UNCOMPRESSED
 
 
-class _RecentFrames(collections.OrderedDict[bytes, _Frame]):
+class _RecentFrames(dict[bytes, _Frame]):
     """The frames of the latest chunks by their digests, the least recently used first.
 
     Both ends of a connection call `use` alike, and so forget the same frames.
@@ -58,15 +57,15 @@ class _RecentFrames(collections.OrderedDict[bytes, _Frame]):
 
     def use(self, digests: list[bytes], new: dict[bytes, _Frame]) -> list[_Frame]:
         """Returns a chunk's frames, each new or remembered, and forgets those that do not fit."""
-        frames = [new.get(digest) or self[digest] for digest in digests]
-        for digest, frame in zip(digests, frames):
-            self._bytes += len(frame[0]) - len(self.pop(digest, _NO_PAYLOAD)[0])
-            self[digest] = frame
-        while len(self) > self._min_count and (
-            len(self) > self._max_count or self._bytes > _RECENT_BYTES
-        ):
-            _, (payload, _) = self.popitem(last=False)
-            self._bytes -= len(payload)
+        for digest in new.keys() & digests:
+            payload, _ = new[digest]
+            self._bytes += len(payload) - len(self.pop(digest, _NO_PAYLOAD)[0])
+        frames = [new.get(digest) or self.pop(digest) for digest in digests]
+        self.update(zip(digests, frames))
+        for digest in list(self)[: max(len(self) - self._min_count, 0)]:
+            if len(self) <= self._max_count and self._bytes <= _RECENT_BYTES:
+                break
+            self._bytes -= len(self.pop(digest)[0])
         return frames
 
 
