@@ -1,61 +1,104 @@
-"""The shape and dtype of one leaf, and which values may be stored under it."""
+"""The shape and dtype of one leaf, and the checks of the values that are stored under it.
+
+Each check takes the leaf's `path`, which is only for its error message.
+"""
 
 import contextlib
 import dataclasses
 import math
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.spec.nests import named
+from replay_tf.core.spec.types import TensorFlowDType
 
 _BFLOAT16, _STRING = "bfloat16", "string"
 _STRING_KINDS = "OSUT"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class ArraySpec:
     """The shape and dtype of one array, for programs that have no spec class of their own.
 
-    Every dtype for strings becomes `object`, and its arrays hold `bytes`.
+    It is immutable, and equal specs compare and hash alike.
+
+    Args:
+        shape: The size of each axis, or one integer for a vector. Every size must be known, and
+            there may be up to 16 axes.
+        dtype: A NumPy or TensorFlow dtype, or its name. It may be bool, an integer or a float of
+            up to 64 bits, bfloat16, complex64 or complex128. Every dtype for strings, such as
+            `str`, `bytes` or `"string"`, becomes `object`, and its arrays hold `bytes`.
+
+    Attributes:
+        shape: The sizes, as a tuple of integers.
+        dtype: The NumPy dtype, in this machine's byte order.
+
+    Raises:
+        InvalidArgumentError: If a size is unknown, the shape is too large, or the dtype is none
+            of those.
+
+    Example:
+        >>> spec = replay_tf.ArraySpec((84, 84, 4), np.uint8)
+        >>> print(spec, spec.nbytes)
+        uint8[84, 84, 4] 28224
     """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", _known_shape(self.shape))
-        object.__setattr__(self, "dtype", _known_dtype(self.dtype))
+    def __init__(
+        self, shape: int | Iterable[SupportsIndex], dtype: DTypeLike | TensorFlowDType
+    ) -> None:
+        object.__setattr__(self, "shape", _checked_shape(shape))
+        object.__setattr__(self, "dtype", _checked_dtype(dtype))
 
     @property
     def is_string(self) -> bool:
+        """Whether the array holds strings."""
         return self.dtype.hasobject
 
     @property
     def dtype_name(self) -> str:
+        """NumPy's name for the dtype, or "string"."""
         return _STRING if self.is_string else self.dtype.name
 
     @property
     def nbytes(self) -> int:
+        """The size of one array in bytes, in which a string counts as a pointer."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def to_dict(self) -> list:
-        """The spec as JSON."""
+        """Describes the spec for JSON.
+
+        Returns:
+            A list of the shape and the dtype's name.
+        """
         return [list(self.shape), self.dtype_name]
 
     @classmethod
     def from_dict(cls, description: list) -> "ArraySpec":
+        """Reads a spec from JSON.
+
+        Args:
+            description: What `to_dict` returned.
+
+        Returns:
+            The spec that it describes.
+        """
         return cls(tuple(description[0]), str(description[1]))
 
     def __str__(self) -> str:
         return f"{self.dtype_name}{list(self.shape)}"
 
 
-def spec_of(path: str, leaf: Any) -> ArraySpec:
-    """Reads anything with a shape and a dtype, such as a `TensorSpec`."""
+def spec_of(path: str, leaf: object) -> ArraySpec:
+    """Returns the spec of anything with a shape and a dtype, such as a `TensorSpec`."""
     where = f"data_spec's field '{path}'" if path else "data_spec"
     if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         raise InvalidArgumentError(f"{where} must be an ArraySpec or a TensorSpec; got {leaf!r}")
@@ -65,40 +108,43 @@ def spec_of(path: str, leaf: Any) -> ArraySpec:
         raise InvalidArgumentError(f"{where}: {error}") from None
 
 
-def numeric_spec(shape: Any, dtype: Any) -> ArraySpec:
-    """For arrays that are taken as their bytes."""
-    if (spec := ArraySpec(shape, dtype)).is_string:
+def numeric_spec(shape: Iterable[int], dtype: DTypeLike) -> ArraySpec:
+    """Returns the spec of a frame that is stored as its bytes, and so cannot hold strings."""
+    spec = ArraySpec(shape, dtype)
+    if spec.is_string:
         raise InvalidArgumentError(f"a frame's dtype must be numeric or bool; got {dtype!r}")
     return spec
 
 
-def blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Zeros, or empty strings."""
+def blank(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Returns an array of zeros, or of empty strings."""
     return np.full(shape, b"", object) if np.dtype(dtype).hasobject else np.zeros(shape, dtype)
 
 
 def is_float(dtype: np.dtype) -> bool:
+    """Tells whether a dtype is a real float, as bfloat16 is too."""
     return dtype.kind == "f" or dtype.name == _BFLOAT16
 
 
-def check_shape(path: str, spec: ArraySpec, shape: tuple[int, ...], count: int) -> None:
-    batched = (count, *spec.shape)
-    if shape != batched and not (count == 1 and shape == spec.shape):
-        expected = f"{spec.shape} or {batched}" if count == 1 else f"{batched}"
-        hint = ""
-        if spec.shape in (shape, shape[1:]):
-            hint = f" (this call takes one step for each of {count} stream{'s' * (count > 1)})"
-        raise InvalidStepError(f"{named(path)} must have shape {expected}; got {shape}{hint}")
-
-
-def conformed(path: str, spec: ArraySpec, value: Any, count: int, is_image: bool) -> np.ndarray:
-    """`value` as `count` arrays of the spec."""
+def conformed(
+    path: str, spec: ArraySpec, value: ArrayLike, count: int, is_image: bool
+) -> np.ndarray:
+    """Checks that a value is `count` arrays of the spec, and returns it in the spec's dtype."""
     array = as_values(path, spec, value)
-    check_shape(path, spec, array.shape, count)
-    return cast_to(path, spec, array, is_image)
+    batched = (count, *spec.shape)
+    if array.shape == batched or (count == 1 and array.shape == spec.shape):
+        return cast_to(path, spec, array, is_image)
+    expected = f"{spec.shape} or {batched}" if count == 1 else f"{batched}"
+    message = f"{named(path)} must have shape {expected}; got {array.shape}"
+    if spec.shape in (array.shape, array.shape[1:]):
+        message += (
+            f" (this call takes one step for each of {count} stream{'s' if count > 1 else ''})"
+        )
+    raise InvalidStepError(message)
 
 
-def as_values(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
+def as_values(path: str, spec: ArraySpec, value: ArrayLike) -> np.ndarray:
+    """Returns a value as an array of any shape, which holds numbers or strings as the spec does."""
     try:
         array = as_array(value, spec.is_string)
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -114,61 +160,61 @@ def as_values(path: str, spec: ArraySpec, value: Any) -> np.ndarray:
 
 
 def cast_to(path: str, spec: ArraySpec, array: np.ndarray, is_image: bool) -> np.ndarray:
-    """Only a float's precision may be lost on the way to the spec's dtype."""
+    """Returns an array in the spec's dtype, and raises if more than precision would be lost."""
     if spec.is_string:
         return _as_strings(path, array)
     if array.dtype == spec.dtype:
         return array
-    rounds = is_float(spec.dtype) or spec.dtype.kind == "c"
-    is_fraction = is_float(array.dtype) and is_image and not rounds
-    if is_fraction or array.dtype.kind == "c" and spec.dtype.kind != "c":
+    may_round = is_float(spec.dtype) or spec.dtype.kind == "c"
+    # Floats for an image of integers are most likely scaled to 1, even where all are whole.
+    may_be_scaled = is_float(array.dtype) and is_image and not may_round
+    if may_be_scaled or (array.dtype.kind == "c" and spec.dtype.kind != "c"):
         raise InvalidStepError(
             f"{named(path)} must have dtype {spec.dtype}; got {array.dtype}. "
             "Convert it yourself, or change the spec."
         )
     with np.errstate(all="ignore"):
         cast = array.astype(spec.dtype)
-    changed = np.isfinite(array) & ~np.isfinite(cast) if rounds else cast != array
-    if np.count_nonzero(changed):
+    is_lost = np.isfinite(array) & ~np.isfinite(cast) if may_round else cast != array
+    if np.count_nonzero(is_lost):
         raise InvalidStepError(
             f"{named(path)} must have dtype {spec.dtype}; got {array.dtype} with the value "
-            f"{array[changed].flat[0]}, which {spec.dtype} cannot hold"
+            f"{array[is_lost].flat[0]}, which {spec.dtype} cannot hold"
         )
     return cast
 
 
-def stretched(spec: ArraySpec, value: Any, count: int, broadcasts: bool) -> Any:
-    """`value` in the shape of `count` arrays of the spec, if it can mean only that. Else as it is.
-
-    Axes of length 1 may come and go, and one number serves every stream. With `broadcasts`, a batch
-    of one may also be repeated along the spec's axes.
-    """
+def stretched(spec: ArraySpec, value: ArrayLike, count: int, broadcasts: bool) -> ArrayLike:
+    """Reshapes a value to `count` arrays of the spec if it can mean only that, or returns it."""
     batched = (count, *spec.shape)
     with contextlib.suppress(TypeError, ValueError, NotImplementedError):
         array = as_array(value, spec.is_string)
         if array.squeeze().shape == tuple(size for size in batched if size != 1):
-            return array.reshape(batched)
+            return array.reshape(batched)  # Axes of length 1 may come and go.
         if array.shape == spec.shape == ():
-            return np.broadcast_to(array, batched)
+            return np.broadcast_to(array, batched)  # One number serves every stream.
         if broadcasts and array.shape[:1] == (1,):
+            # A batch of one is repeated along the spec's axes too.
             return np.broadcast_to(array, (1,) * array.ndim + batched).reshape(batched)
     return value
 
 
-def as_array(value: Any, of_strings: bool = False) -> np.ndarray:
+def as_array(value: ArrayLike, of_strings: bool = False) -> np.ndarray:
+    """Converts a value as `np.asarray` does, but takes any tensor, and keeps strings whole."""
     # NumPy cannot convert a bfloat16 tensor of rank 0 itself.
-    is_scalar_tensor = hasattr(value, "numpy") and getattr(value, "ndim", None) == 0
-    value = value.numpy() if is_scalar_tensor else value
+    if hasattr(value, "numpy") and getattr(value, "ndim", None) == 0:
+        value = value.numpy()
     if of_strings and not isinstance(value, np.ndarray):
-        # As objects: NumPy's own strings would drop trailing zeros.
-        return np.asarray(_plain(value), object)
+        # NumPy's own string dtypes would drop trailing zeros.
+        return np.asarray(_unwrapped(value), object)
     return np.asarray(value)
 
 
-def _plain(value: Any) -> Any:
-    """NumPy would take a buffer for its numbers, and a tensor in a list for one of its strings."""
+def _unwrapped(value: object) -> object:
+    """Turns the buffers and tensors among strings into bytes, which NumPy would misread."""
     if isinstance(value, list | tuple):
-        return value if {bytes, str}.issuperset(map(type, value)) else [*map(_plain, value)]
+        is_plain = {bytes, str}.issuperset(map(type, value))
+        return value if is_plain else [_unwrapped(item) for item in value]
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     return value.numpy() if hasattr(value, "numpy") else value
@@ -182,7 +228,7 @@ def _as_strings(path: str, array: np.ndarray) -> np.ndarray:
     return np.fromiter(encoded, object, len(strings)).reshape(array.shape)
 
 
-def _as_bytes(path: str, value: Any) -> bytes:
+def _as_bytes(path: str, value: object) -> bytes:
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if isinstance(value, bytes | bytearray | memoryview):
@@ -195,7 +241,7 @@ def _as_bytes(path: str, value: Any) -> bytes:
         raise InvalidStepError(f"{named(path)} has text that is not Unicode: {error}") from None
 
 
-def _known_shape(shape: Any) -> tuple[int, ...]:
+def _checked_shape(shape: int | Iterable[SupportsIndex]) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, [shape] if isinstance(shape, int) else shape))
     except (TypeError, ValueError):
@@ -210,21 +256,19 @@ def _known_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _known_dtype(dtype: Any) -> np.dtype:
+def _checked_dtype(dtype: DTypeLike | TensorFlowDType) -> np.dtype:
     if isinstance(dtype, str) and dtype == _BFLOAT16:
-        import ml_dtypes  # Comes with TensorFlow.
+        import ml_dtypes  # It comes with TensorFlow.
 
-        dtype = ml_dtypes.bfloat16
-    try:
-        given = getattr(dtype, "as_numpy_dtype", dtype)
-        plain = np.dtype(object if isinstance(given, str) and given == _STRING else given)
-    except (TypeError, ValueError, KeyError, SyntaxError):
-        given, plain = None, np.dtype(np.void)
-    # To NumPy, any class that it does not know means `object`.
-    is_other_class = isinstance(given, type) and given not in (object, np.object_)
-    if plain.kind in _STRING_KINDS and not (plain.kind == "O" and is_other_class):
-        return np.dtype(object)
-    is_number = (plain.kind in "biu" or is_float(plain)) and plain.itemsize <= 8
-    if dtype is None or not (is_number or plain.kind == "c" and plain.itemsize <= 16):
-        raise InvalidArgumentError(f"a dtype must be numeric, bool or a string; got {dtype!r}")
-    return plain if plain.isnative else plain.newbyteorder()
+        return np.dtype(ml_dtypes.bfloat16)
+    with contextlib.suppress(TypeError, ValueError, KeyError, SyntaxError):  # It is no dtype.
+        given: Any = getattr(dtype, "as_numpy_dtype", dtype)
+        found = np.dtype(object if isinstance(given, str) and given == _STRING else given)
+        # NumPy takes any class that it does not know for `object`.
+        is_other_class = isinstance(given, type) and given not in (object, np.object_)
+        if found.kind in _STRING_KINDS and not (found.kind == "O" and is_other_class):
+            return np.dtype(object)
+        is_real = (found.kind in "biu" or is_float(found)) and found.itemsize <= 8
+        if dtype is not None and (is_real or (found.kind == "c" and found.itemsize <= 16)):
+            return found if found.isnative else found.newbyteorder()
+    raise InvalidArgumentError(f"a dtype must be numeric, bool or a string; got {dtype!r}")

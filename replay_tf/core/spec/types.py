@@ -16,6 +16,13 @@ class Spec(Protocol):
     def dtype(self) -> object: ...
 
 
+class TensorFlowDType(Protocol):
+    """A `tf.DType`, which is named without importing TensorFlow."""
+
+    @property
+    def as_numpy_dtype(self) -> type: ...
+
+
 class Dataclass(Protocol):
     """An instance of a dataclass."""
 

@@ -1,9 +1,11 @@
-"""Where rows lie: in blocks of one stream's consecutive rows, which are cut from shared pages.
+"""Places rows in memory.
 
-Each stream has a ring that lists its blocks, from that of its oldest row up to its `room_end`.
+A *block* holds a power of two of one stream's consecutive rows. Blocks are cut from pages that all
+streams share, each from the *open* page. Every stream has a *ring*, a circular list of where its
+blocks are, from the block of its oldest row up to its `room_end`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -14,6 +16,7 @@ from replay_tf.core.jit.vectors import bytes_at, copy_bytes
 from replay_tf.core.steps import priority_sum
 from replay_tf.core.steps.keys import stream_and_position
 
+# The state of one stream. All but the last three fields are positions in it.
 CURSOR = record(
     oldest="i8",
     next="i8",
@@ -24,37 +27,44 @@ CURSOR = record(
     latest_cut="i8",  # No later step follows a cut.
     gapless_start="i8",  # The steps from here to before `gapless_stop` have no gap among them.
     gapless_stop="i8",
+    room_end="i8",  # Where the stream's last block ends.
     cuts_next_add="i8",  # A restore has replaced the step that the next one would follow.
-    room_end="i8",
     ring="i8",  # Where the stream's ring starts in `Rows.rings`.
-    ring_mask="i8",  # Its length, a power of two, less 1.
+    ring_mask="i8",  # The ring's length, which is a power of two, less 1.
 )
 
 
 class Rows(NamedTuple):
-    """The busiest kernels take it as a plain tuple, which Numba passes a microsecond sooner."""
+    """A step table as kernels take it: where its rows are, and where their fields are."""
 
     cursors: np.ndarray  # CURSOR [stream]
     rings: np.ndarray  # int64: for each block, its page << _PAGE_SHIFT | its offset there
     pages: np.ndarray  # PAGE [page]
-    top_priority: np.ndarray  # float64 [1]
-    priority_sum: np.ndarray  # As kernels/priority_sum.py keeps it.
-    open_page: int
-    block_shift: int  # A block holds 2**block_shift rows.
-    capacity: int  # Of one stream.
-    row_bytes: int
-    slots: int
-    # Offsets in a row, or 0 where there is no such field.
-    step_type: int
-    next_step_type: int
-    discount: int
-    discount_bytes: int  # Of all its numbers, and then of each.
-    discount_size: int
-    priority: int
+    top_priority: np.ndarray  # float64 [1]: the largest priority so far
+    priority_sum: np.ndarray  # The sum of the stored priorities, as `priority_sum.py` keeps it.
+    open_page: int = 0
+    block_shift: int = 0  # A block holds 2**block_shift rows.
+    capacity: int = 0  # The most steps that one stream keeps.
+    row_bytes: int = 0
+    slots: int = 0
+    # These four are offsets in a row, or 0 where it has no such field.
+    step_type: int = 0
+    next_step_type: int = 0
+    discount: int = 0
+    priority: int = 0
+    discount_bytes: int = 0  # The size of all the discount's numbers.
+    discount_size: int = 0  # The size of each.
 
 
-_NO_TABLES = np.zeros(0, CURSOR), np.zeros(0, np.int64), np.zeros(0, PAGE), np.zeros(0)
-NO_ROWS = Rows._make([*_NO_TABLES, priority_sum.new_sum(), *[0] * 11])
+def empty_rows(streams: int) -> Rows:
+    """Returns the arrays of a table without rows, in which each stream has a ring of one block."""
+    cursors = np.zeros(streams, CURSOR)
+    cursors["ring"] = np.arange(streams)
+    rings = np.zeros(streams, np.int64)
+    return Rows(cursors, rings, np.zeros(1, PAGE), np.ones(1), priority_sum.new_sum())
+
+
+NO_ROWS = empty_rows(0)
 ROWS_TYPE = numba.typeof(NO_ROWS)
 
 _PAGE_SHIFT = 40
@@ -62,7 +72,8 @@ _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
 
 
 @per_row
-def _cell(cursors: Any, stream: int, block: int) -> int:
+def _cell(cursors: np.ndarray, stream: int, block: int) -> int:
+    """Returns the index in `Rows.rings` that lists one of a stream's blocks."""
     return cursors[stream].ring + (block & cursors[stream].ring_mask)
 
 
@@ -72,7 +83,7 @@ def _address(rows: Rows, cell: int) -> int:
 
 
 @inlined
-def row_at(rows: Rows, stream: int, position: int) -> Any:
+def row_at(rows: Rows, stream: int, position: int) -> np.ndarray:
     block = _address(rows, _cell(rows.cursors, stream, position >> rows.block_shift))
     offset = (position & ((1 << rows.block_shift) - 1)) * rows.row_bytes
     return bytes_at(block + offset, rows.row_bytes)
@@ -80,23 +91,27 @@ def row_at(rows: Rows, stream: int, position: int) -> Any:
 
 @per_row
 def _cut_block(rows: Rows, cell: int) -> None:
-    page, size = rows.pages[rows.open_page], rows.row_bytes << rows.block_shift
+    """Takes a new block from the open page, and lists it at rings[cell]."""
+    page = rows.pages[rows.open_page]
+    size = rows.row_bytes << rows.block_shift
     rows.rings[cell] = rows.open_page << _PAGE_SHIFT | page.filled
     page.filled += size
     page.live += size
 
 
 @subroutine
-def has_room(rows: Rows, streams: Any, count: int) -> bool:
-    """Whether `extend` can give each of these streams room for `count` more rows."""
-    blocks, shift = 0, rows.block_shift
+def has_room(rows: Rows, streams: np.ndarray, count: int) -> bool:
+    """Tells whether `extend` can give each of these streams room for `count` more rows."""
+    shift = rows.block_shift
+    new_blocks = 0
     for stream in streams:
-        last = (rows.cursors[stream].next + count - 1) >> shift
-        if last - (rows.cursors[stream].oldest >> shift) > rows.cursors[stream].ring_mask:
+        cursor = rows.cursors[stream]
+        last_block = (cursor.next + count - 1) >> shift
+        if last_block - (cursor.oldest >> shift) > cursor.ring_mask:
             return False
-        blocks += last + 1 - (rows.cursors[stream].room_end >> shift)
+        new_blocks += last_block + 1 - (cursor.room_end >> shift)
     page = rows.pages[rows.open_page]
-    return page.filled + blocks * (rows.row_bytes << shift) <= page.room
+    return page.filled + new_blocks * (rows.row_bytes << shift) <= page.room
 
 
 @per_row
@@ -126,15 +141,16 @@ def extend_all(rows: Rows, streams: np.ndarray) -> None:
 @kernel
 def empty_page(rows: Rows, page: int) -> None:
     """Moves the page's blocks to the open one, which has room for them."""
-    shift, size = rows.block_shift, rows.row_bytes << rows.block_shift
+    shift = rows.block_shift
+    size = rows.row_bytes << shift
     for stream in range(len(rows.cursors)):
         cursor = rows.cursors[stream]
         for block in range(cursor.oldest >> shift, cursor.room_end >> shift):
             cell = _cell(rows.cursors, stream, block)
             if rows.rings[cell] >> _PAGE_SHIFT == page:
-                source = bytes_at(_address(rows, cell), size)
+                old_block = bytes_at(_address(rows, cell), size)
                 _cut_block(rows, cell)
-                copy_bytes(bytes_at(_address(rows, cell), size), 0, source, 0, size)
+                copy_bytes(bytes_at(_address(rows, cell), size), 0, old_block, 0, size)
                 rows.pages[page].live -= size
 
 
@@ -150,7 +166,7 @@ def mark_pages(rows: Rows, keys: np.ndarray, marks: np.ndarray) -> None:
 
 @kernel
 def copy_rings(rows: Rows, cursors: np.ndarray, rings: np.ndarray) -> None:
-    """Lists every block in `rings`, which is divided as `cursors` says."""
+    """Lists every block in new `rings`, which are divided among the streams as `cursors` say."""
     shift = rows.block_shift
     for stream in range(len(cursors)):
         for block in range(cursors[stream].oldest >> shift, cursors[stream].room_end >> shift):
@@ -158,20 +174,22 @@ def copy_rings(rows: Rows, cursors: np.ndarray, rings: np.ndarray) -> None:
 
 
 @nogil_kernel
-def transfer(rows: Rows, place: np.ndarray, packed: np.ndarray, start: int, inwards: bool) -> None:
-    """Copies the next rows, from byte `start` on, to packed[row, byte], or from it.
+def transfer(
+    rows: Rows, progress: np.ndarray, packed: np.ndarray, start: int, into_rows: bool
+) -> None:
+    """Copies the next rows, from byte `start` on, to packed[row, byte], or the other way.
 
-    Rows count stream by stream, oldest first. `place` is a stream and how many of its rows are
-    done, and moves on.
+    It goes stream by stream, oldest first. `progress` holds a stream and how many of its rows are
+    done, and is moved on for the next call.
     """
-    stream, done, width = place[0], place[1], packed.shape[1]
-    for number in range(len(packed)):
+    stream, done = progress[0], progress[1]
+    for packed_row in packed:
         while rows.cursors[stream].oldest + done == rows.cursors[stream].next:
             stream, done = stream + 1, 0
         row = row_at(rows, stream, rows.cursors[stream].oldest + done)
-        if inwards:
-            copy_bytes(row, start, packed[number], 0, width)
+        if into_rows:
+            copy_bytes(row, start, packed_row, 0, len(packed_row))
         else:
-            copy_bytes(packed[number], 0, row, start, width)
+            copy_bytes(packed_row, 0, row, start, len(packed_row))
         done += 1
-    place[0], place[1] = stream, done
+    progress[0], progress[1] = stream, done

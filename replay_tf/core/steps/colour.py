@@ -1,10 +1,11 @@
 """Tells colour images from stacks of grey frames, which have the same shapes.
 
-Grey frames move through a stack, so a plane soon turns up in another channel. A colour's does not.
-A wrong verdict costs memory and time, but no step comes back any different.
+A *plane* is a slice that may be either. Grey frames move through a stack, so a grey plane soon
+turns up again in another channel, which a colour plane does not. A wrong answer costs memory and
+time, but every step still comes back exactly as it was given.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,48 +14,59 @@ from replay_tf.core.jit.decorators import kernel, record, subroutine
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.storage import COLOURS
 
-_SIGHTING = record(tag="i4", leaf="i2", channel="i2")  # Where a plane was last seen.
-_FEWEST_SIGHTINGS, _MOST_SIGHTINGS = 1 << 14, 1 << 22
-# Each sign of grey keeps a leaf in planes for so many more steps, since shuffled steps give few.
-_CREDIT, _MOST_CREDIT = 256, 4096
-_MOST_IN_MOTION = 0.25  # The share of its bytes in which a frame may differ from the one before.
+# Where a plane was last seen. Half of its digest picks the record, and the other gives the tag.
+_RECENT_PLANE = record(tag="i4", leaf="i2", channel="i2")
+_FEWEST_RECENT, _MOST_RECENT = 1 << 14, 1 << 22
+# Each sign of grey has a leaf taken for grey for so many more steps. Shuffled steps give few signs.
+_GREY_STEPS_PER_SIGN, _MOST_GREY_STEPS = 256, 4096
+_MOST_IN_MOTION = 0.25  # The fraction of its bytes in which a frame may differ from the one before.
+
+
+class Planes(NamedTuple):
+    """One leaf of some staged steps, divided into planes."""
+
+    leaf: int  # Its number among the layout's frame leaves.
+    data: np.ndarray  # The bytes of its planes, end to end.
+    digests: np.ndarray  # int64 [step, frame, 2], for the frames of all leaves.
+    frames: np.ndarray  # Which of each step's frames are this leaf's planes.
 
 
 class ColourDetector:
-    """For the leaves whose content decides. Not thread-safe."""
+    """Decides at each add which of the leaves that may be colour are. It is not thread-safe."""
 
     def __init__(self, layout: Layout, streams: int) -> None:
         planes = streams * sum(leaf.count for leaf in layout.frame_leaves if leaf.is_judged)
-        room = min(max(2 * planes, _FEWEST_SIGHTINGS), _MOST_SIGHTINGS) if planes else 1
-        self._sightings = memory.lazy_zeros(memory.power_of_two(room), _SIGHTING)
-        self._credits = np.zeros(len(layout.frame_leaves), np.int64)
-        self._depths = [leaf.count for leaf in layout.frame_leaves]
-        self._verdicts = [False] * len(layout.frame_leaves)
+        room = min(max(2 * planes, _FEWEST_RECENT), _MOST_RECENT) if planes else 1
+        self._recent = memory.lazy_zeros(memory.power_of_two(room), _RECENT_PLANE)
+        # For each frame leaf: for how many more steps it counts as grey, and the latest answer.
+        self._grey_steps = np.zeros(len(layout.frame_leaves), np.int64)
+        self._is_colour = [False] * len(layout.frame_leaves)
 
-    def is_colour(self, leaf: int, digests: np.ndarray, first: int, planes: np.ndarray) -> bool:
-        """For one of the frame leaves, whose planes have the digests[stream, first:].
+    def is_colour(self, planes: Planes) -> bool:
+        """Looks at a leaf's new steps, and tells whether to store them as colour images.
 
-        Images with equal planes, such as padding, could be either, and change no verdict.
+        An image with equal planes, such as padding, could be either, and leaves the answer as it
+        was. At first that is grey.
         """
-        depth = self._depths[leaf]
-        telling = _weigh(digests, first, depth, leaf, self._sightings, self._credits)
-        if self._credits[leaf]:
-            self._verdicts[leaf] = False
-        elif telling >= 0 and not self._verdicts[leaf]:
-            images = planes.reshape(len(digests) * depth // COLOURS, COLOURS, -1)
-            if _looks_like_motion(images[telling]):
-                self._credits[leaf] = _CREDIT
+        leaf = planes.leaf
+        image = _look_for_grey(planes.digests, planes.frames, leaf, self._recent, self._grey_steps)
+        if self._grey_steps[leaf]:
+            self._is_colour[leaf] = False
+        elif image >= 0 and not self._is_colour[leaf]:
+            count = len(planes.digests) * len(planes.frames) // COLOURS
+            if _looks_like_motion(planes.data.reshape(count, COLOURS, -1)[image]):
+                self._grey_steps[leaf] = _GREY_STEPS_PER_SIGN
             else:
-                self._verdicts[leaf] = True
-        return self._verdicts[leaf]
+                self._is_colour[leaf] = True
+        return self._is_colour[leaf]
 
 
-def _looks_like_motion(planes: np.ndarray) -> bool:
-    """Whether the planes differ in few places, and by as much one way as the other.
+def _looks_like_motion(image: np.ndarray) -> bool:
+    """Tells whether an image's planes differ in few places, and by as much one way as the other.
 
     That is so where things have moved, and not where they are coloured. It needs no earlier step.
     """
-    for change in np.diff(planes.astype(np.int16), axis=0):
+    for change in np.diff(image.astype(np.int16), axis=0):
         is_local = np.count_nonzero(change) <= _MOST_IN_MOTION * len(change)
         if not is_local or 2 * abs(change.sum()) > np.abs(change).sum():
             return False
@@ -62,41 +74,41 @@ def _looks_like_motion(planes: np.ndarray) -> bool:
 
 
 @subroutine
-def _is_alone(digests: Any, first: int, channel: int) -> bool:
-    """Whether no other plane of the image at `first` is the same."""
-    equals = 0
-    for other in range(first, first + COLOURS):
-        equals += digests[other, 0] == digests[first + channel, 0]
-    return equals == 1
+def _is_unique(digests: np.ndarray, first: int, channel: int) -> bool:
+    """Tells whether a plane differs from the others of the image that starts at `first`."""
+    for other in range(COLOURS):
+        if other != channel and digests[first + other, 0] == digests[first + channel, 0]:
+            return False
+    return True
 
 
 @kernel
-def _weigh(
-    digests: np.ndarray,
-    start: int,
-    depth: int,
-    leaf: int,
-    sightings: np.ndarray,
-    credits: np.ndarray,
+def _look_for_grey(
+    digests: np.ndarray, frames: np.ndarray, leaf: int, recent: np.ndarray, grey_steps: np.ndarray
 ) -> int:
-    """Updates the credits. Returns the number of an image whose planes all differ, or -1."""
-    telling = -1
-    credits[leaf] = max(credits[leaf] - len(digests), 0)
-    for stream in range(len(digests)):
-        own, partner = digests[stream], -1
-        for first in range(start, start + depth, COLOURS):
-            alone = 0
+    """Records the planes in `recent`, and raises `grey_steps` if one was in another channel.
+
+    Returns the number of an image whose planes all differ, or -1 if there is none.
+    """
+    distinct_image = -1
+    images = len(frames) // COLOURS
+    grey_steps[leaf] = max(grey_steps[leaf] - len(digests), 0)
+    for step in range(len(digests)):
+        seen_in = -1  # The leaf in which a plane of this step had another channel.
+        for image in range(images):
+            first = frames[image * COLOURS]
+            unique_planes = 0
             for channel in range(COLOURS):
-                if _is_alone(own, first, channel):
-                    alone += 1
-                    seen = sightings[own[first + channel, 0] & (len(sightings) - 1)]
-                    tag = own[first + channel, 1] >> 32 | 1  # An empty place has 0.
+                if _is_unique(digests[step], first, channel):
+                    unique_planes += 1
+                    seen = recent[digests[step, first + channel, 0] & (len(recent) - 1)]
+                    tag = digests[step, first + channel, 1] >> 32 | 1  # An empty record has 0.
                     if seen.tag == tag and seen.channel != channel:
-                        partner = seen.leaf
+                        seen_in = seen.leaf
                     seen.tag, seen.leaf, seen.channel = tag, leaf, channel
-            if alone == COLOURS:
-                telling = (stream * depth + first - start) // COLOURS
-        if partner >= 0:  # It may be another leaf, as with an observation and the next.
-            credits[leaf] = min(credits[leaf] + _CREDIT, _MOST_CREDIT)
-            credits[partner] = max(credits[partner], credits[leaf])
-    return telling
+            if unique_planes == COLOURS:
+                distinct_image = step * images + image
+        if seen_in >= 0:  # It may be another leaf, as with an observation and the next.
+            grey_steps[leaf] = min(grey_steps[leaf] + _GREY_STEPS_PER_SIGN, _MOST_GREY_STEPS)
+            grey_steps[seen_in] = max(grey_steps[seen_in], grey_steps[leaf])
+    return distinct_image

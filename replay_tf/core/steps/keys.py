@@ -1,4 +1,7 @@
-"""A step's key, from its stream and its position there, and back. For numbers and for arrays."""
+"""Turns a step's stream and its position there into its key, and back.
+
+Each argument may be an integer or an array of them, so none has a narrower type than `Any`.
+"""
 
 from typing import Any
 
@@ -18,5 +21,5 @@ def stream_and_position(key: Any, num_streams: Any) -> tuple[Any, Any]:
 
 @also_in_kernels
 def key_after(key: Any, steps: Any, num_streams: Any) -> Any:
-    """The key of the step that comes so many later in the same stream."""
+    """Returns the key of the step that comes so many later in the same stream."""
     return key + steps * num_streams

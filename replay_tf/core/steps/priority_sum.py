@@ -1,9 +1,9 @@
-"""An exact running sum of priorities. A float would keep the rounding of every one that has left.
+"""Keeps an exact running sum of priorities.
 
-It is int64 [group of eight exponents, limb]: each mantissa is added to its group, in three limbs.
+A float would keep the rounding error of every priority that has left. So the sum is an array of
+int64, with a row for each group of eight exponents. A priority's mantissa is added to its group's
+row in three parts of 20 bits, or *limbs*, which leaves room for any number of priorities.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -24,12 +24,13 @@ def value_of(total: np.ndarray) -> float:
 
 
 @per_row
-def accumulate(total: Any, row: Any, offset: int, sign: int) -> None:
+def accumulate(total: np.ndarray, row: np.ndarray, offset: int, sign: int) -> None:
     """Adds the float64 at row[offset], or with a `sign` of -1 takes it away."""
     bits = load8(row, offset)
     exponent, mantissa = (bits >> 52) & 0x7FF, bits & ((1 << 52) - 1)
-    if exponent:
-        exponent, mantissa = exponent - 1, mantissa | 1 << 52
+    if exponent:  # A normal float has a leading 1 that is not stored.
+        exponent -= 1
+        mantissa |= 1 << 52
     mantissa <<= exponent & 7
     for limb in range(_LIMBS):
         part = (mantissa >> limb * _LIMB_BITS) & ((1 << _LIMB_BITS) - 1)

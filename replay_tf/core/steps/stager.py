@@ -20,7 +20,10 @@ class Stager:
         self._is_prioritized = is_prioritized
         self._stages: dict[int, Stage] = {}
         self._colour_detector = ColourDetector(layout, num_streams)
-        may_have_stacks = not all(leaf.is_one_colour_image for leaf in layout.compressed)
+        # A lone colour image is no stack, so nobody should expect it to share frames.
+        may_have_stacks = not all(
+            leaf.added_slices == leaf.channels > 1 for leaf in layout.compressed
+        )
         should_share = may_have_stacks and not layout.history
         self._steps_until_hint = _STEPS_BEFORE_SHARING_HINT if should_share else 0
 
@@ -53,7 +56,7 @@ class Stager:
         if self._is_prioritized:
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
         if frames.staged:
-            new_frames = store.encode_missing(*frames.to_encode)
+            new_frames = frames.compress_missing(store)
             if self._steps_until_hint:
                 self._watch_sharing(count, is_shared=new_frames < frames.compressible)
         rows = stage.rows if times == 1 else stage.rows.reshape(len(streams), times, -1)

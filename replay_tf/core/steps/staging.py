@@ -1,5 +1,10 @@
-"""Checks a step and copies it into the form that is committed: rows, frames and digests."""
+"""Copies steps into the arrays that the kernel `commit` takes: rows, and the digests of frames.
 
+A *digest* is a frame's 128-bit hash. A staged row is like a stored one, but its slots hold frame
+*numbers*, which count the staged frames from 0. `commit` replaces them by the store's frame ids.
+"""
+
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -13,24 +18,26 @@ from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.frames.frame_index import salts
+from replay_tf.core.frames.frame_store import FrameStore
 from replay_tf.core.jit.vectors import SLACK
 from replay_tf.core.spec.arrays import blank, conformed
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout, Leaf
 from replay_tf.core.spec.row_format import IDS_OFFSET, STRING
 from replay_tf.core.spec.storage import SHARED, STRINGS
-from replay_tf.core.steps.colour import ColourDetector
+from replay_tf.core.steps.colour import ColourDetector, Planes
 from replay_tf.core.steps.rows import CARRIED, TOP_PRIORITY
 
 
 class EncodedSteps(NamedTuple):
-    """Steps of one stream that were staged, hashed and compressed elsewhere."""
+    """Steps of one stream that an actor has staged, hashed and compressed."""
 
     rows: np.ndarray  # uint8 [time, byte], whose slots hold numbers into the other two.
     digests: np.ndarray
     frames: Payloads
 
 
-class StagedSteps(NamedTuple):
+@dataclasses.dataclass(slots=True)  # Every add makes one, and a NamedTuple is slower to make.
+class StagedSteps:
     """Steps that are checked and compressed, so that one kernel can store them."""
 
     streams: np.ndarray  # int64 [stream]
@@ -40,171 +47,209 @@ class StagedSteps(NamedTuple):
     owners: object = None  # It keeps the payloads alive, where no `Stage` does.
 
 
-class _StagedString(StagedFrame):
-    """It only keeps a string's place among the frames."""
+class _LeafInput:
+    """The array that one leaf's values are copied to, and what values need no further check."""
 
-    def __init__(self) -> None:
-        self.size, self.data = STRING, memoryview(b"")
+    def __init__(self, leaf: Leaf, array: np.ndarray) -> None:
+        self.leaf = leaf
+        self.array = array  # [step, ...]
+        # An array of objects can hold anything, so strings have no dtype that is safe.
+        self.safe_dtype = None if leaf.spec.is_string else leaf.spec.dtype
+        # A lone step may come without the axis of steps.
+        self.safe_shapes = (leaf.spec.shape, array.shape) if len(array) == 1 else (array.shape,)
+        scalar_type = bytes if leaf.spec.is_string else leaf.spec.dtype.type
+        self.safe_scalar_type = scalar_type if () in self.safe_shapes else None
 
 
-class _Slicing:
-    """One leaf of each stream, as frames of `channels` slices. `interleaved` is its bytes, or strings."""
+class _LeafFrames:
+    """One leaf's values[step, ...], divided into frames of `channels` slices each."""
 
-    def __init__(self, leaf: Leaf, channels: int, interleaved: np.ndarray) -> None:
-        self.leaf, self.channels, self.interleaved = leaf, channels, interleaved
-        size, count = leaf.frame_bytes * channels, leaf.added_frames // channels
-        self.bytes, self.split = interleaved, None
-        if size == STRING:
-            self.by_stream: list[list[StagedFrame]] = [[_StagedString()] * count] * len(interleaved)
-            return
-        if count > 1 and leaf.piece_bytes < leaf.frame_bytes:
-            self.bytes = _space(len(interleaved))
-            split = stacks.splitter(count, size, leaf.piece_bytes * channels)
-            self.split = functools.partial(split, interleaved, self.bytes, size)
-        payloads = memory.lazy_zeros((len(interleaved) // size, size + SLACK))
-        frames = [*map(StagedFrame, self.bytes.reshape(-1, size), payloads)]
-        self.by_stream = [frames[first : first + count] for first in range(0, len(frames), count)]
+    def __init__(self, leaf: Leaf, values: np.ndarray, channels: int) -> None:
+        self.leaf = leaf
+        self.values = values
+        self.slots = leaf.added_slots[::channels]  # The first slot of each frame.
+        self.frame_bytes = size = leaf.frame_bytes * channels
+        self.split = None  # It copies the frames of interleaved stacks to `frame_data`.
+        per_step = len(self.slots)
+        if leaf.storage == STRINGS:
+            # Strings are hashed where they lie. These empty frames only hold their places.
+            frames = [StagedFrame.blank(0)] * values.size
+        else:
+            self.frame_data = stacked = values.reshape(-1).view(np.uint8)
+            if per_step > 1 and leaf.piece_bytes < leaf.frame_bytes:
+                self.frame_data = _bytes_with_slack(len(stacked))
+                split = stacks.splitter(per_step, size, leaf.piece_bytes * channels)
+                self.split = functools.partial(split, stacked, self.frame_data, size)
+            payloads = memory.lazy_zeros((len(stacked) // size, size + SLACK))
+            frames = list(map(StagedFrame, self.frame_data.reshape(-1, size), payloads))
+        self.by_step = [frames[at : at + per_step] for at in range(0, len(frames), per_step)]
 
 
 class Frames:
-    """The frames of a staged step, with one way of slicing each leaf."""
+    """The frames and digests of a stage, for one way of dividing its leaves into frames.
 
-    def __init__(self, layout: Layout, count: int, slicings: list[_Slicing]) -> None:
-        self.slicings, self._layout = slicings, layout
-        # In the order of the rows' slots, since only the first of equal frames gets a payload.
-        streams = zip(*(slicing.by_stream for slicing in slicings))
-        self.staged = [frame for stream in streams for leaf in stream for frame in leaf]
-        self._splits = [slicing.split for slicing in slicings if slicing.split]
-        self._data = [frame.data for frame in self.staged]
-        self._digest_bytes = bytearray(16 * len(self.staged))
+    Frames are numbered step by step and slot by slot. `commit` meets them in that order, which
+    matters because only the first of several equal frames gets a payload.
+    """
+
+    def __init__(self, layout: Layout, steps: int, parts: list[_LeafFrames]) -> None:
+        self._layout = layout
+        self.staged = [
+            frame for step in range(steps) for part in parts for frame in part.by_step[step]
+        ]
+        count = len(self.staged)
+        self.numbers = np.full((steps, layout.slots), CARRIED, np.int32)  # For the rows' slots.
+        self.numbers[:, layout.added_slots] = JOINED
+        slots = [slot for part in parts for slot in part.slots]
+        self.numbers[:, slots] = np.arange(count).reshape(steps, len(slots))
+
+        self.payload_refs = np.zeros(count, PAYLOAD_REF)  # `compress_missing` fills them.
+        self.ready = np.zeros(count, PAYLOAD_REF)  # The payloads of strings and shared vectors.
+        self.compressible = 0  # How many of the frames are neither of those.
+        sizes = np.zeros(count, np.int64)
+        for part in parts:
+            numbers = self.numbers[:, part.slots].ravel()
+            sizes[numbers] = part.frame_bytes
+            if part.leaf.is_compressed:
+                self.compressible += len(numbers)
+            elif part.leaf.storage == SHARED:
+                self.ready[numbers] = [
+                    (self.staged[number].address, part.frame_bytes, RAW) for number in numbers
+                ]
+        self._ready_if_any = self.ready if self.compressible < count else None
+
+        self.names: list[bytes] = []  # The digests without their salts, as actors send them.
+        self._digest_bytes = bytearray(16 * count)
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
-        self._salts = salts([frame.size for frame in self.staged])
-        self.payload_refs = np.zeros(len(self.staged), PAYLOAD_REF)
-        self.names: list[bytes] = []  # The digests without their salts.
-        self.ids = np.full((count, layout.slots), CARRIED, np.int32)
-        for slicing in slicings:
-            self.ids[:, slicing.leaf.added_slots] = JOINED
-            self.ids[:, slicing.leaf.added_slots[:: slicing.channels]] = 0
-        self.ids[self.ids == 0] = np.arange(len(self.staged))
-        self._strings = [slicing for slicing in slicings if slicing.leaf.storage == STRINGS]
-        self._string_numbers = np.flatnonzero([frame.size == STRING for frame in self.staged])
-        self.ready = np.zeros(len(self.staged), PAYLOAD_REF)  # For what is never compressed.
-        for leaf in (leaf for leaf in layout.leaves if leaf.storage == SHARED):
-            for number in self.ids[:, leaf.first_slot]:
-                self.ready[number] = self.staged[number].address, leaf.frame_bytes, RAW
-        self.compressible = len(self.staged) - len(self._string_numbers)
-        self.compressible -= np.count_nonzero(self.ready["length"])
-        ready = self.ready if self.compressible < len(self.staged) else None
-        self.to_encode = (
-            self.staged,
-            self.digests,
-            self.payload_refs,
-            ready,
-        )  # For `encode_missing`.
+        self._salts = salts(sizes)
+        self._splits = [part.split for part in parts if part.split]
+        self._data = [frame.data for frame in self.staged]
+        self._string_parts = [part for part in parts if part.leaf.storage == STRINGS]
+        self._string_numbers = np.flatnonzero(sizes == STRING)
+        self.to_encode = self.staged, self.digests, self.payload_refs, self._ready_if_any
 
-    def take_in(self) -> None:
-        """Splits and hashes what has been put in the leaves."""
+    def split_and_hash(self) -> None:
+        """Brings the frames and their digests up to date with the leaves' values."""
         for split in self._splits:
             split()
-        self.names = [*map(xxh3_128_digest, self._data)]
-        if self._strings:
-            self._take_in_strings()
+        self.names = list(map(xxh3_128_digest, self._data))
+        if self._string_parts:
+            self._stage_strings()
         self._digest_bytes[:] = b"".join(self.names)
         self.digests ^= self._salts
 
-    def _take_in_strings(self) -> None:
-        for slicing in self._strings:
-            self._layout.check_lengths(slicing.leaf, slicing.interleaved)
-        found = (
-            np.concatenate([slicing.interleaved for slicing in self._strings], 1).ravel().tolist()
+    def compress_missing(self, store: FrameStore) -> int:
+        """Gives payloads to the frames that the store lacks, and returns how many it compressed."""
+        return store.encode_missing(
+            self.staged, self.digests, self.payload_refs, self._ready_if_any
         )
-        if (size := sum(map(len, found))) > limits.MAX_ADD_BYTES:
+
+    def _stage_strings(self) -> None:
+        """Checks the strings' lengths, and gives them their digests and payloads."""
+        for part in self._string_parts:
+            self._layout.check_lengths(part.leaf, part.values)
+        by_step = [part.values.reshape(len(part.values), -1) for part in self._string_parts]
+        texts = np.concatenate(by_step, axis=1).ravel().tolist()
+        size = sum(map(len, texts))
+        if size > limits.MAX_ADD_BYTES:
             raise InvalidStepError(
                 f"these strings take {size:,} bytes; the limit is {limits.MAX_ADD_BYTES:,}"
             )
-        for number, name in zip(self._string_numbers.tolist(), strings.digests_of(found)):
-            self.names[number] = name
-        self._payloads = strings.lay_out(found, self._string_numbers, self.ready)
+        for number, digest in zip(self._string_numbers.tolist(), strings.digests_of(texts)):
+            self.names[number] = digest
+        self._string_payloads = strings.lay_out(texts, self._string_numbers, self.ready)
 
 
 class Stage:
-    """Reusable space for one step of each of `count` streams. Not thread-safe."""
+    """Reusable memory for `count` steps on their way into a store. It is not thread-safe.
 
-    def __init__(self, layout: Layout, count: int, judge: ColourDetector) -> None:
-        self._layout, self._count, self._colour_detector = layout, count, judge
+    All that depends only on the layout is worked out here once, so that `fill` has little to do.
+    Stages that feed one buffer should share its `ColourDetector`.
+    """
+
+    def __init__(self, layout: Layout, count: int, detector: ColourDetector | None = None) -> None:
+        self.count = count
+        self._layout = layout
+        self._detector = detector or ColourDetector(layout, count)
         self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
-        columns = self.rows.view(layout.row_dtype(with_priority=True))[:, 0, 0]
-        self._inlets: list[tuple] = []
-        slicings = []
-        for leaf in layout.leaves:
-            if leaf.is_column:
-                inlet = columns[leaf.field]
-            elif leaf.storage == STRINGS:
-                inlet = blank((count, *leaf.spec.shape), object)
-                slicings.append(_Slicing(leaf, 1, inlet.reshape(count, -1)))
-            else:
-                interleaved = _space(count * leaf.spec.nbytes)
-                slicings.append(_Slicing(leaf, 1 if leaf.is_judged else leaf.channels, interleaved))
-                inlet = interleaved.view(leaf.spec.dtype).reshape(count, *leaf.spec.shape)
-            plain = leaf.spec.shape if count == 1 else None
-            # An array of objects can hold anything, and so is always checked.
-            dtype, scalar_type = leaf.spec.dtype, leaf.spec.dtype.type
-            trusted = (None, bytes) if leaf.spec.is_string else (dtype, scalar_type)
-            scalar_type = trusted[1] if plain == () else None
-            self._inlets.append((inlet, trusted[0], inlet.shape, plain, scalar_type, leaf))
-        self._first = first = Frames(layout, count, slicings)
-        self._ids = frame_ids_in(self.rows, layout)[:, 0]
-        self._ids[:] = first.ids
-        digests = first.digests.reshape(count, len(first.digests) // count, 2)
-        self._judged = [
-            (number, digests, int(first.ids[0, slicing.leaf.first_slot]), slicing.bytes)
-            for number, slicing in enumerate(slicings)
-            if slicing.leaf.is_judged
+        self._inputs = [_LeafInput(leaf, self._array_for(leaf)) for leaf in layout.leaves]
+
+        # A leaf that may be colour is first divided into planes, which the detector looks at.
+        self._parts = [
+            _LeafFrames(one.leaf, one.array, 1 if one.leaf.is_judged else one.leaf.channels)
+            for one in self._inputs
+            if not one.leaf.is_column
         ]
-        self._latest: tuple[list[int], Frames] = [], first  # With its colour leaves' numbers.
+        self._frames = frames = Frames(layout, count, self._parts)
+        self._slots = frame_ids_in(self.rows, layout)[:, 0]
+        self._slots[:] = frames.numbers
+        digests = frames.digests.reshape(count, len(frames.digests) // count, 2)
+        self._maybe_colour = [
+            Planes(at, part.frame_data, digests, frames.numbers[0, part.slots].astype(np.int64))
+            for at, part in enumerate(self._parts)
+            if part.leaf.is_judged
+        ]
+        self._colour_frames: dict[tuple[int, ...], Frames] = {}  # Only the latest are kept.
 
     def fill(self, values: list) -> Frames:
-        """Takes the leaves of a step, in order. The slots of `rows` get its frames' numbers."""
-        for value, (inlet, dtype, batched, plain, scalar_type, leaf) in zip(values, self._inlets):
-            kind = type(value)
-            if kind is not scalar_type and not (
-                kind is np.ndarray
-                and value.dtype is dtype
-                and (value.shape == plain or value.shape == batched)
+        """Checks and copies the steps' leaves, and returns the frames that `rows` now refer to."""
+        for value, target in zip(values, self._inputs):
+            if type(value) is target.safe_scalar_type:
+                target.array[0] = value
+            elif (
+                type(value) is np.ndarray
+                and value.dtype is target.safe_dtype
+                and value.shape in target.safe_shapes
             ):
-                value = conformed(leaf.path, leaf.spec, value, self._count, leaf.is_image)
-            inlet[...] = value
-        frames = self._first
-        frames.take_in()
-        if self._judged:
-            if colour := [
-                leaf[0] for leaf in self._judged if self._colour_detector.is_colour(*leaf)
-            ]:
-                (frames := self._in_colour(colour)).take_in()
-            self._ids[:] = frames.ids
+                target.array[...] = value
+            else:
+                leaf = target.leaf
+                target.array[...] = conformed(
+                    leaf.path, leaf.spec, value, self.count, leaf.is_image
+                )
+        frames = self._frames
+        if frames.staged:
+            frames.split_and_hash()
+        if self._maybe_colour:
+            colour = [one.leaf for one in self._maybe_colour if self._detector.is_colour(one)]
+            if colour:
+                frames = self._frames_with_colour(tuple(colour))
+                frames.split_and_hash()
+            self._slots[:] = frames.numbers
         return frames
 
-    def _in_colour(self, numbers: list[int]) -> Frames:
-        if numbers != self._latest[0]:
-            slicings = [
-                _Slicing(slicing.leaf, slicing.leaf.channels, slicing.interleaved)
-                if number in numbers
-                else slicing
-                for number, slicing in enumerate(self._first.slicings)
+    def _array_for(self, leaf: Leaf) -> np.ndarray:
+        """Returns the array that a leaf's values are copied to. A column's lies in the rows."""
+        shape = (self.count, *leaf.spec.shape)
+        if leaf.spec.is_string:
+            return blank(shape, object)
+        if leaf.is_column:
+            return self._layout.column_in(self.rows[:, 0], leaf)
+        return _bytes_with_slack(self.count * leaf.spec.nbytes).view(leaf.spec.dtype).reshape(shape)
+
+    def _frames_with_colour(self, colour: tuple[int, ...]) -> Frames:
+        """Returns frames in which the frame leaves with these numbers are whole colour images."""
+        if colour not in self._colour_frames:
+            parts = [
+                _LeafFrames(part.leaf, part.values, part.leaf.channels) if at in colour else part
+                for at, part in enumerate(self._parts)
             ]
-            self._latest = numbers, Frames(self._layout, self._count, slicings)
-        return self._latest[1]
+            self._colour_frames = {colour: Frames(self._layout, self.count, parts)}
+        return self._colour_frames[colour]
 
 
-def _space(size: int) -> np.ndarray:
+def _bytes_with_slack(size: int) -> np.ndarray:
+    """Returns zeros with room after them, since vector code may run past an array's end."""
     return memory.lazy_zeros(size + SLACK)[:size]
 
 
 def frame_ids_in(rows: np.ndarray, layout: Layout) -> np.ndarray:
+    """Returns a view of the slots of rows[..., byte]."""
     return rows[..., IDS_OFFSET : IDS_OFFSET + 4 * layout.slots].view(np.int32)
 
 
 def priorities_in(rows: np.ndarray) -> np.ndarray:
+    """Returns a view of the priorities of staged rows[..., byte], which always end with one."""
     return rows[..., -PRIORITY_BYTES:].view(np.float64)[..., 0]

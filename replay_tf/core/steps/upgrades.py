@@ -1,4 +1,7 @@
-"""Reads rows that hold wide vectors themselves, as format 1's do, into a store that shares them."""
+"""Restores rows that hold wide vectors as columns, as format 1's do, into a store that shares them.
+
+The rows are read first, with empty slots for the vectors. Those are then stored as an update is.
+"""
 
 import numpy as np
 
@@ -10,27 +13,30 @@ from replay_tf.core.steps.step_store import StepStore
 
 
 class Upgrade:
-    """From the saved layout to ours. The vectors wait here until the store has been verified."""
+    """Converts rows from a saved layout to ours, and keeps their vectors until `finish`."""
 
     def __init__(self, saved: Layout, ours: Layout) -> None:
-        self._ours, self._pairs = ours, list(zip(saved.leaves, ours.leaves))
-        self._saved, self._dtype = saved, saved.row_dtype(with_priority=False)
-        self._vectors: list[dict[Leaf, np.ndarray]] = []
+        self._saved = saved
+        self._ours = ours
+        self._vectors: list[dict[Leaf, np.ndarray]] = []  # One dict for each portion of rows.
 
     def converted(self, saved_rows: np.ndarray) -> np.ndarray:
-        """With BLANK in the vectors' slots."""
-        rows = np.full((len(saved_rows), self._ours.row_bytes), 0xFF, np.uint8)
+        """Returns the next saved rows in our layout, with BLANK in the vectors' slots."""
+        rows = np.full((len(saved_rows), self._ours.row_bytes), 0xFF, np.uint8)  # BLANK's bytes.
         rows[:, :IDS_OFFSET] = saved_rows[:, :IDS_OFFSET]
-        self._vectors.append(vectors := {})
-        for old, new in self._pairs:
+        vectors = {}
+        for old, new in zip(self._saved.leaves, self._ours.leaves):
             if old.is_column and not new.is_column:
-                vectors[new] = saved_rows.view(self._dtype)[old.field][:, 0]
+                vectors[new] = self._saved.column_in(saved_rows, old)
             else:
-                rows[:, _bytes_of(new, self._ours)] = saved_rows[:, _bytes_of(old, self._saved)]
+                rows[:, self._ours.bytes_of(new)] = saved_rows[:, self._saved.bytes_of(old)]
+        self._vectors.append(vectors)
         return rows
 
     def finish(self, store: StepStore) -> None:
-        changes, (oldest, end) = Changes(self._ours), store.steps.bounds()
+        """Stores the vectors, once the store has been verified. Each portion is freed in turn."""
+        changes = Changes(self._ours)
+        oldest, end = store.steps.bounds()
         streams = np.repeat(np.arange(len(end)), end - oldest)
         positions = np.arange(len(streams)) + (end - np.cumsum(end - oldest))[streams]
         keys = key_of(streams, positions, len(end))
@@ -38,12 +44,6 @@ class Upgrade:
             vectors = self._vectors.pop()
             count = len(next(iter(vectors.values())))
             change = changes.staged(vectors, count)
-            store.frames.encode_missing(*change.frames.to_encode)
+            change.frames.compress_missing(store.frames)
             store.rewrite(keys[-count:], change)
             keys = keys[:-count]
-
-
-def _bytes_of(leaf: Leaf, layout: Layout) -> slice:
-    if leaf.is_column:
-        return slice(layout.offsets[leaf.path], layout.offsets[leaf.path] + leaf.spec.nbytes)
-    return slice(IDS_OFFSET + 4 * leaf.first_slot, IDS_OFFSET + 4 * (leaf.first_slot + leaf.count))
