@@ -75,7 +75,7 @@ def test_padding_and_black_screens_do_not_end_colour():
     assert holding(steps).stats().frame_references == 2 * 9
 
 
-ORDERS = {  # Each step's frames, by number. -1 is zeros. Then how many steps may be misjudged.
+ORDERS = {  # Each step's frames, by number. -1 is zeros. Then how many steps may pass for colour.
     "from mid-episode": (lambda t: [t, t + 1, t + 2], 1),
     "zero padding": (lambda t: [t - k if t % 9 >= k else -1 for k in (2, 1, 0)], 0),
     "repeated padding": (lambda t: [t - min(k, t % 9) for k in (2, 1, 0)], 0),
@@ -90,21 +90,22 @@ ORDERS = {  # Each step's frames, by number. -1 is zeros. Then how many steps ma
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_grey_stacks_stay_as_small_as_with_their_axis_given(greys, order):
-    (numbers, misjudged), frames = ORDERS[order], np.concatenate([greys, 0 * greys[:1]])
+    numbers, mistaken = ORDERS[order]
+    frames = np.concatenate([greys, 0 * greys[:1]])
     steps = [frames[numbers(t)].transpose(1, 2, 0) for t in range(593)]
-    judged, told = holding(steps), holding(steps, frames=-1)
-    lost = told.stats().frame_references - judged.stats().frame_references
-    assert lost <= misjudged * len(numbers(0)) * 2 // 3
-    allowance = 3 * misjudged * steps[0].nbytes
-    assert judged.stats().bytes_used <= 1.03 * told.stats().bytes_used + allowance
-    assert_same(everything(judged), np.stack(steps))
+    detected, declared = holding(steps), holding(steps, frames=-1)
+    lost = declared.stats().frame_references - detected.stats().frame_references
+    assert lost <= mistaken * len(numbers(0)) * 2 // 3
+    allowance = 3 * mistaken * steps[0].nbytes
+    assert detected.stats().bytes_used <= 1.03 * declared.stats().bytes_used + allowance
+    assert_same(everything(detected), np.stack(steps))
 
 
 def test_a_games_grey_stack_pays_for_one_step_at_most(seaquest):
     steps = [one.observation[..., :3] for one in seaquest[100:200]]
-    judged, told = holding(steps).stats(), holding(steps, frames=-1).stats()
-    assert judged.unique_frames <= told.unique_frames + 1
-    assert judged.bytes_used <= told.bytes_used + 1.5 * steps[0].nbytes
+    detected, declared = holding(steps).stats(), holding(steps, frames=-1).stats()
+    assert detected.unique_frames <= declared.unique_frames + 1
+    assert detected.bytes_used <= declared.bytes_used + 1.5 * steps[0].nbytes
 
 
 def test_a_sprite_that_moves_shows_grey_from_the_first_step():
@@ -124,7 +125,7 @@ def test_grey_is_seen_in_very_many_streams(is_batched):
     assert buffer.stats().frame_references > 3 * streams - 20
 
 
-def test_each_leaf_is_judged_alone_but_learns_from_the_others(greys):
+def test_colour_is_detected_for_each_leaf_but_learns_from_the_others(greys):
     def pair(t):
         now, then = (greys[at : at + 3].transpose(1, 2, 0) for at in (t, t + 1))
         return {"a": now, "b": then, "c": colour_sliding(t, 1, greys.shape[1:])}
@@ -135,8 +136,10 @@ def test_each_leaf_is_judged_alone_but_learns_from_the_others(greys):
 
 def test_the_kind_that_is_not_used_takes_none_of_the_budget(colour_screens):
     screens = colour_screens[:900]
-    judged, told = (holding(screens, frames=frames, max_bytes=10**6) for frames in (None, (-1, 3)))
-    assert judged.stats() == told.stats()
+    detected, declared = (
+        holding(screens, frames=frames, max_bytes=10**6) for frames in (None, (-1, 3))
+    )
+    assert detected.stats() == declared.stats()
 
 
 def test_a_layout_lists_its_kinds_of_frame():
@@ -197,14 +200,13 @@ def test_steps_of_every_kind_mix_in_one_buffer(seed):
         compare(buffer, oracle, Window(2), None)
     for view in (Step(), NStep(3, 0.5), MonteCarlo(1), Episode(5)):
         if budget:
-            buffer._core.with_tables(
-                State.total_weight, buffer._core.plan(view)
-            )  # Its tables may evict.
+            # Making room for the view's tables may evict steps.
+            buffer._core.with_tables(State.total_weight, buffer._core.plan(view))
             oracle.forget_before(buffer._core.gate.state.steps.bounds()[0].tolist())
         compare(buffer, oracle, view, None)
 
 
-def test_an_add_that_changes_the_verdict_can_be_interrupted_anywhere():
+def test_an_add_that_switches_between_grey_and_colour_can_be_interrupted_anywhere():
     steps = [stack(*range(6)) // 255, colour_sliding(0), colour_sliding(0)[..., ::-1]]
     for count in itertools.count(0, 3):
         buffer = holding(steps[:1])

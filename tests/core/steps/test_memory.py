@@ -1,4 +1,4 @@
-"""By the buffer's own count. `replay-tf bench` compares that with resident memory."""
+"""Memory use, by the buffer's own count. `replay-tf bench` compares that with resident memory."""
 
 import gc
 import weakref
@@ -78,9 +78,8 @@ def test_references_are_renewed_when_the_screens_change_and_freed_with_their_use
     buffer = ReplayBuffer(IMAGE, 1500, max_bytes=1_000_000)
     first = filled(buffer, screens(0, 6000)).stats().bytes_used
     old_dictionaries = dictionaries(buffer)
-    assert all(
-        dictionary.count == dictionary.capacity for dictionary in old_dictionaries
-    )  # Or it would take new screens.
+    # A dictionary that is not full would simply take the new screens.
+    assert all(dictionary.count == dictionary.capacity for dictionary in old_dictionaries)
     last = filled(buffer, screens(1, 4000)).stats().bytes_used
     assert old_dictionaries and not old_dictionaries & dictionaries(buffer)
     assert last < 1.5 * first
@@ -122,7 +121,7 @@ def test_a_full_dictionary_stays_though_it_filled_on_somewhat_quieter_screens():
     assert rows == 2 and len(seen) == 1
 
 
-def test_screens_just_too_dear_for_the_dictionary_are_searched_in_the_end():
+def test_screens_just_too_costly_for_the_dictionary_are_searched_in_the_end():
     def screens(count, new_bytes, period):
         for _ in range(count):
             screen = background.copy()

@@ -67,7 +67,7 @@ def test_every_dtype_for_strings_gives_bytes_of_any_length(leaf):
         tf.Variable,
     ],
 )
-def test_zero_bytes_survive_every_form_of_a_string(make):
+def test_zero_bytes_survive_every_type_of_string(make):
     buffer = ReplayBuffer({"one": TEXT, "two": ArraySpec((2,), bytes)}, 9)
     for data in (b"", b"go\0\0"):
         buffer.add_batch({"one": make(data), "two": [make(data), b"x"]})
