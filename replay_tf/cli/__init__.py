@@ -1,1 +1,1 @@
-"""The `replay-tf` command: argument parsing and printing only."""
+"""The `replay-tf` command. These modules only parse arguments and print."""

@@ -1,8 +1,8 @@
-"""usage: replay-tf import PAYLOAD_REF OUT [--split=NAME] [--fields=PATH,...] [--capacity=STEPS]
+"""usage: replay-tf import SOURCE OUT [--split=NAME] [--fields=PATH,...] [--capacity=STEPS]
 
 Loads an RLDS, Minari or TFRecordObserver dataset, and saves it as the file OUT, which
 ReplayBuffer.load and replay-tf inspect read.
-"""
+"""  # noqa: D415
 
 import sys
 
@@ -33,10 +33,10 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, source: str, out: str) -> None:
     prefer_keras_2()
     with held_stderr():
-        from replay_tf.formats.episodes import trajectory_class
         from replay_tf.formats.loading import load_dataset
+        from replay_tf.formats.reader import trajectory_class
 
-        trajectory_class()  # It loads TF-Agents.
+        trajectory_class()  # This loads TF-Agents now, while its notices are held back.
     quiet_loggers()
     target = paths.locate(out)
     if paths.exists(target) and not files.is_snapshot(target):

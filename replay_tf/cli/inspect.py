@@ -2,7 +2,7 @@
 
 Describes the buffer in a run folder, a checkpoint or a saved file. It checks every frame on the
 way, and exits with 1 if anything is damaged.
-"""
+"""  # noqa: D415
 
 import json
 from typing import Any
@@ -41,46 +41,42 @@ def run(values: flags.FlagValues, target: str) -> None:
 
 
 def _table(figures: dict[str, Any]) -> str:
+    """Formats the figures as lines of a label and a text. A line whose text is None is left out."""
     sizes = (figures[name] for name in ("bytes_used", "bytes_on_disk", "bytes_uncompressed"))
+    in_shards = f" in {figures['shards']} shards" if figures["shards"] > 1 else ""
     lines = [
         ("source", figures["source"]),
         ("frames in", ", ".join(figures["directories"]) or None),
         ("integrity", "verified: the checksums hold and every frame decodes"),
         ("steps", f"{figures['steps']:,} of {figures['capacity']:,}"),
-        (
-            "streams",
-            f"{figures['num_streams']:,}"
-            + f" in {figures['shards']} shards" * (figures["shards"] > 1),
-        ),
+        ("streams", f"{figures['num_streams']:,}{in_shards}"),
         ("episodes", f"{figures['episodes']:,} complete"),
-        ("episode steps", _spread(figures["episode_steps"])),
-        ("returns", _spread(figures["returns"])),
+        ("episode steps", _format_range(figures["episode_steps"])),
+        ("returns", _format_range(figures["returns"])),
         ("unique frames", f"{figures['unique_frames']:,} of {figures['frame_references']:,}"),
         ("memory", room_taken(*sizes)),
         ("sampler", "prioritized" if figures["prioritized"] else "uniform"),
         ("history", figures["history"]),
     ]
     for number, (path, leaf) in enumerate(figures["spec"].items()):
-        kept = _kept(leaf["frames"])
-        lines.append(
-            ("spec" * (number == 0), f"{path or 'step'}: {leaf['dtype']}{leaf['shape']}{kept}")
-        )
-    for number, (path, found) in enumerate(figures["strings"].items()):
-        held = f"{found['distinct']:,} distinct, {readable_bytes(found['bytes'])}"
-        lines.append(("strings" * (number == 0), f"{path or 'step'}: {held}"))
-        for one in found["commonest"]:
-            binary = f"({readable_bytes(one['bytes'])}, not text)"
-            shown = binary if one["text"] is None else f'"{one["text"]}"'
-            lines.append(("", f"  {one['count']:,} x {shown}"))
-    return "\n".join(f"{name:15}{escaped(str(text))}" for name, text in lines if text is not None)
+        text = f"{path or 'step'}: {leaf['dtype']}{leaf['shape']}{_format_storage(leaf['frames'])}"
+        lines.append(("spec" if number == 0 else "", text))
+    for number, (path, strings) in enumerate(figures["strings"].items()):
+        text = f"{strings['distinct']:,} distinct, {readable_bytes(strings['bytes'])}"
+        lines.append(("strings" if number == 0 else "", f"{path or 'step'}: {text}"))
+        for common in strings["commonest"]:
+            binary = f"({readable_bytes(common['bytes'])}, not text)"
+            shown = binary if common["text"] is None else f'"{common["text"]}"'
+            lines.append(("", f"  {common['count']:,} x {shown}"))
+    return "\n".join(f"{label:15}{escaped(str(text))}" for label, text in lines if text is not None)
 
 
-def _kept(frames: Any) -> str:
+def _format_storage(frames: str | int | tuple[int, int]) -> str:
     if isinstance(frames, tuple):
         return f", images of {frames[1]} channels along axis {frames[0]}"
-    named = {"column": "", "strings": "", "whole": ", one frame", "shared": ", shared"}
-    return named.get(frames, f", frames along axis {frames}")
+    texts = {"column": "", "strings": "", "whole": ", one frame", "shared": ", shared"}
+    return texts.get(str(frames), f", frames along axis {frames}")
 
 
-def _spread(spread: dict[str, float] | None) -> str | None:
-    return ", ".join(f"{name} {value:,.6g}" for name, value in spread.items()) if spread else None
+def _format_range(values: dict[str, float] | None) -> str | None:
+    return ", ".join(f"{name} {value:,.6g}" for name, value in values.items()) if values else None

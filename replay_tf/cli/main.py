@@ -1,40 +1,42 @@
-"""Dispatches `replay-tf COMMAND` to the module of that name, which is imported only then."""
+"""Dispatches `replay-tf COMMAND` to the module of that name, which is imported only then.
+
+Each such module has `define_flags(values)` and `run(values, ...)`, whose further parameters are the
+command's arguments. Its docstring is the command's help.
+"""
 
 import importlib
 import inspect
-import keyword
 import sys
 import traceback
 
 from absl import flags
-from absl.flags import argparse_flags
 
 import replay_tf
 from replay_tf.cli.escaping import escaped, escaped_lines, escaped_logs
 from replay_tf.core.errors import nearest
 from replay_tf.training.quiet import quiet_libraries
 
-COMMANDS = {
-    "train": "train a DQN agent from a gin config, or resume a run",
-    "inspect": "describe and verify a run folder, a checkpoint or a saved buffer",
-    "import": "save an RLDS, Minari or TFRecordObserver dataset as a buffer",
-    "export": "write a run folder, a checkpoint or a saved buffer as an RLDS dataset",
-    "bench": "measure memory and speed beside other replay buffers",
-}
-_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+COMMANDS = "train", "inspect", "import", "export", "bench"
+_HELP = """\
+usage: replay-tf [--version] COMMAND [FLAGS] ...
+
+positional arguments:
+  COMMAND [FLAGS]  each takes --help
+    train          train a DQN agent from a gin config, or resume a run
+    inspect        describe and verify a run folder, a checkpoint or a saved buffer
+    import         save an RLDS, Minari or TFRecordObserver dataset as a buffer
+    export         write a run folder, a checkpoint or a saved buffer as an RLDS dataset
+    bench          measure memory and speed beside other replay buffers
+
+options:
+  --version        print the version"""
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130  # These are exit statuses.
 
 
 def main(argv: list[str]) -> int:
     """Runs the command that `argv` names and returns its exit status."""
     if not argv or argv[0] in ("-h", "--help", "help"):
-        parser = argparse_flags.ArgumentParser(
-            prog="replay-tf", add_help=False, inherited_absl_flags=None
-        )
-        parser.add_argument("--version", action="store_true", help="print the version")
-        commands = parser.add_subparsers(metavar="COMMAND [FLAGS]", help="each takes --help")
-        for name, summary in COMMANDS.items():
-            commands.add_parser(name, help=summary, inherited_absl_flags=None)  # type: ignore
-        parser.print_help(sys.stdout if argv else sys.stderr)
+        print(_HELP, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else _MISUSED
     command, *arguments = argv
     if command == "--version":
@@ -70,8 +72,9 @@ def run() -> None:
 
 
 def _run_command(command: str, arguments: list[str]) -> None:
-    module = importlib.import_module(f"replay_tf.cli.{command}" + "_" * keyword.iskeyword(command))
-    values = flags.FlagValues()  # Not the global ones, to which libraries add theirs.
+    name = "import_" if command == "import" else command
+    module = importlib.import_module(f"replay_tf.cli.{name}")
+    values = flags.FlagValues()  # The global ones would include the flags of libraries.
     module.define_flags(values)
     if {"-h", "--help"}.intersection(arguments):
         print(module.__doc__, values.get_help(include_special_flags=False), sep="")
@@ -81,9 +84,9 @@ def _run_command(command: str, arguments: list[str]) -> None:
     except flags.UnrecognizedFlagError as error:
         meant = nearest(error.flagname, values)
         raise flags.Error(f"unknown flag --{error.flagname}; did you mean --{meant}?") from None
-    except ValueError as error:  # As for --nojson=1.
+    except ValueError as error:  # absl raises it for --nojson=1, for example.
         raise flags.Error(error) from None
-    expected = len(inspect.signature(module.run).parameters) - 1  # Those after `values`.
+    expected = len(inspect.signature(module.run).parameters) - 1  # `values` is no argument.
     if len(rest) != expected:
         raise flags.Error(f"expected {expected} argument(s) besides flags; got {rest}")
     module.run(values, *rest)

@@ -1,7 +1,7 @@
 """usage: replay-tf train --config=NAME_OR_PATH --root_dir=DIR [--steps=N] [--gin_param=...]
 
 Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it first.
-"""
+"""  # noqa: D415
 
 import contextlib
 import importlib
@@ -18,7 +18,7 @@ from replay_tf.core import paths
 from replay_tf.core.stats import room_taken
 from replay_tf.core.tf_agents_import import prefer_keras_2
 from replay_tf.training import run_folder
-from replay_tf.training.cluster import connected
+from replay_tf.training.actor_pools import connected_to_ray
 from replay_tf.training.config_files import load_settings, shipped_configs
 from replay_tf.training.environments import canonical_name
 from replay_tf.training.quiet import held_stderr, quiet_loggers
@@ -36,16 +36,16 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    total = [] if values.steps is None else [f"train.steps = {values.steps.replace(',', '')}"]
+    steps = [] if values.steps is None else [f"train.steps = {values.steps.replace(',', '')}"]
     prefer_keras_2()
     with held_stderr():  # A path with a scheme is enough to load TensorFlow.
-        settings = load_settings(values.config, [*values.gin_param, *total])
+        settings = load_settings(values.config, [*values.gin_param, *steps])
         root = paths.resolved(paths.locate(values.root_dir))
         run_folder.claim(root, canonical_name(settings.environment.game))
-        importlib.import_module("replay_tf.agents")
+        importlib.import_module("replay_tf.agents")  # It says how to install TF-Agents if need be.
         from replay_tf.training.run import Run
     quiet_loggers()
-    with connected(settings.actors):
+    with connected_to_ray(settings.actors):
         training = Run(settings, root)
         with training.buffer, _stopping_on_signals() as stop:
             outcome = training.train(stop)
@@ -54,22 +54,19 @@ def run(values: flags.FlagValues) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_signals() -> Iterator[threading.Event]:
-    """The first signal asks the run to save and stop. A second acts as usual."""
+    """Yields an event that the first SIGINT or SIGTERM sets. A second signal acts as usual."""
     stop = threading.Event()
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+    usual_handlers = contextlib.ExitStack()  # Closing it puts them back.
 
     def handle(*_: object) -> None:
-        restore()
+        usual_handlers.close()
         stop.set()
 
-    usual = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
+    with usual_handlers:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            usual = signal.signal(number, handle)
+            usual_handlers.callback(signal.signal, number, usual or signal.SIG_DFL)
         yield stop
-    finally:
-        restore()
 
 
 def _report(outcome: "Outcome", root: str, was_stopped: bool) -> str:
@@ -90,5 +87,5 @@ def _report(outcome: "Outcome", root: str, was_stopped: bool) -> str:
         if scores:
             mean = statistics.fmean(scores)
             lines[name] = f"mean {mean:.1f}, max {max(scores):g} over {len(scores)} episode(s)"
-    lines["saved in"] = f"{root}{'; stopped early, run again to resume' * was_stopped}"
+    lines["saved in"] = f"{root}; stopped early, run again to resume" if was_stopped else root
     return "\n".join(f"{name:15}{escaped(text)}" for name, text in lines.items())

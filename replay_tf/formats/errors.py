@@ -1,14 +1,16 @@
-"""Turns what the formats' libraries raise into errors that say what to do."""
+"""Turns missing files, damaged files and missing libraries into errors that say what to do."""
 
 import contextlib
 import importlib.metadata
+import json
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
 from replay_tf.core.errors import DatasetError
+from replay_tf.core.paths import is_file, read_bytes
 
-DAMAGED = "it is damaged"
 _DATASETS_EXTRA = (
     "h5py>=3.8",
     "importlib-resources",
@@ -19,46 +21,55 @@ _DATASETS_EXTRA = (
 
 
 class SpecChanged(Exception):
-    """A later episode has proved the reader's spec or total wrong. It is corrected: read again."""
+    """Asks the loader to start again, since a later episode has changed the spec or the total."""
+
+
+def dataset_error(file: str, cause: str) -> DatasetError:
+    """Returns an error whose message is one printable line, whatever names the file holds."""
+    line = " ".join(f"{file}: {cause}".splitlines())
+    return DatasetError("".join(char if char.isprintable() else "?" for char in line))
 
 
 @contextlib.contextmanager
-def needing_extra() -> Iterator[None]:
-    """Wrap the import of a format's library in this."""
-    try:
-        yield
-    except Exception as error:  # A version that does not suit the others can raise anything.
-        raise ImportError(
-            f"This format needs a package that is missing or fails to import ({error}). "
-            f"Run\n    {_install_command()}",
-            name=getattr(error, "name", None),
-        ) from error
+def parsing(file: str, cause: str = "it is damaged") -> Iterator[None]:
+    """Reports an error in the block as a `DatasetError` with this file and cause.
 
-
-def _install_command() -> str:
-    """Returns a command that installs the `datasets` extra and keeps the user's TensorFlow.
-
-    It names that TensorFlow, or pip would upgrade protobuf past what it can import.
+    It catches so widely because a damaged file can make a parser raise nearly anything.
     """
-    names = importlib.metadata.packages_distributions().get("tensorflow", [])
-    kept = sorted({f"{name}=={importlib.metadata.version(name)}" for name in names})
-    return "pip install " + " ".join(f'"{one}"' for one in (*kept, *_DATASETS_EXTRA))
-
-
-@contextlib.contextmanager
-def blaming(file: object, cause: str) -> Iterator[None]:
-    """A damaged file can make a parser raise nearly anything."""
     try:
         yield
     except (DatasetError, SpecChanged, ImportError, MemoryError):
         raise
     except tf.errors.OpError as error:  # Its text may be a whole traceback.
-        raise fault(file, f"{cause} ({type(error).__name__})") from error
+        raise dataset_error(file, f"{cause} ({type(error).__name__})") from error
     except Exception as error:
-        raise fault(file, f"{cause} ({type(error).__name__}: {error!s:.300})") from error
+        raise dataset_error(file, f"{cause} ({type(error).__name__}: {error!s:.300})") from error
 
 
-def fault(file: object, cause: str) -> DatasetError:
-    """On one printable line, whatever names the file holds."""
-    line = " ".join(f"{file}: {cause}".splitlines())
-    return DatasetError("".join(char if char.isprintable() else "?" for char in line))
+def require_file(file: str) -> str:
+    """Returns the path that it was given, or raises `DatasetError` if no such file exists."""
+    if not is_file(file):
+        raise dataset_error(file, "the file is missing")
+    return file
+
+
+def read_json(file: str) -> Any:
+    with parsing(file, "it is not valid JSON"):
+        return json.loads(read_bytes(require_file(file)))
+
+
+@contextlib.contextmanager
+def needing_extra() -> Iterator[None]:
+    """Says how to install the `datasets` extra if an import in the block fails."""
+    try:
+        yield
+    except Exception as error:  # A version that does not suit the others can raise anything.
+        # Unless the command pins the user's TensorFlow, pip upgrades protobuf past what it can use.
+        names = importlib.metadata.packages_distributions().get("tensorflow", [])
+        pins = sorted({f"{name}=={importlib.metadata.version(name)}" for name in names})
+        requirements = " ".join(f'"{requirement}"' for requirement in (*pins, *_DATASETS_EXTRA))
+        raise ImportError(
+            f"This format needs a package that is missing or fails to import ({error}). "
+            f"Run\n    pip install {requirements}",
+            name=getattr(error, "name", None),
+        ) from error

@@ -1,7 +1,6 @@
 """Writes what buffers hold as a dataset."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -9,68 +8,76 @@ from tqdm import tqdm
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.paths import PathLike, locate, new_folder
-from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.selecting import select_stored
-from replay_tf.core.spec.layout import Layout
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import stored_episodes
-from replay_tf.formats.reader import Piece, steps_per_piece
+from replay_tf.formats.reader import Block, steps_per_block
+from replay_tf.tf.checkpoints import Checkpointed
 
 
-def export_dataset(buffer: Any, path: PathLike, *, progress: bool = False) -> None:
-    """Writes the steps that are stored at the call to a new folder as RLDS, losslessly.
+def export_dataset(buffer: Checkpointed, path: PathLike, *, progress: bool = False) -> None:
+    """Writes the steps that are stored at the call to a new folder, as an RLDS dataset.
 
-    Other threads may go on adding, updating and clearing. What they drop is kept until the end.
+    `tfds.builder_from_directory` reads the result, whose one split is "train", and `load_dataset`
+    gives back every step bit for bit. Priorities, keys and the assignment to streams are not kept.
+    Other threads may go on adding, updating and clearing. What they drop stays in memory until the
+    export ends.
 
     Args:
-        buffer: a buffer in this process, whose spec has the fields of a `Trajectory`.
-        path: a new or empty folder. If the export fails, nothing is left there.
-        progress: whether to show a progress bar.
+        buffer: A `ReplayBuffer` or a drop-in buffer, whose spec has `step_type`, `observation`,
+            `action`, `reward` and `discount` at its top.
+        path: A new or empty folder. If the export fails, nothing is left there. A path that ends in
+            `NAME/1.0.0` gives the dataset that name and version.
+        progress: Whether to show a progress bar.
 
     Raises:
-        FileExistsError: if `path` holds something.
-        InvalidArgumentError: if the buffer or its spec does not suit RLDS.
-        NotEnoughDataError: if the buffer is empty.
+        FileExistsError: If `path` holds something.
+        InvalidArgumentError: If the buffer is not in this process, or its spec does not suit RLDS.
+        NotEnoughDataError: If the buffer is empty.
+        ImportError: If the `datasets` extra is not installed.
+
+    Example:
+        >>> spec = replay_tf.ArraySpec((), np.int32)
+        >>> fields = ["step_type", "observation", "action", "reward", "discount"]
+        >>> buffer = replay_tf.ReplayBuffer(dict.fromkeys(fields, spec), 10)
+        >>> keys = buffer.extend(dict.fromkeys(fields, [0, 1, 2]))
+        >>> replay_tf.export_dataset(buffer, "counting/1.0.0")
+        >>> len(replay_tf.load_dataset("counting", progress=False))
+        3
     """
     export_shards([buffer_of(buffer, "export_dataset")], locate(path), progress)
 
 
 def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tuple[int, int]:
-    """As one dataset. It returns how many episodes and steps that has."""
+    """Writes the buffers as one dataset, and returns its numbers of episodes and of steps."""
     states = [shard.with_state(State.frozen) for shard in shards]
-    from replay_tf.formats.rlds_shards import INFO_FILE  # Only now is the extra needed.
+    # These need the `datasets` extra, which importing this module must not.
+    from replay_tf.formats.rlds_metadata import INFO_FILE
     from replay_tf.formats.rlds_writer import RldsWriter
 
-    writer, steps = RldsWriter(shards[0].layout, target), 0
-    total = sum(len(state.steps) for state in states)
+    writer = RldsWriter(shards[0].layout, target)
+    num_steps = sum(len(state.steps) for state in states)
     with (
         new_folder(target, last=INFO_FILE) as folder,
-        tqdm(desc="exporting", total=total, unit=" steps", disable=not progress) as bar,
+        tqdm(desc="exporting", total=num_steps, unit=" steps", disable=not progress) as bar,
     ):
-
-        def counted_pieces() -> Iterator[Piece]:
-            nonlocal steps
-            for shard, state in zip(shards, states):
-                for piece in _pieces(state, shard.plan(Step()), shard.layout):
-                    yield piece
-                    steps += piece.steps
-                    bar.update(piece.steps)
-
-        episodes = writer.write(counted_pieces(), folder)
-        if not episodes:
+        if not num_steps:
             raise NotEnoughDataError("the buffer holds no steps to export")
-    return episodes, steps
+        return writer.write(_read_blocks(shards, states, bar), folder), num_steps
 
 
-def _pieces(state: State, step_plan: BatchPlan, layout: Layout) -> Iterator[Piece]:
+def _read_blocks(shards: Sequence[Buffer], states: list[State], bar: tqdm) -> Iterator[Block]:
     """Yields every step, a few at a time, so that a long episode is never decoded whole."""
+    layout = shards[0].layout
     paths = layout.nest.paths()
-    size = steps_per_piece(leaf.sampled_spec for leaf in layout.leaves)
-    for episode in stored_episodes(state.steps, layout):
-        for start in range(0, len(episode.positions), size):
-            part = episode.positions[start : start + size]
-            positions = np.arange(part.start, part.stop, dtype=np.int64)
-            selection = select_stored(state, step_plan, episode.stream, positions)
-            leaves = step_plan.build_leaves(selection)
-            yield Piece(dict(zip(paths, leaves)), start > 0)
+    size = steps_per_block(leaf.sampled_spec for leaf in layout.leaves)
+    for shard, state in zip(shards, states):
+        plan = shard.plan(Step())
+        for episode in stored_episodes(state.steps, shard.layout):
+            for start in episode.positions[::size]:
+                stop = min(start + size, episode.positions.stop)
+                positions = np.arange(start, stop, dtype=np.int64)
+                leaves = plan.build_leaves(select_stored(state, plan, episode.stream, positions))
+                yield Block(dict(zip(paths, leaves)), continues=start > episode.positions.start)
+                bar.update(len(positions))

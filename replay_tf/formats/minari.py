@@ -11,127 +11,135 @@ from replay_tf.core import limits
 from replay_tf.core.paths import join
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
-from replay_tf.formats.errors import DAMAGED, SpecChanged, blaming, fault
-from replay_tf.formats.images import decoded_images
+from replay_tf.formats.decoding import decode_images
+from replay_tf.formats.errors import SpecChanged, dataset_error, parsing, read_json
 from replay_tf.formats.reader import (
-    Piece,
+    FLOAT_SPEC,
+    Block,
     Reader,
     by_path,
-    existing,
     is_under,
-    read_json,
-    steps_per_piece,
+    step_types_and_discounts,
+    steps_per_block,
+    trajectory_spec,
+    unflatten,
 )
 
-Route = tuple[str | int, ...]  # The keys that lead to a leaf. A tuple's are numbers.
-
-_COLUMNS = {"observation": "observations", "action": "actions"}
 _IRREGULAR = "not every step has it in one shape"
 
 
 class Episode(Protocol):
+    """One episode in any of Minari's file formats.
+
+    A column is the values of one leaf over time, as an array or something whose slices are arrays.
+    Strings and encoded images are objects in it.
+    """
+
     file: str
-    steps: int  # The final observation counts as one.
+    num_steps: int  # The final observation counts as a step.
 
-    def column(self, route: Route) -> Any:
-        """Its slices are arrays. Strings and encoded images are objects in them."""
+    def column(self, *keys: str | int) -> Any:
+        """Returns the column that these keys lead to, such as "observations", "camera"."""
 
-    def infos(self) -> dict[Route, Any]:
-        """As columns."""
+    def infos(self) -> dict[tuple[str, ...], Any]:
+        """Returns the column of each info, under the keys that lead to it within the infos."""
 
 
 class MinariReader(Reader):
+    """Reads the folder that holds a Minari dataset's metadata.json.
+
+    No space describes the infos, so their spec is taken from the first episode. If a later episode
+    differs, the reader corrects its spec and raises `SpecChanged`.
+    """
+
     def __init__(self, folder: str) -> None:
+        self._folder = folder
         file = join(folder, "metadata.json")
-        with blaming(file, "it does not describe a Minari dataset"):
+        with parsing(file, "it does not describe a Minari dataset"):
             metadata = read_json(file)
             if not {"observation_space", "action_space"} <= metadata.keys():
-                raise fault(file, "it lacks the observation_space or the action_space")
-            self._spaces = [_spec_of(json.loads(metadata[f"{name}_space"])) for name in _COLUMNS]
-            self._source = folder, metadata["data_format"], int(metadata["total_episodes"])
-            steps = int(metadata["total_steps"]) + self._source[2]
-        self.steps = steps if 0 < steps <= limits.MAX_CAPACITY else None
-        self._reward = NUMBER
-        # No space describes the infos, so the episodes must.
-        self._infos: dict[Route, ArraySpec | str] = {}
-        for episode in _episodes_in(*self._source[:2], min(self._source[2], 1)):
-            with blaming(episode.file, DAMAGED):
-                self._infos = _specs_of(episode.infos(), episode.steps)
-                if math.prod(shape := episode.column(("rewards",)).shape[1:]) > 1:
-                    self._reward = ArraySpec(shape, NUMBER.dtype)
-        self._make_spec()
+                raise dataset_error(file, "it lacks the observation_space or the action_space")
+            observation = _space_spec(json.loads(metadata["observation_space"]))
+            action = _space_spec(json.loads(metadata["action_space"]))
+            self._data_format = metadata["data_format"]
+            self._num_episodes = int(metadata["total_episodes"])
+            num_steps = int(metadata["total_steps"]) + self._num_episodes
+        if self._data_format not in ("hdf5", "arrow", "parquet"):
+            raise dataset_error(file, f"its data_format, {self._data_format!r}, is unknown")
+        self.num_steps = num_steps if 0 < num_steps <= limits.MAX_CAPACITY else None
+        self._info_specs: dict[tuple[str, ...], ArraySpec | str] = {}
+        reward = FLOAT_SPEC
+        for first in self._episodes(min(self._num_episodes, 1)):
+            with parsing(first.file):
+                self._info_specs = _info_specs(first.infos(), first.num_steps)
+                reward_shape = first.column("rewards").shape[1:]
+                if math.prod(reward_shape) > 1:
+                    reward = ArraySpec(reward_shape, FLOAT_SPEC.dtype)
+        self.spec = trajectory_spec(observation, action, unflatten(self._info_specs), reward)
 
-    def read(self, paths: Collection[str]) -> Iterator[Piece]:
+    def read(self, paths: Collection[str]) -> Iterator[Block]:
         specs = by_path(self.spec)
-        routes = {
-            path: route
-            for path, route in zip(specs, Nest.of(self.spec, []).routes())
-            if path in paths and route[0] in (*_COLUMNS, "policy_info")
+        keys_of = {
+            path: keys
+            for path, keys in zip(specs, Nest.of(self.spec, []).routes())
+            if path in paths and is_under(path, "observation", "action", "policy_info")
         }
-        # Infos that only later episodes have are looked for too, for the warning.
-        has_infos = len(paths) > 0 and (
-            any(route[0] == "policy_info" for route in routes.values())
-            or all(path in paths for path, spec in specs.items() if isinstance(spec, ArraySpec))
-        )
-        size, steps = steps_per_piece(specs[path] for path in routes), 0
-        for episode in _episodes_in(*self._source):
-            steps += episode.steps
-            if self.steps and steps > self.steps:  # The total is stale, so they need counting.
-                self.steps = None
+        # Whoever loads every field is also warned of infos that only later episodes have.
+        wants_all = all(path in paths for path in specs if isinstance(specs[path], ArraySpec))
+        needs_infos = wants_all or any(is_under(path, "policy_info") for path in keys_of)
+        block_size = steps_per_block(specs[path] for path in keys_of)
+        steps_read = 0
+        for episode in self._episodes(self._num_episodes):
+            steps_read += episode.num_steps
+            if self.num_steps and steps_read > self.num_steps:
+                self.num_steps = None  # The metadata is stale, so the loader must count.
                 raise SpecChanged
-            with blaming(episode.file, DAMAGED):
-                infos = self._checked_infos(episode) if has_infos else {}
-                whole = _numbers(episode, self._reward.shape)
+            with parsing(episode.file):
+                infos = self._checked_infos(episode) if needs_infos else {}
+                outcomes = _read_outcomes(episode, self.spec.reward.shape)
+                # Minari's names for the other two fields are "observations" and "actions".
                 columns = {
-                    path: episode.column((_COLUMNS[field], *rest))
-                    if field in _COLUMNS
-                    else infos[tuple(rest)]
-                    for path, (field, *rest) in routes.items()
+                    path: infos[tuple(keys)]
+                    if field == "policy_info"
+                    else episode.column(f"{field}s", *keys)
+                    for path, (field, *keys) in keys_of.items()
                 }
-                yield from _pieces(whole, columns, specs, size)
+                yield from _read_blocks(outcomes, columns, specs, block_size)
 
-    def _make_spec(self) -> None:
-        infos: dict = {}
-        for (*parents, name), spec in self._infos.items():
-            inner = infos
-            for parent in parents:
-                inner = inner.setdefault(parent, {})
-            inner[name] = spec
-        observation, action = self._spaces
-        self.spec = trajectory_spec(observation, action, infos, self._reward)
+    def _episodes(self, count: int) -> Iterator[Episode]:
+        """Opens the first `count` episodes in turn. It imports only the library that they need."""
+        if self._data_format == "hdf5":
+            from replay_tf.formats.minari_hdf5 import hdf5_episodes
 
-    def _checked_infos(self, episode: Episode) -> dict[Route, Any]:
+            return hdf5_episodes(join(self._folder, "main_data.hdf5"), count)
+        from replay_tf.formats.minari_arrow import ArrowEpisode
+
+        folders = (join(self._folder, str(number)) for number in range(count))
+        return (ArrowEpisode(folder, self._data_format) for folder in folders)
+
+    def _checked_infos(self, episode: Episode) -> dict[tuple[str, ...], Any]:
+        """Returns the episode's infos, or raises `SpecChanged` if they do not fit the spec."""
         infos = episode.infos()
-        found = _specs_of(infos, episode.steps)
-        common = {route: _common(spec, found.get(route)) for route, spec in self._infos.items()}
-        late = ("/".join(map(str, ["policy_info", *route])) for route in found.keys() - common)
-        self.skipped = {**self.skipped, **dict.fromkeys(sorted(late), _IRREGULAR)}
-        if common != self._infos:
-            self._infos = common
-            self._make_spec()
+        found = _info_specs(infos, episode.num_steps)
+        common = {
+            keys: _common_spec(spec, found.get(keys)) for keys, spec in self._info_specs.items()
+        }
+        new_paths = sorted("/".join(["policy_info", *keys]) for keys in found.keys() - common)
+        self.skipped = {**self.skipped, **dict.fromkeys(new_paths, _IRREGULAR)}
+        if common != self._info_specs:
+            self._info_specs = common
+            self.spec = self.spec._replace(policy_info=unflatten(common))
             raise SpecChanged
         return infos
 
 
-def _episodes_in(folder: str, data_format: str, count: int) -> Iterator[Episode]:
-    if data_format == "hdf5":
-        from replay_tf.formats.minari_hdf5 import hdf5_episodes
-
-        return hdf5_episodes(existing(join(folder, "main_data.hdf5")), count)
-    if data_format in ("arrow", "parquet"):
-        from replay_tf.formats.minari_arrow import ArrowEpisode
-
-        return (ArrowEpisode(join(folder, str(number)), data_format) for number in range(count))
-    raise fault(join(folder, "metadata.json"), f"its data_format, {data_format!r}, is unknown")
-
-
-def _spec_of(space: dict) -> Any:
+def _space_spec(space: dict) -> Any:
+    """Returns the nest of specs for a Gymnasium space, as Minari describes one in JSON."""
     kind = space["type"]
     if kind == "Dict":
-        return {name: _spec_of(part) for name, part in space["subspaces"].items()}
+        return {name: _space_spec(part) for name, part in space["subspaces"].items()}
     if kind == "Tuple":
-        return tuple(map(_spec_of, space["subspaces"]))
+        return tuple(map(_space_spec, space["subspaces"]))
     if kind == "Text":
         return ArraySpec((), bytes)
     if kind == "MultiBinary":
@@ -142,22 +150,23 @@ def _spec_of(space: dict) -> Any:
     return f"it is a {kind!r} space"
 
 
-def _specs_of(infos: dict[Route, Any], steps: int) -> dict[Route, ArraySpec | str]:
-    """Some datasets have no info for the final observation."""
+def _info_specs(infos: dict[tuple, Any], num_steps: int) -> dict[tuple, ArraySpec | str]:
+    """Returns the spec of each of an episode's infos, or the reason that it has none."""
 
     def spec_of(column: Any) -> ArraySpec | str:
-        if not column.shape or column.shape[0] not in (steps - 1, steps):
+        # Some datasets have no info for the final observation.
+        if not column.shape or column.shape[0] not in (num_steps - 1, num_steps):
             return _IRREGULAR
         if column.dtype.kind in "biufc":
             return ArraySpec(column.shape[1:], column.dtype)
         is_text = all(isinstance(value, str | bytes) for value in column[:].flat)
         return ArraySpec(column.shape[1:], bytes) if is_text else _IRREGULAR
 
-    return {route: spec_of(column) for route, column in infos.items()}
+    return {keys: spec_of(column) for keys, column in infos.items()}
 
 
-def _common(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec | str:
-    """An info may be 0 throughout one episode, and 0.5 in the next."""
+def _common_spec(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec | str:
+    """Returns a spec that fits both: an info may be 0 all through one episode, and 0.5 later."""
     if isinstance(known, str) or known == found:
         return known
     if isinstance(found, ArraySpec) and found.shape == known.shape:
@@ -166,47 +175,50 @@ def _common(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec 
     return _IRREGULAR
 
 
-def _numbers(episode: Episode, reward_shape: tuple[int, ...]) -> Piece:
-    """The episode's step types, rewards and discounts."""
-    actions = episode.steps - 1
-    rewards = episode.column(("rewards",))[:actions].reshape(actions, *reward_shape)
-    terminations = episode.column(("terminations",))[:actions].reshape(actions)
-    leaves = episode_fields(episode.steps, terminations != 0, {"discount": np.ones(episode.steps)})
-    return Piece({**leaves, "reward": _padded(rewards, episode.steps)}, continues=False)
+def _read_outcomes(episode: Episode, reward_shape: tuple[int, ...]) -> Block:
+    """Returns the whole episode with only its step types, rewards and discounts."""
+    num_actions = episode.num_steps - 1
+    rewards = episode.column("rewards")[:num_actions].reshape(num_actions, *reward_shape)
+    terminates = episode.column("terminations")[:num_actions].reshape(num_actions) != 0
+    leaves = step_types_and_discounts(terminates, {"discount": np.ones(episode.num_steps)})
+    return Block({**leaves, "reward": _padded(rewards, episode.num_steps)}, continues=False)
 
 
-def _pieces(whole: Piece, columns: dict[str, Any], specs: dict, size: int) -> Iterator[Piece]:
-    """Parts of the episode, each with its share of the columns."""
-    for path, column in columns.items():
-        if len(column) > whole.steps:
-            raise ValueError(f"an episode has more steps of {path} than of rewards")
-    for start in range(0, whole.steps, size):
-        stop = min(start + size, whole.steps)
-        piece = whole.part(start, stop, continues=start > 0)
+def _read_blocks(
+    outcomes: Block, columns: dict[str, Any], specs: dict[str, ArraySpec], block_size: int
+) -> Iterator[Block]:
+    """Splits an episode's outcomes into blocks, and adds its part of the columns to each."""
+    num_steps = outcomes.num_steps
+    for start in range(0, num_steps, block_size):
+        block = outcomes.slice(start, start + block_size)
         for path, column in columns.items():
-            end = min(stop, whole.steps - is_under(path, "action"))
-            array = _decoded(column[start:end], specs[path])
-            if len(array) < end - start and not is_under(path, "policy_info"):
+            if len(column) > num_steps:
+                raise ValueError(f"an episode has more steps of {path} than of rewards")
+            length = num_steps - 1 if is_under(path, "action") else num_steps
+            stop = min(start + block_size, length)
+            array = _decode(column[start:stop], specs[path])
+            if len(array) < stop - start and not is_under(path, "policy_info"):
                 raise ValueError(f"an episode has too few steps of {path}")
-            piece.leaves[path] = _padded(array, stop - start)
-        yield piece
+            block.leaves[path] = _padded(array, block.num_steps)
+        yield block
 
 
-def _decoded(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
-    """Which arrays are kept as JPEG differs between Minari's versions, so the data must say."""
+def _decode(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
+    """Returns a slice of a column in the spec's shape, and decodes it if it holds JPEGs."""
     shape = (len(values), *spec.shape)
-    is_resized = values.dtype == np.uint8 and values.size != np.prod(shape)
     if not len(values):
         return blank(shape, spec.dtype)
-    if spec.dtype != np.uint8 or not (values.dtype == object or is_resized):
-        return values.reshape(shape)
-    files = [file if isinstance(file, bytes) else file.tobytes() for file in values]
-    channels = spec.shape[-1] if len(spec.shape) == 3 else 1
-    return decoded_images(files, channels, np.uint8, as_pillow=True).reshape(shape)
+    # Minari's versions differ in which arrays they keep as JPEG, so only the data can tell.
+    has_other_size = values.dtype == np.uint8 and values.size != math.prod(shape)
+    if spec.dtype == np.uint8 and (values.dtype == object or has_other_size):
+        files = [file if isinstance(file, bytes) else file.tobytes() for file in values]
+        channels = spec.shape[-1] if len(spec.shape) == 3 else 1
+        values = decode_images(files, channels, np.uint8, like_pillow=True)
+    return values.reshape(shape)
 
 
-def _padded(array: np.ndarray, steps: int) -> np.ndarray:
-    """The boundary step has no action and no reward."""
-    if len(array) == steps:
+def _padded(array: np.ndarray, num_steps: int) -> np.ndarray:
+    """Appends a blank value if the array lacks one for the boundary step, as actions do."""
+    if len(array) == num_steps:
         return array
     return np.concatenate([array, blank((1, *array.shape[1:]), array.dtype)])

@@ -1,44 +1,51 @@
-"""Minari's episodes in one HDF5 file."""
+"""Reads Minari's episodes from one HDF5 file."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from replay_tf.core import paths
-from replay_tf.formats.errors import DAMAGED, blaming, needing_extra
+from replay_tf.formats.errors import needing_extra, parsing, require_file
 
 with needing_extra():
     import h5py
 
-_EPISODES_PER_OPENING = 500  # HDF5 holds on to memory for every group that it has seen.
+_EPISODES_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for each group it has seen.
 
 
 def hdf5_episodes(file: str, count: int) -> Iterator["Hdf5Episode"]:
+    """Yields the first `count` episodes. Each can be read until the next is asked for."""
+    require_file(file)
     for first in range(0, count, _EPISODES_PER_OPENING):
-        with blaming(file, DAMAGED), contextlib.ExitStack() as stack:
+        with parsing(file), contextlib.ExitStack() as stack:
             source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
             root = stack.enter_context(h5py.File(source, "r"))
-            for number in range(first, count)[:_EPISODES_PER_OPENING]:
+            for number in range(first, min(first + _EPISODES_PER_OPENING, count)):
                 yield Hdf5Episode(file, root[f"episode_{number}"])
 
 
 class Hdf5Episode:
-    def __init__(self, file: str, group: Any) -> None:
-        self.file, self._group = file, group
-        self._rewards = group["rewards"]
-        self.steps = len(self._rewards) + 1
+    """A `minari.Episode` in an HDF5 group, where item N of a tuple is named `_index_N`."""
 
-    def column(self, route: tuple) -> Any:
-        if route == ("rewards",):
+    def __init__(self, file: str, group: h5py.Group) -> None:
+        self.file = file
+        self._group = group
+        self._rewards = group["rewards"]  # A look-up is slow, and this column is needed twice.
+        self.num_steps = len(self._rewards) + 1
+
+    def column(self, *keys: str | int) -> h5py.Dataset:
+        if keys == ("rewards",):
             return self._rewards
-        return self._group["/".join(f"_index_{k}" if isinstance(k, int) else k for k in route)]
+        names = (f"_index_{key}" if isinstance(key, int) else key for key in keys)
+        return self._group["/".join(names)]
 
-    def infos(self) -> dict[tuple, Any]:
-        def walk(node: Any, route: tuple) -> Iterator[tuple[tuple, Any]]:
-            if isinstance(node, h5py.Group):
-                for name in node:
-                    yield from walk(node[name], (*route, name.removeprefix("_index_")))
-            else:
-                yield route, node
+    def infos(self) -> dict[tuple[str, ...], h5py.Dataset]:
+        return dict(_columns_in(self._group["infos"], ())) if "infos" in self._group else {}
 
-        return dict(walk(self._group["infos"], ())) if "infos" in self._group else {}
+
+def _columns_in(node: h5py.Group | h5py.Dataset, keys: tuple) -> Iterator[tuple]:
+    """Yields each column at or below the node, with the keys that lead to it."""
+    if isinstance(node, h5py.Group):
+        for name in node:
+            yield from _columns_in(node[name], (*keys, name.removeprefix("_index_")))
+    else:
+        yield keys, node

@@ -1,4 +1,8 @@
-"""Reads what TF-Agents' `TFRecordObserver` writes: a record for each step, and a spec file."""
+"""Reads what TF-Agents' `TFRecordObserver` writes: a record for each step, and a spec file.
+
+A record is either a `Trajectory`, which is stored as it is, or a transition. A transition holds two
+observations and a step only one, so `_transitions_to_steps` converts them.
+"""
 
 import dataclasses
 import itertools
@@ -16,171 +20,251 @@ from replay_tf.core.paths import is_folder, join, names_in
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Trajectory
-from replay_tf.formats import transitions
-from replay_tf.formats.episodes import trajectory_class
-from replay_tf.formats.errors import blaming, fault
-from replay_tf.formats.reader import Leaves, Piece, Reader, by_path, is_under, steps_per_piece
-from replay_tf.formats.records import BYTES, IMAGE, MISMATCH, PLAIN, Feature, parser, records_in
+from replay_tf.core.steps.rows import FIRST, LAST, MID
+from replay_tf.formats.decoding import (
+    BYTES,
+    IMAGE,
+    PLAIN,
+    RECORD_MISMATCH,
+    Feature,
+    ParsedBatch,
+    make_parser,
+    read_records,
+)
+from replay_tf.formats.errors import dataset_error, parsing
+from replay_tf.formats.reader import (
+    Block,
+    Leaves,
+    Reader,
+    by_path,
+    is_under,
+    steps_per_block,
+    trajectory_class,
+)
 
-SPEC_ENDING = ".spec"
-_MOST_RECORDS = 4096
-_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+SPEC_SUFFIX = ".spec"
+_MAX_BATCH_RECORDS = 4096
+# These fields decide which steps come of transitions, so they are read even if they are not wanted.
+_DECIDING_FIELDS = "step_type", "next_step_type", "observation", "next", "reward", "discount"
 
 
 class ObserverReader(Reader):
-    def __init__(self, place: str) -> None:
-        self._files = _files_in(place) if is_folder(place) else [place]
-        first, *others = (file + SPEC_ENDING for file in self._files)
-        recorded = _read_spec(first)
-        for other in others:
-            if by_path(_read_spec(other)) != by_path(recorded):
-                name = os.path.basename(first)
-                raise fault(other, f"its spec differs from that of {name}; name one file")
-        nest = nests.Nest.of(recorded, [])
-        features = nest.pack(_feature(*item) for item in by_path(recorded).items())
-        self._batch_size = min(steps_per_piece(by_path(recorded).values()), _MOST_RECORDS)
-        self._following: dict[str, Feature] = {}
+    """Reads one observer's file, or a folder of them as one dataset."""
+
+    def __init__(self, path: str) -> None:
+        self._files = _files_in(path) if is_folder(path) else [path]
+        spec_file, *other_spec_files = (file + SPEC_SUFFIX for file in self._files)
+        recorded = _read_spec(spec_file)
+        specs = by_path(recorded)
+        for other in other_spec_files:
+            if by_path(_read_spec(other)) != specs:
+                name = os.path.basename(spec_file)
+                raise dataset_error(other, f"its spec differs from that of {name}; name one file")
+        self._batch_size = min(steps_per_block(specs.values()), _MAX_BATCH_RECORDS)
+        features = nests.Nest.of(recorded, []).pack(map(_feature_of, specs, specs.values()))
+        self._next_observation: dict[str, Feature] = {}  # Only a transition has one.
         if _has_fields(features, Trajectory):
             step = trajectory_class()(*features)
         elif _is_transition(features):
-            now, acted, then = features
-            fields = acted.action, acted.info, then.step_type, then.reward, then.discount
-            step = trajectory_class()(now.step_type, now.observation, *fields)
-            self._following = by_path({"next": {"observation": then.observation}})
-            states = by_path({"action_step": {"state": acted.state}})
-            self.skipped = dict.fromkeys(states, "a Trajectory has no place for it")
+            time_step, action_step, next_time_step = features
+            step = trajectory_class()(
+                step_type=time_step.step_type,
+                observation=time_step.observation,
+                action=action_step.action,
+                policy_info=action_step.info,
+                next_step_type=next_time_step.step_type,
+                reward=next_time_step.reward,
+                discount=next_time_step.discount,
+            )
+            self._next_observation = by_path({"next": {"observation": next_time_step.observation}})
+            state_paths = by_path({"action_step": {"state": action_step.state}})
+            self.skipped = dict.fromkeys(state_paths, "a Trajectory has no place for it")
         else:
-            raise fault(first, "its spec is neither a Trajectory nor a Transition")
+            raise dataset_error(spec_file, "its spec is neither a Trajectory nor a Transition")
         self._features = by_path(step)
-        # A batched environment's spec has an outer axis, even for its step type.
-        self._outer = getattr(step.step_type, "shape", ())
+        # A batched environment's spec has outer axes, even for its step type.
+        outer_shape = getattr(step.step_type, "shape", ())
+        self._outer_rank = len(outer_shape)
         if "step_type" not in self._features or any(
-            feature.shape[: len(self._outer)] != self._outer for feature in self._features.values()
+            feature.shape[: self._outer_rank] != outer_shape for feature in self._features.values()
         ):
-            raise fault(first, "not every field of its spec has the step type's outer axes")
-        self.num_streams = math.prod(self._outer)
+            cause = "not every field of its spec has the step type's outer axes"
+            raise dataset_error(spec_file, cause)
+        self.num_streams = math.prod(outer_shape)
         self.spec = nests.Nest.of(step, []).pack(
-            ArraySpec(feature.shape[len(self._outer) :], feature.dtype)
+            ArraySpec(feature.shape[self._outer_rank :], feature.dtype)
             for feature in self._features.values()
         )
 
-    def read(self, paths: Collection[str]) -> Iterator[Piece]:
+    def read(self, paths: Collection[str]) -> Iterator[Block]:
         wanted = {"step_type", *paths}
         features = {
             path: feature
-            for path, feature in (self._features | self._following).items()
-            if path in wanted or self._following and transitions.is_needed(path)
+            for path, feature in (self._features | self._next_observation).items()
+            if path in wanted or (self._next_observation and is_under(path, *_DECIDING_FIELDS))
         }
-        parse = parser(features.values())
+        parse = make_parser(features.values())
         for file in self._files:
-            with blaming(file, MISMATCH):
+            with parsing(file, RECORD_MISMATCH):
                 batches = (
-                    {
-                        path: _by_record(feature, *parsed[feature.key])
-                        for path, feature in features.items()
-                    }
-                    for parsed in map(parse, records_in(file, self._batch_size))
+                    {path: self._column(path, features[path], parsed) for path in features}
+                    for parsed in map(parse, read_records(file, self._batch_size))
                 )
-                yield from self._pieces(batches, features, wanted)
+                yield from self._blocks_of_file(batches, wanted)
 
-    def _pieces(
-        self, batches: Iterator[Leaves], features: dict[str, Feature], wanted: set[str]
-    ) -> Iterator[Piece]:
-        """Of one file."""
-        streams = self.num_streams
-
-        def is_late(path: str) -> bool:
-            """Observations are compared as they are, so that each is decoded only once."""
-            is_observed = is_under(path.removeprefix("next/"), "observation")
-            return is_observed and streams == 1 and bool(self._following)
-
-        def decoded(path: str, values: np.ndarray) -> np.ndarray:
-            shape = features[path].shape[len(self._outer) :]
-            return _decoded(features[path], values).reshape(len(values), streams, *shape)
-
-        arrays = (
-            {
-                path: values[:, None] if is_late(path) else decoded(path, values)
-                for path, values in batch.items()
-            }
-            for batch in batches
-        )
-        continues = False
-        for batch, coming in itertools.pairwise(itertools.chain(arrays, [{}])):
-            for stream in range(streams):
+    def _blocks_of_file(self, batches: Iterator[Leaves], wanted: set[str]) -> Iterator[Block]:
+        """Yields a block for each stream of each batch, whose leaves are [record, stream, ...]."""
+        with_next = itertools.pairwise(itertools.chain(batches, [{}]))
+        for number, (batch, next_batch) in enumerate(with_next):
+            for stream in range(self.num_streams):
                 leaves = {path: array[:, stream] for path, array in batch.items()}
-                if self._following:
-                    after = {path: array[:1, stream] for path, array in coming.items()}
-                    if not (steps := transitions.as_steps(leaves, after)):
+                if self._next_observation:
+                    next_record = {path: array[:1, stream] for path, array in next_batch.items()}
+                    steps = _transitions_to_steps(leaves, next_record)
+                    if not steps:
                         continue
-                    leaves = {
-                        path: decoded(path, steps[path])[:, 0] if is_late(path) else steps[path]
-                        for path in wanted
-                    }
-                yield Piece(leaves, continues, stream)
-            continues = True
+                    leaves = {path: steps[path] for path in wanted}
+                    for path in filter(self._is_decoded_late, wanted):
+                        leaves[path] = self._decode(self._features[path], leaves[path])[:, 0]
+                yield Block(leaves, continues=number > 0, stream=stream)
+
+    def _is_decoded_late(self, path: str) -> bool:
+        """Returns whether a leaf stays encoded until transitions have become steps.
+
+        Transitions hold each observation twice, and this way it is decoded only once. It is not
+        possible where one encoded value holds several streams.
+        """
+        is_observation = is_under(path, "observation", "next/observation")
+        return is_observation and self.num_streams == 1 and bool(self._next_observation)
+
+    def _column(self, path: str, feature: Feature, parsed: ParsedBatch) -> np.ndarray:
+        """Returns one leaf of a batch of records, as [record, stream, ...]."""
+        values, offsets = parsed[feature.key]
+        if (np.diff(offsets) != feature.values_per_step).any():
+            raise ValueError(f"{feature.key} is missing, or has another size")
+        values = values.reshape(-1, feature.values_per_step)
+        return values[:, None] if self._is_decoded_late(path) else self._decode(feature, values)
+
+    def _decode(self, feature: Feature, values: np.ndarray) -> np.ndarray:
+        # The spec does not say whether the observer compressed its images, so the bytes must.
+        if (
+            feature.dtype == np.uint8
+            and len(feature.shape) == 3
+            and all(map(_is_jpeg, values.flat))
+        ):
+            feature = dataclasses.replace(feature, encoding=IMAGE)
+        shape = feature.shape[self._outer_rank :]
+        return feature.decode(values).reshape(len(values), self.num_streams, *shape)
 
 
 def _files_in(folder: str) -> list[str]:
-    """In the order of their numbers, where 10 comes after 9."""
-    names = [name for name in names_in(folder) if name.endswith(SPEC_ENDING)]
+    """Returns a folder's record files in the order of their numbers, where 10 comes after 9."""
+    names = [name for name in names_in(folder) if name.endswith(SPEC_SUFFIX)]
     names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
-    return [join(folder, name.removesuffix(SPEC_ENDING)) for name in names]
+    return [join(folder, name.removesuffix(SPEC_SUFFIX)) for name in names]
 
 
 def _read_spec(file: str) -> Any:
-    with blaming(file, "it is not a TFRecordObserver's spec"):
-        ((record,),) = records_in(file, 1)
-        description = _described(StructuredValue.FromString(record.numpy()))
-        return nests.rebuilt(description, _array_spec, known=False)
+    with parsing(file, "it is not a TFRecordObserver's spec"):
+        ((record,),) = read_records(file, batch_size=1)
+        description = _to_dict(StructuredValue.FromString(record.numpy()))
+        return nests.rebuilt(description, ArraySpec.from_dict, known=False)
 
 
-def _described(value: Any) -> dict:
-    """As `Nest.to_dict` would."""
+def _to_dict(value: StructuredValue) -> dict:
+    """Translates TensorFlow's description of a nest of specs into that of `Nest.to_dict`."""
     kind = value.WhichOneof("kind")
     content = getattr(value, kind)
     if kind.endswith("tensor_spec_value"):
-        return {"leaf": content}
+        shape = [axis.size for axis in content.shape.dim]
+        return {"leaf": ArraySpec(tuple(shape), tf.as_dtype(content.dtype)).to_dict()}
     if kind == "named_tuple_value":
-        kind, name, items = "named", content.name, [(one.key, one.value) for one in content.values]
-    elif kind == "dict_value":
-        kind, name, items = "dict", "dict", sorted(content.fields.items())
-    else:
-        kind = name = {"list_value": "list", "tuple_value": "tuple"}[kind]
-        items = list(enumerate(content.values))
-    children = [[key, _described(child)] for key, child in items]
-    return {"kind": kind, "type": ["tf_agents", name], "children": children}
+        children = [[field.key, _to_dict(field.value)] for field in content.values]
+        return {"kind": "named", "type": ["tf_agents", content.name], "children": children}
+    kind = {"dict_value": "dict", "list_value": "list", "tuple_value": "tuple"}[kind]
+    items = sorted(content.fields.items()) if kind == "dict" else enumerate(content.values)
+    children = [[key, _to_dict(child)] for key, child in items]
+    return {"kind": kind, "type": ["builtins", kind], "children": children}
 
 
-def _array_spec(spec: Any) -> ArraySpec:
-    return ArraySpec(tuple(axis.size for axis in spec.shape.dim), tf.as_dtype(spec.dtype))
+def _has_fields(value: object, named_tuple: Any) -> bool:
+    return getattr(value, "_fields", None) == named_tuple._fields
 
 
-def _has_fields(value: Any, kind: Any) -> bool:
-    return getattr(value, "_fields", None) == kind._fields
+def _is_transition(value: object) -> bool:
+    """Returns whether it is a `Transition`, or the plain tuple that a driver passes for one."""
+    parts = TimeStep, PolicyStep, TimeStep
+    return isinstance(value, tuple) and len(value) == 3 and all(map(_has_fields, value, parts))
 
 
-def _is_transition(value: Any) -> bool:
-    """A driver hands its observers a plain tuple."""
-    kinds = TimeStep, PolicyStep, TimeStep
-    return isinstance(value, tuple) and len(value) == 3 and all(map(_has_fields, value, kinds))
-
-
-def _feature(path: str, spec: ArraySpec) -> Feature:
+def _feature_of(path: str, spec: ArraySpec) -> Feature:
     if spec.dtype in (np.float32, np.int64):
-        return Feature(path, spec.shape, spec.dtype, PLAIN, math.prod(spec.shape))
-    return Feature(path, spec.shape, spec.dtype, BYTES, 1)
+        return Feature(path, spec.shape, spec.dtype, PLAIN, values_per_step=math.prod(spec.shape))
+    return Feature(path, spec.shape, spec.dtype, BYTES, values_per_step=1)
 
 
-def _by_record(feature: Feature, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    if (np.diff(starts) != feature.values).any():
-        raise ValueError(f"{feature.key} is missing, or has another size")
-    return values.reshape(-1, feature.values)
+def _is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")
 
 
-def _decoded(feature: Feature, values: np.ndarray) -> np.ndarray:
-    """The spec does not say whether the observer compressed its images."""
-    is_image = feature.dtype == np.uint8 and len(feature.shape) == 3
-    if is_image and all(one[:3] == _JPEG_START and one[-2:] == _JPEG_END for one in values.flat):
-        feature = dataclasses.replace(feature, encoding=IMAGE)
-    return feature.decoded(values)
+def _transitions_to_steps(records: Leaves, next_record: Leaves) -> Leaves:
+    """Returns the steps of consecutive transitions, or {} if they are all resets.
+
+    The records have a `Trajectory`'s leaves, and those of "next/observation". `next_record` is the
+    one that follows them, or {} at the end of a file. A transition that the next does not continue
+    ends its episode, and is followed by a boundary step with its second observation.
+    """
+    kept = np.flatnonzero(~_is_reset(records))
+    if not len(kept):
+        return {}
+    ends_episode = ~_is_continued(records, next_record)[kept]
+    steps_per_record = np.where(ends_episode, 2, 1)
+    record_of_step = kept.repeat(steps_per_record)
+    boundaries = steps_per_record.cumsum()[ends_episode] - 1
+    steps = {path: records[path][record_of_step] for path in records if not is_under(path, "next")}
+    for path, array in steps.items():
+        if is_under(path, "observation"):
+            array[boundaries] = records[f"next/{path}"][record_of_step[boundaries]]
+        else:
+            array[boundaries] = 1 if is_under(path, "discount") else 0
+    step_types = steps["step_type"]
+    step_types[step_types == LAST] = FIRST  # No transition can start at a boundary step.
+    step_types[boundaries] = LAST
+    steps["next_step_type"][boundaries] = FIRST
+    steps["next_step_type"][boundaries - 1] = LAST
+    return steps
+
+
+def _is_continued(records: Leaves, next_record: Leaves) -> np.ndarray:
+    """Returns for each transition whether the next starts where it ends, within an episode."""
+
+    def equals_next(ending: np.ndarray, path: str) -> np.ndarray:
+        last = _same_bits(ending[-1:], next_record[path]) if next_record else [False]
+        return np.append(_same_bits(ending[:-1], records[path][1:]), last)
+
+    next_step_types = records["next_step_type"]
+    is_continued = (next_step_types == MID) & equals_next(next_step_types, "step_type")
+    for path in records:
+        if is_under(path, "observation"):
+            is_continued &= equals_next(records[f"next/{path}"], path)
+    return is_continued
+
+
+def _is_reset(records: Leaves) -> np.ndarray:
+    """Returns which transitions are only a driver's restart, with reward 0 and discount 1."""
+    is_reset = (records["step_type"] == LAST) & (records["next_step_type"] == FIRST)
+    for path, array in records.items():
+        if is_under(path, "reward", "discount"):
+            is_reset &= _all_per_record(array == (1 if is_under(path, "discount") else 0))
+    return is_reset
+
+
+def _same_bits(these: np.ndarray, those: np.ndarray) -> np.ndarray:
+    """Compares records bit for bit, since as floats a NaN equals nothing and -0.0 equals 0.0."""
+    if these.dtype.kind == "f":
+        these, those = (array.view(f"u{array.itemsize}") for array in (these, those))
+    return _all_per_record(these == those)
+
+
+def _all_per_record(flags: np.ndarray) -> np.ndarray:
+    return flags.all(axis=tuple(range(1, flags.ndim)))

@@ -1,7 +1,6 @@
 """Reads RLDS: a TFDS dataset with an episode in each record."""
 
-import abc
-import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -11,199 +10,224 @@ from replay_tf.core.errors import logger
 from replay_tf.core.paths import is_file, join
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.episodes import NUMBER, episode_fields, trajectory_spec
-from replay_tf.formats.errors import blaming, fault
-from replay_tf.formats.manifest import FLAGS, MANIFEST_FILE, Manifest
+from replay_tf.formats.decoding import PLAIN, RECORD_MISMATCH, Feature, make_parser
+from replay_tf.formats.errors import dataset_error, parsing, read_json
 from replay_tf.formats.reader import (
+    FLOAT_SPEC,
+    Block,
     Leaves,
-    Piece,
     Reader,
     by_path,
     is_under,
-    read_json,
-    steps_per_piece,
+    step_types_and_discounts,
+    steps_per_block,
+    trajectory_spec,
 )
-from replay_tf.formats.records import MISMATCH, PLAIN, Feature, parser
-from replay_tf.formats.rlds_features import episode_features
-from replay_tf.formats.rlds_shards import FEATURES_FILE, Shards
+from replay_tf.formats.rlds_metadata import (
+    FEATURES_FILE,
+    MANIFEST_FILE,
+    STEP_FLAGS,
+    Manifest,
+    Split,
+    parse_features,
+)
 
-_SMALLEST_SHARED_FRAME = 128
-_ASSUMED = {"reward": 0, "discount": 1}
+_MIN_SHARED_FRAME_BYTES = 128
 
 
-def open_rlds(folder: str, split: str | None, history: int | None) -> Reader:
-    shards, file = Shards(folder, split), join(folder, FEATURES_FILE)
-    with blaming(file, "it does not describe features"):
-        episode = episode_features(read_json(file))
+def open_rlds(folder: str, split_name: str | None, history: int | None) -> Reader:
+    """Opens one split, for a buffer that will have this `history`."""
+    split = Split(folder, split_name)
+    features_file = join(folder, FEATURES_FILE)
+    manifest_file = join(folder, MANIFEST_FILE)
+    with parsing(features_file, "it does not describe features"):
+        episode = parse_features(read_json(features_file))
         if not isinstance(episode, dict) or not isinstance(episode.get("steps"), dict):
-            raise fault(file, "the dataset is not RLDS, as it has no sequence named 'steps'")
-        if not is_file(join(folder, MANIFEST_FILE)):
-            return _Recorded(shards, episode)
-    with blaming(join(folder, MANIFEST_FILE), f"it is damaged, or does not match {FEATURES_FILE}"):
-        return _Exported(shards, episode, Manifest.read(folder), history)
+            cause = "the dataset is not RLDS, as it has no sequence named 'steps'"
+            raise dataset_error(features_file, cause)
+        if not is_file(manifest_file):
+            return _ForeignReader(split, episode)
+    with parsing(manifest_file, f"it is damaged, or does not match {FEATURES_FILE}"):
+        return _ExportReader(split, episode, Manifest.read(manifest_file), history)
 
 
 class _RldsReader(Reader):
-    def __init__(self, shards: Shards, episode: dict, features: dict[str, Feature]) -> None:
-        self._shards, self._features = shards, features
-        per_step = (one for one in by_path(episode["steps"]).values() if isinstance(one, Feature))
+    """Decodes records into blocks. A subclass says which feature each leaf comes from."""
+
+    def __init__(self, split: Split, episode: dict, features: dict[str, Feature]) -> None:
+        self._split = split
+        self._features = features
+        # A record does not say how many steps it has, so the cheapest feature is counted.
+        step_features = by_path(episode["steps"]).values()
         self._counted = min(
-            (feature for feature in per_step if feature.spec.nbytes),
+            (one for one in step_features if isinstance(one, Feature) and one.spec.nbytes),
             key=lambda feature: (feature.encoding != PLAIN, feature.spec.nbytes),
         )
 
-    def _read(self, paths: Collection[str], small: Collection[str]) -> Iterator[Piece]:
-        """The `small` leaves are decoded for a whole episode, and the others piece by piece."""
-        features = {path: one for path, one in self._features.items() if path in {*paths, *small}}
-        size = steps_per_piece(feature.spec for feature in features.values())
+    def _read(self, paths: Collection[str], small_paths: Collection[str]) -> Iterator[Block]:
+        """Decodes the small leaves for a whole episode at once, and the others block by block."""
+        wanted = {*paths, *small_paths}
+        features = {path: feature for path, feature in self._features.items() if path in wanted}
+        block_size = steps_per_block(feature.spec for feature in features.values())
         for number, (file, record) in enumerate(self._records(features.values())):
-            with blaming(file, MISMATCH):
-                if not (steps := len(record[self._counted.key]) // self._counted.values):
+            with parsing(file, RECORD_MISMATCH):
+                num_steps = len(record[self._counted.key]) // self._counted.values_per_step
+                if not num_steps:
                     if any(len(record[key]) for key in record if key.startswith("steps/")):
                         raise ValueError(f"it has steps, but no {self._counted.key}")
                     continue
-                whole, encoded = {}, {}
+                decoded: Leaves = {}
+                encoded: Leaves = {}
                 for path, feature in features.items():
                     values = record[feature.key]
                     if not feature.key.startswith("steps/"):
-                        whole[path] = _repeated(feature, values, steps)
-                    elif path in small:
-                        whole[path] = feature.decoded(values.reshape(steps, feature.values))
+                        decoded[path] = _repeat_for_steps(feature, values, num_steps)
+                    elif path in small_paths:
+                        decoded[path] = feature.decode(
+                            values.reshape(num_steps, feature.values_per_step)
+                        )
                     else:
-                        encoded[path] = values.reshape(steps, feature.values)
-                episode = self._episode(number, steps, whole)
-                for start in range(0, steps, size):
-                    piece = episode.part(start, start + size, episode.continues or start > 0)
+                        encoded[path] = values.reshape(num_steps, feature.values_per_step)
+                episode = self._make_episode(number, num_steps, decoded)
+                for start in range(0, num_steps, block_size):
+                    block = episode.slice(start, start + block_size)
                     for path, values in encoded.items():
-                        piece.leaves[path] = features[path].decoded(values[start : start + size])
-                    yield piece
+                        block.leaves[path] = features[path].decode(values[start:][:block_size])
+                    yield block
 
-    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[str, Leaves]]:
-        """Each one's file, and its flat values by key."""
-        parse = parser([self._counted, *features])
-        for file, records in self._shards.batches():
-            with blaming(file, MISMATCH):
-                parsed = [
-                    (key, values, at.tolist()) for key, (values, at) in parse(records).items()
-                ]
-            for n in range(len(records)):
-                yield file, {key: values[at[n] : at[n + 1]] for key, values, at in parsed}
+    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+        """Yields each record's file, and the flat values of these features by their keys."""
+        parse = make_parser([self._counted, *features])
+        for file, batch in self._split.batches():
+            with parsing(file, RECORD_MISMATCH):
+                per_record = {
+                    key: [
+                        values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())
+                    ]
+                    for key, (values, offsets) in parse(batch).items()
+                }
+            for record in zip(*per_record.values()):
+                yield file, dict(zip(per_record, record))
 
-    @abc.abstractmethod
-    def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:
-        """Completes a record's small leaves."""
+    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
+        """Returns one block for a whole record, with its small leaves and those that they imply."""
+        raise NotImplementedError
 
 
-class _Recorded(_RldsReader):
-    """Anyone's dataset."""
+class _ForeignReader(_RldsReader):
+    """Reads a dataset that another program wrote, and maps its fields to a `Trajectory`."""
 
-    def __init__(self, shards: Shards, episode: dict) -> None:
-        others = {name: part for name, part in episode["steps"].items() if name not in FLAGS}
-        observation, action = (others.pop(name, ()) for name in ("observation", "action"))
-        numbers = [_as_numbers(name, others) for name in _ASSUMED]
+    def __init__(self, split: Split, episode: dict) -> None:
+        # The fields that remain in `infos` become the policy_info.
+        infos = {name: part for name, part in episode["steps"].items() if name not in STEP_FLAGS}
+        observation = infos.pop("observation", ())
+        action = infos.pop("action", ())
+        reward = _pop_numbers(infos, "reward", default=0)
+        discount = _pop_numbers(infos, "discount", default=1)
         for name in sorted(episode.keys() - {"steps"}):
-            unused = name
-            while unused in others:
-                unused = f"episode_{unused}"
-            others[unused] = episode[name]
-        described = trajectory_spec(observation, action, others, *numbers)
-        leaves = by_path(described)
-        self.spec = Nest.of(described, []).pack(map(_spec_of, leaves.values()))
-        self._numbers = {
-            path: _spec_of(leaf)
-            for path, leaf in leaves.items()
-            if not isinstance(leaf, str)
-            and (is_under(path, "reward") or is_under(path, "discount"))
-        }
+            free_name = name
+            while free_name in infos:
+                free_name = f"episode_{free_name}"
+            infos[free_name] = episode[name]
+        step = trajectory_spec(observation, action, infos, reward, discount)
+        leaves = by_path(step)
+        self.spec = Nest.of(step, []).pack(map(_spec_of, leaves.values()))
         leaves["is_terminal"] = episode["steps"].get("is_terminal")
         features = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Feature)}
-        super().__init__(shards, episode, features)
+        super().__init__(split, episode, features)
 
-    def read(self, paths: Collection[str]) -> Iterator[Piece]:
-        return self._read(paths, [*self._numbers, "is_terminal"])
+    def read(self, paths: Collection[str]) -> Iterator[Block]:
+        small_paths = [path for path in self._features if is_under(path, "reward", "discount")]
+        return self._read(paths, [*small_paths, "is_terminal"])
 
-    def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:
-        is_terminal = leaves.pop("is_terminal", np.zeros(steps)).reshape(steps) != 0
-        for name in _ASSUMED.keys() & self._numbers:
-            leaves.setdefault(name, np.full(steps, _ASSUMED[name], NUMBER.dtype))
-        discounts = {path: array for path, array in leaves.items() if is_under(path, "discount")}
-        return Piece(leaves | episode_fields(steps, is_terminal[1:], discounts), continues=False)
+    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
+        is_terminal = small_leaves.pop("is_terminal", np.zeros(num_steps)).reshape(num_steps) != 0
+        discounts = {path: one for path, one in small_leaves.items() if is_under(path, "discount")}
+        implied = step_types_and_discounts(is_terminal[1:], discounts)
+        return Block(small_leaves | implied, continues=False)
 
 
-class _Exported(_RldsReader):
-    """Ours, which has every leaf as the buffer had it."""
+class _ExportReader(_RldsReader):
+    """Reads what `export_dataset` wrote, which has every leaf as the buffer had it.
+
+    A buffer with `history` exports whole stacks. They become single frames again if the new buffer
+    has the same history.
+    """
 
     def __init__(
-        self, shards: Shards, episode: dict, manifest: Manifest, history: int | None
+        self, split: Split, episode: dict, manifest: Manifest, history: int | None
     ) -> None:
-        layout, stored = manifest.layout, by_path({"steps": episode["steps"]})
+        stored = by_path({"steps": episode["steps"]})
         self._continued = set(manifest.continued)
-        self._unstacked = set()
-        self.frames = frames = layout.frames_argument()
-        features, specs = {}, []
-        for leaf in layout.leaves:
+        self._unstacked_paths = set()
+        self.frames = frames = manifest.layout.frames_argument()
+        features = {}
+        specs = []
+        for leaf in manifest.layout.leaves:
             spec = leaf.sampled_spec
-            absent = Feature(f"steps/?{leaf.path}", spec.shape, spec.dtype, PLAIN, 0)
-            features[leaf.path] = stored[manifest.keys[leaf.path]] if spec.nbytes else absent
+            # An empty leaf is not written, so it is read from a key that no record has.
+            empty = Feature(f"steps/?{leaf.path}", spec.shape, spec.dtype, PLAIN, values_per_step=0)
+            features[leaf.path] = stored[manifest.keys[leaf.path]] if spec.nbytes else empty
             if features[leaf.path].spec != spec:
                 raise ValueError(f"{leaf.path} is {features[leaf.path].spec}, not {spec}")
             if leaf.history and leaf.history == history:
-                self._unstacked.add(leaf.path)
+                self._unstacked_paths.add(leaf.path)
                 spec = leaf.spec
             elif leaf.history and not spec.is_string:
-                frames[leaf.path] = -1 if leaf.spec.nbytes >= _SMALLEST_SHARED_FRAME else None
+                frames[leaf.path] = -1 if leaf.spec.nbytes >= _MIN_SHARED_FRAME_BYTES else None
             if history and is_under(leaf.path, "observation"):
                 frames[leaf.path] = None
             specs.append(spec)
-        self.spec = layout.nest.pack(specs)
-        super().__init__(shards, episode, features)
+        self.spec = manifest.layout.nest.pack(specs)
+        super().__init__(split, episode, features)
 
-    def read(self, paths: Collection[str]) -> Iterator[Piece]:
-        unstacked, shortened = self._unstacked.intersection(paths), 0
-        for piece in self._read(paths, ["step_type"]):
-            if not piece.continues:
-                shortened += any(piece.leaves[path][0, ..., :-1].any() for path in unstacked)
+    def read(self, paths: Collection[str]) -> Iterator[Block]:
+        unstacked = self._unstacked_paths.intersection(paths)
+        episodes_losing_frames = 0
+        for block in self._read(paths, ["step_type"]):
+            older_frames = (block.leaves[path][0, ..., :-1] for path in unstacked)
+            if not block.continues and any(frames.any() for frames in older_frames):
+                episodes_losing_frames += 1
             for path in unstacked:
-                piece.leaves[path] = piece.leaves[path][..., -1]
-            yield piece
-        if shortened:
+                block.leaves[path] = block.leaves[path][..., -1]
+            yield block
+        if episodes_losing_frames:
             logger.warning(
                 "%d of the dataset's episodes begin with stacks that show frames of evicted steps. "
                 "With history= those frames become padding; load without it to keep them.",
-                shortened,
+                episodes_losing_frames,
             )
 
-    def _episode(self, number: int, steps: int, leaves: Leaves) -> Piece:
-        return Piece(leaves, continues=number in self._continued)
+    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
+        return Block(small_leaves, continues=record_number in self._continued)
 
 
-def _as_numbers(name: str, fields: dict[str, Any]) -> Any:
-    """Takes the reward or the discount out of `fields`.
+def _pop_numbers(fields: dict[str, Any], name: str, default: float) -> Any:
+    """Takes the reward or the discount out of `fields`, or returns a constant if there is none.
 
-    One that is not numbers stays there, and the reason takes its place: a made-up number would be
-    trained on. Only where the dataset has none at all is one assumed.
+    A field that is not numbers stays where it is, and the reason for that is returned. It gets no
+    default, because an agent would train on the made-up numbers.
     """
     leaves = by_path(fields.get(name, ())).values()
     if not leaves:
-        return NUMBER
-    if all(isinstance(one, Feature) and not one.spec.is_string for one in leaves):
+        return Feature(f"?{name}", (), FLOAT_SPEC.dtype, PLAIN, 1, default)  # No record has it.
+    if all(isinstance(leaf, Feature) and not leaf.spec.is_string for leaf in leaves):
         return fields.pop(name)
     return "it is not numbers of one shape"
 
 
-def _spec_of(leaf: Any) -> ArraySpec | str:
+def _spec_of(leaf: Feature | ArraySpec | str) -> ArraySpec | str:
     if not isinstance(leaf, Feature):
         return leaf
-    is_number = is_under(leaf.key, "steps/reward") or is_under(leaf.key, "steps/discount")
-    if is_number and not leaf.spec.is_string:  # Agents, and online buffers, have float32.
-        return dataclasses.replace(leaf.spec, dtype=NUMBER.dtype)
+    if is_under(leaf.key, "steps/reward", "steps/discount") and not leaf.spec.is_string:
+        return ArraySpec(leaf.shape, FLOAT_SPEC.dtype)  # Agents and online buffers have float32.
     return leaf.spec
 
 
-def _repeated(feature: Feature, values: np.ndarray, steps: int) -> np.ndarray:
-    """An episode's own field, for each of its steps."""
+def _repeat_for_steps(feature: Feature, values: np.ndarray, num_steps: int) -> np.ndarray:
+    """Decodes a field of the episode itself, and repeats it for each of the steps."""
     if not len(values) and feature.default is not None:
         value = np.asarray(feature.default, feature.dtype)
     else:
-        value = feature.decoded(values.reshape(1, feature.values))
-    return np.broadcast_to(value, (steps, *feature.shape))
+        value = feature.decode(values.reshape(1, feature.values_per_step))
+    return np.broadcast_to(value, (num_steps, *feature.shape))

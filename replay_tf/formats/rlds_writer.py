@@ -1,141 +1,195 @@
-"""Writes steps as RLDS: the records, and the files that describe them."""
+"""Writes steps as RLDS, in encodings that TFDS gives back bit for bit."""
 
 import itertools
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, logger
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.rows import FIRST, LAST
-from replay_tf.formats.errors import needing_extra
-from replay_tf.formats.manifest import FLAGS, Manifest
-from replay_tf.formats.reader import Piece
-from replay_tf.formats.records import PLAIN
-from replay_tf.formats.rlds_encoding import append, connector_of, encoding_of
-from replay_tf.formats.rlds_shards import FEATURES_FILE, FILE_FORMAT, INFO_FILE, shard_template
-
-with needing_extra():
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.proto import dataset_info_pb2
+from replay_tf.formats.decoding import BYTES, IMAGE, PLAIN, ZLIB
+from replay_tf.formats.reader import Block, unflatten
+from replay_tf.formats.rlds_metadata import (
+    FEATURES_FILE,
+    FILE_FORMAT,
+    INFO_FILE,
+    STEP_FLAGS,
+    DatasetInfo,
+    Manifest,
+    shard_name,
+    tfds,
+)
 
 _SHARD_BYTES = 256 << 20
 _RECORD_BYTES = 256 << 20  # A record is built in memory, and cannot exceed 2 GB.
-_SPLIT = "train"
-_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"  # The shards are not counted ahead.
+_COMPRESSION_LEVEL = 1  # Higher ones take several times as long, to save little.
+# TFDS's usual names include the number of shards, which is not known while they are written.
+_SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 _VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
 
 
 class RldsWriter:
+    """Writes one dataset of steps with this layout. It is named after the folder `target`."""
+
     def __init__(self, layout: Layout, target: str) -> None:
         layout.require("RLDS", "step_type", "observation", "action", "reward", "discount")
-        self._layout, self._info = layout, _named_after(paths.resolved(target))
-        self._discounts = [leaf.path for leaf in layout.discounts()]
-        self._keys: dict[str, str] = {}
+        self._info = _info_named_after(paths.resolved(target))
+        self._discount_paths = [leaf.path for leaf in layout.discounts()]
+        self._manifest = Manifest(layout, keys={}, continued=[])
         self._encodings: dict[str, str] = {}
-        self._connectors = dict.fromkeys(FLAGS, connector_of(ArraySpec((), bool), PLAIN))
-        for leaf, route in zip(layout.leaves, _routes(layout)):
-            if leaf.spec.nbytes:  # TFDS cannot count the steps of an empty one.
-                encoding = encoding_of(leaf.sampled_spec, is_large=not leaf.is_column)
-                self._keys[leaf.path] = "/".join(["steps", *route])
+        connectors: dict[tuple[str, ...], tfds.features.FeatureConnector] = {
+            (flag,): _connector_for(ArraySpec((), bool), PLAIN) for flag in STEP_FLAGS
+        }
+        for leaf, keys in zip(layout.leaves, _keys_in_step(layout)):
+            if leaf.spec.nbytes:  # TFDS cannot count the steps of an empty leaf.
+                encoding = _encoding_for(leaf.sampled_spec, is_large=not leaf.is_column)
+                self._manifest.keys[leaf.path] = "/".join(["steps", *keys])
                 self._encodings[leaf.path] = encoding
-                parent = self._connectors
-                for key in route[:-1]:
-                    parent = parent.setdefault(key, {})
-                parent[route[-1]] = connector_of(leaf.sampled_spec, encoding)
+                connectors[keys] = _connector_for(leaf.sampled_spec, encoding)
+        steps = tfds.features.Dataset(unflatten(connectors))
+        self._features = tfds.features.FeaturesDict({"steps": steps})
 
-    def write(self, pieces: Iterable[Piece], folder: str) -> int:
-        """Returns how many records there are."""
-        continued: list[int] = []
-        records = self._records(pieces, continued)
-        split = self._info.splits.add(name=_SPLIT, filepath_template=_TEMPLATE)
-        names = shard_template(self._info.name, _SPLIT, _TEMPLATE)
-        for number in itertools.count():
-            if (record := next(records, None)) is None:
-                break
-            file = paths.join(folder, names.relative_filepath(shard_index=number, num_shards=None))
-            count, size = _write_shard(file, record, records)
-            split.shard_lengths.append(count)
-            split.num_bytes += size
-        features = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(self._connectors)})
-        for name, message in ((FEATURES_FILE, features.to_proto()), (INFO_FILE, self._info)):
+    def write(self, blocks: Iterable[Block], folder: str) -> int:
+        """Writes all of the dataset's files into `folder`, and returns the number of records."""
+        split = self._info.splits.add(name="train", filepath_template=_SHARD_TEMPLATE)
+        records = self._records(blocks)
+        # Each shard goes on taking records from the same iterator, until it is full.
+        for number, first_record in enumerate(records):
+            file = paths.join(folder, shard_name(self._info, split, number, num_shards=None))
+            full_at = split.num_bytes + _SHARD_BYTES
+            split.shard_lengths.append(0)
+            with paths.using_gfile(file), tf.io.TFRecordWriter(file) as writer:
+                for record in itertools.chain([first_record], records):
+                    writer.write(record)
+                    split.shard_lengths[number] += 1
+                    split.num_bytes += len(record)
+                    if split.num_bytes >= full_at:
+                        break
+        for name, message in {
+            FEATURES_FILE: self._features.to_proto(),
+            INFO_FILE: self._info,
+        }.items():
             text = json_format.MessageToJson(message, sort_keys=True)
             paths.write(paths.join(folder, name), [text.encode()])
-        Manifest(self._layout, self._keys, continued).write(folder)
-        if continued:
+        self._manifest.write(folder)
+        if self._manifest.continued:
             logger.warning(
                 "%d of the records go on with an episode that was too large for one. load_dataset "
                 "joins them again, but other readers will see separate episodes.",
-                len(continued),
+                len(self._manifest.continued),
             )
         return sum(split.shard_lengths)
 
-    def _records(self, pieces: Iterable[Piece], continued: list[int]) -> Iterator[bytes]:
-        example, size, number, terminates = tf.train.Example(), 0, 0, np.zeros(1, bool)
-        for piece in pieces:
-            if size and (not piece.continues or size > _RECORD_BYTES):
+    def _records(self, blocks: Iterable[Block]) -> Iterator[bytes]:
+        """Yields a serialized example for each episode, or several for a very large one."""
+        example = tf.train.Example()
+        record_bytes = record_number = 0
+        has_terminated = False  # It says whether the previous block ended with a discount of 0.
+        for block in blocks:
+            if record_bytes and (not block.continues or record_bytes > _RECORD_BYTES):
                 yield example.SerializeToString()
-                example, size, number = tf.train.Example(), 0, number + 1
-                continued += [number] * piece.continues
-            before = terminates[-1] and piece.continues
-            terminates = self._terminates(piece)
-            step_types = piece.leaves["step_type"].ravel()
-            is_last = step_types == LAST
-            flags = step_types == FIRST, is_last, is_last & np.append(before, terminates[:-1])
+                example = tf.train.Example()
+                record_bytes = 0
+                record_number += 1
+                if block.continues:
+                    self._manifest.continued.append(record_number)
+            terminates = self._has_zero_discount(block)
+            follows_termination = np.append(has_terminated and block.continues, terminates[:-1])
+            has_terminated = terminates[-1]
+            step_types = block.leaves["step_type"].ravel()
+            flags = {
+                "steps/is_first": step_types == FIRST,
+                "steps/is_last": step_types == LAST,
+                "steps/is_terminal": (step_types == LAST) & follows_termination,
+            }
             features = example.features.feature
-            for name, array in zip(FLAGS, flags):
-                size += append(features[f"steps/{name}"], array, PLAIN)
-            for path, key in self._keys.items():
-                size += append(features[key], piece.leaves[path], self._encodings[path])
-        if size:
-            yield example.SerializeToString()
+            for key, array in flags.items():
+                record_bytes += _append(features[key], array, PLAIN)
+            for path, key in self._manifest.keys.items():
+                record_bytes += _append(features[key], block.leaves[path], self._encodings[path])
+        yield example.SerializeToString()
 
-    def _terminates(self, piece: Piece) -> np.ndarray:
-        numbers = [piece.leaves[path].reshape(piece.steps, -1) for path in self._discounts]
-        return (np.hstack(numbers) == 0).all(1)
-
-
-def _write_shard(file: str, first: bytes, rest: Iterator[bytes]) -> tuple[int, int]:
-    """Takes records until it is full, and returns their number and size."""
-    count = size = 0
-    with paths.using_gfile(file), tf.io.TFRecordWriter(file) as writer:
-        for record in itertools.chain([first], rest):
-            writer.write(record)
-            count, size = count + 1, size + len(record)
-            if size >= _SHARD_BYTES:
-                break
-    return count, size
+    def _has_zero_discount(self, block: Block) -> np.ndarray:
+        columns = [block.leaves[path].reshape(block.num_steps, -1) for path in self._discount_paths]
+        return (np.hstack(columns) == 0).all(axis=1)
 
 
-def _routes(layout: Layout) -> list[tuple[str, ...]]:
-    """What a policy_info dict holds goes beside the other fields, where RLDS has it, if it can."""
-    routes = [tuple(map(str, route)) for route in layout.nest.routes()]
-    fields = {route[0].partition("/")[0] for route in routes}
-    if taken := fields.intersection(FLAGS):
+def _keys_in_step(layout: Layout) -> list[tuple[str, ...]]:
+    """Returns the keys that lead to each leaf within an RLDS step.
+
+    The entries of a policy_info dict go beside the other fields, where RLDS has such things, unless
+    one of their names is taken.
+    """
+    all_keys = [tuple(map(str, keys)) for keys in layout.nest.routes()]
+    fields = {keys[0].partition("/")[0] for keys in all_keys}
+    if taken := fields.intersection(STEP_FLAGS):
         raise InvalidArgumentError(
             f"RLDS has its own field {min(taken)!r}, so data_spec cannot have one at its top"
         )
     info = layout.nest.children.get("policy_info")
     if info is None or info.is_leaf or not issubclass(info.container, dict):
-        return routes
-    if {str(key).partition("/")[0] for key in info.children} & {*fields, *FLAGS}:
-        return routes
-    return [route[1:] if route[0] == "policy_info" else route for route in routes]
+        return all_keys
+    if {str(key).partition("/")[0] for key in info.children} & {*fields, *STEP_FLAGS}:
+        return all_keys
+    return [keys[1:] if keys[0] == "policy_info" else keys for keys in all_keys]
 
 
-def _named_after(folder: str) -> Any:
-    """With NAME/VERSION as the folder, `tfds.load` finds it too."""
+def _info_named_after(folder: str) -> DatasetInfo:
+    """Takes the name and version from a folder like NAME/1.0.0, so that `tfds.load` finds it."""
     version = "1.0.0"
     if _VERSION.fullmatch(os.path.basename(folder)):
         version = os.path.basename(folder)
         folder = paths.parent(folder)
     name = "_".join(re.findall("[a-z0-9]+", os.path.basename(folder).lower()))[:100]
     name = name if name[:1].isalpha() else f"replay_{name}"
-    return dataset_info_pb2.DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
+    return DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
+
+
+def _encoding_for(spec: ArraySpec, is_large: bool) -> str:
+    if spec.is_string or spec.dtype == np.uint32:  # TensorFlow decodes no uint32 from bytes.
+        return PLAIN
+    if is_large and spec.dtype == np.uint8 and spec.shape[2:] in ((1,), (3,)):
+        return IMAGE
+    if is_large and (len(spec.shape) > 1 or spec.dtype != np.float32):
+        return ZLIB
+    # Plain lists hold float32 and int64. TFDS would round other floats to fit them.
+    return PLAIN if spec.dtype == np.float32 or spec.dtype.kind in "biu" else BYTES
+
+
+def _connector_for(spec: ArraySpec, encoding: str) -> tfds.features.FeatureConnector:
+    if encoding == IMAGE:
+        return tfds.features.Image(shape=spec.shape, encoding_format="png")
+    if spec.is_string and not spec.shape:
+        return tfds.features.Text()
+    return tfds.features.Tensor(shape=spec.shape, dtype=spec.dtype, encoding=encoding)
+
+
+def _append(feature: tf.train.Feature, array: np.ndarray, encoding: str) -> int:
+    """Appends one leaf's steps to a feature, and returns about how many bytes they take."""
+    if encoding == PLAIN and array.dtype == np.float32:
+        # Python's floats would change a signalling NaN, so the floats go in as bytes. On the wire,
+        # a FloatList and a BytesValue are both one field of bytes.
+        feature.float_list.MergeFromString(BytesValue(value=array.tobytes()).SerializeToString())
+        return array.nbytes
+    if encoding == PLAIN and array.dtype != object:
+        feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
+        return array.size * 8
+    if encoding == PLAIN:
+        strings = array.ravel().tolist()
+    elif encoding == IMAGE:
+        strings = tf.io.encode_png(array, _COMPRESSION_LEVEL).numpy().tolist()
+    else:
+        strings = [array[time : time + 1].tobytes() for time in range(len(array))]
+        if encoding == ZLIB:
+            strings = [zlib.compress(string, _COMPRESSION_LEVEL) for string in strings]
+    feature.bytes_list.value.extend(strings)
+    return sum(map(len, strings)) + 16 * len(strings)

@@ -1,4 +1,4 @@
-"""What a buffer holds, as plain values."""
+"""Describes what a buffer holds in plain values, which can be printed as JSON."""
 
 import collections
 import dataclasses
@@ -13,27 +13,30 @@ from replay_tf.core.spec.storage import STRINGS
 from replay_tf.core.stats import Stats
 from replay_tf.core.steps.episodes import StoredEpisode, stored_episodes
 
-_COMMONEST, _LONGEST_TEXT = 3, 200
+_NUM_COMMONEST = 3
+_MAX_TEXT_LENGTH = 200
 
 
-def total_stats(shards: list[Buffer]) -> Stats:
-    capacity = sum(shard.options.capacity for shard in shards)
-    streams = sum(shard.options.num_streams for shard in shards)
-    return Stats.total([shard.stats() for shard in shards], capacity, streams)
-
-
-def episodes_of(shard: Buffer) -> list[StoredEpisode]:
-    """Lists the episodes of a buffer that was loaded to be inspected, and so does not change."""
-    return list(stored_episodes(shard.gate.state.steps, shard.layout))
+def episodes_of(shards: list[Buffer]) -> list[tuple[Buffer, StoredEpisode]]:
+    """Lists each episode with its shard. It takes no lock, since inspected buffers never change."""
+    return [
+        (shard, episode)
+        for shard in shards
+        for episode in stored_episodes(shard.gate.state.steps, shard.layout)
+    ]
 
 
 def figures_of(shards: list[Buffer]) -> dict[str, Any]:
-    """The fields of `stats()`, and beside them the spec, the settings and the episodes."""
-    first = shards[0]
-    complete = [one for shard in shards for one in episodes_of(shard) if one.is_complete]
-    returns = [e.total_reward for e in complete if e.total_reward is not None]
+    """Returns the fields of `stats()`, and beside them the spec, the settings and the episodes."""
+    options = shards[0].options
+    stats = Stats.total(
+        [shard.stats() for shard in shards],
+        sum(shard.options.capacity for shard in shards),
+        sum(shard.options.num_streams for shard in shards),
+    )
+    complete = [episode for _, episode in episodes_of(shards) if episode.is_complete]
     return {
-        **dataclasses.asdict(stats := total_stats(shards)),
+        **dataclasses.asdict(stats),
         "bytes_in_memory": stats.bytes_in_memory,
         "shards": len(shards),
         "directories": [shard.directory for shard in shards if shard.directory],
@@ -41,50 +44,52 @@ def figures_of(shards: list[Buffer]) -> dict[str, Any]:
             leaf.path: {
                 "shape": list(leaf.spec.shape),
                 "dtype": leaf.spec.dtype_name,
-                "frames": leaf.storage if leaf.is_judged else leaf.frames_argument,
+                "frames": leaf.frames_argument or leaf.storage,
             }
-            for leaf in first.layout.leaves
+            for leaf in options.layout.leaves
         },
         "strings": {
-            leaf.path: _strings(shards, leaf)
-            for leaf in first.layout.leaves
+            leaf.path: _string_figures(shards, leaf)
+            for leaf in options.layout.leaves
             if leaf.storage == STRINGS
         },
-        "history": first.layout.history,
-        "codec": first.options.codecs.name,
-        "prioritized": first.options.is_prioritized,
+        "history": options.layout.history,
+        "codec": options.codecs.name,
+        "prioritized": options.is_prioritized,
         "episodes": len(complete),
-        "episode_steps": _spread([len(episode.positions) for episode in complete]),
-        "returns": _spread(returns),
+        "episode_steps": _min_mean_max([len(episode.positions) for episode in complete]),
+        "returns": _min_mean_max([episode.total_reward for episode in complete]),
     }
 
 
 def as_text(string: bytes) -> str | None:
-    """Its start, unless it is no UTF-8."""
+    """Returns a string as text, shortened if it is long, or None if it is not UTF-8."""
     try:
         text = string.decode()
     except UnicodeDecodeError:
         return None
-    return text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."
 
 
-def _strings(shards: list[Buffer], leaf: Leaf) -> dict[str, Any]:
-    """Each shard keeps its own copy of a string, and all of those count."""
-    stored = size = 0
-    common: collections.Counter[bytes] = collections.Counter()
-    for payloads, counts in (shard.gate.state.store.strings_of(leaf) for shard in shards):
-        stored, size = stored + len(counts), size + int((payloads.payload_refs["length"] - 1).sum())
-        top = np.argsort(-counts, kind="stable")[: _COMMONEST * len(shards)]
-        common.update(dict(zip(strings.read(payloads.payload_refs[top]), counts[top].tolist())))
+def _string_figures(shards: list[Buffer], leaf: Leaf) -> dict[str, Any]:
+    """Counts a leaf's strings. Each shard keeps its own copy of a string, and all copies count."""
+    distinct = total_bytes = 0
+    uses: collections.Counter[bytes] = collections.Counter()
+    for shard in shards:
+        payloads, counts = shard.gate.state.store.strings_of(leaf)
+        distinct += len(counts)
+        total_bytes += int((payloads.payload_refs["length"] - 1).sum())  # Each ends in a zero.
+        top = np.argsort(-counts, kind="stable")[: _NUM_COMMONEST * len(shards)]
+        uses.update(dict(zip(strings.read(payloads.payload_refs[top]), counts[top].tolist())))
     commonest = [
         {"text": as_text(string), "bytes": len(string), "count": count}
-        for string, count in common.most_common(_COMMONEST)
+        for string, count in uses.most_common(_NUM_COMMONEST)
     ]
-    return {"distinct": stored, "bytes": size, "commonest": commonest}
+    return {"distinct": distinct, "bytes": total_bytes, "commonest": commonest}
 
 
-def _spread(values: list) -> dict[str, float] | None:
-    finite = [value for value in values if np.isfinite(value)]
+def _min_mean_max(values: list[float | None]) -> dict[str, float] | None:
+    finite = [value for value in values if value is not None and np.isfinite(value)]
     if not finite:
         return None
     return {"min": min(finite), "mean": sum(finite) / len(finite), "max": max(finite)}

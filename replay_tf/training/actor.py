@@ -1,7 +1,6 @@
-"""Plays with a Q-network, in the learner's process or in another."""
+"""Plays games with a Q-network, to collect steps or to evaluate it."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,14 @@ from replay_tf.training.networks import EpsilonGreedy, QNetwork, make_network
 from replay_tf.training.settings import Settings
 
 _EVALUATION_EPSILON = 0.001
-_EVALUATION_STEPS = 30_000  # For each game: a greedy policy can get stuck for ever.
+_MAX_EVALUATION_STEPS = 30_000  # A greedy policy can get stuck in one game for ever.
 
 
 class Actor:
-    """Without a `q_network` it makes its own, whose weights come with each call."""
+    """Plays one environment, and stores the steps in `target`, which is a buffer or a `Writer`.
+
+    Without a `q_network` it makes its own, whose weights then come with each call of `play`.
+    """
 
     def __init__(
         self, settings: Settings, target: Any, seed: int, q_network: QNetwork | None = None
@@ -42,17 +44,16 @@ class Actor:
 
 
 def evaluate(settings: Settings, q_network: QNetwork, seed: int) -> list[float]:
-    """The scores of nearly greedy games. Nothing is stored."""
+    """Plays whole games nearly greedily, and returns their scores. Nothing is stored."""
     whole_games = dataclasses.replace(settings.environment, episodic_life=False)
     environment = make_environment(whole_games, seed)
     policy = EpsilonGreedy(q_network, int(environment.action_space.n), seed, _EVALUATION_EPSILON)
-    scores = []
-    for _ in range(settings.train.evaluation_episodes):
-        observation, score = environment.reset()[0], 0.0
-        for step in itertools.count(1):
+    scores = [0.0] * settings.train.evaluation_episodes
+    for game in range(len(scores)):
+        observation, _ = environment.reset()
+        for _ in range(_MAX_EVALUATION_STEPS):
             observation, reward, terminated, truncated, _ = environment.step(policy(observation))
-            score += float(reward)
-            if terminated or truncated or step == _EVALUATION_STEPS:
+            scores[game] += float(reward)
+            if terminated or truncated:
                 break
-        scores.append(score)
     return scores

@@ -1,4 +1,7 @@
-"""Who plays: the learner's own process, local processes, or Ray actors."""
+"""Runs a training run's actors: in the learner's own process, in local processes, or on Ray.
+
+Actor processes import this module, so it imports TensorFlow only where that is needed.
+"""
 
 import atexit
 import concurrent.futures
@@ -8,83 +11,89 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 import replay_tf
 from replay_tf.core.errors import logger
-from replay_tf.training.settings import Settings
+from replay_tf.training.quiet import held_stderr
+from replay_tf.training.settings import Actors, Settings
 
-_MAX_RESTARTS = 5
+_MAX_RESTARTS_PER_ACTOR = 5
 _POLL_SECONDS = 0.2
 _STALL_SECONDS = 600
 
 
-class ActorPool(Protocol):
-    def play(self, steps_left: int, epsilon: float) -> tuple[int, list[float]]:
-        """Has at most `steps_left` more played. Returns the steps and scores that came in."""
-
-    def close(self) -> None: ...
-
-
 class LocalActor:
+    """Plays in the learner's process with the learner's own network, a round at a time."""
+
     def __init__(self, settings: Settings, buffer: Any, network: Any, seed: int) -> None:
         from replay_tf.training.actor import Actor
 
         self._actor = Actor(settings, buffer, seed, network)
-        self._round = settings.train.steps_per_round
+        self._steps_per_round = settings.train.steps_per_round
 
     def play(self, steps_left: int, epsilon: float) -> tuple[int, list[float]]:
-        steps = min(steps_left, self._round)
+        """Plays at most `steps_left` steps. Returns how many, and the finished games' scores."""
+        steps = min(steps_left, self._steps_per_round)
         return steps, self._actor.play(steps, epsilon)
-
-    def close(self) -> None:
-        pass
 
 
 class RemoteActors:
-    """Keeps each actor busy with a few hundred steps at a time, sent with the newest weights."""
+    """Keeps each actor busy with a job of a few hundred steps, sent with the newest weights.
 
-    def __init__(self, settings: Settings, writers: Any, network: Any, seed: int) -> None:
-        self._settings, self._writers, self._network, self._seed = settings, writers, network, seed
-        self._kind = _RayWorker if settings.actors.ray_shards else _ProcessWorker
+    `hub` is an `ActorHub` or a `RayReplayBuffer`. Actor N writes to its stream N.
+    """
+
+    def __init__(self, settings: Settings, hub: Any, network: Any, seed: int) -> None:
+        self._settings = settings
+        self._hub = hub
+        self._network = network
+        self._seed = seed
         self._restarts = self._idle_polls = 0
         self._workers = [self._start(stream) for stream in range(settings.actors.count)]
-        self._jobs: dict[concurrent.futures.Future, tuple[int, int]] = {}
+        self._jobs: dict[concurrent.futures.Future, tuple[int, int]] = {}  # Stream and steps.
 
     def play(self, steps_left: int, epsilon: float) -> tuple[int, list[float]]:
+        """Gives idle actors a job, and returns the steps and scores of the jobs that have ended."""
         unassigned = steps_left - sum(steps for _, steps in self._jobs.values())
-        idle = set(range(len(self._workers))) - {stream for stream, _ in self._jobs.values()}
-        for stream in sorted(idle):
-            if (steps := min(unassigned, self._settings.actors.steps_per_refresh)) > 0:
-                own_epsilon = max(epsilon, _ape_x_epsilon(stream, len(self._workers)))
-                job = self._workers[stream].play(steps, own_epsilon, self._network.get_weights())
+        busy = {stream for stream, _ in self._jobs.values()}
+        for stream, worker in enumerate(self._workers):
+            steps = min(unassigned, self._settings.actors.steps_per_refresh)
+            if steps > 0 and stream not in busy:
+                # The actors' exploration rates are spread as in Ape-X (Horgan et al., 2018).
+                floor = 0.4 ** (1 + 7 * stream / max(len(self._workers) - 1, 1))
+                job = worker.submit(steps, max(epsilon, floor), self._network.get_weights())
                 self._jobs[job] = stream, steps
                 unassigned -= steps
         done, _ = concurrent.futures.wait(self._jobs, _POLL_SECONDS, "FIRST_COMPLETED")
         self._idle_polls = 0 if done else self._idle_polls + 1
         if self._idle_polls * _POLL_SECONDS > _STALL_SECONDS:
             raise replay_tf.ReplayTimeoutError(f"no actor has finished a job in {_STALL_SECONDS} s")
-        played, scores = 0, []
+        played = 0
+        scores = []
         for job in done:
             stream, steps = self._jobs.pop(job)
             if job.exception() is None:
                 played += steps
                 scores += job.result()
             else:
-                self._replace(stream, job.exception())
+                self._restart(stream, job.exception())
         return played, scores
 
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
 
-    def _start(self, stream: int) -> Any:
+    def _start(self, stream: int) -> "_RayWorker | _ProcessWorker":
         seed = self._seed + stream + self._restarts * self._settings.actors.count
-        return self._kind(self._settings, self._writers.writer(stream), seed)
+        worker_class = _RayWorker if self._settings.actors.ray_shards else _ProcessWorker
+        return worker_class(self._settings, self._hub.writer(stream), seed)
 
-    def _replace(self, stream: int, error: BaseException | None) -> None:
+    def _restart(self, stream: int, error: BaseException | None) -> None:
         self._restarts += 1
-        if self._restarts > _MAX_RESTARTS * len(self._workers):
+        if self._restarts > _MAX_RESTARTS_PER_ACTOR * len(self._workers):
             raise replay_tf.ReplayError(f"actors keep failing; the last with {error!r}") from error
         logger.warning("Actor %d failed with %.200r; starting another.", stream, error)
         self._workers[stream].stop()
@@ -92,57 +101,81 @@ class RemoteActors:
 
 
 @contextlib.contextmanager
-def started(settings: Settings, buffer: Any, network: Any, seed: int) -> Iterator[ActorPool]:
-    with contextlib.ExitStack() as stack:
-        pool: ActorPool
-        if not settings.actors.count:
-            pool = LocalActor(settings, buffer, network, seed)
-        elif settings.actors.ray_shards:
-            pool = RemoteActors(settings, buffer, network, seed)
-        else:
-            pool = RemoteActors(
-                settings, stack.enter_context(replay_tf.ActorHub(buffer)), network, seed
-            )
-        stack.callback(pool.close)
-        yield pool
+def started_actors(
+    settings: Settings, buffer: Any, network: Any, seed: int
+) -> Iterator[LocalActor | RemoteActors]:
+    """Starts the actors that the settings ask for, and stops them after the block."""
+    if not settings.actors.count:
+        yield LocalActor(settings, buffer, network, seed)
+        return
+    is_on_ray = settings.actors.ray_shards > 0
+    with (
+        contextlib.nullcontext(buffer) if is_on_ray else replay_tf.ActorHub(buffer) as hub,
+        contextlib.closing(RemoteActors(settings, hub, network, seed)) as actors,
+    ):
+        yield actors
 
 
-def _ape_x_epsilon(stream: int, count: int) -> float:
-    """The spread of exploration rates in Horgan et al., 2018."""
-    return 0.4 ** (1 + 7 * stream / max(count - 1, 1))
+@contextlib.contextmanager
+def connected_to_ray(actors: Actors) -> Iterator[None]:
+    """Joins a running Ray cluster for the block, if the settings ask for shards.
+
+    It never starts a cluster, because how Ray listens is for the user to decide.
+    """
+    if not actors.ray_shards:
+        yield
+        return
+    if actors.count < actors.ray_shards:
+        raise replay_tf.InvalidArgumentError("actors.count must be at least actors.ray_shards")
+    from replay_tf.actors.ray.shards import ray  # If Ray is missing, this says how to install it.
+
+    try:
+        ray.init(actors.ray_address or "auto", logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise replay_tf.ReplayError(
+            f"found no Ray cluster; start one with `ray start --head`, or set RAY_ADDRESS ({error})"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 class _LazyActor:
-    """An `Actor` in a process of its own, which imports TensorFlow only at its first job."""
+    """An `Actor` in a process of its own, which imports TensorFlow only for its first job."""
 
     def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
-        self._arguments = settings, writer, seed
+        self._arguments = {"settings": settings, "target": writer, "seed": seed}
         self._actor: Any = None
 
-    def play(self, *job: Any) -> list[float]:
+    def play(self, steps: int, epsilon: float, weights: list[np.ndarray]) -> list[float]:
         if self._actor is None:
-            from replay_tf.training.quiet import held_stderr
-
-            for kind in ("INTRA", "INTER"):
-                os.environ.setdefault(f"TF_NUM_{kind}OP_THREADS", "1")
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+            os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The accelerator is the learner's.
             with held_stderr():
                 from replay_tf.training.actor import Actor
-            self._actor = Actor(*self._arguments)
-        return self._actor.play(*job)
+            self._actor = Actor(**self._arguments)
+        return self._actor.play(steps, epsilon, weights)
 
 
 class _ProcessWorker:
-    _actor: _LazyActor  # In the child.
+    """Runs a `_LazyActor` in a child process."""
 
-    def __init__(self, *arguments: Any) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self._pool = concurrent.futures.ProcessPoolExecutor(1, spawn, self._set_up, arguments)
+    _actor: _LazyActor  # It is set only in the child.
 
-    def play(self, *job: Any) -> concurrent.futures.Future:
+    def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
+        self._pool = concurrent.futures.ProcessPoolExecutor(
+            max_workers=1,
+            mp_context=multiprocessing.get_context("spawn"),
+            initializer=self._set_up_child,
+            initargs=(_LazyActor(settings, writer, seed),),
+        )
+
+    def submit(self, steps: int, epsilon: float, weights: list) -> concurrent.futures.Future:
         try:
-            return self._pool.submit(self._play, *job)
-        except concurrent.futures.BrokenExecutor as error:
+            return self._pool.submit(self._play_in_child, steps, epsilon, weights)
+        except concurrent.futures.BrokenExecutor as error:  # The child died between two jobs.
             failed: concurrent.futures.Future = concurrent.futures.Future()
             failed.set_exception(error)
             return failed
@@ -151,25 +184,27 @@ class _ProcessWorker:
         self._pool.shutdown()
 
     @classmethod
-    def _set_up(cls, *arguments: Any) -> None:
+    def _set_up_child(cls, actor: _LazyActor) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The learner decides when to stop.
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         atexit.register(os._exit, 0)  # A full shutdown makes ale-py complain of leaks.
-        cls._actor = _LazyActor(*arguments)
+        cls._actor = actor
 
     @classmethod
-    def _play(cls, *job: Any) -> list[float]:
-        return cls._actor.play(*job)
+    def _play_in_child(cls, steps: int, epsilon: float, weights: list) -> list[float]:
+        return cls._actor.play(steps, epsilon, weights)
 
 
 class _RayWorker:
-    def __init__(self, *arguments: Any) -> None:
+    """Runs a `_LazyActor` as a Ray actor."""
+
+    def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
         import ray
 
-        self._handle = ray.remote(num_cpus=0)(_LazyActor).remote(*arguments)
+        self._handle = ray.remote(num_cpus=0)(_LazyActor).remote(settings, writer, seed)
 
-    def play(self, *job: Any) -> concurrent.futures.Future:
-        return self._handle.play.remote(*job).future()
+    def submit(self, steps: int, epsilon: float, weights: list) -> concurrent.futures.Future:
+        return self._handle.play.remote(steps, epsilon, weights).future()
 
     def stop(self) -> None:
         import ray

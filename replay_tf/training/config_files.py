@@ -1,13 +1,11 @@
 """Reads gin configs as people save and type them, and says in one line what is wrong with one."""
 
 import ast
-import contextlib
 import dataclasses
 import importlib
-import io
 import re
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,63 +15,71 @@ from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.training.settings import Settings
 
-_MAX_BYTES, _MAX_INCLUDES = 1 << 20, 16
+_MAX_BYTES = 1 << 20
+_MAX_INCLUDE_DEPTH = 16
 # A string is matched, as group 1, so that a # inside it is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r"""('(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")|#.*""")
 _INCLUDE = re.compile(r"""\s*include\s+(['"])(.+?)\1\s*(#.*)?""")
 _BINDING = re.compile(r"\s*([\w./]+\.\w+)\s*=(?!=)\s*(.*)")
 _MACRO = re.compile(r"\s*(\w+)\s*=")
+# Word processors put curly quotes and non-breaking spaces in place of plain ones.
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " "}
 )
 
-_KINDS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
-_GROUPS = {
-    name: gin.external_configurable(kind, name, module="replay_tf.training")
-    for name, kind in _KINDS.items()
+_GROUP_CLASSES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+_CONFIGURABLES = {
+    name: gin.external_configurable(group, name, module="replay_tf.training")
+    for name, group in _GROUP_CLASSES.items()
 }
-_BINDINGS = [
-    f"{name}.{field.name}" for name, kind in _KINDS.items() for field in dataclasses.fields(kind)
+_SETTING_NAMES = [
+    f"{name}.{field.name}"
+    for name, group in _GROUP_CLASSES.items()
+    for field in dataclasses.fields(group)
 ]
-_offered: dict[str, tuple[str, str]] = {}  # By alias: where a text is from, and the text.
 
 
 def shipped_configs() -> dict[str, Path]:
+    """Returns the file of each config that comes with the package, by its name."""
     try:
         folder = Path(next(iter(importlib.import_module("replay_tf.configs").__path__)))
-    except ModuleNotFoundError:  # A checkout that is on the path without being installed.
+    except ModuleNotFoundError:  # This is a checkout that is on the path without being installed.
         folder = Path(__file__).parents[2] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.gin"))}
 
 
 def load_settings(config: str, bindings: Iterable[str] = ()) -> Settings:
-    """From a shipped config's name or a file's path, and then `bindings`."""
+    """Reads a shipped config by its name or a file by its path, and then applies `bindings`."""
     gin.clear_config()
     try:
-        gin.parse_config_file(_offer_file(_found(config), depth=0))
+        _parse_file(_find_config(config), depth=0)
         for binding in bindings:
-            where = f"--gin_param={binding}".replace("\n", " ")
-            if (macro := _MACRO.match(binding)) and macro[1].islower():
-                raise _unknown(where, macro[1])
-            gin.parse_config_file(_offer([_quoted(binding.translate(_TYPOGRAPHY))], where))
-        gin.finalize()  # Checks that every macro has a value.
-        groups = {name: make() for name, make in _GROUPS.items()}
+            origin = f"--gin_param={binding}".replace("\n", " ")
+            macro = _MACRO.match(binding)
+            if macro and macro[1].islower():  # It is more likely a setting without its group.
+                raise _unknown_setting(origin, macro[1])
+            _parse_lines([_with_quotes(binding.translate(_TYPOGRAPHY))], origin)
+        gin.finalize()  # This checks that every macro has a value.
+        # gin makes subclasses, which could not be sent to an actor process, so they are copied.
+        groups = {
+            name: _GROUP_CLASSES[name](**vars(make())) for name, make in _CONFIGURABLES.items()
+        }
     except (ValueError, TypeError) as error:
         raise InvalidArgumentError(str(error).strip().partition("\n")[0]) from None
     finally:
-        _offered.clear()
         gin.clear_config()
-    # gin makes subclasses, which could not be sent to an actor process.
-    return Settings(**{name: _KINDS[name](**vars(group)) for name, group in groups.items()})
+    return Settings(**groups)
 
 
-def _found(name: str, folder: str = "") -> str:
-    path, shipped = paths.locate(name, folder), shipped_configs()
+def _find_config(name: str, folder: str = "") -> str:
+    """Returns the path of a file, with or without its .gin, or else of a shipped config."""
+    path = paths.locate(name, folder)
     for candidate in (path, f"{path}.gin"):
         if paths.is_file(candidate):
             return candidate
-    if own := shipped.get(name.removesuffix(".gin")):
-        return paths.locate(own)
+    shipped = shipped_configs()
+    if shipped_path := shipped.get(name.removesuffix(".gin")):
+        return paths.locate(shipped_path)
     parent = paths.parent(path)
     siblings = paths.names_in(parent) if Path(name).parent.name and paths.is_folder(parent) else []
     neighbours = [paths.join(parent, other) for other in siblings if other.endswith(".gin")]
@@ -82,28 +88,30 @@ def _found(name: str, folder: str = "") -> str:
     )
 
 
-def _offer_file(path: str, depth: int) -> str:
+def _parse_file(path: str, depth: int) -> None:
+    """Passes a file to gin, and follows its includes, which gin would look for elsewhere."""
     data = paths.read_bytes(path, _MAX_BYTES + 1)
-    if depth > _MAX_INCLUDES or len(data) > _MAX_BYTES:
+    if depth > _MAX_INCLUDE_DEPTH or len(data) > _MAX_BYTES:
         raise InvalidArgumentError(f"{path} includes itself, or is too large to be a gin config")
-    text = _decoded(data, path)
+    text = _decode(data, path)
     if not text.strip():
         raise InvalidArgumentError(f"{path} is empty")
     lines = text.split("\n")
     for number, line in enumerate(lines):
+        macro = _MACRO.match(line)
         if included := _INCLUDE.fullmatch(line):
-            alias = _offer_file(_found(included[2], paths.parent(path)), depth + 1)
-            lines[number] = f"include '{alias}'"
-        elif (macro := _MACRO.match(line)) and f"%{macro[1]}" not in text:
-            if any(binding.endswith(f".{macro[1]}") for binding in _BINDINGS):
-                raise _unknown(path, macro[1])
-    return _offer(lines, path)
+            _parse_lines(lines[:number], path)
+            _parse_file(_find_config(included[2], paths.parent(path)), depth + 1)
+            # What has been parsed becomes blank, so that later lines keep their numbers.
+            lines[: number + 1] = [""] * (number + 1)
+        elif macro and f"%{macro[1]}" not in text and _settings_named(macro[1]):
+            raise _unknown_setting(path, macro[1])
+    _parse_lines(lines, path)
 
 
-def _decoded(data: bytes, path: str) -> str:
+def _decode(data: bytes, path: str) -> str:
     """Returns the text of a UTF-8 file. Only its comments may be in another encoding."""
-    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace"))
-    text = text.translate(_TYPOGRAPHY)
+    text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", errors="replace")).translate(_TYPOGRAPHY)
     without_comments = _STRING_OR_COMMENT.sub(r"\1", text)
     for number, line in enumerate(without_comments.split("\n"), start=1):
         if "\N{REPLACEMENT CHARACTER}" in line or "\0" in line:  # UTF-16 is full of zero bytes.
@@ -113,52 +121,44 @@ def _decoded(data: bytes, path: str) -> str:
     return text
 
 
-def _offer(lines: list[str], where: str) -> str:
-    """Returns the alias under which gin can read the lines."""
-    for number, line in enumerate(lines):
-        if binding := _BINDING.match(line):
-            lines[number] = line.lstrip()
-            if binding[1] not in _BINDINGS:
-                raise _unknown(where, binding[1])
-    # gin's own readers come first: they would open a real path, and log an unknown package.
-    alias = f"replay_tf/<config {len(_offered)}>"
-    _offered[alias] = where, "\n".join(lines).rstrip("\x1a\n") + "\n"
-    return alias
-
-
-@gin.config.register_file_reader(_offered.__contains__)
-@contextlib.contextmanager
-def _read_offered(alias: str) -> Iterator[io.StringIO]:
-    where, text = _offered[alias]
+def _parse_lines(lines: list[str], origin: str) -> None:
+    """Passes lines to gin. An error names their `origin`, which is a file or a flag."""
+    for binding in filter(None, map(_BINDING.match, lines)):
+        if binding[1] not in _SETTING_NAMES:
+            raise _unknown_setting(origin, binding[1])
+    text = "\n".join(line.lstrip() if _BINDING.match(line) else line for line in lines)
     try:
-        yield io.StringIO(text)
-    except InvalidArgumentError:  # From an included file, which it names.
-        raise
+        gin.parse_config(text.rstrip("\x1a\n") + "\n")  # Old editors end a file with Ctrl-Z.
     except SyntaxError as error:
-        text = (error.text or "").strip()[:100]  # A binary file's line can be very long.
+        line = (error.text or "").strip()[:100]  # A binary file's line can be very long.
         raise InvalidArgumentError(
-            f"{where}, line {error.lineno}: cannot read {text!r}; write group.setting = value, "
+            f"{origin}, line {error.lineno}: cannot read {line!r}; write group.setting = value, "
             "with quotes around text"
         ) from None
     except (ValueError, ImportError, OSError, TypeError, tokenize.TokenError) as error:
-        raise InvalidArgumentError(f"{where}: {error}") from None
+        raise InvalidArgumentError(f"{origin}: {error}") from None
 
 
-def _unknown(where: str, name: str) -> InvalidArgumentError:
-    choices = [binding for binding in _BINDINGS if binding.endswith(f".{name}")] or _BINDINGS
-    return InvalidArgumentError(
-        f"{where}: there is no setting {name!r}; did you mean {nearest(name, choices)!r}?"
-    )
+def _settings_named(name: str) -> list[str]:
+    """Returns the settings that have this name within their group."""
+    return [setting for setting in _SETTING_NAMES if setting.endswith(f".{name}")]
 
 
-def _quoted(binding: str) -> str:
+def _unknown_setting(origin: str, name: str) -> InvalidArgumentError:
+    meant = nearest(name, _settings_named(name) or _SETTING_NAMES)
+    return InvalidArgumentError(f"{origin}: there is no setting {name!r}; did you mean {meant!r}?")
+
+
+def _with_quotes(binding: str) -> str:
     """Puts back the quotes that a shell takes off `environment.game='pong'`."""
     parts = _BINDING.fullmatch(binding)
-    if parts and re.fullmatch(r"[\w/:.~-]+", value := parts[2].strip()):
-        if value.lower() in ("true", "false", "none") and parts[1] != "replay.codec":
-            return f"{parts[1]} = {value.title()}"
-        try:
-            ast.literal_eval(value)
-        except (ValueError, SyntaxError):
-            return f"{parts[1]} = {value!r}"
+    if not parts or not re.fullmatch(r"[\w/:.~-]+", parts[2].strip()):
+        return binding
+    name, value = map(str.strip, parts.groups())
+    if value.lower() in ("true", "false", "none") and name != "replay.codec":
+        return f"{name} = {value.title()}"
+    try:
+        ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return f"{name} = {value!r}"
     return binding

@@ -1,8 +1,9 @@
-"""TF-Agents' DQN agent and its stock `Learner`, fed from a buffer."""
+"""Trains TF-Agents' DQN agent from a buffer, through the stock `Learner`."""
 
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import tensorflow as tf
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.specs import BoundedTensorSpec
@@ -15,7 +16,11 @@ from replay_tf.training.settings import Settings
 
 
 class Dqn:
-    def __init__(self, settings: Settings, environment: Any, buffer: Any, root: str) -> None:
+    """A Q-network with its agent, its optimizer and the `Learner` that updates it."""
+
+    def __init__(
+        self, settings: Settings, environment: gymnasium.Env, buffer: Any, root: str
+    ) -> None:
         options = settings.agent
         self.network = make_network(environment, settings.network)
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -25,7 +30,7 @@ class Dqn:
                 rate, options.learning_rate_updates, options.final_learning_rate
             )
         optimizer = tf.keras.optimizers.Adam(rate, epsilon=options.adam_epsilon, jit_compile=False)
-        optimizer.build(self.network.trainable_weights)  # So that a restore can be checked at once.
+        optimizer.build(self.network.trainable_weights)  # Then a restore can be checked at once.
         self.agent = (dqn_agent.DdqnAgent if options.double else dqn_agent.DqnAgent)(
             time_step.time_step_spec(self.network.input_tensor_spec),
             BoundedTensorSpec((), tf.int64, 0, int(environment.action_space.n) - 1),
@@ -45,7 +50,7 @@ class Dqn:
         self._batches = _TimedIterator(arguments.pop("experience_dataset_fn")())
         arguments["run_optimizer_variable_init"] = False
         if write_back := arguments.get("after_train_strategy_step_fn"):
-            arguments["after_train_strategy_step_fn"] = self._batches.waiting_for(write_back)
+            arguments["after_train_strategy_step_fn"] = self._batches.before_next_draw(write_back)
         self._learner = learner.Learner(
             root,
             self.updates,
@@ -57,31 +62,33 @@ class Dqn:
 
     @property
     def wait_seconds(self) -> float:
-        """How long the learner has waited for batches."""
+        """The time that the learner has spent waiting for batches."""
         return float(self._batches.seconds)
 
     def learn(self, updates: int) -> float:
-        """Returns the last update's loss."""
+        """Makes this many updates, and returns the loss of the last."""
         return float(self._learner.run(updates, self._batches, parallel_iterations=1).loss)
 
 
 class _TimedIterator:
+    """An iterator for use in a graph, which adds up how long its elements take to arrive."""
+
     def __init__(self, dataset: tf.data.Dataset) -> None:
         options = tf.data.Options()
         options.autotune.enabled = False  # Its thread can hold up the end of a run for a minute.
         self._iterator = iter(dataset.with_options(options))
         self.seconds = tf.Variable(0, dtype=tf.float64, trainable=False)
 
-    def waiting_for(self, hook: Callable[..., None]) -> Callable[..., None]:
-        """The hook, made to finish before the next draw. Otherwise timing would decide the run."""
+    def before_next_draw(self, hook: Callable[..., None]) -> Callable[..., None]:
+        """Wraps a hook so that it finishes before the next draw, which keeps a run repeatable."""
 
-        def finished_first(**arguments: Any) -> None:
+        def ordered_hook(**arguments: Any) -> None:
             hook(**arguments)
             # TensorFlow orders the clock after the hook, but the Learner's loop only by variables.
             with tf.control_dependencies([tf.timestamp()]):
                 self.seconds.assign_add(0)
 
-        return finished_first
+        return ordered_hook
 
     def __next__(self) -> Any:
         started = tf.timestamp()

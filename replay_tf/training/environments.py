@@ -1,25 +1,29 @@
-"""Makes the environment that a config names. Imports no TensorFlow."""
+"""Makes the environment that a config names, without importing TensorFlow."""
 
 import difflib
 
 import gymnasium
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.training.atari import Atari, is_atari, rom_name, stickiness
+from replay_tf.training.atari import Atari, is_atari, rom_name, sticky_probability_of
 from replay_tf.training.settings import Environment
 
 
 def canonical_name(game: str) -> str:
-    """An ALE game's name, or else a Gymnasium id."""
+    """Returns ale-py's name for an Atari game, or else the Gymnasium id that it was given."""
     if not is_atari(game):
         if game in gymnasium.registry:
             return game
-        others = {name.lower(): name for name in gymnasium.registry if _is_plain_id(name)}
-        for close in difflib.get_close_matches(game.lower(), others, n=1, cutoff=0.75):
+        ids = {
+            name.lower(): name
+            for name, spec in gymnasium.registry.items()
+            if "ale_py" not in str(spec.entry_point)
+        }
+        if close := difflib.get_close_matches(game.lower(), ids, n=1, cutoff=0.75):
             raise InvalidArgumentError(
-                f"unknown environment {game!r}; did you mean {others[close]!r}?"
+                f"unknown environment {game!r}; did you mean {ids[close[0]]!r}?"
             )
-    return rom_name(game)
+    return rom_name(game)  # For an unknown name, this suggests the nearest Atari game.
 
 
 def make_environment(settings: Environment, seed: int) -> gymnasium.Env:
@@ -29,7 +33,9 @@ def make_environment(settings: Environment, seed: int) -> gymnasium.Env:
         return Atari(
             name,
             seed=seed,
-            sticky_action_probability=stickiness(settings.game) if sticky is None else sticky,
+            sticky_action_probability=sticky_probability_of(settings.game)
+            if sticky is None
+            else sticky,
             episodic_life=settings.episodic_life,
         )
     try:
@@ -43,7 +49,3 @@ def make_environment(settings: Environment, seed: int) -> gymnasium.Env:
         )
     environment.reset(seed=seed)
     return environment
-
-
-def _is_plain_id(name: str) -> bool:
-    return "ale_py" not in str(gymnasium.registry[name].entry_point)

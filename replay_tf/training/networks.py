@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 from tf_agents.networks import network
@@ -12,9 +13,11 @@ from replay_tf.training.settings import Network
 
 
 class QNetwork(network.Network):
-    """Images are standardised and convolved; anything else goes straight to the dense layers."""
+    """A Q-network that standardises and convolves images. Other inputs skip to its dense layers."""
 
-    def __init__(self, spec: Any, actions: int, settings: Network, name: str = "QNetwork") -> None:
+    def __init__(
+        self, spec: tf.TensorSpec, actions: int, settings: Network, name: str = "QNetwork"
+    ) -> None:
         super().__init__(input_tensor_spec=spec, state_spec=(), name=name)
         layers = tf.keras.layers
         self._is_image = len(spec.shape) == 3
@@ -29,13 +32,14 @@ class QNetwork(network.Network):
             *(layers.Conv2D(*layer, activation="relu") for layer in convolutions),
             layers.Flatten(),
             *(layers.Dense(units, activation="relu") for units in settings.dense),
-            layers.Dense(actions + settings.dueling),
+            # A dueling network has one more output, the first, for the value of the state.
+            layers.Dense(actions + 1 if settings.dueling else actions),
         ]
 
     def call(
         self,
-        observation: Any,
-        step_type: Any = None,
+        observation: tf.Tensor,
+        step_type: tf.Tensor | None = None,
         network_state: Any = (),
         training: bool = False,
     ) -> tuple[tf.Tensor, Any]:
@@ -52,21 +56,24 @@ class QNetwork(network.Network):
         return values, network_state
 
 
-def make_network(environment: Any, settings: Network) -> QNetwork:
+def make_network(environment: gymnasium.Env, settings: Network) -> QNetwork:
     space = environment.observation_space
     spec = tf.TensorSpec(space.shape, space.dtype)
     if spec.dtype == tf.uint8:
         # TF-Agents adds 1 to a scalar maximum to draw an input, and under NumPy 2 255 wraps to 0.
         spec = BoundedTensorSpec(spec.shape, spec.dtype, 0, [255])
-    made = QNetwork(spec, int(environment.action_space.n), settings)
-    made.create_variables()
-    return made
+    q_network = QNetwork(spec, int(environment.action_space.n), settings)
+    q_network.create_variables()
+    return q_network
 
 
 class EpsilonGreedy:
+    """A policy that takes a random action with the chance `epsilon`, and otherwise the best."""
+
     def __init__(self, q_network: QNetwork, actions: int, seed: int, epsilon: float = 1.0) -> None:
         self.epsilon = epsilon
-        self._actions, self._random = actions, np.random.default_rng(seed)
+        self._actions = actions
+        self._random = np.random.default_rng(seed)
         self._best = tf.function(
             lambda observation: tf.argmax(q_network(observation[None])[0][0]), autograph=False
         ).get_concrete_function(q_network.input_tensor_spec)

@@ -1,4 +1,4 @@
-"""The reference training loop: play, learn, report and checkpoint, in turns."""
+"""The reference training loop, which plays, learns, reports and saves in turns."""
 
 import collections
 import contextlib
@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tensorflow as tf
 from tf_agents.trajectories import Trajectory
@@ -19,20 +20,21 @@ import replay_tf
 from replay_tf.core import paths
 from replay_tf.core.limits import readable_bytes
 from replay_tf.core.stats import Stats
-from replay_tf.training import actor_pools, run_folder
+from replay_tf.training import run_folder
 from replay_tf.training.actor import evaluate
+from replay_tf.training.actor_pools import LocalActor, RemoteActors, started_actors
 from replay_tf.training.dqn import Dqn
 from replay_tf.training.environments import make_environment
 from replay_tf.training.settings import Settings
 
 _RECENT_GAMES = 20
-_NO_SCORES = (math.nan,) * _RECENT_GAMES
+_NO_SCORES = (math.nan,) * _RECENT_GAMES  # A checkpoint pads the recent scores with NaN.
 _KEPT_CHECKPOINTS = 2
 
 
 @dataclasses.dataclass
 class Outcome:
-    """Rates and the learner's wait are of this sitting; the rest is of the whole run."""
+    """The result of `Run.train`. The rates and the wait cover that call, and the rest the run."""
 
     steps: int
     resumed_at: int
@@ -46,7 +48,7 @@ class Outcome:
 
 
 class Run:
-    """A new run in `root`, or the one that was saved there."""
+    """A training run in the folder `root`. It resumes from the latest checkpoint there, if any."""
 
     def __init__(self, settings: Settings, root: str) -> None:
         self._settings = settings
@@ -54,18 +56,19 @@ class Run:
         for set_seed in (random.seed, np.random.seed, tf.random.set_seed):
             set_seed(settings.train.seed)
         environment = make_environment(settings.environment, settings.train.seed)
-        self._steps = 0
         self._saved_steps = tf.Variable(0, dtype=tf.int64)
         self.buffer = self._make_buffer(environment, root)
         self._dqn = Dqn(settings, environment, self.buffer, root)
         checkpoint = tf.train.Checkpoint(
             agent=self._dqn.agent, replay=self.buffer, steps=self._saved_steps
         )
-        self._checkpoints = _manager(checkpoint, paths.join(root, run_folder.CHECKPOINTS))
+        self._checkpoints = _checkpoint_manager(
+            checkpoint, paths.join(root, run_folder.CHECKPOINTS)
+        )
         if latest := self._checkpoints.latest_checkpoint:
             _restore(checkpoint, latest)
-            self._steps = int(self._saved_steps)
-        # Attached after the check, as older runs lack it. It is restored on attaching.
+        self._steps = int(self._saved_steps)
+        # Some checkpoints lack the scores, so they are attached, and thereby restored, only now.
         checkpoint.scores = self._saved_scores = tf.Variable(_NO_SCORES, dtype=tf.float64)
         scores = (score for score in self._saved_scores.numpy().tolist() if not math.isnan(score))
         self._scores = collections.deque(scores, _RECENT_GAMES)
@@ -73,20 +76,18 @@ class Run:
         self._loss: float | None = None
 
     def train(self, stop: threading.Event) -> Outcome:
-        """Goes on until the total of steps is reached or `stop` is set, and then saves."""
-        options, first_step, first_update = (
-            self._settings.train,
-            self._steps,
-            int(self._dqn.updates),
-        )
+        """Trains until the total of steps is reached or `stop` is set, and then saves."""
+        options = self._settings.train
+        first_step = self._summarised_at = self._steps
+        first_update = int(self._dqn.updates)
         seed = (options.seed + first_step) % 2**30
-        self._started, self._summarised = time.monotonic(), first_step
+        self._start_time = time.monotonic()
         try:
-            with actor_pools.started(self._settings, self.buffer, self._dqn.network, seed) as pool:
-                self._phase("warm-up", min(options.warmup_steps, options.steps), pool, stop)
-                self._phase("training", options.steps, pool, stop)
+            with started_actors(self._settings, self.buffer, self._dqn.network, seed) as actors:
+                self._run_phase("warm-up", min(options.warmup_steps, options.steps), actors, stop)
+                self._run_phase("training", options.steps, actors, stop)
         finally:
-            seconds = time.monotonic() - self._started
+            seconds = time.monotonic() - self._start_time
             if self._steps > int(self._saved_steps):
                 self._save()
         updates = int(self._dqn.updates)
@@ -107,90 +108,86 @@ class Run:
             stats=self.buffer.stats(),
         )
 
-    def _phase(
-        self, name: str, end: int, pool: actor_pools.ActorPool, stop: threading.Event
+    def _run_phase(
+        self, name: str, end: int, actors: LocalActor | RemoteActors, stop: threading.Event
     ) -> None:
+        """Plays and learns until the run has `end` steps, under a progress bar of its own."""
         options = self._settings.train
         if self._steps >= end:
             return
         with tqdm(desc=name, initial=self._steps, total=end, unit="step", mininterval=1) as bar:
             while self._steps < end and not stop.is_set():
-                steps, scores = pool.play(end - self._steps, self._epsilon())
+                steps, scores = actors.play(end - self._steps, self._epsilon())
                 self._steps += steps
                 self._scores += scores
                 self._learn()
-                if self._steps - self._summarised >= options.summary_every or self._steps == end:
+                if self._steps - self._summarised_at >= options.summary_every or self._steps == end:
                     bar.set_postfix(self._summarise(), refresh=False)
                 if self._steps - int(self._saved_steps) >= options.checkpoint_every:
                     self._save()
                 bar.update(steps)
 
     def _learn(self) -> None:
+        """Makes the updates that the steps so far call for."""
         options = self._settings.train
         due = int((self._steps - options.warmup_steps) / options.steps_per_update)
-        # The cap matters when a run resumes with another ratio.
-        most = 2 * max(options.steps_per_round, self._round_steps()) / options.steps_per_update
-        updates = min(due - int(self._dqn.updates), max(int(most), 1))
+        # A run that resumes with another ratio catches up by at most two rounds' worth at a time.
+        remote_steps = self._settings.actors.count * self._settings.actors.steps_per_refresh
+        limit = int(2 * max(options.steps_per_round, remote_steps) / options.steps_per_update)
+        updates = min(due - int(self._dqn.updates), max(limit, 1))
+        needed = self._settings.steps_to_learn_from
         if updates <= 0:
             return
-        if len(self.buffer) >= self._settings.steps_to_learn_from:
+        if len(self.buffer) >= needed:
             self._loss = self._dqn.learn(updates)
         elif self._loss is None and self._settings.replay.max_bytes:
-            self._check_budget()
-
-    def _check_budget(self) -> None:
-        """What a budget holds depends on the frames, so only the steps themselves can tell."""
-        stats, needed = self.buffer.stats(), self._settings.steps_to_learn_from
-        if stats.steps < min(stats.steps_added, needed):
-            raise replay_tf.InvalidArgumentError(
-                f"replay.max_bytes = {self._settings.replay.max_bytes:,} holds only "
-                f"{stats.steps:,} step(s), and an update needs {needed:,}; raise it"
-            )
-
-    def _round_steps(self) -> int:
-        return self._settings.actors.count * self._settings.actors.steps_per_refresh
+            # How many steps fit depends on the frames, so it could not be checked beforehand.
+            stats = self.buffer.stats()
+            if stats.steps < min(stats.steps_added, needed):
+                raise replay_tf.InvalidArgumentError(
+                    f"replay.max_bytes = {self._settings.replay.max_bytes:,} holds only "
+                    f"{stats.steps:,} step(s), and an update needs {needed:,}; raise it"
+                )
 
     def _epsilon(self) -> float:
-        agent, warmup = self._settings.agent, self._settings.train.warmup_steps
-        done = min(max(self._steps - warmup, 0) / agent.exploration_steps, 1)
-        return 1 - done * (1 - agent.final_epsilon)
+        steps_after_warmup = max(self._steps - self._settings.train.warmup_steps, 0)
+        progress = min(steps_after_warmup / self._settings.agent.exploration_steps, 1)
+        return 1 - progress * (1 - self._settings.agent.final_epsilon)
 
     def _beta(self) -> float:
         replay = self._settings.replay
         return replay.beta + (1 - replay.beta) * min(self._steps / replay.beta_steps, 1)
 
-    def _make_buffer(self, environment: Any, root: str) -> Any:
-        replay, actors = self._settings.replay, self._settings.actors
-        spec = replay_tf.gymnasium_spec(environment.observation_space, environment.action_space)
-        sampler = replay_tf.Prioritized(replay.alpha, self._beta) if replay.prioritized else None
+    def _make_buffer(self, environment: gymnasium.Env, root: str) -> Any:
+        replay = self._settings.replay
+        spec = Trajectory(
+            *replay_tf.gymnasium_spec(environment.observation_space, environment.action_space)
+        )
         options: dict[str, Any] = {
-            "num_streams": actors.streams,
-            "sampler": sampler or replay_tf.Uniform(),
+            "num_streams": self._settings.actors.streams,
             "codec": replay.codec,
             "max_bytes": replay.max_bytes,
             "seed": self._settings.train.seed,
         }
+        if replay.prioritized:
+            options["sampler"] = replay_tf.Prioritized(replay.alpha, self._beta)
         if replay.directory:
             options.update(
                 directory=paths.locate(replay.directory, root), keep_saves=_KEPT_CHECKPOINTS
             )
-        spec = Trajectory(*spec)
-        if actors.ray_shards:
-            return replay_tf.RayReplayBuffer(
-                spec, replay.capacity, num_shards=actors.ray_shards, **options
-            )
+        if shards := self._settings.actors.ray_shards:
+            return replay_tf.RayReplayBuffer(spec, replay.capacity, num_shards=shards, **options)
         return replay_tf.ReplayBuffer(spec, replay.capacity, **options)
 
     def _summarise(self) -> dict[str, str]:
         """Writes the summaries, and returns those that the progress bar shows."""
-        self._summarised = self._steps
-        seconds = time.monotonic() - self._started
+        self._summarised_at = self._steps
         values = {
             "score/mean": statistics.fmean(self._scores) if self._scores else None,
             "score/max": max(self._scores, default=None),
             "learner/loss": self._loss,
             "learner/epsilon": self._epsilon(),
-            "learner/wait_share": self._dqn.wait_seconds / seconds,
+            "learner/wait_share": self._dqn.wait_seconds / (time.monotonic() - self._start_time),
         }
         with self._summaries.as_default():
             replay_tf.write_summaries(self.buffer, self._steps)
@@ -211,10 +208,10 @@ class Run:
         self._summaries.flush()
 
 
-def _manager(checkpoint: tf.train.Checkpoint, folder: str) -> tf.train.CheckpointManager:
-    """Refuses a list of checkpoints that it cannot read, which TensorFlow takes for a new run."""
+def _checkpoint_manager(checkpoint: tf.train.Checkpoint, folder: str) -> tf.train.CheckpointManager:
+    """Returns the manager, or raises if its list is damaged, lest that pass for a new run."""
     listing = paths.join(folder, "checkpoint")
-    with contextlib.suppress(ValueError):  # The list is empty.
+    with contextlib.suppress(ValueError):  # TensorFlow raises it for an empty list.
         if not paths.exists(listing) or tf.train.get_checkpoint_state(folder):
             return tf.train.CheckpointManager(checkpoint, folder, _KEPT_CHECKPOINTS)
     raise replay_tf.SnapshotError(
@@ -224,15 +221,10 @@ def _manager(checkpoint: tf.train.Checkpoint, folder: str) -> tf.train.Checkpoin
 
 
 def _restore(checkpoint: tf.train.Checkpoint, path: str) -> None:
-    status = None
     try:
-        status = checkpoint.restore(path)
-        status.assert_existing_objects_matched()
+        checkpoint.restore(path).expect_partial().assert_existing_objects_matched()
     except (AssertionError, ValueError, RuntimeError, tf.errors.OpError) as error:
         cause = getattr(error, "message", str(error)).strip()[:300]
         raise replay_tf.SnapshotError(
             f"cannot resume from {path}; it is damaged, or of another config: {cause}"
         ) from None
-    finally:
-        if status is not None:
-            status.expect_partial()

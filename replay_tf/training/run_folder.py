@@ -1,4 +1,4 @@
-"""The folder of a run: what it plays, its checkpoints and its summaries. Imports no TensorFlow."""
+"""Prepares a run's folder, which holds its checkpoints, its summaries and the name of its game."""
 
 import json
 
@@ -6,16 +6,16 @@ from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.tf import checkpoint_paths
 
-CHECKPOINTS, SUMMARIES = "checkpoints", "summaries"
-_RECORD = "run.json"
+CHECKPOINTS = "checkpoints"
+SUMMARIES = "summaries"
 _MAX_RECORD_BYTES = 1 << 16
 
 
 def claim(root: str, game: str) -> None:
     """Makes `root` the folder of a run of `game`, unless it has saved a run of another."""
-    if fault := checkpoint_paths.why_unsafe(root):
-        raise InvalidArgumentError(f"{fault}; choose another --root_dir, or rename the folder")
-    record = paths.join(root, _RECORD)
+    if reason := checkpoint_paths.why_unsafe(root):
+        raise InvalidArgumentError(f"{reason}; choose another --root_dir, or rename the folder")
+    record = paths.join(root, "run.json")
     try:
         if paths.exists(paths.join(root, CHECKPOINTS, "checkpoint")) and paths.exists(record):
             _check_game(record, game)

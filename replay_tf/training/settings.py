@@ -1,4 +1,4 @@
-"""Everything that a gin config can set. `docs/training.md` lists the bindings."""
+"""Defines everything that a gin config can set. Each class is one group of bindings."""
 
 import dataclasses
 import types
@@ -9,35 +9,35 @@ from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
 
 
-def _setting(default: Any, least: float = 0, most: float = 2**62) -> Any:
-    return dataclasses.field(default=default, metadata={"range": (least, most)})
+def _bounded(default: Any, minimum: float, maximum: float = 2**62) -> Any:
+    return dataclasses.field(default=default, metadata={"range": (minimum, maximum)})
 
 
 @dataclasses.dataclass
 class _Group:
-    """Checks each field against its annotation and its range."""
+    """A group of settings, each of which is checked against its annotation and its range."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            name, value = f"{type(self).__name__.lower()}.{field.name}", getattr(self, field.name)
+            name = f"{type(self).__name__.lower()}.{field.name}"
+            value = getattr(self, field.name)
             is_optional = isinstance(field.type, types.UnionType)
             kind: Any = typing.get_args(field.type)[0] if is_optional else field.type
-            least, most = field.metadata.get("range", (0, 2**62))
+            minimum, maximum = field.metadata.get("range", (0, 2**62))
             if value is None and is_optional:
                 continue
             if kind is int:
-                value = limits.whole_number(name, value, least, most)
+                setattr(self, field.name, limits.whole_number(name, value, minimum, maximum))
             elif kind is float:
-                value = limits.real_number(name, value, least, most)
+                setattr(self, field.name, limits.real_number(name, value, minimum, maximum))
             elif not isinstance(value, (list, tuple) if kind is tuple else kind):
                 raise InvalidArgumentError(f"{name} must be a {kind.__name__}; got {value!r}")
-            setattr(self, field.name, value)
 
 
 @dataclasses.dataclass
 class Environment(_Group):
     game: str = "pong"  # An ALE game, or the id of a Gymnasium environment with discrete actions.
-    sticky_action_probability: float | None = _setting(None, 0, 1)  # None: as the game's id says.
+    sticky_action_probability: float | None = _bounded(None, 0, 1)  # None follows the game's id.
     episodic_life: bool = False
     clip_rewards: bool = True
 
@@ -61,35 +61,35 @@ class Network(_Group):
 @dataclasses.dataclass
 class Agent(_Group):
     double: bool = False
-    gamma: float = _setting(0.99, 0, 1)
-    n_step: int = _setting(1, 1, 1000)
+    gamma: float = _bounded(0.99, 0, 1)
+    n_step: int = _bounded(1, 1, 1000)
     learning_rate: float = 1e-4
     final_learning_rate: float | None = None
-    learning_rate_updates: int = _setting(100_000, 1)
+    learning_rate_updates: int = _bounded(100_000, 1)
     adam_epsilon: float = 1.5e-4
-    target_update_period: int = _setting(1000, 1)  # In updates.
-    final_epsilon: float = _setting(0.01, 0, 1)
-    exploration_steps: int = _setting(100_000, 1)
+    target_update_period: int = _bounded(1000, 1)  # It counts updates.
+    final_epsilon: float = _bounded(0.01, 0, 1)
+    exploration_steps: int = _bounded(100_000, 1)
 
 
 @dataclasses.dataclass
 class Replay(_Group):
-    capacity: int = _setting(1_000_000, 1)
+    capacity: int = _bounded(1_000_000, 1)
     max_bytes: int | None = None
-    directory: str | None = None  # For the frames. A relative one is in the run's folder.
+    directory: str | None = None  # It holds the frames. A relative one is in the run's folder.
     codec: str = "auto"
     prioritized: bool = False
-    alpha: float = _setting(0.6, 0, limits.MAX_ALPHA)
-    beta: float = _setting(0.4, 0, 1)
-    beta_steps: int = _setting(1_000_000, 1)  # Beta reaches 1 after this many environment steps.
+    alpha: float = _bounded(0.6, 0, limits.MAX_ALPHA)
+    beta: float = _bounded(0.4, 0, 1)
+    beta_steps: int = _bounded(1_000_000, 1)  # Beta reaches 1 after this many environment steps.
 
 
 @dataclasses.dataclass
 class Actors(_Group):
-    count: int = _setting(0, 0, limits.MAX_STREAMS)  # With 0 the learner's process plays.
-    ray_shards: int = _setting(0, 0, limits.MAX_STREAMS)  # With 0 actors are local processes.
+    count: int = _bounded(0, 0, limits.MAX_STREAMS)  # With 0 the learner's process plays.
+    ray_shards: int = _bounded(0, 0, limits.MAX_STREAMS)  # With 0 actors are local processes.
     ray_address: str | None = None
-    steps_per_refresh: int = _setting(200, 1)
+    steps_per_refresh: int = _bounded(200, 1)
 
     @property
     def streams(self) -> int:
@@ -100,13 +100,13 @@ class Actors(_Group):
 class Train(_Group):
     steps: int = 1_000_000
     warmup_steps: int = 1000
-    batch_size: int = _setting(32, 1)
-    steps_per_update: float = _setting(4.0, 1e-3)
-    steps_per_round: int = _setting(64, 1)  # Playing and learning alternate this often.
-    checkpoint_every: int = _setting(50_000, 1)
-    summary_every: int = _setting(1000, 1)
+    batch_size: int = _bounded(32, 1)
+    steps_per_update: float = _bounded(4.0, 1e-3)
+    steps_per_round: int = _bounded(64, 1)  # Playing and learning alternate this often.
+    checkpoint_every: int = _bounded(50_000, 1)
+    summary_every: int = _bounded(1000, 1)
     evaluation_episodes: int = 0
-    seed: int = _setting(0, 0, 2**31 - 1)
+    seed: int = _bounded(0, 0, 2**31 - 1)
 
 
 @dataclasses.dataclass
@@ -135,5 +135,5 @@ class Settings:
 
     @property
     def steps_to_learn_from(self) -> int:
-        """With this many stored, some stream has the n + 1 that an n-step transition takes."""
+        """The number of stored steps from which some stream must hold an n-step transition."""
         return self.agent.n_step * self.actors.streams + 1

@@ -12,7 +12,7 @@ from PIL import Image
 
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.cli.main import main
-from replay_tf.inspection import page_folders
+from replay_tf.inspection import sources
 from tests.core.frames.disk.parts import contents, grown, new_buffer, pages
 from tests.helpers import INT, STACK, episode, filled, sliding, step, trajectory_spec
 
@@ -208,7 +208,7 @@ def test_a_file_that_would_crowd_memory_passes_through_a_temporary_folder(
     tmp_path, monkeypatch, capsys
 ):
     grown(new_buffer()).save(tmp_path / "file")
-    monkeypatch.setattr(page_folders, "_most_in_memory", lambda: 1000)
+    monkeypatch.setattr(sources, "_max_bytes_in_memory", lambda: 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert main(["inspect", str(tmp_path / "file")]) == 0
     gc.collect()

@@ -67,8 +67,8 @@ def test_episodes_that_are_not_whole_come_back(tmp_path, stretches, scheme):
     assert_alike(reloaded(stretches, f"{scheme}{tmp_path}/new/out"), stretches)
 
 
-def test_pieces_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeypatch, caplog):
-    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
+def test_blocks_records_and_shards_may_end_anywhere(tmp_path, stretches, monkeypatch, caplog):
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 1)
     monkeypatch.setattr(rlds_writer, "_RECORD_BYTES", 1000)
     monkeypatch.setattr(rlds_writer, "_SHARD_BYTES", 3000)
     assert_alike(reloaded(stretches, tmp_path), stretches)
@@ -153,9 +153,9 @@ def test_an_export_has_exactly_the_steps_that_were_stored_at_the_call(
     monkeypatch.chdir(tmp_path)
     buffer = ReplayBuffer(trajectory_spec(NOISE["image"]), 100, **options)
     play(0), play(50)
-    expected, append = everything(buffer), rlds_writer.append
-    monkeypatch.setattr(reader, "PIECE_BYTES", 1)
-    monkeypatch.setattr(rlds_writer, "append", append_after_a_change)
+    expected, append = everything(buffer), rlds_writer._append
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(rlds_writer, "_append", append_after_a_change)
     assert_same(everything(reloaded(buffer, tmp_path / "out")), expected)
     assert buffer.stats().steps_added == 600
 

@@ -41,9 +41,9 @@ def test_later_steps_do_not_continue_the_dataset(dataset):
     assert 30 not in everything(buffer, NStep(1, 1.0)).time_step.observation
 
 
-@pytest.mark.parametrize("piece_bytes", [reader.PIECE_BYTES, 1])
-def test_whole_episodes_are_shared_out_over_streams(dataset, monkeypatch, caplog, piece_bytes):
-    monkeypatch.setattr(reader, "PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("block_bytes", [reader.BLOCK_BYTES, 1])
+def test_whole_episodes_are_shared_out_over_streams(dataset, monkeypatch, caplog, block_bytes):
+    monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
     buffer = load_dataset(dataset, num_streams=3)
     assert everything(buffer).observation.tolist() == [*range(6), 10, 11, 30, 20, 21, 22]
     assert buffer.capacity == 18 and not warnings_in(caplog)

@@ -90,9 +90,9 @@ def dataset(request, tmp_path_factory):
     return folder, trajectories([list(steps(*pair)) for pair in zip(episodes, read)])
 
 
-@pytest.mark.parametrize("piece_bytes", [reader.PIECE_BYTES, 1])
-def test_it_loads_every_kind_of_space(dataset, monkeypatch, caplog, piece_bytes):
-    monkeypatch.setattr(reader, "PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("block_bytes", [reader.BLOCK_BYTES, 1])
+def test_it_loads_every_kind_of_space(dataset, monkeypatch, caplog, block_bytes):
+    monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
     monkeypatch.setattr(minari_hdf5, "_EPISODES_PER_OPENING", 2)
     buffer = load_dataset(dataset[0])
     assert_same(everything(buffer), dataset[1])
@@ -112,7 +112,7 @@ def test_it_loads_under_a_scheme(dataset):
 
 
 def test_fields_keep_their_paths_and_the_others_are_not_decoded(dataset, monkeypatch):
-    monkeypatch.setattr(minari, "decoded_images", None)
+    monkeypatch.setattr(minari, "decode_images", None)
     got = everything(load_dataset(dataset[0], fields=["observation/parts/1"]))
     assert_same(got.observation, {"parts": ((), dataset[1].observation["parts"][1])})
     assert got.action == got.policy_info == ()

@@ -80,10 +80,10 @@ def test_a_folder_of_trajectories_comes_back_in_order(tmp_path):
     assert len(load_dataset(tmp_path / "run_2.spec")) == 4
 
 
-@pytest.mark.parametrize("most_records", [1, 3, 99])
+@pytest.mark.parametrize("batch_size", [1, 3, 99])
 @pytest.mark.parametrize("container", [lambda record: record, tuple])
-def test_every_transition_comes_back(tmp_path, monkeypatch, most_records, container):
-    monkeypatch.setattr(observer, "_MOST_RECORDS", most_records)
+def test_every_transition_comes_back(tmp_path, monkeypatch, batch_size, container):
+    monkeypatch.setattr(observer, "_MAX_BATCH_RECORDS", batch_size)
     records = [transition(*record) for record in RECORDS]
     buffer = load_dataset(write(tmp_path / "file", [container(one) for one in records]))
     got = everything(buffer, NStep(1, 1.0))

@@ -10,7 +10,7 @@ import pytest
 
 from replay_tf import InvalidArgumentError, MonteCarlo, NStep, export_dataset, load_dataset
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
-from replay_tf.formats import reader, records
+from replay_tf.formats import decoding, reader
 from replay_tf.formats.reader import by_path
 from tests.formats import buffers, with_tfds
 from tests.formats.parts import cut_short, flip_a_bit, refusal, text, trajectories, warnings_in
@@ -67,9 +67,9 @@ def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
-@pytest.mark.parametrize("piece_bytes", [reader.PIECE_BYTES, 1])
-def test_it_loads_what_tfds_reads(folder, expected, caplog, monkeypatch, piece_bytes):
-    monkeypatch.setattr(reader, "PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("block_bytes", [reader.BLOCK_BYTES, 1])
+def test_it_loads_what_tfds_reads(folder, expected, caplog, monkeypatch, block_bytes):
+    monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
     buffer = load_dataset(folder / ROBOT)
     assert_same(everything(buffer), expected)
     assert buffer.capacity == len(buffer) == 12
@@ -90,7 +90,7 @@ def test_any_level_of_the_folder_will_do(folder, monkeypatch, level):
 
 
 def test_fields_that_are_left_out_are_not_decoded(folder, expected, monkeypatch, caplog):
-    monkeypatch.setattr(records, "decoded_images", None)
+    monkeypatch.setattr(decoding, "decode_images", None)
     buffer = load_dataset(folder / ROBOT, fields=["observation/joints", "policy_info/instruction"])
     kept = expected._replace(
         observation={"joints": expected.observation["joints"]},

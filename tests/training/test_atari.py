@@ -7,6 +7,7 @@ from replay_tf.training.atari import Atari
 from replay_tf.training.config_files import load_settings
 from replay_tf.training.environments import canonical_name, make_environment
 from replay_tf.training.settings import Environment
+from replay_tf.training.shrinking import shrink
 
 
 def test_observations_are_sliding_stacks_that_open_with_a_repeated_frame():
@@ -33,12 +34,14 @@ def test_a_game_can_be_named_in_any_usual_way(name):
     [("pong", 84), ("ms_pacman", 84), ("riverraid", 64), ("air_raid", 84), ("carnival", 105)],
 )
 def test_a_frame_is_the_average_over_its_area_of_the_screen(game, size):
-    environment = Atari(game, size=size, frame_skip=1)
+    environment = Atari(game)
     environment.reset()
     for _ in range(3):
-        for _ in range(100):
-            frame = environment.step(environment.action_space.sample())[0][..., -1]
-        exact = environment._ale.getScreenGrayscale()
+        for _ in range(25):
+            observation = environment.step(environment.action_space.sample())[0]
+        last_screen = environment._ale.getScreenGrayscale()
+        exact = np.maximum(last_screen, environment._screens[1])
+        frame = observation[..., -1] if size == 84 else shrink(exact, size)
         assert len(np.unique(exact)) > 2
         for _ in range(2):  # Cut each pixel into `size` slices, and share those out evenly.
             exact = exact.repeat(size, 0).reshape(size, len(exact), -1).mean(1).T

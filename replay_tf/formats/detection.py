@@ -1,0 +1,77 @@
+"""Recognises the dataset that a path means, and opens it with its format's reader."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from replay_tf.core import paths
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.formats.errors import dataset_error
+from replay_tf.formats.minari import MinariReader
+from replay_tf.formats.observer import SPEC_SUFFIX, ObserverReader
+from replay_tf.formats.reader import Reader
+
+_RLDS_FILES = {"dataset_info.json", "features.json"}
+_MAX_DEPTH = 4  # Minari's root, two namespaces and an id lie above its `data`.
+_IGNORED_FOLDERS = re.compile(r"\..*|downloads|(.*\.)?incomplete.*")  # Hidden, or TFDS's scratch.
+_MAX_LISTED = 5
+
+
+def open_dataset(path: str, split: str | None, history: int | None) -> Reader:
+    """Opens the one dataset at or below `path`, for a buffer that will have this `history`."""
+    found = _datasets_at(path)
+    if not found:
+        raise dataset_error(
+            path,
+            "found no dataset; expected a folder of RLDS (with dataset_info.json) or of Minari "
+            f"(with data/metadata.json), or a TFRecordObserver's file with its {SPEC_SUFFIX}",
+        )
+    if len(found) > 1:
+        names = [f"its {name} files" if location == path else location for name, location in found]
+        listed = ", ".join([*names[:_MAX_LISTED], "..."] if len(names) > _MAX_LISTED else names)
+        raise dataset_error(path, f"it holds {len(found)} datasets; name one of {listed}")
+    format_name, location = found[0]
+    if format_name == "RLDS":
+        from replay_tf.formats.rlds import open_rlds  # Only this format needs TFDS.
+
+        return open_rlds(location, split, history)
+    if split not in (None, "train"):
+        raise InvalidArgumentError(
+            f"{location} has no split {split!r}: {format_name} has no splits"
+        )
+    return MinariReader(location) if format_name == "Minari" else ObserverReader(location)
+
+
+def _datasets_at(path: str) -> list[tuple[str, str]]:
+    """Returns the format and the location of each dataset that a file or folder could mean."""
+    if paths.is_folder(path):
+        return list(_datasets_in(path, _MAX_DEPTH))
+    if not paths.is_file(path):
+        raise dataset_error(path, "there is no such file or folder")
+    folder = paths.parent(path)
+    name = os.path.basename(path)
+    if name.endswith(SPEC_SUFFIX) or paths.is_file(path + SPEC_SUFFIX):
+        return [("TFRecordObserver", path.removesuffix(SPEC_SUFFIX))]
+    if name in (*_RLDS_FILES, "metadata.json", "main_data.hdf5"):
+        return list(_datasets_in(folder, depth=0))
+    if ".tfrecord" in name and any(paths.is_file(paths.join(folder, one)) for one in _RLDS_FILES):
+        raise dataset_error(path, f"it is one shard of an RLDS dataset; name its folder, {folder}")
+    return []
+
+
+def _datasets_in(folder: str, depth: int) -> Iterator[tuple[str, str]]:
+    """Yields the format and the location of each dataset in a folder, or `depth` levels below."""
+    names = set(paths.names_in(folder))
+    # Other things have a metadata.json too. Minari's is in `data`, or beside numbered episodes.
+    may_be_minari = os.path.basename(folder) == "data" or "0" in names
+    if names & _RLDS_FILES:
+        yield "RLDS", folder
+    elif "main_data.hdf5" in names or ("metadata.json" in names and may_be_minari):
+        yield "Minari", folder
+    else:
+        if any(name.endswith(SPEC_SUFFIX) for name in names):
+            yield "TFRecordObserver", folder
+        for name in sorted(names):
+            child = paths.join(folder, name)
+            if depth > 0 and not _IGNORED_FOLDERS.fullmatch(name) and paths.is_folder(child):
+                yield from _datasets_in(child, depth - 1)

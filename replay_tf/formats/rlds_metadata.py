@@ -1,0 +1,189 @@
+"""Reads the three JSON files that describe an RLDS dataset.
+
+dataset_info.json lists the shards of each split, and features.json says how a record stores each
+field. Our own exports also have replay_tf.json, with what RLDS cannot say about the buffer.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import json_format
+
+from replay_tf.core import paths
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.spec.layout import Layout
+from replay_tf.formats.decoding import IMAGE, PLAIN, Feature, read_records
+from replay_tf.formats.errors import dataset_error, needing_extra, parsing, read_json, require_file
+
+with needing_extra():
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.proto.dataset_info_pb2 import DatasetInfo, SplitInfo
+
+INFO_FILE = "dataset_info.json"
+FEATURES_FILE = "features.json"
+MANIFEST_FILE = "replay_tf.json"
+FILE_FORMAT = "tfrecord"
+STEP_FLAGS = "is_first", "is_last", "is_terminal"
+_MANIFEST_VERSION = 1
+_BATCH_BYTES = 1 << 20
+_MAX_BATCH_RECORDS = 128
+_FEATURES_PACKAGE = "tensorflow_datasets.core.features."
+_LEAF_CLASSES = (
+    "bounding_boxes.BBoxFeature",
+    "class_label_feature.ClassLabel",
+    "feature.Tensor",
+    "image_feature.Image",
+    "labeled_image.LabeledImage",
+    "scalar.Scalar",
+    "tensor_feature.Tensor",
+    "text_feature.Text",
+)
+_VARIABLE_SHAPE = "its shape varies"
+
+
+class Split:
+    """The record files of one split, as dataset_info.json lists them."""
+
+    def __init__(self, folder: str, name: str | None) -> None:
+        file = paths.join(folder, INFO_FILE)
+        with parsing(file, "it does not describe a dataset"):
+            info = json_format.ParseDict(read_json(file), DatasetInfo(), ignore_unknown_fields=True)
+        if FILE_FORMAT not in (info.file_format or FILE_FORMAT, *info.alternative_file_formats):
+            cause = f"its files are {info.file_format}; only {FILE_FORMAT} can be read"
+            raise dataset_error(file, cause)
+        split = _choose_split(file, info, name)
+        self._lengths = list(split.shard_lengths)
+        fitting = _BATCH_BYTES * sum(self._lengths) // split.num_bytes if split.num_bytes else 1
+        self._batch_size = min(max(fitting, 1), _MAX_BATCH_RECORDS)
+        with parsing(file, "it does not name its files"):
+            self._files = [
+                require_file(
+                    paths.join(folder, shard_name(info, split, number, len(self._lengths)))
+                )
+                for number in range(len(self._lengths))
+            ]
+
+    def batches(self) -> Iterator[tuple[str, tf.Tensor]]:
+        """Yields the records in batches, each with its file. A short episode is not worth an op."""
+        for file, expected in zip(self._files, self._lengths):
+            found = 0
+            for records in read_records(file, self._batch_size):
+                found += len(records)
+                yield file, records
+            if found != expected:
+                raise dataset_error(
+                    file, f"it has {found} episodes, but {INFO_FILE} says {expected}"
+                )
+
+
+def shard_name(info: DatasetInfo, split: SplitInfo, number: int, num_shards: int | None) -> str:
+    """Returns the name that TFDS gives to one of a split's files."""
+    template = tfds.core.ShardedFileTemplate(
+        data_dir=".",
+        template=split.filepath_template,
+        dataset_name=info.name,
+        split=split.name,
+        filetype_suffix=FILE_FORMAT,
+    )
+    return template.relative_filepath(shard_index=number, num_shards=num_shards)
+
+
+def _choose_split(file: str, info: DatasetInfo, name: str | None) -> SplitInfo:
+    splits = {split.name: split for split in info.splits}
+    names = list(splits)
+    if not names:
+        raise dataset_error(file, "it lists no splits")
+    if name is None:
+        name = names[0] if len(names) == 1 else "train"
+        if name not in names:
+            raise dataset_error(file, f"it has no split 'train'; choose a split from {names}")
+    if name not in names:
+        raise InvalidArgumentError(f"{file} has no split {name!r}, only {names}")
+    return splits[name]
+
+
+def parse_features(
+    node: dict, keys: tuple[str, ...] = (), lengths: tuple[int, ...] = (), depth: int = 0
+) -> Any:
+    """Turns features.json into nested dicts of `Feature`s. Those under "steps" describe one step.
+
+    A string takes the place of each feature that cannot be read, and says why. TFDS would import
+    every class that the file names, so the containers are walked here, and TFDS is handed only
+    leaves of its own classes.
+
+    Args:
+        node: The description of the whole episode, or in a recursive call of a part of it.
+        keys: The keys that lead to the node.
+        lengths: The lengths of the sequences around the node, other than the one of the steps.
+        depth: How many sequences are around the node, including the one of the steps.
+    """
+    if "type" in node:  # This is the layout before TFDS 4.5, whose content may be JSON text.
+        class_name = node["type"]
+        content = node["content"]
+        content = json.loads(content) if isinstance(content, str) else content
+    else:
+        class_name = node["pythonClassName"]
+        content = next(value for value in node.values() if isinstance(value, dict))
+    is_of_tfds = class_name.startswith(_FEATURES_PACKAGE)
+    kind = class_name.removeprefix(_FEATURES_PACKAGE) if is_of_tfds else None
+    is_steps = keys == ("steps",) and depth == 0
+    if kind in ("sequence_feature.Sequence", "dataset_feature.Dataset"):
+        if not is_steps:
+            length = content.get("length", 0)
+            if length is None or int(length) < 0:
+                return _VARIABLE_SHAPE
+            lengths = (*lengths, int(length))
+        return parse_features(content["feature"], keys, lengths, depth + 1)
+    if is_steps:
+        return "it is no sequence"
+    if kind == "features_dict.FeaturesDict":
+        is_proto = "type" not in node or node.get("proto_cls")
+        children = content.get("features", {}) if is_proto else content
+        return {
+            key: parse_features(child, (*keys, key), lengths, depth)
+            for key, child in children.items()
+        }
+    if kind not in _LEAF_CLASSES:
+        return f"it is a {class_name!r}"
+    key = "/".join([*keys, "ragged_flat_values"] if depth > 1 else keys)
+    return _parse_leaf(node, key, lengths)
+
+
+def _parse_leaf(node: dict, key: str, lengths: tuple[int, ...]) -> Feature | str:
+    connector = tfds.features.FeatureConnector.from_json(node)
+    info = connector.get_tensor_info()
+    if None in info.shape:
+        return _VARIABLE_SHAPE
+    spec = ArraySpec((*lengths, *info.shape), np.dtype(info.np_dtype))
+    if isinstance(connector, tfds.features.Image):
+        encoding = IMAGE
+    else:
+        encoding = getattr(connector.to_json_content(), "encoding", PLAIN)
+    values_per_step = math.prod(spec.shape if encoding == PLAIN else lengths)
+    return Feature(key, spec.shape, spec.dtype, encoding, values_per_step, info.default_value)
+
+
+class Manifest(NamedTuple):
+    """The content of replay_tf.json, from which an export is loaded as the buffer had it."""
+
+    layout: Layout
+    keys: dict[str, str]  # It maps the path of each leaf that is not empty to its key in a record.
+    continued: list[int]  # These records continue an episode that was too large for one.
+
+    def write(self, folder: str) -> None:
+        content = {"version": _MANIFEST_VERSION, **self._asdict(), "layout": self.layout.to_dict()}
+        paths.write(paths.join(folder, MANIFEST_FILE), [json.dumps(content).encode()])
+
+    @classmethod
+    def read(cls, file: str) -> "Manifest":
+        content = read_json(file)
+        if content["version"] != _MANIFEST_VERSION:
+            raise dataset_error(file, "a later version of replay_tf wrote it")
+        layout = Layout.from_dict(content["layout"], known=True)
+        layout.require("a dataset", "step_type")
+        return cls(layout, content["keys"], content["continued"])
