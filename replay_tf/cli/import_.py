@@ -41,10 +41,10 @@ def run(values: flags.FlagValues, source: str, out: str) -> None:
     target = paths.locate(out)
     if paths.exists(target) and not files.is_snapshot(target):
         raise InvalidArgumentError(f"{target} exists, and is not a saved buffer; name a new file")
-    given = values.flag_values_dict()
-    sampler = Prioritized() if given.pop("prioritized") else Uniform()
+    given = values.flag_values_dict()  # Each flag is named after an argument of `load_dataset`.
     options = {name: value for name, value in given.items() if value is not None}
+    options["sampler"] = Prioritized() if options.pop("prioritized") else Uniform()
     progress = sys.stderr.isatty()
-    buffer = load_dataset(source, sampler=sampler, progress=progress, **options)
+    buffer = load_dataset(source, progress=progress, **options)
     buffer.save(target, progress=progress)
     print(escaped(f"wrote {target}: {buffer.stats().summary()}"))

@@ -239,7 +239,7 @@ def _is_continued(records: Leaves, next_record: Leaves) -> np.ndarray:
     """Returns for each transition whether the next starts where it ends, within an episode."""
 
     def equals_next(ending: np.ndarray, path: str) -> np.ndarray:
-        last = _same_bits(ending[-1:], next_record[path]) if next_record else [False]
+        last = _same_bits(ending[-1:], next_record[path]) if next_record else np.zeros(1, bool)
         return np.append(_same_bits(ending[:-1], records[path][1:]), last)
 
     next_step_types = records["next_step_type"]

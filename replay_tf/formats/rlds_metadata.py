@@ -22,7 +22,7 @@ from replay_tf.formats.errors import dataset_error, needing_extra, parsing, read
 
 with needing_extra():
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.proto.dataset_info_pb2 import DatasetInfo, SplitInfo
+    from tensorflow_datasets.core.proto import dataset_info_pb2
 
 INFO_FILE = "dataset_info.json"
 FEATURES_FILE = "features.json"
@@ -52,7 +52,9 @@ class Split:
     def __init__(self, folder: str, name: str | None) -> None:
         file = paths.join(folder, INFO_FILE)
         with parsing(file, "it does not describe a dataset"):
-            info = json_format.ParseDict(read_json(file), DatasetInfo(), ignore_unknown_fields=True)
+            info = json_format.ParseDict(
+                read_json(file), dataset_info_pb2.DatasetInfo(), ignore_unknown_fields=True
+            )
         if FILE_FORMAT not in (info.file_format or FILE_FORMAT, *info.alternative_file_formats):
             cause = f"its files are {info.file_format}; only {FILE_FORMAT} can be read"
             raise dataset_error(file, cause)
@@ -81,7 +83,12 @@ class Split:
                 )
 
 
-def shard_name(info: DatasetInfo, split: SplitInfo, number: int, num_shards: int | None) -> str:
+def shard_name(
+    info: dataset_info_pb2.DatasetInfo,
+    split: dataset_info_pb2.SplitInfo,
+    number: int,
+    num_shards: int | None,
+) -> str:
     """Returns the name that TFDS gives to one of a split's files."""
     template = tfds.core.ShardedFileTemplate(
         data_dir=".",
@@ -93,7 +100,9 @@ def shard_name(info: DatasetInfo, split: SplitInfo, number: int, num_shards: int
     return template.relative_filepath(shard_index=number, num_shards=num_shards)
 
 
-def _choose_split(file: str, info: DatasetInfo, name: str | None) -> SplitInfo:
+def _choose_split(
+    file: str, info: dataset_info_pb2.DatasetInfo, name: str | None
+) -> dataset_info_pb2.SplitInfo:
     splits = {split.name: split for split in info.splits}
     names = list(splits)
     if not names:

@@ -17,17 +17,20 @@ from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import BYTES, IMAGE, PLAIN, ZLIB
+from replay_tf.formats.errors import needing_extra
 from replay_tf.formats.reader import Block, unflatten
 from replay_tf.formats.rlds_metadata import (
     FEATURES_FILE,
     FILE_FORMAT,
     INFO_FILE,
     STEP_FLAGS,
-    DatasetInfo,
     Manifest,
     shard_name,
-    tfds,
 )
+
+with needing_extra():
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.proto import dataset_info_pb2
 
 _SHARD_BYTES = 256 << 20
 _RECORD_BYTES = 256 << 20  # A record is built in memory, and cannot exceed 2 GB.
@@ -143,7 +146,7 @@ def _keys_in_step(layout: Layout) -> list[tuple[str, ...]]:
     return [keys[1:] if keys[0] == "policy_info" else keys for keys in all_keys]
 
 
-def _info_named_after(folder: str) -> DatasetInfo:
+def _info_named_after(folder: str) -> dataset_info_pb2.DatasetInfo:
     """Takes the name and version from a folder like NAME/1.0.0, so that `tfds.load` finds it."""
     version = "1.0.0"
     if _VERSION.fullmatch(os.path.basename(folder)):
@@ -151,7 +154,7 @@ def _info_named_after(folder: str) -> DatasetInfo:
         folder = paths.parent(folder)
     name = "_".join(re.findall("[a-z0-9]+", os.path.basename(folder).lower()))[:100]
     name = name if name[:1].isalpha() else f"replay_{name}"
-    return DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
+    return dataset_info_pb2.DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
 
 
 def _encoding_for(spec: ArraySpec, is_large: bool) -> str:

@@ -123,9 +123,9 @@ def _find_cameras(layout: Layout, steps: _Steps) -> list[Leaf]:
 def _pictures_by_step(camera: Leaf, values: np.ndarray, side: int) -> Iterator[list[Image.Image]]:
     """Yields each step's pictures, oldest first, enlarged by a whole factor towards `side`."""
     if camera.spec.is_string:
-        by_step = (map(_decode, strings) for strings in values.reshape(len(values), -1))
+        by_step = ([*map(_decode, strings)] for strings in values.reshape(len(values), -1))
     else:
-        by_step = (_split_stack(camera, stack) for stack in _as_uint8(values))
+        by_step = ([*_split_stack(camera, stack)] for stack in _as_uint8(values))
     return ([_enlarged(pixels, side) for pixels in pictures] for pictures in by_step)
 
 
@@ -134,7 +134,8 @@ def _decode(string: bytes) -> np.ndarray:
     with contextlib.suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         image = Image.open(io.BytesIO(string), formats=list(_FORMAT_OF_SIGNATURE.values()))
         has_wide_pixels = image.mode.startswith("I")  # Converting 16 or 32 bits would clip them.
-        return _as_uint8(np.atleast_3d(image if has_wide_pixels else image.convert("RGB")))
+        pixels = np.asarray(image if has_wide_pixels else image.convert("RGB"))
+        return _as_uint8(np.atleast_3d(pixels))
     return np.zeros((1, 1, 3), np.uint8)
 
 

@@ -88,8 +88,9 @@ class RemoteActors:
 
     def _start(self, stream: int) -> "_RayWorker | _ProcessWorker":
         seed = self._seed + stream + self._restarts * self._settings.actors.count
-        worker_class = _RayWorker if self._settings.actors.ray_shards else _ProcessWorker
-        return worker_class(self._settings, self._hub.writer(stream), seed)
+        if self._settings.actors.ray_shards:
+            return _RayWorker(self._settings, self._hub.writer(stream), seed)
+        return _ProcessWorker(self._settings, self._hub.writer(stream), seed)
 
     def _restart(self, stream: int, error: BaseException | None) -> None:
         self._restarts += 1
@@ -108,12 +109,10 @@ def started_actors(
     if not settings.actors.count:
         yield LocalActor(settings, buffer, network, seed)
         return
-    is_on_ray = settings.actors.ray_shards > 0
-    with (
-        contextlib.nullcontext(buffer) if is_on_ray else replay_tf.ActorHub(buffer) as hub,
-        contextlib.closing(RemoteActors(settings, hub, network, seed)) as actors,
-    ):
-        yield actors
+    with contextlib.ExitStack() as stack:
+        is_on_ray = settings.actors.ray_shards > 0
+        hub = buffer if is_on_ray else stack.enter_context(replay_tf.ActorHub(buffer))
+        yield stack.enter_context(contextlib.closing(RemoteActors(settings, hub, network, seed)))
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ from replay_tf.core.jit.decorators import kernel
 
 def shrink(screen: np.ndarray, size: int) -> np.ndarray:
     """Returns a frame of `size` x `size`, whose pixels are the rounded means of what they cover."""
-    height, width = screen.shape
+    rows, row_weights = _overlaps(screen.shape[0], size)
+    columns, column_weights = _overlaps(screen.shape[1], size)
     frame = np.empty((size, size), np.uint8)
-    line = np.empty(width, np.int32)
-    _average(screen, *_overlaps(height, size), *_overlaps(width, size), line, frame)
+    line = np.empty(screen.shape[1], np.int32)
+    _average(screen, rows, row_weights, columns, column_weights, line, frame)
     return frame
 
 
