@@ -5,15 +5,15 @@ from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.reader import Reader, by_path, is_under
+from replay_tf.formats.reader import by_path, is_under
 
 _ALWAYS_KEPT = "step_type", "next_step_type", "reward", "discount"
 
 
-def select_fields(reader: Reader, fields: Collection[str] | None) -> tuple[Any, dict[str, str]]:
-    """Returns the buffer's spec, and the reason for skipping each wanted leaf that it lacks."""
-    nest = Nest.of(reader.spec, [])
-    leaves = by_path(reader.spec)
+def select_fields(spec: Any, fields: Collection[str] | None) -> tuple[Any, dict[str, str]]:
+    """Narrows a reader's spec to a buffer's. It also returns why each wanted leaf was skipped."""
+    nest = Nest.of(spec, [])
+    leaves = by_path(spec)
     if fields is not None:
         wanted = [*_checked_fields(fields, nest), *_ALWAYS_KEPT]
         leaves = {path: leaf for path, leaf in leaves.items() if is_under(path, *wanted)}

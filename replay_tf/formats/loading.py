@@ -101,7 +101,7 @@ def _load(
     options: dict[str, Any],
 ) -> ReplayBuffer:
     """Makes and fills a buffer with the spec that the reader has now."""
-    spec, skipped = select_fields(reader, fields)
+    spec, skipped = select_fields(reader.spec, fields)
     paths = list(by_path(spec))
     num_streams = options["num_streams"]
     total = reader.num_steps

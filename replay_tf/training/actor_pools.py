@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ import replay_tf
 from replay_tf.core.errors import logger
 from replay_tf.training.quiet import held_stderr
 from replay_tf.training.settings import Actors, Settings
+
+if TYPE_CHECKING:
+    from replay_tf.training.networks import QNetwork
 
 _MAX_RESTARTS_PER_ACTOR = 5
 _POLL_SECONDS = 0.2
@@ -28,7 +31,9 @@ _STALL_SECONDS = 600
 class LocalActor:
     """Plays in the learner's process with the learner's own network, a round at a time."""
 
-    def __init__(self, settings: Settings, buffer: Any, network: Any, seed: int) -> None:
+    def __init__(
+        self, settings: Settings, buffer: "replay_tf.ReplayBuffer", network: "QNetwork", seed: int
+    ) -> None:
         from replay_tf.training.actor import Actor
 
         self._actor = Actor(settings, buffer, seed, network)
@@ -43,10 +48,16 @@ class LocalActor:
 class RemoteActors:
     """Keeps each actor busy with a job of a few hundred steps, sent with the newest weights.
 
-    `hub` is an `ActorHub` or a `RayReplayBuffer`. Actor N writes to its stream N.
+    Actor N writes to stream N of the `hub`.
     """
 
-    def __init__(self, settings: Settings, hub: Any, network: Any, seed: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        hub: "replay_tf.ActorHub | replay_tf.RayReplayBuffer",
+        network: "QNetwork",
+        seed: int,
+    ) -> None:
         self._settings = settings
         self._hub = hub
         self._network = network
@@ -103,7 +114,7 @@ class RemoteActors:
 
 @contextlib.contextmanager
 def started_actors(
-    settings: Settings, buffer: Any, network: Any, seed: int
+    settings: Settings, buffer: Any, network: "QNetwork", seed: int
 ) -> Iterator[LocalActor | RemoteActors]:
     """Starts the actors that the settings ask for, and stops them after the block."""
     if not settings.actors.count:
@@ -143,8 +154,8 @@ def connected_to_ray(actors: Actors) -> Iterator[None]:
 class _LazyActor:
     """An `Actor` in a process of its own, which imports TensorFlow only for its first job."""
 
-    def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
-        self._arguments = {"settings": settings, "target": writer, "seed": seed}
+    def __init__(self, settings: Settings, writer: "replay_tf.Writer", seed: int) -> None:
+        self._arguments: dict[str, Any] = {"settings": settings, "target": writer, "seed": seed}
         self._actor: Any = None
 
     def play(self, steps: int, epsilon: float, weights: list[np.ndarray]) -> list[float]:
@@ -163,7 +174,7 @@ class _ProcessWorker:
 
     _actor: _LazyActor  # It is set only in the child.
 
-    def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
+    def __init__(self, settings: Settings, writer: "replay_tf.Writer", seed: int) -> None:
         self._pool = concurrent.futures.ProcessPoolExecutor(
             max_workers=1,
             mp_context=multiprocessing.get_context("spawn"),
@@ -197,7 +208,7 @@ class _ProcessWorker:
 class _RayWorker:
     """Runs a `_LazyActor` as a Ray actor."""
 
-    def __init__(self, settings: Settings, writer: Any, seed: int) -> None:
+    def __init__(self, settings: Settings, writer: "replay_tf.Writer", seed: int) -> None:
         import ray
 
         self._handle = ray.remote(num_cpus=0)(_LazyActor).remote(settings, writer, seed)

@@ -19,7 +19,11 @@ class Dqn:
     """A Q-network with its agent, its optimizer and the `Learner` that updates it."""
 
     def __init__(
-        self, settings: Settings, environment: gymnasium.Env, buffer: Any, root: str
+        self,
+        settings: Settings,
+        environment: gymnasium.Env,
+        buffer: "replay_tf.ReplayBuffer | replay_tf.RayReplayBuffer",
+        root: str,
     ) -> None:
         options = settings.agent
         self.network = make_network(environment, settings.network)

@@ -136,7 +136,7 @@ RED, GREEN, BLUE = (200, 10, 10), (10, 200, 10), (10, 10, 200)
 
 
 def robot():
-    """Three cameras, of which one is channel-first and one is encoded, and an instruction."""
+    """Returns a buffer with an instruction and three cameras: plain, channel-first and encoded."""
     encoded = io.BytesIO()
     Image.new("RGB", (30, 20), BLUE).save(encoded, "PNG")
 

@@ -1,4 +1,4 @@
-"""The spellings of a command line. Each command's work is replaced by a note of its flags."""
+"""Tests how a command line is parsed. Each command's work is replaced by a note of its flags."""
 
 import shutil
 import subprocess

@@ -100,7 +100,7 @@ def test_ape_x_trains_from_actor_processes(tmp_path, capsys):
 
 @pytest.mark.tf_agents
 def test_a_run_can_live_under_a_scheme(tmp_path):
-    """In a new process, where the path itself loads TensorFlow, and with no OpenCV."""
+    """It runs in a new process, where the path itself loads TensorFlow, and with no OpenCV."""
     code = """
         import os, sys
         sys.modules["cv2"] = None

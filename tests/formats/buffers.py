@@ -1,4 +1,4 @@
-"""Buffers that are hard to export."""
+"""Makes buffers that are hard to export."""
 
 import collections
 
@@ -15,7 +15,7 @@ Pair = collections.namedtuple("Pair", "left right")
 
 
 def every_dtype():
-    """Random bits, after a signalling NaN with a payload and -0.0."""
+    """Returns a buffer of random bits, whose float arrays begin with a signalling NaN and -0.0."""
     sizes = {"scalar": (), "small": (3,), "large": (24, 24), "empty": (2, 0)}
     observation = {
         name: {size: ArraySpec(shape, name) for size, shape in sizes.items()}
@@ -43,7 +43,7 @@ def every_dtype():
 
 
 def stretches(**options):
-    """Half-evicted, terminal, truncated, cut, resumed after the cut, and unfinished."""
+    """Returns episodes that are half evicted, terminal, truncated, cut, resumed and unfinished."""
     spec = trajectory_spec(ArraySpec((24, 24), np.uint8))
     spec = spec._replace(policy_info={"instruction": ArraySpec((), bytes)})
     buffer = ReplayBuffer(spec, 14, **options)

@@ -15,7 +15,7 @@ def no_cloud(monkeypatch):
 
 @pytest.fixture
 def marker(tmp_path, monkeypatch):
-    """The name of an empty module, for a file to ask for. Nothing may import it."""
+    """Yields an empty module's name for a file to mention, and fails if anything imports it."""
     (tmp_path / "modules").mkdir()
     (tmp_path / "modules" / "dataset_marker.py").touch()
     monkeypatch.syspath_prepend(tmp_path / "modules")

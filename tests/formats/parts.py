@@ -1,4 +1,4 @@
-"""What the tests of the formats share."""
+"""Provides the helpers that the tests of the formats share."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tests.helpers import FIRST, LAST, MID, stacked
 
 
 def trajectories(episodes):
-    """From lists of (observation, action, policy_info, reward, discount), boundary included."""
+    """Stacks episodes, which list (observation, action, info, reward, discount) for every step."""
     steps = []
     for episode in episodes:
         types = ([FIRST] + [MID] * len(episode))[: len(episode) - 1] + [LAST]
@@ -20,7 +20,7 @@ def trajectories(episodes):
 
 
 def text(value):
-    """One string that keeps its trailing zeros when it is stacked."""
+    """Returns one string that keeps its trailing zeros when it is stacked."""
     return np.array(value, object)
 
 

@@ -168,7 +168,7 @@ def test_nothing_that_exists_is_replaced(tmp_path, stretches, target):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["notes"]
 
 
-def test_nor_is_what_appears_meanwhile(tmp_path, stretches, monkeypatch):
+def test_a_folder_that_appears_during_the_export_is_not_replaced(tmp_path, stretches, monkeypatch):
     def take_the_name(*_):
         (tmp_path / "out").mkdir()
         (tmp_path / "out" / "mine").touch()

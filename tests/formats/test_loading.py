@@ -1,4 +1,4 @@
-"""What holds for every format."""
+"""Tests the parts of loading that are the same for every format."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Against datasets that Minari wrote."""
+"""Tests loading datasets that Minari wrote."""
 
 import dataclasses
 import json
@@ -55,7 +55,7 @@ def recorded(first, actions, terminated, truncated):
 
 
 def counting(infos):
-    """An episode of two actions, in Discrete spaces."""
+    """Returns an episode of two actions, in Discrete spaces."""
     flags = {"terminations": [False, True], "truncations": [False, False]}
     return EpisodeBuffer(
         observations=[1, 2, 3], actions=[4, 5], rewards=[1, 2], infos=infos, **flags
@@ -68,7 +68,7 @@ def write_counting(folder, data_format, *infos):
 
 @pytest.fixture(scope="module", params=FORMATS)
 def dataset(request, tmp_path_factory):
-    """Its folder, and its steps."""
+    """Returns a dataset's folder, and the steps that it should load as."""
     folder = tmp_path_factory.mktemp("minari") / "robots" / "lift-v0"
     episodes = [recorded(10 * number, *end) for number, end in enumerate(ENDS)]
     storage = write(folder, request.param, episodes)

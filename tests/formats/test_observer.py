@@ -1,4 +1,4 @@
-"""Against files that TF-Agents' `TFRecordObserver` wrote."""
+"""Tests loading files that TF-Agents' `TFRecordObserver` wrote."""
 
 import os
 
@@ -46,7 +46,7 @@ def seen(number):
 
 
 def steps(first=0, actions=(2, 1)):
-    """Whole episodes, as one record for each step."""
+    """Returns whole episodes, as one record for each step."""
     episodes = [
         [(seen(first + t), np.int64(t), {"odds": np.float16(t)}, t < n, 1) for t in range(n + 1)]
         for n in actions
@@ -125,7 +125,7 @@ def test_a_batched_environment_s_steps_get_a_stream_each(tmp_path):
         load_dataset(file, num_streams=1)
 
 
-def test_so_do_its_transitions(tmp_path):
+def test_a_batched_environment_s_transitions_get_a_stream_each(tmp_path):
     streams = [[transition(*one) for one in part] for part in (RECORDS[:3], RECORDS[4:7])]
     buffer = load_dataset(write(tmp_path / "file", [stacked(pair) for pair in zip(*streams)]))
     got = everything(buffer, NStep(1, 1.0))

@@ -1,4 +1,4 @@
-"""Against datasets that TFDS wrote, and against what TFDS reads of ours."""
+"""Tests loading datasets that TFDS wrote, and what TFDS reads of our exports."""
 
 import json
 import os
@@ -131,7 +131,7 @@ def test_the_only_split_and_the_missing_fields_need_no_naming(folder):
     assert_same(everything(load_dataset(folder / "bare")), expected)
 
 
-def test_the_older_form_of_features_json_is_read(folder, robot, expected):
+def test_the_older_layout_of_features_json_is_read(folder, robot, expected):
     shutil.copy(folder / "old.json", robot / "features.json")
     assert_same(everything(load_dataset(robot)), expected)
 

@@ -3,11 +3,10 @@ import numpy as np
 import pytest
 
 from replay_tf import InvalidArgumentError
-from replay_tf.training.atari import Atari
+from replay_tf.training.atari import Atari, shrink
 from replay_tf.training.config_files import load_settings
 from replay_tf.training.environments import canonical_name, make_environment
 from replay_tf.training.settings import Environment
-from replay_tf.training.shrinking import shrink
 
 
 def test_observations_are_sliding_stacks_that_open_with_a_repeated_frame():
@@ -73,7 +72,7 @@ def test_actions_are_as_sticky_as_ale_py_registers_the_id(game):
     ],
 )
 def test_stickiness_follows_the_name_unless_it_is_bound(game, bound, expected):
-    binding = [f"environment.sticky_action_probability={bound}"] * (bound is not None)
+    binding = [] if bound is None else [f"environment.sticky_action_probability={bound}"]
     assert sticky_probability(f"environment.game={game}", *binding) == expected
 
 

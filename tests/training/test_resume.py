@@ -32,7 +32,7 @@ def new_run(root, steps, *bindings):
     from replay_tf.training.run import Run
 
     settings = load_settings("dqn_cartpole", [*BINDINGS, *bindings, f"train.steps={steps}"])
-    return Run(settings, root)
+    return Run(settings, str(root))
 
 
 def state_of(run):
