@@ -13,10 +13,10 @@ from replay_tf.core.selecting import select_stored
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import stored_episodes
 from replay_tf.formats.reader import Block, steps_per_block
-from replay_tf.tf.checkpoints import Checkpointed
+from replay_tf.tf.base_buffer import AnyBuffer
 
 
-def export_dataset(buffer: Checkpointed, path: PathLike, *, progress: bool = False) -> None:
+def export_dataset(buffer: AnyBuffer, path: PathLike, *, progress: bool = False) -> None:
     """Writes the steps that are stored at the call to a new folder, as an RLDS dataset.
 
     `tfds.builder_from_directory` reads the result, whose one split is "train", and `load_dataset`
