@@ -37,20 +37,19 @@ def lacks(feature: str, advice: str) -> str:
 class _Placeholder(type):
     """The type of a class that refuses to be called, as do its methods."""
 
-    _feature: str
     _advice: str
 
     def __call__(cls, *arguments: object, **keywords: object) -> NoReturn:
-        raise UnsupportedError(lacks(cls._feature, cls._advice))
+        raise UnsupportedError(lacks(cls.__name__, cls._advice))
 
     def __getattr__(cls, name: str) -> type:
         if name.startswith("_"):  # `typing` and others probe classes for such names.
             raise AttributeError(name)
-        return placeholder(f"{cls._feature}.{name}", cls._advice)
+        return placeholder(f"{cls.__name__}.{name}", cls._advice)
 
 
 def placeholder(feature: str, advice: str) -> type:
-    return _Placeholder(feature, (), {"_feature": feature, "_advice": advice})
+    return _Placeholder(feature, (), {"_advice": advice})
 
 
 PLACEHOLDERS = {

@@ -36,8 +36,8 @@ class CheckpointerBase:
 class DefaultCheckpointer(CheckpointerBase):
     """Keeps a server's latest checkpoint in a folder, as the one file `server.replay`.
 
-    A new `Server` resumes from that file. Unlike in Reverb, older checkpoints are not kept, and the
-    new server's table settings hold. Reverb's own checkpoints cannot be read.
+    A new `Server` resumes from that file. Unlike in Reverb, the new server's table settings hold,
+    not the saved ones. Reverb's own checkpoints cannot be read.
 
     Args:
         path: The folder, which is made at the first save.

@@ -43,10 +43,6 @@ class TrajectoryColumn:
         InvalidArgumentError: The references are not such steps, or several are to be squeezed.
     """
 
-    _history: History
-    _leaf: int
-    _positions: Positions
-
     def __init__(
         self,
         data_references: Iterable["TrajectoryColumn"],
@@ -60,10 +56,10 @@ class TrajectoryColumn:
             raise InvalidArgumentError("a column needs single steps of one field of one writer")
         if squeeze and len(steps) > 1:
             raise InvalidArgumentError(f"only one step can be squeezed; got {len(steps)}")
-        self._history = steps[0]._history
-        self._leaf = steps[0]._leaf
+        self._history: History = steps[0]._history
+        self._leaf: int = steps[0]._leaf
         positions = tuple(one._positions for one in steps if isinstance(one._positions, int))
-        self._positions = positions[0] if squeeze else positions
+        self._positions: Positions = positions[0] if squeeze else positions
 
     @property
     def is_squeezed(self) -> bool:

@@ -90,8 +90,8 @@ class Server(Checkpointed):
     def stop(self) -> None:
         """Ends writing and sampling, and frees the port and the tables for another server.
 
-        Every call that waits, and every later one, raises. A `tf.train.Checkpoint` can still save
-        the server.
+        Writers, clients and datasets raise from now on, also those that are waiting. A
+        `tf.train.Checkpoint` can still save the server.
         """
         self._core.close("the server has stopped")
 
