@@ -29,7 +29,6 @@ EXCEPTIONS = {
 # These work out what to import as they run: a command, a trial, a user's codec.
 IMPORT_BY_VARIABLE = {
     "cli.main",
-    "benchmarks.isolation",
     "core.codecs.choice",
 }
 

@@ -80,7 +80,7 @@ def test_the_printed_recipe_is_the_manuals_for_the_installed_tensorflow(tmp_path
     record.mkdir()
     (record / "METADATA").write_text(f"Name: {distribution}\nVersion: 2.19.1\n")
     code = """
-        import sys, sysconfig
+        import lazy_loader, sys, sysconfig
         sys.path = [sys.argv[1], "", sysconfig.get_path("stdlib"), *(
             folder for folder in sys.path if folder.endswith("lib-dynload")
         )]

@@ -174,7 +174,9 @@ def test_other_operations_can_be_interrupted_anywhere(operation, tmp_path):
         "save": lambda: buffer.save(tmp_path / "file"),
         "restore": lambda: restore(buffer, data),
     }[operation]
+    # These compile their kernels, which would never finish if every attempt were interrupted.
     buffer.sample(3, NStep(2, 0.5))
+    buffer.update_priorities(buffer.starts()[-4:], 1)
     for count in itertools.count(0, 1 if operation in ("sample", "update") else 7):
         buffer.add_batch(numbered(count + 70))
         with failing_at_line(count, KeyboardInterrupt) as raised:
