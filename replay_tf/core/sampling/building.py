@@ -1,4 +1,4 @@
-"""Turns samples into the arrays of a batch, wherever the caller has put those."""
+"""The last step of a batch: turns its samples into arrays, wherever the caller has put those."""
 
 from typing import NamedTuple
 
@@ -19,49 +19,116 @@ from replay_tf.core.sampling.samples import (
     samples_at,
 )
 
-_NUMBER = types.int64
-BUILDERS = Callbacks(types.boolean(*[_NUMBER] * 6))  # As `build`.
-COMPUTERS = Callbacks(types.void(SAMPLES_TYPE, _NUMBER, types.uint8[:, ::1]))  # `Output.compute`.
+# The signatures of `build` and of `Output.compute`.
+BUILDERS = Callbacks(types.boolean(*[types.int64] * 6))
+COMPUTERS = Callbacks(types.void(SAMPLES_TYPE, types.int64, types.uint8[:, ::1]))
 
+# An output that is `size` bytes, from `offset` on, of so many of each sample's rows.
 COLUMN = record(first_time="i8", times="i8", offset="i8", size="i8")
 COMPUTED = record(function="i8", setting="i8", size="i8")  # The size is one sample's, in bytes.
-INFO_OUTPUTS = 3  # Keys, probabilities and weights.
+_INFO_OUTPUTS = 3  # They are the keys, the probabilities and the importance weights.
 
-_build, _compute = BUILDERS.caller(), COMPUTERS.caller()
-_rebuild, _read_ahead = REBUILDERS.caller(), READERS_AHEAD.caller()
+_build = BUILDERS.caller()
+_compute = COMPUTERS.caller()
+_rebuild = REBUILDERS.caller()
+_read_ahead = READERS_AHEAD.caller()
 _reader_at = record_reader(record(function="i8"))
-_words_at, _floats_at = array_reader(np.int64), array_reader(np.float32)
+_words_at = array_reader(np.int64)
+_floats_at = array_reader(np.float32)
 _bytes_by_sample_at = array_reader(np.uint8, 2)
 
 
-class Building(NamedTuple):
-    """The outputs of one view. They are listed in this order, and then come those of the info."""
+class BuildArguments(NamedTuple):
+    """What `build` needs to know of a view's outputs."""
 
-    layout: SampleLayout
-    stacks: int  # How many outputs are made of frames.
-    rebuild: int  # The addresses of `rebuild_all` and of its `Rebuilding`.
-    rebuilding: int
-    columns: np.ndarray  # COLUMN [output]
-    computed: np.ndarray  # COMPUTED [output]
+    layout: SampleLayout = EMPTY_LAYOUT
+    stacks: int = 0  # How many outputs are made of frames.
+    rebuild: int = 0  # The address of `rebuild_all`, which decodes those.
+    rebuilding: int = 0  # The address of its own arguments.
+    columns: np.ndarray = np.zeros(0, COLUMN)
+    computed: np.ndarray = np.zeros(0, COMPUTED)
 
 
-BUILDING = Struct(Building(EMPTY_LAYOUT, 0, 0, 0, np.zeros(0, COLUMN), np.zeros(0, COMPUTED)))
-building_at = BUILDING.reader()
+BUILD_ARGUMENTS = Struct(BuildArguments())
+building_at = BUILD_ARGUMENTS.reader()
+
+
+@kernel
+def build(
+    arguments_address: int,
+    samples_address: int,
+    count: int,
+    outputs_address: int,
+    read_ahead: int,
+    helpers: int,
+) -> bool:
+    """Fills the outputs from `count` samples. Returns False if it ran out of memory.
+
+    At `outputs_address` is the address of each output: the stacks, the columns, the computed ones,
+    and then the info. `read_ahead` is the address of a `ReadAhead`'s state, or 0. Up to `helpers`
+    threads join in the decoding.
+    """
+    view = building_at(arguments_address)
+    layout = view.layout
+    samples = samples_at(samples_address, count, layout)
+    refs = address_of(samples.payload_refs)
+    if read_ahead:
+        refs_each = layout.frame_rows * layout.slots
+        _read_ahead(
+            _reader_at(read_ahead).function, (read_ahead, refs, count, refs_each, layout.size)
+        )
+
+    first_computed = view.stacks + len(view.columns)
+    first_info = first_computed + len(view.computed)
+    outputs = _words_at(outputs_address, (first_info + _INFO_OUTPUTS,))
+    for number, column in enumerate(view.columns):
+        _copy_column(samples.rows, column, outputs[view.stacks + number])
+    for number, computed in enumerate(view.computed):
+        out = _bytes_by_sample_at(outputs[first_computed + number], (count, computed.size))
+        _compute(computed.function, (samples, computed.setting, out))
+
+    keys = _words_at(outputs[first_info], (count,))
+    probabilities = _floats_at(outputs[first_info + 1], (count,))
+    for sample, header in enumerate(samples.headers):
+        keys[sample] = header.key
+        probabilities[sample] = header.probability
+    _importance_weights(samples.headers, _floats_at(outputs[first_info + 2], (count,)))
+
+    codecs = samples_address + CODECS_OFFSET
+    return not view.stacks or _rebuild(
+        view.rebuild, (view.rebuilding, refs, codecs, layout.size, count, outputs_address, helpers)
+    )
+
+
+@nogil_kernel
+def build_without_gil(
+    function: int,
+    arguments: int,
+    samples: int,
+    count: int,
+    outputs: int,
+    read_ahead: int,
+    helpers: int,
+) -> bool:
+    """Calls `build` by its address, `function`, so that it is compiled only once."""
+    return _build(function, (arguments, samples, count, outputs, read_ahead, helpers))
 
 
 @subroutine
 def _copy_column(rows: np.ndarray, column: Record, address: int) -> None:
-    size, offset, to = column.size, column.offset, 0
+    # Read once, since the compiler must assume that a write to the output changes `column`.
+    offset, size = column.offset, column.size
     out = bytes_at(address, len(rows) * column.times * size)
+    written = 0
     for sample in range(len(rows)):
         for time in range(column.first_time, column.first_time + column.times):
             if size == 4:
-                copy4(out, to, rows[sample, time], offset)
+                copy4(out, written, rows[sample, time], offset)
             elif size == 8:
-                copy8(out, to, rows[sample, time], offset)
+                copy8(out, written, rows[sample, time], offset)
             else:
-                copy_bytes(out, to, rows[sample, time], offset, size)
-            to += size
+                copy_bytes(out, written, rows[sample, time], offset, size)
+            written += size
 
 
 @per_row
@@ -70,8 +137,8 @@ def _log_weight(header: Record) -> float:
 
 
 @subroutine
-def _weigh(headers: np.ndarray, weights: np.ndarray) -> None:
-    """Gives importance weights, the largest of which is 1. A start with no chance gets 0."""
+def _importance_weights(headers: np.ndarray, out: np.ndarray) -> None:
+    """Writes weights, the largest of which is 1. A start that could not be drawn gets 0."""
     largest = -np.inf
     for header in headers:
         if header.boost:
@@ -79,67 +146,6 @@ def _weigh(headers: np.ndarray, weights: np.ndarray) -> None:
     for sample, header in enumerate(headers):
         exponent = _log_weight(header) - largest
         if not header.boost:
-            weights[sample] = 0
+            out[sample] = 0
         else:
-            weights[sample] = np.exp(exponent) if exponent else 1
-
-
-@kernel
-def build(
-    building_address: int,
-    samples_address: int,
-    count: int,
-    outputs_address: int,
-    read_ahead: int,
-    helpers: int,
-) -> bool:
-    """Fills the outputs, whose addresses are listed. Returns False if it ran out of memory.
-
-    `read_ahead` is the address of a `ReadAhead`'s state, or 0. Up to so many `helpers` join in.
-    """
-    building = building_at(building_address)
-    layout = building.layout
-    samples = samples_at(samples_address, count, layout)
-    payload_refs = address_of(samples.payload_refs)
-    if read_ahead:
-        payload_refs_each = layout.frame_rows * layout.slots
-        _read_ahead(
-            _reader_at(read_ahead).function,
-            (read_ahead, payload_refs, count, payload_refs_each, layout.size),
-        )
-
-    output = building.stacks
-    total = output + len(building.columns) + len(building.computed) + INFO_OUTPUTS
-    outputs = _words_at(outputs_address, (total,))
-    for column in building.columns:
-        _copy_column(samples.rows, column, outputs[output])
-        output += 1
-    for computed in building.computed:
-        out = _bytes_by_sample_at(outputs[output], (count, computed.size))
-        _compute(computed.function, (samples, computed.setting, out))
-        output += 1
-
-    keys = _words_at(outputs[output], (count,))
-    probabilities = _floats_at(outputs[output + 1], (count,))
-    for sample, header in enumerate(samples.headers):
-        keys[sample], probabilities[sample] = header.key, header.probability
-    _weigh(samples.headers, _floats_at(outputs[output + 2], (count,)))
-
-    if not building.stacks:
-        return True
-    frames = payload_refs, samples_address + CODECS_OFFSET, layout.size, count
-    return _rebuild(building.rebuild, (building.rebuilding, *frames, outputs_address, helpers))
-
-
-@nogil_kernel
-def build_without_gil(
-    function: int,
-    building: int,
-    samples: int,
-    count: int,
-    outputs: int,
-    read_ahead: int,
-    helpers: int,
-) -> bool:
-    """Calls `build` by its address, so that it is compiled once."""
-    return _build(function, (building, samples, count, outputs, read_ahead, helpers))
+            out[sample] = np.exp(exponent) if exponent else 1  # Uniform draws need no `exp`.

@@ -1,77 +1,91 @@
-"""Keeps the tables that are derived from the rows to draw starts."""
+"""Keeps the tables that one buffer derives from its rows in order to sample them."""
 
 import itertools
-from collections.abc import Callable, Generator, Hashable
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core import limits, memory
 from replay_tf.core.errors import logger
 from replay_tf.core.jit.structs import Packed
-from replay_tf.core.sampling import sum_tree, window_table
-from replay_tf.core.sampling.packed_tables import LISTED_TABLE
+from replay_tf.core.sampling import rings, sum_tree, window_table
+from replay_tf.core.sampling.packed_tables import TABLE_ENTRY
+from replay_tf.core.sampling.rings import CACHE, Cache, CacheKey
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN, StartRule
-from replay_tf.core.sampling.sum_tree import CACHE, RANGE, TREE, Cache, Tree
-from replay_tf.core.sampling.window_table import WindowTable
-from replay_tf.core.snapshots.saving import Body, Manifest, Part, count_in
+from replay_tf.core.snapshots.saving import Body, Manifest, Part, Reading, count_in
 from replay_tf.core.steps import gaps
 from replay_tf.core.steps.step_table import StepTable
 
-_SLACK = 1 / 8  # Of a stream's length. It wastes little, and a table is seldom built anew.
-_FEWEST_SPARE_CELLS = 64
 _MOST_WINDOW_TABLES = 4 * limits.MAX_VIEWS_IN_USE  # They are much smaller than trees.
-_Result = TypeVar("_Result")
-
-
-class CacheKey(NamedTuple):
-    name: Hashable
-    width: int  # Values for each step.
-
-
-_table_ids: dict[StartRule | CacheKey | None, int] = {}
+_TableKey = StartRule | CacheKey
+_table_ids: dict[_TableKey, int] = {}
 _new_ids = itertools.count()
 
 
-def table_id(key: StartRule | CacheKey | None) -> int:
+def table_id(key: _TableKey) -> int:
     """Returns the number by which kernels find the table for a rule or a cache, in any buffer."""
     return _table_ids.setdefault(key, next(_new_ids))
 
 
-class _Cells(NamedTuple):
-    """The shape of every table: a ring of cells for each stream, and a tree's levels over them."""
+class _Shape(NamedTuple):
+    """The shape that all trees and caches of a buffer have."""
 
-    firsts: np.ndarray
-    levels: np.ndarray
-
-    @classmethod
-    def of(cls, spans: np.ndarray) -> "_Cells":
-        firsts = np.concatenate([[0], np.cumsum(spans)]).astype(np.int64)
-        return cls(firsts, sum_tree.levels_over(int(firsts[-1])))
+    firsts: np.ndarray  # Where each stream's ring of cells starts, and where the last ends.
+    levels: np.ndarray  # Where each level of a tree over those cells starts.
 
 
 class Distribution:
-    """Not thread-safe. Its tables are caches: any of them can be dropped at any time.
+    """The sampling tables of one buffer, for the views that are in use. It is not thread-safe.
 
-    A table of None is counted in `bytes_used`, and is built at its next use.
+    There are three kinds. Uniform windows are drawn from a `WindowTable`, and all other starts from
+    a sum tree. A view with a `Lookup` also has a `Cache`. All follow from the rows, so any of them
+    may be dropped at any time.
+
+    A tree or a cache of None is reserved: `bytes_used` counts it, and its next use builds it.
     """
 
     def __init__(self, steps: StepTable, sampler: Sampler) -> None:
         self._steps = steps
         self._alpha = sampler.alpha if isinstance(sampler, Prioritized) else None
         self._streams = len(steps.rows.cursors)
-        self._trees: dict[StartRule, Packed[Tree] | None] = {}  # The least recently used first.
+        # Trees and caches are in the order of their last use, and window tables in that of age.
+        self._trees: dict[StartRule, Packed[sum_tree.Tree] | None] = {}
         self._caches: dict[CacheKey, Packed[Cache] | None] = {}
-        self._windows: dict[StartRule, WindowTable] = {}  # The oldest first.
-        self._cells = _Cells.of(np.ones(self._streams))
-        self._used: set[Any] = set()  # Tables, since `_swept_at` steps had been added.
-        self._swept_at = 0
-        self._burst_room = 0  # The spare cells that bursts have lately called for.
+        self._windows: dict[StartRule, window_table.WindowTable] = {}
+        self._resize_rings(np.ones(self._streams))
+        self._burst_room = 0  # The most that `rings.room_for_bursts` has lately asked for.
+        self._used: set[_TableKey] = set()  # The tables that were used since the last sweep.
+        self._added_at_sweep = 0  # How many steps had been added by then.
         self._has_warned = False
-        self._listed = np.zeros(0, LISTED_TABLE)  # As `listed` last gave it, and its tables' keys.
-        self._listed_keys: list[StartRule | CacheKey] = []
+        # What `listed` last returned, and the key of each of its entries.
+        self._entries = np.zeros(0, TABLE_ENTRY)
+        self._entry_keys: list[_TableKey] = []
+
+    def total_weight(self, rule: StartRule) -> float:
+        """Returns the sum of the weights of a rule's starts, and builds its table if need be."""
+        if self._has_window_table(rule):
+            return float(self._window_table(rule).count(self._steps.rows))
+        return float(self._tree(rule).nodes[-1])
+
+    def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
+        """Returns each key's probability of being drawn, or -1 if it is no start."""
+        if self._has_window_table(rule):
+            return self._window_table(rule).probabilities(self._steps.rows, keys)
+        probabilities = np.empty(len(keys))
+        sum_tree.probabilities(self._steps.rows, self._tree(rule), keys, probabilities)
+        return probabilities
+
+    def build_cache(self, key: CacheKey) -> None:
+        """Makes sure that the cache exists, with a cell for every step."""
+        self._grow_rings()
+        self._reserve(self._caches, key)
+        if self._caches[key] is None:
+            cells = int(self._shape.firsts[-1])
+            values = memory.lazy_zeros((cells, key.width), float)
+            tags = memory.lazy_zeros(cells, np.int64)
+            self._caches[key] = CACHE.pack(Cache(self._shape.firsts, values, tags))
 
     def built(self) -> set[Packed | None]:
         """Returns the tables that exist now, so that the caller can tell when they change."""
@@ -79,20 +93,21 @@ class Distribution:
         return {*self._trees.values(), *self._caches.values(), *windows}
 
     def listed(self) -> np.ndarray:
-        """Returns the tables as kernels find them. Kernels note in it which ones they use."""
-        self._note_uses()
-        rows: dict[StartRule | CacheKey, tuple[int, int, int]] = {}
-        for rule, windows in self._windows.items():
-            rows[rule] = windows.packed.address, *_functions(window_table)
-        for rule, tree in self._trees.items():
-            if tree:
-                rows[rule] = tree.address, *_functions(sum_tree)
-        for key, cache in self._caches.items():
-            if cache:
-                rows[key] = cache.address, 0, 0
-        listed = np.array([(table_id(key), *row, 0) for key, row in rows.items()], LISTED_TABLE)
-        self._listed, self._listed_keys = listed, list(rows)
-        return listed
+        """Returns a TABLE_ENTRY for each table that is built. Kernels record their uses in it."""
+        self._collect_kernel_uses()
+        windows = {rule: table.packed for rule, table in self._windows.items()}
+        tables: dict = {**windows, **self._trees, **self._caches}
+        keys = [key for key, packed in tables.items() if packed]
+        entries = np.zeros(len(keys), TABLE_ENTRY)
+        for entry, key in zip(entries, keys):
+            entry["id"] = table_id(key)
+            entry["address"] = tables[key].address
+            if isinstance(key, StartRule):
+                module = window_table if key in windows else sum_tree
+                entry["follow"] = FOLLOWERS.address_of(module.follow)
+                entry["find"] = FINDERS.address_of(module.find)
+        self._entries, self._entry_keys = entries, keys
+        return entries
 
     def tree_addresses(self) -> np.ndarray:
         """Returns where the trees are, all of which must follow a change of priorities."""
@@ -102,81 +117,69 @@ class Distribution:
         window_bytes = sum([table.bytes_used() for table in self._windows.values()])
         if not (self._trees or self._caches):
             return window_bytes
-        firsts, levels = self._cells
-        tree_bytes = 8 * int(levels[-1] + 1) + 16 * self._streams
+        firsts, levels = self._shape
+        tree_bytes = 8 * int(levels[-1] + 1) + sum_tree.RANGE.itemsize * self._streams
         cell_bytes = sum([8 + 8 * key.width for key in self._caches])
         return window_bytes + len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
 
     def is_reserved(self, rule: StartRule, cache_key: CacheKey | None) -> bool:
-        """Whether `bytes_used` counts what drawing such a view takes, once this has returned."""
-        if self._is_uniform_window(rule):
-            if rule.reach > 1:
-                self.total_weight(
-                    rule
-                )  # The table grows here, if it must, and not during the draw.
+        """Tells whether `bytes_used` now counts all that it takes to draw such a view."""
+        if self._has_window_table(rule):
+            if rule.lookahead > 1:  # If its table must grow, that is here and not in the draw.
+                self.total_weight(rule)
             return True
         return (
             rule in self._trees
             and (cache_key is None or cache_key in self._caches)
-            and sum_tree.fits(self._steps.rows.cursors, self._cells.firsts)
+            and rings.fits(self._steps.rows.cursors, self._shape.firsts)
         )
 
     def reserve(self, rule: StartRule, cache_key: CacheKey | None) -> None:
-        if self._is_uniform_window(rule):
+        """Has `bytes_used` count a view's tables, so that room is made before they are built."""
+        if self._has_window_table(rule):
             self.total_weight(rule)
         else:
-            self._cover_streams()
-            self._use(self._trees, rule)
+            self._grow_rings()
+            self._reserve(self._trees, rule)
             if cache_key is not None:
-                self._use(self._caches, cache_key)
+                self._reserve(self._caches, cache_key)
 
     def compact(self) -> None:
-        """Forgets the tables that were not used while all the steps were replaced."""
+        """Drops the tables that went unused for as long as it took to replace all the steps."""
         added = int(self._steps.rows.cursors["next"].sum())
-        if added - self._swept_at > len(self._steps):
-            self._note_uses()
-            self._keep(self._used)
-            self._used, self._swept_at = set(), added
+        if added - self._added_at_sweep > len(self._steps):
+            self._collect_kernel_uses()
+            self._keep_only(self._used)
+            self._added_at_sweep = added
+            self._used = set()
             self._burst_room //= 2
 
-    def shrink(self, tolerance: float = 1 + _SLACK) -> None:
-        """Follows streams that have become shorter, if the tables are so much too large."""
+    def shrink(self, tolerance: float = 1 + rings.HEADROOM) -> None:
+        """Makes the tables smaller, if they are over `tolerance` times what the streams need."""
+        rows = self._steps.rows
         for table in self._windows.values():
-            table.shrink(self._steps.rows)
-        lengths = self._steps.lengths()
-        for_bursts = np.minimum(self._spans(), lengths + min(self._burst_room, _most_room(lengths)))
-        spans = np.maximum(self._wanted_spans(), for_bursts)
-        if self._cells.firsts[-1] > tolerance * spans.sum():
-            self._lay_out(spans)
+            table.shrink(rows)
+        old = np.diff(self._shape.firsts)
+        new = rings.shrunk(old, self._steps.lengths(), rows.capacity, self._burst_room)
+        if old.sum() > tolerance * new.sum():
+            self._resize_rings(new)
 
     def keep_latest(self) -> None:
-        """Forgets the tables of all views but the last."""
-        self._note_uses()
-        self._keep({*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]})
+        """Drops all but the latest table of each kind."""
+        self._collect_kernel_uses()
+        self._keep_only(
+            {*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]}
+        )
 
-    def total_weight(self, rule: StartRule) -> float:
-        """The sum over all starts of what each is drawn in proportion to."""
-        if self._is_uniform_window(rule):
-            return float(self._window_table(rule).count(self._steps.rows))
-        return float(self._tree(rule).nodes[-1])
-
-    def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
-        """A key that is no start gets a negative one."""
-        if self._is_uniform_window(rule):
-            return self._window_table(rule).probabilities(self._steps.rows, keys)
-        tree, masses = self._tree(rule), np.empty(len(keys))
-        sum_tree.find_masses(self._steps.rows, tree, keys, masses)
-        return np.divide(masses, tree.nodes[-1] or 1, masses, where=masses > 0)
-
-    def judging_anew(self, change: Callable[[], _Result], keys: np.ndarray) -> _Result:
-        """Makes a change to these steps, which may decide which of them are starts."""
-        # Set aside, so that an interruption drops the trees rather than leave them stale.
-        held, self._trees = self._trees, dict.fromkeys(self._trees)
-        result = change()
-        for tree in filter(None, held.values()):
+    def judging_anew(self, change: Callable[[], object], keys: np.ndarray) -> None:
+        """Makes a change to these steps, and then checks again which of them are starts."""
+        # The trees are set aside, so that an interruption drops them rather than leave them stale.
+        trees = self._trees
+        self._trees = dict.fromkeys(trees)
+        change()
+        for tree in filter(None, trees.values()):
             sum_tree.refresh(self._steps.rows, tree.value, keys, True, np.empty_like(keys))
-        self._trees = held
-        return result
+        self._trees = trees
 
     def forget_gaps_after(self, keys: np.ndarray) -> None:
         """Drops what is known of gaps, if new discounts for these steps could change that."""
@@ -184,140 +187,119 @@ class Distribution:
             self._steps.rows.cursors["gapless_stop"] = 0
             self._windows = {}
             self._trees = {
-                rule: tree if rule.by_episodes else None for rule, tree in self._trees.items()
+                rule: tree if rule.within_episode else None for rule, tree in self._trees.items()
             }
 
     def empty_caches(self) -> None:
         self._caches = dict.fromkeys(self._caches)
 
-    def build_cache(self, key: CacheKey) -> None:
-        """Makes sure that the cache exists, with a cell for every step."""
-        self._cover_streams()
-        if self._use(self._caches, key) is None:
-            firsts, cells = self._cells.firsts, int(self._cells.firsts[-1])
-            values = memory.lazy_zeros((cells, key.width), float)
-            self._caches[key] = CACHE.pack(
-                Cache(firsts, values, memory.lazy_zeros(cells, np.int64))
-            )
-
     def get_state(self) -> Part:
-        """Each stream's span of cells. They order a tree's leaves, and so its draws."""
-        return Part.of(self._spans())
+        """Returns the sizes of the rings. They order a tree's leaves, and so decide its draws."""
+        return Part.of(np.diff(self._shape.firsts))
 
-    def read_state(self, manifest: Manifest, body: Body) -> Generator[np.ndarray, None, None]:
-        if "span" in manifest:  # Format 1 has one for all streams.
-            spans = np.full(self._streams, count_in(manifest, "span"))
+    def read_state(self, manifest: Manifest, body: Body) -> Reading[None]:
+        if "span" in manifest:  # Format 1 has one size for all streams.
+            sizes = np.full(self._streams, count_in(manifest, "span"))
         else:
-            yield (spans := body.array((self._streams,), np.int64, "spans"))
-        self._lay_out(spans.clip(1, self._steps.rows.capacity))
+            sizes = body.array((self._streams,), np.int64, "spans")
+            yield sizes
+        self._resize_rings(sizes.clip(1, self._steps.rows.capacity))
 
     def check_invariants(self) -> None:
+        """Asserts that each table equals one that is built from scratch."""
         rows = self._steps.rows
-        for packed in filter(None, self._trees.values()):
-            tree, fresh = packed.value, self._new_tree(packed.value.rule)
-            if OUTGROWN not in [sum_tree.follow(rows, one.address) for one in (packed, fresh)]:
-                assert np.array_equal(tree.nodes, fresh.value.nodes), "a stale tree"
-                leaves = tree.nodes[: tree.levels[1]]
-                assert tree.drawable == np.count_nonzero(leaves), "a wrong count of starts"
+        for old in filter(None, self._trees.values()):
+            new = self._new_tree(old.value.rule)
+            if OUTGROWN not in [sum_tree.follow(rows, tree.address) for tree in (old, new)]:
+                assert np.array_equal(old.value.nodes, new.value.nodes), "a stale tree"
+                leaves = old.value.nodes[: old.value.levels[1]]
+                assert old.value.drawable == np.count_nonzero(leaves), "a wrong count of starts"
         for rule, table in self._windows.items():
-            fresh_count = WindowTable(self._streams, rule.reach).count(rows)
-            assert table.copy().count(rows) == fresh_count, "a stale table"
+            count = window_table.WindowTable(self._streams, rule.lookahead).count(rows)
+            assert table.copy().count(rows) == count, "a stale table"
 
-    def _is_uniform_window(self, rule: StartRule) -> bool:
-        """Tells whether a `WindowTable` serves the rule, in place of a tree."""
-        return self._alpha is None and not (rule.test or rule.by_episodes or rule.lead)
+    def _has_window_table(self, rule: StartRule) -> bool:
+        """Tells whether the starts are those of plain windows, and are drawn uniformly."""
+        return self._alpha is None and not (rule.test or rule.within_episode or rule.lookback)
 
-    def _window_table(self, rule: StartRule) -> WindowTable:
+    def _window_table(self, rule: StartRule) -> window_table.WindowTable:
         self._used.add(rule)
         if rule not in self._windows:
             if len(self._windows) == _MOST_WINDOW_TABLES:
                 del self._windows[next(iter(self._windows))]
-            self._windows[rule] = WindowTable(self._streams, rule.reach)
+            self._windows[rule] = window_table.WindowTable(self._streams, rule.lookahead)
         return self._windows[rule]
 
-    def _spans(self) -> np.ndarray:
-        return np.diff(self._cells.firsts)
-
-    def _tree(self, rule: StartRule) -> Tree:
+    def _tree(self, rule: StartRule) -> sum_tree.Tree:
         """Returns the rule's tree, once it has caught up with the rows."""
-        tree = self._use(self._trees, rule)
+        self._reserve(self._trees, rule)
+        tree = self._trees[rule]
         if tree is None or sum_tree.follow(self._steps.rows, tree.address) == OUTGROWN:
-            self._cover_streams()
+            self._grow_rings()
             tree = self._trees[rule] = self._new_tree(rule)
             sum_tree.follow(self._steps.rows, tree.address)
         return tree.value
 
-    def _note_uses(self) -> None:
-        """Takes over what kernels have noted, as if Python had used those tables in that order."""
-        uses = self._listed["last_use"]
-        for place in sorted(np.flatnonzero(uses), key=uses.__getitem__):
-            self._used.add(key := self._listed_keys[place])
+    def _new_tree(self, rule: StartRule) -> Packed[sum_tree.Tree]:
+        """Returns a tree that covers no step yet."""
+        tree = sum_tree.Tree(
+            nodes=memory.lazy_zeros(int(self._shape.levels[-1]) + 1, np.float64),
+            levels=self._shape.levels,
+            covered=self._steps.rows.cursors["oldest"].repeat(2).view(sum_tree.RANGE),
+            firsts=self._shape.firsts,
+            rule=rule,
+            alpha=1.0 if self._alpha is None else self._alpha,
+            drawable=np.zeros(1, np.int64),
+        )
+        return sum_tree.TREE.pack(tree)
+
+    def _reserve(self, tables: dict, key: _TableKey) -> None:
+        """Makes `key` the latest used of the trees or caches. Past the limit, the earliest goes."""
+        if key not in tables:
+            self._collect_kernel_uses()
+        self._used.add(key)
+        tables[key] = tables.pop(key, None)
+        if len(tables) > limits.MAX_VIEWS_IN_USE:
+            earliest = next(iter(tables))
+            self._used.discard(earliest)
+            del tables[earliest]
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "More than %(most)d views are in use. Sampling one that is not among the "
+                    "latest %(most)d takes a pass over every step.",
+                    {"most": limits.MAX_VIEWS_IN_USE},
+                )
+
+    def _collect_kernel_uses(self) -> None:
+        """Counts the uses that kernels have recorded, as if Python had made them in that order."""
+        last_uses = self._entries["last_use"]
+        for place in sorted(np.flatnonzero(last_uses), key=last_uses.__getitem__):
+            key = self._entry_keys[place]
+            self._used.add(key)
             if isinstance(key, CacheKey) and key in self._caches:
                 self._caches[key] = self._caches.pop(key)
             elif isinstance(key, StartRule) and key in self._trees:
                 self._trees[key] = self._trees.pop(key)
-        uses.fill(0)
+        last_uses.fill(0)
 
-    def _use(self, tables: dict, key: Any) -> Any:
-        if key not in tables:
-            self._note_uses()
-        self._used.add(key)
-        table = tables[key] = tables.pop(key, None)
-        if len(tables) > limits.MAX_VIEWS_IN_USE:
-            self._used.discard(oldest := next(iter(tables)))
-            del tables[oldest]
-            if not self._has_warned:
-                self._has_warned = True
-                logger.warning(
-                    "More than %d views are in use. Sampling one that is not among the latest %d "
-                    "takes a pass over every step.",
-                    *[limits.MAX_VIEWS_IN_USE] * 2,
-                )
-        return table
-
-    def _keep(self, keys: set) -> None:
+    def _keep_only(self, keys: set[_TableKey]) -> None:
         self._trees = {key: tree for key, tree in self._trees.items() if key in keys}
         self._caches = {key: cache for key, cache in self._caches.items() if key in keys}
         self._windows = {key: table for key, table in self._windows.items() if key in keys}
 
-    def _cover_streams(self) -> None:
-        if sum_tree.fits(self._steps.rows.cursors, self._cells.firsts):
-            return
-        lengths, spans, wanted = self._steps.lengths(), self._spans(), self._wanted_spans()
-        excess = np.maximum(lengths - spans, 0)
-        # Streams take turns to get bursts of steps. If a burst is too small to pay for new tables,
-        # every stream gets room for a few, or each turn would have them built again.
-        is_small = excess + _SLACK * lengths < lengths.sum() / 32
-        room = 4 * int((excess * is_small).max())
-        self._burst_room = max(self._burst_room, room)
-        for_bursts = np.minimum(spans + room, lengths + _most_room(lengths))
-        for_catching_up = 2 * lengths * (excess > 0)
-        roomy = np.minimum(np.maximum(for_bursts, for_catching_up), wanted.max())
-        self._lay_out(np.maximum.reduce([spans, wanted, roomy]))
+    def _grow_rings(self) -> None:
+        """Makes sure that every step has a cell."""
+        if not rings.fits(self._steps.rows.cursors, self._shape.firsts):
+            sizes = np.diff(self._shape.firsts)
+            lengths = self._steps.lengths()
+            burst_room = rings.room_for_bursts(sizes, lengths)
+            self._burst_room = max(self._burst_room, burst_room)
+            self._resize_rings(rings.grown(sizes, lengths, self._steps.rows.capacity, burst_room))
 
-    def _wanted_spans(self) -> np.ndarray:
-        lengths = self._steps.lengths()
-        least = max(_SLACK * lengths.sum(), _FEWEST_SPARE_CELLS) / self._streams
-        spare = np.ceil(np.maximum(_SLACK * lengths, least)).astype(np.int64)
-        return np.minimum(lengths + spare, self._steps.rows.capacity)
-
-    def _lay_out(self, spans: np.ndarray) -> None:
-        self._trees, self._caches = dict.fromkeys(self._trees), dict.fromkeys(self._caches)
-        self._cells = _Cells.of(spans)
-
-    def _new_tree(self, rule: StartRule) -> Packed[Tree]:
-        firsts, levels = self._cells
-        nodes = memory.lazy_zeros(int(levels[-1]) + 1, np.float64)
-        covered = self._steps.rows.cursors["oldest"].repeat(2).view(RANGE)
-        alpha = 1.0 if self._alpha is None else self._alpha
-        return TREE.pack(Tree(nodes, levels, covered, firsts, rule, alpha, np.zeros(1, np.int64)))
-
-
-def _functions(kind: ModuleType) -> tuple[int, int]:
-    """Returns the addresses of `follow` and `find`, for the module of one kind of table."""
-    return FOLLOWERS.address_of(kind.follow), FINDERS.address_of(kind.find)
-
-
-def _most_room(lengths: np.ndarray) -> int:
-    """For each stream. It keeps the tables in proportion to the steps."""
-    return int(3 * lengths.mean())
+    def _resize_rings(self, sizes: np.ndarray) -> None:
+        """Gives the rings these sizes. The trees and caches are dropped, but stay reserved."""
+        self._trees = dict.fromkeys(self._trees)
+        self.empty_caches()
+        firsts = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+        self._shape = _Shape(firsts, sum_tree.levels_over(int(firsts[-1])))

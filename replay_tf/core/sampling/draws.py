@@ -1,35 +1,127 @@
-"""Draws a batch from one buffer, or from several in their shares. NumPy and the op both run it."""
+"""The first step of a batch: draws its starts. NumPy's `sample` and the native op both run it.
+
+The buffers that a batch is drawn from are its members. A mixture has several, each with its share
+of the batch, and a lone buffer is its own only member.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
-from replay_tf.core.jit.decorators import Record, also_in_kernels, kernel, subroutine
-from replay_tf.core.jit.structs import array_reader, record_reader
+from replay_tf.core.jit.callbacks import Callbacks
+from replay_tf.core.jit.decorators import Record, also_in_kernels, kernel, record, subroutine
+from replay_tf.core.jit.structs import Struct, array_reader, record_reader
 from replay_tf.core.limiting import arithmetic
-from replay_tf.core.sampling.gathering import GATHERERS, Reading, place_of, reading_at
-from replay_tf.core.sampling.generators import Random, uniform
-from replay_tf.core.sampling.members import (
-    DRAWN,
-    ENDED,
-    HELD_BACK,
-    NEEDS_TABLES,
-    NO_STARTS,
-    members_at,
-)
-from replay_tf.core.sampling.packed_tables import counters_at, find_listed, tables_at
+from replay_tf.core.sampling.gathering import GATHERERS, DrawArguments, draw_arguments_at, locate
+from replay_tf.core.sampling.generators import fill_fractions, shuffle
+from replay_tf.core.sampling.packed_tables import counters_at, tables_at, use_table
 from replay_tf.core.sampling.samples import samples_at
 from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN
 from replay_tf.core.steps.blocks import Rows
 from replay_tf.core.steps.keys import key_of
 from replay_tf.core.threads.gate_kernels import gate_at
 
-ROUNDING = 1e-6  # Shares may come as float32.
-_GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread over 0 to 1 the most evenly.
+MEMBER = record(
+    gate="i8",  # The address of its GATE, which leads to its `Tables`.
+    limiter="i8",  # The address of its BUFFER_LIMITER, or 0.
+    beta="f8",
+    has_share="i8",
+    share_end="f8",  # Its share of a batch, together with those of the members before it.
+    # The other fields are worked out for the draw that is under way.
+    count="i8",  # How many of the batch's items it gives.
+    starts="i8",  # How many starts it can draw from.
+    entry="i8",  # The index of the TABLE_ENTRY for those.
+)
+BATCH = record(
+    batches_drawn="i8",
+    blocked="i8",  # The member that held up the latest draw.
+    items="i8",  # How many items that member was asked for.
+)
 
-_follow, _find, _gather = FOLLOWERS.caller(), FINDERS.caller(), GATHERERS.caller()
+
+class Members(NamedTuple):
+    """The buffers that batches are drawn from. Whoever holds all their gates may change it."""
+
+    gates: np.ndarray  # int64: the address of each GATE, once.
+    buffers: np.ndarray  # MEMBER [buffer]
+    batch: np.ndarray  # BATCH [1]
+    is_mixture: bool  # A mixture's key is `own key * len(buffers) + the buffer's number`.
+
+
+MEMBERS = Struct(Members(np.zeros(0, np.int64), np.zeros(0, MEMBER), np.zeros(1, BATCH), False))
+members_at = MEMBERS.reader()
+
+# The signature of `draw`, and what it returns. With all but DRAWN, it has drawn nothing.
+DRAWERS = Callbacks(types.int64(types.int64, types.int64, types.int64, types.int64, types.boolean))
+DRAWN, ENDED, NEEDS_TABLES, NO_STARTS, RATE_LIMITED = range(5)
+
+ROUNDING = 1e-6  # Shares may be off by this much, since they may come as float32.
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples spread over 0 to 1 the most evenly.
+
+_follow = FOLLOWERS.caller()
+_find = FINDERS.caller()
+_gather = GATHERERS.caller()
 _limiter_at = record_reader(arithmetic.BUFFER_LIMITER)
 _words_at = array_reader(np.int64, 2)
+
+
+@kernel
+def draw(
+    members_address: int,
+    arguments_address: int,
+    samples_address: int,
+    count: int,
+    has_fractions: bool,
+) -> int:
+    """Draws and gathers `count` samples, all or none. The caller holds every member's gate.
+
+    With `has_fractions`, the caller has chosen each header's `fraction`. Otherwise they are random.
+    """
+    members = members_at(members_address)
+    view = draw_arguments_at(arguments_address)
+    batch = members.batch[0]
+
+    # First the batch is shared out, and each member says whether it can give its part.
+    shared_out = 0
+    for number, member in enumerate(members.buffers):
+        if member.has_share:
+            end = items_up_to(member.share_end, count, batch.batches_drawn + 1)
+            member.count = end - shared_out
+            shared_out = end
+            batch.items = 0
+            for earlier in members.buffers[: number + 1]:  # A mixture may list a buffer twice.
+                if earlier.has_share and earlier.gate == member.gate:
+                    batch.items += earlier.count
+            outcome = _prepare(member, batch.items, view)
+            if outcome != DRAWN:
+                batch.blocked = number
+                return outcome
+
+    address = samples_address
+    for number, member in enumerate(members.buffers):
+        if not member.has_share or (members.is_mixture and not member.count):
+            continue
+        headers = samples_at(address, member.count, view.layout).headers
+        _draw_starts(member, headers, has_fractions)
+        _gather(
+            view.gather, (gate_at(member.gate).tables, arguments_address, address, member.count)
+        )
+        for header in headers:
+            header.beta = member.beta
+            if members.is_mixture:
+                header.key = key_of(number, header.key, len(members.buffers))
+                header.num_streams *= len(members.buffers)
+                header.boost *= member.starts
+                header.probability *= member.count / count
+        address += member.count * view.layout.size
+
+    batch.batches_drawn += 1
+    if members.is_mixture:
+        random = tables_at(gate_at(members.buffers[0].gate).tables).random
+        shuffle(random, _words_at(samples_address, (count, view.layout.size // 8)))
+    return DRAWN
 
 
 @also_in_kernels
@@ -42,7 +134,28 @@ def items_up_to(share: float, count: int, batch_number: int) -> int:
     nearest = int(exact + 0.5)
     if abs(exact - nearest) < ROUNDING * exact / 4:
         return nearest
-    return int(exact + batch_number * _GOLDEN % 1)
+    return int(exact + batch_number * _GOLDEN_RATIO % 1)
+
+
+@subroutine
+def _prepare(member: Record, items: int, view: DrawArguments) -> int:
+    """Updates a member's table of starts. Returns DRAWN if it can give the items, or why not."""
+    gate = gate_at(member.gate)
+    if gate.is_ended:
+        return ENDED
+    tables = tables_at(gate.tables)
+    if member.limiter and not _is_admitted(_limiter_at(member.limiter), tables.rows, items):
+        return RATE_LIMITED
+    member.entry = use_table(tables, view.table_id)
+    if member.entry < 0 or (view.look_up and use_table(tables, view.cache_id) < 0):
+        return NEEDS_TABLES
+    entry = tables.listed[member.entry]
+    member.starts = (
+        _follow(entry.follow, (tables.rows, entry.address)) if entry.follow else OUTGROWN
+    )
+    if member.starts == OUTGROWN:
+        return NEEDS_TABLES
+    return DRAWN if member.starts else NO_STARTS
 
 
 @subroutine
@@ -52,122 +165,30 @@ def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
     for cursor in rows.cursors:
         size += cursor.next - cursor.oldest
     arithmetic.make_room_for_batch(limiter, items)
-    if arithmetic.could_deadlock(limiter, items):
-        return False
-    return arithmetic.may_sample(limiter, size, items)
-
-
-@subroutine
-def _obstacle(member: Record, items: int, reading: Reading) -> int:
-    """Returns why the buffer cannot give so many items now, or else DRAWN. Counts its starts."""
-    gate = gate_at(member.gate)
-    if gate.is_ended:
-        return ENDED
-    tables = tables_at(gate.tables)
-    if member.limiter and not _is_admitted(_limiter_at(member.limiter), tables.rows, items):
-        return HELD_BACK
-    place = find_listed(tables.listed, reading.table_id)
-    if place < 0 or not tables.listed[place].follow:
-        return NEEDS_TABLES
-    if reading.look_up and find_listed(tables.listed, reading.cache_id) < 0:
-        return NEEDS_TABLES
-    listed = tables.listed[place]
-    listed.last_use = counters_at(tables.counters).batches_drawn + 1
-    member.find, member.table = listed.find, listed.address
-    member.starts = _follow(listed.follow, (tables.rows, listed.address))
-    if member.starts == OUTGROWN:
-        return NEEDS_TABLES
-    return DRAWN if member.starts else NO_STARTS
-
-
-@kernel
-def draw_fractions(random: Random, is_stratified: bool, fractions: np.ndarray) -> None:
-    """Chooses where along the total mass to draw. Stratified, it is once in each equal share."""
-    for number in range(len(fractions)):
-        fractions[number] = uniform(random)
-    for number in range(len(fractions) if is_stratified else 0):
-        fraction = (fractions[number] + number) / len(fractions)
-        other = min(int(uniform(random) * (number + 1)), number)
-        fractions[number] = fractions[other]
-        fractions[other] = fraction
+    could_deadlock = arithmetic.could_deadlock(limiter, items)
+    return not could_deadlock and arithmetic.may_sample(limiter, size, items)
 
 
 @subroutine
 def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> None:
-    """Fills in the keys and chances of one buffer's part, and counts that part."""
+    """Fills in the keys and probabilities of one member's part, and counts that as sampled."""
     tables = tables_at(gate_at(member.gate).tables)
-    rows, counters = tables.rows, counters_at(tables.counters)
+    if has_fractions:
+        for header in headers:
+            header.fraction = header.probability
     if not has_fractions:
-        draw_fractions(tables.random, rows.priority > 0, headers["probability"])
-    _find(member.find, (member.table, headers["probability"], headers["key"]))
+        is_prioritized = tables.rows.priority > 0
+        fill_fractions(tables.random, is_prioritized, headers["fraction"])
+    entry = tables.listed[member.entry]
+    _find(entry.find, (entry.address, headers["fraction"], headers["key"], headers["probability"]))
+
     total_age = 0
     for header in headers:
-        stream, position = place_of(rows, header.key)
-        total_age += rows.cursors[stream].next - 1 - position
+        stream, position = locate(tables.rows, header.key)
+        total_age += tables.rows.cursors[stream].next - 1 - position
+    counters = counters_at(tables.counters)
     counters.batches_drawn += 1
     counters.steps_sampled += len(headers)
     counters.mean_sample_age = total_age / max(len(headers), 1)
     if member.limiter:
         _limiter_at(member.limiter).samples += len(headers)
-
-
-@kernel
-def shuffle(random: Random, samples: np.ndarray) -> None:
-    """Puts samples[sample, word] in random order."""
-    for number in range(len(samples)):
-        other = min(int(uniform(random) * (number + 1)), number)
-        for word in range(samples.shape[1]):
-            held = samples[number, word]
-            samples[number, word] = samples[other, word]
-            samples[other, word] = held
-
-
-@kernel
-def draw(
-    members_address: int,
-    reading_address: int,
-    samples_address: int,
-    count: int,
-    has_fractions: bool,
-) -> int:
-    """Draws and gathers `count` samples, all or none. The caller holds every buffer's gate.
-
-    With `has_fractions`, each sample's probability holds the fraction of the mass to draw it at.
-    """
-    members, reading = members_at(members_address), reading_at(reading_address)
-    buffers, batch = members.buffers, members.batch[0]
-    given = 0
-    for number, member in enumerate(buffers):
-        if member.has_share:
-            member.count = items_up_to(member.share_end, count, batch.batches_drawn + 1) - given
-            given += member.count
-            batch.items = 0
-            for earlier in buffers[: number + 1]:  # A mixture may list a buffer twice.
-                batch.items += earlier.count * (earlier.has_share and earlier.gate == member.gate)
-            obstacle = _obstacle(member, batch.items, reading)
-            if obstacle != DRAWN:
-                batch.blocked = number
-                return obstacle
-
-    address, size = samples_address, reading.layout.size
-    for number, member in enumerate(buffers):
-        if not member.has_share or (members.is_mixture and not member.count):
-            continue
-        headers = samples_at(address, member.count, reading.layout).headers
-        _draw_starts(member, headers, has_fractions)
-        tables = gate_at(member.gate).tables
-        _gather(reading.gather, (tables, reading_address, address, member.count))
-        for header in headers:
-            header.beta = member.beta
-            if members.is_mixture:
-                header.key = key_of(number, header.key, len(buffers))
-                header.num_streams *= len(buffers)
-                header.boost *= member.starts
-                header.probability *= member.count / count
-        address += member.count * size
-
-    batch.batches_drawn += 1
-    if members.is_mixture:
-        random = tables_at(gate_at(buffers[0].gate).tables).random
-        shuffle(random, _words_at(samples_address, (count, size // 8)))
-    return DRAWN

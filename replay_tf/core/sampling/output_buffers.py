@@ -1,4 +1,4 @@
-"""Where the frames of a batch are written."""
+"""Memory for the frames of NumPy batches. `output_pool.py` has that of the native ops."""
 
 import weakref
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import numpy as np
 from replay_tf.core import memory
 from replay_tf.core.threads.locks import new_lock
 
-Allocate = Callable[[int], np.ndarray]
-_LARGEST_FRESH = 1 << 22  # The system's allocator reuses smaller ones well enough.
+Allocate = Callable[[int], np.ndarray]  # It returns so many aligned bytes.
+_LARGEST_FRESH = 1 << 22  # The system's allocator reuses smaller buffers well enough.
 
 
 def fresh_output_buffer(size: int) -> np.ndarray:
@@ -17,35 +17,37 @@ def fresh_output_buffer(size: int) -> np.ndarray:
 
 
 class OutputBufferPool:
-    """Hands out a output_buffer again once no array or tensor uses it, which saves its page faults.
+    """A thread-safe `Allocate` for batches of one size, which saves the page faults of new memory.
 
-    A pool serves batches of one size. Thread-safe.
+    It hands a buffer out again once no array or tensor uses it.
     """
 
     def __init__(self, kept: int = 8) -> None:
-        self._kept, self._lock = kept, new_lock()
-        # Polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
-        self._leases: list[tuple[np.ndarray, weakref.ref]] = []
+        self._kept = kept
+        self._lock = new_lock()
+        # Each buffer, with a weak reference to the array that was last handed out for it. These
+        # are polled, since a weak reference's callback would swallow a Ctrl-C that arrived in it.
+        self._buffers: list[tuple[np.ndarray, weakref.ref]] = []
 
     def __call__(self, size: int) -> np.ndarray:
         with self._lock:
-            leases = self._leases
             # The one used last is the likeliest to be in the cache still.
-            for at in range(len(leases) - 1, -1, -1):
-                if leases[at][1]() is None:
-                    output_buffer = leases.pop(at)[0]
+            for index in reversed(range(len(self._buffers))):
+                buffer, user = self._buffers[index]
+                if user() is None:
+                    del self._buffers[index]
                     break
             else:
-                output_buffer = memory.huge_paged(size)
-                del leases[: 1 - self._kept]
+                buffer = memory.huge_paged(size)
+                del self._buffers[: 1 - self._kept]
             # An array made from a memoryview is the base of every view of it, so it outlives them.
-            lent = np.frombuffer(output_buffer.data, np.uint8)
-            leases.append((output_buffer, weakref.ref(lent)))
-            return lent
+            array = np.frombuffer(buffer.data, np.uint8)
+            self._buffers.append((buffer, weakref.ref(array)))
+            return array
 
 
 class RecurringOutputBuffers:
-    """For batches of any size. The last two large sizes get a small pool when they come again."""
+    """An `Allocate` for batches of any size. The last two large sizes each have a small pool."""
 
     def __init__(self) -> None:
         self._pools: list[tuple[int, OutputBufferPool]] = []  # Replaced whole, so it needs no lock.
@@ -54,9 +56,9 @@ class RecurringOutputBuffers:
         self._pools = []
 
     def __call__(self, size: int) -> np.ndarray:
-        if size <= _LARGEST_FRESH:
-            return fresh_output_buffer(size)
-        if pool := dict(self._pools).get(size):
-            return pool(size)
-        self._pools = [*self._pools[-1:], (size, OutputBufferPool(kept=2))]
+        if size > _LARGEST_FRESH:
+            if pool := dict(self._pools).get(size):
+                return pool(size)
+            # The pool takes memory only if this size comes again.
+            self._pools = [*self._pools[-1:], (size, OutputBufferPool(kept=2))]
         return fresh_output_buffer(size)

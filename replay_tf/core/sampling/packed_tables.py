@@ -16,19 +16,26 @@ COUNTERS = record(
     steps_sampled="i8",
     ignored_updates="i8",
     steps_before_key_reset="i8",
-    mean_sample_age="f8",  # Of the latest batch.
+    mean_sample_age="f8",  # It is that of the latest batch.
 )
-# A tree, a table of windows or a cache. The first two have the functions that `starts.py` names.
-# A `follow` of 0 says that Python must make room in the budget before anything is drawn from it.
-LISTED_TABLE = record(id="i8", address="i8", follow="i8", find="i8", last_use="i8")
+# Says where one of the tables of `distribution.py` is.
+TABLE_ENTRY = record(
+    id="i8",  # What `table_id` gives for it.
+    address="i8",
+    # The addresses of the two functions of a table of starts, which `starts.py` describes. There, a
+    # `follow` of 0 says that Python must make room in the budget before anything is drawn.
+    follow="i8",
+    find="i8",
+    last_use="i8",  # The number of the latest batch for which a kernel used it, or 0.
+)
 
 
 class Tables(NamedTuple):
-    """Python packs it anew whenever it has replaced one of these arrays."""
+    """One buffer's arrays. `State` packs them anew whenever it has replaced one of them."""
 
     rows: Rows
     frames: Index
-    listed: np.ndarray  # LISTED_TABLE [table]
+    listed: np.ndarray  # TABLE_ENTRY [table]
     trees: np.ndarray  # int64: the address of each packed `Tree`.
     counters: int  # The address of its COUNTERS.
     random: Random
@@ -39,15 +46,20 @@ class Tables(NamedTuple):
 _IDS = np.dtype(np.int32)
 _INDEX_DTYPES = IDENTITY, PLACE, _IDS, _IDS, TOTALS, CODEC, PAGE
 _NO_FRAMES = Index._make([*(np.zeros(0, dtype) for dtype in _INDEX_DTYPES), 0])
-_NO_LISTS = np.zeros(0, LISTED_TABLE), np.zeros(0, np.int64)
-TABLES = Struct(Tables(NO_ROWS, _NO_FRAMES, *_NO_LISTS, 0, Random(0, 0), False, 0))
-tables_at, counters_at = TABLES.reader(), record_reader(COUNTERS)
+TABLES = Struct(
+    Tables(
+        NO_ROWS, _NO_FRAMES, np.zeros(0, TABLE_ENTRY), np.zeros(0, "i8"), 0, Random(0, 0), False, 0
+    )
+)
+tables_at = TABLES.reader()
+counters_at = record_reader(COUNTERS)
 
 
 @subroutine
-def find_listed(listed: np.ndarray, id: int) -> int:
-    """Returns the place of a table in the list, or -1 if Python has yet to build it."""
-    for place in range(len(listed)):
-        if listed[place].id == id:
-            return place
+def use_table(tables: Tables, table_id: int) -> int:
+    """Records a use of a table, and returns the index of its entry, or -1 if it is not built."""
+    for index, entry in enumerate(tables.listed):
+        if entry.id == table_id:
+            entry.last_use = counters_at(tables.counters).batches_drawn + 1
+            return index
     return -1

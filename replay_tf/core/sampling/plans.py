@@ -1,4 +1,4 @@
-"""For one view of one layout: how its rows are read, and how they become a batch."""
+"""Works out, once for a view and a layout, all that it takes to draw and build their batches."""
 
 import array
 import functools
@@ -18,14 +18,11 @@ from replay_tf.core.codecs.decoding import (
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.jit.structs import Packed, address_of_array, locate_array, memory_at
 from replay_tf.core.sampling import building, gathering
-from replay_tf.core.sampling.building import BUILDERS, BUILDING, COMPUTERS, Building
-from replay_tf.core.sampling.distribution import CacheKey, table_id
-from replay_tf.core.sampling.gathering import GATHERERS, LOOKUPS, READING, ROW_COPIERS, Reading
+from replay_tf.core.sampling.distribution import table_id
 from replay_tf.core.sampling.output_buffers import Allocate, fresh_output_buffer
-from replay_tf.core.sampling.samples import sample_layout
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection, sample_layout
 from replay_tf.core.sampling.starts import START_TESTS, StartRule
-from replay_tf.core.sampling.views.base import Output, Rules, SampleInfo, Setting, View
+from replay_tf.core.sampling.views.base import Lookup, Output, Rules, SampleInfo, Setting, View
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
@@ -36,7 +33,7 @@ _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.f
 
 
 class StringOutput(NamedTuple):
-    """An output of strings, and which of each sample's payload_refs they are."""
+    """An output of strings, and which of each sample's payload refs they are."""
 
     number: int
     first_time: int
@@ -46,53 +43,121 @@ class StringOutput(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """What depends on the size of a batch."""
+    """The part of a plan that depends on the size of the batch."""
 
     samples: int
-    building: Packed[Building]
-    stack_bytes: int  # Of the outputs that are made of frames, each padded.
-    # For each output that the kernel fills: its number, shape and dtype, and its size in bytes.
+    building: Packed[building.BuildArguments]
+    # The number, shape, dtype and bytes of each output that `build` fills, in the order that it
+    # takes them. They are plain tuples, which every batch unpacks faster than named ones.
     stacks: list[tuple[int, tuple[int, ...], np.dtype, int]]
     others: list[tuple[int, tuple[int, ...], np.dtype, int]]
+    stack_bytes: int  # The stacks share one output buffer of this size.
 
 
 class BatchPlan:
-    """Describes a view to the kernels that draw and build its batches. Thread-safe."""
+    """Translates a view for the kernels, and builds its batches. It is thread-safe.
+
+    A batch is a flat list of arrays: the view's outputs and then those of `SampleInfo`. An output's
+    number is its index in that list.
+
+    Attributes:
+        nest: The structure that makes `(items, info)` of the list.
+        specs: The shape and dtype of each output, without the batch axis.
+        start_rule: What decides the view's starts.
+        cache_key: The cache that the view's `Lookup` needs, if it has one.
+        sample_layout: The layout of a sample between the draw and the build.
+        reading: The arguments of the `draw` and `gather` kernels.
+        strings: The outputs that hold strings, which the `build` kernel leaves to its caller.
+    """
 
     def __init__(self, layout: Layout, view: View) -> None:
-        outputs: list[Output] = []
-        # A batch wraps the data spec in a few more levels, and may hold it twice.
-        self.nest = Nest.of((view.outputs(layout), _INFO), outputs, "", -3, 4 * limits.MAX_LEAVES)
-        self.view, self.rules = view, (rules := view.rules())
-        self.specs = [_spec_of(output, rules) for output in outputs]
-        self.start_rule = _start_rule(view, rules)
+        self.view = view
         self._layout = layout
-        lookup = view.lookup(layout)
-        self.cache_key = lookup and CacheKey(lookup.cache_name, lookup.cache_width)
+        outputs: list[Output] = []
+        # A batch wraps the data spec in up to three more levels, and may hold it more than once.
+        batch = view.outputs(layout), _INFO
+        self.nest = Nest.of(batch, outputs, depth=-3, most=4 * limits.MAX_LEAVES)
+        self.rules = view.rules()
+        self.specs = [_spec_of(output, self.rules.width) for output in outputs]
+        self.start_rule = _start_rule(view, self.rules)
 
-        # The rows whose frames are wanted. If that is all of them, none is listed.
-        times: set = {out.time for out in outputs if out.leaf and not out.leaf.is_column}
-        frame_times = [] if None in times else sorted({time % rules.width for time in times})
-        frames = len(frame_times) or rules.width, layout.slots
-        found = lookup.found if lookup else 0
-        self.sample_layout = sample_layout(found, *frames, rules.width, layout.row_bytes)
+        frame_times = _frame_times(outputs, self.rules.width)
+        self._plan_draw(view.lookup(layout), frame_times)
+        self._plan_build(outputs[: -len(_INFO)], frame_times)
         self._item_bytes = sum(spec.nbytes for spec in self.specs) + self.sample_layout.size
-        reading = Reading(
-            layout=self.sample_layout,
-            table_id=table_id(self.start_rule),
-            copier=ROW_COPIERS.address_of(view.copy_rows),
-            setting=rules.setting,
-            look_up=LOOKUPS.address_of(lookup and lookup.function),
-            look_up_setting=_number_of(lookup.setting) if lookup else 0,
-            cache_id=table_id(self.cache_key),
-            frame_times=np.array(frame_times, np.int64),
-            gather=GATHERERS.address_of(gathering.gather),
-        )
-        self.reading = READING.pack(reading, lookup)
-        self._sort_outputs(outputs[: -len(_INFO)], frame_times)
         self._latest_sizes = self.sizes(0)
 
+    def _plan_draw(self, lookup: Lookup | None, frame_times: list[int]) -> None:
+        """Lays out a sample, and packs the arguments of `draw` and `gather`."""
+        self.cache_key = lookup.cache if lookup else None
+        self.sample_layout = sample_layout(
+            looked_up=lookup.numbers if lookup else 0,
+            frame_rows=len(frame_times) or self.rules.width,
+            slots=self._layout.slots,
+            width=self.rules.width,
+            row_bytes=self._layout.row_bytes,
+        )
+        arguments = gathering.DrawArguments(
+            layout=self.sample_layout,
+            table_id=table_id(self.start_rule),
+            gather=gathering.GATHERERS.address_of(gathering.gather),
+            copy_rows=gathering.ROW_COPIERS.address_of(self.view.copy_rows),
+            copy_setting=self.rules.copy_setting,
+            frame_times=np.array(frame_times, np.int64),
+        )
+        if lookup:
+            arguments = arguments._replace(
+                look_up=gathering.LOOKUPS.address_of(lookup.function),
+                look_up_setting=_as_number(lookup.setting),
+                cache_id=table_id(lookup.cache),
+            )
+        self.reading = gathering.DRAW_ARGUMENTS.pack(arguments, owners=lookup)
+
+    def _plan_build(self, outputs: list[Output], frame_times: list[int]) -> None:
+        """Sorts the view's outputs by how they are made, and describes each kind for `build`."""
+        layout = self._layout
+        # These three map an output's number to its description.
+        stacks: dict[int, tuple] = {}
+        columns: dict[int, tuple] = {}
+        computed: dict[int, tuple] = {}
+        self.strings: list[StringOutput] = []
+        self._empty: list[int] = []
+        for number, (output, spec) in enumerate(zip(outputs, self.specs)):
+            leaf = output.leaf
+            first_time = 0 if output.time is None else output.time % self.rules.width
+            times = self.rules.width if output.time is None else 1
+            if not spec.nbytes:
+                self._empty.append(number)
+            elif leaf is None:
+                function = building.COMPUTERS.address_of(output.compute)
+                computed[number] = function, _as_number(output.setting), spec.nbytes
+            elif leaf.is_column:
+                columns[number] = first_time, times, layout.offsets[leaf.path], leaf.spec.nbytes
+            else:
+                frame_row = frame_times.index(first_time) if frame_times else first_time
+                refs = frame_row, times, leaf.first_slot, leaf.count
+                if leaf.spec.is_string:
+                    self.strings.append(StringOutput(number, *refs))
+                else:
+                    stacks[number] = (*refs, leaf.frame_bytes, leaf.piece_bytes, leaf.channels)
+
+        self._outputs = outputs  # They keep the packed settings alive.
+        self._stacks = list(stacks)
+        self._others = [*columns, *computed, *range(len(outputs), len(self.specs))]
+        self._build_arguments = building.BuildArguments(
+            layout=self.sample_layout,
+            stacks=len(stacks),
+            columns=np.array(list(columns.values()), building.COLUMN),
+            computed=np.array(list(computed.values()), building.COMPUTED),
+        )
+        if stacks:
+            largest = max(leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
+            self._rebuilder = Rebuilder(
+                self.sample_layout.frame_rows, layout.slot_sizes(), list(stacks.values()), largest
+            )
+
     def checked_size(self, batch_size: object, least: int = 1) -> int:
+        """Returns a user's batch size as an int, unless it is invalid or the batch too large."""
         count = limits.whole_number("batch_size", batch_size, least, limits.MAX_BATCH_BYTES)
         if count * self._item_bytes > limits.MAX_BATCH_BYTES:
             raise InvalidArgumentError(
@@ -103,19 +168,24 @@ class BatchPlan:
         return count
 
     def sizes(self, count: int, batches_in_use: int = 2) -> Sizes:
-        """Returns what it takes to build a batch of `count` samples, if so many exist at a time."""
-        described = []
-        for number in self._filled:
-            spec = self.specs[number]
-            described.append((number, (count, *spec.shape), spec.dtype, count * spec.nbytes))
-        stacks, others = described[: self._stack_count], described[self._stack_count :]
+        """Returns what it takes to build batches of `count` samples, so many of them at a time."""
+        arrays = [
+            (number, (count, *spec.shape), spec.dtype, count * spec.nbytes)
+            for number, spec in enumerate(self.specs)
+        ]
+        stacks = [arrays[number] for number in self._stacks]
         stack_bytes = sum(memory.padded(size) for *_, size in stacks)
-        rebuilder = self._rebuilder
-        rebuilding = rebuilder and rebuilder.rebuilding(batches_in_use * stack_bytes > CACHED_BYTES)
-        addresses = (rebuilder.address, rebuilding.address) if rebuilder and rebuilding else (0, 0)
-        fields = self.sample_layout, len(stacks), *addresses, self._columns, self._computed
-        packed = BUILDING.pack(Building._make(fields), (rebuilding, self._settings))
-        return Sizes(count, packed, stack_bytes, stacks, others)
+        arguments = self._build_arguments
+        rebuilding = None
+        if stacks:  # Their frames are written past the cache if it cannot hold those batches.
+            rebuilding = self._rebuilder.rebuilding(batches_in_use * stack_bytes > CACHED_BYTES)
+            arguments = arguments._replace(
+                rebuild=self._rebuilder.address, rebuilding=rebuilding.address
+            )
+        packed = building.BUILD_ARGUMENTS.pack(arguments, owners=(rebuilding, self._outputs))
+        return Sizes(
+            count, packed, stacks, [arrays[number] for number in self._others], stack_bytes
+        )
 
     def decompress(self, selection: Selection) -> None:
         """Decompresses the frames whose codecs have no compiled decoder, such as a user's."""
@@ -132,13 +202,15 @@ class BatchPlan:
     ) -> list[np.ndarray]:
         """Returns the arrays of the batch and of its info, in the order of `specs`."""
         self.decompress(selection)
-        if (sizes := self._latest_sizes).samples != selection.count:
+        sizes = self._latest_sizes
+        if sizes.samples != selection.count:
             sizes = self._latest_sizes = self.sizes(selection.count)
         arrays: list = [None] * len(self.specs)
         addresses = array.array("q")
         if sizes.stacks:
-            output_buffer, offset = allocate(sizes.stack_bytes), 0
+            output_buffer = allocate(sizes.stack_bytes)
             start = locate_array(output_buffer)
+            offset = 0
             for number, shape, dtype, size in sizes.stacks:
                 arrays[number] = np.ndarray(shape, dtype, output_buffer, offset)
                 addresses.append(start + offset)
@@ -147,8 +219,9 @@ class BatchPlan:
             space = np.empty(size, _BYTE)
             arrays[number] = np.ndarray(shape, dtype, space)
             addresses.append(locate_array(space))
-        self._fill(selection, sizes, addresses.buffer_info()[0])
-        return self._completed(arrays, selection)
+        _run_build(selection, sizes, outputs=addresses.buffer_info()[0])
+        self._complete(arrays, selection)
+        return arrays
 
     def build_leaves(self, selection: Selection) -> list[np.ndarray]:
         """Returns the arrays of the batch without those of its info."""
@@ -159,80 +232,25 @@ class BatchPlan:
         arrays: list = [None] * len(self.specs)
         for (number, shape, dtype, size), address in zip(sizes.stacks + sizes.others, outputs):
             arrays[number] = np.ndarray(shape, dtype, memory_at(address, size))
-        self._completed(arrays, selection)
+        self._complete(arrays, selection)
 
-    def _fill(self, selection: Selection, sizes: Sizes, outputs: int) -> None:
-        read_ahead = 0
-        for store in selection.stores:
-            read_ahead = store.read_ahead.address if store.read_ahead else read_ahead
-        arguments = sizes.building.address, selection.address, selection.count, outputs, read_ahead
-        if not sizes.stacks:  # To win the GIL back can take much longer than this work.
-            building.build(*arguments, 0)
-            return
-        helpers = start_helpers(sizes.stack_bytes, selection.count)
-        if not building.build_without_gil(BUILDERS.address_of(building.build), *arguments, helpers):
-            raise MemoryError("there is no memory left to decode a batch")
-
-    def _completed(self, arrays: list, selection: Selection) -> list[np.ndarray]:
-        """Adds the arrays that only Python can make, and lets the view have the last word."""
+    def _complete(self, arrays: list, selection: Selection) -> None:
+        """Adds the arrays that only Python can make, and lets the view change the batch."""
         for number in self._empty:
             spec = self.specs[number]
             arrays[number] = np.empty((selection.count, *spec.shape), spec.dtype)
         for number, first_time, times, first_slot, slots in self.strings:
-            payload_refs = selection.payload_refs[:, first_time : first_time + times]
-            found = strings.read(payload_refs[:, :, first_slot : first_slot + slots])
-            arrays[number] = found.reshape(selection.count, *self.specs[number].shape)
+            refs = selection.payload_refs[:, first_time : first_time + times]
+            texts = strings.read(refs[:, :, first_slot : first_slot + slots])
+            arrays[number] = texts.reshape(selection.count, *self.specs[number].shape)
         if self.view.complete:
             self.view.complete(self._layout, self.nest.pack(arrays)[0], selection)
-        return arrays
-
-    def _sort_outputs(self, outputs: list[Output], frame_times: list[int]) -> None:
-        """Lists the outputs by how they are made."""
-        layout, width = self._layout, self.rules.width
-        stacks: dict[int, tuple] = {}
-        columns: dict[int, tuple] = {}
-        computed: dict[int, tuple] = {}
-        self.strings: list[StringOutput] = []
-        self._empty: list[int] = []
-        for number, (output, spec) in enumerate(zip(outputs, self.specs)):
-            leaf = output.leaf
-            row, times = (0, width) if output.time is None else (output.time % width, 1)
-            if not spec.nbytes:
-                self._empty.append(number)
-            elif leaf is None:
-                function = COMPUTERS.address_of(output.compute)
-                computed[number] = function, _number_of(output.setting), spec.nbytes
-            elif leaf.is_column:
-                columns[number] = row, times, layout.offsets[leaf.path], leaf.spec.nbytes
-            else:
-                first = frame_times.index(row) if frame_times else row
-                payload_refs = first, times, leaf.first_slot, leaf.count
-                if leaf.spec.is_string:
-                    self.strings.append(StringOutput(number, *payload_refs))
-                else:
-                    stacks[number] = (
-                        *payload_refs,
-                        leaf.frame_bytes,
-                        leaf.piece_bytes,
-                        leaf.channels,
-                    )
-        info = range(len(outputs), len(self.specs))
-        self._filled, self._stack_count = [*stacks, *columns, *computed, *info], len(stacks)
-        self._columns = np.array([*columns.values()], building.COLUMN)
-        self._computed = np.array([*computed.values()], building.COMPUTED)
-        self._settings = [output.setting for output in outputs]
-        self._rebuilder: Rebuilder | None = None
-        if stacks:
-            largest = max(leaf.frame_bytes * leaf.most_channels for leaf in layout.frame_leaves)
-            shape = self.sample_layout.frame_rows, layout.slot_sizes()
-            self._rebuilder = Rebuilder(*shape, [*stacks.values()], largest)
 
 
 def planner(layout: Layout) -> Callable[[View | None], BatchPlan]:
-    """A thread-safe function that gives a view's plan, and keeps those in recent use."""
-    # Uniform windows need no table, and so come on top of the limit.
-    cached = functools.lru_cache(4 * limits.MAX_VIEWS_IN_USE)
-    plan_of = cached(functools.partial(BatchPlan, layout))
+    """Returns a thread-safe function that gives a view's plan, and keeps those in recent use."""
+    # Uniform windows need no sum tree, so more views can be in use than that limit says.
+    plan_of = functools.lru_cache(4 * limits.MAX_VIEWS_IN_USE)(functools.partial(BatchPlan, layout))
 
     def plan(view: View | None) -> BatchPlan:
         if not isinstance(view, View) and view is not None:
@@ -245,16 +263,43 @@ def planner(layout: Layout) -> Callable[[View | None], BatchPlan]:
     return plan
 
 
-def _spec_of(output: Output, rules: Rules) -> ArraySpec:
+def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> None:
+    """Calls the `build` kernel. `outputs` is where the addresses of the arrays are listed."""
+    read_ahead = 0
+    for store in selection.stores:
+        if store.read_ahead:
+            read_ahead = store.read_ahead.address
+    arguments = sizes.building.address, selection.address, selection.count, outputs, read_ahead
+    if not sizes.stacks:  # To win the GIL back can take much longer than this work.
+        building.build(*arguments, 0)
+        return
+    function = building.BUILDERS.address_of(building.build)
+    helpers = start_helpers(sizes.stack_bytes, selection.count)
+    if not building.build_without_gil(function, *arguments, helpers):
+        raise MemoryError("there is no memory left to decode a batch")
+
+
+def _spec_of(output: Output, width: int) -> ArraySpec:
     has_time_axis = output.leaf is not None and output.time is None
-    return ArraySpec((rules.width,) * has_time_axis + output.shape, output.dtype)
+    return ArraySpec((width, *output.shape) if has_time_axis else output.shape, output.dtype)
+
+
+def _frame_times(outputs: list[Output], width: int) -> list[int]:
+    """Returns the rows of a sample whose frames are needed, or an empty list to stand for all."""
+    times: set = {output.time for output in outputs if output.leaf and not output.leaf.is_column}
+    return [] if None in times else sorted({time % width for time in times})
 
 
 def _start_rule(view: View, rules: Rules) -> StartRule:
-    test = START_TESTS.address_of(view.is_start)
-    reach = rules.reach if rules.reach or rules.by_episodes else rules.width
-    return StartRule(test, rules.setting if test else 0, reach, rules.by_episodes, rules.lead)
+    default_lookahead = 0 if rules.within_episode else rules.width
+    return StartRule(
+        test=START_TESTS.address_of(view.is_start),
+        setting=rules.start_setting,
+        lookahead=rules.lookahead or default_lookahead,
+        lookback=rules.lookback,
+        within_episode=rules.within_episode,
+    )
 
 
-def _number_of(setting: Setting) -> int:
+def _as_number(setting: Setting) -> int:
     return setting.address if isinstance(setting, Packed) else setting

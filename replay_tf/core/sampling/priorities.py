@@ -1,50 +1,66 @@
 """Writes new priorities into one buffer or those of a mixture. NumPy and the op both run it."""
 
 import numpy as np
+from numba import types
 
+from replay_tf.core.jit.callbacks import Callbacks
 from replay_tf.core.jit.decorators import kernel, subroutine
-from replay_tf.core.jit.structs import array_reader
-from replay_tf.core.jit.vectors import address_of, local_words
+from replay_tf.core.jit.vectors import local_words
 from replay_tf.core.limits import MAX_PRIORITY
 from replay_tf.core.sampling import sum_tree
-from replay_tf.core.sampling.members import members_at
+from replay_tf.core.sampling.draws import members_at
 from replay_tf.core.sampling.packed_tables import Tables, counters_at, tables_at
-from replay_tf.core.sampling.sum_tree import tree_at
+from replay_tf.core.steps import priority_sum
+from replay_tf.core.steps.blocks import row_at
 from replay_tf.core.steps.keys import stream_and_position
+from replay_tf.core.steps.rows import give_priority
 from replay_tf.core.threads.gate_kernels import gate_at
 
-_AT_ONCE = 256
-_floats_at = array_reader(np.float64)
-
-
-@subroutine
-def _update_buffer(tables: Tables, keys: np.ndarray, priorities: np.ndarray) -> None:
-    ignored = sum_tree.set_priorities(tables.rows, keys, priorities)
-    counters_at(tables.counters).ignored_updates += ignored
-    scratch = local_words(_AT_ONCE)
-    for address in tables.trees:
-        sum_tree.refresh(tables.rows, tree_at(address), keys, False, scratch)
+# The signature of `update`.
+UPDATERS = Callbacks(types.boolean(types.int64, types.int64[::1], types.float64[::1]))
+_AT_ONCE = 256  # The trees follow so many keys at a time, which are listed on the stack.
 
 
 @kernel
 def update(members_address: int, keys: np.ndarray, priorities: np.ndarray) -> bool:
-    """Sets the priorities, unless a key or a priority is out of range. Returns whether it did.
+    """Sets the priorities in order, and returns True, unless a key or a priority is out of range.
 
-    The caller holds every buffer's gate.
+    The caller holds every buffer's gate. A buffer without priorities ignores its keys.
     """
-    for number in range(len(keys)):
-        if keys[number] < 0 or not 0 <= priorities[number] <= MAX_PRIORITY:
+    for number, key in enumerate(keys):
+        if key < 0 or not 0 <= priorities[number] <= MAX_PRIORITY:
             return False
     buffers = members_at(members_address).buffers
-    own_keys = local_words(_AT_ONCE)
-    own_priorities = _floats_at(address_of(local_words(_AT_ONCE)), (_AT_ONCE,))
     for member in range(len(buffers)):
-        tables, count = tables_at(gate_at(buffers[member].gate).tables), 0
-        for number in range(len(keys) if tables.rows.priority else 0):
-            owner, own_keys[count] = stream_and_position(keys[number], len(buffers))
-            own_priorities[count] = priorities[number]
-            count += owner == member
-            if count == _AT_ONCE or number == len(keys) - 1:
-                _update_buffer(tables, own_keys[:count], own_priorities[:count])
-                count = 0
+        tables = tables_at(gate_at(buffers[member].gate).tables)
+        if tables.rows.priority:
+            for first in range(0, len(keys), _AT_ONCE):
+                part = slice(first, first + _AT_ONCE)
+                _update_member(tables, member, len(buffers), keys[part], priorities[part])
     return True
+
+
+@subroutine
+def _update_member(
+    tables: Tables, member: int, members: int, keys: np.ndarray, priorities: np.ndarray
+) -> None:
+    """Writes those priorities that are this member's into its rows, and then into its trees."""
+    rows = tables.rows
+    changed = local_words(_AT_ONCE)
+    count = 0
+    for number, mixture_key in enumerate(keys):
+        owner, key = stream_and_position(mixture_key, members)
+        if owner == member:
+            stream, position = stream_and_position(key, len(rows.cursors))
+            if rows.cursors[stream].oldest <= position < rows.cursors[stream].next:
+                row = row_at(rows, stream, position)
+                priority_sum.accumulate(rows.priority_sum, row, rows.priority, -1)
+                give_priority(rows, row, priorities[number])
+                changed[count] = key
+                count += 1
+            else:
+                counters_at(tables.counters).ignored_updates += 1
+    for tree in tables.trees:
+        sum_tree.refresh(
+            rows, sum_tree.tree_at(tree), changed[:count], False, local_words(_AT_ONCE)
+        )

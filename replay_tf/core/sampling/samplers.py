@@ -1,36 +1,63 @@
-"""How start steps are drawn, and the checks on priorities."""
+"""The samplers, which say how starts are drawn, and the checks of a user's keys and priorities."""
 
 import dataclasses
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.sampling import draws
-from replay_tf.core.sampling.generators import random_of
-from replay_tf.core.threads.locks import freed_in_forks
+from replay_tf.core.sampling.generators import fill_fractions, random_of
+from replay_tf.core.sampling.generators import permutation as permutation
+from replay_tf.core.sampling.generators import random_state as random_state
+from replay_tf.core.sampling.generators import restored_random as restored_random
+from replay_tf.core.sampling.generators import seeded_random as seeded_random
 
 
 @dataclasses.dataclass(frozen=True)
 class Uniform:
-    """Every eligible start is equally likely. Draws are independent."""
+    """A sampler that gives every start of a view the same probability.
+
+    The items of a batch are drawn independently, so one may come twice. All importance weights are
+    1, and the buffer keeps no priorities.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Prioritized:
-    """Draws a start in proportion to `priority ** alpha`, one from each equal share of the total.
+    """A sampler that draws each start of a view in proportion to `priority ** alpha`.
 
-    Weights are `(N * P) ** -beta` over their maximum in the batch. `beta` is a number, or a
-    function that is called for each batch: with no argument or, if it needs one, with the number
-    of batches drawn so far.
+    A batch of B items has one from each of B equal shares of the total, in random order. An item's
+    importance weight is `(N * P) ** -beta` over the largest in its batch, where N counts the starts
+    and P is the item's probability.
+
+    A new step gets the largest priority so far, at first 1, unless the add gives it one. A boundary
+    step always has 0. Nothing is added to a priority, so a start of priority 0 is never drawn.
+
+    Args:
+        alpha: The exponent of the priorities, from 0 to 5.
+        beta: The exponent of the importance weights, 0 or more. It may be a function, which is
+            called for each batch: with no argument or, if it needs one as a Keras schedule does,
+            with the number of batches drawn so far.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range or, at sampling, what `beta` returns is.
+
+    Example:
+        >>> sampler = replay_tf.Prioritized(alpha=1.0, beta=1.0)
+        >>> buffer = replay_tf.ReplayBuffer(replay_tf.ArraySpec((), np.int32), 9, sampler=sampler)
+        >>> keys = buffer.extend(np.array([10, 20]))
+        >>> buffer.update_priorities(keys, [1.0, 3.0])
+        >>> sorted(buffer.sample(4)[0].tolist())
+        [10, 20, 20, 20]
     """
 
     alpha: float = 0.6
-    beta: float | Callable[..., float] = 0.4
+    beta: float | Callable[..., SupportsFloat] = 0.4
     _beta_takes_count: bool = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -41,16 +68,30 @@ class Prioritized:
         object.__setattr__(self, "_beta_takes_count", needs_an_argument(self.beta))
 
     def beta_at(self, batches_drawn: int) -> float:
-        """Returns beta for the batch of that number."""
+        """Works out beta for one batch.
+
+        Args:
+            batches_drawn: The number of batches drawn so far, which a schedule may take.
+
+        Returns:
+            The value of beta.
+
+        Raises:
+            InvalidArgumentError: The schedule gave no finite number of 0 or more.
+        """
         if not callable(self.beta):
             return self.beta
         value = self.beta(batches_drawn) if self._beta_takes_count else self.beta()
         return limits.real_number("the value that beta returned", value, 0)
 
 
-def needs_an_argument(function: Any) -> bool:
+Sampler = Uniform | Prioritized
+
+
+def needs_an_argument(function: object) -> bool:
+    """Tells whether this is a function that cannot be called without arguments."""
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function).bind()  # type: ignore[arg-type]
     except TypeError:
         return callable(function)
     except ValueError:  # Some built-in functions have no signature.
@@ -58,46 +99,15 @@ def needs_an_argument(function: Any) -> bool:
     return False
 
 
-Sampler = Uniform | Prioritized
-
-
 def draw_fractions(sampler: Sampler, random: np.random.Generator, count: int) -> np.ndarray:
-    """Returns where along the total mass to draw, as fractions of it, in random order."""
+    """Returns where along the total weight of all starts to draw, as fractions of it."""
     fractions = np.empty(count)
-    draws.draw_fractions(random_of(random), isinstance(sampler, Prioritized), fractions)
+    fill_fractions(random_of(random), isinstance(sampler, Prioritized), fractions)
     return fractions
 
 
-def permutation(random: np.random.Generator, count: int) -> np.ndarray:
-    """Returns the numbers below `count` in random order."""
-    order = np.arange(count, dtype=np.int64)
-    draws.shuffle(random_of(random), order.reshape(-1, 1))
-    return order
-
-
-def seeded_random(seed: Any, ancestry: tuple[int, ...] = ()) -> np.random.Generator:
-    """Returns a generator. Those with one seed but another `ancestry` are independent."""
-    checked = None if seed is None else limits.whole_number("seed", seed, 0, 1 << 128)
-    generator = np.random.PCG64(np.random.SeedSequence(checked, spawn_key=ancestry))
-    freed_in_forks(generator.lock)
-    return np.random.Generator(generator)
-
-
-def random_state(random: np.random.Generator) -> dict[str, int]:
-    return dict(random.bit_generator.state["state"])
-
-
-def restored_random(state: dict[str, int]) -> np.random.Generator:
-    random = seeded_random(0)
-    generator = random.bit_generator
-    words = {
-        name: limits.whole_number(name, state[name], 0, 2**128 - 1) for name in ("state", "inc")
-    }
-    generator.state = {**generator.state, "state": words}
-    return random
-
-
-def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
+def checked_keys(keys: ArrayLike, may_be_padding: bool = False) -> np.ndarray:
+    """Returns the keys as a flat int64 array. With `may_be_padding`, -1 is accepted too."""
     try:
         array = np.asarray(keys)
     except ValueError as error:
@@ -105,14 +115,14 @@ def checked_keys(keys: Any, may_be_padding: bool = False) -> np.ndarray:
     if array.size and array.dtype.kind not in "iu":
         raise InvalidArgumentError(f"keys must be integers; got {array.dtype}")
     array = array.astype(np.int64).reshape(-1)
-    if array.size and array.min() < -may_be_padding:
-        padding = ", but for the -1 of padding" * may_be_padding
-        raise InvalidArgumentError(f"keys are never negative{padding}; got {array.min()}")
+    if array.size and array.min() < (-1 if may_be_padding else 0):
+        exception = ", but for the -1 of padding" if may_be_padding else ""
+        raise InvalidArgumentError(f"keys are never negative{exception}; got {array.min()}")
     return array
 
 
-def flat_priorities(priorities: Any, count: int, *, one_for_all: bool) -> np.ndarray:
-    """`count` float64s, whose range is not checked."""
+def flat_priorities(priorities: object, count: int, *, one_for_all: bool) -> np.ndarray:
+    """Returns `count` float64 priorities, without checking their range."""
     try:
         array = np.array(priorities, np.float64)
     except (TypeError, ValueError) as error:
@@ -124,8 +134,8 @@ def flat_priorities(priorities: Any, count: int, *, one_for_all: bool) -> np.nda
     return array.reshape(-1)
 
 
-def checked_priorities(priorities: Any, count: int) -> np.ndarray:
-    """`count` float64 priorities, from as many or from one."""
+def checked_priorities(priorities: object, count: int) -> np.ndarray:
+    """Returns `count` valid float64 priorities, from as many numbers or from one."""
     array = flat_priorities(priorities, count, one_for_all=True)
     if count and not (0 <= array.min() and array.max() <= limits.MAX_PRIORITY):
         bad = np.argmin((0 <= array) & (array <= limits.MAX_PRIORITY))
@@ -136,11 +146,10 @@ def checked_priorities(priorities: Any, count: int) -> np.ndarray:
     return array
 
 
-def checked_priorities_like(priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """For keys of this shape. With as many in another, [time, stream] would pass for it."""
+def checked_priorities_like(priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns valid priorities for keys of this shape, and refuses their transpose, for example."""
     array = checked_priorities(priorities, math.prod(shape))
-    given, wanted = ([size for size in one if size != 1] for one in (np.shape(priorities), shape))
-    if given not in ([], wanted):
+    if np.squeeze(priorities).shape not in ((), array.reshape(shape).squeeze().shape):
         raise InvalidArgumentError(
             f"priorities must be one number, or have the shape {shape}; got {np.shape(priorities)}"
         )

@@ -29,9 +29,8 @@ def test_more_threads_than_cores_build_exact_batches(buffer, steps, monkeypatch)
 
 
 def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, monkeypatch):
-    monkeypatch.setattr(
-        helpers, "most", 0
-    )  # A late one would hold a output_buffer for a moment more.
+    # A helper thread that came late would hold an output buffer for a moment more.
+    monkeypatch.setattr(helpers, "most", 0)
     size = (5 << 20) // steps[0].nbytes
     addresses = [buffer.sample(size)[0].ctypes.data for _ in range(5)]
     assert len(set(addresses[1:])) == 1

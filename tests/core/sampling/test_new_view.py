@@ -24,7 +24,7 @@ from tests.helpers import STACK, assert_same, check, episode, filled, sliding, t
 
 def write_landed(samples, setting, out):
     for sample, header in enumerate(samples.headers):
-        out[sample, 0] = header.length == 2
+        out[sample, 0] = header.stop_time == 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,14 @@ class Leap(View):
     n: int
 
     def rules(self):
-        return Rules(2, "a leap", reach=self.n + 1, by_episodes=True, setting=self.n)
+        return Rules(
+            2,
+            "a leap",
+            lookahead=self.n + 1,
+            within_episode=True,
+            start_setting=self.n,
+            copy_setting=self.n,
+        )
 
     def outputs(self, layout):
         [seen] = layout.under("observation")
@@ -50,9 +57,9 @@ class Leap(View):
         copy_row(rows, stream, position, out[0])
         for step in range(position, position + n):
             if not has_successor(rows, stream, step):
-                return 1
+                return 0, 1
         copy_row(rows, stream, position + n, out[1])
-        return 2
+        return 0, 2
 
 
 STEPS = [one._replace(observation=sliding(t)) for t, one in enumerate(episode([1] * 4) * 9)]

@@ -32,12 +32,12 @@ def chances(buffer):
 
 def test_probabilities_and_weights():
     _, info = with_priorities([1, 2, 3, 4]).sample(10)
-    assert sorted(info.keys) == [0, 1, 1, 2, 2, 2, 3, 3, 3, 3]  # One from each tenth of the mass.
+    assert sorted(info.keys) == [0, 1, 1, 2, 2, 2, 3, 3, 3, 3]  # One from each tenth of the total.
     np.testing.assert_allclose(info.probabilities, (info.keys + 1) / 10)
     np.testing.assert_allclose(info.weights, 1 / (info.keys + 1))
 
 
-def test_every_place_in_a_batch_sees_every_share_of_the_mass_equally_often():
+def test_every_place_in_a_batch_sees_every_share_of_the_total_equally_often():
     buffer = with_priorities([1] * 1000)
     quarters = np.stack([buffer.sample(4)[1].keys // 250 for _ in range(2000)])
     assert (np.sort(quarters) == np.arange(4)).all()

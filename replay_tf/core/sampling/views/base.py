@@ -1,93 +1,145 @@
-"""What a view is, and the outputs that views have in common."""
+"""What a view must provide, and the outputs that views have in common.
+
+A view is a frozen dataclass that extends `View`. For each sample of a batch, a start is drawn and
+`width` rows are copied, which are numbered by their time from 0. The outputs are made of those.
+
+Every view has two methods:
+
+- `rules()` returns its `Rules`: how many rows an item has, and when a step can be a start.
+- `outputs(layout)` returns an item, as any nest of `Output`s. `at_time` and `whole_steps` make
+  those that hold stored leaves.
+
+That is enough for a view of consecutive steps, as `windows.py` shows. It then works with both
+samplers, in `sample`, `get`, `starts` and datasets. The rest is optional:
+
+- A static method `is_start(rows, stream, position, setting) -> bool` rules out more steps as
+  starts. Its answer is kept, so it must not depend on earlier rows, which may be evicted.
+- A static method `copy_rows(rows, stream, position, setting, out) -> (first_time, stop_time)`
+  chooses the rows, in place of those from the start on. It copies each to `out[time]` with
+  `copy_row`, and the others stay zeros. It returns the range of times that count, which goes into
+  the sample's header for `Output.compute` and `padding_mask` to read.
+- `lookup(layout)` returns a `Lookup`, to read more of the buffer than those rows.
+- A method `complete(layout, items, selection)` changes the built arrays in place. It is Python, so
+  a native op takes the GIL for every batch.
+
+The two static methods, `Output.compute` and `Lookup.function` are compiled by Numba at their first
+use. Give them no other decorator, and use loops: they can allocate no arrays. `steps/rows.py` has
+their helpers. They may read only the positions from `rows.cursors[stream].oldest` up to `.next`.
+"""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.jit.decorators import Kernel
 from replay_tf.core.jit.structs import Packed
+from replay_tf.core.sampling.generators import Random
+from replay_tf.core.sampling.rings import Cache, CacheKey
+from replay_tf.core.sampling.samples import Samples
 from replay_tf.core.spec.layout import Layout, Leaf
+from replay_tf.core.spec.types import Steps
+from replay_tf.core.steps.blocks import Rows
 
+# Which of the two it is depends on the call: `sample` gives arrays, but tensors when it is traced.
+# So checkers are left to accept what either allows, such as `weights * loss` or `keys.numpy()`.
+ArrayOrTensor: TypeAlias = Annotated[Any, "np.ndarray | tf.Tensor"]
 Setting = int | Packed  # A compiled function gets the number, or the packed tuple's address.
-Batch = TypeVar("Batch", covariant=True)  # What `sample` gives for a view.
+Batch = TypeVar("Batch", covariant=True)  # The type of the items that `sample` gives for a view.
 
 
 class SampleInfo(NamedTuple):
-    """For each item: its start's key, the chance of drawing it, and its importance weight."""
+    """What a batch says about how each of its B items was drawn.
 
-    keys: Any
-    probabilities: Any
-    weights: Any
+    The fields are NumPy arrays, or tensors from a dataset and inside `tf.function`.
+
+    Attributes:
+        keys: The int64 key of each item's start, `[B]`, for `update_priorities` and `get`.
+        probabilities: The float32 probability of drawing that start, `[B]`.
+        weights: The float32 importance weights, `[B]`, to multiply the items' losses by. The
+            largest is 1, and with `Uniform` all are.
+    """
+
+    keys: ArrayOrTensor
+    probabilities: ArrayOrTensor
+    weights: ArrayOrTensor
 
 
 class Rules(NamedTuple):
+    """How many rows a view's item has, and what must be stored for a step to be its start."""
+
     width: int  # How many rows are copied for an item.
-    needs: str  # What the buffer must hold, for an error to say.
-    # A step is judged once `reach` rows from it are stored or, with `by_episodes`, once its
-    # episode has ended. With neither, the reach is the width. Without `by_episodes`, a step is no
-    # start if a gap lies within its reach.
-    reach: int = 0
-    by_episodes: bool = False
-    lead: int = 0  # A step is a start only while so many before it in its episode are stored.
-    setting: int = 0  # Any number that the view's compiled methods need.
-
-
-class Lookup(NamedTuple):
-    """How a view finds more for each sample while the buffer is locked, such as a return."""
-
-    # `function(rows, cache, random, setting, samples)` is compiled. It fills `samples.found`, and
-    # may change `samples.rows`, even their frames.
-    function: Kernel
-    setting: Setting
-    found: int  # How many numbers it finds for a sample.
-    cache_name: Hashable  # Lookups with the same name share their cache.
-    cache_width: int = 1  # How many values the cache has for each step.
+    needs: str  # What the buffer must hold. An error says "have 3 steps, need ..." with it.
+    # A step can be a start once so many steps are stored, counting from itself. By default that is
+    # `width`, but with `within_episode` the default is to wait for the episode's end.
+    lookahead: int | None = None
+    lookback: int = 0  # A step stops being a start when one of so many before it is evicted.
+    # If True, an item stays in its episode, which `copy_rows` must see to. Lookahead and lookback
+    # then stop at the episode's ends. If False, a step is no start if its lookahead has a gap.
+    within_episode: bool = False
+    start_setting: int = 0  # The `setting` that `is_start` gets.
+    copy_setting: int = 0  # The `setting` that `copy_rows` gets.
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One array of a batch: a leaf at a time or at all times, or else something computed."""
+    """One array of a batch. It has either a stored `leaf`, or a function to `compute` it."""
 
-    shape: tuple[int, ...]  # Without the batch axis, or a leaf's time axis.
-    dtype: Any
+    shape: tuple[int, ...]  # It leaves out the batch axis, and a leaf's time axis.
+    dtype: DTypeLike
     leaf: Leaf | None = None
-    time: int | None = None  # For a leaf: one of the rows, or with None all of them.
-    # `compute(samples, setting, out)` is compiled. It fills the bytes out[sample, byte].
-    compute: Kernel | None = None
+    time: int | None = None  # The row that the leaf is taken from. None takes it from all of them.
+    # `compute(samples, setting, out)` fills `out[sample, byte]`. It may `view` that as its dtype.
+    compute: Callable[[Samples, int, np.ndarray], None] | None = None
     setting: Setting = 0
 
 
-class View(Generic[Batch]):
-    """Subclasses are frozen dataclasses. Their static methods are compiled, as kernels are."""
+class Lookup(NamedTuple):
+    """How a view reads more for each sample than its rows, such as a return, under the gate."""
 
-    # A static method `is_start(rows, stream, position, setting)` that judges a step. The answer is
-    # kept, so it must not depend on earlier rows, which may be evicted. Without it, all are starts.
+    # `function(rows, cache, random, setting, samples)` fills `samples.looked_up`. It may also
+    # change `samples.rows`, even their frames.
+    function: Callable[[Rows, Cache, Random, int, Samples], None]
+    setting: Setting
+    numbers: int  # How many it looks up for each sample.
+    cache: CacheKey
+
+
+class View(Generic[Batch]):
+    """The base class of the views, which say what one item of a batch is.
+
+    Use it in annotations and with `isinstance`. Its type parameter is the type of a batch's items.
+    Views are immutable, and are computed when sampled, so any of them goes with any sampler, and a
+    buffer may be sampled with several.
+    """
+
+    # The optional methods, which the top of this file describes.
     is_start: Any = None
-    # A static method `copy_rows(rows, stream, position, setting, out)` that copies stored rows to
-    # out[time]. The rest stay zeros. It returns any int64. Without it, consecutive rows are read.
     copy_rows: Any = None
-    # A method `complete(layout, items, selection)`, to change a batch's arrays once all are built.
     complete: Any = None
-    # Whether it, and all that it needs, can go to a shard.
-    is_portable = True
+    is_portable = True  # A view that holds a user's functions cannot be sent to Ray's shards.
+
+    def rules(self) -> Rules:
+        """Returns the width of an item, and when a step can be its start."""
+        raise NotImplementedError
+
+    def outputs(self, layout: Layout) -> object:
+        """Returns an item as a nest of `Output`s, or raises if the layout is unsuitable."""
+        raise NotImplementedError
+
+    def lookup(self, layout: Layout) -> Lookup | None:
+        """Returns how to read what the copied rows do not say, or None if they say it all."""
+        return None
 
     @property
     def is_padded_with_boundaries(self) -> bool:
         """Whether an item has a `mask`, and a `trajectory` that an agent can train on as it is."""
         return False
 
-    def rules(self) -> Rules:
-        raise NotImplementedError
-
-    def outputs(self, layout: Layout) -> Any:
-        """An item, as a nest of `Output`s. It raises if the layout does not suit the view."""
-        raise NotImplementedError
-
-    def lookup(self, layout: Layout) -> Lookup | None:
-        """Returns how it finds what the copied rows do not say, if it needs to."""
-        return None
+    # A view's `__post_init__` checks its fields with these.
 
     def _check_steps(self, field: str, least: int = 1) -> None:
         name = f"{type(self).__name__}'s {field}"
@@ -107,8 +159,21 @@ class View(Generic[Batch]):
 
 
 def at_time(leaf: Leaf, time: int | None) -> Output:
+    """Returns a leaf of one row, where -1 is the last, or with None that of every row."""
     return Output(leaf.sampled_spec.shape, leaf.spec.dtype, leaf, time)
 
 
-def whole_steps(layout: Layout, time: int | None = None) -> Any:
+def whole_steps(layout: Layout, time: int | None = None) -> Steps:
+    """Returns all the leaves of one row, or with None of every row, in the data's structure."""
     return layout.nest.pack(at_time(leaf, time) for leaf in layout.leaves)
+
+
+def padding_mask(width: int) -> Output:
+    """Returns a bool for each row, which is true within the range that `copy_rows` returned."""
+    return Output((width,), bool, compute=_write_mask)
+
+
+def _write_mask(samples: Samples, setting: int, out: np.ndarray) -> None:
+    for sample, header in enumerate(samples.headers):
+        for time in range(out.shape[1]):
+            out[sample, time] = header.first_time <= time < header.stop_time

@@ -1,17 +1,18 @@
-"""Whole episodes."""
+"""Whole episodes, padded to one length."""
 
 import dataclasses
-from collections import namedtuple
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from replay_tf.core.jit.decorators import per_row
 from replay_tf.core.jit.vectors import store1
-from replay_tf.core.sampling.samples import Samples
-from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
+from replay_tf.core.sampling.views.base import ArrayOrTensor, Rules, View, padding_mask, whole_steps
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.types import Steps
 from replay_tf.core.steps.blocks import Rows
 from replay_tf.core.steps.rows import (
+    BEGINS,
     IS_FIRST,
     LAST,
     copy_row,
@@ -20,23 +21,45 @@ from replay_tf.core.steps.rows import (
     has_successor,
 )
 
-EpisodeBatch = namedtuple("EpisodeBatch", "trajectory mask")
 _PADDINGS = "zeros", "boundary"
+_BOUNDARY = _PADDINGS.index("boundary")
+
+
+class EpisodeBatch(NamedTuple):
+    """The items that `Episode` gives.
+
+    Attributes:
+        trajectory: The steps in the data spec's structure, `[B, max_steps, ...]`.
+        mask: Which of them are real and not padding, as bools, `[B, max_steps]`.
+    """
+
+    trajectory: "Steps"
+    mask: ArrayOrTensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Episode(View[EpisodeBatch]):
-    """Gives a finished episode, padded to `max_steps`, and a mask of the steps that are real.
+    """A view that gives finished episodes, padded to `max_steps`, as an `EpisodeBatch`.
 
-    If the episode was cut, the step before the padding is given as LAST, unless its discount is 0.
+    An episode can be drawn while its FIRST step is stored, and has that step's priority. Its
+    boundary step counts as a step. If it was cut, the step before the padding is given as LAST,
+    unless its discount is 0.
 
     Args:
-        max_steps: the length of an item. A longer episode gives its first `max_steps` steps.
+        max_steps: The length of an item, from 1 to 2**24. A longer episode gives its first steps.
         padding: "boundary" for zeros whose `step_type` is LAST, which agents skip, or "zeros" for
             plain zeros, which read as FIRST steps unless you apply the mask.
 
     Raises:
-        InvalidArgumentError: if an argument is out of range.
+        InvalidArgumentError: An argument is out of range or, at sampling, the spec has no
+            `step_type`.
+
+    Example:
+        >>> buffer = replay_tf.ReplayBuffer({"step_type": replay_tf.ArraySpec((), np.int32)}, 100)
+        >>> keys = buffer.extend({"step_type": np.array([0, 1, 2])})
+        >>> episodes, info = buffer.sample(1, replay_tf.Episode(4))
+        >>> episodes.trajectory["step_type"].tolist(), episodes.mask.tolist()
+        ([[0, 1, 2, 2]], [[True, True, True, False]])
     """
 
     max_steps: int
@@ -48,35 +71,50 @@ class Episode(View[EpisodeBatch]):
 
     @property
     def is_padded_with_boundaries(self) -> bool:
+        """Whether the padding is made of LAST steps."""
         return self.padding == "boundary"
 
     def rules(self) -> Rules:
+        """Returns rules that wait for the episode's end."""
         needs = "a finished episode whose FIRST step is still stored"
-        return Rules(self.max_steps, needs, by_episodes=True, setting=_PADDINGS.index(self.padding))
+        padding = _PADDINGS.index(self.padding)
+        return Rules(self.max_steps, needs, within_episode=True, copy_setting=padding)
 
-    def outputs(self, layout: Layout) -> Any:
+    def outputs(self, layout: Layout) -> EpisodeBatch:
+        """Returns every leaf, and the mask."""
         layout.require("Episode", "step_type")
-        return EpisodeBatch(whole_steps(layout), Output((self.max_steps,), bool, compute=_mask))
+        return EpisodeBatch(whole_steps(layout), padding_mask(self.max_steps))
 
     @staticmethod
     def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
+        """Tells whether the step is a FIRST step."""
         return flags_at(rows, stream, position) & IS_FIRST != 0
 
     @staticmethod
-    def copy_rows(rows: Rows, stream: int, position: int, padding: int, out: np.ndarray) -> int:
-        length = 1
-        while length < len(out) and has_successor(rows, stream, position + length - 1):
-            length += 1
-        for time in range(length):
-            copy_row(rows, stream, position + time, out[time])
-        if length < len(out):
-            end_before_padding(rows, out[length - 1])
-        for time in range(length, len(out) if padding else 0):
+    def copy_rows(
+        rows: Rows, stream: int, position: int, padding: int, out: np.ndarray
+    ) -> tuple[int, int]:
+        """Copies the episode from its first step."""
+        return copy_padded(rows, stream, position, 0, padding == _BOUNDARY, out)
+
+
+@per_row
+def copy_padded(
+    rows: Rows, stream: int, position: int, start_time: int, pads_with_last: bool, out: np.ndarray
+) -> tuple[int, int]:
+    """Copies a step to `out[start_time]`, with its episode around it. Returns the times filled."""
+    origin = position - start_time  # The position that time 0 stands for.
+    first = start_time
+    while first and not flags_at(rows, stream, origin + first) & BEGINS:
+        first -= 1
+    stop = start_time + 1
+    while stop < len(out) and has_successor(rows, stream, origin + stop - 1):
+        stop += 1
+    for time in range(len(out)):
+        if first <= time < stop:
+            copy_row(rows, stream, origin + time, out[time])
+        elif pads_with_last:
             store1(out[time], rows.step_type, LAST)
-        return length
-
-
-def _mask(samples: Samples, setting: int, out: np.ndarray) -> None:
-    for sample, header in enumerate(samples.headers):
-        for time in range(out.shape[1]):
-            out[sample, time] = time < header.length
+    if stop < len(out):
+        end_before_padding(rows, out[stop - 1])
+    return first, stop

@@ -4,25 +4,24 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.jit.decorators import per_row, subroutine
+from replay_tf.core.jit.decorators import per_row
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import address_of, copy_bytes, prefetch
 from replay_tf.core.sampling.generators import Random, uniform
-from replay_tf.core.sampling.samples import Samples
-from replay_tf.core.sampling.selection import Selection
-from replay_tf.core.sampling.sum_tree import Cache, cell_of
+from replay_tf.core.sampling.rings import Cache, CacheKey, cell_of
+from replay_tf.core.sampling.samples import Samples, Selection
 from replay_tf.core.sampling.views.base import Lookup, Rules, View
 from replay_tf.core.sampling.views.n_step import NStep, transition_outputs
 from replay_tf.core.spec.arrays import ArraySpec, as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
-from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.row_format import MOVE
 from replay_tf.core.spec.trajectories import TimeStep, Transition
+from replay_tf.core.spec.types import NestedArray, Steps
 from replay_tf.core.steps.blocks import Rows, row_at
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.steps.rows import (
@@ -39,30 +38,49 @@ from replay_tf.core.steps.rows import (
 _STRATEGIES = "future", "final", "episode"
 _FUTURE, _FINAL, _EPISODE = range(3)
 _GOALS = "achieved_goal", "desired_goal"
-_GoalFunction = Callable[[Any, Any, dict], Any]
+_GoalFunction = Callable[[Steps, Steps, dict], NestedArray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Hindsight(View[Transition]):
-    """A transition of a finished episode, as `NStep(1, 1.0)` gives it.
+    """A view for hindsight experience replay, which swaps goals for ones that were achieved.
 
-    For `share` of a batch, the `desired_goal` becomes the `achieved_goal` after an action of the
-    same episode.
+    It gives transitions of finished episodes, as `NStep(1, 1.0)` does. The `observation` must hold
+    an `achieved_goal` and a `desired_goal`, alike in shape, dtype and `frames=`. In `share` of each
+    batch, the desired goal of both observations becomes the one that was achieved after an action
+    of the same episode. Nothing stored changes, and `get` draws its goals at random too.
+
+    Your functions run in Python, batch by batch. A `RayReplayBuffer` refuses this view.
 
     Args:
         reward_fn: It gives the relabelled items' rewards, as `reward_fn(next_achieved_goals, goals,
-            info)`, and gets the whole batch. `info` is the steps' `policy_info` if that is a dict,
-            and otherwise empty.
+            info)`, and gets NumPy arrays of the whole batch. `info` is the steps' `policy_info` if
+            that is a dict, and otherwise empty. With `history`, it gets single frames.
         terminated_fn: It is called in the same way, and says which relabelled items end in a
-            terminal state. Those get a discount of 0 and a LAST next step, and the others do not
-            keep a discount of 0. Without it, all discounts stay.
+            terminal state. Those get a discount of 0 and a LAST next step, and the others get 1 in
+            place of a discount of 0. Without it, all discounts stay.
         strategy: Which action achieved the goal: this or a later one ("future"), the last
-            ("final"), or any ("episode").
+            ("final"), or any that is stored ("episode").
         share: The part of each batch that is relabelled, from 0 to 1.
 
     Raises:
-        InvalidArgumentError: An argument is out of range or, at sampling, a function's result does
-            not fit the batch.
+        InvalidArgumentError: An argument is out of range. At sampling: the spec lacks the goals or
+            what `NStep` needs, or a function's result does not fit the batch.
+
+    Example:
+        >>> number = replay_tf.ArraySpec((), np.int32)
+        >>> goals = {"achieved_goal": [0, 1, 2], "desired_goal": [9, 9, 9]}
+        >>> steps = {"step_type": [0, 1, 2], "action": [0, 0, 0]}
+        >>> steps |= {"reward": [0, 0, 0], "discount": [1, 1, 1]}
+        >>> spec = {**dict.fromkeys(steps, number), "observation": dict.fromkeys(goals, number)}
+        >>> buffer = replay_tf.ReplayBuffer(spec, 100)
+        >>> keys = buffer.extend({**steps, "observation": goals})
+        >>> def reward_fn(achieved, desired, info):
+        ...     return (achieved == desired).astype(np.float32)
+        >>> view = replay_tf.Hindsight(reward_fn, strategy="final", share=1.0)
+        >>> after = buffer.get(keys[:2], view)[0].next_time_step
+        >>> after.observation["desired_goal"].tolist(), after.reward.tolist()
+        ([2, 2], [0.0, 1.0])
     """
 
     reward_fn: _GoalFunction = dataclasses.field(hash=False)
@@ -71,7 +89,8 @@ class Hindsight(View[Transition]):
     strategy: str = "future"
     share: float = 0.8
 
-    is_start, copy_rows = staticmethod(NStep.is_start), staticmethod(NStep.copy_rows)
+    is_start = staticmethod(NStep.is_start)
+    copy_rows = staticmethod(NStep.copy_rows)
     is_portable = False
 
     def __post_init__(self) -> None:
@@ -87,47 +106,57 @@ class Hindsight(View[Transition]):
         self._check_fraction("share")
 
     def rules(self) -> Rules:
-        return Rules(2, "a finished episode", by_episodes=True)
+        """Returns rules that wait for the episode's end."""
+        return Rules(2, "a finished episode", within_episode=True)
 
-    def outputs(self, layout: Layout) -> Any:
+    def outputs(self, layout: Layout) -> Transition:
+        """Returns a transition over one step."""
         return transition_outputs(layout, 1.0, "Hindsight")
 
     def lookup(self, layout: Layout) -> Lookup:
-        """Finds the position of the action that achieved each sample's new goal, or else -1."""
-        moves = layout.moves(layout, _goal_pairs(layout))
-        strategy = _STRATEGIES.index(self.strategy)
-        setting = _RELABELLING.pack(_Relabelling(moves, bool(layout.history), strategy, self.share))
-        return Lookup(_relabel, setting, found=1, cache_name="episodes")
+        """Returns the lookup that gives some of the samples new goals."""
+        setting = _Relabelling(
+            moves=layout.moves(layout, _goal_pairs(layout)),
+            has_history=bool(layout.history),
+            strategy=_STRATEGIES.index(self.strategy),
+            share=self.share,
+        )
+        return Lookup(_relabel, _RELABELLING.pack(setting), 1, CacheKey("episodes", 1))
 
-    def complete(self, layout: Layout, items: Any, selection: Selection) -> None:
-        is_relabelled, after = selection.found[:, 0] >= 0, items.next_time_step
+    def complete(self, layout: Layout, items: Transition, selection: Selection) -> None:
+        """Gives the relabelled items the rewards and the ends that the user's functions say."""
+        is_relabelled = selection.looked_up[:, 0] >= 0
         if not np.count_nonzero(is_relabelled):
             return
-        rewarded = layout.nest.children["reward"]
-        answer = self.reward_fn(*_arguments(layout, items))
-        with _blaming("reward_fn"):
-            for rewards, new in zip(rewarded.flatten(after.reward), rewarded.flatten(answer)):
-                np.copyto(rewards.T, _shaped_as("reward", rewards, new).T, where=is_relabelled)
+        after = items.next_time_step
+        flatten = layout.nest.children["reward"].flatten
+        result = self.reward_fn(*_arguments(layout, items))
+        with _checking_result_of("reward_fn"):
+            for rewards, new in zip(flatten(after.reward), flatten(result)):
+                # Transposed, the batch axis is the last, which the mask broadcasts along.
+                np.copyto(rewards.T, _cast_like("reward", rewards, new).T, where=is_relabelled)
         if self.terminated_fn is not None:
-            answer = self.terminated_fn(*_arguments(layout, items))
-            with _blaming("terminated_fn"):
-                terminated = _shaped_as("terminated", is_relabelled, answer)
+            result = self.terminated_fn(*_arguments(layout, items))
+            with _checking_result_of("terminated_fn"):
+                terminated = _cast_like("terminated", is_relabelled, result)
             _set_ends(layout, after, is_relabelled & terminated, is_relabelled & ~terminated)
 
 
-def _arguments(layout: Layout, items: Transition) -> tuple[Any, Any, dict]:
+def _arguments(layout: Layout, items: Transition) -> tuple[Steps, Steps, dict]:
     """Returns the next achieved goals, the goals and the info, as copies that a user may change."""
-    observed, goals = layout.nest.children["observation"], []
+    observed = layout.nest.children["observation"]
     arrays = dict(zip(observed.paths(), observed.flatten(items.next_time_step.observation)))
-    newest: Any = (..., -1) if layout.history else ...
-    for nest in (observed.children[name] for name in _GOALS):
-        goals.append(nest.pack(arrays[path][newest].copy() for path in nest.paths()))
+    newest: tuple = (..., -1) if layout.history else (...,)
+    achieved, desired = (
+        nest.pack(arrays[path][newest].copy() for path in nest.paths())
+        for nest in (observed.children[name] for name in _GOALS)
+    )
     info = items.action_step.info
-    return goals[0], goals[1], copy.deepcopy(info) if isinstance(info, dict) else {}
+    return achieved, desired, copy.deepcopy(info) if isinstance(info, dict) else {}
 
 
 def _set_ends(layout: Layout, after: TimeStep, ends: np.ndarray, goes_on: np.ndarray) -> None:
-    """Where an item no longer terminates, its LAST step stays, and reads as a truncation."""
+    """Sets which items terminate. One that no longer does keeps its LAST step, as a truncation."""
     for discounts in layout.nest.children["discount"].flatten(after.discount):
         np.copyto(discounts.T, 1, where=goes_on & (discounts.T == 0))
         discounts[ends] = 0
@@ -136,14 +165,15 @@ def _set_ends(layout: Layout, after: TimeStep, ends: np.ndarray, goes_on: np.nda
 
 
 @contextlib.contextmanager
-def _blaming(function: str) -> Iterator[None]:
+def _checking_result_of(function: str) -> Iterator[None]:
     try:
         yield
     except InvalidStepError as error:
         raise InvalidArgumentError(f"in what Hindsight's {function} returned, {error}") from None
 
 
-def _shaped_as(name: str, like: np.ndarray, value: Any) -> np.ndarray:
+def _cast_like(name: str, like: np.ndarray, value: NestedArray) -> np.ndarray:
+    """Returns a user's value in the shape and dtype of `like`, by the rules of an add."""
     if type(value) is np.ndarray and (value.shape, value.dtype) == (like.shape, like.dtype):
         return value
     spec = ArraySpec(like.shape, like.dtype)
@@ -156,8 +186,8 @@ def _shaped_as(name: str, like: np.ndarray, value: Any) -> np.ndarray:
 
 
 def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
-    """Each leaf of the achieved goal, with its like in the desired one."""
-    observed: Nest = layout.nest.children["observation"]
+    """Returns each leaf of the achieved goal, with the same leaf of the desired one."""
+    observed = layout.nest.children["observation"]
     if not observed.children.keys() >= set(_GOALS):
         raise InvalidArgumentError(
             f"Hindsight needs the field 'observation' to hold {list(_GOALS)}; "
@@ -165,14 +195,14 @@ def _goal_pairs(layout: Layout) -> list[tuple[Leaf, Leaf]]:
         )
     leaves = {leaf.path: leaf for leaf in layout.leaves}
     achieved, desired = ([leaves[at] for at in observed.children[name].paths()] for name in _GOALS)
-    forms = [
-        {leaf.path.replace(name, "goal", 1): (str(leaf.spec), leaf.storage) for leaf in side}
-        for name, side in zip(_GOALS, (achieved, desired))
-    ]
-    if not achieved or list(forms[0].items()) != list(forms[1].items()):
+    achieved_specs, desired_specs = (
+        {leaf.path.replace(name, "goal", 1): (str(leaf.spec), leaf.storage) for leaf in goal}
+        for name, goal in zip(_GOALS, (achieved, desired))
+    )
+    if not achieved or list(achieved_specs.items()) != list(desired_specs.items()):
         raise InvalidArgumentError(
             "Hindsight needs 'achieved_goal' and 'desired_goal' to have the same fields, shapes, "
-            f"dtypes and frames=; got {forms[0]} and {forms[1]}"
+            f"dtypes and frames=; got {achieved_specs} and {desired_specs}"
         )
     return list(zip(achieved, desired))
 
@@ -190,70 +220,74 @@ _RELABELLING = Struct(_Relabelling(np.zeros(0, MOVE), False, 0, 0.0))
 _relabelling_at = _RELABELLING.reader()
 
 
-@subroutine
-def _learn_episode(rows: Rows, cache: Cache, stream: int, position: int) -> None:
-    """Gives the cells of a finished episode its first stored action, and as a tag their end."""
-    firsts, starts, ends = cache
-    first = end = position
-    while first > rows.cursors[stream].oldest and not flags_at(rows, stream, first) & BEGINS:
-        first -= 1
-    while has_successor(rows, stream, end):
-        end += 1
-    final = row_at(rows, stream, end)
-    end += not final[0] & IS_BOUNDARY and is_terminal(rows, final)  # As in `NStep`.
-    for step in range(first, end):
-        cell = cell_of(firsts, stream, step)
-        starts[cell, 0], ends[cell] = first, end
-
-
-@per_row
-def _give_goal(rows: Rows, moves: Any, has_history: bool, source: Any, row: Any) -> None:
-    for move in moves:
-        if move.is_column:
-            copy_bytes(row, move.target, source, move.source, move.length)
-            continue
-        achieved, ids = frame_ids(rows, source), frame_ids(rows, row)
-        for at in range(move.length):
-            if not has_history:
-                ids[move.target + at] = achieved[move.source + at]
-            elif ids[move.target + at] != BLANK:  # As if it had been the goal all along.
-                ids[move.target + at] = achieved[move.source + move.length - 1]
-
-
 def _relabel(rows: Rows, cache: Cache, random: Random, setting: int, samples: Samples) -> None:
-    """Chooses samples, and gives their two rows new goals.
-
-    It goes through the batch three times, so that the cache misses overlap.
-    """
-    firsts, starts, ends = cache
-    moves, has_history, strategy, share = _relabelling_at(setting)
-    actions, count = samples.found[:, 0], len(samples.headers)
-    wanted = int(share * count + uniform(random))
+    """Gives some samples new goals, and looks up which action achieved each, or else -1."""
+    relabelling = _relabelling_at(setting)
+    actions = samples.looked_up[:, 0]
+    # There are three passes, so that their cache misses overlap. The first chooses the samples.
+    wanted = int(relabelling.share * len(actions) + uniform(random))
     for sample, header in enumerate(samples.headers):
         actions[sample] = -1
-        if uniform(random) * (count - sample) < wanted:
+        if uniform(random) * (len(actions) - sample) < wanted:
             wanted -= 1
             stream, position = stream_and_position(header.key, len(rows.cursors))
             actions[sample] = position
-            prefetch(address_of(starts) + 8 * cell_of(firsts, stream, position))
-            prefetch(address_of(ends) + 8 * cell_of(firsts, stream, position))
+            prefetch(address_of(cache.values) + 8 * cell_of(cache.firsts, stream, position))
+            prefetch(address_of(cache.tags) + 8 * cell_of(cache.firsts, stream, position))
+
+    # The second draws an action for each of them.
     for sample, header in enumerate(samples.headers):
         if actions[sample] >= 0:
             stream, position = stream_and_position(header.key, len(rows.cursors))
             if not has_successor(rows, stream, position):  # What it achieved was never stored.
                 actions[sample] = -1
                 continue
-            cell = cell_of(firsts, stream, position)
-            if not starts[cell, 0] <= position < ends[cell]:  # The cell was another step's.
-                _learn_episode(rows, cache, stream, position)
-            first, end = max(int(starts[cell, 0]), rows.cursors[stream].oldest), ends[cell]
-            first = position if strategy == _FUTURE else end - 1 if strategy == _FINAL else first
+            first, end = _actions_of_episode(rows, cache, stream, position)
+            if relabelling.strategy != _EPISODE:
+                first = position if relabelling.strategy == _FUTURE else end - 1
             actions[sample] = action = first + int(uniform(random) * (end - first))
             prefetch(address_of(row_at(rows, stream, action)) + rows.row_bytes)
+
+    # The third copies the goal that was achieved after that action.
     for sample, header in enumerate(samples.headers):
         action = int(actions[sample])
         if action >= 0:
             stream, _ = stream_and_position(header.key, len(rows.cursors))
-            source = row_at(rows, stream, action + has_successor(rows, stream, action))
+            after = action + 1 if has_successor(rows, stream, action) else action
             for row in samples.rows[sample]:
-                _give_goal(rows, moves, has_history, source, row)
+                _copy_goal(rows, relabelling, row_at(rows, stream, after), row)
+
+
+@per_row
+def _actions_of_episode(rows: Rows, cache: Cache, stream: int, position: int) -> tuple[int, int]:
+    """Returns the range of positions that the stored actions of a finished episode have."""
+    # Each action's cell has the first of them as its value, and their end as its tag.
+    cell = cell_of(cache.firsts, stream, position)
+    if not cache.values[cell, 0] <= position < cache.tags[cell]:
+        first = end = position
+        while first > rows.cursors[stream].oldest and not flags_at(rows, stream, first) & BEGINS:
+            first -= 1
+        while has_successor(rows, stream, end):
+            end += 1
+        final = row_at(rows, stream, end)
+        if not final[0] & IS_BOUNDARY and is_terminal(rows, final):
+            end += 1  # A terminal step before a cut is an action too, as in `NStep`.
+        for step in range(first, end):
+            own = cell_of(cache.firsts, stream, step)
+            cache.values[own, 0], cache.tags[own] = first, end
+    return max(int(cache.values[cell, 0]), rows.cursors[stream].oldest), int(cache.tags[cell])
+
+
+@per_row
+def _copy_goal(rows: Rows, relabelling: _Relabelling, source: np.ndarray, row: np.ndarray) -> None:
+    """Makes the achieved goal of the row `source` the desired goal of `row`."""
+    for move in relabelling.moves:
+        if move.is_column:
+            copy_bytes(row, move.target, source, move.source, move.length)
+            continue
+        achieved, desired = frame_ids(rows, source), frame_ids(rows, row)
+        for slot in range(move.length):
+            if not relabelling.has_history:
+                desired[move.target + slot] = achieved[move.source + slot]
+            elif desired[move.target + slot] != BLANK:  # It fills the stack, but for the padding.
+                desired[move.target + slot] = achieved[move.source + move.length - 1]

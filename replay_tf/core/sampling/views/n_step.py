@@ -1,19 +1,17 @@
-"""Transitions over several steps."""
+"""Transitions over several steps, and the discounting of rewards that other views share."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.jit.decorators import Kernel, per_row
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import store1
 from replay_tf.core.sampling.samples import Samples
 from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
-from replay_tf.core.sampling.views.rewards import Terms, terms_of
-from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout, Leaf, return_dtype
 from replay_tf.core.spec.nests import known_type
 from replay_tf.core.spec.numbers import NUMBER, kind_of_float, number_in, store_float
@@ -31,7 +29,39 @@ from replay_tf.core.steps.rows import (
 
 @dataclasses.dataclass(frozen=True)
 class NStep(View[Transition]):
-    """A transition over `n` steps, or fewer where the episode ends sooner: `[B, ...]`."""
+    """A view that gives a `Transition` over `n` steps, or fewer where the episode ends sooner.
+
+    Over k steps with discounts d, `next_time_step` has the discounted sum of the rewards, and the
+    discount `gamma ** (k - 1) * prod(d)`. The agent applies the last gamma, as `DqnAgent` does. As
+    in TF-Agents, the reward and discount of `time_step` are NaN. Every leaf is `[B, ...]`, and with
+    a TF-Agents spec the classes are TF-Agents' own.
+
+    Each action is a start once `n` steps after it are stored, or its episode has ended. The step
+    before a cut is none, since its next observation is unknown, unless its discount is 0.
+
+    A reward may be an array or a nest, and the discount one array or a nest like the reward. The
+    two broadcast as in NumPy.
+
+    Args:
+        n: The most steps that a transition spans, from 1 to 2**24.
+        gamma: The discount factor, from 0 to 1.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range. At sampling: the spec lacks one of
+            `step_type`, `observation`, `action`, `reward` and `discount`, or the last two do not
+            fit each other.
+
+    Example:
+        >>> steps = {"step_type": [0, 1, 2], "observation": [10, 11, 12], "action": [0, 0, 0]}
+        >>> steps |= {"reward": [1, 4, 0], "discount": [1, 1, 1]}
+        >>> spec = dict.fromkeys(steps, replay_tf.ArraySpec((), np.int32))
+        >>> buffer = replay_tf.ReplayBuffer(spec, 100)
+        >>> keys = buffer.extend(steps)
+        >>> transitions, info = buffer.get(keys[:1], replay_tf.NStep(2, gamma=0.5))
+        >>> after = transitions.next_time_step
+        >>> after.observation.tolist(), after.reward.tolist(), after.discount.tolist()
+        ([12], [3.0], [0.5])
+    """
 
     n: int
     gamma: float
@@ -41,23 +71,29 @@ class NStep(View[Transition]):
         self._check_fraction("gamma")
 
     def rules(self) -> Rules:
+        """Returns rules that ask for `n` steps and the one after, as far as the episode goes."""
         needs = f"{self.n + 1:,} consecutive steps of one episode, or a finished episode"
-        return Rules(self.n + 1, needs, reach=self.n + 1, by_episodes=True)
+        return Rules(self.n + 1, needs, lookahead=self.n + 1, within_episode=True)
 
-    def outputs(self, layout: Layout) -> Any:
+    def outputs(self, layout: Layout) -> Transition:
+        """Returns a transition from the first row to the last."""
         return transition_outputs(layout, self.gamma, "NStep")
 
     @staticmethod
     def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
+        """Tells whether the step is an action, whose next observation is stored or not needed."""
         if flags_at(rows, stream, position) & IS_BOUNDARY:
             return False
         row = row_at(rows, stream, position)
         return has_successor(rows, stream, position) or is_terminal(rows, row)
 
     @staticmethod
-    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
-        """The rows whose rewards count and, in the last place, the row to bootstrap from."""
-        last, length = len(out) - 1, 0
+    def copy_rows(
+        rows: Rows, stream: int, position: int, setting: int, out: np.ndarray
+    ) -> tuple[int, int]:
+        """Copies the rows whose rewards count, and to the last time the row to bootstrap from."""
+        last = len(out) - 1
+        length = 0
         while length < last and has_successor(rows, stream, position + length):
             copy_row(rows, stream, position + length, out[length])
             length += 1
@@ -67,97 +103,150 @@ class NStep(View[Transition]):
             copy_row(rows, stream, position + length, out[length])
             store1(out[last], rows.step_type, LAST)
             length += 1
-        return length
+        return 0, length
 
 
-def transition_outputs(layout: Layout, gamma: float, user: str) -> Any:
-    """For the rows that `NStep.copy_rows` gives."""
-    layout.require(user, "step_type", "observation", "action", "reward", "discount")
+def transition_outputs(layout: Layout, gamma: float, view_name: str) -> Transition:
+    """Returns the outputs that make a transition of the rows that `NStep.copy_rows` gives."""
+    layout.require(view_name, "step_type", "observation", "action", "reward", "discount")
+    # If the spec is of TF-Agents' classes, then so is the transition.
     package = layout.nest.container.__module__.partition(".")[0]
-    # TF-Agents' classes of the same names, if the spec is TF-Agents'.
     transition, time_step, policy_step = (
         known_type(package, ours.__name__) or ours for ours in (Transition, TimeStep, PolicyStep)
     )
 
-    def field(name: str, make: Callable[[Leaf], Output]) -> Any:
-        nest = layout.nest.children.get(name)
-        return () if nest is None else nest.pack(map(make, layout.under(name)))
+    def nested(field: str, outputs: Iterable[Output]) -> object:
+        return layout.nest.children[field].pack(outputs) if field in layout.nest.children else ()
 
-    def step(copied: Callable[[Leaf], Output], *made: Callable[[Leaf], Output]) -> Any:
-        numbers = map(field, ("reward", "discount"), made)
-        return time_step(field("step_type", copied), *numbers, field("observation", copied))
+    def stored(field: str, time: int) -> object:
+        return nested(field, (at_time(leaf, time) for leaf in layout.under(field)))
 
-    def summed(leaf: Leaf) -> Output:
-        return _folded(terms_of(layout, leaf, user), gamma, _sum_rewards)
-
-    def multiplied(leaf: Leaf) -> Output:
-        spec = ArraySpec(leaf.spec.shape, return_dtype(leaf.spec.dtype))
-        discounts = layout.numbers(leaf).flatten()
-        return _folded(Terms(spec, discounts, discounts), gamma, _multiply_discounts)
-
-    def unknown(make: Callable[[Leaf], Output], leaf: Leaf) -> Output:
-        return dataclasses.replace(make(leaf), compute=_fill_with_nan)
-
-    first, last = (functools.partial(at_time, time=time) for time in (0, -1))
+    rewards = [
+        terms_of(layout, leaf, view_name).output(gamma, _sum_rewards)
+        for leaf in layout.under("reward")
+    ]
+    discounts = [
+        Terms(leaf, layout.numbers(leaf), layout.numbers(leaf)).output(gamma, _multiply_discounts)
+        for leaf in layout.under("discount")
+    ]
     return transition(
-        step(first, functools.partial(unknown, summed), functools.partial(unknown, multiplied)),
-        policy_step(field("action", first), (), field("policy_info", first)),
-        step(last, summed, multiplied),
+        time_step(
+            stored("step_type", 0),
+            nested("reward", map(_as_nan, rewards)),
+            nested("discount", map(_as_nan, discounts)),
+            stored("observation", 0),
+        ),
+        policy_step(stored("action", 0), (), stored("policy_info", 0)),
+        time_step(
+            stored("step_type", -1),
+            nested("reward", rewards),
+            nested("discount", discounts),
+            stored("observation", -1),
+        ),
     )
 
 
-class _Fold(NamedTuple):
-    """How the numbers of a transition's rows become one output."""
+def _as_nan(output: Output) -> Output:
+    return dataclasses.replace(output, compute=_fill_with_nan)
 
-    rewards: np.ndarray  # NUMBER [part]
-    discounts: np.ndarray
+
+class Discounting(NamedTuple):
+    """The setting of a kernel that works out discounted sums. A part is one number of a sum."""
+
+    rewards: np.ndarray  # NUMBER [part]: where a row has each part's reward.
+    discounts: np.ndarray  # NUMBER [part]: where it has the discount for that.
     gamma: float
-    size: int  # Of the output's floats, and their kind.
-    kind: int
+    float_size: int = 0  # The size and kind of the output's floats, as `store_float` takes them.
+    float_kind: int = 0
+    first_part: int = 0  # Where the parts start in `Samples.looked_up`, if they are there.
 
 
-_FOLD = Struct(_Fold(np.zeros(0, NUMBER), np.zeros(0, NUMBER), 0.0, 0, 0))
-_fold_at = _FOLD.reader()
+DISCOUNTING = Struct(Discounting(np.zeros(0, NUMBER), np.zeros(0, NUMBER), 0.0))
+discounting_at = DISCOUNTING.reader()
 
 
-def _folded(terms: Terms, gamma: float, fold: Kernel) -> Output:
-    spec, rewards, discounts = terms
-    setting = _Fold(rewards, discounts, gamma, spec.dtype.itemsize, kind_of_float(spec.dtype))
-    return Output(spec.shape, spec.dtype, compute=fold, setting=_FOLD.pack(setting))
+class Terms(NamedTuple):
+    """A leaf of the reward, and where a row has its numbers and their discounts."""
+
+    leaf: Leaf
+    rewards: np.ndarray  # NUMBER, in the shape of the sum.
+    discounts: np.ndarray  # NUMBER, in the same shape.
+
+    def output(self, gamma: float, compute: Kernel, first_part: int = 0) -> Output:
+        """Returns an output of floats in that shape, whose `compute` gets a `Discounting`."""
+        dtype = return_dtype(self.leaf.spec.dtype)
+        setting = Discounting(
+            rewards=self.rewards.flatten(),
+            discounts=self.discounts.flatten(),
+            gamma=gamma,
+            float_size=dtype.itemsize,
+            float_kind=kind_of_float(dtype),
+            first_part=first_part,
+        )
+        return Output(self.rewards.shape, dtype, compute=compute, setting=DISCOUNTING.pack(setting))
+
+
+def terms_of(layout: Layout, reward: Leaf, view_name: str) -> Terms:
+    """Broadcasts a leaf of the reward with the discount, which is one leaf or a nest like it."""
+    if not reward.holds_numbers:
+        raise InvalidArgumentError(
+            f"{view_name} needs the field 'reward' to hold real numbers, and if they are many, "
+            f"frames={{{reward.path!r}: 'column'}}"
+        )
+    by_path = {leaf.path: leaf for leaf in layout.discounts()}
+    own_path = reward.path.replace("reward", "discount", 1)
+    discount = by_path.get("discount") or by_path.get(own_path)
+    if discount is None:
+        raise InvalidArgumentError(
+            f"{view_name} needs the field 'discount' to be one array, or to have {own_path!r} too"
+        )
+    discounts = layout.numbers(discount)
+    try:
+        rewards, discounts = np.broadcast_arrays(
+            layout.numbers(reward), discounts.reshape(()) if discounts.size == 1 else discounts
+        )
+    except ValueError:
+        raise InvalidArgumentError(
+            f"{view_name} cannot discount {reward.path!r} of shape {reward.spec.shape} by "
+            f"{discount.path!r} of shape {discount.spec.shape}"
+        ) from None
+    return Terms(reward, rewards, discounts)
 
 
 @per_row
-def _rounded(fold: _Fold, value: float) -> float:
+def _rounded(sums: Discounting, value: float) -> float:
     """Rounds as TF-Agents' arithmetic does, which is in float32 unless the output is float64."""
-    return value if fold.size == 8 else np.float64(np.float32(value))  # type: ignore[return-value]
+    return value if sums.float_size == 8 else np.float64(np.float32(value))  # type: ignore[return-value]
 
 
 def _sum_rewards(samples: Samples, setting: int, out: np.ndarray) -> None:
-    fold = _fold_at(setting)
-    gamma = _rounded(fold, fold.gamma)
-    for part, (reward, discount) in enumerate(zip(fold.rewards, fold.discounts)):
+    sums = discounting_at(setting)
+    gamma = _rounded(sums, sums.gamma)
+    for part, (reward, discount) in enumerate(zip(sums.rewards, sums.discounts)):
         for sample, header in enumerate(samples.headers):
-            total = _rounded(fold, number_in(samples.rows[sample, header.length - 1], reward))
-            for time in range(header.length - 2, -1, -1):
+            total = _rounded(sums, number_in(samples.rows[sample, header.stop_time - 1], reward))
+            for time in range(header.stop_time - 2, -1, -1):
                 row = samples.rows[sample, time]
-                kept = _rounded(fold, gamma * _rounded(fold, number_in(row, discount)))
-                later = _rounded(fold, total * kept)
-                total = _rounded(fold, later + _rounded(fold, number_in(row, reward)))
-            store_float(out[sample], part, fold.size, fold.kind, total)
+                factor = _rounded(sums, gamma * _rounded(sums, number_in(row, discount)))
+                later = _rounded(sums, total * factor)
+                total = _rounded(sums, later + _rounded(sums, number_in(row, reward)))
+            store_float(out[sample], part, sums.float_size, sums.float_kind, total)
 
 
 def _multiply_discounts(samples: Samples, setting: int, out: np.ndarray) -> None:
-    fold = _fold_at(setting)
-    for part, discount in enumerate(fold.discounts):
+    sums = discounting_at(setting)
+    for part, discount in enumerate(sums.discounts):
         for sample, header in enumerate(samples.headers):
             product = number_in(samples.rows[sample, 0], discount)
-            for time in range(1, header.length):
-                product *= fold.gamma * number_in(samples.rows[sample, time], discount)
-            store_float(out[sample], part, fold.size, fold.kind, _rounded(fold, product))
+            for time in range(1, header.stop_time):
+                product *= sums.gamma * number_in(samples.rows[sample, time], discount)
+            store_float(
+                out[sample], part, sums.float_size, sums.float_kind, _rounded(sums, product)
+            )
 
 
 def _fill_with_nan(samples: Samples, setting: int, out: np.ndarray) -> None:
-    fold = _fold_at(setting)
+    sums = discounting_at(setting)
     for numbers in out:
-        for part in range(len(fold.discounts)):
-            store_float(numbers, part, fold.size, fold.kind, np.nan)
+        for part in range(len(sums.discounts)):
+            store_float(numbers, part, sums.float_size, sums.float_kind, np.nan)

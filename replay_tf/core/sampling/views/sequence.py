@@ -1,39 +1,69 @@
 """Stretches of one episode, for recurrent agents and world models."""
 
 import dataclasses
-from collections import namedtuple
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.jit.vectors import store1
 from replay_tf.core.sampling.samples import Samples
-from replay_tf.core.sampling.views.base import Output, Rules, View, whole_steps
+from replay_tf.core.sampling.views.base import (
+    ArrayOrTensor,
+    Output,
+    Rules,
+    View,
+    padding_mask,
+    whole_steps,
+)
+from replay_tf.core.sampling.views.episode import copy_padded
 from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.types import Steps
 from replay_tf.core.steps.blocks import Rows
 from replay_tf.core.steps.keys import key_after
-from replay_tf.core.steps.rows import (
-    BEGINS,
-    IS_BOUNDARY,
-    LAST,
-    copy_row,
-    end_before_padding,
-    episode_start,
-    flags_at,
-    has_successor,
-)
+from replay_tf.core.steps.rows import IS_BOUNDARY, episode_start, flags_at
 
-SequenceBatch = namedtuple("SequenceBatch", "trajectory mask keys")
-_PAIR = 1 << 32  # Two numbers travel as first * _PAIR + second.
+
+class SequenceBatch(NamedTuple):
+    """The items that `Sequence` gives, each of T = `burn_in + length` steps.
+
+    Attributes:
+        trajectory: The steps in the data spec's structure, `[B, T, ...]`.
+        mask: Which of them are real and not padding, as bools, `[B, T]`.
+        keys: The int64 key of each step, or -1 for padding, `[B, T]`. `update` takes them.
+    """
+
+    trajectory: "Steps"
+    mask: ArrayOrTensor
+    keys: ArrayOrTensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequence(View[SequenceBatch]):
-    """`burn_in` steps before a start and `length` from it, padded where they leave its episode.
+    """A view that gives `burn_in` steps before a start and `length` from it, as a `SequenceBatch`.
 
-    Every `stride`-th action of an episode is a start. Padding is zeros whose `step_type` is LAST,
-    with a false `mask` and a key of -1. If the episode was cut, the step before the padding is
-    given as LAST too, unless its discount is 0.
+    A sequence never leaves its episode, whose boundary step counts as a step. The rest is padding:
+    zeros whose `step_type` is LAST, with a false `mask` and a key of -1. If the episode was cut,
+    the step before the padding is given as LAST too, unless its discount is 0.
+
+    A start can be drawn once `length` steps from it are stored or its episode has ended, and until
+    any step of its sequence is evicted. A sequence has the priority of its start.
+
+    Args:
+        length: How many steps it has from the start on, from 1 to 2**24.
+        burn_in: How many steps it has before the start, from 0 to 2**24.
+        stride: Every so many actions of an episode one is a start, from 1 to 2**24. They are
+            counted from the episode's first, even once that is evicted.
+
+    Raises:
+        InvalidArgumentError: An argument is out of range or, at sampling, the spec has no
+            `step_type`.
+
+    Example:
+        >>> buffer = replay_tf.ReplayBuffer({"step_type": replay_tf.ArraySpec((), np.int32)}, 100)
+        >>> keys = buffer.extend({"step_type": np.array([0, 1, 1, 2])})
+        >>> view = replay_tf.Sequence(3, burn_in=1, stride=2)
+        >>> sequences, info = buffer.get(buffer.starts(view), view)
+        >>> sequences.keys.tolist()
+        [[-1, 0, 1, 2], [1, 2, 3, -1]]
     """
 
     length: int
@@ -48,61 +78,49 @@ class Sequence(View[SequenceBatch]):
 
     @property
     def is_padded_with_boundaries(self) -> bool:
+        """Whether the padding is made of LAST steps, which it always is."""
         return True
 
     def rules(self) -> Rules:
-        needs = f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
-        needs += f", {self.stride:,} actions apart from its first on" * (self.stride > 1)
-        needs += ", with no step of the burn-in evicted" * (self.burn_in > 0)
-        setting = self.stride * _PAIR + self.burn_in
-        return Rules(self.burn_in + self.length, needs, self.length, True, self.burn_in, setting)
-
-    def outputs(self, layout: Layout) -> Any:
-        layout.require("Sequence", "step_type")
-        shape = (self.burn_in + self.length,)
-        return SequenceBatch(
-            whole_steps(layout),
-            Output(shape, bool, compute=_mask),
-            Output(shape, np.int64, compute=_keys, setting=self.burn_in),
+        """Returns rules that ask for the burn-in and the length, as far as the episode goes."""
+        apart = f", {self.stride:,} actions apart from its first on" if self.stride > 1 else ""
+        intact = ", with no step of the burn-in evicted" if self.burn_in else ""
+        return Rules(
+            width=self.burn_in + self.length,
+            needs=f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
+            f"{apart}{intact}",
+            lookahead=self.length,
+            lookback=self.burn_in,
+            within_episode=True,
+            start_setting=self.stride,
+            copy_setting=self.burn_in,
         )
 
+    def outputs(self, layout: Layout) -> SequenceBatch:
+        """Returns every leaf, the mask, and the keys."""
+        layout.require("Sequence", "step_type")
+        width = self.burn_in + self.length
+        keys = Output((width,), np.int64, compute=_write_keys, setting=self.burn_in)
+        return SequenceBatch(whole_steps(layout), padding_mask(width), keys)
+
     @staticmethod
-    def is_start(rows: Rows, stream: int, position: int, setting: int) -> bool:
+    def is_start(rows: Rows, stream: int, position: int, stride: int) -> bool:
+        """Tells whether the step is an action, a multiple of `stride` into its episode."""
         if flags_at(rows, stream, position) & IS_BOUNDARY:
             return False
-        stride = setting // _PAIR
         return stride == 1 or (position - episode_start(rows, stream, position)) % stride == 0
 
     @staticmethod
-    def copy_rows(rows: Rows, stream: int, position: int, setting: int, out: np.ndarray) -> int:
-        """Returns the first time that is no padding, and the end of those, as a pair."""
-        first = setting % _PAIR
-        end, origin = first + 1, position - first
-        while first and not flags_at(rows, stream, origin + first) & BEGINS:
-            first -= 1
-        while end < len(out) and has_successor(rows, stream, origin + end - 1):
-            end += 1
-        for time in range(len(out)):
-            if first <= time < end:
-                copy_row(rows, stream, origin + time, out[time])
-            else:
-                store1(out[time], rows.step_type, LAST)
-        if end < len(out):
-            end_before_padding(rows, out[end - 1])
-        return first * _PAIR + end
+    def copy_rows(
+        rows: Rows, stream: int, position: int, burn_in: int, out: np.ndarray
+    ) -> tuple[int, int]:
+        """Copies the steps before and after the start that are of its episode."""
+        return copy_padded(rows, stream, position, burn_in, True, out)
 
 
-def _mask(samples: Samples, setting: int, out: np.ndarray) -> None:
-    for sample, header in enumerate(samples.headers):
-        first, end = divmod(header.length, _PAIR)
-        for time in range(out.shape[1]):
-            out[sample, time] = first <= time < end
-
-
-def _keys(samples: Samples, burn_in: int, out: np.ndarray) -> None:
+def _write_keys(samples: Samples, burn_in: int, out: np.ndarray) -> None:
     keys = out.view(np.int64)
     for sample, header in enumerate(samples.headers):
-        first, end = divmod(header.length, _PAIR)
         for time in range(keys.shape[1]):
             key = key_after(header.key, time - burn_in, header.num_streams)
-            keys[sample, time] = key if first <= time < end else -1
+            keys[sample, time] = key if header.first_time <= time < header.stop_time else -1

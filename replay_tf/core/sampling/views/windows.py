@@ -1,7 +1,6 @@
 """Steps as they were added."""
 
 import dataclasses
-from typing import Any
 
 from replay_tf.core.sampling.views.base import Rules, View, whole_steps
 from replay_tf.core.spec.layout import Layout
@@ -10,28 +9,41 @@ from replay_tf.core.spec.types import Steps
 
 @dataclasses.dataclass(frozen=True)
 class Step(View[Steps]):
-    """One step, in the data's own structure: `[B, ...]`."""
+    """A view that gives single steps, in the data spec's structure, as `[B, ...]`.
+
+    It is the default view. Every stored step is a start, boundary steps included.
+    """
 
     def rules(self) -> Rules:
+        """Returns the rules of a window of one step."""
         return Window(1).rules()
 
-    def outputs(self, layout: Layout) -> Any:
+    def outputs(self, layout: Layout) -> Steps:
+        """Returns every leaf, without a time axis."""
         return whole_steps(layout, time=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Window(View[Steps]):
-    """Gives `n` consecutive steps of one stream, as `[B, n, ...]`.
+    """A view that gives `n` consecutive steps of one stream, as `[B, n, ...]`.
 
     A window may run from one episode into the next, but only after a step that is LAST, has a
     `next_step_type` of FIRST, or has a discount of 0. So it never joins two steps that an agent
-    would take for a transition which did not happen.
+    would take for a transition which did not happen. In a spec with no `step_type` the buffer
+    cannot see a reset, so call its `cut` there.
 
     Args:
-        n: the number of steps.
+        n: The number of steps.
 
     Raises:
-        InvalidArgumentError: if `n` is not a whole number from 1 to 2**24.
+        InvalidArgumentError: `n` is not a whole number from 1 to 2**24.
+
+    Example:
+        >>> buffer = replay_tf.ReplayBuffer(replay_tf.ArraySpec((), np.int32), 100)
+        >>> keys = buffer.extend(np.array([10, 11, 12]))
+        >>> windows, info = buffer.sample(2, replay_tf.Window(3))
+        >>> windows.tolist()
+        [[10, 11, 12], [10, 11, 12]]
     """
 
     n: int
@@ -40,10 +52,12 @@ class Window(View[Steps]):
         self._check_steps("n")
 
     def rules(self) -> Rules:
+        """Returns rules that ask for `n` steps with no gap among them."""
         needs = f"{self.n:,} consecutive step(s) in one stream"
         if self.n > 1:
             needs += ", with no cut or reset in mid-episode among them"
         return Rules(self.n, needs)
 
-    def outputs(self, layout: Layout) -> Any:
+    def outputs(self, layout: Layout) -> Steps:
+        """Returns every leaf, with a time axis."""
         return whole_steps(layout)
