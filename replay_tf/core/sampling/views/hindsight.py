@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
 from replay_tf.core.jit.decorators import per_row
@@ -38,7 +39,6 @@ from replay_tf.core.steps.rows import (
 _STRATEGIES = "future", "final", "episode"
 _FUTURE, _FINAL, _EPISODE = range(3)
 _GOALS = "achieved_goal", "desired_goal"
-_GoalFunction = Callable[[Steps, Steps, dict], NestedArray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +83,11 @@ class Hindsight(View[Transition]):
         ([2, 2], [0.0, 1.0])
     """
 
-    reward_fn: _GoalFunction = dataclasses.field(hash=False)
+    reward_fn: Callable[[Steps, Steps, dict], NestedArray] = dataclasses.field(hash=False)
     _: dataclasses.KW_ONLY
-    terminated_fn: _GoalFunction | None = dataclasses.field(default=None, hash=False)
+    terminated_fn: Callable[[Steps, Steps, dict], ArrayLike] | None = dataclasses.field(
+        default=None, hash=False
+    )
     strategy: str = "future"
     share: float = 0.8
 
@@ -136,9 +138,9 @@ class Hindsight(View[Transition]):
                 # Transposed, the batch axis is the last, which the mask broadcasts along.
                 np.copyto(rewards.T, _cast_like("reward", rewards, new).T, where=is_relabelled)
         if self.terminated_fn is not None:
-            result = self.terminated_fn(*_arguments(layout, items))
+            ends = self.terminated_fn(*_arguments(layout, items))
             with _checking_result_of("terminated_fn"):
-                terminated = _cast_like("terminated", is_relabelled, result)
+                terminated = _cast_like("terminated", is_relabelled, ends)
             _set_ends(layout, after, is_relabelled & terminated, is_relabelled & ~terminated)
 
 
@@ -172,7 +174,7 @@ def _checking_result_of(function: str) -> Iterator[None]:
         raise InvalidArgumentError(f"in what Hindsight's {function} returned, {error}") from None
 
 
-def _cast_like(name: str, like: np.ndarray, value: NestedArray) -> np.ndarray:
+def _cast_like(name: str, like: np.ndarray, value: ArrayLike) -> np.ndarray:
     """Returns a user's value in the shape and dtype of `like`, by the rules of an add."""
     if type(value) is np.ndarray and (value.shape, value.dtype) == (like.shape, like.dtype):
         return value
