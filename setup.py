@@ -51,7 +51,7 @@ setup(
     python_requires=">=3.10",
     packages=[*find_packages(include=["replay_tf", "replay_tf.*"]), "replay_tf.configs"],
     package_dir={"replay_tf.configs": "configs"},
-    package_data={"replay_tf": ["py.typed", "*.pyi"], "replay_tf.configs": ["*.gin"]},
+    package_data={"": ["*.pyi"], "replay_tf": ["py.typed"], "replay_tf.configs": ["*.gin"]},
     entry_points={"console_scripts": ["replay-tf = replay_tf.cli.main:run"]},
     # `make test-lowest` runs on exactly these floors.
     install_requires=[

@@ -27,7 +27,6 @@ from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.options import Options
 from replay_tf.core.snapshots.saving import MALFORMED, as_bytes
 from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
-from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
 from replay_tf.core.steps.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 
@@ -50,7 +49,7 @@ class _RecentFrames(dict[bytes, _Frame]):
     """
 
     def __init__(self, layout: Layout) -> None:
-        largest = max(layout.sizes_at_once(), default=1)
+        largest = max(layout.largest_frame_sizes(), default=1)
         self._min_count = 2 * layout.slots
         self._max_count = min(1024, _RECENT_BYTES // largest)
         self._bytes = 0  # They are counted too, since the layout does not limit a string's length.
@@ -78,7 +77,7 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1, ColourDetector(layout, 1))
+        self._stage = Stage(layout, 1)
         self._encoder = encoder_for(layout, options.codecs)
         # The checksum keeps a damaged chunk from a palette that stored frames rely on.
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
@@ -98,7 +97,7 @@ class ChunkEncoder:
         stage = self._stage
         frames = stage.fill(leaves)
         stage.priorities[0] = priority
-        for number, (digest, frame) in enumerate(zip(frames.names, frames.staged)):
+        for number, (digest, frame) in enumerate(zip(frames.unsalted_digests, frames.staged)):
             if digest not in self._new and digest not in self._sent:
                 address, length, _ = frames.ready.item(number)
                 codec: Codec = UNCOMPRESSED
@@ -108,7 +107,7 @@ class ChunkEncoder:
                 self._bytes += length
         if not self.waiting:
             self._first_added_at = time.monotonic()
-        self.waiting.append((stage.rows.tobytes(), frames.names))
+        self.waiting.append((stage.rows.tobytes(), frames.unsalted_digests))
         self._bytes += stage.rows.nbytes
 
     def take(self) -> bytes:
@@ -152,7 +151,7 @@ class ChunkDecoder:
         self._carried_slots = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
         self._slot_ranges = layout.slot_ranges()
         # The name is ignored, since the actor's copy of a codec may have another.
-        self._codec_named = lambda _: options.codecs.general
+        self._codec_named = lambda _: options.codecs.general_codec
         self._decompressor = zstandard.ZstdDecompressor()
         self._dictionaries: dict[str, Dictionary] = {}
         self._received = _RecentFrames(layout)
@@ -203,6 +202,9 @@ class ChunkDecoder:
         references, sizes = np.zeros((2, len(steps.digests)), np.int64)
         if not count_staged(ids, self._slot_ranges, references, sizes):
             raise ValueError("a row's slots do not fit its frames")
-        if not all(steps.frames.at(own).is_sound(size) for own, size in steps.frames.groups(sizes)):
+        if not all(
+            steps.frames.at(own).is_sound(size)
+            for own, size in steps.frames.by_codec_and_size(sizes)
+        ):
             raise ValueError("a payload does not fit its frame")
         return steps._replace(digests=steps.digests ^ salts(sizes))

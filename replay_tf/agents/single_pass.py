@@ -8,7 +8,7 @@ from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.windows import Window
 from replay_tf.core.selecting import select_stored
 from replay_tf.core.state import State

@@ -2,7 +2,7 @@
 
 Writes the buffer in a run folder, a checkpoint or a saved file to the new folder OUT, as an RLDS
 dataset that tensorflow_datasets reads.
-"""  # noqa: D415
+"""
 
 import sys
 

@@ -2,7 +2,7 @@
 
 Loads an RLDS, Minari or TFRecordObserver dataset, and saves it as the file OUT, which
 ReplayBuffer.load and replay-tf inspect read.
-"""  # noqa: D415
+"""
 
 import sys
 

@@ -2,7 +2,7 @@
 
 Describes the buffer in a run folder, a checkpoint or a saved file. It checks every frame on the
 way, and exits with 1 if anything is damaged.
-"""  # noqa: D415
+"""
 
 import json
 from typing import Any

@@ -1,7 +1,7 @@
 """usage: replay-tf train --config=NAME_OR_PATH --root_dir=DIR [--steps=N] [--gin_param=...]
 
 Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it first.
-"""  # noqa: D415
+"""
 
 import contextlib
 import importlib

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.selecting import select
 from replay_tf.core.spec.arrays import blank, conformed
 from replay_tf.core.state import State

@@ -16,7 +16,7 @@ from replay_tf.core.limiting.limiter import Limiter, LimiterCounters
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.resuming import cut_interrupted_streams
-from replay_tf.core.sampling import output_pool, samplers
+from replay_tf.core.sampling import generators, output_pool, samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
 from replay_tf.core.seeding import Seeding
 from replay_tf.core.snapshots.saving import (
@@ -60,7 +60,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self.is_prioritized = options.is_prioritized
         self.plan = planner(self.layout)
         self.limiter = Limiter(options.rate_limiter, options.capacity, options.num_streams)
-        random = samplers.seeded_random(options.seed)
+        random = generators.seeded_random(options.seed)
         # The folder is taken only now, so that a bad argument leaves it free.
         self.allocator = allocator or allocator_for(options.directory, options.keep_saves)
         self.directory = self.allocator.directory
@@ -178,13 +178,13 @@ class Buffer(LocalSource, StepSink, StoredSource):
             change = self.changes.staged(arrays, len(flat_keys))
             if change.frames.staged:
                 self.allocator.flush()
-                state.store.frames.encode_missing(*change.frames.to_encode)
+                change.frames.compress_missing(state.store.frames)
             self.gate.exclusively(state.rewrite, flat_keys, change)
         self.limiter.wake()
 
     def get(self, plan: BatchPlan, keys: ArrayLike) -> list[np.ndarray]:
         selection = self.with_state(selecting.select_starts, plan, samplers.checked_keys(keys))
-        selection.weigh_by(self.options.sampler)
+        selection.set_beta(self.options.sampler)
         return plan.build(selection)
 
     def with_state(self, action: Callable[..., _Result], *arguments: object) -> _Result:

@@ -24,8 +24,8 @@ MAX_ADD_BYTES = 1 << 30  # One step of every stream.
 MAX_BATCH_BYTES = 1 << 33
 MAX_VIEW_STEPS = 1 << 24
 MAX_ITEMS = 1_000_000_000  # A table has an int32 cell for each, and for as many that wait.
-MAX_HELD_STEPS = 1 << 28  # The steps that one writer of items may hold.
-MAX_KINDS = 1 << 16  # The different specs of step in one server.
+MAX_KEPT_STEPS = 1 << 28  # The steps that one writer of items may hold.
+MAX_STEP_LAYOUTS = 1 << 16  # The different specs of step in one server.
 MAX_EPOCHS = 1 << 31
 MAX_VIEWS_IN_USE = 16  # Past this, sampling is slow but not refused.
 # Together these two keep the sum of priority ** alpha finite.

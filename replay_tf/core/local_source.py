@@ -12,14 +12,14 @@ from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.limiting.limiter import Limiter
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import draws, priorities, samplers
-from replay_tf.core.sampling.members import BATCH, MEMBER, MEMBERS, NEEDS_TABLES, Members
+from replay_tf.core.sampling.draws import DRAW_STATUS, MEMBER, MEMBERS, NEEDS_TABLES, Members
 from replay_tf.core.sampling.output_buffers import (
     Allocate,
     OutputBufferPool,
     RecurringOutputBuffers,
 )
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.state import State, StateGate
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.threads.gate import Gate
@@ -95,7 +95,7 @@ class LocalSource(BatchSource):
         addresses = np.array([gate.memory.address for gate in self.gates], np.int64)
         owners: list[object] = [gate.memory for gate in self.gates]
         owners += [(buffer.limiter, buffer.allocator.read_ahead) for buffer in self.buffers]
-        members = Members(addresses, records, np.zeros(1, BATCH), is_mixture)
+        members = Members(addresses, records, np.zeros(1, DRAW_STATUS), is_mixture)
         self.members = MEMBERS.pack(members, owners)
 
     def sample(
@@ -134,7 +134,7 @@ class LocalSource(BatchSource):
         selection = Selection(plan.sample_layout, count)
         has_fractions = fractions is not None
         if has_fractions:
-            selection.headers["probability"] = fractions
+            selection.headers["fraction"] = fractions
         waited = 0.0
         try:
             while obstacle := self.gate.exclusively(self._try_draw, plan, selection, has_fractions):
@@ -195,14 +195,14 @@ class LocalSource(BatchSource):
         selection.stores = [gate.show_tables() for gate in self._state_gates]
         cause = draws.draw(
             self.members.address,
-            plan.reading.address,
+            plan.draw_arguments.address,
             selection.address,
             selection.count,
             has_fractions,
         )
         if not cause:
             return None
-        batch = self.members.value.batch[0]
+        batch = self.members.value.status[0]
         return Obstacle(cause, int(batch["blocked"]), int(batch["items"]))
 
     def _overcome(

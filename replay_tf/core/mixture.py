@@ -15,7 +15,7 @@ from replay_tf.core.local_source import LocalSource, Obstacle, holding
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.draws import ROUNDING, items_up_to
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import named
 from replay_tf.core.steps.changes import checked_values
@@ -62,11 +62,11 @@ class MixedSource(LocalSource):
     @property
     def batches_drawn(self) -> int:
         """How many batches it has given."""
-        return int(self.members.value.batch["batches_drawn"][0])
+        return int(self.members.value.status["batches_drawn"][0])
 
     @batches_drawn.setter
     def batches_drawn(self, count: int) -> None:
-        self.gate.exclusively(self.members.value.batch["batches_drawn"].fill, count)
+        self.gate.exclusively(self.members.value.status["batches_drawn"].fill, count)
 
     def update(self, keys: ArrayLike, values: dict[Leaf, ArrayLike]) -> None:
         """Writes new leaves into stored steps, once all of them have been checked."""

@@ -3,7 +3,7 @@
 import os
 import weakref
 
-from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling import generators
 from replay_tf.core.state import StateGate
 
 
@@ -18,14 +18,14 @@ class Seeding:
 
     def reseed(self, seed: int | None) -> None:
         """Starts the draws anew from a seed."""
-        random = samplers.seeded_random(seed, self._ancestry)
+        random = generators.seeded_random(seed, self._ancestry)
         self._gate.exclusively(lambda: self._gate.state.set_random(random))
 
     def become_child(self, number: int) -> None:
         """Gives this copy, in a new process, draws that differ from its parent's and siblings'."""
         self._ancestry += (number,)
         self.children = 0
-        self.reseed(samplers.random_state(self._gate.state.random)["state"])
+        self.reseed(generators.random_state(self._gate.state.random)["state"])
 
 
 _all_seedings: weakref.WeakSet[Seeding] = weakref.WeakSet()

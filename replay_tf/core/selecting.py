@@ -9,7 +9,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling import starts
 from replay_tf.core.sampling.gathering import gather
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.state import State
 from replay_tf.core.steps.keys import key_of, stream_and_position
 
@@ -31,7 +31,7 @@ def select(
     selection = Selection(plan.sample_layout, len(keys))
     selection.headers["key"] = keys
     selection.headers["probability"] = probabilities
-    gather(tables.address, plan.reading.address, selection.address, len(keys))
+    gather(tables.address, plan.draw_arguments.address, selection.address, len(keys))
     selection.stores = [tables.frames]
     return selection
 

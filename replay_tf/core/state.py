@@ -19,7 +19,7 @@ from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.jit.structs import Packed, new_record
 from replay_tf.core.limiting.limiter import LimiterCounters
 from replay_tf.core.options import Options
-from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling import generators, samplers
 from replay_tf.core.sampling.distribution import Distribution
 from replay_tf.core.sampling.generators import random_of
 from replay_tf.core.sampling.packed_tables import COUNTERS, TABLES, Tables
@@ -123,7 +123,7 @@ class State:
             self.distribution.empty_caches()
         if has_discounts:  # They decide which steps are starts, and where the gaps are.
             self.distribution.forget_gaps_after(keys)
-            self.distribution.judging_anew(rewrite, keys)
+            self.distribution.rechecking_starts(rewrite, keys)
         else:
             rewrite()
         if self.store.needs_compacting or self._is_over_budget():
@@ -205,7 +205,7 @@ class State:
         parts = [positions, self.distribution.get_state(), *rows]
         manifest: Manifest = {"top_priority": self.steps.top_priority}
         manifest |= {name: getattr(self.counters, name) for name in _SAVED_COUNTERS}
-        manifest["random"] = samplers.random_state(self.random)
+        manifest["random"] = generators.random_state(self.random)
 
         def describe() -> SavedState:
             frames_manifest, frames_parts = describe_frames()
@@ -221,7 +221,7 @@ class State:
         counts = {"steps_before_key_reset": 0, **manifest}  # Formats 1 and 2 lack that one.
         for name in _SAVED_COUNTERS:
             setattr(self.counters, name, count_in(counts, name))
-        self.set_random(samplers.restored_random(manifest["random"]))
+        self.set_random(generators.restored_random(manifest["random"]))
 
         row_bytes = saved_layout.row_bytes
         yield from self.steps.read_positions(manifest, body, row_bytes)
@@ -291,16 +291,16 @@ class State:
     def _pack_tables(self) -> PackedTables:
         rows, index, distribution = self.steps.rows, self.store.frames.index, self._distribution
         built = distribution.built()
-        listed = distribution.listed()
+        entries = distribution.entries()
         if self._budget and distribution.bytes_used() > self._budgeted_table_bytes:
-            listed["follow"] = 0  # Room must be made for them before the next draw.
+            entries["follow"] = 0  # Room must be made for them before the next draw.
         # A writer may have added a codec meanwhile, but samples will refer to this index's table.
         frames = self.store.frames.payloads_at(_NO_PAYLOAD_REFS)._replace(table=index.codecs)
         lease = Lease()
         tables = Tables(
             rows=rows,
             frames=index,
-            listed=listed,
+            entries=entries,
             trees=distribution.tree_addresses(),
             counters=ctypes.addressof(self.counters),
             random=random_of(self.random),

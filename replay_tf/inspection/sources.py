@@ -11,7 +11,7 @@ from pathlib import Path
 from replay_tf.core import paths
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
-from replay_tf.core.frames.disk.file_pages import FilePages, VisitedPages
+from replay_tf.core.frames.disk.file_pages import FilePages, ReadOnlyPages
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.loading import read_shards
@@ -66,7 +66,7 @@ def _allocator_for(
         else:
             folders = list(_folders_near(path, saved_in))
         found = (one for one in folders if any(os.path.exists(one / name) for name in names))
-        return VisitedPages(str(next(found, given_folder or saved_in)))
+        return ReadOnlyPages(str(next(found, given_folder or saved_in)))
     if snapshot_bytes < _max_bytes_in_memory():
         return PageAllocator()
     scratch = tempfile.mkdtemp(prefix="replay_tf-")

@@ -10,7 +10,7 @@ from replay_tf.core.tables.item_layouts import ItemCheck
 from replay_tf.core.tables.store import ItemStore, SampledItems
 from replay_tf.core.threads.waiting import seconds_waited_since
 from replay_tf.reverb.errors import DeadlineExceededError
-from replay_tf.tf.interrupts import Lookout
+from replay_tf.tf.interrupts import SignalMonitor
 
 # Reverb waits for ever. A dataset that reads ahead may rightly wait through a long evaluation.
 LONGEST_SECONDS = 24 * 3600.0
@@ -18,7 +18,7 @@ SECONDS_BEFORE_WARNING = 60.0
 _SLICE_SECONDS = 0.1
 _warned_of: set[str] = set()
 # A program's own handler, as for preemption, may expect the wait to go on, as it does in Reverb.
-watch_signals = functools.partial(Lookout, lets_one_pass=True)
+watch_signals = functools.partial(SignalMonitor, needs_second_signal=True)
 
 
 class SignalError(ReplayError):
@@ -32,7 +32,7 @@ class Wait:
     store, because TensorFlow keeps an op's callback for good.
     """
 
-    def __init__(self, purpose: str, timeout: float | None, signals: Lookout | None) -> None:
+    def __init__(self, purpose: str, timeout: float | None, signals: SignalMonitor | None) -> None:
         self._purpose = purpose
         self._timeout = timeout
         self._signals = signals
@@ -70,7 +70,7 @@ class Wait:
 
 
 def sample_one(
-    store: ItemStore, table: str, check: ItemCheck, signals: Lookout | None = None
+    store: ItemStore, table: str, check: ItemCheck, signals: SignalMonitor | None = None
 ) -> SampledItems:
     """Returns one item, as soon as the rate limiter allows it."""
     wait = Wait(f"sample from {table!r}", None, signals)

@@ -21,7 +21,7 @@ from replay_tf.reverb._unsupported import UnsupportedError, lacks
 from replay_tf.reverb._waiting import Wait, timeout_seconds
 from replay_tf.reverb.errors import MisuseError
 from replay_tf.reverb.history import FieldHistory, History, TrajectoryColumn
-from replay_tf.tf.interrupts import Lookout
+from replay_tf.tf.interrupts import SignalMonitor
 
 NestedColumn: TypeAlias = (
     TrajectoryColumn
@@ -210,7 +210,7 @@ class TrajectoryWriter:
             raise MisuseError("the writer is closed")
 
     def _flush(
-        self, max_waiting: int, timeout: float | None, signals: Lookout | None = None
+        self, max_waiting: int, timeout: float | None, signals: SignalMonitor | None = None
     ) -> None:
         def why_blocked() -> str | None:
             still_waiting = (item for item in self._waiting if self._store.is_waiting(*item))
@@ -231,7 +231,7 @@ def insert_step(
     service: Service,
     step: types.NestedArray,
     priorities: Mapping[str, SupportsFloat],
-    signals: Lookout | None = None,
+    signals: SignalMonitor | None = None,
 ) -> None:
     """Makes a step an item of all these tables or of none, and waits until the items are in."""
     if not (isinstance(priorities, Mapping) and priorities):
@@ -268,7 +268,7 @@ def _whole_columns(*leaves: int) -> Columns:
 
 
 def _checked_max_kept(count: int) -> int:
-    return limits.whole_number("num_keep_alive_refs", count, 1, limits.MAX_HELD_STEPS)
+    return limits.whole_number("num_keep_alive_refs", count, 1, limits.MAX_KEPT_STEPS)
 
 
 def _checked_priority(priority: SupportsFloat) -> float:

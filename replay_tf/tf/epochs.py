@@ -10,9 +10,9 @@ import tensorflow as tf
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.sampling.generators import permutation
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.samplers import permutation
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.selecting import list_starts, select
 from replay_tf.core.state import State
 from replay_tf.tf.datasets import mapped, with_our_options

@@ -107,15 +107,15 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Lookout:
+class SignalMonitor:
     """Tells a wait inside an op whether it keeps the main thread from handling a stop signal.
 
     Every instance sees each signal, since any of the waits may be the one that holds it up.
     """
 
-    def __init__(self, lets_one_pass: bool = False) -> None:
-        """With `lets_one_pass`, a signal that the program handles itself must come twice."""
-        self._needed = 2 if lets_one_pass else 1
+    def __init__(self, needs_second_signal: bool = False) -> None:
+        """With `needs_second_signal`, a signal that the program handles itself must come twice."""
+        self._needed = 2 if needs_second_signal else 1
         stop_signals.start()
         self.forget_signals()
 

@@ -20,7 +20,7 @@ from replay_tf.core.loading import read_new
 from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
 from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.selecting import list_starts, select_stored
 from replay_tf.core.snapshots import files

@@ -152,7 +152,7 @@ def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywher
         buffer = Buffer(Options(spec, 80 * 200, num_streams=80, frames={"": "whole"}))
         for t in itertools.count():
             index = buffer.gate.state.store.frames.index
-            if len(index.next_table) and index.totals["relisted"] == t:
+            if len(index.next_table) and index.totals["rehashed"] == t:
                 break
             buffer.add([t], 0)
         with failing_at_line(count, KeyboardInterrupt) as raised:

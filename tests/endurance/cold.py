@@ -131,7 +131,7 @@ def _trial(clip: Workload, size: int, turns: int, checked_batches: int) -> tuple
             batches = {
                 str(batch): _beside_preads(buffer, batch, turns, checker) for batch in BATCHES
             }
-            _drop_from_cache(buffer)
+            drop_from_cache(buffer)
         with replay_tf.ReplayBuffer(spec, ENOUGH_STEPS, directory=f"{root}/frames") as buffer:
             found["restoring, s"] = seconds(tf.train.Checkpoint(replay=buffer).read, f"{root}/c")
             checker.read(_traced_reader(buffer, BATCHES[-1]))
@@ -157,12 +157,12 @@ def _beside_preads(
     ours, theirs = [], []
     fetched = needed = 0
     for _ in range(turns):
-        _drop_from_cache(buffer)
+        drop_from_cache(buffer)
         before = _bytes_from_disk()
         milliseconds, keys = checker.read(reader)
         fetched += _bytes_from_disk() - before
         ours.append(milliseconds)
-        _drop_from_cache(buffer)
+        drop_from_cache(buffer)
         extents = list(_payload_extents(buffer, keys))
         needed += sum(extent.length for extent in extents)
         theirs.append(_pread_milliseconds(extents))
@@ -210,7 +210,7 @@ def _payload_extents(buffer: replay_tf.ReplayBuffer, keys: np.ndarray) -> Iterat
                 yield _Extent(file.path, int(start - file.start), int(stop - start))
 
 
-def _drop_from_cache(buffer: replay_tf.ReplayBuffer) -> None:
+def drop_from_cache(buffer: replay_tf.ReplayBuffer) -> None:
     """Has the system forget the buffer's files, which must have been synced."""
     for path, start, stop in _mapped_files(buffer):
         # The system drops nothing that is still in a page table.

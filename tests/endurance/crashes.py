@@ -16,7 +16,7 @@ import numpy as np
 import replay_tf
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.core.buffer import Buffer, buffer_of
-from replay_tf.core.frames.disk.file_pages import VisitedPages
+from replay_tf.core.frames.disk.file_pages import ReadOnlyPages
 from tests.endurance.measuring import isolated
 from tests.threads import repeating
 
@@ -68,7 +68,7 @@ def count_torn_saves(saves: int, on_disk: bool) -> int:
                     restored = _small_buffer()
                     if directory:  # It has an owner, so it is read as `inspect` reads it.
                         restored._core = Buffer(
-                            restored._core.options, VisitedPages(str(directory))
+                            restored._core.options, ReadOnlyPages(str(directory))
                         )
                     path = tf.train.Checkpoint(replay=buffer).write(f"{folder}/c")
                     tf.train.Checkpoint(replay=restored).read(path)

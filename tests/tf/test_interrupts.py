@@ -161,9 +161,9 @@ def test_a_schedule_that_runs_out_does_not_end_the_dataset_in_silence():
 def test_only_a_main_thread_that_cannot_run_handlers_holds_a_signal_up():
     code = """
         import ctypes, signal, threading, time
-        from replay_tf.tf.interrupts import Lookout
+        from replay_tf.tf.interrupts import SignalMonitor
         signal.signal(signal.SIGTERM, lambda *_: None)
-        lookout = Lookout()
+        monitor = SignalMonitor()
 
         def is_held_up_in(wait):
             polls, done = [], threading.Event()
@@ -173,8 +173,8 @@ def test_only_a_main_thread_that_cannot_run_handlers_holds_a_signal_up():
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
                 for _ in range(3):
                     time.sleep(0.1)
-                    # Two iterators of a dataset may poll its lookout at the same moment.
-                    polls.extend([lookout.is_signal_held_up(), lookout.is_signal_held_up()])
+                    # Two iterators of a dataset may poll its monitor at the same moment.
+                    polls.extend([monitor.is_signal_held_up(), monitor.is_signal_held_up()])
                 libc.pthread_mutex_unlock(mutex)
                 done.set()
 

@@ -26,14 +26,14 @@ from replay_tf.core.errors import (
 from replay_tf.core.interfaces import StoredSource
 from replay_tf.core.loading import SHARDED_KIND
 from replay_tf.core.options import Options, require_prioritized, require_same
-from replay_tf.core.sampling import samplers
+from replay_tf.core.sampling import generators, samplers
 from replay_tf.core.sampling.output_buffers import (
     Allocate,
     OutputBufferPool,
     RecurringOutputBuffers,
 )
 from replay_tf.core.sampling.plans import BatchPlan, planner
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.snapshots.saving import (
     Body,
@@ -74,7 +74,7 @@ class ShardedSource(StoredSource):
         self.plan = functools.partial(_portable_plan, planner(self.layout))
         self._portable_options = options.portable()
         self._output_buffers = RecurringOutputBuffers()
-        self._random = samplers.seeded_random(options.seed)
+        self._random = generators.seeded_random(options.seed)
         self._lock = threading.RLock()  # It also guards the unpackers.
         self._unpackers = [Unpacker(options.codecs, num_shards) for _ in range(num_shards)]
         self._generation = 0  # Each clear or restore begins a new one.
@@ -183,7 +183,7 @@ class ShardedSource(StoredSource):
         manifest = {
             "kind": SHARDED_KIND,
             "num_streams": self.options.num_streams,
-            "random": samplers.random_state(self._random),
+            "random": generators.random_state(self._random),
             "shards": [one.size for one in snapshots],
         }
         return manifest, [Part(one.size, map(ray.get, one.parts)) for one in snapshots]
@@ -192,7 +192,7 @@ class ShardedSource(StoredSource):
         require_kind(manifest, SHARDED_KIND)
         require_same("num_shards", len(self.shards), len(manifest["shards"]))
         require_same("num_streams", self.options.num_streams, manifest["num_streams"])
-        random = samplers.restored_random(manifest["random"])
+        random = generators.restored_random(manifest["random"])
         snapshots = [ShardSnapshot([], size, []) for size in manifest["shards"]]
         for snapshot in snapshots:
             for part in body.portions(snapshot.size, PART_BYTES, "a shard"):
@@ -302,8 +302,8 @@ class ShardedSource(StoredSource):
         if shares is None:
             shares = total_weights / (total_weights.sum() or 1)
         headers["probability"] *= shares[owners]
-        headers["boost"] = headers["probability"]
-        selection.weigh_by(self.options.sampler)
+        headers["relative_probability"] = headers["probability"]
+        selection.set_beta(self.options.sampler)
         return selection, total_weights
 
     def _split_keys(self, keys: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,7 @@ from replay_tf.core.codecs import packing
 from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.codecs.codec import Dictionary
 from replay_tf.core.codecs.payload_refs import JOINED
-from replay_tf.core.sampling.samples import SampleLayout
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import SampleLayout, Selection
 from replay_tf.core.snapshots.saving import as_bytes
 
 _KEPT_DICTIONARY_BYTES = 1 << 30

@@ -54,11 +54,13 @@ class CodecChoice:
                 )
             self.name = choice
             general = Zstd.name if choice == AUTO else choice
-            self.general = UNCOMPRESSED if general == UNCOMPRESSED.name else self.named(general)
+            self.general_codec = (
+                UNCOMPRESSED if general == UNCOMPRESSED.name else self.named(general)
+            )
         elif all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress")):
-            self.general = choice if isinstance(choice, Codec) else _UserCodec(choice)
-            self.name = self.general.name
-            self._by_name[self.name] = self.general
+            self.general_codec = choice if isinstance(choice, Codec) else _UserCodec(choice)
+            self.name = self.general_codec.name
+            self._by_name[self.name] = self.general_codec
         else:
             raise InvalidArgumentError(
                 f"codec must be one of {BUILT_IN}, or have compress(bytes) and "

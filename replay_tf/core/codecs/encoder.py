@@ -57,7 +57,7 @@ class FrameEncoder:
             if size < _SMALLEST_COMPRESSED:
                 return frame.address, size, UNCOMPRESSED
             if self.choice.name != AUTO:
-                return self.choice.general.encode_or_keep(frame, size - 1)
+                return self.choice.general_codec.encode_or_keep(frame, size - 1)
             self._last_uses[size] = self._clock
             self._encoders[size] = self._new_encoder(size)
         if len(self._encoders) > self._most_sizes:
@@ -72,7 +72,7 @@ class FrameEncoder:
         return [writer for encoder in list(self._encoders.values()) for writer in encoder.writers()]
 
     def _new_encoder(self, size: int) -> AutoEncoder | PaletteChooser:
-        budget, fallback = self._dictionary_budget, self.choice.general
+        budget, fallback = self._dictionary_budget, self.choice.general_codec
         capacity = dictionary_capacity(size, budget)
         predictor = self._predictors.get(size)
         new_plain = functools.partial(AutoEncoder, size, capacity, predictor, fallback)
@@ -94,9 +94,9 @@ class FrameEncoder:
 
 def encoder_for(layout: Layout, choice: CodecChoice, budget: int | None = None) -> FrameEncoder:
     """Returns an encoder for a layout's frames. All of its open dictionaries share `budget`."""
-    sizes = max(len(layout.sizes_at_once()), 1)
+    sizes = max(len(layout.largest_frame_sizes()), 1)
     share = LARGEST_BUDGET if budget is None else min(budget // sizes, LARGEST_BUDGET)
-    sizes_may_change = any(leaf.is_judged for leaf in layout.frame_leaves)
+    sizes_may_change = any(leaf.detects_colour for leaf in layout.frame_leaves)
     encoder = FrameEncoder(choice, share, sizes if sizes_may_change else math.inf)
     for spec in layout.frame_specs():
         encoder.expect(spec)

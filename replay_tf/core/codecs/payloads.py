@@ -69,7 +69,7 @@ class Payloads(NamedTuple):
         frames = Payloads(payload_refs, codecs, self.owners, read_ahead=self.read_ahead)
         return frames, numbers.reshape(self.payload_refs.shape)
 
-    def groups(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    def by_codec_and_size(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """Yields the indices of the frames that share a codec and a size, with that size.
 
         `sizes` has each frame's size. Frames whose size is 0 are left out.

@@ -21,7 +21,13 @@ from replay_tf.core.codecs.payload_refs import (
     RAW,
 )
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import Record, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import (
+    Record,
+    inline_subroutine,
+    nogil_kernel,
+    record,
+    subroutine,
+)
 from replay_tf.core.jit.structs import Struct, array_reader, record_reader, strided_array_reader
 from replay_tf.core.jit.system import free, malloc
 from replay_tf.core.jit.vectors import (
@@ -220,7 +226,7 @@ def _prefetch_sample(payload_refs: np.ndarray, sample: int) -> None:
                 prefetch(ref.address + min(at, ref.length))
 
 
-@per_row
+@inline_subroutine
 def _rebuild_stack(
     to: int,
     target: Record,
@@ -262,7 +268,7 @@ def _rebuild_stack(
     stacks.interleave(to, addresses, depth, size, piece, interleaver, target.is_streamed)
 
 
-@per_row
+@inline_subroutine
 def _decoded(
     ref: Record, codecs: int, size: int, scratch: _Scratch, places: int, now: int, runs_decoder: int
 ) -> int:
@@ -298,7 +304,7 @@ def _decoded(
     return place.address
 
 
-@per_row
+@inline_subroutine
 def _find_place(places: np.ndarray, count: int, tag: int) -> int:
     """Returns which of the first `count` places has this tag, or else is least recently used."""
     oldest = 0
@@ -310,7 +316,7 @@ def _find_place(places: np.ndarray, count: int, tag: int) -> int:
     return oldest
 
 
-@per_row
+@inline_subroutine
 def _payload_and_dictionary(ref: Record, codec: Record) -> tuple[np.ndarray, np.ndarray]:
     payload = bytes_at(ref.address, ref.length + SLACK)
     return payload, bytes_at(codec.dictionary, MAX_DICTIONARY_BYTES + SLACK)

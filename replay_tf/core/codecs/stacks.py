@@ -15,7 +15,7 @@ import numpy as np
 
 from replay_tf.core.codecs import interleaving
 from replay_tf.core.jit import vectors
-from replay_tf.core.jit.decorators import nogil_kernel, per_row, subroutine
+from replay_tf.core.jit.decorators import inline_subroutine, nogil_kernel, subroutine
 from replay_tf.core.jit.vectors import LINE, bytes_at
 
 _call_interleaver = interleaving.INTERLEAVERS.caller()
@@ -36,7 +36,7 @@ def _split(depth: int, piece: int, stacks: np.ndarray, frames: np.ndarray, size:
             _copy_pieces(frames, to, piece, stacks, at, depth * piece, piece, size // piece)
 
 
-@per_row
+@inline_subroutine
 def interleave(
     address: int,
     frames: np.ndarray,

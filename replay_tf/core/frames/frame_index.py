@@ -63,7 +63,7 @@ def bytes_used(index: Index) -> int:
     return total(index, "ids_issued") * _ENTRY_BYTES + index.table.nbytes + index.next_table.nbytes
 
 
-def spare_bytes(index: Index) -> int:
+def reclaimable_bytes(index: Index) -> int:
     """Returns how much would be won back by renumbering the frames and then calling `shrunk`."""
     unused_ids = total(index, "ids_issued") - total(index, "frames")
     return unused_ids * _ENTRY_BYTES + _excess_cells(index) * index.table.itemsize
@@ -78,7 +78,7 @@ def shrunk(index: Index, most_frames: int) -> Index:
 def with_room_for(index: Index, frames: int, most_frames: int) -> Index:
     """Returns an index that can hold so many frames.
 
-    It may reset `relisted` in the totals, so a next table that is ready must be put in use first.
+    It may reset `rehashed` in the totals, so a next table that is ready must be put in use first.
     """
     if frames > len(index.places):
         index = with_entries_for(index, frames, most_frames)
@@ -86,13 +86,13 @@ def with_room_for(index: Index, frames: int, most_frames: int) -> Index:
     if load > (MAX_LOAD_WHILE_GROWING if frames > _MOST_REBUILT else MAX_LOAD):
         return with_table_for(index, frames)
     if load > MAX_LOAD and not len(index.next_table):
-        index.totals["relisted"] = 0
+        index.totals["rehashed"] = 0
         return index._replace(next_table=_new_table(frames))
     return index
 
 
 def with_next_table_if_ready(index: Index) -> Index:
-    if len(index.next_table) and total(index, "relisted") == total(index, "ids_issued"):
+    if len(index.next_table) and total(index, "rehashed") == total(index, "ids_issued"):
         return index._replace(table=index.next_table, next_table=_NO_TABLE)
     return index
 
@@ -133,8 +133,8 @@ def check_invariants(index: Index, references: np.ndarray) -> None:
     listed = np.sort(index.table[index.table > 0] - 1)
     assert np.array_equal(listed, np.flatnonzero(live)), "the table lists the wrong frames"
     if len(index.next_table):
-        relisted = np.sort(index.next_table[index.next_table > 0] - 1)
-        assert np.array_equal(relisted, listed[listed < total(index, "relisted")]), "a wrong table"
+        rehashed = np.sort(index.next_table[index.next_table > 0] - 1)
+        assert np.array_equal(rehashed, listed[listed < total(index, "rehashed")]), "a wrong table"
     live_bytes = np.bincount(places["page"][live], places["length"][live], len(index.pages))
     assert np.array_equal(live_bytes, index.pages["live"]), "wrong page totals"
     users = np.bincount(places["codec"][live], minlength=len(index.codecs))

@@ -259,7 +259,7 @@ class FrameStore:
             if page and page.file:
                 self._allocator.verify(page.file)
             frames = self.payloads_of(ids)
-            for group, size in frames.groups(sizes[ids]):
+            for group, size in frames.by_codec_and_size(sizes[ids]):
                 digests = saved_pages.checked_digests(frames.at(group), size)
                 self.identities["low"][ids[group]] = digests[:, 0]
                 self.identities["high"][ids[group]] = digests[:, 1]

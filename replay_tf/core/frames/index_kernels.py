@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_tf.core.codecs.payload_refs import JOINED
-from replay_tf.core.jit.decorators import Record, kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import (
+    Record,
+    inline_subroutine,
+    kernel,
+    nogil_kernel,
+    record,
+    subroutine,
+)
 from replay_tf.core.jit.vectors import address_of, bytes_at, copy_bytes, prefetch
 
 IDENTITY = record(low="i8", high="i8", references="i8")  # The first two are the digest.
@@ -26,7 +33,7 @@ TOTALS = record(
     first_unused="i8",  # The head of that list. Each link is an id plus one, and the last is 0.
     frames="i8",
     references="i8",
-    relisted="i8",  # The next table lists the ids below this.
+    rehashed="i8",  # The next table lists the ids below this.
 )
 PAGE = record(
     address="i8",
@@ -51,7 +58,7 @@ class Index(NamedTuple):
 
 MAX_LOAD = 0.6  # The share of a hash table's cells that may be taken.
 MAX_LOAD_WHILE_GROWING = 0.75
-_RELISTED_AT_ONCE = (
+_REHASHED_AT_ONCE = (
     16  # With so many for each new frame, the next table is ready at a load of 0.64.
 )
 
@@ -91,19 +98,19 @@ def _remove_from_table(index: Index, table: np.ndarray, frame: int) -> None:
 
 
 @subroutine
-def _relist(index: Index, new_frame: int) -> None:
+def _rehash(index: Index, new_frame: int) -> None:
     """Keeps the next table up with a new frame, and lists a few more of the old ones in it."""
     table = index.next_table
-    start = index.totals[0].relisted
+    start = index.totals[0].rehashed
     if new_frame < start:
         table[_cell_of(index, table, new_frame)] = new_frame + 1
-    index.totals[0].relisted = min(start + _RELISTED_AT_ONCE, index.totals[0].ids_issued)
-    for frame in range(start, index.totals[0].relisted):
+    index.totals[0].rehashed = min(start + _REHASHED_AT_ONCE, index.totals[0].ids_issued)
+    for frame in range(start, index.totals[0].rehashed):
         if index.places[frame].length:
             table[_cell_of(index, table, frame)] = frame + 1
 
 
-@per_row
+@inline_subroutine
 def _set_place(index: Index, frame: int, page: int, offset: int, ref: Record) -> None:
     """Notes where a frame's payload is, and counts it for its page and its codec."""
     place = index.places[frame]
@@ -182,7 +189,7 @@ def acquire(index: Index, digest: np.ndarray | tuple[int, int], ref: Record) -> 
         totals.frames += 1
         _append_payload(index, frame, ref)
         if len(index.next_table):
-            _relist(index, frame)
+            _rehash(index, frame)
     retain(index, frame)
     return frame
 
@@ -195,7 +202,7 @@ def release(index: Index, frame: int) -> None:
     index.identities[frame].references -= 1
     if index.identities[frame].references == 0:
         _remove_from_table(index, index.table, frame)
-        if len(index.next_table) and frame < totals.relisted:
+        if len(index.next_table) and frame < totals.rehashed:
             _remove_from_table(index, index.next_table, frame)
         _discard_payload(index, frame)
         _mark_unused(index, frame)
@@ -206,14 +213,14 @@ def release(index: Index, frame: int) -> None:
 def renumber(index: Index, numbers: np.ndarray) -> None:
     """Closes the gaps between ids, and leaves each frame's new id at its old one in `numbers`."""
     totals = index.totals[0]
-    count = relisted = 0
+    count = rehashed = 0
     for frame in range(totals.ids_issued):
         if index.places[frame].length:
             index.identities[count] = index.identities[frame]
             index.places[count] = index.places[frame]
             numbers[frame] = count
             count += 1
-            relisted += 1 if frame < totals.relisted else 0
+            rehashed += 1 if frame < totals.rehashed else 0
     for frame in range(count, totals.ids_issued):
         index.identities[frame].references = 0
     for table in (index.table, index.next_table):
@@ -222,7 +229,7 @@ def renumber(index: Index, numbers: np.ndarray) -> None:
                 table[cell] = numbers[table[cell] - 1] + 1
     totals.ids_issued = count
     totals.first_unused = 0
-    totals.relisted = relisted
+    totals.rehashed = rehashed
 
 
 @subroutine
@@ -230,7 +237,7 @@ def prefetch_place(index: Index, frame: int) -> None:
     prefetch(address_of(index.places) + frame * index.places.strides[0])
 
 
-@per_row
+@inline_subroutine
 def fill_payload_ref(index: Index, frame: int, ref: Record) -> None:
     """Sets `ref` to where a frame's payload is. A negative id, or an unused one, has no payload."""
     ref.address = JOINED if frame == JOINED else 0

@@ -80,7 +80,7 @@ def subroutine(function: Kernel) -> Kernel:
     return _compile_subroutine(function, forceinline=False)
 
 
-def per_row(function: Kernel) -> Kernel:
+def inline_subroutine(function: Kernel) -> Kernel:
     """Compiles a subroutine that LLVM always inlines, for a tight loop such as one over rows."""
     return _compile_subroutine(function, forceinline=True)
 

@@ -8,7 +8,14 @@ from numba import types
 from replay_tf.core.codecs.payload_refs import READERS_AHEAD
 from replay_tf.core.codecs.rebuilding import REBUILDERS
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import Record, kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import (
+    Record,
+    inline_subroutine,
+    kernel,
+    nogil_kernel,
+    record,
+    subroutine,
+)
 from replay_tf.core.jit.structs import Struct, array_reader, record_reader
 from replay_tf.core.jit.vectors import address_of, bytes_at, copy4, copy8, copy_bytes
 from replay_tf.core.sampling.samples import (
@@ -50,7 +57,7 @@ class BuildArguments(NamedTuple):
 
 
 BUILD_ARGUMENTS = Struct(BuildArguments())
-building_at = BUILD_ARGUMENTS.reader()
+build_arguments_at = BUILD_ARGUMENTS.reader()
 
 
 @kernel
@@ -68,7 +75,7 @@ def build(
     and then the info. `read_ahead` is the address of a `ReadAhead`'s state, or 0. Up to `helpers`
     threads join in the decoding.
     """
-    view = building_at(arguments_address)
+    view = build_arguments_at(arguments_address)
     layout = view.layout
     samples = samples_at(samples_address, count, layout)
     refs = address_of(samples.payload_refs)
@@ -131,9 +138,9 @@ def _copy_column(rows: np.ndarray, column: Record, address: int) -> None:
             written += size
 
 
-@per_row
+@inline_subroutine
 def _log_weight(header: Record) -> float:
-    return -header.beta * np.log(header.boost) if header.beta else 0.0
+    return -header.beta * np.log(header.relative_probability) if header.beta else 0.0
 
 
 @subroutine
@@ -141,11 +148,11 @@ def _importance_weights(headers: np.ndarray, out: np.ndarray) -> None:
     """Writes weights, the largest of which is 1. A start that could not be drawn gets 0."""
     largest = -np.inf
     for header in headers:
-        if header.boost:
+        if header.relative_probability:
             largest = max(largest, _log_weight(header))
     for sample, header in enumerate(headers):
         exponent = _log_weight(header) - largest
-        if not header.boost:
+        if not header.relative_probability:
             out[sample] = 0
         else:
             out[sample] = np.exp(exponent) if exponent else 1  # Uniform draws need no `exp`.

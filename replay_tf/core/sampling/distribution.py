@@ -59,7 +59,7 @@ class Distribution:
         self._used: set[_TableKey] = set()  # The tables that were used since the last sweep.
         self._added_at_sweep = 0  # How many steps had been added by then.
         self._has_warned = False
-        # What `listed` last returned, and the key of each of its entries.
+        # What `entries` last returned, and the key of each of its entries.
         self._entries = np.zeros(0, TABLE_ENTRY)
         self._entry_keys: list[_TableKey] = []
 
@@ -92,7 +92,7 @@ class Distribution:
         windows = [table.packed for table in self._windows.values()]
         return {*self._trees.values(), *self._caches.values(), *windows}
 
-    def listed(self) -> np.ndarray:
+    def entries(self) -> np.ndarray:
         """Returns a TABLE_ENTRY for each table that is built. Kernels record their uses in it."""
         self._collect_kernel_uses()
         windows = {rule: table.packed for rule, table in self._windows.items()}
@@ -171,7 +171,7 @@ class Distribution:
             {*list(self._trees)[-1:], *list(self._caches)[-1:], *list(self._windows)[-1:]}
         )
 
-    def judging_anew(self, change: Callable[[], object], keys: np.ndarray) -> None:
+    def rechecking_starts(self, change: Callable[[], object], keys: np.ndarray) -> None:
         """Makes a change to these steps, and then checks again which of them are starts."""
         # The trees are set aside, so that an interruption drops them rather than leave them stale.
         trees = self._trees

@@ -34,7 +34,7 @@ MEMBER = record(
     starts="i8",  # How many starts it can draw from.
     entry="i8",  # The index of the TABLE_ENTRY for those.
 )
-BATCH = record(
+DRAW_STATUS = record(
     batches_drawn="i8",
     blocked="i8",  # The member that held up the latest draw.
     items="i8",  # How many items that member was asked for.
@@ -46,11 +46,13 @@ class Members(NamedTuple):
 
     gates: np.ndarray  # int64: the address of each GATE, once.
     buffers: np.ndarray  # MEMBER [buffer]
-    batch: np.ndarray  # BATCH [1]
+    status: np.ndarray  # DRAW_STATUS [1]
     is_mixture: bool  # A mixture's key is `own key * len(buffers) + the buffer's number`.
 
 
-MEMBERS = Struct(Members(np.zeros(0, np.int64), np.zeros(0, MEMBER), np.zeros(1, BATCH), False))
+MEMBERS = Struct(
+    Members(np.zeros(0, np.int64), np.zeros(0, MEMBER), np.zeros(1, DRAW_STATUS), False)
+)
 members_at = MEMBERS.reader()
 
 # The signature of `draw`, and what it returns. With all but DRAWN, it has drawn nothing.
@@ -81,22 +83,22 @@ def draw(
     """
     members = members_at(members_address)
     view = draw_arguments_at(arguments_address)
-    batch = members.batch[0]
+    status = members.status[0]
 
     # First the batch is shared out, and each member says whether it can give its part.
     shared_out = 0
     for number, member in enumerate(members.buffers):
         if member.has_share:
-            end = items_up_to(member.share_end, count, batch.batches_drawn + 1)
+            end = items_up_to(member.share_end, count, status.batches_drawn + 1)
             member.count = end - shared_out
             shared_out = end
-            batch.items = 0
+            status.items = 0
             for earlier in members.buffers[: number + 1]:  # A mixture may list a buffer twice.
                 if earlier.has_share and earlier.gate == member.gate:
-                    batch.items += earlier.count
-            outcome = _prepare(member, batch.items, view)
+                    status.items += earlier.count
+            outcome = _prepare(member, status.items, view)
             if outcome != DRAWN:
-                batch.blocked = number
+                status.blocked = number
                 return outcome
 
     address = samples_address
@@ -113,11 +115,11 @@ def draw(
             if members.is_mixture:
                 header.key = key_of(number, header.key, len(members.buffers))
                 header.num_streams *= len(members.buffers)
-                header.boost *= member.starts
+                header.relative_probability *= member.starts
                 header.probability *= member.count / count
         address += member.count * view.layout.size
 
-    batch.batches_drawn += 1
+    status.batches_drawn += 1
     if members.is_mixture:
         random = tables_at(gate_at(members.buffers[0].gate).tables).random
         shuffle(random, _words_at(samples_address, (count, view.layout.size // 8)))
@@ -149,7 +151,7 @@ def _prepare(member: Record, items: int, view: DrawArguments) -> int:
     member.entry = use_table(tables, view.table_id)
     if member.entry < 0 or (view.look_up and use_table(tables, view.cache_id) < 0):
         return NEEDS_TABLES
-    entry = tables.listed[member.entry]
+    entry = tables.entries[member.entry]
     member.starts = (
         _follow(entry.follow, (tables.rows, entry.address)) if entry.follow else OUTGROWN
     )
@@ -173,13 +175,10 @@ def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
 def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> None:
     """Fills in the keys and probabilities of one member's part, and counts that as sampled."""
     tables = tables_at(gate_at(member.gate).tables)
-    if has_fractions:
-        for header in headers:
-            header.fraction = header.probability
     if not has_fractions:
         is_prioritized = tables.rows.priority > 0
         fill_fractions(tables.random, is_prioritized, headers["fraction"])
-    entry = tables.listed[member.entry]
+    entry = tables.entries[member.entry]
     _find(entry.find, (entry.address, headers["fraction"], headers["key"], headers["probability"]))
 
     total_age = 0

@@ -8,7 +8,7 @@ from numba import types
 
 from replay_tf.core.frames import index_kernels
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import kernel, per_row
+from replay_tf.core.jit.decorators import inline_subroutine, kernel
 from replay_tf.core.jit.structs import Struct, array_reader
 from replay_tf.core.jit.vectors import LINE, address_of, bytes_at, prefetch
 from replay_tf.core.sampling.generators import Random
@@ -54,7 +54,7 @@ DRAW_ARGUMENTS = Struct(DrawArguments())
 draw_arguments_at = DRAW_ARGUMENTS.reader()
 
 
-@per_row
+@inline_subroutine
 def locate(rows: Rows, key: int) -> tuple[int, int]:
     """Returns a key's stream and position, without a slow division where there is one stream."""
     return (0, key) if len(rows.cursors) == 1 else stream_and_position(key, len(rows.cursors))
@@ -81,7 +81,7 @@ def gather(tables_address: int, arguments_address: int, samples_address: int, co
         header.num_streams = len(rows.cursors)
         header.codecs = address_of(tables.frames.codecs)
         header.batch_number = counters_at(tables.counters).batches_drawn
-        header.boost = header.probability
+        header.relative_probability = header.probability
         header.beta = 0
         stream, position = locate(rows, header.key)
         out = _rows_at(address_of(samples.rows[sample]), (layout.width, layout.row_bytes))
@@ -101,7 +101,7 @@ def gather(tables_address: int, arguments_address: int, samples_address: int, co
             index_kernels.prefetch_place(tables.frames, frame_ids(rows, out[-1])[-1])
 
     if view.look_up:
-        cache = _cache_at(tables.listed[use_table(tables, view.cache_id)].address)
+        cache = _cache_at(tables.entries[use_table(tables, view.cache_id)].address)
         _look_up(view.look_up, (rows, cache, tables.random, view.look_up_setting, samples))
 
     if rows.slots:

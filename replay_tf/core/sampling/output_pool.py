@@ -32,7 +32,7 @@ _HAS_HUGE_PAGES = sys.platform == "linux"
 _POOL = record(
     is_locked="i8",
     generation="i8",  # Blocks of earlier generations are freed when they come back.
-    lent_bytes="i8",
+    bytes_in_use="i8",
     idle_count="i8",
     idle_bytes="i8",
     idle=f"({_MOST_IDLE},)i8",  # The addresses of the blocks that are not in use, the oldest first.
@@ -93,21 +93,21 @@ def take_block(size: int) -> int:
             break
     atomic_swap(pool, "is_locked", 0)
     block = block or _new_block(size, pool.generation)
-    atomic_add(pool, "lent_bytes", size if block else 0)
+    atomic_add(pool, "bytes_in_use", size if block else 0)
     return block
 
 
 @subroutine
-def lent_bytes() -> int:
+def bytes_in_use() -> int:
     """Returns the size of all the blocks that tensors hold."""
-    return _pool_at(_pool_address()).lent_bytes
+    return _pool_at(_pool_address()).bytes_in_use
 
 
 def return_block(block: int, size: int, _unused: int) -> None:
     """Takes a block back. It has the signature of a TensorFlow tensor's deallocator."""
     header = _header_at(block - LINE)
     pool = _locked_pool()
-    atomic_add(pool, "lent_bytes", -size)
+    atomic_add(pool, "bytes_in_use", -size)
     if header.generation != pool.generation:
         free(header.allocation)
     else:

@@ -35,7 +35,7 @@ class Tables(NamedTuple):
 
     rows: Rows
     frames: Index
-    listed: np.ndarray  # TABLE_ENTRY [table]
+    entries: np.ndarray  # TABLE_ENTRY [table]
     trees: np.ndarray  # int64: the address of each packed `Tree`.
     counters: int  # The address of its COUNTERS.
     random: Random
@@ -58,7 +58,7 @@ counters_at = record_reader(COUNTERS)
 @subroutine
 def use_table(tables: Tables, table_id: int) -> int:
     """Records a use of a table, and returns the index of its entry, or -1 if it is not built."""
-    for index, entry in enumerate(tables.listed):
+    for index, entry in enumerate(tables.entries):
         if entry.id == table_id:
             entry.last_use = counters_at(tables.counters).batches_drawn + 1
             return index

@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
     """The part of a plan that depends on the size of the batch."""
 
     samples: int
-    building: Packed[building.BuildArguments]
+    build_arguments: Packed[building.BuildArguments]
     # The number, shape, dtype and bytes of each output that `build` fills, in the order that it
     # takes them. They are plain tuples, which every batch unpacks faster than named ones.
     stacks: list[tuple[int, tuple[int, ...], np.dtype, int]]
@@ -66,7 +66,7 @@ class BatchPlan:
         start_rule: What decides the view's starts.
         cache_key: The cache that the view's `Lookup` needs, if it has one.
         sample_layout: The layout of a sample between the draw and the build.
-        reading: The arguments of the `draw` and `gather` kernels.
+        draw_arguments: The arguments of the `draw` and `gather` kernels.
         strings: The outputs that hold strings, which the `build` kernel leaves to its caller.
     """
 
@@ -111,7 +111,7 @@ class BatchPlan:
                 look_up_setting=_as_number(lookup.setting),
                 cache_id=table_id(lookup.cache),
             )
-        self.reading = gathering.DRAW_ARGUMENTS.pack(arguments, owners=lookup)
+        self.draw_arguments = gathering.DRAW_ARGUMENTS.pack(arguments, owners=lookup)
 
     def _plan_build(self, outputs: list[Output], frame_times: list[int]) -> None:
         """Sorts the view's outputs by how they are made, and describes each kind for `build`."""
@@ -269,7 +269,13 @@ def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> None:
     for store in selection.stores:
         if store.read_ahead:
             read_ahead = store.read_ahead.address
-    arguments = sizes.building.address, selection.address, selection.count, outputs, read_ahead
+    arguments = (
+        sizes.build_arguments.address,
+        selection.address,
+        selection.count,
+        outputs,
+        read_ahead,
+    )
     if not sizes.stacks:  # To win the GIL back can take much longer than this work.
         building.build(*arguments, 0)
         return

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import kernel, per_row
+from replay_tf.core.jit.decorators import inline_subroutine, kernel
 from replay_tf.core.jit.structs import Struct
 
 HEADROOM = 1 / 8  # A ring usually has this much more room than its stream has steps.
@@ -40,7 +40,7 @@ class Cache(NamedTuple):
 CACHE = Struct(Cache(np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int64)))
 
 
-@per_row
+@inline_subroutine
 def cell_of(firsts: np.ndarray, stream: int, position: int) -> int:
     return firsts[stream] + position % (firsts[stream + 1] - firsts[stream])
 

@@ -12,10 +12,6 @@ from numpy.typing import ArrayLike
 from replay_tf.core import limits
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.generators import fill_fractions, random_of
-from replay_tf.core.sampling.generators import permutation as permutation
-from replay_tf.core.sampling.generators import random_state as random_state
-from replay_tf.core.sampling.generators import restored_random as restored_random
-from replay_tf.core.sampling.generators import seeded_random as seeded_random
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from numba import types
 
 from replay_tf.core.codecs.payload_refs import PAYLOAD_REF
 from replay_tf.core.codecs.payloads import Payloads, codec_table
-from replay_tf.core.jit.decorators import per_row, record
+from replay_tf.core.jit.decorators import inline_subroutine, record
 from replay_tf.core.jit.structs import locate_array, strided_array_reader
 from replay_tf.core.sampling.samplers import Prioritized, Sampler
 
@@ -24,7 +24,7 @@ HEADER = record(
     probability="f8",
     # Its importance weight is in proportion to this to the power of -beta. It is the probability
     # within its own buffer. In a mixture, that is multiplied by the buffer's number of starts.
-    boost="f8",
+    relative_probability="f8",
     beta="f8",
     first_time="i4",  # The range of its rows that `View.copy_rows` returned.
     stop_time="i4",
@@ -83,7 +83,7 @@ _headers_at, _looked_up_at, _payload_refs_at, _rows_at = (
 )
 
 
-@per_row
+@inline_subroutine
 def samples_at(address: int, count: int, layout: SampleLayout) -> Samples:
     """Returns the `count` samples at an address."""
     refs_shape = count, layout.frame_rows, layout.slots
@@ -159,7 +159,7 @@ class Selection:
         self.headers["codecs"] = locate_array(table.view(_BYTE))
         self.stores = [frames._replace(table=table)]
 
-    def weigh_by(self, sampler: Sampler) -> None:
+    def set_beta(self, sampler: Sampler) -> None:
         """Gives the samples the sampler's beta, for their importance weights."""
         if isinstance(sampler, Prioritized) and self.count:
             headers = self.headers

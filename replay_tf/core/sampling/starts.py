@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import nogil_kernel, per_row, subroutine
+from replay_tf.core.jit.decorators import inline_subroutine, nogil_kernel, subroutine
 from replay_tf.core.steps.blocks import ROWS_TYPE, Rows
 from replay_tf.core.steps.gaps import is_gapless
 from replay_tf.core.steps.keys import key_of
@@ -56,7 +56,7 @@ def end_of_candidates(rows: Rows, stream: int, rule: StartRule) -> int:
     return max(end, cursor.next - rule.lookahead + 1) if rule.lookahead else end
 
 
-@per_row
+@inline_subroutine
 def is_start(rows: Rows, stream: int, position: int, rule: StartRule) -> bool:
     """Tells whether a candidate, which is a position between those two bounds, is a start."""
     if not (rule.within_episode or is_gapless(rows, stream, position, position + rule.lookahead)):

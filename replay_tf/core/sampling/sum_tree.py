@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import inline_subroutine, kernel, record, subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import address_of, load_float64, prefetch
 from replay_tf.core.sampling import starts
@@ -109,7 +109,7 @@ def follow(rows: Rows, address: int) -> int:
     return tree.drawable[0]
 
 
-@per_row
+@inline_subroutine
 def find_cells(
     tree: Tree, fractions: np.ndarray, cells_out: np.ndarray, probabilities_out: np.ndarray
 ) -> None:
@@ -143,11 +143,6 @@ def find_cells(
                 prefetch(address_of(tree.nodes) + 8 * below)
     for sample in range(len(fractions)):
         probabilities_out[sample] = tree.nodes[cells_out[sample]] / root
-
-
-@per_row
-def find_leaves(tree: Tree, fractions: np.ndarray, cells: np.ndarray) -> None:
-    find_cells(tree, fractions, cells, fractions)
 
 
 def find(

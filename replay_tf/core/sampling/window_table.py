@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import Record, kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import Record, inline_subroutine, kernel, record, subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import local_words
 from replay_tf.core.sampling.starts import OUTGROWN
@@ -113,12 +113,12 @@ def _in_use(streams: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) + np.repeat(streams["stop"] - np.cumsum(counts), counts)
 
 
-@per_row
+@inline_subroutine
 def _windows_between(start: int, stop: int, width: int) -> int:
     return max(stop - start - width + 1, 0)
 
 
-@per_row
+@inline_subroutine
 def _follow_evictions(segments: np.ndarray, own: Record, oldest: int) -> None:
     """Takes the windows that start before `oldest` out of one stream's segments."""
     while own.first + 1 < own.stop and segments[own.first + 1].start <= oldest:
@@ -173,7 +173,7 @@ def follow(rows: Rows, address: int) -> int:
     return total if has_room else OUTGROWN
 
 
-@per_row
+@inline_subroutine
 def _search(values: np.ndarray, targets: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
     """Raises each of `lows` to the last index, up to its high, whose value is within its target.
 

@@ -43,7 +43,9 @@ class Leaf:
     spec: ArraySpec
     storage: int | str  # A stack axis, WHOLE, COLUMN, SHARED or STRINGS.
     channels: int  # How many slices make one image.
-    is_judged: bool  # Each add detects whether the slices are colours, or grey frames after all.
+    detects_colour: (
+        bool  # Each add detects whether the slices are colours, or grey frames after all.
+    )
     history: int | None  # How many consecutive steps' frames make up the sampled leaf.
     first_slot: int
 
@@ -84,7 +86,7 @@ class Leaf:
     def frames_argument(self) -> LeafChoice | None:
         """Returns the choice in `frames=` that stores a leaf like this one."""
         if isinstance(self.storage, int) and self.channels > 1:
-            return None if self.is_judged else (self.storage, self.channels)
+            return None if self.detects_colour else (self.storage, self.channels)
         return self.storage
 
     def frame_spec(self, channels: int) -> ArraySpec:
@@ -155,11 +157,11 @@ class Layout:
         specs = (
             leaf.frame_spec(channels)
             for leaf in self.compressed
-            for channels in ([1, leaf.channels] if leaf.is_judged else [leaf.channels])
+            for channels in ([1, leaf.channels] if leaf.detects_colour else [leaf.channels])
         )
         return list(dict.fromkeys(specs))
 
-    def sizes_at_once(self) -> set[int]:
+    def largest_frame_sizes(self) -> set[int]:
         """Returns the sizes of compressed frames, taking for colour every leaf that may be."""
         return {leaf.frame_bytes * leaf.channels for leaf in self.compressed}
 
@@ -256,7 +258,7 @@ class Layout:
             "channels": {
                 leaf.path: leaf.channels
                 for leaf in self.leaves
-                if isinstance(leaf.storage, int) and not leaf.is_judged
+                if isinstance(leaf.storage, int) and not leaf.detects_colour
             },
             "history": self.history,
         }
@@ -271,7 +273,7 @@ class Layout:
             inferred = inferred_storage(leaf.spec)
             if leaf.path in channels:
                 frames[leaf.path] = leaf.storage, channels[leaf.path]
-            elif inferred.is_judged and leaf.storage == inferred.kind:
+            elif inferred.detects_colour and leaf.storage == inferred.kind:
                 frames[leaf.path] = None
         return cls(spec, frames, saved["history"])
 
@@ -288,10 +290,10 @@ class Layout:
         for path, given in zip(paths, specs):
             spec = spec_of(path, given)
             history = self.history if path in observed else None
-            kind, channels, is_judged = storage_of(
+            kind, channels, detects_colour = storage_of(
                 path, spec, frames, has_history=history is not None, is_summed=path in summed
             )
-            leaves.append(Leaf(path, spec, kind, channels, is_judged, history, first_slot))
+            leaves.append(Leaf(path, spec, kind, channels, detects_colour, history, first_slot))
             first_slot += leaves[-1].count
         return leaves
 

@@ -28,7 +28,7 @@ class Storage(NamedTuple):
 
     kind: int | str
     channels: int = 1
-    is_judged: bool = False
+    detects_colour: bool = False
 
 
 def check_frames_paths(frames: FramesLike | None, paths: list[str]) -> None:
@@ -93,7 +93,7 @@ def inferred_storage(spec: ArraySpec, may_share: bool = False) -> Storage:
         return Storage(WHOLE)
     may_be_colour = len(shape) == 3 and shape[axis] % COLOURS == 0
     if may_be_colour and COLOURS * slice_bytes <= limits.MAX_FRAME_BYTES:
-        return Storage(axis, COLOURS, is_judged=True)
+        return Storage(axis, COLOURS, detects_colour=True)
     return Storage(axis)
 
 

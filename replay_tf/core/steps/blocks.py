@@ -11,7 +11,14 @@ import numba
 import numpy as np
 
 from replay_tf.core.frames.index_kernels import PAGE
-from replay_tf.core.jit.decorators import inlined, kernel, nogil_kernel, per_row, record, subroutine
+from replay_tf.core.jit.decorators import (
+    inline_subroutine,
+    inlined,
+    kernel,
+    nogil_kernel,
+    record,
+    subroutine,
+)
 from replay_tf.core.jit.vectors import bytes_at, copy_bytes
 from replay_tf.core.steps import priority_sum
 from replay_tf.core.steps.keys import stream_and_position
@@ -71,13 +78,13 @@ _PAGE_SHIFT = 40
 _OFFSET_MASK = (1 << _PAGE_SHIFT) - 1
 
 
-@per_row
+@inline_subroutine
 def _cell(cursors: np.ndarray, stream: int, block: int) -> int:
     """Returns the index in `Rows.rings` that lists one of a stream's blocks."""
     return cursors[stream].ring + (block & cursors[stream].ring_mask)
 
 
-@per_row
+@inline_subroutine
 def _address(rows: Rows, cell: int) -> int:
     return rows.pages[rows.rings[cell] >> _PAGE_SHIFT].address + (rows.rings[cell] & _OFFSET_MASK)
 
@@ -89,7 +96,7 @@ def row_at(rows: Rows, stream: int, position: int) -> np.ndarray:
     return bytes_at(block + offset, rows.row_bytes)
 
 
-@per_row
+@inline_subroutine
 def _cut_block(rows: Rows, cell: int) -> None:
     """Takes a new block from the open page, and lists it at rings[cell]."""
     page = rows.pages[rows.open_page]
@@ -114,7 +121,7 @@ def has_room(rows: Rows, streams: np.ndarray, count: int) -> bool:
     return page.filled + new_blocks * (rows.row_bytes << shift) <= page.room
 
 
-@per_row
+@inline_subroutine
 def extend(rows: Rows, stream: int) -> None:
     """Gives the stream its next block."""
     cursor = rows.cursors[stream]
@@ -122,7 +129,7 @@ def extend(rows: Rows, stream: int) -> None:
     cursor.room_end += 1 << rows.block_shift
 
 
-@per_row
+@inline_subroutine
 def advance(rows: Rows, stream: int, oldest: int) -> None:
     """Makes `oldest` the stream's oldest row, and gives up the blocks before it."""
     shift = rows.block_shift

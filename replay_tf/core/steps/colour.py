@@ -35,7 +35,7 @@ class ColourDetector:
     """Decides at each add which of the leaves that may be colour are. It is not thread-safe."""
 
     def __init__(self, layout: Layout, streams: int) -> None:
-        planes = streams * sum(leaf.count for leaf in layout.frame_leaves if leaf.is_judged)
+        planes = streams * sum(leaf.count for leaf in layout.frame_leaves if leaf.detects_colour)
         room = min(max(2 * planes, _FEWEST_RECENT), _MOST_RECENT) if planes else 1
         self._recent = memory.lazy_zeros(memory.power_of_two(room), _RECENT_PLANE)
         # For each frame leaf: for how many more steps it counts as grey, and the latest answer.

@@ -6,14 +6,14 @@ which is harmless only if the first step says that nothing follows from it.
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import kernel, per_row, subroutine
+from replay_tf.core.jit.decorators import inline_subroutine, kernel, subroutine
 from replay_tf.core.jit.vectors import load1
 from replay_tf.core.steps.blocks import Rows, row_at
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.steps.rows import BEGINS, FIRST, IS_BOUNDARY, flags_at, is_terminal
 
 
-@per_row
+@inline_subroutine
 def _is_cut_off(rows: Rows, stream: int, position: int) -> bool:
     """Tells whether a step's episode ends with it, though its step types do not say so."""
     if not flags_at(rows, stream, position + 1) & BEGINS:
@@ -24,7 +24,7 @@ def _is_cut_off(rows: Rows, stream: int, position: int) -> bool:
     return not (rows.next_step_type and load1(row, rows.next_step_type) == FIRST)
 
 
-@per_row
+@inline_subroutine
 def has_gap_after(rows: Rows, stream: int, position: int) -> bool:
     """Tells whether a gap lies between this stored step and the next, which is stored too."""
     if not _is_cut_off(rows, stream, position):

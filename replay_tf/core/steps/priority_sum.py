@@ -7,7 +7,7 @@ row in three parts of 20 bits, or *limbs*, which leaves room for any number of p
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import per_row
+from replay_tf.core.jit.decorators import inline_subroutine
 from replay_tf.core.jit.vectors import load8
 
 _GROUPS = (1023 + 128) // 8 + 1  # Priorities are below 2**128.
@@ -23,7 +23,7 @@ def value_of(total: np.ndarray) -> float:
     return float((total * _UNITS).sum())
 
 
-@per_row
+@inline_subroutine
 def accumulate(total: np.ndarray, row: np.ndarray, offset: int, sign: int) -> None:
     """Adds the float64 at row[offset], or with a `sign` of -1 takes it away."""
     bits = load8(row, offset)

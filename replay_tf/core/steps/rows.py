@@ -13,10 +13,10 @@ from replay_tf.core.codecs.payload_refs import JOINED
 from replay_tf.core.jit import vectors
 from replay_tf.core.jit.decorators import (
     also_in_kernels,
+    inline_subroutine,
     inlined,
     kernel,
     nogil_kernel,
-    per_row,
     subroutine,
 )
 from replay_tf.core.jit.vectors import copy_bytes, load1, store1, store_float64
@@ -39,7 +39,7 @@ CARRIED = -2  # A staged slot with this number gets the frame in the next slot o
 TOP_PRIORITY = -1.0  # A staged row with this priority gets the largest so far.
 
 
-@per_row
+@inline_subroutine
 def flags_at(rows: Rows, stream: int, position: int) -> int:
     return load1(row_at(rows, stream, position), 0)
 
@@ -49,14 +49,14 @@ def frame_ids(rows: Rows, row: np.ndarray) -> np.ndarray:
     return vectors.int32s_at(vectors.address_of(row) + IDS_OFFSET, rows.slots)
 
 
-@per_row
+@inline_subroutine
 def has_successor(rows: Rows, stream: int, position: int) -> bool:
     """Tells whether the next row is stored, and is of the same episode."""
     following = position + 1
     return following < rows.cursors[stream].next and not flags_at(rows, stream, following) & BEGINS
 
 
-@per_row
+@inline_subroutine
 def is_terminal(rows: Rows, row: np.ndarray) -> bool:
     """Tells whether the row has a discount, and every number of it is zero."""
     bits = 0
@@ -86,7 +86,7 @@ def episode_start(rows: Rows, stream: int, position: int) -> int:
     return cursor.known_start
 
 
-@per_row
+@inline_subroutine
 def copy_row(rows: Rows, stream: int, position: int, out: np.ndarray) -> None:
     cursor = rows.cursors[stream]
     if vectors.IS_CHECKED and not cursor.oldest <= position < cursor.next:
@@ -94,7 +94,7 @@ def copy_row(rows: Rows, stream: int, position: int, out: np.ndarray) -> None:
     copy_bytes(out, 0, row_at(rows, stream, position), 0, len(out))
 
 
-@per_row
+@inline_subroutine
 def end_before_padding(rows: Rows, copy: np.ndarray) -> None:
     """Makes a copied row LAST unless it is terminal, so that no agent bootstraps from padding."""
     if not is_terminal(rows, copy):
@@ -108,14 +108,14 @@ def carry_history(stack: np.ndarray, earlier: np.ndarray) -> None:
         stack[place] = earlier[place + 1]
 
 
-@per_row
+@inline_subroutine
 def _type_flags(step_type: int) -> int:
     if step_type == FIRST:
         return BEGINS | IS_FIRST
     return IS_BOUNDARY if step_type == LAST else 0
 
 
-@per_row
+@inline_subroutine
 def own_flags(rows: Rows, row: np.ndarray) -> int:
     """Returns the flags that follow from the row's own step types, whatever came before it."""
     flags = _type_flags(load1(row, rows.step_type)) if rows.step_type else 0
@@ -123,7 +123,7 @@ def own_flags(rows: Rows, row: np.ndarray) -> int:
     return flags | IS_ENDING if is_ending else flags
 
 
-@per_row
+@inline_subroutine
 def continues_episode(rows: Rows, stream: int, flags: int) -> bool:
     """Tells whether a step with these `own_flags`, added now, is of the episode under way."""
     cursor = rows.cursors[stream]
@@ -143,7 +143,7 @@ def find_predecessors(
         keys_out[number] = newest if follows else -1
 
 
-@per_row
+@inline_subroutine
 def give_priority(rows: Rows, row: np.ndarray, priority: float) -> None:
     """Sets the priority of a row that is not counted in `priority_sum`, and counts it there."""
     if load1(row, 0) & IS_BOUNDARY:

@@ -118,7 +118,7 @@ class Frames:
                 ]
         self._ready_if_any = self.ready if self.compressible < count else None
 
-        self.names: list[bytes] = []  # The digests without their salts, as actors send them.
+        self.unsalted_digests: list[bytes] = []  # As actors send them.
         self._digest_bytes = bytearray(16 * count)
         self.digests = np.frombuffer(self._digest_bytes, np.int64).reshape(-1, 2)
         self._salts = salts(sizes)
@@ -126,16 +126,15 @@ class Frames:
         self._data = [frame.data for frame in self.staged]
         self._string_parts = [part for part in parts if part.leaf.storage == STRINGS]
         self._string_numbers = np.flatnonzero(sizes == STRING)
-        self.to_encode = self.staged, self.digests, self.payload_refs, self._ready_if_any
 
     def split_and_hash(self) -> None:
         """Brings the frames and their digests up to date with the leaves' values."""
         for split in self._splits:
             split()
-        self.names = list(map(xxh3_128_digest, self._data))
+        self.unsalted_digests = list(map(xxh3_128_digest, self._data))
         if self._string_parts:
             self._stage_strings()
-        self._digest_bytes[:] = b"".join(self.names)
+        self._digest_bytes[:] = b"".join(self.unsalted_digests)
         self.digests ^= self._salts
 
     def compress_missing(self, store: FrameStore) -> int:
@@ -156,7 +155,7 @@ class Frames:
                 f"these strings take {size:,} bytes; the limit is {limits.MAX_ADD_BYTES:,}"
             )
         for number, digest in zip(self._string_numbers.tolist(), strings.digests_of(texts)):
-            self.names[number] = digest
+            self.unsalted_digests[number] = digest
         self._string_payloads = strings.lay_out(texts, self._string_numbers, self.ready)
 
 
@@ -178,7 +177,7 @@ class Stage:
 
         # A leaf that may be colour is first divided into planes, which the detector looks at.
         self._parts = [
-            _LeafFrames(one.leaf, one.array, 1 if one.leaf.is_judged else one.leaf.channels)
+            _LeafFrames(one.leaf, one.array, 1 if one.leaf.detects_colour else one.leaf.channels)
             for one in self._inputs
             if not one.leaf.is_column
         ]
@@ -189,7 +188,7 @@ class Stage:
         self._maybe_colour = [
             Planes(at, part.frame_data, digests, frames.numbers[0, part.slots].astype(np.int64))
             for at, part in enumerate(self._parts)
-            if part.leaf.is_judged
+            if part.leaf.detects_colour
         ]
         self._colour_frames: dict[tuple[int, ...], Frames] = {}  # Only the latest are kept.
 

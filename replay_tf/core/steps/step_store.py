@@ -63,7 +63,7 @@ class StepStore:
         )
         self.steps = StepTable(layout, streams, capacity, prioritized, largest_page)
         # Each stream's actor writes dictionaries of its own, for which a small budget has no room.
-        needed = streams * sum(map(largest_dictionary_bytes, layout.sizes_at_once()))
+        needed = streams * sum(map(largest_dictionary_bytes, layout.largest_frame_sizes()))
         self._takes_actors_dictionaries = capped(needed, _FOR_ACTORS_DICTIONARIES) == needed
 
     def bytes_used(self) -> int:
@@ -130,7 +130,8 @@ class StepStore:
         self.steps.compact(thoroughly=thoroughly)
         self.frames.compact(thoroughly=thoroughly)
         if thoroughly and (
-            frame_index.spare_bytes(self.frames.index) > self.bytes_used() * _MOST_UNUSED_INDEX
+            frame_index.reclaimable_bytes(self.frames.index)
+            > self.bytes_used() * _MOST_UNUSED_INDEX
         ):
             self.steps.unshare()
             new_ids = np.empty(len(self.frames.identities), np.int32)

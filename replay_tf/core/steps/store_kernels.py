@@ -9,7 +9,7 @@ import numpy as np
 from replay_tf.core.codecs.payload_refs import JOINED
 from replay_tf.core.frames import index_kernels
 from replay_tf.core.frames.index_kernels import Index
-from replay_tf.core.jit.decorators import kernel, per_row
+from replay_tf.core.jit.decorators import inline_subroutine, kernel
 from replay_tf.core.jit.vectors import (
     address_of,
     copy_bytes,
@@ -67,7 +67,7 @@ def commit(
     return True
 
 
-@per_row
+@inline_subroutine
 def _append(
     rows: Rows,
     index: Index,
@@ -113,7 +113,7 @@ def _append(
         cursor.open_start = position
 
 
-@per_row
+@inline_subroutine
 def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
     """Leaves a stream its newest `keep` steps, and releases the frames of the others."""
     cursor = rows.cursors[stream]

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from replay_tf.core.jit.decorators import Record, subroutine
-from replay_tf.core.sampling.sum_tree import FAN_OUT, find_leaves, sum_children
+from replay_tf.core.sampling.sum_tree import FAN_OUT, find_cells, sum_children
 
 UNIFORM, PRIORITIZED, FIFO, LIFO, MIN_HEAP, MAX_HEAP = range(6)
 RANDOM = UNIFORM, PRIORITIZED
@@ -34,7 +34,7 @@ class SelectorTree(NamedTuple):
     levels: np.ndarray  # int64: where each level starts in `nodes`.
     kind: int
     priority_exponent: float
-    # Working space for `find_leaves`, which searches in batches: float64 [1] and int64 [1].
+    # Working space for `find_cells`, which searches in batches: float64 [1] and int64 [1].
     search_fraction: np.ndarray
     search_leaf: np.ndarray
 
@@ -59,7 +59,7 @@ def pick(tree: SelectorTree, random_fraction: float) -> tuple[int, float]:
     if tree.kind not in RANDOM:
         return int(tree.nodes[len(tree.nodes) - 1]) - 1, 1.0
     tree.search_fraction[0] = random_fraction
-    find_leaves(tree, tree.search_fraction, tree.search_leaf)
+    find_cells(tree, tree.search_fraction, tree.search_leaf, tree.search_fraction)
     cell = tree.search_leaf[0]
     return cell, tree.nodes[cell] / tree.nodes[len(tree.nodes) - 1]
 

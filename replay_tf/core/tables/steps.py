@@ -15,12 +15,11 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.frames.frame_store import FrameStore
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.row_format import SLOT_RANGE
-from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.staging import Stage
 from replay_tf.core.tables import step_kernels
 from replay_tf.core.tables.step_kernels import HEADER_BYTES, NEXT, OLDEST, SPAN, STEP_LAYOUT
@@ -61,7 +60,7 @@ class _Workspace:
 
     def __init__(self, layout: Layout) -> None:
         self.plan = BatchPlan(layout, Step())
-        self.stage = Stage(layout, 1, ColourDetector(layout, 1))
+        self.stage = Stage(layout, 1)
         self.row = self.stage.rows[0, 0]
         self.step_buffer = np.zeros(step_bytes(layout), np.uint8)
         self.room_needed = np.zeros(layout.slots + 1, PAYLOAD_REF)
@@ -92,7 +91,7 @@ class SharedSteps:
         if text not in self._layout_numbers:
             what = "the number of specs of step that a server has seen"
             number = len(self._layout_numbers)
-            limits.whole_number(what, number + 1, 1, limits.MAX_KINDS)
+            limits.whole_number(what, number + 1, 1, limits.MAX_STEP_LAYOUTS)
             for spec in layout.frame_specs():
                 self.frames.encoder.expect(spec)
             self.layouts[number:] = [layout]  # An interrupted call may have left one there.
@@ -111,7 +110,7 @@ class SharedSteps:
         workspace = self._workspace(self.layouts[layout_number])
         staged = workspace.stage.fill(leaves)
         if staged.staged:
-            self.frames.encode_missing(*staged.to_encode)
+            staged.compress_missing(self.frames)
         has_reserved = False
         while not step_kernels.append(
             self.frames.index[:],

@@ -10,7 +10,7 @@ from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.jit.decorators import Record
-from replay_tf.core.sampling.samplers import seeded_random
+from replay_tf.core.sampling.generators import seeded_random
 from replay_tf.core.snapshots.saving import (
     Body,
     Manifest,

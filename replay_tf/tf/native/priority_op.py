@@ -13,7 +13,8 @@ from replay_tf.core.jit.structs import Struct, array_reader, memory_at
 from replay_tf.core.jit.vectors import address_of, local_words
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import priorities
-from replay_tf.core.sampling.members import UPDATERS, members_at
+from replay_tf.core.sampling.draws import members_at
+from replay_tf.core.sampling.priorities import UPDATERS
 from replay_tf.core.threads.gate_kernels import enter_gates, leave_gates
 from replay_tf.tf import ops
 from replay_tf.tf.native import c_api

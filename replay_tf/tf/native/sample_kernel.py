@@ -8,9 +8,9 @@ from replay_tf.core.jit.decorators import Record, record, subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.system import atomic_add, counter_at, free, malloc, thread_id
 from replay_tf.core.jit.vectors import address_of, local_words
-from replay_tf.core.sampling.building import BUILDERS, building_at
-from replay_tf.core.sampling.members import DRAWERS, DRAWN, members_at
-from replay_tf.core.sampling.output_blocks import SMALLEST_BLOCK, lent_bytes, take_block
+from replay_tf.core.sampling.building import BUILDERS, build_arguments_at
+from replay_tf.core.sampling.draws import DRAWERS, DRAWN, members_at
+from replay_tf.core.sampling.output_pool import SMALLEST_BLOCK, bytes_in_use, take_block
 from replay_tf.core.sampling.packed_tables import tables_at
 from replay_tf.core.sampling.samples import samples_at
 from replay_tf.core.threads.gate_kernels import enter_gates, gate_at, leave_gates
@@ -50,9 +50,9 @@ class Arguments(NamedTuple):
 
     draw: int  # The function `draws.draw`, and then the two tuples that it takes.
     members: int
-    reading: int
+    draw_arguments: int
     build: int  # The function `building.build`, and then two choices of the tuple that it takes.
-    building: int
+    build_arguments: int
     building_past_cache: int
     read_ahead: int  # The state of what reads a directory's files ahead, or 0.
     return_block: int  # The function that TensorFlow calls when it frees a large output.
@@ -82,7 +82,9 @@ def run(arguments_address: int, call_address: int) -> bool:
     # One allocation holds a lease for each buffer, an address for each output, and the samples.
     buffers = len(members_at(job.members).buffers)
     words = buffers + len(job.outputs)
-    memory = malloc(8 * words + job.batch_size * building_at(job.building).layout.size)
+    memory = malloc(
+        8 * words + job.batch_size * build_arguments_at(job.build_arguments).layout.size
+    )
     if not memory:
         fail(call, NO_MEMORY)
         return True
@@ -127,7 +129,7 @@ def _draw_without_python(job: Arguments, samples: int, leases: np.ndarray) -> bo
     are_codecs_compiled = True
     for member in members.buffers:
         are_codecs_compiled &= tables_at(gate_at(member.gate).tables).is_compiled
-    arguments = job.members, job.reading, samples, job.batch_size, False
+    arguments = job.members, job.draw_arguments, samples, job.batch_size, False
     is_drawn = are_codecs_compiled and _draw(job.draw, arguments) == DRAWN
     if is_drawn:
         for number, member in enumerate(members.buffers):
@@ -141,7 +143,9 @@ def _draw_without_python(job: Arguments, samples: int, leases: np.ndarray) -> bo
 def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> None:
     """Builds the outputs from the call's samples, or else leaves an error in its status."""
     call = call_at(call_address)
-    samples = samples_at(call.samples, job.batch_size, building_at(job.building).layout)
+    samples = samples_at(
+        call.samples, job.batch_size, build_arguments_at(job.build_arguments).layout
+    )
     for index, output in enumerate(job.outputs):
         address = _new_output(job, call, index)
         if TF.GetCode(call.status):
@@ -151,7 +155,9 @@ def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> N
         if output.slots:
             _copy_strings(samples.payload_refs, output, address)
     call.outputs = address_of(addresses)
-    building = job.building_past_cache if lent_bytes() > job.most_cached_bytes else job.building
+    building = (
+        job.building_past_cache if bytes_in_use() > job.most_cached_bytes else job.build_arguments
+    )
     arguments = building, call.samples, job.batch_size, call.outputs, job.read_ahead, job.helpers
     if not _build(job.build, arguments):
         fail(call, NO_MEMORY)

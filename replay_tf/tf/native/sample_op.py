@@ -20,9 +20,9 @@ from replay_tf.core.jit.decorators import Record
 from replay_tf.core.jit.structs import address_of_array, memory_at
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import building, draws, output_pool
-from replay_tf.core.sampling.members import DRAWERS
+from replay_tf.core.sampling.draws import DRAWERS
 from replay_tf.core.sampling.plans import BatchPlan
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.threads.gate import Lease, retire
 from replay_tf.core.threads.waiting import seconds_waited_since
 from replay_tf.tf import interrupts, ops
@@ -88,7 +88,7 @@ class _Wait:
         self._seconds_left = timeout
         self._delivered = delivered  # How many batches the op had given when the wait began.
         self._last_slice_end = time.monotonic()
-        self._signals = interrupts.Lookout()
+        self._signals = interrupts.SignalMonitor()
         self._is_interrupted = False
 
     def is_over(self, delivered: int) -> bool:
@@ -160,14 +160,14 @@ class _SampleJob(Job):
         plan = self._plan = spec.plan
         self._sizes = plan.sizes(spec.size, batches_in_use=1)
         self._sampler = _PythonSampler(spec)
-        past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).building
+        past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).build_arguments
         shapes = [np.array(shape, np.int64) for shape, _ in spec.outputs()]
         arguments = Arguments(
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
-            reading=plan.reading.address,
+            draw_arguments=plan.draw_arguments.address,
             build=building.BUILDERS.address_of(building.build),
-            building=self._sizes.building.address,
+            build_arguments=self._sizes.build_arguments.address,
             building_past_cache=past_cache.address,
             read_ahead=source.read_ahead_address(),
             return_block=output_pool.deallocator(),

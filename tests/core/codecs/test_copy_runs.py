@@ -10,8 +10,7 @@ from replay_tf.core.codecs.decoding import Rebuilder
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.codecs.rebuilding import Target, rebuild_all
 from replay_tf.core.jit.structs import address_of_array
-from replay_tf.core.sampling.samples import sample_layout
-from replay_tf.core.sampling.selection import Selection
+from replay_tf.core.sampling.samples import Selection, sample_layout
 from tests.helpers import run_python
 
 SAME_SHIFT, PREVIOUS_SHIFT, SAME_PLACE, ANYWHERE, EARLIER = range(5)
@@ -72,7 +71,7 @@ def random_frames(size, count, random):
         )
         frames.append(np.frombuffer(frame, np.uint8))
     payloads = Payloads.of(stored)
-    for numbers, _ in payloads.groups(np.full(count, size)):
+    for numbers, _ in payloads.by_codec_and_size(np.full(count, size)):
         assert payloads.at(numbers).is_sound(size)
     return payloads, np.stack(frames)
 

@@ -37,7 +37,7 @@ def decoded(payload, codec, size):
 def test_real_frames_come_back_on_several_threads_without_python(colour_screens, name, monkeypatch):
     steps = colour_screens[:200]
     buffer = filled(ReplayBuffer(spec_like(steps[0]), 200, codec=name), steps)
-    monkeypatch.setattr(type(CodecChoice(name).general), "decompress", None)
+    monkeypatch.setattr(type(CodecChoice(name).general_codec), "decompress", None)
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         for found in threads.map(everything, [buffer] * 8):
             assert_same(found, np.stack(steps))
@@ -45,7 +45,7 @@ def test_real_frames_come_back_on_several_threads_without_python(colour_screens,
 
 @pytest.mark.parametrize("name", NAMES)
 def test_repeats_of_every_period_and_long_literals_come_back(name):
-    random, codec = np.random.default_rng(0), CodecChoice(name).general
+    random, codec = np.random.default_rng(0), CodecChoice(name).general_codec
     for period in [*range(1, 70), 300, 3000, 70_000]:
         size = 2 * period + int(random.integers(500))
         frame = np.resize(random.integers(0, 256, period, np.uint8), size)
@@ -54,7 +54,7 @@ def test_repeats_of_every_period_and_long_literals_come_back(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_payload_that_is_cut_or_padded_or_of_another_size_is_refused(colour_screens, name):
-    frame, codec = colour_screens[50].tobytes(), CodecChoice(name).general
+    frame, codec = colour_screens[50].tobytes(), CodecChoice(name).general_codec
     payload = codec.compress(memoryview(frame))
     for damaged in [payload + b"\0", *(payload[:stop] for stop in range(1, len(payload), 7))]:
         assert decoded(damaged, codec, len(frame)) is None
@@ -81,7 +81,7 @@ def test_snappy_is_read_as_its_format_says(payload, frame):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_damage_in_a_snapshot_or_a_chunk_is_an_error(colour_screens, name, monkeypatch):
-    kind = type(CodecChoice(name).general)
+    kind = type(CodecChoice(name).general_codec)
     compress = kind.compress
     monkeypatch.setattr(kind, "compress", lambda self, frame: compress(self, frame)[:-1])
     buffer = filled(ReplayBuffer(spec_like(colour_screens[0]), 9, codec=name), colour_screens[:3])

@@ -26,7 +26,7 @@ def message(writer, frames, known):
         length = writer.runs.encode(staged, writer.references, SIZE)
         listed += [
             (bytes(staged.payload[:length]), writer.runs.codec),
-            (CHOICE.general.compress(frame.data), CHOICE.general),
+            (CHOICE.general_codec.compress(frame.data), CHOICE.general_codec),
             (frame.tobytes(), UNCOMPRESSED),
         ]
     codecs, parts = packing.pack(Payloads.of(listed), {writer.dictionary.id: known})

@@ -15,7 +15,7 @@ import tensorflow as tf
 from replay_tf import ArraySpec, Hindsight, Prioritized, ReplayBuffer
 from replay_tf.core.codecs.zstd import Zstd
 from replay_tf.core.sampling.distribution import Distribution
-from replay_tf.core.sampling.output_blocks import POOL
+from replay_tf.core.sampling.output_pool import POOL
 from replay_tf.core.selecting import select_starts
 from replay_tf.tf.native.dispatch import MOST_JOBS
 from tests.core.sampling.test_hindsight import is_reached, walked
@@ -124,10 +124,10 @@ def test_the_traceback_of_a_reward_function_s_error_holds_none_of_the_op_s_memor
 
 def test_a_batch_keeps_its_codec_table_if_a_writer_adds_a_codec_meanwhile(monkeypatch):
     buffer = filled(ReplayBuffer(NOISE, 9), [noise(0)])
-    core, listed = buffer._core, Distribution.listed
+    core, listed = buffer._core, Distribution.entries
     frames = core.gate.state.store.frames
     monkeypatch.setattr(
-        Distribution, "listed", lambda it: (frames._number_of(Zstd()), listed(it))[1]
+        Distribution, "entries", lambda it: (frames._number_of(Zstd()), listed(it))[1]
     )
     selection = core.with_state(select_starts, core.plan(None), np.asarray([0]))
     assert selection.headers["codecs"][0] == selection.frames.table.ctypes.data

@@ -24,7 +24,7 @@ from replay_tf.core.codecs.copy_runs.tokens import (
     SAME_SHIFT,
     extra_bytes,
 )
-from replay_tf.core.jit.decorators import nogil_kernel, per_row, subroutine
+from replay_tf.core.jit.decorators import inline_subroutine, nogil_kernel, subroutine
 from replay_tf.core.jit.vectors import (
     LANES,
     SLACK,
@@ -66,7 +66,7 @@ def _bucket(array: np.ndarray, at: int, table: np.ndarray) -> int:
     return (((load8(array, at) << 16) * _MULTIPLIER) >> 40) & (len(table) - WAYS)
 
 
-@per_row
+@inline_subroutine
 def _index_offset(array: np.ndarray, at: int, table: np.ndarray) -> None:
     """Puts an offset first in its bucket, and drops the bucket's oldest."""
     bucket = _bucket(array, at, table)
@@ -114,7 +114,7 @@ def _run_length(frame: np.ndarray, size: int, at: int, dictionary: np.ndarray, s
     return max(min(end, stop) - at, 0)
 
 
-@per_row
+@inline_subroutine
 def _better(best: _Match, mode: int, shift: int, run: int) -> _Match:
     """Returns the match with this mode, shift and run if it gains more, and otherwise `best`."""
     gain = run - extra_bytes(mode)
@@ -149,7 +149,7 @@ def _closest_reference(
     return trailing_zeros(low) if low else 64 + trailing_zeros(high)
 
 
-@per_row
+@inline_subroutine
 def _search_dictionary(
     best: _Match, frame: np.ndarray, size: int, at: int, dictionary: np.ndarray, offsets: np.ndarray
 ) -> _Match:
@@ -163,7 +163,7 @@ def _search_dictionary(
     return best
 
 
-@per_row
+@inline_subroutine
 def _search_frame(
     best: _Match, frame: np.ndarray, size: int, at: int, recent: np.ndarray
 ) -> _Match:
@@ -177,7 +177,7 @@ def _search_frame(
     return best
 
 
-@per_row
+@inline_subroutine
 def _literals_to_resume(
     best: _Match, frame: np.ndarray, size: int, at: int, dictionary: np.ndarray, shift: int
 ) -> int:

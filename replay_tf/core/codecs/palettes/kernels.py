@@ -10,7 +10,14 @@ import numpy as np
 from replay_tf.core.codecs.palettes import vectors as palette_vectors
 from replay_tf.core.codecs.palettes.palette import CODES, PaletteFormat
 from replay_tf.core.codecs.payload_refs import DECODERS, MAX_DICTIONARY_BYTES
-from replay_tf.core.jit.decorators import Kernel, kernel, nogil_kernel, per_row, record, specialized
+from replay_tf.core.jit.decorators import (
+    Kernel,
+    inline_subroutine,
+    kernel,
+    nogil_kernel,
+    record,
+    specialized,
+)
 from replay_tf.core.jit.vectors import (
     SLACK,
     bytes_at,
@@ -35,7 +42,7 @@ _INNER_DECODER, _REFERENCES, _ENTRIES = range(0, ADDRESSES.itemsize, 8)
 _call_decoder = DECODERS.caller()
 
 
-@per_row
+@inline_subroutine
 def _first_cell(value: int) -> int:
     return (value * _MULTIPLIER >> 64 - _HASH_BITS) & HASH_CELLS - 1
 
@@ -82,7 +89,7 @@ def encoder(format: PaletteFormat) -> Kernel:
     return nogil_kernel(specialized(encode, format.name))
 
 
-@per_row
+@inline_subroutine
 def _look_up(
     frame: np.ndarray, codes: np.ndarray, entries: np.ndarray, width: int, tables: int
 ) -> None:
@@ -103,7 +110,7 @@ def _look_up(
         copy_bytes(frame, at * width, entries, entry * entry_bytes, width)
 
 
-@per_row
+@inline_subroutine
 def _look_up_planes(frame: np.ndarray, codes: np.ndarray, entries: np.ndarray, first: int) -> None:
     """Writes the colour of each code from `first` on, as a byte in each of three planes."""
     count = len(codes)

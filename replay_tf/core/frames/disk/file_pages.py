@@ -30,7 +30,7 @@ def allocator_for(directory: str | None, keep_saves: int | None) -> PageAllocato
     return PageAllocator() if directory is None else FilePages(directory, keep_saves)
 
 
-class VisitedPages(PageAllocator):
+class ReadOnlyPages(PageAllocator):
     """An allocator that reads the pages in a folder, whoever owns it, and changes nothing there."""
 
     directory: str
@@ -78,7 +78,7 @@ class VisitedPages(PageAllocator):
         return open(self._path_of(file), "rb")
 
 
-class FilePages(VisitedPages):
+class FilePages(ReadOnlyPages):
     """A thread-safe allocator that owns a folder, and writes each page there once it is closed.
 
     A file stays while its `PageFile` object lives, or while a checkpoint's record lists it.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.jit.decorators import per_row
+from replay_tf.core.jit.decorators import inline_subroutine
 from replay_tf.core.jit.vectors import store1
 from replay_tf.core.sampling.views.base import ArrayOrTensor, Rules, View, padding_mask, whole_steps
 from replay_tf.core.spec.layout import Layout
@@ -71,17 +71,14 @@ class Episode(View[EpisodeBatch]):
 
     @property
     def is_padded_with_boundaries(self) -> bool:
-        """Whether the padding is made of LAST steps."""
         return self.padding == "boundary"
 
     def rules(self) -> Rules:
-        """Returns rules that wait for the episode's end."""
         needs = "a finished episode whose FIRST step is still stored"
         padding = _PADDINGS.index(self.padding)
         return Rules(self.max_steps, needs, within_episode=True, copy_setting=padding)
 
     def outputs(self, layout: Layout) -> EpisodeBatch:
-        """Returns every leaf, and the mask."""
         layout.require("Episode", "step_type")
         return EpisodeBatch(whole_steps(layout), padding_mask(self.max_steps))
 
@@ -98,7 +95,7 @@ class Episode(View[EpisodeBatch]):
         return copy_padded(rows, stream, position, 0, padding == _BOUNDARY, out)
 
 
-@per_row
+@inline_subroutine
 def copy_padded(
     rows: Rows, stream: int, position: int, start_time: int, pads_with_last: bool, out: np.ndarray
 ) -> tuple[int, int]:

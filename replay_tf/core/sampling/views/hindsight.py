@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.core.errors import InvalidArgumentError, InvalidStepError
-from replay_tf.core.jit.decorators import per_row
+from replay_tf.core.jit.decorators import inline_subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import address_of, copy_bytes, prefetch
 from replay_tf.core.sampling.generators import Random, uniform
@@ -108,11 +108,9 @@ class Hindsight(View[Transition]):
         self._check_fraction("share")
 
     def rules(self) -> Rules:
-        """Returns rules that wait for the episode's end."""
         return Rules(2, "a finished episode", within_episode=True)
 
     def outputs(self, layout: Layout) -> Transition:
-        """Returns a transition over one step."""
         return transition_outputs(layout, 1.0, "Hindsight")
 
     def lookup(self, layout: Layout) -> Lookup:
@@ -260,7 +258,7 @@ def _relabel(rows: Rows, cache: Cache, random: Random, setting: int, samples: Sa
                 _copy_goal(rows, relabelling, row_at(rows, stream, after), row)
 
 
-@per_row
+@inline_subroutine
 def _actions_of_episode(rows: Rows, cache: Cache, stream: int, position: int) -> tuple[int, int]:
     """Returns the range of positions that the stored actions of a finished episode have."""
     # Each action's cell has the first of them as its value, and their end as its tag.
@@ -280,7 +278,7 @@ def _actions_of_episode(rows: Rows, cache: Cache, stream: int, position: int) ->
     return max(int(cache.values[cell, 0]), rows.cursors[stream].oldest), int(cache.tags[cell])
 
 
-@per_row
+@inline_subroutine
 def _copy_goal(rows: Rows, relabelling: _Relabelling, source: np.ndarray, row: np.ndarray) -> None:
     """Makes the achieved goal of the row `source` the desired goal of `row`."""
     for move in relabelling.moves:

@@ -85,11 +85,9 @@ class MonteCarlo(View[MonteCarloBatch]):
         self._check_fraction("gamma")
 
     def rules(self) -> Rules:
-        """Returns rules that wait for the episode's end."""
         return Rules(2, "a finished episode", within_episode=True)
 
     def outputs(self, layout: Layout) -> MonteCarloBatch:
-        """Returns every leaf, and what `lookup` finds."""
         layout.require("MonteCarlo", "step_type", "reward", "discount")
         terms = _all_terms(layout)
         firsts = itertools.accumulate((one.rewards.size for one in terms), initial=0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.jit.decorators import Kernel, per_row
+from replay_tf.core.jit.decorators import Kernel, inline_subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.vectors import store1
 from replay_tf.core.sampling.samples import Samples
@@ -71,12 +71,10 @@ class NStep(View[Transition]):
         self._check_fraction("gamma")
 
     def rules(self) -> Rules:
-        """Returns rules that ask for `n` steps and the one after, as far as the episode goes."""
         needs = f"{self.n + 1:,} consecutive steps of one episode, or a finished episode"
         return Rules(self.n + 1, needs, lookahead=self.n + 1, within_episode=True)
 
     def outputs(self, layout: Layout) -> Transition:
-        """Returns a transition from the first row to the last."""
         return transition_outputs(layout, self.gamma, "NStep")
 
     @staticmethod
@@ -213,7 +211,7 @@ def terms_of(layout: Layout, reward: Leaf, view_name: str) -> Terms:
     return Terms(reward, rewards, discounts)
 
 
-@per_row
+@inline_subroutine
 def _rounded(sums: Discounting, value: float) -> float:
     """Rounds as TF-Agents' arithmetic does, which is in float32 unless the output is float64."""
     return value if sums.float_size == 8 else np.float64(np.float32(value))  # type: ignore[return-value]

@@ -78,11 +78,9 @@ class Sequence(View[SequenceBatch]):
 
     @property
     def is_padded_with_boundaries(self) -> bool:
-        """Whether the padding is made of LAST steps, which it always is."""
         return True
 
     def rules(self) -> Rules:
-        """Returns rules that ask for the burn-in and the length, as far as the episode goes."""
         apart = f", {self.stride:,} actions apart from its first on" if self.stride > 1 else ""
         intact = ", with no step of the burn-in evicted" if self.burn_in else ""
         return Rules(
@@ -97,7 +95,6 @@ class Sequence(View[SequenceBatch]):
         )
 
     def outputs(self, layout: Layout) -> SequenceBatch:
-        """Returns every leaf, the mask, and the keys."""
         layout.require("Sequence", "step_type")
         width = self.burn_in + self.length
         keys = Output((width,), np.int64, compute=_write_keys, setting=self.burn_in)

@@ -15,11 +15,9 @@ class Step(View[Steps]):
     """
 
     def rules(self) -> Rules:
-        """Returns the rules of a window of one step."""
         return Window(1).rules()
 
     def outputs(self, layout: Layout) -> Steps:
-        """Returns every leaf, without a time axis."""
         return whole_steps(layout, time=0)
 
 
@@ -52,12 +50,10 @@ class Window(View[Steps]):
         self._check_steps("n")
 
     def rules(self) -> Rules:
-        """Returns rules that ask for `n` steps with no gap among them."""
         needs = f"{self.n:,} consecutive step(s) in one stream"
         if self.n > 1:
             needs += ", with no cut or reset in mid-episode among them"
         return Rules(self.n, needs)
 
     def outputs(self, layout: Layout) -> Steps:
-        """Returns every leaf, with a time axis."""
         return whole_steps(layout)

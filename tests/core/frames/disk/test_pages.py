@@ -159,13 +159,13 @@ def test_a_batch_is_asked_for_only_once_its_pages_have_left_the_cache(
     frames = buffer._core.with_state(
         select_starts, buffer._core.plan(Window(2)), np.asarray(range(0, 300, 6))
     ).frames
-    cold._drop_from_cache(buffer)
+    cold.drop_from_cache(buffer)
     blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     (alone := mapping.ReadAhead())(frames.payload_refs)
     if not alone.state.cold_until:
         pytest.skip("this file system is in memory")
     assert resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks > 50 * 4096 / 512
-    cold._drop_from_cache(buffer)
+    cold.drop_from_cache(buffer)
     sample()
     assert state.cold_until > state.batches == 2
 
