@@ -18,6 +18,7 @@ from replay_tf import ArraySpec
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.trajectories import Trajectory
+from tests.invariants import check_invariants
 
 ROOT = Path(__file__).parents[1]
 FIRST, MID, LAST = 0, 1, 2
@@ -137,7 +138,7 @@ def restore(buffer, data):
 
 
 def check(buffer):
-    buffer._core.check_invariants()
+    check_invariants(buffer)
 
 
 def signalled_everywhere(call):

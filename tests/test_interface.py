@@ -68,7 +68,10 @@ def section(value, *titles):
 
 
 def is_vague(parameter):
-    return re.fullmatch(r"(typing\.)?Any( \| None)?|.*_empty'>", str(parameter.annotation))
+    """Tells whether a checker would accept anything for it. Two aliases stand for `Any`."""
+    written = str(getattr(parameter.annotation, "__forward_arg__", parameter.annotation))
+    vague = {"Any", "typing.Any", "object", "Steps", "ArrayOrTensor", str(parameter.empty)}
+    return not vague.isdisjoint(written.split(" | "))
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -88,7 +91,12 @@ def test_it_is_documented(name):
         assert bool(section(value, "Returns", "Yields")) == gives_something
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+def is_result(value):
+    """Tells the tuples that buffers return, whose fields depend on the data spec and the call."""
+    return inspect.isclass(value) and issubclass(value, tuple)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not is_result(PUBLIC[name])])
 def test_its_parameters_have_real_types(name):
     assert not [parameter.name for parameter in parameters_of(PUBLIC[name]) if is_vague(parameter)]
 

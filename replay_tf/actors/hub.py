@@ -1,5 +1,7 @@
 """The learner's end of the streams that actor processes on this machine write."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import secrets
@@ -74,7 +76,7 @@ class ActorHub:
         self._acceptor = threading.Thread(target=self._accept, name="replay_tf-hub", daemon=True)
         self._acceptor.start()
 
-    def __enter__(self) -> "ActorHub":
+    def __enter__(self) -> ActorHub:
         return self
 
     def __exit__(self, *_: object) -> None:

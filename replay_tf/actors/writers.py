@@ -1,5 +1,7 @@
 """The actor's end of a stream. It never imports TensorFlow."""
 
+from __future__ import annotations
+
 import contextlib
 import multiprocessing.util
 from collections.abc import Callable
@@ -66,7 +68,7 @@ class Writer:
     def __repr__(self) -> str:
         return f"<replay_tf writer for stream {self._core.stream}>"
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Writer:
         self._core.connect()
         return self
 

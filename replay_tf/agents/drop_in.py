@@ -1,5 +1,7 @@
 """What the two drop-ins share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import SupportsIndex
 

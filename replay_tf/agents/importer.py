@@ -1,5 +1,7 @@
 """Reads the checkpoints of TF-Agents' own buffers."""
 
+from __future__ import annotations
+
 import io
 import pickle
 from collections.abc import Callable

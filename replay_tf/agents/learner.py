@@ -1,5 +1,7 @@
 """Glue for TF-Agents' `Actor` and `Learner`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,5 +1,7 @@
 """The drop-in for TF-Agents' `PyHashedReplayBuffer` and `PyUniformReplayBuffer`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The drop-in for TF-Agents' `TFUniformReplayBuffer`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 

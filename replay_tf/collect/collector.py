@@ -1,5 +1,7 @@
 """Collection on a background thread."""
 
+from __future__ import annotations
+
 import collections
 import statistics
 import threading
@@ -131,7 +133,7 @@ class Collector:
         scores = self._scores.copy()  # The thread may be adding to them.
         return statistics.fmean(scores) if scores else None
 
-    def __enter__(self) -> "Collector":
+    def __enter__(self) -> Collector:
         self.start()
         return self
 

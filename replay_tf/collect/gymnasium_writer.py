@@ -1,5 +1,7 @@
 """Turns a plain Gymnasium loop's resets and steps into stored steps. It imports no Gymnasium."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import SupportsFloat
 

@@ -1,5 +1,7 @@
 """Turns a Gymnasium vector environment's resets and steps into stored steps."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping
 

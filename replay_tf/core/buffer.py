@@ -264,11 +264,6 @@ class Buffer(LocalSource, StepSink, StoredSource):
     def note_restore(self, prefix: str) -> None:
         self.allocator.note_restore(prefix)
 
-    def check_invariants(self) -> None:
-        with self._write_lock:
-            self.with_state(lambda state: state.store.check_invariants())
-            self.with_state(lambda state: state.distribution.check_invariants())
-
     def _only(self, stream: int) -> np.ndarray:
         """Checks a stream's number, and returns it as an array of one stream."""
         return np.array([self.options.checked_stream(stream)], np.int64)

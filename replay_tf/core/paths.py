@@ -20,10 +20,11 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from types import ModuleType, SimpleNamespace
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from replay_tf.core.errors import InvalidArgumentError
 
+BinaryFile = IO[bytes] | io.IOBase
 PathLike = str | bytes | os.PathLike
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+:"  # One letter would be a Windows drive.
@@ -162,7 +163,7 @@ def write(path: str, chunks: Iterable[bytes | memoryview]) -> None:
         _discard(temporary)
 
 
-def write_to_open_file(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
+def write_to_open_file(file: BinaryFile, chunks: Iterable[bytes | memoryview]) -> None:
     """Writes to any binary file, even one that takes only `bytes`, or only some at each call."""
     for rest in map(memoryview, chunks):
         while rest:

@@ -1,5 +1,7 @@
 """Writes what buffers hold as a dataset."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Fills a new buffer from a dataset."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import itertools

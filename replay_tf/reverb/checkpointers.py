@@ -1,5 +1,7 @@
 """Where `Client.checkpoint` saves a server, and where a new server resumes from."""
 
+from __future__ import annotations
+
 import functools
 import tempfile
 

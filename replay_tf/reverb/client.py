@@ -1,5 +1,7 @@
 """How Python code reaches a server's tables."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, SupportsFloat

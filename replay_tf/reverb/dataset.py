@@ -1,5 +1,7 @@
 """A table's items as a `tf.data.Dataset`."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable
 
@@ -93,7 +95,7 @@ class TrajectoryDataset(tf.data.Dataset):
         rate_limiter_timeout_ms: int = -1,
         get_signature_timeout_secs: int | None = None,
         max_samples: int = -1,
-    ) -> "TrajectoryDataset":
+    ) -> TrajectoryDataset:
         """Makes a dataset with the dtypes and shapes of the table's signature.
 
         Args:

@@ -1,5 +1,7 @@
 """References to the steps that a writer has appended, one leaf at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
@@ -45,7 +47,7 @@ class TrajectoryColumn:
 
     def __init__(
         self,
-        data_references: Iterable["TrajectoryColumn"],
+        data_references: Iterable[TrajectoryColumn],
         *,
         squeeze: bool = False,
         path: tuple[str | int, ...] | None = None,
@@ -92,7 +94,7 @@ class TrajectoryColumn:
     def __len__(self) -> int:
         return int(np.size(self._positions))
 
-    def __getitem__(self, index: _Index) -> "TrajectoryColumn":
+    def __getitem__(self, index: _Index) -> TrajectoryColumn:
         positions = (self._positions,) if isinstance(self._positions, int) else self._positions
         return _IndexedColumn(self._history, self._leaf, positions, index)
 

@@ -1,5 +1,7 @@
 """When a table lets items in, and when it lets them be sampled."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import cast
 

@@ -1,5 +1,7 @@
 """What sampling a table gives."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +30,7 @@ class SampleInfo(NamedTuple):
     times_sampled: int | tf.Tensor
 
     @classmethod
-    def tf_dtypes(cls) -> "SampleInfo":
+    def tf_dtypes(cls) -> SampleInfo:
         """Gives the dtypes that the fields have in a dataset.
 
         Returns:
@@ -37,7 +39,7 @@ class SampleInfo(NamedTuple):
         return cls._make(tf.as_dtype(SAMPLE_INFO[field]) for field in cls._fields)
 
     @classmethod
-    def tf_shapes(cls) -> "SampleInfo":
+    def tf_shapes(cls) -> SampleInfo:
         """Gives the shapes that the fields have in a dataset.
 
         Returns:
@@ -46,7 +48,7 @@ class SampleInfo(NamedTuple):
         return cls._make(tf.TensorShape([]) for _ in cls._fields)
 
     @classmethod
-    def zeros(cls) -> "SampleInfo":
+    def zeros(cls) -> SampleInfo:
         """Makes an info to go with data that no table gave.
 
         Returns:
@@ -67,4 +69,4 @@ class ReplaySample(NamedTuple):
     """
 
     info: SampleInfo
-    data: "Steps"
+    data: Steps

@@ -1,5 +1,7 @@
 """The owner of tables, which only its own process can reach."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """A table's definition, and what it reports."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -129,7 +131,7 @@ class Table:
         max_size: int,
         extensions: Sequence[object] = (),
         signature: NestedSpec | None = None,
-    ) -> "Table":
+    ) -> Table:
         """Makes a table that gives each item once, oldest first.
 
         Args:
@@ -150,7 +152,7 @@ class Table:
         max_size: int,
         extensions: Sequence[object] = (),
         signature: NestedSpec | None = None,
-    ) -> "Table":
+    ) -> Table:
         """Makes a table that gives each item once, newest first.
 
         Args:
@@ -228,7 +230,7 @@ class Table:
         max_times_sampled: int | None = None,
         extensions: Sequence[object] | None = None,
         signature: NestedSpec | None = None,
-    ) -> "Table":
+    ) -> Table:
         """Makes a table that is like this one, but for the arguments that are not None.
 
         Args:

@@ -1,5 +1,7 @@
 """How a TensorFlow graph reaches a server's tables."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Appends steps, and makes items of them."""
 
+from __future__ import annotations
+
 import collections
 import functools
 from collections.abc import Mapping, Sequence
@@ -59,7 +61,7 @@ class TrajectoryWriter:
         self._is_closed = False
         self.episode_steps = 0
 
-    def __enter__(self) -> "TrajectoryWriter":
+    def __enter__(self) -> TrajectoryWriter:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

@@ -1,5 +1,7 @@
 """The base classes of the public buffers."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, SupportsIndex, TypeVar, overload
 

@@ -1,5 +1,7 @@
 """The frame store alone, with the interface of TF-Agents' `FrameBuffer`."""
 
+from __future__ import annotations
+
 import copyreg
 from collections.abc import Iterable
 

@@ -1,5 +1,7 @@
 """Several buffers, sampled as one."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,10 +1,11 @@
 """The replay buffer whose steps are in this process."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
-import io
 from collections.abc import Iterator
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +19,7 @@ from replay_tf.core.frames.disk.file_pages import allocator_for
 from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.loading import read_new
 from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
-from replay_tf.core.paths import PathLike
+from replay_tf.core.paths import BinaryFile, PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.base import View
@@ -320,7 +321,7 @@ class ReplayBuffer(BaseReplayBuffer):
         return self._core.limiter.prefill()
 
     @unconverted
-    def save(self, path: PathLike | IO[bytes] | io.IOBase, *, progress: bool = False) -> None:
+    def save(self, path: PathLike | BinaryFile, *, progress: bool = False) -> None:
         """Writes the buffer to one file, which `load` reads.
 
         The file has the steps, their keys and priorities, the settings and the random generator,
@@ -345,12 +346,12 @@ class ReplayBuffer(BaseReplayBuffer):
             [10, 11, 12]
         """
         refuse_tracing()
-        files.write(Snapshot(*self._core.get_state()), path, progress)  # type: ignore[arg-type]
+        files.write(Snapshot(*self._core.get_state()), path, progress)
 
     @classmethod
     def load(
         cls: type[_Self],
-        path: PathLike | IO[bytes] | io.IOBase,
+        path: PathLike | BinaryFile,
         *,
         data_spec: NestedSpec | None = None,
         codec: CodecLike | None = None,
@@ -392,7 +393,7 @@ class ReplayBuffer(BaseReplayBuffer):
             read_new, allocator=allocator, data_spec=data_spec, codec=codec, sampler=sampler
         )
         try:
-            core = files.read(path, read, progress)  # type: ignore[arg-type]
+            core = files.read(path, read, progress)
         except BaseException:
             allocator.abandon()
             raise

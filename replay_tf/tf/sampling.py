@@ -8,6 +8,8 @@ which the plan's nest packs into `(items, info)`. That list comes by one of thre
 - In a graph, a core on Ray has an op that calls its `sample` through Python.
 """
 
+from __future__ import annotations
+
 import functools
 import types
 from collections.abc import Callable, Generator, Iterator

@@ -1,5 +1,7 @@
 """A buffer's statistics for TensorBoard."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import tensorflow as tf

@@ -40,6 +40,7 @@ from tests.helpers import (
     step,
     trajectory_spec,
 )
+from tests.invariants import check_invariants
 
 
 @contextlib.contextmanager
@@ -157,7 +158,7 @@ def test_an_add_that_outgrows_two_hash_tables_at_once_can_be_interrupted_anywher
             buffer.add([t], 0)
         with failing_at_line(count, KeyboardInterrupt) as raised:
             buffer.add([wide])
-        buffer.check_invariants()
+        check_invariants(buffer)
         if not raised:
             break
     assert len(buffer.gate.state.store.frames.index.table) > len(index.next_table)

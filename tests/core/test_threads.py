@@ -29,6 +29,7 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         from replay_tf import ArraySpec
         from tests.threads import repeating
         from replay_tf.core.buffer import Buffer
+        from tests.invariants import check_invariants
         from replay_tf.core.options import Options
         from replay_tf.core.selecting import list_starts
         from replay_tf.core.snapshots.stream import Snapshot, loaded
@@ -43,7 +44,7 @@ def test_a_restore_into_a_small_buffer_under_a_writer_does_not_crash():
         with repeating(lambda: small.add([next(fresh)])):
             for _ in range(10):  # Each encodes the few steps that it keeps anew.
                 loaded(small.read_state, data)()
-        small.check_invariants()
+        check_invariants(small)
         known = {image.tobytes() for image in images}
         plan = small.plan(None)
         kept, *_ = small.get(plan, small.with_state(list_starts, plan))
@@ -171,6 +172,7 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
         from tests.threads import repeating
         from replay_tf.core.buffer import Buffer
         from replay_tf.core.options import Options
+        from tests.invariants import check_invariants
         from replay_tf.core.frames.handle_store import HandleStore
         from tests.helpers import INT, STACK, sliding
 
@@ -187,12 +189,12 @@ def test_a_child_forked_while_threads_work_can_add_and_sample():
                 numbers, images, *_ = source(buffer)
                 assert all((images[at] == sliding(numbers[at])).all() for at in (0, -1))
 
-            add(), sample(), buffer.check_invariants()
+            add(), sample(), check_invariants(buffer)
             with repeating(add, sample):
                 for _ in range(15):
                     if not (child := os.fork()):
                         faulthandler.dump_traceback_later(60, exit=True)
-                        add(), sample(), buffer.check_invariants()
+                        add(), sample(), check_invariants(buffer)
                         os._exit(0)
                     assert os.waitpid(child, 0)[1] == 0
                     print("ok")

@@ -15,9 +15,10 @@ import numpy as np
 
 import replay_tf
 from replay_tf.benchmarks.report import Options, Report
-from replay_tf.core.buffer import Buffer, buffer_of
+from replay_tf.core.buffer import Buffer
 from replay_tf.core.frames.disk.file_pages import ReadOnlyPages
 from tests.endurance.measuring import isolated
+from tests.invariants import check_invariants
 from tests.threads import repeating
 
 _SMALL = {
@@ -138,7 +139,7 @@ def _small_step(number: int) -> dict[str, Any]:
 
 def _is_whole(buffer: replay_tf.ReplayBuffer) -> bool:
     """Returns whether it has the newest steps, each with its own frames and its own priority."""
-    buffer_of(buffer).check_invariants()
+    check_invariants(buffer)
     added = buffer.stats().steps_added
     numbers = np.arange(max(added - _SMALL_CAPACITY, 0), added)
     steps, info = buffer.get(buffer.starts())

@@ -29,6 +29,7 @@ from replay_tf.core.spec.trajectories import Trajectory
 from tests.endurance.measuring import isolated
 from tests.endurance.payload_fuzzing import fuzz_payloads
 from tests.helpers import FIRST, LAST, MID
+from tests.invariants import check_invariants
 
 _MEMORY_CAP = 2 << 30  # This is on top of what the libraries have mapped.
 _ODD_VALUES = [-1, 0, 1, 2, 127, 255, 2**16, 2**31, 2**40, 2**70, 0.5, "", "x", None, True, [], {}]
@@ -149,7 +150,7 @@ def _exercise(buffer: Buffer, variant: _Variant, random: np.random.Generator) ->
                 buffer.add(step, 0)
             except ValueError:  # The mutation gave it another spec.
                 break
-    buffer.check_invariants()
+    check_invariants(buffer)
 
 
 def _try_chunk(variant: _Variant, random: np.random.Generator) -> None:
@@ -162,7 +163,7 @@ def _try_chunk(variant: _Variant, random: np.random.Generator) -> None:
         buffer.add_encoded(0, ChunkDecoder(buffer.options).decode(chunk))
     except ReplayError:
         return
-    buffer.check_invariants()
+    check_invariants(buffer)
 
 
 def _fuzz(trials: int) -> dict[str, float]:

@@ -7,6 +7,7 @@ from replay_tf import reverb
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.tables import table_kernels
 from tests.helpers import STACK, assert_same, sliding
+from tests.invariants import check_frames
 
 selectors, limiters = reverb.selectors, reverb.rate_limiters
 
@@ -85,7 +86,7 @@ def check_invariants(server):
         contents = server._core._contents
         steps = contents.steps
         references, _ = steps.count_references(contents.all_spans(steps.writers_spans()))
-        steps.frames.check_invariants(references)
+        check_frames(steps.frames, references)
         for one in contents.tables.values():
             _check_table(one)
 

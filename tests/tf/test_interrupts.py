@@ -11,6 +11,7 @@ import tensorflow as tf
 from replay_tf import Prioritized, RateLimiter, ReplayBuffer
 from replay_tf.tf import interrupts
 from tests.helpers import STACK, python, run_python, signalled_everywhere, sliding
+from tests.invariants import check_invariants
 
 PREFETCHING = """
     import numpy as np, replay_tf, signal, sys
@@ -86,7 +87,7 @@ def test_ctrl_c_arrives_as_itself_wherever_in_a_batch_it_lands(options, calls_ba
     assert [one for one in outcomes if type(one[1]) is not KeyboardInterrupt] == []
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (next(iterator)[0].numpy() == sliding(0)).all()
-    buffer._core.check_invariants()
+    check_invariants(buffer)
 
 
 def test_a_program_keeps_its_own_wakeup_socket():

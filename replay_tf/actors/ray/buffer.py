@@ -1,5 +1,7 @@
 """A replay buffer in shards on a Ray cluster."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from replay_tf.actors.ray.sharded_source import ShardedSource

@@ -44,16 +44,15 @@ class Rebuilder:
     """
 
     def __init__(
-        self, times: int, slot_sizes: np.ndarray, targets: Sequence[tuple], largest_frame: int
+        self, times: int, slot_sizes: np.ndarray, targets: Sequence[Target], largest_frame: int
     ) -> None:
-        """Each of `targets` is a `Target`, or a tuple of its fields."""
         self.address = REBUILDERS.address_of(rebuild_all)
         places = int(np.count_nonzero(slot_sizes != STRING))
         scratch_bytes = places * memory.padded(largest_frame + SLACK)
 
         @functools.cache
         def packed(is_streamed: bool) -> Packed[Rebuilding]:
-            rows = [Target(*target).compiled(is_streamed) for target in targets]
+            rows = [target.compiled(is_streamed) for target in targets]
             compiled = np.array(rows, COMPILED_TARGET)
             work = TASKS.address_of(rebuild_some)
             rebuilding = Rebuilding(compiled, times, len(slot_sizes), places, scratch_bytes, work)

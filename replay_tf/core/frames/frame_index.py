@@ -122,25 +122,6 @@ def restore_references(index: Index, references: np.ndarray) -> None:
     index.totals["references"] = references.sum()
 
 
-def check_invariants(index: Index, references: np.ndarray) -> None:
-    """Asserts that the index agrees with itself, and with the owner's count of each id's uses."""
-    places = index.places[: total(index, "ids_issued")]
-    live = places["length"] > 0
-    assert np.array_equal(references, index.identities["references"][: len(places)]), "wrong counts"
-    assert np.array_equal(references > 0, live), "a leaked or dangling frame"
-    totals = total(index, "frames"), total(index, "references")
-    assert totals == (live.sum(), references.sum()), "wrong totals"
-    listed = np.sort(index.table[index.table > 0] - 1)
-    assert np.array_equal(listed, np.flatnonzero(live)), "the table lists the wrong frames"
-    if len(index.next_table):
-        rehashed = np.sort(index.next_table[index.next_table > 0] - 1)
-        assert np.array_equal(rehashed, listed[listed < total(index, "rehashed")]), "a wrong table"
-    live_bytes = np.bincount(places["page"][live], places["length"][live], len(index.pages))
-    assert np.array_equal(live_bytes, index.pages["live"]), "wrong page totals"
-    users = np.bincount(places["codec"][live], minlength=len(index.codecs))
-    assert np.array_equal(users, index.codecs["users"]), "wrong codec totals"
-
-
 def _with_entries(index: Index, length: int) -> Index:
     issued = total(index, "ids_issued")
     return index._replace(

@@ -265,13 +265,6 @@ class FrameStore:
                 self.identities["high"][ids[group]] = digests[:, 1]
         self._set_index(frame_index.with_table_for(self.index, len(self)))
 
-    def check_invariants(self, references: np.ndarray) -> None:
-        index, pages, codecs = self._tables
-        frame_index.check_invariants(index, references)
-        assert all(pages[page] for page in np.flatnonzero(index.pages["live"])), "a lost page"
-        used = np.flatnonzero(index.codecs["users"][1:]) + 1
-        assert UNCOMPRESSED not in [codecs[number] for number in used], "a lost codec"
-
     def _copy_places(self) -> None:
         """Takes its own copy of all that it needs to find a payload."""
         places = self.index.places[: len(self.identities)]

@@ -8,7 +8,6 @@ The functions here work on a table of `index_kernels.PAGE` records, of payloads 
 """
 
 import dataclasses
-import itertools
 import threading
 from collections.abc import Sequence
 
@@ -25,7 +24,6 @@ MOVES_AT_ONCE = 8  # An add empties at most so many pages, which bounds its paus
 _SMALLEST_PAGE = 1 << 16
 _PAGES_WANTED = 128
 _DEAD_SHARE = 0.04  # Pages are compacted when their dead bytes pass this share of the live ones.
-_ids = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +39,6 @@ class Page:
     """Memory for `room` bytes of payloads, and for the SLACK bytes that a decoder may read on."""
 
     def __init__(self, data: np.ndarray) -> None:
-        self.id = next(_ids)  # Unlike its number in a table, no other page ever has it.
         self.data = data
         self.address = locate_array(data)
         self.room = len(data) - SLACK

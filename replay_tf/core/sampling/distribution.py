@@ -205,19 +205,6 @@ class Distribution:
             yield sizes
         self._resize_rings(sizes.clip(1, self._steps.rows.capacity))
 
-    def check_invariants(self) -> None:
-        """Asserts that each table equals one that is built from scratch."""
-        rows = self._steps.rows
-        for old in filter(None, self._trees.values()):
-            new = self._new_tree(old.value.rule)
-            if OUTGROWN not in [sum_tree.follow(rows, tree.address) for tree in (old, new)]:
-                assert np.array_equal(old.value.nodes, new.value.nodes), "a stale tree"
-                leaves = old.value.nodes[: old.value.levels[1]]
-                assert old.value.drawable == np.count_nonzero(leaves), "a wrong count of starts"
-        for rule, table in self._windows.items():
-            count = window_table.WindowTable(self._streams, rule.lookahead).count(rows)
-            assert table.copy().count(rows) == count, "a stale table"
-
     def _has_window_table(self, rule: StartRule) -> bool:
         """Tells whether the starts are those of plain windows, and are drawn uniformly."""
         return self._alpha is None and not (rule.test or rule.within_episode or rule.lookback)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from replay_tf.core import limits
 from replay_tf.core.jit.decorators import kernel
+from replay_tf.core.jit.intrinsics import Emitter, intrinsic
+from replay_tf.core.jit.ir_values import Value
 from replay_tf.core.threads.locks import freed_in_forks
 
 
@@ -48,16 +49,14 @@ def random_of(generator: np.random.Generator) -> Random:
     return Random(function.value or 0, interface.state_address)
 
 
-@intrinsic
-def uniform(_, random):  # type: ignore[no-untyped-def]
+@intrinsic(types.float64)
+def uniform(code: Emitter, random: Value) -> Value:
     """Returns, in a kernel, the number from 0 to 1 that `Generator.random` would give next."""
-
-    def emit(_, builder, signature, arguments):  # type: ignore[no-untyped-def]
-        address, state = (builder.extract_value(arguments[0], field) for field in range(2))
-        kind = ir.FunctionType(ir.DoubleType(), [state.type])
-        return builder.call(builder.inttoptr(address, kind.as_pointer()), [state])
-
-    return types.float64(random), emit
+    builder = code.builder
+    address = builder.extract_value(random.raw, 0)
+    state = builder.extract_value(random.raw, 1)
+    kind = ir.FunctionType(ir.DoubleType(), [state.type])
+    return code.value(builder.call(builder.inttoptr(address, kind.as_pointer()), [state]))
 
 
 @kernel

@@ -15,6 +15,7 @@ from replay_tf.core.codecs.decoding import (
     decompress_in_python,
     start_helpers,
 )
+from replay_tf.core.codecs.rebuilding import Target
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.jit.structs import Packed, address_of_array, locate_array, memory_at
 from replay_tf.core.sampling import building, gathering
@@ -117,7 +118,7 @@ class BatchPlan:
         """Sorts the view's outputs by how they are made, and describes each kind for `build`."""
         layout = self._layout
         # These three map an output's number to its description.
-        stacks: dict[int, tuple] = {}
+        stacks: dict[int, Target] = {}
         columns: dict[int, tuple] = {}
         computed: dict[int, tuple] = {}
         self.strings: list[StringOutput] = []
@@ -135,11 +136,20 @@ class BatchPlan:
                 columns[number] = first_time, times, layout.offsets[leaf.path], leaf.spec.nbytes
             else:
                 frame_row = frame_times.index(first_time) if frame_times else first_time
-                refs = frame_row, times, leaf.first_slot, leaf.count
                 if leaf.spec.is_string:
-                    self.strings.append(StringOutput(number, *refs))
+                    self.strings.append(
+                        StringOutput(number, frame_row, times, leaf.first_slot, leaf.count)
+                    )
                 else:
-                    stacks[number] = (*refs, leaf.frame_bytes, leaf.piece_bytes, leaf.channels)
+                    stacks[number] = Target(
+                        first_time=frame_row,
+                        times=times,
+                        first_slot=leaf.first_slot,
+                        depth=leaf.count,
+                        size=leaf.frame_bytes,
+                        piece=leaf.piece_bytes,
+                        channels=leaf.channels,
+                    )
 
         self._outputs = outputs  # They keep the packed settings alive.
         self._stacks = list(stacks)

@@ -1,5 +1,7 @@
 """The samplers, which say how starts are drawn, and the checks of a user's keys and priorities."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import math

@@ -5,7 +5,6 @@ import errno
 import io
 import os
 from collections.abc import Generator, Iterable, Iterator
-from typing import BinaryIO
 
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
@@ -15,7 +14,7 @@ from replay_tf.core.snapshots.stream import HEADER, MAGIC, Loader, Snapshot, siz
 _READ_BYTES = 1 << 22
 
 
-def write(snapshot: Snapshot, path: paths.PathLike | BinaryIO, progress: bool) -> None:
+def write(snapshot: Snapshot, path: paths.PathLike | paths.BinaryFile, progress: bool) -> None:
     """Replaces the file at a path all at once, or not at all. An open file stays open."""
     with contextlib.closing(_with_progress(snapshot, snapshot.size, "saving", progress)) as chunks:
         if isinstance(path, str | bytes | os.PathLike):
@@ -25,7 +24,7 @@ def write(snapshot: Snapshot, path: paths.PathLike | BinaryIO, progress: bool) -
             paths.write_to_open_file(path, chunks)
 
 
-def read(path: paths.PathLike | BinaryIO, reader: Reader[Result], progress: bool) -> Result:
+def read(path: paths.PathLike | paths.BinaryFile, reader: Reader[Result], progress: bool) -> Result:
     """Returns what a reader makes of a snapshot. An open file is read no further."""
     if not isinstance(path, str | bytes | os.PathLike):
         _check_binary(path, "read")
@@ -48,7 +47,7 @@ def is_snapshot(path: str) -> bool:
     return paths.is_file(path) and paths.read_bytes(path, len(MAGIC)) == MAGIC
 
 
-def _read_rest(file: BinaryIO, size: int, loader: Loader[Result], progress: bool) -> Result:
+def _read_rest(file: paths.BinaryFile, size: int, loader: Loader[Result], progress: bool) -> Result:
     chunks = _with_progress(_read_chunks(file, size), size, "loading", progress)
     with contextlib.closing(chunks):
         for chunk in chunks:
@@ -56,7 +55,7 @@ def _read_rest(file: BinaryIO, size: int, loader: Loader[Result], progress: bool
     return loader.result()
 
 
-def _read_chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+def _read_chunks(file: paths.BinaryFile, size: int) -> Iterator[bytes]:
     """Yields the next `size` bytes of a file, or as many as it has."""
     while size > 0 and (chunk := file.read(min(size, _READ_BYTES))) != b"":
         if chunk is None:

@@ -3,6 +3,8 @@
 Each check takes the leaf's `path`, which is only for its error message.
 """
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import math
@@ -82,7 +84,7 @@ class ArraySpec:
         return [list(self.shape), self.dtype_name]
 
     @classmethod
-    def from_dict(cls, description: list) -> "ArraySpec":
+    def from_dict(cls, description: list) -> ArraySpec:
         """Reads a spec from JSON.
 
         Args:

@@ -15,7 +15,7 @@ from replay_tf.core.frames.frame_store import FrameStore
 from replay_tf.core.frames.pages import LARGEST_PAGE, PageAllocator
 from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.layout import Layout, Leaf
-from replay_tf.core.steps import priority_sum, store_kernels
+from replay_tf.core.steps import store_kernels
 from replay_tf.core.steps.changes import StagedChange
 from replay_tf.core.steps.rows import count_references
 from replay_tf.core.steps.staging import EncodedSteps, StagedSteps, frame_ids_in
@@ -176,14 +176,6 @@ class StepStore:
         """Checks a snapshot's rows and frames against each other, which completes their reading."""
         references, sizes = self._count_references()
         self.frames.verify(references, sizes)
-
-    def check_invariants(self) -> None:
-        lengths = self.steps.lengths()
-        assert ((0 <= lengths) & (lengths <= self.steps.rows.capacity)).all(), "a wrong length"
-        self.frames.check_invariants(self._count_references()[0])
-        self.steps.check_invariants()
-        total = priority_sum.value_of(self.steps.rows.priority_sum)
-        assert np.isclose(total, self.steps.priorities().sum(), 1e-9, 0), "a wrong priority sum"
 
     def _count_references(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns each frame's reference count and its size, as the rows have them."""

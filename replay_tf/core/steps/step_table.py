@@ -229,13 +229,6 @@ class StepTable:
             self._reserve_page(len(part) * self._block_bytes)
             blocks.extend_all(self.rows, part)
 
-    def check_invariants(self) -> None:
-        rows, held = self.rows, self._held_blocks()
-        assert (held <= rows.cursors["ring_mask"] + 1).all(), "a ring is too short"
-        assert held.sum() * self._block_bytes == rows.pages["live"].sum(), "wrong page totals"
-        assert (rows.pages["filled"] <= rows.pages["room"]).all(), "a page overflows"
-        assert set(rows.pages["address"].tolist()) <= {0, *self._pages}, "a lost page"
-
     def _read_portions(self) -> Iterator[np.ndarray]:
         progress = np.zeros(2, np.int64)
         for portion in _empty_portions(len(self), self._saved_row_bytes):

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 import replay_tf
-from replay_tf.core.buffer import buffer_of
 from tests.endurance.stress import lifetimes, processes, readers
 from tests.endurance.stress.checker import NO_START, TIMED_OUT, Checker
 from tests.endurance.stress.readers import Request
 from tests.endurance.stress.steps import EPISODE_STEPS, VIEWS, Steps
+from tests.invariants import check_invariants
 
 Job = Callable[[], None]
 
@@ -106,7 +106,7 @@ class Trial:
     def finish(self) -> None:
         """Makes the checks that need the threads to have ended, and closes the buffers."""
         for buffer in self.buffers:
-            buffer_of(buffer).check_invariants()
+            check_invariants(buffer)
             buffer.close()
         self.checker.check_kept_batches()
 
@@ -175,7 +175,7 @@ class Trial:
     def _load(self) -> None:
         random.choice(self.buffers).save(f"{self._folder}/file")
         loaded = replay_tf.ReplayBuffer.load(f"{self._folder}/file")
-        buffer_of(loaded).check_invariants()
+        check_invariants(loaded)
         for keys in np.array_split(loaded.starts(), len(loaded) // 256 + 1):
             self.checker.check(loaded.get(keys), "files")
         self.checker.count("files saved and loaded")

@@ -27,6 +27,8 @@ use. Give them no other decorator, and use loops: they can allocate no arrays. `
 their helpers. They may read only the positions from `rows.cursors[stream].oldest` up to `.next`.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar

@@ -1,5 +1,7 @@
 """Whole episodes, padded to one length."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 
@@ -33,7 +35,7 @@ class EpisodeBatch(NamedTuple):
         mask: Which of them are real and not padding, as bools, `[B, max_steps]`.
     """
 
-    trajectory: "Steps"
+    trajectory: Steps
     mask: ArrayOrTensor
 
 

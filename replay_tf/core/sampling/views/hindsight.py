@@ -1,5 +1,7 @@
 """Transitions whose goals are swapped for ones that were achieved."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import dataclasses

@@ -1,5 +1,7 @@
 """Steps with the returns of their episodes."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 from typing import NamedTuple
@@ -46,8 +48,8 @@ class MonteCarloBatch(NamedTuple):
             partial, as bools, `[B]`.
     """
 
-    trajectory: "Steps"
-    returns: "Steps"
+    trajectory: Steps
+    returns: Steps
     truncated: ArrayOrTensor
 
 

@@ -1,5 +1,7 @@
 """Transitions over several steps, and the discounting of rewards that other views share."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """Stretches of one episode, for recurrent agents and world models."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 
@@ -31,7 +33,7 @@ class SequenceBatch(NamedTuple):
         keys: The int64 key of each step, or -1 for padding, `[B, T]`. `update` takes them.
     """
 
-    trajectory: "Steps"
+    trajectory: Steps
     mask: ArrayOrTensor
     keys: ArrayOrTensor
 
