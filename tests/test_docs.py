@@ -14,7 +14,7 @@ from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
 from tests.helpers import ROOT, code_blocks
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 # Run before each example, so that its claim does not depend on luck.
 SEEDING = f"""
@@ -114,4 +114,14 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+            assert anchor in [
+                re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+            ], anchor
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/checkpoints.md"])
+def test_the_files_that_a_page_names_exist(page):
+    named = re.findall(r"`([\w/]+/(?:\w+\.pyi?)?)`", (ROOT / page).read_text(encoding="utf-8"))
+    assert named
+    for path in named:
+        assert any(ROOT.glob(path)) or any(ROOT.glob(f"replay_tf/**/{path}")), path

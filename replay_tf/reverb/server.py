@@ -9,7 +9,12 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.tables.store import ItemStore
 from replay_tf.reverb._service import Service
 from replay_tf.reverb._unsupported import FOR_OTHER_PROCESSES, UnsupportedError, lacks
-from replay_tf.reverb.checkpointers import CheckpointerBase, default_checkpointer
+from replay_tf.reverb.checkpointers import (
+    CheckpointerBase,
+    DefaultCheckpointer,
+    TempDirCheckpointer,
+    default_checkpointer,
+)
 from replay_tf.reverb.client import Client
 from replay_tf.reverb.table import Table
 from replay_tf.tf.checkpoints import Checkpointed
@@ -67,7 +72,7 @@ class Server(Checkpointed):
         if len(set(names)) < len(names):
             raise InvalidArgumentError(f"tables must have different names; got {names}")
         checkpointer = checkpointer or default_checkpointer()
-        if not isinstance(checkpointer, CheckpointerBase):
+        if not isinstance(checkpointer, DefaultCheckpointer | TempDirCheckpointer):
             raise UnsupportedError(
                 lacks(f"the checkpointer {checkpointer!r}", "a DefaultCheckpointer")
             )

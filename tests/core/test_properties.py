@@ -93,18 +93,20 @@ def random_step(random, spec, t, rewards=(), discounts=()):
 def compare(buffer, oracle, view, alpha):
     expected = oracle.items(view)
     assert buffer.starts(view).tolist() == list(expected)
-    masses = {key: 1.0 if alpha is None else oracle.priorities[key] ** alpha for key in expected}
-    total = sum(masses.values())
+    draw_weights = {
+        key: 1.0 if alpha is None else oracle.priorities[key] ** alpha for key in expected
+    }
+    total = sum(draw_weights.values())
     batches = [buffer.get(list(expected), view)] if expected else []
     if total:
         batches.append(buffer.sample(5, view))
-        assert all(masses[key] for key in batches[-1][1].keys)
+        assert all(draw_weights[key] for key in batches[-1][1].keys)
     else:
         with pytest.raises(NotEnoughDataError, match="have .* need"):
             buffer.sample(5, view)
     for items, info in batches:
         assert_same(items, stacked([expected[key] for key in info.keys]))
-        chances = [masses[key] / (total or 1) for key in info.keys]
+        chances = [draw_weights[key] / (total or 1) for key in info.keys]
         np.testing.assert_allclose(info.probabilities, chances, rtol=1e-6)
 
 

@@ -101,12 +101,14 @@ def test_items_and_chances_are_those_of_each_buffer_s_oracle(seed):
         assert_same(items, stacked(expected))
         weights = np.empty(16)
         for owner, (oracle, alpha) in enumerate(zip(oracles, alphas)):
-            masses = {key: oracle.priorities[key] ** alpha for key in known[owner]}
-            own = np.array([masses[key] for key in keys[owners == owner]]) / sum(masses.values())
+            draw_weights = {key: oracle.priorities[key] ** alpha for key in known[owner]}
+            own = np.array([draw_weights[key] for key in keys[owners == owner]]) / sum(
+                draw_weights.values()
+            )
             np.testing.assert_allclose(
                 info.probabilities[owners == owner], shares[owner] * own, 1e-6
             )
-            weights[owners == owner] = 1 / (np.count_nonzero([*masses.values()]) * own)
+            weights[owners == owner] = 1 / (np.count_nonzero([*draw_weights.values()]) * own)
         np.testing.assert_allclose(info.weights, weights / weights.max(), 1e-6)
         if alphas.any():
             mixture.update_priorities(info.keys, priorities := random.random(16) + 0.1)
