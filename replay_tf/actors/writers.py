@@ -103,7 +103,13 @@ class Writer:
         """
         self._core.add(self._core.layout.nest.flatten(step), priorities=priorities)
 
-    __call__ = add_batch  # This makes it an observer for a TF-Agents driver.
+    def __call__(self, step: NestedArray) -> None:
+        """Calls `add_batch`, so that the writer can be an observer for a TF-Agents driver.
+
+        Args:
+            step: One step, unbatched or in a batch of one.
+        """
+        self.add_batch(step)
 
     def flush(self) -> None:
         """Sends the waiting steps, and returns once every step so far is stored.

@@ -18,6 +18,7 @@ from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.resuming import cut_interrupted_streams
 from replay_tf.core.sampling import generators, output_pool, samplers
 from replay_tf.core.sampling.plans import BatchPlan, planner
+from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.seeding import Seeding
 from replay_tf.core.snapshots.saving import (
     Body,
@@ -242,9 +243,10 @@ class Buffer(LocalSource, StepSink, StoredSource):
             raise errors.ClosedError("the buffer is closed")
 
     def get_state(self, purpose: Purpose = Purpose.COPY) -> SavedState:
+        """Returns the manifest and the parts of a snapshot of the buffer as it is now."""
         # Writers are held up only while references are taken. `describe` does the slow part.
         describe, counters = self.with_state(
-            lambda state: (state.get_state(purpose), self.limiter.counters)
+            lambda state: (state.prepare_save(purpose), self.limiter.counters)
         )
         saved, parts = describe()
         manifest = {"kind": SNAPSHOT_KIND, **self.options.to_dict(), **saved}
@@ -252,6 +254,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         return manifest, parts
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
+        """Reads a snapshot into a new `State`, and returns the function that puts that in place."""
         require_kind(manifest, SNAPSHOT_KIND)
         restored = State.empty(self.options, self.allocator, self.gate.state.random)
         yield from restored.read_state(manifest, body)
@@ -300,7 +303,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         """Puts a state that has been read and verified in the place of the present one."""
 
         def replace(old: State) -> None:
-            cut_interrupted_streams(restored, old, self.plan(None))
+            cut_interrupted_streams(restored, old, self.plan(Step()))
             self.gate.state = restored
             self.limiter.counters = counters
 

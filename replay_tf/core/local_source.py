@@ -181,7 +181,7 @@ class LocalSource(BatchSource):
 
     def _update_priorities(self, keys: np.ndarray, checked: np.ndarray) -> None:
         for gate in self._state_gates:
-            gate.show_tables()
+            gate.publish_tables()
         priorities.update(self.members.address, keys, checked)
 
     def _expected_parts(self, count: int) -> list[int]:
@@ -192,7 +192,7 @@ class LocalSource(BatchSource):
         self, plan: BatchPlan, selection: Selection, has_fractions: bool
     ) -> Obstacle | None:
         """Runs the draw kernel once, with the gates held. It draws the whole batch or nothing."""
-        selection.stores = [gate.show_tables() for gate in self._state_gates]
+        selection.stores = [gate.publish_tables() for gate in self._state_gates]
         cause = draws.draw(
             self.members.address,
             plan.draw_arguments.address,

@@ -190,7 +190,7 @@ class State:
             bytes_used=store_bytes + self._distribution.bytes_used(),
             bytes_uncompressed=steps * options.layout.sampled_bytes,
             mean_sample_age=self.counters.mean_sample_age,
-            max_priority=self.steps.top_priority if rows.priority else 0.0,
+            max_priority=self.steps.top_priority if rows.priority_offset else 0.0,
             mean_priority=priority_sum.value_of(rows.priority_sum) / max(steps, 1),
             ignored_priority_updates=self.counters.ignored_updates,
             add_wait_seconds=limiter.add_wait_seconds,
@@ -198,10 +198,13 @@ class State:
             bytes_on_disk=self.store.frames.bytes_on_disk(),
         )
 
-    def get_state(self, purpose: Purpose) -> Callable[[], SavedState]:
-        """Takes references to all that is saved. The result describes it, and needs no lock."""
+    def prepare_save(self, purpose: Purpose) -> Callable[[], SavedState]:
+        """Takes references to all that is saved, and returns a function for the slow rest.
+
+        That function needs no lock. It gives the manifest and the parts of the state as it is now.
+        """
         positions, *rows = self.steps.get_state()
-        describe_frames = self.store.frames.get_state(purpose)
+        describe_frames = self.store.frames.prepare_save(purpose)
         parts = [positions, self.distribution.get_state(), *rows]
         manifest: Manifest = {"top_priority": self.steps.top_priority}
         manifest |= {name: getattr(self.counters, name) for name in _SAVED_COUNTERS}
@@ -322,16 +325,20 @@ class StateGate(Gate):
         super().__init__()
         self.state = state
 
-    def show_tables(self) -> Payloads:
-        """Points kernels at the tables, while the gate is held. Returns what keeps the frames."""
+    def publish_tables(self) -> Payloads:
+        """Gives kernels the address of the state's present `Tables`. The caller holds the gate.
+
+        It returns the codecs and pages that a batch which is drawn from those must keep alive.
+        """
         tables = self.state.tables()
         if not self._has_ops:  # To keep the tables here would keep pages that the state drops.
             self.memory.record.tables = tables.address
         elif tables.lease is not self.memory.lease:
-            self.memory.show(tables.address, tables.lease)
+            self.memory.publish(tables.address, tables.lease)
         return tables.frames
 
-    _before_opening = show_tables
+    def _before_release(self) -> None:
+        self.publish_tables()
 
 
 def _new_store(options: Options, allocator: PageAllocator) -> StepStore:

@@ -44,6 +44,10 @@ class ReplayBuffer(BaseReplayBuffer):
     Steps come back exactly as they were added. Windows, n-step transitions and the like are
     computed when they are sampled, by a view. When a stream is full, its oldest step is evicted.
 
+    Any spec will do for steps and windows. Fields at its top that are named as in `Trajectory` have
+    that class's meaning: `step_type` (0 for FIRST, 1 for MID, 2 for LAST) and `next_step_type` tell
+    episodes apart, and other views need `observation`, `action`, `reward` and `discount`.
+
     Every method is thread-safe. The buffer can be in a `tf.train.Checkpoint`, and `copy.deepcopy`
     and `pickle` give an independent copy. Leaving a `with` block closes it. `len()` is the number
     of stored steps, but an empty buffer is still true.
@@ -57,10 +61,12 @@ class ReplayBuffer(BaseReplayBuffer):
         sampler: How starts are drawn: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with
             `compress` and `decompress`, such as `zlib`.
-        frames: How leaves are split into frames, where that should not be inferred from their
-            shapes: a stack axis, a pair `(axis, channels)` for images of several channels,
-            "whole", "shared" or "column". It holds for every image leaf, unless it is a dict by
-            path, such as `{"observation/pixels": 0}`.
+        frames: How leaves are split into frames, which are each stored once. By default a leaf of
+            512 bytes and two axes, or of 4,096 bytes, is an image or a stack of them along a short
+            first or last axis. In place of that, give a stack axis, a pair `(axis, channels)` for
+            images of several channels, "whole" for one frame, "shared" for one that is not
+            compressed, or "column" to keep the leaf plain in every step. It holds for every image
+            leaf, unless it is a dict by path, such as `{"observation/pixels": 0}`.
         history: With a number k, up to 256, steps hold single frames. Each `observation` leaf is
             then sampled with a new last axis of the latest k, zero-padded at an episode's start.
         max_bytes: A budget for memory and files together, which is met by evicting the oldest

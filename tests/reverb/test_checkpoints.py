@@ -271,3 +271,11 @@ def test_a_released_format_opens_whole(version):
 
 if __name__ == "__main__":
     example(checkpointer=Checkpointer(FIXTURES / f"format_{stream.VERSION}"))[1].checkpoint()
+
+
+def test_a_checkpointer_of_your_own_is_refused_before_anything_is_stored():
+    class Own(reverb.checkpointers.CheckpointerBase):
+        pass
+
+    with pytest.raises(NotImplementedError, match="a DefaultCheckpointer"):
+        empty(checkpointer=Own())

@@ -222,13 +222,13 @@ class FrameStore:
         frozen._copy_places()
         return frozen
 
-    def get_state(self, purpose: Purpose = Purpose.COPY) -> Callable[[], SavedState]:
+    def prepare_save(self, purpose: Purpose = Purpose.COPY) -> Callable[[], SavedState]:
         """Notes where each payload is. The result does the slow rest, and needs no lock."""
         frozen = self.frozen()
         return lambda: frozen._saved_state(purpose)
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[None]:
-        """Fills a new store with what `get_state` gave. Call `verify` before you use it."""
+        """Fills a new store with what `prepare_save` gave. Call `verify` before you use it."""
         count = count_in(manifest, "ids", _MAX_FRAMES)
         find_codec = self.encoder.choice.named
         frames = yield from packing.read_tables(manifest["schemes"], count, body, find_codec, None)

@@ -102,7 +102,7 @@ class HandleStore:
     def get_state(self) -> SavedState:
         """Returns a state whose body has each id's references and size, and then the frames."""
         with self._lock:
-            store, parts = self._frames.get_state()()
+            store, parts = self._frames.prepare_save()()
             references = self._frames.identities["references"]
             sizes = np.where(references > 0, self._sizes[: len(references)], 0)
             counts = Part.of(np.stack([references, sizes]))

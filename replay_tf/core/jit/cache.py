@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import re
+import secrets
 import sys
+import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from numba.core.compiler import CompileResult
 from numba.core.typing import Signature
 
 _PACKAGE_FOLDER = Path(__file__).parents[2]
+_STARTED = time.time()
 # It finds `from package import a, b`, in parentheses or not, and `import package`, at the start of
 # a line. To parse every file with `ast` would slow the start of each process.
 _IMPORT = re.compile(r"^(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
@@ -28,8 +31,8 @@ def fingerprint(file: Path) -> str:
     Numba drops a cached kernel only when the kernel's own file changes, though it compiles the
     functions and constants of other files into it. So this hash is part of a kernel's cache key.
 
-    It follows the absolute, unindented imports of modules that are in replay_tf or in the
-    importer's own folder.
+    It follows the unindented imports of modules that are in replay_tf or in the importer's own
+    folder. A relative import stands for all of that folder.
     """
     files = [file] if file.is_file() else []  # Code that was typed at a prompt has no file.
     for importer in files:  # The list grows meanwhile.
@@ -46,17 +49,23 @@ class _Source(NamedTuple):
 def _read_source(file: Path) -> _Source:
     """Reads a file once, since later edits do not change the code that this process runs."""
     source = file.read_bytes()
+    digest = xxhash.xxh3_64_digest(source)
+    if _STARTED < file.stat().st_mtime <= time.time():
+        # It may have changed since it was imported, so no other process must find this code.
+        digest = secrets.token_bytes(8)
     names = set()
     for package, listed in _IMPORT.findall(source.decode(errors="replace")):
         prefix = f"{package}." if package else ""
         names |= {package, *(prefix + name for name in re.findall(r"[\w.]+", listed))}
     paths = [Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in sorted(names)]
+    if any(name.startswith(".") for name in names):
+        paths += sorted(file.parent.glob("*.py"))
     imports = [
         path
         for path in paths
         if path.is_file() and (path.parent == file.parent or path.is_relative_to(_PACKAGE_FOLDER))
     ]
-    return _Source(xxhash.xxh3_64_digest(source), imports)
+    return _Source(digest, imports)
 
 
 class KernelCache(FunctionCache):

@@ -124,6 +124,7 @@ class Limiter:
             stored = len(keys)
         finally:
             with self._lock:
+                # The steps that were not counted are the first to be stored.
                 unused = min(admitted - stored, counted)
                 self._record.inserts = max(self._record.inserts - unused, 0)
                 self._waiters.wake_all()
@@ -139,6 +140,7 @@ class Limiter:
         """Waits until `count` items may be sampled, and returns how long that took.
 
         `size` returns how many steps the buffer holds, and `shortage` why none is a start, if so.
+        The draw that failed before this has already widened a default tolerance for such a batch.
         """
         self._check_batch_size(count)
         record = self._record
@@ -155,7 +157,7 @@ class Limiter:
             if arithmetic.may_sample(record, steps, count):
                 return None
             needed = (record.samples + count + record.min_diff) / record.samples_per_insert
-            return f"have {record.inserts:,} steps added past min_size, need {needed:,.0f}"
+            return f"have {record.inserts:,} steps added past min_size, need {math.ceil(needed):,}"
 
         try:
             return self._wait("sample", reason_to_wait, timeout)
@@ -234,18 +236,19 @@ class Limiter:
         def try_to_admit() -> str | None:
             nonlocal admitted, counted, samples_seen
             samples_seen = record.samples
+            # Steps below min_size earn no samples, and so need no room. During a prefill none does.
             is_counting = record.samples_per_insert and not self._prefilling_threads
-            free = max(record.min_size - size(), 0) if is_counting else most
+            uncounted = min(max(record.min_size - size(), 0), most) if is_counting else most
+            admitted = uncounted + self._room_for_inserts(most - uncounted)
             if not may_wait or (is_stopping and is_stopping()):
                 admitted = most
-            else:
-                admitted = free + self._room_for_inserts(most - free)
-                admitted = max(admitted, least) if self._starved_threads else admitted
-                admitted = min(admitted, most)
+            elif self._starved_threads:  # Sampling cannot catch up without more steps.
+                admitted = max(admitted, least)
             if admitted < least:
-                needed = samples_seen + arithmetic.balance(record, least - free) - record.max_diff
-                return f"have {samples_seen:,} items sampled, need {needed:,.0f}"
-            counted = max(admitted - free, 0)
+                excess = arithmetic.balance(record, least - uncounted) - record.max_diff
+                needed = samples_seen + math.ceil(excess)
+                return f"have {samples_seen:,} items sampled, need {needed:,}"
+            counted = admitted - uncounted
             record.inserts += counted
             return None
 
@@ -260,10 +263,13 @@ class Limiter:
 
     def _room_for_inserts(self, most: int) -> int:
         """Returns the largest number of inserts, up to `most`, that the balance allows."""
-        counts = range(1, most + 1)
-        return bisect.bisect(
-            counts, False, key=lambda n: not arithmetic.may_insert(self._record, n)
-        )
+        if arithmetic.may_insert(self._record, most):
+            return most
+
+        def is_too_many(count: int) -> bool:
+            return not arithmetic.may_insert(self._record, count)
+
+        return bisect.bisect_left(range(1, most), True, key=is_too_many)
 
     def _wait(
         self,

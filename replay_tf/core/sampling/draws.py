@@ -162,7 +162,10 @@ def _prepare(member: Record, items: int, view: DrawArguments) -> int:
 
 @subroutine
 def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
-    """Tells whether a buffer's rate limiter lets so many items be drawn now."""
+    """Tells whether a buffer's rate limiter lets so many items be drawn now.
+
+    First it widens a default tolerance for them, which a draw that has to wait relies on.
+    """
     size = 0
     for cursor in rows.cursors:
         size += cursor.next - cursor.oldest
@@ -176,7 +179,7 @@ def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> No
     """Fills in the keys and probabilities of one member's part, and counts that as sampled."""
     tables = tables_at(gate_at(member.gate).tables)
     if not has_fractions:
-        is_prioritized = tables.rows.priority > 0
+        is_prioritized = tables.rows.priority_offset > 0
         fill_fractions(tables.random, is_prioritized, headers["fraction"])
     entry = tables.entries[member.entry]
     _find(entry.find, (entry.address, headers["fraction"], headers["key"], headers["probability"]))

@@ -74,10 +74,7 @@ class BatchPlan:
     def __init__(self, layout: Layout, view: View) -> None:
         self.view = view
         self._layout = layout
-        outputs: list[Output] = []
-        # A batch wraps the data spec in up to three more levels, and may hold it more than once.
-        batch = view.outputs(layout), _INFO
-        self.nest = Nest.of(batch, outputs, depth=-3, most=4 * limits.MAX_LEAVES)
+        self.nest, outputs = _flattened_batch(view, layout)
         self.rules = view.rules()
         self.specs = [_spec_of(output, self.rules.width) for output in outputs]
         self.start_rule = _start_rule(view, self.rules)
@@ -295,7 +292,18 @@ def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> None:
         raise MemoryError("there is no memory left to decode a batch")
 
 
+def _flattened_batch(view: View, layout: Layout) -> tuple[Nest, list[Output]]:
+    """Returns the structure of `(items, info)`, and its outputs in order."""
+    outputs: list[Output] = []
+    # The limits of a data spec are widened: a batch wraps it in up to three more levels, which a
+    # negative depth allows for, and may hold it more than once.
+    nest = Nest.of((view.outputs(layout), _INFO), outputs, depth=-3, most=4 * limits.MAX_LEAVES)
+    return nest, outputs
+
+
 def _spec_of(output: Output, width: int) -> ArraySpec:
+    if output.time is not None and not -width <= output.time < width:
+        raise InvalidArgumentError(f"a view of width {width} has no row at time {output.time}")
     has_time_axis = output.leaf is not None and output.time is None
     return ArraySpec((width, *output.shape) if has_time_axis else output.shape, output.dtype)
 

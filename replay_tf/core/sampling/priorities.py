@@ -33,7 +33,7 @@ def update(members_address: int, keys: np.ndarray, priorities: np.ndarray) -> bo
     buffers = members_at(members_address).buffers
     for member in range(len(buffers)):
         tables = tables_at(gate_at(buffers[member].gate).tables)
-        if tables.rows.priority:
+        if tables.rows.priority_offset:
             for first in range(0, len(keys), _AT_ONCE):
                 part = slice(first, first + _AT_ONCE)
                 _update_member(tables, member, len(buffers), keys[part], priorities[part])
@@ -54,7 +54,7 @@ def _update_member(
             stream, position = stream_and_position(key, len(rows.cursors))
             if rows.cursors[stream].oldest <= position < rows.cursors[stream].next:
                 row = row_at(rows, stream, position)
-                priority_sum.accumulate(rows.priority_sum, row, rows.priority, -1)
+                priority_sum.accumulate(rows.priority_sum, row, rows.priority_offset, -1)
                 give_priority(rows, row, priorities[number])
                 changed[count] = key
                 count += 1

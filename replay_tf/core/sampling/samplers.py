@@ -33,8 +33,9 @@ class Prioritized:
     importance weight is `(N * P) ** -beta` over the largest in its batch, where N counts the starts
     and P is the item's probability.
 
-    A new step gets the largest priority so far, at first 1, unless the add gives it one. A boundary
-    step always has 0. Nothing is added to a priority, so a start of priority 0 is never drawn.
+    A new step gets the largest priority so far, at first 1, unless the add gives it one. A LAST
+    step, which holds only a final observation, always has 0. Nothing is added to a priority, so a
+    start of priority 0 is never drawn.
 
     Args:
         alpha: The exponent of the priorities, from 0 to 5.

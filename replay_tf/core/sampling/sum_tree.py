@@ -52,9 +52,9 @@ def levels_over(leaves: int) -> np.ndarray:
 def _weight(rows: Rows, tree: Tree, stream: int, position: int, is_known_start: bool) -> float:
     if not (is_known_start or starts.is_start(rows, stream, position, tree.rule)):
         return 0.0
-    if not rows.priority:
+    if not rows.priority_offset:
         return 1.0
-    priority = load_float64(row_at(rows, stream, position), rows.priority)
+    priority = load_float64(row_at(rows, stream, position), rows.priority_offset)
     return priority**tree.alpha if priority else 0.0
 
 

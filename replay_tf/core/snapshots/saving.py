@@ -72,7 +72,9 @@ class Body:
 
     def __init__(self, size: int, digest: Callable[[], bytes] = bytes) -> None:
         self.left = size
-        self._digest = digest  # It returns the checksum of all that has been read so far.
+        # It returns the checksum of all that has been read so far. An actor's frames have none.
+        self._digest = digest
+        self.is_verified = False
 
     def claim(self, size: int, what: str) -> None:
         if not 0 <= size <= self.left:
@@ -104,6 +106,7 @@ class Body:
         yield found
         if found.tobytes() != expected:
             raise damaged("it fails its checksum")
+        self.is_verified = True
 
 
 def damaged(detail: str) -> SnapshotError:

@@ -89,7 +89,7 @@ class Loader(Generic[Result]):
 
     def result(self) -> Result:
         """Returns what the reader returned, once all of the snapshot has been fed."""
-        if not hasattr(self, "_result"):
+        if self._unfilled:
             raise SnapshotError("the snapshot is truncated")
         return self._result
 
@@ -152,7 +152,9 @@ def _read_snapshot(size: int, read: Reader[Result], digest: Callable[[], bytes])
         raise damaged("its manifest fails its checksum")
     # A manifest can hold anything, so the errors that it causes in the reader count as damage.
     try:
-        return (yield from read(json.loads(text.tobytes()), body))
+        result = yield from read(json.loads(text.tobytes()), body)
+        assert body.is_verified, "a reader must end with verify_checksum"
+        return result
     except SnapshotError:
         raise
     except InvalidArgumentError as error:

@@ -54,11 +54,11 @@ class Rows(NamedTuple):
     capacity: int = 0  # The most steps that one stream keeps.
     row_bytes: int = 0
     slots: int = 0
-    # These four are offsets in a row, or 0 where it has no such field.
-    step_type: int = 0
-    next_step_type: int = 0
-    discount: int = 0
-    priority: int = 0
+    # These four say where a field is in a row, and are 0 if there is no such field.
+    step_type_offset: int = 0
+    next_step_type_offset: int = 0
+    discount_offset: int = 0
+    priority_offset: int = 0
     discount_bytes: int = 0  # The size of all the discount's numbers.
     discount_size: int = 0  # The size of each.
 

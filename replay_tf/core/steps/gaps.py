@@ -21,7 +21,7 @@ def _is_cut_off(rows: Rows, stream: int, position: int) -> bool:
     row = row_at(rows, stream, position)
     if load1(row, 0) & IS_BOUNDARY:
         return False
-    return not (rows.next_step_type and load1(row, rows.next_step_type) == FIRST)
+    return not (rows.next_step_type_offset and load1(row, rows.next_step_type_offset) == FIRST)
 
 
 @inline_subroutine

@@ -62,7 +62,7 @@ def is_terminal(rows: Rows, row: np.ndarray) -> bool:
     bits = 0
     for at in range(rows.discount_bytes):
         holds_sign = (at + 1) % rows.discount_size == 0  # -0.0 is zero too.
-        bits |= load1(row, rows.discount + at) & (0x7F if holds_sign else 0xFF)
+        bits |= load1(row, rows.discount_offset + at) & (0x7F if holds_sign else 0xFF)
     return rows.discount_bytes > 0 and bits == 0
 
 
@@ -98,7 +98,7 @@ def copy_row(rows: Rows, stream: int, position: int, out: np.ndarray) -> None:
 def end_before_padding(rows: Rows, copy: np.ndarray) -> None:
     """Makes a copied row LAST unless it is terminal, so that no agent bootstraps from padding."""
     if not is_terminal(rows, copy):
-        store1(copy, rows.step_type, LAST)
+        store1(copy, rows.step_type_offset, LAST)
 
 
 @also_in_kernels
@@ -118,8 +118,8 @@ def _type_flags(step_type: int) -> int:
 @inline_subroutine
 def own_flags(rows: Rows, row: np.ndarray) -> int:
     """Returns the flags that follow from the row's own step types, whatever came before it."""
-    flags = _type_flags(load1(row, rows.step_type)) if rows.step_type else 0
-    is_ending = rows.next_step_type != 0 and load1(row, rows.next_step_type) == LAST
+    flags = _type_flags(load1(row, rows.step_type_offset)) if rows.step_type_offset else 0
+    is_ending = rows.next_step_type_offset != 0 and load1(row, rows.next_step_type_offset) == LAST
     return flags | IS_ENDING if is_ending else flags
 
 
@@ -151,8 +151,8 @@ def give_priority(rows: Rows, row: np.ndarray, priority: float) -> None:
     elif priority == TOP_PRIORITY:
         priority = rows.top_priority[0]
     rows.top_priority[0] = max(rows.top_priority[0], priority)
-    store_float64(row, rows.priority, priority)
-    priority_sum.accumulate(rows.priority_sum, row, rows.priority, 1)
+    store_float64(row, rows.priority_offset, priority)
+    priority_sum.accumulate(rows.priority_sum, row, rows.priority_offset, 1)
 
 
 @nogil_kernel

@@ -51,10 +51,10 @@ class StepTable:
             capacity=capacity,
             row_bytes=row_bytes,
             slots=layout.slots,
-            step_type=step_type,
-            next_step_type=next_step_type,
-            discount=layout.offsets[discounts[0].path] if discounts else 0,
-            priority=layout.row_bytes if prioritized else 0,
+            step_type_offset=step_type,
+            next_step_type_offset=next_step_type,
+            discount_offset=layout.offsets[discounts[0].path] if discounts else 0,
+            priority_offset=layout.row_bytes if prioritized else 0,
             discount_bytes=sum(leaf.spec.nbytes for leaf in discounts),
             discount_size=discounts[0].spec.dtype.itemsize if discounts else 0,
         )
@@ -92,9 +92,11 @@ class StepTable:
 
     def priorities(self) -> np.ndarray:
         """Returns the priorities, if the rows have any, stream by stream and oldest first."""
-        packed = np.empty((len(self) if self.rows.priority else 0, PRIORITY_BYTES), np.uint8)
+        packed = np.empty((len(self) if self.rows.priority_offset else 0, PRIORITY_BYTES), np.uint8)
         progress = np.zeros(2, np.int64)
-        blocks.transfer(self.rows, progress, packed, start=self.rows.priority, into_rows=False)
+        blocks.transfer(
+            self.rows, progress, packed, start=self.rows.priority_offset, into_rows=False
+        )
         return packed.view(np.float64)[:, 0]
 
     def cut(self, streams: np.ndarray) -> None:

@@ -102,8 +102,8 @@ def _append(
             ids[slot] = index_kernels.acquire(index, digests[number], payload_refs[number])
         elif ids[slot] != BLANK:
             index_kernels.retain(index, ids[slot])
-    if rows.priority:
-        give_priority(rows, row, load_float64(row, rows.priority))
+    if rows.priority_offset:
+        give_priority(rows, row, load_float64(row, rows.priority_offset))
 
     cursor.next = position + 1
     cursor.cuts_next_add = False
@@ -125,8 +125,8 @@ def _evict(rows: Rows, index: Index, stream: int, keep: int) -> None:
         for frame in frame_ids(rows, row):
             if frame >= 0:
                 index_kernels.release(index, frame)
-        if rows.priority:
-            priority_sum.accumulate(rows.priority_sum, row, rows.priority, -1)
+        if rows.priority_offset:
+            priority_sum.accumulate(rows.priority_sum, row, rows.priority_offset, -1)
     blocks.advance(rows, stream, oldest)
 
 

@@ -179,7 +179,7 @@ class ItemStore:
     def get_state(self, _purpose: Purpose = Purpose.COPY) -> SavedState:
         with self._lock:
             manifest, parts = self._contents.get_state()
-            finish_frames = self._contents.steps.frames.get_state()
+            finish_frames = self._contents.steps.frames.prepare_save()
         # The slow part holds up no other thread.
         frames_manifest, frames_parts = finish_frames()
         return {"kind": SNAPSHOT_KIND, **manifest, "store": frames_manifest}, parts + frames_parts

@@ -69,7 +69,7 @@ class GateMemory:
         self.address = ctypes.addressof(self.record)
         self.lease = Lease()  # It keeps alive the tables that ops see.
 
-    def show(self, address: int, lease: Lease) -> None:
+    def publish(self, address: int, lease: Lease) -> None:
         """Has ops read the tables at an address from now on. Python must hold the gate."""
         retire(self.lease)
         self.record.tables, self.lease = address, lease
@@ -107,14 +107,13 @@ class Gate:
                 return action(*arguments)
             finally:
                 if not is_nested:
-                    self._before_opening()
+                    self._before_release()
                     set_holder(address, PYTHON, False)
                     if _retired:
                         drop_unread()
 
-    def _before_opening(self) -> object:
+    def _before_release(self) -> None:
         """Lets a subclass show the ops what Python has changed."""
-        return None
 
 
 _gates_with_ops: weakref.WeakSet[GateMemory] = weakref.WeakSet()

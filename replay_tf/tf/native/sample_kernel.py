@@ -53,10 +53,12 @@ class Arguments(NamedTuple):
     draw_arguments: int
     build: int  # The function `building.build`, and then two choices of the tuple that it takes.
     build_arguments: int
-    building_past_cache: int
+    build_arguments_past_cache: int
     read_ahead: int  # The state of what reads a directory's files ahead, or 0.
     return_block: int  # The function that TensorFlow calls when it frees a large output.
-    most_cached_bytes: int  # While the outputs in use take more, `building_past_cache` is chosen.
+    most_cached_bytes: (
+        int  # While the outputs in use take more, `build_arguments_past_cache` is chosen.
+    )
     batch_size: int
     helpers: int  # How many threads may help to build a batch.
     main_thread: int
@@ -156,7 +158,9 @@ def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> N
             _copy_strings(samples.payload_refs, output, address)
     call.outputs = address_of(addresses)
     building = (
-        job.building_past_cache if bytes_in_use() > job.most_cached_bytes else job.build_arguments
+        job.build_arguments_past_cache
+        if bytes_in_use() > job.most_cached_bytes
+        else job.build_arguments
     )
     arguments = building, call.samples, job.batch_size, call.outputs, job.read_ahead, job.helpers
     if not _build(job.build, arguments):

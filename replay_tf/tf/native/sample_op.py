@@ -168,7 +168,7 @@ class _SampleJob(Job):
             draw_arguments=plan.draw_arguments.address,
             build=building.BUILDERS.address_of(building.build),
             build_arguments=self._sizes.build_arguments.address,
-            building_past_cache=past_cache.address,
+            build_arguments_past_cache=past_cache.address,
             read_ahead=source.read_ahead_address(),
             return_block=output_pool.deallocator(),
             most_cached_bytes=CACHED_BYTES,

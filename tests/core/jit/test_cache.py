@@ -23,6 +23,7 @@ def fresh(tmp_path, monkeypatch):
     """Makes the kernel as a new process would, with its cache under `tmp_path`."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     (path := tmp_path / "doubling.py").write_text(SOURCE)
+    os.utime(path, (0, 0))  # A file that is newer than the process is not cached for others.
 
     def load():
         spec = importlib.util.spec_from_file_location("doubling", path)

@@ -4,6 +4,7 @@ import ast
 import importlib
 import os
 import sys
+import time
 from pathlib import Path
 
 import numba
@@ -65,6 +66,7 @@ def run(tmp_path, monkeypatch):
 
     def run():
         forget_modules()
+        monkeypatch.setattr(cache, "_STARTED", time.time())
         importlib.import_module("unrelated")
         total = importlib.import_module("top").total
         return total(), sum(total.stats.cache_misses.values())
@@ -120,7 +122,7 @@ def test_an_upgrade_leaves_no_files_of_the_old_version(run, tmp_path):
 
 
 def test_every_import_within_the_core_is_followed():
-    """A relative or an indented one would not be, and could leave a kernel stale."""
+    """An indented one would not be, and nor might a relative one. A kernel could go stale."""
     for file in (ROOT / "replay_tf" / "core").rglob("*.py"):
         name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         importlib.import_module(name)
@@ -134,3 +136,27 @@ def test_every_import_within_the_core_is_followed():
         ours = [one for one in imported if one.startswith("replay_tf.") and one in sys.modules]
         files = {Path(sys.modules[one].__file__) for one in ours}
         assert files <= set(cache._read_source.__wrapped__(file).imports), file
+
+
+def test_a_file_that_changes_before_it_is_first_hashed_poisons_no_cache(run, tmp_path):
+    """Nothing here is a kernel when it is imported, as with a view's methods."""
+    (tmp_path / "constant.py").write_text("NUMBER = 1\n")
+    (tmp_path / "unrelated.py").write_text(
+        "from constant import NUMBER\n\ndef late():\n    return NUMBER\n"
+    )
+    try:
+        run()
+        edit(tmp_path / "constant.py", "1", "2")
+        os.utime(tmp_path / "constant.py", (time.time(), time.time()))  # Its own clock is coarse.
+        assert decorators.kernel(sys.modules["unrelated"].late)() == 1
+        del sys.modules["constant"]
+        run()
+        assert decorators.kernel(sys.modules["unrelated"].late)() == 2
+    finally:
+        sys.modules.pop("constant", None)
+
+
+def test_a_relative_import_stands_for_its_folder(tmp_path):
+    (tmp_path / "kernels.py").write_text("from .constant import NUMBER\n")
+    (tmp_path / "constant.py").write_text("NUMBER = 1\n")
+    assert tmp_path / "constant.py" in cache._read_source(tmp_path / "kernels.py").imports

@@ -128,3 +128,17 @@ def test_the_widest_views_cost_nothing_until_they_are_drawn():
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("time", [2, -3])
+def test_a_row_beyond_the_width_is_refused(time):
+    @dataclasses.dataclass(frozen=True)
+    class Beyond(View):
+        def rules(self):
+            return Rules(2, "two steps")
+
+        def outputs(self, layout):
+            return at_time(layout.leaves[0], time)
+
+    with pytest.raises(InvalidArgumentError, match=f"width 2 has no row at time {time}"):
+        ReplayBuffer(STACK, 9).sample_spec(Beyond())

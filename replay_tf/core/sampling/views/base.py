@@ -1,7 +1,8 @@
 """What a view must provide, and the outputs that views have in common.
 
-A view is a frozen dataclass that extends `View`. For each sample of a batch, a start is drawn and
-`width` rows are copied, which are numbered by their time from 0. The outputs are made of those.
+A view is a frozen dataclass that extends `View`. For each item of a batch, a start is drawn and
+`width` rows are copied, which are numbered by their time from 0. Those make a *sample*, from which
+the item's outputs are built.
 
 Every view has two methods:
 
@@ -16,15 +17,23 @@ samplers, in `sample`, `get`, `starts` and datasets. The rest is optional:
   starts. Its answer is kept, so it must not depend on earlier rows, which may be evicted.
 - A static method `copy_rows(rows, stream, position, setting, out) -> (first_time, stop_time)`
   chooses the rows, in place of those from the start on. It copies each to `out[time]` with
-  `copy_row`, and the others stay zeros. It returns the range of times that count, which goes into
-  the sample's header for `Output.compute` and `padding_mask` to read.
+  `copy_row`, and the others stay zeros. It returns the range of times that hold real steps.
+  `padding_mask` makes an output of that, and an `Output.compute` finds it in
+  `samples.headers[sample].first_time` and `.stop_time`.
 - `lookup(layout)` returns a `Lookup`, to read more of the buffer than those rows.
 - A method `complete(layout, items, selection)` changes the built arrays in place. It is Python, so
   a native op takes the GIL for every batch.
 
 The two static methods, `Output.compute` and `Lookup.function` are compiled by Numba at their first
-use. Give them no other decorator, and use loops: they can allocate no arrays. `steps/rows.py` has
-their helpers. They may read only the positions from `rows.cursors[stream].oldest` up to `.next`.
+use. Give them no other decorator, and use loops: they can allocate no arrays. They may read only
+stored rows, which are the start's and those that `Rules.lookahead` and `lookback` ask for.
+docs/architecture.md has a whole example. These helpers are in `steps/rows.py`:
+
+- `copy_row(rows, stream, position, out[time])` copies one row.
+- `flags_at(rows, stream, position)` returns a row's flags. `IS_BOUNDARY` marks a LAST step, and
+  `BEGINS` the first step of an episode, or the first after a cut.
+- `has_successor(rows, stream, position)` tells whether the episode's next step is stored.
+- `episode_start(rows, stream, position)` returns the position at which the episode began.
 """
 
 from __future__ import annotations
@@ -71,17 +80,26 @@ class SampleInfo(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """How many rows a view's item has, and what must be stored for a step to be its start."""
+    """How many rows a view's item has, and what must be stored for a step to be its start.
+
+    `lookahead` and `within_episode` decide how long a step waits before it can be a start:
+
+        lookahead   within_episode   It waits until
+        None        False            `width` steps are stored, from itself on, without a gap
+        n           False            n steps are stored, from itself on, without a gap
+        None        True             its episode has ended
+        n           True             n steps are stored, from itself on, or its episode has ended
+
+    So a view that reads nothing after its start has a lookahead of 1.
+    """
 
     width: int  # How many rows are copied for an item.
     needs: str  # What the buffer must hold. An error says "have 3 steps, need ..." with it.
-    # A step can be a start once so many steps are stored, counting from itself. By default that is
-    # `width`, but with `within_episode` the default is to wait for the episode's end.
     lookahead: int | None = None
-    lookback: int = 0  # A step stops being a start when one of so many before it is evicted.
-    # If True, an item stays in its episode, which `copy_rows` must see to. Lookahead and lookback
-    # then stop at the episode's ends. If False, a step is no start if its lookahead has a gap.
-    within_episode: bool = False
+    # How many earlier steps of its episode a start needs. It stops being one when such a step is
+    # evicted. Steps of earlier episodes are never kept for it, so `copy_rows` must not read those.
+    lookback: int = 0
+    within_episode: bool = False  # If True, `copy_rows` must stop at the episode's ends.
     start_setting: int = 0  # The `setting` that `is_start` gets.
     copy_setting: int = 0  # The `setting` that `copy_rows` gets.
 

@@ -113,7 +113,7 @@ def copy_padded(
         if first <= time < stop:
             copy_row(rows, stream, origin + time, out[time])
         elif pads_with_last:
-            store1(out[time], rows.step_type, LAST)
+            store1(out[time], rows.step_type_offset, LAST)
     if stop < len(out):
         end_before_padding(rows, out[stop - 1])
     return first, stop

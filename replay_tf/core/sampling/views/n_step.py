@@ -38,8 +38,9 @@ class NStep(View[Transition]):
     in TF-Agents, the reward and discount of `time_step` are NaN. Every leaf is `[B, ...]`, and with
     a TF-Agents spec the classes are TF-Agents' own.
 
-    Each action is a start once `n` steps after it are stored, or its episode has ended. The step
-    before a cut is none, since its next observation is unknown, unless its discount is 0.
+    Every step but a LAST one is a start, once `n` steps after it are stored or its episode has
+    ended. The step before a cut is not a start, since its next observation is unknown, unless its
+    discount is 0. A step's reward and discount are those that followed its action.
 
     A reward may be an array or a nest, and the discount one array or a nest like the reward. The
     two broadcast as in NumPy.
@@ -91,7 +92,7 @@ class NStep(View[Transition]):
     def copy_rows(
         rows: Rows, stream: int, position: int, setting: int, out: np.ndarray
     ) -> tuple[int, int]:
-        """Copies the rows whose rewards count, and to the last time the row to bootstrap from."""
+        """Copies the rows whose rewards count, and then to `out[-1]` the row to bootstrap from."""
         last = len(out) - 1
         length = 0
         while length < last and has_successor(rows, stream, position + length):
@@ -101,7 +102,7 @@ class NStep(View[Transition]):
         if length < last and not out[last, 0] & IS_BOUNDARY and is_terminal(rows, out[last]):
             # The stream was cut after a terminal step, which stands in for its own boundary row.
             copy_row(rows, stream, position + length, out[length])
-            store1(out[last], rows.step_type, LAST)
+            store1(out[last], rows.step_type_offset, LAST)
             length += 1
         return 0, length
 
