@@ -9,6 +9,14 @@ LOWEST_TESTS ?= -m 'not long' tests/core/steps/test_store.py tests/tf/test_forma
   tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
   tests/cli/test_import_and_export.py tests/tf/native/test_safety.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
+# One or two fast files of each folder, which also need few kernels to be compiled.
+QUICK_TESTS ?= -m 'not long' tests/test_architecture.py tests/test_interface.py \
+  tests/core/steps/test_store.py tests/core/steps/test_extend.py tests/core/steps/test_updates.py \
+  tests/core/sampling/test_episodes.py tests/core/sampling/test_priorities.py \
+  tests/core/codecs/test_packing.py tests/core/frames/disk/test_folder.py \
+  tests/tf/test_formats.py tests/tf/test_nests.py tests/tf/native/test_sampling.py \
+  tests/collect/test_false_steps.py tests/agents/test_strings.py tests/actors/test_chunks.py \
+  tests/reverb/test_tables.py tests/formats/test_loading.py tests/cli/test_main.py
 OLDER_TF_VENV ?= .venv-older-tf
 OLDER_TF_TESTS ?= tests/cli/test_import_and_export.py::test_there_and_back \
   tests/formats/test_minari.py::test_it_loads_every_kind_of_space
@@ -21,11 +29,14 @@ BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
-.PHONY: test test-without-tf-agents test-lowest test-older-tf test-reverb endurance demo lint
+.PHONY: test test-quick test-without-tf-agents test-lowest test-older-tf test-reverb endurance demo lint
 .PHONY: venv venv-without-tf-agents
 
 test: venv
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
+
+test-quick: venv
+	$(BIN)/python -m pytest $(PYTEST_ARGS) $(QUICK_TESTS)
 
 # Differs from `test` only on Python 3.12 and later, where TF-Agents is not a dependency.
 test-without-tf-agents: venv-without-tf-agents

@@ -205,6 +205,7 @@ def test_dir_lists_what_is_installed_and_imports_none_of_it():
     assert ("Observer" in names) == bool(find_spec("tf_agents"))
 
 
+@pytest.mark.long
 def test_it_works_where_no_kernel_cache_can_be_written(tmp_path):
     shutil.copytree(
         ROOT / "replay_tf", tmp_path / "replay_tf", ignore=shutil.ignore_patterns("__pycache__")

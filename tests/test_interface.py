@@ -91,6 +91,12 @@ def test_it_is_documented(name):
         assert bool(section(value, "Returns", "Yields")) == gives_something
 
 
+def is_passed_on(parameter):
+    """Tells the `*args` and `**kwargs` that go to TensorFlow, which has no types."""
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return is_variadic and parameter.annotation == "object"
+
+
 def is_result(value):
     """Tells the tuples that buffers return, whose fields depend on the data spec and the call."""
     return inspect.isclass(value) and issubclass(value, tuple)
@@ -98,7 +104,8 @@ def is_result(value):
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if not is_result(PUBLIC[name])])
 def test_its_parameters_have_real_types(name):
-    assert not [parameter.name for parameter in parameters_of(PUBLIC[name]) if is_vague(parameter)]
+    named = [one for one in parameters_of(PUBLIC[name]) if not is_passed_on(one)]
+    assert not [parameter.name for parameter in named if is_vague(parameter)]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -100,7 +100,7 @@ def test_ctrl_c_anywhere_in_a_large_sample_leaves_the_next_one_working():
             assert (results[0] == 7).all() and (sample() == 7).all()
             print(place)
     """
-    assert "_fill" in run_python(code).split()
+    assert "_run_build" in run_python(code).split()
 
 
 def test_a_starved_sampler_and_one_that_the_ratio_blocks_both_sleep(monkeypatch):
