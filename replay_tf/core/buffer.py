@@ -35,10 +35,11 @@ from replay_tf.core.stats import Stats
 from replay_tf.core.steps.changes import Changes, checked_values
 from replay_tf.core.steps.series import Series
 from replay_tf.core.steps.stager import Stager
-from replay_tf.core.steps.staging import EncodedSteps
+from replay_tf.core.steps.staging import EncodedSteps, StagedSteps
 from replay_tf.core.threads.locks import new_lock
 
 SNAPSHOT_KIND = "replay buffer"
+_LIMITER_KEY = "pace"  # Where a snapshot's manifest has the rate limiter's counters.
 _Result = TypeVar("_Result")
 
 
@@ -126,8 +127,8 @@ class Buffer(LocalSource, StepSink, StoredSource):
     ) -> np.ndarray:
         """Adds many steps, as leaf[time] or leaf[stream, time], and returns keys of that shape.
 
-        All the steps are checked first. Then they are stored in portions, each as large as the
-        rate limiter admits.
+        All the steps are checked first. Then `series` hands them out in portions, which are small
+        enough to stay in the processor's cache, and no larger than the rate limiter admits.
         """
         streams = self._all_streams if stream is None else self._only(stream)
         series = Series(self.layout, leaves, len(streams), self.options.max_bytes)
@@ -136,14 +137,14 @@ class Buffer(LocalSource, StepSink, StoredSource):
             series.set_priorities(samplers.checked_priorities_like(priorities, series.shape))
         self.check_open()
 
-        def store_portion(most_steps: int) -> np.ndarray:
-            portion = series.take(most_steps)
+        def store_portion(admitted: int) -> np.ndarray:
+            portion = series.take(admitted)  # This moves the series on.
             count = len(streams) * portion.times
             return self._store(portion.leaves, count, streams, portion.priorities, portion.times)
 
         keys_by_portion = [np.empty((len(streams), 0), np.int64)]
-        while most_steps := series.next_portion_size():
-            keys = self._when_admitted(store_portion, least=len(streams), most=most_steps)
+        while wanted := series.next_portion_size():
+            keys = self._when_admitted(store_portion, least=len(streams), most=wanted)
             keys_by_portion.append(keys.reshape(len(streams), -1))
         return np.hstack(keys_by_portion).reshape(series.shape)
 
@@ -153,9 +154,8 @@ class Buffer(LocalSource, StepSink, StoredSource):
         def store_first(count: int) -> np.ndarray:
             with self._write_lock:
                 self.allocator.flush()
-                state = self.gate.state
-                staged = state.store.adopt(self._only(stream), steps, count)
-                return self.gate.exclusively(state.append, staged)
+                staged = self.gate.state.store.adopt(self._only(stream), steps, count)
+                return self.gate.exclusively(self._append, staged)
 
         while len(steps.rows):
             keys = self._when_admitted(store_first, least=1, most=len(steps.rows))
@@ -250,7 +250,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         )
         saved, parts = describe()
         manifest = {"kind": SNAPSHOT_KIND, **self.options.to_dict(), **saved}
-        manifest["pace"] = counters._asdict()
+        manifest[_LIMITER_KEY] = counters._asdict()
         return manifest, parts
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[Restore]:
@@ -258,7 +258,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         require_kind(manifest, SNAPSHOT_KIND)
         restored = State.empty(self.options, self.allocator, self.gate.state.random)
         yield from restored.read_state(manifest, body)
-        counters = LimiterCounters.from_dict(manifest["pace"])
+        counters = LimiterCounters.from_dict(manifest[_LIMITER_KEY])
         return functools.partial(self._restore, restored, counters, manifest["store"])
 
     def note_save(self, prefix: str, thread: threading.Thread) -> None:
@@ -293,13 +293,20 @@ class Buffer(LocalSource, StepSink, StoredSource):
             if self.directory:
                 self.allocator.finish_save()
                 self.allocator.flush()
-            state = self.gate.state
-            staged = self._stager.stage(
-                leaves, count, streams, priorities, times, state.store.frames
-            )
-            return self.gate.exclusively(state.append, staged)
+            frames = self.gate.state.store.frames
+            staged = self._stager.stage(leaves, count, streams, priorities, times, frames)
+            return self.gate.exclusively(self._append, staged)
 
-    def _restore(self, restored: State, counters: LimiterCounters, frames: Manifest) -> None:
+    def _append(self, staged: StagedSteps) -> np.ndarray:
+        """Stores staged steps, counts them and returns their keys. The caller holds both locks."""
+        keys = self.gate.state.append(staged)
+        if self.limiter.is_active:
+            self.limiter.count_inserts(len(keys))
+        return keys
+
+    def _restore(
+        self, restored: State, counters: LimiterCounters, frames_manifest: Manifest
+    ) -> None:
         """Puts a state that has been read and verified in the place of the present one."""
 
         def replace(old: State) -> None:
@@ -309,7 +316,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
 
         with self._write_lock:
             self.with_state(replace)
-        self.allocator.restored(frames)
+        self.allocator.restored(frames_manifest)
 
 
 def buffer_of(target: object, user: str = "this") -> Buffer:

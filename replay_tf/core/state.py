@@ -69,7 +69,9 @@ class State:
         self._may_have_new_tables = False
         self._packed: PackedTables | None = None
         self._budgeted_table_bytes = 0  # What the sampling tables took when room was last made.
-        self._may_exceed_budget = False  # It may, from an upgrade until the next add.
+        # A snapshot of an old format can grow as it is restored. Then it keeps all its steps, even
+        # beyond the budget, until the next add.
+        self._overrun_is_allowed = False
         self._store_bytes = store.bytes_used() if self._budget else 0  # As last measured.
 
     @classmethod
@@ -97,7 +99,7 @@ class State:
 
     @property
     def distribution(self) -> Distribution:
-        """Its sampling tables. Whoever asks for them may build or drop some."""
+        """Its sampling tables. The caller may build or drop some, so `tables` will look again."""
         self._may_have_new_tables = True
         return self._distribution
 
@@ -108,8 +110,8 @@ class State:
     def append(self, steps: StagedSteps) -> np.ndarray:
         """Stores the steps, evicts the oldest as the limits call for, and returns the new keys."""
         keys = self.store.append(steps)
-        if self.store.needs_compacting or (self._budget and self._is_over_budget()):
-            self._may_exceed_budget = False
+        if self.store.needs_compacting or self._measure_excess():
+            self._overrun_is_allowed = False
             self._reclaim_memory()
         return keys
 
@@ -126,7 +128,7 @@ class State:
             self.distribution.rechecking_starts(rewrite, keys)
         else:
             rewrite()
-        if self.store.needs_compacting or self._is_over_budget():
+        if self.store.needs_compacting or self._measure_excess():
             self._reclaim_memory()
 
     def has_room_for(self, plan: BatchPlan) -> bool:
@@ -240,8 +242,8 @@ class State:
         if upgrade:
             upgrade.finish(self.store)
             # Vectors that never repeat have grown, which must not cost the snapshot its steps.
-            if self._budget and self._is_over_budget():
-                self._may_exceed_budget = self._budget >= (manifest["max_bytes"] or math.inf)
+            if self._budget and self._measure_excess():
+                self._overrun_is_allowed = self._budget >= (manifest["max_bytes"] or math.inf)
         self._restore_priorities(manifest, priorities)
         self._fit_to_limits()
 
@@ -274,9 +276,9 @@ class State:
         self._packed = None  # It would keep alive the pages that are dropped.
         self.store.compact()
         self.distribution.compact()
-        while self._budget and self._is_over_budget():
-            used = self._store_bytes + self._distribution.bytes_used()
-            if self._may_exceed_budget or not self.store.evict_to_fit(
+        while self._budget and (excess := self._measure_excess()):
+            used = self._budget + excess
+            if self._overrun_is_allowed or not self.store.evict_to_fit(
                 used, self._budget, inherited
             ):
                 self.distribution.keep_latest()
@@ -284,12 +286,12 @@ class State:
             self.distribution.shrink()
         self._budgeted_table_bytes = self.distribution.bytes_used()
 
-    def _is_over_budget(self) -> bool:
-        """Measures the store anew, if there is a budget, and tells whether that is exceeded."""
+    def _measure_excess(self) -> int:
+        """Measures the store anew, also for `stats`, and returns the bytes beyond the budget."""
         if not self._budget:
-            return False
+            return 0
         self._store_bytes = self.store.bytes_used()
-        return self._store_bytes + self._distribution.bytes_used() > self._budget
+        return max(self._store_bytes + self._distribution.bytes_used() - self._budget, 0)
 
     def _pack_tables(self) -> PackedTables:
         rows, index, distribution = self.steps.rows, self.store.frames.index, self._distribution

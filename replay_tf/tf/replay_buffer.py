@@ -46,7 +46,8 @@ class ReplayBuffer(BaseReplayBuffer):
 
     Any spec will do for steps and windows. Fields at its top that are named as in `Trajectory` have
     that class's meaning: `step_type` (0 for FIRST, 1 for MID, 2 for LAST) and `next_step_type` tell
-    episodes apart, and other views need `observation`, `action`, `reward` and `discount`.
+    episodes apart, and other views need `observation`, `action`, `reward` and `discount`. A FIRST
+    step in mid-episode ends that episode, as `cut` does.
 
     Every method is thread-safe. The buffer can be in a `tf.train.Checkpoint`, and `copy.deepcopy`
     and `pickle` give an independent copy. Leaving a `with` block closes it. `len()` is the number
@@ -61,12 +62,16 @@ class ReplayBuffer(BaseReplayBuffer):
         sampler: How starts are drawn: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with
             `compress` and `decompress`, such as `zlib`.
-        frames: How leaves are split into frames, which are each stored once. By default a leaf of
-            512 bytes and two axes, or of 4,096 bytes, is an image or a stack of them along a short
-            first or last axis. In place of that, give a stack axis, a pair `(axis, channels)` for
-            images of several channels, "whole" for one frame, "shared" for one that is not
-            compressed, or "column" to keep the leaf plain in every step. It holds for every image
-            leaf, unless it is a dict by path, such as `{"observation/pixels": 0}`.
+        frames: How leaves are split into frames, which are each stored once. By default a leaf with
+            two axes and at least 512 bytes, or with at least 4,096 bytes, is an image, or a stack
+            of them along a short first or last axis. A choice holds for every such leaf, unless it
+            is a dict by path, such as `{"observation/pixels": 0}`. The choices are:
+
+            - an axis: each slice along it is a frame;
+            - `(axis, channels)`: each `channels` slices along it are a frame;
+            - "whole": the leaf is one frame;
+            - "shared": the leaf is one frame, which is not compressed;
+            - "column": the leaf is kept plain in every step.
         history: With a number k, up to 256, steps hold single frames. Each `observation` leaf is
             then sampled with a new last axis of the latest k, zero-padded at an episode's start.
         max_bytes: A budget for memory and files together, which is met by evicting the oldest
@@ -76,7 +81,8 @@ class ReplayBuffer(BaseReplayBuffer):
         directory: A local folder to keep the frames in, which is made if need be. Checkpoints
             then refer to its files. The buffer starts empty, whatever the folder holds.
         keep_saves: How many of the newest checkpoints keep their files in `directory` even if
-            they have been moved or deleted, or None for all. One that is in its place always does.
+            they have been moved or deleted, or None for all. A checkpoint that is still where it
+            was saved always keeps its files.
 
     Raises:
         InvalidArgumentError: An argument is out of range, or does not suit the data spec.

@@ -144,7 +144,9 @@ class Sampling:
 
         A batch is drawn when it is asked for, so the dataset can be made before there is any data.
         What `sample` would raise then arrives as a `tf.errors.OpError` with the same message, and
-        the iterator can go on. The dataset and its iterators keep the stored steps alive.
+        the iterator can go on. With `num_parallel_calls` or `prefetch`, batches are drawn ahead, so
+        as many errors may still be queued once there is data. The dataset and its iterators keep
+        the stored steps alive.
 
         Its options turn off tf.data's automatic prefetching and parallel maps, for the whole
         pipeline. Your own `prefetch` and parallel `map` work as usual.
@@ -152,8 +154,8 @@ class Sampling:
         Args:
             batch_size: The number of items in a batch, at least 1.
             view: What to build from each start. The default is `Step()`.
-            num_parallel_calls: How many batches to draw ahead, or `tf.data.AUTOTUNE`. Those have
-                older priorities. Each batch is shared among the cores in any case.
+            num_parallel_calls: How many batches to draw ahead, or `tf.data.AUTOTUNE`. Those are
+                drawn before your latest priority updates. Every batch uses several cores anyway.
 
         Returns:
             A dataset of the `(items, info)` pairs that `sample` gives, as tensors with static

@@ -3,11 +3,13 @@ import signal
 import subprocess
 import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
 
 from replay_tf import (
+    ArraySpec,
     ClosedError,
     InvalidArgumentError,
     InvalidStepError,
@@ -157,3 +159,30 @@ def run_schedule(seed):
 def test_a_thousand_schedules_hold_the_ratio_without_deadlock():
     for seed in range(1000):
         run_schedule(seed)
+
+
+def test_a_save_during_an_add_counts_only_the_steps_that_it_holds(tmp_path):
+    class SavingCodec:
+        """Saves the buffer while a frame is being compressed."""
+
+        decompress = staticmethod(zlib.decompress)
+        is_saving = False
+
+        def compress(self, data):
+            if self.is_saving:
+                self.is_saving = False
+                in_background(buffer.save, tmp_path / "file").result()
+            return zlib.compress(data)
+
+    codec = SavingCodec()
+    limiter = RateLimiter(samples_per_insert=1, tolerance=50, timeout=0)
+    buffer = ReplayBuffer(ArraySpec((32, 32), np.uint8), 99, codec=codec, rate_limiter=limiter)
+    images = np.arange(35, dtype=np.uint8)[:, None, None].repeat(32, 1).repeat(32, 2)
+    filled(buffer, images[:3])
+    codec.is_saving = True
+    buffer.extend(images[3:])
+    loaded = ReplayBuffer.load(tmp_path / "file", codec=codec)
+    assert len(loaded) == 3
+    loaded.sample(50 + 2)  # The tolerance, and what the steps from min_size on have earned.
+    with pytest.raises(ReplayTimeoutError):
+        loaded.sample(1)

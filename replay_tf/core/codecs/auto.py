@@ -3,8 +3,8 @@
 It takes the first of these codecs whose payload is short enough. Those that decode faster come
 first.
 
-    copy runs     within 1/6 of a byte a pixel, or within 70% of the latest differences up to 45%
-                  of the frame; where differences do not apply, within 45% of the frame
+    copy runs     within max(pixels / 6, min(70% of the latest payload of differences, 45% of the
+                  frame)) bytes; where differences do not apply, within 45% of the frame
     differences   within 80% of the frame, for images of 8-bit or 16-bit integers
     zstd          within 80% of the frame
     none          otherwise
@@ -21,8 +21,8 @@ from replay_tf.core.codecs.differences.residuals import GREY, KINDS
 from replay_tf.core.codecs.palettes.palette import Palette
 
 _GOOD_RUNS = 1 / 6  # Runs within so many bytes a pixel are taken without trying another codec.
-_LONGEST_RUNS = 0.45  # This and the next are shares of a frame's size.
-_LONGEST_PAYLOAD = 0.8
+_MAX_RUNS_SHARE = 0.45  # This and the next are shares of a frame's size.
+_MAX_PAYLOAD_SHARE = 0.8
 # Runs that are not good are many and short, and decode more slowly than differences. So they must
 # be within this share of the latest differences. That limit decays with each attempt, until runs
 # fail and differences are measured again.
@@ -94,11 +94,11 @@ class AutoEncoder:
         self._drift = DriftDetector(frame_bytes * capacity)
 
         # These are lengths of payloads.
-        self._longest_payload = int(frame_bytes * _LONGEST_PAYLOAD)
-        self._good_runs = self._longest_runs = int(frame_bytes * _LONGEST_RUNS)
+        self._max_payload_bytes = int(frame_bytes * _MAX_PAYLOAD_SHARE)
+        self._good_runs_bytes = self._max_runs_bytes = int(frame_bytes * _MAX_RUNS_SHARE)
         if predictor:
-            self._good_runs = int(frame_bytes / KINDS[predictor.kind].channels * _GOOD_RUNS)
-        self._runs_limit: float = self._good_runs
+            self._good_runs_bytes = int(frame_bytes / KINDS[predictor.kind].channels * _GOOD_RUNS)
+        self._runs_limit: float = self._good_runs_bytes
         self._average_length = 0.0
 
         self._runs_backoff = Backoff(free_failures=8, most_credit=512)
@@ -107,7 +107,7 @@ class AutoEncoder:
         self._references_backoff = Backoff(free_failures=2)  # For frames that runs failed on.
         self._runs_streak = 0
         # Grey games mostly do well on the dictionary alone, so they start with the quicker search.
-        self._searches_frames = predictor is None or predictor.kind != GREY
+        self._searches_within_frames = predictor is None or predictor.kind != GREY
 
     def writers(self) -> list[DictionaryWriter]:
         return [self.writer] if self.writer else []
@@ -125,27 +125,31 @@ class AutoEncoder:
 
         tries_runs = self._runs_backoff.take_turn()
         encoded = self._try_runs(writer, frame) if tries_runs else None
-        if is_filling and self._should_be_reference(writer, encoded, tries_runs):
+        if is_filling and self._choose_as_reference(writer, encoded, tries_runs):
             return self._add_reference(writer, frame)
         encoded = encoded or self._try_differences(writer, frame)
 
-        length = encoded[LENGTH] if encoded else frame.size
-        # An old dictionary that does badly should be replaced, and a wider search would hide that.
-        if not self._searches_frames and self._drift.is_new:
-            self._average_length += (length - self._average_length) / _AVERAGED_FRAMES
-            self._searches_frames = self._average_length > self._good_runs
-        worst_acceptable = self._longest_runs if self._searches_frames else self._good_runs
-        if is_filling:
-            self._drift.record_while_filling(length)
-        elif self._drift.record_when_full(length, worst_acceptable):
+        if self._record_length(encoded[LENGTH] if encoded else frame.size, is_filling):
             return self._start_dictionary(frame)
         return encoded
 
+    def _record_length(self, length: int, is_filling: bool) -> bool:
+        """Takes note of a payload's length, and returns whether to replace the dictionary."""
+        # An old dictionary that does badly should be replaced, and a wider search would hide that.
+        if not self._searches_within_frames and self._drift.is_new:
+            self._average_length += (length - self._average_length) / _AVERAGED_FRAMES
+            self._searches_within_frames = self._average_length > self._good_runs_bytes
+        if is_filling:
+            self._drift.record_while_filling(length)
+            return False
+        limit = self._max_runs_bytes if self._searches_within_frames else self._good_runs_bytes
+        return self._drift.record_when_full(length, limit)
+
     def _try_runs(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
-        if self._searches_frames:
+        if self._searches_within_frames:
             writer.runs.search_frames_too()
         self._runs_limit *= _LIMIT_DECAY
-        limit = max(int(self._runs_limit), self._good_runs)
+        limit = max(int(self._runs_limit), self._good_runs_bytes)
         length = writer.runs.encode(frame, writer.references, limit)
         self._runs_backoff.record(length != TOO_LONG)
         if length == TOO_LONG:
@@ -159,25 +163,25 @@ class AutoEncoder:
     def _try_differences(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
         if not (self._predictor and self._differences_backoff.take_turn()):
             return None
-        length = self._predictor.encode(frame, writer.references, self._longest_payload)
+        length = self._predictor.encode(frame, writer.references, self._max_payload_bytes)
         self._differences_backoff.record(length != TOO_LONG)
         if length == TOO_LONG:
-            self._runs_limit = self._longest_runs
+            self._runs_limit = self._max_runs_bytes
             return None
-        self._runs_limit = min(length * _RUNS_OVER_DIFFERENCES, self._longest_runs)
+        self._runs_limit = min(length * _RUNS_OVER_DIFFERENCES, self._max_runs_bytes)
         return frame.payload_address, length, self._predictor.codec(writer.dictionary)
 
     def _try_fallback(self, frame: StagedFrame) -> Encoded:
         if not self._fallback_backoff.take_turn():
             return frame.address, frame.size, UNCOMPRESSED
-        address, length, codec = self._fallback.encode_or_keep(frame, self._longest_payload)
+        address, length, codec = self._fallback.encode_or_keep(frame, self._max_payload_bytes)
         self._fallback_backoff.record(codec is not UNCOMPRESSED)
         return address, length, codec
 
-    def _should_be_reference(
+    def _choose_as_reference(
         self, writer: DictionaryWriter, as_runs: Encoded | None, tried_runs: bool
     ) -> bool:
-        """Decides whether a frame should join a dictionary that has room for it."""
+        """Decides whether a frame joins a dictionary that has room for it, and notes the turn."""
         if as_runs:
             return writer.is_worth_adding(as_runs[LENGTH])
         differences_work = self._predictor and not self._differences_backoff.is_failing
@@ -194,14 +198,14 @@ class AutoEncoder:
     def _add_reference(self, writer: DictionaryWriter, frame: StagedFrame) -> Encoded | None:
         """Adds a frame to the dictionary, and encodes it as runs from there."""
         writer.add_reference(frame)
-        length = writer.runs.encode(frame, writer.references, self._longest_runs)
+        length = writer.runs.encode(frame, writer.references, self._max_runs_bytes)
         return None if length == TOO_LONG else (frame.payload_address, length, writer.runs.codec)
 
     def _start_dictionary(self, first: StagedFrame) -> Encoded | None:
         writer = DictionaryWriter(first.size, self._capacity)
         writer.dictionary.palette = self._palette
         encoded = self._add_reference(writer, first)
-        self._drift = self._drift.for_next_dictionary(self._longest_runs)
+        self._drift = self._drift.for_next_dictionary(self._max_runs_bytes)
         self._runs_backoff.record(success=True)
         self.writer = writer
         return encoded

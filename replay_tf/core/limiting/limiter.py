@@ -37,12 +37,20 @@ class LimiterCounters(NamedTuple):
         return cls(count_in(saved, "inserts"), count_in(saved, "samples"), *waits)
 
 
+class _Admission(NamedTuple):
+    """The steps that a thread has been admitted to add, and has not stored yet."""
+
+    uncounted: int  # These come first. They are below min_size, or part of a prefill.
+    counted: int
+
+
 class Limiter:
     """Holds one buffer's adds and samples to a `RateLimiter`. It is thread-safe.
 
     Every buffer has one. Without a `RateLimiter` it is not active, and lets everything through.
     The draw kernel checks and counts its own samples, in the record at `address`, so sampling
-    comes here only when it has to wait.
+    comes here only when it has to wait. Both counts change only under the buffer's gate, together
+    with its steps, so a snapshot has the counts of exactly the steps that it holds.
     """
 
     def __init__(self, settings: RateLimiter | None, capacity: int, num_streams: int) -> None:
@@ -70,6 +78,7 @@ class Limiter:
         self._wait_seconds = {"add": 0.0, "sample": 0.0}
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
+        self._admissions: dict[int, _Admission] = {}  # By thread.
         self._prefilling_threads: list[int] = []
         self._background_threads: dict[int, Callable[[], bool]] = {}  # With their `is_stopping`.
         self._starved_threads: set[int] = set()  # They have nothing to draw, so adds must go on.
@@ -100,10 +109,10 @@ class Limiter:
         size: Callable[[], int],
         may_wait: bool,
     ) -> np.ndarray:
-        """Waits until steps may be added, has them stored, and takes back the count of any others.
+        """Waits until steps may be added, and holds their place in the balance while they are.
 
         Args:
-            store: Stores up to so many steps, and returns their keys.
+            store: Stores up to so many steps, calls `count_inserts`, and returns their keys.
             least: The fewest steps that are worth storing.
             most: The most steps that the caller has.
             size: Returns how many steps the buffer holds.
@@ -117,18 +126,18 @@ class Limiter:
         """
         if not self.is_active:
             return store(most)
-        admitted, counted = self._await_inserts(least, most, size, may_wait)
-        stored = 0
         try:
-            keys = store(admitted)
-            stored = len(keys)
+            return store(self._await_inserts(least, most, size, may_wait))
         finally:
-            with self._lock:
-                # The steps that were not counted are the first to be stored.
-                unused = min(admitted - stored, counted)
-                self._record.inserts = max(self._record.inserts - unused, 0)
-                self._waiters.wake_all()
-        return keys
+            self._admissions.pop(threading.get_ident(), None)
+            self.wake()
+
+    def count_inserts(self, stored: int) -> None:
+        """Counts the steps that this thread has just stored. The caller still holds the gate."""
+        thread = threading.get_ident()
+        if admission := self._admissions.get(thread):
+            self._record.inserts += max(stored - admission.uncounted, 0)
+            del self._admissions[thread]
 
     def await_samples(
         self,
@@ -212,6 +221,7 @@ class Limiter:
         """Drops what it knows of the threads that a forked child does not have."""
         own = threading.get_ident()
         self._prefilling_threads = [thread for thread in self._prefilling_threads if thread == own]
+        self._admissions = {}
         self._starved_threads = set()
         self._background_threads = {}
 
@@ -225,31 +235,30 @@ class Limiter:
                 f"{(batch_size + record.earned_by_add) / 2:g}"
             )
 
-    def _await_inserts(
-        self, least: int, most: int, size: Callable[[], int], may_wait: bool
-    ) -> tuple[int, int]:
-        """Waits until `least` steps may be added. Returns how many may, and how many it counted."""
+    def _await_inserts(self, least: int, most: int, size: Callable[[], int], may_wait: bool) -> int:
+        """Waits until `least` steps may be added, and returns how many this thread is admitted."""
         record = self._record
-        is_stopping = self._background_threads.get(threading.get_ident())
-        admitted = counted = samples_seen = 0
+        thread = threading.get_ident()
+        is_stopping = self._background_threads.get(thread)
+        admitted = samples_seen = 0
 
         def try_to_admit() -> str | None:
-            nonlocal admitted, counted, samples_seen
+            nonlocal admitted, samples_seen
             samples_seen = record.samples
+            under_way = sum(other.counted for other in list(self._admissions.values()))
             # Steps below min_size earn no samples, and so need no room. During a prefill none does.
             is_counting = record.samples_per_insert and not self._prefilling_threads
             uncounted = min(max(record.min_size - size(), 0), most) if is_counting else most
-            admitted = uncounted + self._room_for_inserts(most - uncounted)
+            admitted = uncounted + self._room_for_inserts(most - uncounted, under_way)
             if not may_wait or (is_stopping and is_stopping()):
                 admitted = most
             elif self._starved_threads:  # Sampling cannot catch up without more steps.
                 admitted = max(admitted, least)
             if admitted < least:
-                excess = arithmetic.balance(record, least - uncounted) - record.max_diff
+                excess = arithmetic.balance(record, under_way + least - uncounted) - record.max_diff
                 needed = samples_seen + math.ceil(excess)
                 return f"have {samples_seen:,} items sampled, need {needed:,}"
-            counted = admitted - uncounted
-            record.inserts += counted
+            self._admissions[thread] = _Admission(uncounted, admitted - uncounted)
             return None
 
         def watch_samples(seconds: float) -> None:
@@ -259,16 +268,16 @@ class Limiter:
 
         timeout = math.inf if is_stopping else self.settings.timeout
         self._wait("add", try_to_admit, timeout, watch_samples)
-        return admitted, counted
+        return admitted
 
-    def _room_for_inserts(self, most: int) -> int:
-        """Returns the largest number of inserts, up to `most`, that the balance allows."""
-        if arithmetic.may_insert(self._record, most):
-            return most
+    def _room_for_inserts(self, most: int, under_way: int) -> int:
+        """Returns how many inserts, up to `most`, the balance allows beside those under way."""
 
         def is_too_many(count: int) -> bool:
-            return not arithmetic.may_insert(self._record, count)
+            return not arithmetic.may_insert(self._record, under_way + count)
 
+        if not is_too_many(most):
+            return most
         return bisect.bisect_left(range(1, most), True, key=is_too_many)
 
     def _wait(

@@ -18,9 +18,9 @@ class RateLimiter:
         samples_per_insert: How many sampled items each step earns, from `min_size` on. With None,
             adds never wait, and samples wait only for data.
         tolerance: How many items sampling may run ahead of what has been earned, or lag behind it.
-            The default is the largest batch so far, plus what one add earns. Less than half of that
-            is refused, since both sides could then wait. Adds go beyond it while a waiting sample
-            has no start to draw.
+            The default is the largest batch so far, plus what one add earns. With less than half of
+            that, both sides could end up waiting, so the buffer refuses such a batch size. While a
+            sample waits because its view has no start yet, adds go on whatever the tolerance.
         timeout: The most seconds that a call waits.
 
     Raises:

@@ -32,7 +32,7 @@ def table_id(key: _TableKey) -> int:
 class _Shape(NamedTuple):
     """The shape that all trees and caches of a buffer have."""
 
-    firsts: np.ndarray  # Where each stream's ring of cells starts, and where the last ends.
+    ring_offsets: np.ndarray  # Where each stream's ring of cells starts, and where the last ends.
     levels: np.ndarray  # Where each level of a tree over those cells starts.
 
 
@@ -82,10 +82,10 @@ class Distribution:
         self._grow_rings()
         self._reserve(self._caches, key)
         if self._caches[key] is None:
-            cells = int(self._shape.firsts[-1])
+            cells = int(self._shape.ring_offsets[-1])
             values = memory.lazy_zeros((cells, key.width), float)
             tags = memory.lazy_zeros(cells, np.int64)
-            self._caches[key] = CACHE.pack(Cache(self._shape.firsts, values, tags))
+            self._caches[key] = CACHE.pack(Cache(self._shape.ring_offsets, values, tags))
 
     def built(self) -> set[Packed | None]:
         """Returns the tables that exist now, so that the caller can tell when they change."""
@@ -117,10 +117,10 @@ class Distribution:
         window_bytes = sum([table.bytes_used() for table in self._windows.values()])
         if not (self._trees or self._caches):
             return window_bytes
-        firsts, levels = self._shape
+        ring_offsets, levels = self._shape
         tree_bytes = 8 * int(levels[-1] + 1) + sum_tree.RANGE.itemsize * self._streams
         cell_bytes = sum([8 + 8 * key.width for key in self._caches])
-        return window_bytes + len(self._trees) * tree_bytes + cell_bytes * int(firsts[-1])
+        return window_bytes + len(self._trees) * tree_bytes + cell_bytes * int(ring_offsets[-1])
 
     def is_reserved(self, rule: StartRule, cache_key: CacheKey | None) -> bool:
         """Tells whether `bytes_used` now counts all that it takes to draw such a view."""
@@ -131,7 +131,7 @@ class Distribution:
         return (
             rule in self._trees
             and (cache_key is None or cache_key in self._caches)
-            and rings.fits(self._steps.rows.cursors, self._shape.firsts)
+            and rings.fits(self._steps.rows.cursors, self._shape.ring_offsets)
         )
 
     def reserve(self, rule: StartRule, cache_key: CacheKey | None) -> None:
@@ -159,7 +159,7 @@ class Distribution:
         rows = self._steps.rows
         for table in self._windows.values():
             table.shrink(rows)
-        old = np.diff(self._shape.firsts)
+        old = np.diff(self._shape.ring_offsets)
         new = rings.shrunk(old, self._steps.lengths(), rows.capacity, self._burst_room)
         if old.sum() > tolerance * new.sum():
             self._resize_rings(new)
@@ -195,7 +195,7 @@ class Distribution:
 
     def get_state(self) -> Part:
         """Returns the sizes of the rings. They order a tree's leaves, and so decide its draws."""
-        return Part.of(np.diff(self._shape.firsts))
+        return Part.of(np.diff(self._shape.ring_offsets))
 
     def read_state(self, manifest: Manifest, body: Body) -> Reading[None]:
         if "span" in manifest:  # Format 1 has one size for all streams.
@@ -233,7 +233,7 @@ class Distribution:
             nodes=memory.lazy_zeros(int(self._shape.levels[-1]) + 1, np.float64),
             levels=self._shape.levels,
             covered=self._steps.rows.cursors["oldest"].repeat(2).view(sum_tree.RANGE),
-            firsts=self._shape.firsts,
+            ring_offsets=self._shape.ring_offsets,
             rule=rule,
             alpha=1.0 if self._alpha is None else self._alpha,
             drawable=np.zeros(1, np.int64),
@@ -277,8 +277,8 @@ class Distribution:
 
     def _grow_rings(self) -> None:
         """Makes sure that every step has a cell."""
-        if not rings.fits(self._steps.rows.cursors, self._shape.firsts):
-            sizes = np.diff(self._shape.firsts)
+        if not rings.fits(self._steps.rows.cursors, self._shape.ring_offsets):
+            sizes = np.diff(self._shape.ring_offsets)
             lengths = self._steps.lengths()
             burst_room = rings.room_for_bursts(sizes, lengths)
             self._burst_room = max(self._burst_room, burst_room)
@@ -288,5 +288,5 @@ class Distribution:
         """Gives the rings these sizes. The trees and caches are dropped, but stay reserved."""
         self._trees = dict.fromkeys(self._trees)
         self.empty_caches()
-        firsts = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
-        self._shape = _Shape(firsts, sum_tree.levels_over(int(firsts[-1])))
+        ring_offsets = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+        self._shape = _Shape(ring_offsets, sum_tree.levels_over(int(ring_offsets[-1])))

@@ -79,11 +79,12 @@ class BatchPlan:
         self.specs = [_spec_of(output, self.rules.width) for output in outputs]
         self.start_rule = _start_rule(view, self.rules)
 
-        frame_times = _frame_times(outputs, self.rules.width)
+        frame_times = _frame_times(outputs, self.rules.width)  # An empty list stands for all.
+        item_outputs = outputs[: -len(_INFO)]  # The info's come last, and every view has the same.
         self._plan_draw(view.lookup(layout), frame_times)
-        self._plan_build(outputs[: -len(_INFO)], frame_times)
+        self._plan_build(item_outputs, frame_times)
         self._item_bytes = sum(spec.nbytes for spec in self.specs) + self.sample_layout.size
-        self._latest_sizes = self.sizes(0)
+        self._latest_sizes = self.sizes(0)  # `build` renews it whenever the batch size changes.
 
     def _plan_draw(self, lookup: Lookup | None, frame_times: list[int]) -> None:
         """Lays out a sample, and packs the arguments of `draw` and `gather`."""
@@ -150,7 +151,8 @@ class BatchPlan:
 
         self._outputs = outputs  # They keep the packed settings alive.
         self._stacks = list(stacks)
-        self._others = [*columns, *computed, *range(len(outputs), len(self.specs))]
+        info = range(len(outputs), len(self.specs))
+        self._others = [*columns, *computed, *info]
         self._build_arguments = building.BuildArguments(
             layout=self.sample_layout,
             stacks=len(stacks),

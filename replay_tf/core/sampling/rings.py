@@ -1,7 +1,9 @@
 """Gives each stored step a cell, for its leaf in a sum tree and for its values in a view's cache.
 
-Each stream has a ring of cells, which its positions go round, and the rings lie end to end. An
-array `firsts` says where each ring starts, and where the last one ends.
+Each stream has a ring of cells, which its positions go round, and the rings lie end to end. The
+array `ring_offsets` says where each ring starts, and where the last one ends. A ring's *size*
+counts its cells, and a stream's *length* its stored steps. With sizes of 4 and 3, the offsets are
+0, 4 and 7, and position 5 of the second stream has the cell 4 + 5 % 3 = 6.
 
 When a stream outgrows its ring, every table is built anew, in a pass over all the steps. The sizes
 that are chosen here make that rare, and keep the tables in proportion to the steps.
@@ -18,7 +20,7 @@ from replay_tf.core.jit.structs import Struct
 HEADROOM = 1 / 8  # A ring usually has this much more room than its stream has steps.
 _LEAST_HEADROOM_CELLS = 64  # All the streams together have at least this many free cells.
 _SMALL_BURST = 1 / 32  # Growth by less than this part of all steps is not worth a pass over them.
-_BURSTS_AHEAD = 4
+_BURSTS_AHEAD = 4  # Each ring gets room for so many more bursts like the latest.
 _MOST_BURST_ROOM = 3  # Room for bursts is at most this many times the mean length of a stream.
 
 
@@ -32,7 +34,7 @@ class CacheKey(NamedTuple):
 class Cache(NamedTuple):
     """What a view remembers about each step. It starts as zeros, and may be emptied at any time."""
 
-    firsts: np.ndarray  # int64 [stream + 1]
+    ring_offsets: np.ndarray  # int64 [stream + 1]
     values: np.ndarray  # float64 [cell, value]
     tags: np.ndarray  # int64 [cell]. Cells are reused, so a tag should say whose values they are.
 
@@ -41,15 +43,15 @@ CACHE = Struct(Cache(np.zeros(0, np.int64), np.zeros((0, 0)), np.zeros(0, np.int
 
 
 @inline_subroutine
-def cell_of(firsts: np.ndarray, stream: int, position: int) -> int:
-    return firsts[stream] + position % (firsts[stream + 1] - firsts[stream])
+def cell_of(ring_offsets: np.ndarray, stream: int, position: int) -> int:
+    return ring_offsets[stream] + position % (ring_offsets[stream + 1] - ring_offsets[stream])
 
 
 @kernel
-def fits(cursors: np.ndarray, firsts: np.ndarray) -> bool:
+def fits(cursors: np.ndarray, ring_offsets: np.ndarray) -> bool:
     """Tells whether every stream has a cell for each of its steps."""
     for stream, cursor in enumerate(cursors):
-        if cursor.next - cursor.oldest > firsts[stream + 1] - firsts[stream]:
+        if cursor.next - cursor.oldest > ring_offsets[stream + 1] - ring_offsets[stream]:
             return False
     return True
 
@@ -61,6 +63,8 @@ def room_for_bursts(sizes: np.ndarray, lengths: np.ndarray) -> int:
     grew, then each of the next bursts would have the tables built again.
     """
     overflow = np.maximum(lengths - sizes, 0)
+    # Only a stream whose ring would grow by little, beside all the steps, needs such room: for
+    # any other, the pass over all the steps is paid for by those that it has added.
     is_small = overflow + HEADROOM * lengths < _SMALL_BURST * lengths.sum()
     return _BURSTS_AHEAD * int(overflow.max(where=is_small, initial=0))
 
@@ -71,6 +75,7 @@ def grown(sizes: np.ndarray, lengths: np.ndarray, capacity: int, burst_room: int
     for_bursts = np.minimum(sizes + burst_room, lengths + _most_burst_room(lengths))
     # A short stream that overflows may be catching up with the others, so its ring doubles.
     for_catching_up = np.where(lengths > sizes, 2 * lengths, 0)
+    # Neither reason makes a ring larger than the longest stream's usual one.
     generous = np.minimum(np.maximum(for_bursts, for_catching_up), usual.max())
     return np.maximum.reduce([sizes, usual, generous])
 

@@ -27,7 +27,7 @@ class Tree(NamedTuple):
     nodes: np.ndarray  # float64: the leaves, then each level above them. The root is last.
     levels: np.ndarray  # int64: where each level starts in `nodes`.
     covered: np.ndarray  # RANGE [stream]: the positions that have their leaves set.
-    firsts: np.ndarray  # int64 [stream + 1]: where each stream's ring of leaves starts.
+    ring_offsets: np.ndarray  # int64 [stream + 1]: where each stream's ring of leaves starts.
     rule: starts.StartRule
     alpha: float
     drawable: np.ndarray  # int64 [1]: how many leaves are above 0.
@@ -78,8 +78,8 @@ def sum_children(tree: Tree, level: int, node: int) -> None:
 def _set_range(rows: Rows, tree: Tree, stream: int, start: int, stop: int, is_added: bool) -> None:
     """Weighs the steps at these positions, or else zeroes their leaves, and renews the sums."""
     while start < stop:  # It takes a second turn where the range wraps round the ring.
-        first = cell_of(tree.firsts, stream, start)
-        count = min(stop - start, tree.firsts[stream + 1] - first)
+        first = cell_of(tree.ring_offsets, stream, start)
+        count = min(stop - start, tree.ring_offsets[stream + 1] - first)
         for step in range(count):
             weight = _weight(rows, tree, stream, start + step, False) if is_added else 0.0
             _set_leaf(tree, first + step, weight)
@@ -98,7 +98,7 @@ def follow(rows: Rows, address: int) -> int:
     Returns OUTGROWN instead, and does nothing, if a stream has more steps than leaves.
     """
     tree = tree_at(address)
-    if not fits(rows.cursors, tree.firsts):
+    if not fits(rows.cursors, tree.ring_offsets):
         return starts.OUTGROWN
     for stream, covered in enumerate(tree.covered):
         start = starts.first_candidate(rows, stream, tree.rule, covered.start)
@@ -152,10 +152,10 @@ def find(
     tree = tree_at(address)
     find_cells(tree, fractions, keys_out, probabilities_out)
     for sample, cell in enumerate(keys_out):  # Each cell now becomes the key of its step.
-        stream = np.searchsorted(tree.firsts, cell, side="right") - 1
-        ring_size = tree.firsts[stream + 1] - tree.firsts[stream]
+        stream = np.searchsorted(tree.ring_offsets, cell, side="right") - 1
+        ring_size = tree.ring_offsets[stream + 1] - tree.ring_offsets[stream]
         oldest = tree.covered[stream].start
-        position = oldest + (cell - tree.firsts[stream] - oldest) % ring_size
+        position = oldest + (cell - tree.ring_offsets[stream] - oldest) % ring_size
         keys_out[sample] = key_of(stream, position, len(tree.covered))
 
 
@@ -166,7 +166,7 @@ def probabilities(rows: Rows, tree: Tree, keys: np.ndarray, out: np.ndarray) -> 
         stream, position = stream_and_position(key, len(rows.cursors))
         out[number] = -1
         if tree.covered[stream].start <= position < tree.covered[stream].stop:
-            weight = tree.nodes[cell_of(tree.firsts, stream, position)]
+            weight = tree.nodes[cell_of(tree.ring_offsets, stream, position)]
             if weight or starts.is_start(rows, stream, position, tree.rule):
                 out[number] = weight / tree.nodes[-1] if weight else 0
 
@@ -182,7 +182,7 @@ def refresh(rows: Rows, tree: Tree, keys: np.ndarray, recheck: bool, scratch: np
         stream, position = stream_and_position(key, len(rows.cursors))
         start = max(tree.covered[stream].start, rows.cursors[stream].oldest)
         if start <= position < tree.covered[stream].stop:
-            cell = scratch[count] = cell_of(tree.firsts, stream, position)
+            cell = scratch[count] = cell_of(tree.ring_offsets, stream, position)
             is_known_start = tree.nodes[cell] > 0 and not recheck
             _set_leaf(tree, cell, _weight(rows, tree, stream, position, is_known_start))
             count += 1

@@ -71,6 +71,7 @@ class ItemStore:
             return self._contents.table(table).state.copy()
 
     def append(self, writer: Writer, leaves: list) -> None:
+        """Stores a writer's next step, for items to refer to."""
         with self._lock:
             self._open_contents().steps.append(writer, leaves)
 
@@ -81,6 +82,7 @@ class ItemStore:
         return decode()
 
     def release(self, writer: Writer, *, close: bool = False) -> None:
+        """Lets go of the steps that a writer keeps. With `close`, it will append no more."""
         with self._lock:
             self._contents.steps.release(writer, close=close)
 
@@ -92,16 +94,17 @@ class ItemStore:
             contents = self._open_contents()
             target = contents.table(table)
             target.settings.check_priority(priority)
-            step_layout, last_step = contents.steps.locate(writer, span)
+            step_layout_number, last_step = contents.steps.locate(writer, span)
             size = len(span) * step_bytes(writer.layout)
             limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
-            layout = contents.item_layout_number((step_layout, columns))
+            item_layout_number = contents.item_layout_number((step_layout_number, columns))
             index = contents.steps.frames.index
-            key = target.create_item(index, last_step, len(span), layout, priority)
+            key = target.create_item(index, last_step, len(span), item_layout_number, priority)
             self._waiters.wake_all()
             return key
 
     def is_waiting(self, table: str, key: int) -> bool:
+        """Tells whether an item still waits for the rate limiter to let it into its table."""
         with self._lock:
             return self._contents.table(table).is_waiting(key)
 
@@ -116,16 +119,17 @@ class ItemStore:
             first = table_kernels.preview_sample(source.arrays)
             if first is None:
                 return None
-            item_layout, length = first
-            step_layout, columns = contents.item_layouts[item_layout]
-            layout = steps.layouts[step_layout]
+            item_layout_number, length = first
+            step_layout_number, columns = contents.item_layouts[item_layout_number]
+            layout = steps.layouts[step_layout_number]
             check(layout, columns, length)
 
-            count = min(max_items, _MAX_BYTES_PER_SAMPLE_CALL // (length * step_bytes(layout)) + 1)
-            infos = np.empty(count, table_kernels.SAMPLE_INFO)
-            rows, payload_refs = empty_rows(layout, count * length)
+            room = min(max_items, _MAX_BYTES_PER_SAMPLE_CALL // (length * step_bytes(layout)) + 1)
+            infos = np.empty(room, table_kernels.SAMPLE_INFO)
+            rows, payload_refs = empty_rows(layout, room * length)
+            index = steps.frames.index[:]  # A plain tuple of its fields, which is quicker to pass.
             count = table_kernels.sample(
-                source.arrays, steps.frames.index[:], item_layout, infos, rows, payload_refs
+                source.arrays, index, item_layout_number, infos, rows, payload_refs
             )
             decode = steps.decoder(layout, rows[: count * length], payload_refs[: count * length])
             if source.settings.max_times_sampled:
@@ -163,6 +167,7 @@ class ItemStore:
             self._waiters.wake_all()
 
     def reset(self, table: str) -> None:
+        """Empties a table, and resets its rate limiter."""
         with self._lock:
             steps = self._open_contents().steps
             arrays = table_kernels.TableArrays(*self._contents.table(table).arrays)

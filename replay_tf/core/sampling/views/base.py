@@ -8,7 +8,7 @@ Every view has two methods:
 
 - `rules()` returns its `Rules`: how many rows an item has, and when a step can be a start.
 - `outputs(layout)` returns an item, as any nest of `Output`s. `at_time` and `whole_steps` make
-  those that hold stored leaves.
+  those that hold stored leaves. Call `layout.require` first, to refuse a spec that lacks a field.
 
 That is enough for a view of consecutive steps, as `windows.py` shows. It then works with both
 samplers, in `sample`, `get`, `starts` and datasets. The rest is optional:
@@ -19,14 +19,16 @@ samplers, in `sample`, `get`, `starts` and datasets. The rest is optional:
   chooses the rows, in place of those from the start on. It copies each to `out[time]` with
   `copy_row`, and the others stay zeros. It returns the range of times that hold real steps.
   `padding_mask` makes an output of that, and an `Output.compute` finds it in
-  `samples.headers[sample].first_time` and `.stop_time`.
+  `samples.headers[sample].first_time` and `.stop_time`. Nothing else reads the two, so a view
+  without that mask may use them to pass any two int32s to its `compute`.
 - `lookup(layout)` returns a `Lookup`, to read more of the buffer than those rows.
 - A method `complete(layout, items, selection)` changes the built arrays in place. It is Python, so
   a native op takes the GIL for every batch.
 
 The two static methods, `Output.compute` and `Lookup.function` are compiled by Numba at their first
 use. Give them no other decorator, and use loops: they can allocate no arrays. They may read only
-stored rows, which are the start's and those that `Rules.lookahead` and `lookback` ask for.
+stored rows, which are the start's and those that `Rules.lookahead` and `lookback` ask for. With
+`within_episode`, those end where the episode does.
 docs/architecture.md has a whole example. These helpers are in `steps/rows.py`:
 
 - `copy_row(rows, stream, position, out[time])` copies one row.
@@ -112,7 +114,8 @@ class Output:
     dtype: DTypeLike
     leaf: Leaf | None = None
     time: int | None = None  # The row that the leaf is taken from. None takes it from all of them.
-    # `compute(samples, setting, out)` fills `out[sample, byte]`. It may `view` that as its dtype.
+    # `compute(samples, setting, out)` fills `out[sample, byte]`. For an int32, it would write
+    # `out.view(np.int32)[sample, 0]`.
     compute: Callable[[Samples, int, np.ndarray], None] | None = None
     setting: Setting = 0
 

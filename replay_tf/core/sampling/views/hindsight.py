@@ -234,8 +234,8 @@ def _relabel(rows: Rows, cache: Cache, random: Random, setting: int, samples: Sa
             wanted -= 1
             stream, position = stream_and_position(header.key, len(rows.cursors))
             actions[sample] = position
-            prefetch(address_of(cache.values) + 8 * cell_of(cache.firsts, stream, position))
-            prefetch(address_of(cache.tags) + 8 * cell_of(cache.firsts, stream, position))
+            prefetch(address_of(cache.values) + 8 * cell_of(cache.ring_offsets, stream, position))
+            prefetch(address_of(cache.tags) + 8 * cell_of(cache.ring_offsets, stream, position))
 
     # The second draws an action for each of them.
     for sample, header in enumerate(samples.headers):
@@ -264,7 +264,7 @@ def _relabel(rows: Rows, cache: Cache, random: Random, setting: int, samples: Sa
 def _actions_of_episode(rows: Rows, cache: Cache, stream: int, position: int) -> tuple[int, int]:
     """Returns the range of positions that the stored actions of a finished episode have."""
     # Each action's cell has the first of them as its value, and their end as its tag.
-    cell = cell_of(cache.firsts, stream, position)
+    cell = cell_of(cache.ring_offsets, stream, position)
     if not cache.values[cell, 0] <= position < cache.tags[cell]:
         first = end = position
         while first > rows.cursors[stream].oldest and not flags_at(rows, stream, first) & BEGINS:
@@ -275,7 +275,7 @@ def _actions_of_episode(rows: Rows, cache: Cache, stream: int, position: int) ->
         if not final[0] & IS_BOUNDARY and is_terminal(rows, final):
             end += 1  # A terminal step before a cut is an action too, as in `NStep`.
         for step in range(first, end):
-            own = cell_of(cache.firsts, stream, step)
+            own = cell_of(cache.ring_offsets, stream, step)
             cache.values[own, 0], cache.tags[own] = first, end
     return max(int(cache.values[cell, 0]), rows.cursors[stream].oldest), int(cache.tags[cell])
 

@@ -92,9 +92,9 @@ class MonteCarlo(View[MonteCarloBatch]):
     def outputs(self, layout: Layout) -> MonteCarloBatch:
         layout.require("MonteCarlo", "step_type", "reward", "discount")
         terms = _all_terms(layout)
-        firsts = itertools.accumulate((one.rewards.size for one in terms), initial=0)
+        ring_offsets = itertools.accumulate((one.rewards.size for one in terms), initial=0)
         returns = [
-            one.output(self.gamma, _write_returns, first) for one, first in zip(terms, firsts)
+            one.output(self.gamma, _write_returns, first) for one, first in zip(terms, ring_offsets)
         ]
         return MonteCarloBatch(
             whole_steps(layout),
@@ -147,7 +147,7 @@ def _look_up_returns(
 ) -> None:
     for sample, header in enumerate(samples.headers):
         stream, position = stream_and_position(header.key, len(rows.cursors))
-        cell = cell_of(cache.firsts, stream, position)
+        cell = cell_of(cache.ring_offsets, stream, position)
         if cache.tags[cell] >> 1 != position + 1:
             _cache_episode(rows, cache, discounting_at(setting), stream, position)
         for part in range(cache.values.shape[1]):
@@ -167,7 +167,7 @@ def _cache_episode(rows: Rows, cache: Cache, sums: Discounting, stream: int, pos
     next_cell = -1
     for step in range(last, rows.cursors[stream].oldest - 1, -1):
         row = row_at(rows, stream, step)
-        cell = cell_of(cache.firsts, stream, step)
+        cell = cell_of(cache.ring_offsets, stream, step)
         for part in range(len(sums.rewards)):
             next_return = cache.values[next_cell, part] if step < last else 0.0
             later = sums.gamma * number_in(row, sums.discounts[part]) * next_return

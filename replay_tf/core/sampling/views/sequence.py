@@ -42,7 +42,9 @@ class SequenceBatch(NamedTuple):
 class Sequence(View[SequenceBatch]):
     """A view that gives `burn_in` steps before a start and `length` from it, as a `SequenceBatch`.
 
-    A sequence never leaves its episode, whose boundary step counts as a step. The rest is padding:
+    The batch has `trajectory`, `mask` and `keys`, which all start with `[B, burn_in + length]`.
+
+    A sequence never leaves its episode, whose LAST step counts as a step. The rest is padding:
     zeros whose `step_type` is LAST, with a false `mask` and a key of -1. If the episode was cut,
     the step before the padding is given as LAST too, unless its discount is 0.
 
@@ -52,8 +54,8 @@ class Sequence(View[SequenceBatch]):
     Args:
         length: How many steps it has from the start on, from 1 to 2**24.
         burn_in: How many steps it has before the start, from 0 to 2**24.
-        stride: Every so many actions of an episode one is a start, from 1 to 2**24. They are
-            counted from the episode's first, even once that is evicted.
+        stride: How many steps apart the starts in an episode are, from 1 to 2**24. They are counted
+            from the episode's first step, even once that is evicted. A LAST step is never a start.
 
     Raises:
         InvalidArgumentError: An argument is out of range or, at sampling, the spec has no
