@@ -42,7 +42,7 @@ def test_a_checkpoint_is_small_and_restores_from_a_folder_that_has_moved(tmp_pat
 def test_a_page_may_be_sealed_between_get_state_and_the_writing(tmp_path):
     buffer = grown(new_buffer(tmp_path), 85)
     store = buffer._core.gate.state.store.frames
-    pack = store.get_state(Purpose.CHECKPOINT)
+    pack = store.prepare_save(Purpose.CHECKPOINT)
     store.get_state = lambda _: lambda: grown(buffer, 30) and pack()
     assert_holds(restore(buffer, checkpoint_of(buffer)), 85)
 
