@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import secrets
 import sys
@@ -17,7 +18,7 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler import CompileResult
 from numba.core.typing import Signature
 
-_PACKAGE_FOLDER = Path(__file__).parents[2]
+_PACKAGE_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _STARTED = time.time()
 # It finds `from package import a, b`, in parentheses or not, and `import package`, at the start of
 # a line. To parse every file with `ast` would slow the start of each process.
@@ -35,8 +36,11 @@ def fingerprint(file: Path) -> str:
     folder. A relative import stands for all of that folder.
     """
     files = [file] if file.is_file() else []  # Code that was typed at a prompt has no file.
+    seen = set(files)
     for importer in files:  # The list grows meanwhile.
-        files += [other for other in _read_source(importer).imports if other not in files]
+        new = [other for other in _read_source(importer).imports if other not in seen]
+        seen.update(new)
+        files += new
     return xxhash.xxh3_64_hexdigest(b"".join(_read_source(one).digest for one in files))
 
 
@@ -57,15 +61,22 @@ def _read_source(file: Path) -> _Source:
     for package, listed in _IMPORT.findall(source.decode(errors="replace")):
         prefix = f"{package}." if package else ""
         names |= {package, *(prefix + name for name in re.findall(r"[\w.]+", listed))}
-    paths = [Path(getattr(sys.modules.get(name), "__file__", None) or "") for name in sorted(names)]
+    paths = [path for path in map(_file_of, sorted(names)) if path]
     if any(name.startswith(".") for name in names):
         paths += sorted(file.parent.glob("*.py"))
+    own_folder = os.path.dirname(file)  # Strings compare several times faster than paths.
     imports = [
         path
         for path in paths
-        if path.is_file() and (path.parent == file.parent or path.is_relative_to(_PACKAGE_FOLDER))
+        if str(path).startswith(_PACKAGE_FOLDER) or os.path.dirname(path) == own_folder
     ]
     return _Source(digest, imports)
+
+
+def _file_of(module: str) -> Path | None:
+    """Returns the file of a module that has been imported, or None for any other name."""
+    name = getattr(sys.modules.get(module), "__file__", None)
+    return Path(name) if name and os.path.isfile(name) else None
 
 
 class KernelCache(FunctionCache):
