@@ -30,7 +30,8 @@ def export_dataset(buffer: AnyBuffer, path: PathLike, *, progress: bool = False)
         buffer: A `ReplayBuffer` or a drop-in buffer, whose spec has `step_type`, `observation`,
             `action`, `reward` and `discount` at its top.
         path: A new or empty folder. If the export fails, nothing is left there. A path that ends in
-            `NAME/1.0.0` gives the dataset that name and version.
+            `NAME/1.0.0` gives the dataset that name and version. If `tfds.load` cannot find it by
+            that name, as with capitals or hyphens, a warning gives one that it can.
         progress: Whether to show a progress bar.
 
     Raises:
@@ -66,7 +67,9 @@ def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tupl
     ):
         if not num_steps:
             raise NotEnoughDataError("the buffer holds no steps to export")
-        return writer.write(_read_blocks(shards, states, bar), folder), num_steps
+        num_records = writer.write(_read_blocks(shards, states, bar), folder)
+    writer.warn_of_limits()
+    return num_records, num_steps
 
 
 def _read_blocks(shards: Sequence[Buffer], states: list[State], bar: tqdm) -> Iterator[Block]:

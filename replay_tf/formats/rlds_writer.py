@@ -1,6 +1,6 @@
 """Writes steps as RLDS, in encodings that TFDS gives back bit for bit."""
 
-import itertools
+import contextlib
 import os
 import re
 import zlib
@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 from google.protobuf import json_format
-from google.protobuf.wrappers_pb2 import BytesValue
 
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, logger
@@ -18,6 +17,7 @@ from replay_tf.core.spec.layout import Layout
 from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import BYTES, IMAGE, PLAIN, ZLIB
 from replay_tf.formats.errors import needing_extra
+from replay_tf.formats.example_builder import ExampleBuilder
 from replay_tf.formats.reader import Block, unflatten
 from replay_tf.formats.rlds_metadata import (
     FEATURES_FILE,
@@ -37,6 +37,7 @@ _RECORD_BYTES = 256 << 20  # A record is built in memory, and cannot exceed 2 GB
 _COMPRESSION_LEVEL = 1  # Higher ones take several times as long, to save little.
 # TFDS's usual names include the number of shards, which is not known while they are written.
 _SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
+_MAX_NAME_LENGTH = 100  # The name of each shard begins with the dataset's.
 _VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
 
 
@@ -45,7 +46,12 @@ class RldsWriter:
 
     def __init__(self, layout: Layout, target: str) -> None:
         layout.require("RLDS", "step_type", "observation", "action", "reward", "discount")
-        self._info = _info_named_after(paths.resolved(target))
+        self._folder_name, self._version = _name_and_version_in(paths.resolved(target))
+        self._info = dataset_info_pb2.DatasetInfo(
+            name=_tfds_name(self._folder_name)[:_MAX_NAME_LENGTH],
+            version=self._version or "1.0.0",
+            file_format=FILE_FORMAT,
+        )
         self._discount_paths = [leaf.path for leaf in layout.discounts()]
         self._manifest = Manifest(layout, keys={}, continued=[])
         self._encodings: dict[str, str] = {}
@@ -64,19 +70,7 @@ class RldsWriter:
     def write(self, blocks: Iterable[Block], folder: str) -> int:
         """Writes all of the dataset's files into `folder`, and returns the number of records."""
         split = self._info.splits.add(name="train", filepath_template=_SHARD_TEMPLATE)
-        records = self._records(blocks)
-        # Each shard goes on taking records from the same iterator, until it is full.
-        for number, first_record in enumerate(records):
-            file = paths.join(folder, shard_name(self._info, split, number, num_shards=None))
-            full_at = split.num_bytes + _SHARD_BYTES
-            split.shard_lengths.append(0)
-            with paths.using_gfile(file), tf.io.TFRecordWriter(file) as writer:
-                for record in itertools.chain([first_record], records):
-                    writer.write(record)
-                    split.shard_lengths[number] += 1
-                    split.num_bytes += len(record)
-                    if split.num_bytes >= full_at:
-                        break
+        self._write_shards(self._records(blocks), split, folder)
         for name, message in {
             FEATURES_FILE: self._features.to_proto(),
             INFO_FILE: self._info,
@@ -84,24 +78,55 @@ class RldsWriter:
             text = json_format.MessageToJson(message, sort_keys=True)
             paths.write(paths.join(folder, name), [text.encode()])
         self._manifest.write(folder)
+        return sum(split.shard_lengths)
+
+    def warn_of_limits(self) -> None:
+        """Says what other programs will not make of the dataset that was written."""
         if self._manifest.continued:
             logger.warning(
                 "%d of the records go on with an episode that was too large for one. load_dataset "
                 "joins them again, but other readers will see separate episodes.",
                 len(self._manifest.continued),
             )
-        return sum(split.shard_lengths)
+        name = _tfds_name(self._folder_name)
+        if self._version and name != self._folder_name:
+            logger.warning(
+                "tfds.load finds no dataset by the name %r. Rename that folder to %r and load "
+                "'%s:%s', or use tfds.builder_from_directory.",
+                self._folder_name,
+                name,
+                name,
+                self._version,
+            )
 
-    def _records(self, blocks: Iterable[Block]) -> Iterator[bytes]:
+    def _write_shards(
+        self, records: Iterable[bytearray], split: dataset_info_pb2.SplitInfo, folder: str
+    ) -> None:
+        """Writes the records to as many files as they need, and counts them in `split`."""
+        full_at = 0
+        with contextlib.ExitStack() as open_shard:
+            for record in records:
+                if split.num_bytes >= full_at:
+                    open_shard.close()
+                    name = shard_name(self._info, split, len(split.shard_lengths), num_shards=None)
+                    file = paths.join(folder, name)
+                    open_shard.enter_context(paths.using_gfile(file))
+                    writer = open_shard.enter_context(tf.io.TFRecordWriter(file))
+                    split.shard_lengths.append(0)
+                    full_at = split.num_bytes + _SHARD_BYTES
+                writer.write(record)
+                split.shard_lengths[-1] += 1
+                split.num_bytes += len(record)
+                del record  # Otherwise it would stay in memory while the next is built.
+
+    def _records(self, blocks: Iterable[Block]) -> Iterator[bytearray]:
         """Yields a serialized example for each episode, or several for a very large one."""
-        example = tf.train.Example()
-        record_bytes = record_number = 0
+        example = ExampleBuilder()
+        record_number = 0
         has_terminated = False  # It says whether the previous block ended with a discount of 0.
         for block in blocks:
-            if record_bytes and (not block.continues or record_bytes > _RECORD_BYTES):
-                yield example.SerializeToString()
-                example = tf.train.Example()
-                record_bytes = 0
+            if example.nbytes and (not block.continues or example.nbytes > _RECORD_BYTES):
+                yield example.take()
                 record_number += 1
                 if block.continues:
                     self._manifest.continued.append(record_number)
@@ -114,12 +139,11 @@ class RldsWriter:
                 "steps/is_last": step_types == LAST,
                 "steps/is_terminal": (step_types == LAST) & follows_termination,
             }
-            features = example.features.feature
             for key, array in flags.items():
-                record_bytes += _append(features[key], array, PLAIN)
+                example.add_integers(key, array)
             for path, key in self._manifest.keys.items():
-                record_bytes += _append(features[key], block.leaves[path], self._encodings[path])
-        yield example.SerializeToString()
+                _append(example, key, block.leaves[path], self._encodings[path])
+        yield example.take()
 
     def _has_zero_discount(self, block: Block) -> np.ndarray:
         columns = [block.leaves[path].reshape(block.num_steps, -1) for path in self._discount_paths]
@@ -146,15 +170,19 @@ def _keys_in_step(layout: Layout) -> list[tuple[str, ...]]:
     return [keys[1:] if keys[0] == "policy_info" else keys for keys in all_keys]
 
 
-def _info_named_after(folder: str) -> dataset_info_pb2.DatasetInfo:
-    """Takes the name and version from a folder like NAME/1.0.0, so that `tfds.load` finds it."""
-    version = "1.0.0"
-    if _VERSION.fullmatch(os.path.basename(folder)):
-        version = os.path.basename(folder)
-        folder = paths.parent(folder)
-    name = "_".join(re.findall("[a-z0-9]+", os.path.basename(folder).lower()))[:100]
-    name = name if name[:1].isalpha() else f"replay_{name}"
-    return dataset_info_pb2.DatasetInfo(name=name, version=version, file_format=FILE_FORMAT)
+def _name_and_version_in(folder: str) -> tuple[str, str | None]:
+    """Returns the two parts of a path that ends in NAME/1.0.0, or else its last part and None."""
+    last_part = os.path.basename(folder)
+    if _VERSION.fullmatch(last_part):
+        return os.path.basename(paths.parent(folder)), last_part
+    return last_part, None
+
+
+def _tfds_name(name: str) -> str:
+    """Returns the name if `tfds.load` looks for a folder of that name, or else a similar one."""
+    if not re.fullmatch(r"[a-z]\w*", name) or name != name.lower():
+        name = "_".join(re.findall("[a-z0-9]+", name.lower()))
+    return name if name[:1].isalpha() else f"replay_{name}"
 
 
 def _encoding_for(spec: ArraySpec, is_large: bool) -> str:
@@ -176,23 +204,18 @@ def _connector_for(spec: ArraySpec, encoding: str) -> tfds.features.FeatureConne
     return tfds.features.Tensor(shape=spec.shape, dtype=spec.dtype, encoding=encoding)
 
 
-def _append(feature: tf.train.Feature, array: np.ndarray, encoding: str) -> int:
-    """Appends one leaf's steps to a feature, and returns about how many bytes they take."""
-    if encoding == PLAIN and array.dtype == np.float32:
-        # Python's floats would change a signalling NaN, so the floats go in as bytes. On the wire,
-        # a FloatList and a BytesValue are both one field of bytes.
-        feature.float_list.MergeFromString(BytesValue(value=array.tobytes()).SerializeToString())
-        return array.nbytes
-    if encoding == PLAIN and array.dtype != object:
-        feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
-        return array.size * 8
-    if encoding == PLAIN:
-        strings = array.ravel().tolist()
-    elif encoding == IMAGE:
-        strings = tf.io.encode_png(array, _COMPRESSION_LEVEL).numpy().tolist()
-    else:
+def _append(example: ExampleBuilder, key: str, array: np.ndarray, encoding: str) -> None:
+    """Appends one leaf's steps to the feature with this key."""
+    if encoding == IMAGE:
+        example.add_strings(key, tf.io.encode_png(array, _COMPRESSION_LEVEL).numpy())
+    elif encoding != PLAIN:
         strings = [array[time : time + 1].tobytes() for time in range(len(array))]
         if encoding == ZLIB:
             strings = [zlib.compress(string, _COMPRESSION_LEVEL) for string in strings]
-    feature.bytes_list.value.extend(strings)
-    return sum(map(len, strings)) + 16 * len(strings)
+        example.add_strings(key, strings)
+    elif array.dtype == object:
+        example.add_strings(key, array.flat)
+    elif array.dtype == np.float32:
+        example.add_floats(key, array)
+    else:
+        example.add_integers(key, array)

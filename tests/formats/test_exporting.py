@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from tensorflow_datasets.core import naming
 
 import replay_tf
 from replay_tf import (
@@ -231,10 +232,31 @@ def test_what_cannot_be_rlds_is_refused(tmp_path, spec, error, message):
     assert not os.listdir(tmp_path)
 
 
-def test_a_folder_named_for_a_version_names_the_dataset(tmp_path, stretches):
-    export_dataset(stretches, tmp_path / "My Robot" / "2.1.0")
-    info = json.loads((tmp_path / "My Robot/2.1.0/dataset_info.json").read_text())
-    assert (info["name"], info["version"]) == ("my_robot", "2.1.0")
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("My Robot", "my_robot"),
+        ("CartPole_Runs", "cartpole_runs"),
+        ("cartpole-v1", "cartpole_v1"),
+        ("2024", "replay_2024"),
+        ("cart__pole_", "cart__pole_"),
+        ("donn\u00e9es", "donn\u00e9es"),
+    ],
+)
+def test_tfds_finds_the_dataset_by_its_folder_or_by_the_name_in_a_warning(
+    tmp_path, stretches, caplog, folder, name
+):
+    export_dataset(stretches, tmp_path / folder / "2.1.0")
+    info = json.loads((tmp_path / folder / "2.1.0/dataset_info.json").read_text())
+    assert (info["name"], info["version"]) == (name, "2.1.0")
+    advice = f"Rename that folder to {name!r} and load '{name}:2.1.0'"
+    assert [advice in warning for warning in warnings_in(caplog)] == [True] * (folder != name)
+    assert naming.parse_builder_name_kwargs(name)[0].name == name  # TFDS looks in this folder.
+
+
+def test_a_folder_without_a_version_may_have_any_name(tmp_path, stretches, caplog):
+    assert len(reloaded(stretches, tmp_path / ("Run-" * 60))) == len(stretches)
+    assert not warnings_in(caplog)
 
 
 def test_the_manifest_is_checked_and_imports_nothing(tmp_path, stretches, marker):
