@@ -67,11 +67,11 @@ class Feature:
         return images
 
 
-def read_records(file: str, batch_size: int) -> Iterator[tf.Tensor]:
-    """Yields the serialized records of a TFRecord file in batches."""
+def read_records(file: str, batch_size: int, skip: int = 0, count: int = -1) -> Iterator[tf.Tensor]:
+    """Yields a TFRecord file's records in batches: after `skip` of them, `count` or all others."""
     options = tf.data.Options()
     options.autotune.enabled = False  # Otherwise it reads ahead as far as memory allows.
-    records = tf.data.TFRecordDataset(require_file(file))
+    records = tf.data.TFRecordDataset(require_file(file)).skip(skip).take(count)
     with parsing(file, "it is cut short, or a record fails its checksum"):
         yield from records.batch(batch_size).with_options(options)
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from replay_tf.core import paths
-from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.formats.errors import dataset_error
 from replay_tf.formats.minari import MinariReader
 from replay_tf.formats.observer import SPEC_SUFFIX, ObserverReader
@@ -17,7 +16,7 @@ _IGNORED_FOLDERS = re.compile(r"\..*|downloads|(.*\.)?incomplete.*")  # Hidden, 
 _MAX_LISTED = 5
 
 
-def open_dataset(path: str, split: str | None, history: int | None) -> Reader:
+def open_dataset(path: str, history: int | None) -> Reader:
     """Opens the one dataset at or below `path`, for a buffer that will have this `history`."""
     found = _datasets_at(path)
     if not found:
@@ -34,11 +33,7 @@ def open_dataset(path: str, split: str | None, history: int | None) -> Reader:
     if format_name == "RLDS":
         from replay_tf.formats.rlds import open_rlds  # Only this format needs TFDS.
 
-        return open_rlds(location, split, history)
-    if split not in (None, "train"):
-        raise InvalidArgumentError(
-            f"{location} has no split {split!r}: {format_name} has no splits"
-        )
+        return open_rlds(location, history)
     return MinariReader(location) if format_name == "Minari" else ObserverReader(location)
 
 

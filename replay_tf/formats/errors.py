@@ -11,6 +11,7 @@ import tensorflow as tf
 from replay_tf.core.errors import DatasetError
 from replay_tf.core.paths import is_file, read_bytes
 
+DAMAGED = "it is damaged"
 _DATASETS_EXTRA = (
     "h5py>=3.8",
     "importlib-resources",
@@ -24,18 +25,19 @@ class SpecChanged(Exception):
     """Asks the loader to start again, since a later episode has changed the spec or the total."""
 
 
-def dataset_error(file: str, cause: str) -> DatasetError:
+def dataset_error(file: str, cause: str, episode: int | str | None = None) -> DatasetError:
     """Returns an error whose message is one printable line, whatever names the file holds."""
-    line = " ".join(f"{file}: {cause}".splitlines())
+    line = " ".join(f"{file}: {_in_episode(cause, episode)}".splitlines())
     return DatasetError("".join(char if char.isprintable() else "?" for char in line))
 
 
 @contextlib.contextmanager
-def parsing(file: str, cause: str = "it is damaged") -> Iterator[None]:
-    """Reports an error in the block as a `DatasetError` with this file and cause.
+def parsing(file: str, cause: str = DAMAGED, episode: int | str | None = None) -> Iterator[None]:
+    """Reports an error in the block as a `DatasetError` with this file, cause and episode.
 
     It catches so widely because a damaged file can make a parser raise nearly anything.
     """
+    cause = _in_episode(cause, episode)
     try:
         yield
     except (DatasetError, SpecChanged, ImportError, MemoryError):
@@ -44,6 +46,10 @@ def parsing(file: str, cause: str = "it is damaged") -> Iterator[None]:
         raise dataset_error(file, f"{cause} ({type(error).__name__})") from error
     except Exception as error:
         raise dataset_error(file, f"{cause} ({type(error).__name__}: {error!s:.300})") from error
+
+
+def _in_episode(cause: str, episode: int | str | None) -> str:
+    return cause if episode is None else f"{cause}, in episode {episode}"
 
 
 def require_file(file: str) -> str:

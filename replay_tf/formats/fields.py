@@ -4,8 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
+from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.reader import by_path, is_under
+from replay_tf.formats.images import image_axis
+from replay_tf.formats.reader import Reader, by_path, is_under
 
 _ALWAYS_KEPT = "step_type", "next_step_type", "reward", "discount"
 
@@ -20,6 +22,17 @@ def select_fields(spec: Any, fields: Collection[str] | None) -> tuple[Any, dict[
     skipped = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, str)}
     kept = {path: leaf for path, leaf in leaves.items() if path not in skipped}
     return _pruned(nest, kept), skipped
+
+
+def without_images(reader: Reader) -> tuple[Nest, list[ArraySpec]]:
+    """Returns the structure and the specs of what `where` sees: each leaf that is no image."""
+    kept = {
+        path: spec
+        for path, spec in by_path(reader.spec).items()
+        if isinstance(spec, ArraySpec) and image_axis(spec, path in reader.images) is None
+    }
+    specs: list[ArraySpec] = []
+    return Nest.of(_pruned(Nest.of(reader.spec, []), kept), specs), specs
 
 
 def _checked_fields(fields: Collection[str], nest: Nest) -> Collection[str]:

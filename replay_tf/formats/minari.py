@@ -14,13 +14,15 @@ from replay_tf.core.spec.nests import Nest
 from replay_tf.formats.decoding import decode_images
 from replay_tf.formats.errors import SpecChanged, dataset_error, parsing, read_json
 from replay_tf.formats.reader import (
+    DEFAULT_SPLIT,
     FLOAT_SPEC,
-    Block,
+    Column,
+    Episode,
+    Leaves,
     Reader,
     by_path,
     is_under,
     step_types_and_discounts,
-    steps_per_block,
     trajectory_spec,
     unflatten,
 )
@@ -28,7 +30,7 @@ from replay_tf.formats.reader import (
 _IRREGULAR = "not every step has it in one shape"
 
 
-class Episode(Protocol):
+class StoredEpisode(Protocol):
     """One episode in any of Minari's file formats.
 
     A column is the values of one leaf over time, as an array or something whose slices are arrays.
@@ -62,14 +64,15 @@ class MinariReader(Reader):
             observation = _space_spec(json.loads(metadata["observation_space"]))
             action = _space_spec(json.loads(metadata["action_space"]))
             self._data_format = metadata["data_format"]
-            self._num_episodes = int(metadata["total_episodes"])
-            num_steps = int(metadata["total_steps"]) + self._num_episodes
+            num_episodes = int(metadata["total_episodes"])
+            num_steps = int(metadata["total_steps"]) + num_episodes
         if self._data_format not in ("hdf5", "arrow", "parquet"):
             raise dataset_error(file, f"its data_format, {self._data_format!r}, is unknown")
+        self.splits = {DEFAULT_SPLIT: max(num_episodes, 0)}
         self.num_steps = num_steps if 0 < num_steps <= limits.MAX_CAPACITY else None
         self._info_specs: dict[tuple[str, ...], ArraySpec | str] = {}
         reward = FLOAT_SPEC
-        for first in self._episodes(min(self._num_episodes, 1)):
+        for first in self._open(range(num_episodes)[:1]):
             with parsing(first.file):
                 self._info_specs = _info_specs(first.infos(), first.num_steps)
                 reward_shape = first.column("rewards").shape[1:]
@@ -77,7 +80,7 @@ class MinariReader(Reader):
                     reward = ArraySpec(reward_shape, FLOAT_SPEC.dtype)
         self.spec = trajectory_spec(observation, action, unflatten(self._info_specs), reward)
 
-    def read(self, paths: Collection[str]) -> Iterator[Block]:
+    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         specs = by_path(self.spec)
         keys_of = {
             path: keys
@@ -87,16 +90,15 @@ class MinariReader(Reader):
         # Whoever loads every field is also warned of infos that only later episodes have.
         wants_all = all(path in paths for path in specs if isinstance(specs[path], ArraySpec))
         needs_infos = wants_all or any(is_under(path, "policy_info") for path in keys_of)
-        block_size = steps_per_block(specs[path] for path in keys_of)
         steps_read = 0
-        for episode in self._episodes(self._num_episodes):
+        for episode, number in zip(self._open(numbers), numbers):
             steps_read += episode.num_steps
             if self.num_steps and steps_read > self.num_steps:
                 self.num_steps = None  # The metadata is stale, so the loader must count.
                 raise SpecChanged
-            with parsing(episode.file):
+            with parsing(episode.file, episode=number):
                 infos = self._checked_infos(episode) if needs_infos else {}
-                outcomes = _read_outcomes(episode, self.spec.reward.shape)
+                leaves: dict[str, Column] = {**_read_outcomes(episode, self.spec.reward.shape)}
                 # Minari's names for the other two fields are "observations" and "actions".
                 columns = {
                     path: infos[tuple(keys)]
@@ -104,20 +106,22 @@ class MinariReader(Reader):
                     else episode.column(f"{field}s", *keys)
                     for path, (field, *keys) in keys_of.items()
                 }
-                yield from _read_blocks(outcomes, columns, specs, block_size)
+                for path, column in columns.items():
+                    leaves[path] = _PaddedColumn(path, column, specs[path], episode.num_steps)
+            yield Episode(episode.file, number, leaves)
 
-    def _episodes(self, count: int) -> Iterator[Episode]:
-        """Opens the first `count` episodes in turn. It imports only the library that they need."""
+    def _open(self, numbers: range) -> Iterator[StoredEpisode]:
+        """Opens these episodes in turn. It imports only the library that they need."""
         if self._data_format == "hdf5":
             from replay_tf.formats.minari_hdf5 import hdf5_episodes
 
-            return hdf5_episodes(join(self._folder, "main_data.hdf5"), count)
+            return hdf5_episodes(join(self._folder, "main_data.hdf5"), numbers)
         from replay_tf.formats.minari_arrow import ArrowEpisode
 
-        folders = (join(self._folder, str(number)) for number in range(count))
+        folders = (join(self._folder, str(number)) for number in numbers)
         return (ArrowEpisode(folder, self._data_format) for folder in folders)
 
-    def _checked_infos(self, episode: Episode) -> dict[tuple[str, ...], Any]:
+    def _checked_infos(self, episode: StoredEpisode) -> dict[tuple[str, ...], Any]:
         """Returns the episode's infos, or raises `SpecChanged` if they do not fit the spec."""
         infos = episode.infos()
         found = _info_specs(infos, episode.num_steps)
@@ -175,32 +179,34 @@ def _common_spec(known: ArraySpec | str, found: ArraySpec | str | None) -> Array
     return _IRREGULAR
 
 
-def _read_outcomes(episode: Episode, reward_shape: tuple[int, ...]) -> Block:
-    """Returns the whole episode with only its step types, rewards and discounts."""
+def _read_outcomes(episode: StoredEpisode, reward_shape: tuple[int, ...]) -> Leaves:
+    """Returns the episode's step types, rewards and discounts."""
     num_actions = episode.num_steps - 1
     rewards = episode.column("rewards")[:num_actions].reshape(num_actions, *reward_shape)
     terminates = episode.column("terminations")[:num_actions].reshape(num_actions) != 0
     leaves = step_types_and_discounts(terminates, {"discount": np.ones(episode.num_steps)})
-    return Block({**leaves, "reward": _padded(rewards, episode.num_steps)}, continues=False)
+    return {**leaves, "reward": _padded(rewards, episode.num_steps)}
 
 
-def _read_blocks(
-    outcomes: Block, columns: dict[str, Any], specs: dict[str, ArraySpec], block_size: int
-) -> Iterator[Block]:
-    """Splits an episode's outcomes into blocks, and adds its part of the columns to each."""
-    num_steps = outcomes.num_steps
-    for start in range(0, num_steps, block_size):
-        block = outcomes.slice(start, start + block_size)
-        for path, column in columns.items():
-            if len(column) > num_steps:
-                raise ValueError(f"an episode has more steps of {path} than of rewards")
-            length = num_steps - 1 if is_under(path, "action") else num_steps
-            stop = min(start + block_size, length)
-            array = _decode(column[start:stop], specs[path])
-            if len(array) < stop - start and not is_under(path, "policy_info"):
-                raise ValueError(f"an episode has too few steps of {path}")
-            block.leaves[path] = _padded(array, block.num_steps)
-        yield block
+class _PaddedColumn:
+    """A `Column` of stored values, with a blank for the boundary step where they have none."""
+
+    def __init__(self, path: str, stored: Column, spec: ArraySpec, num_steps: int) -> None:
+        if len(stored) > num_steps:
+            raise ValueError(f"it has more steps of {path} than of rewards")
+        if len(stored) < (num_steps if is_under(path, "observation") else num_steps - 1):
+            raise ValueError(f"it has too few steps of {path}")
+        self._stored = stored
+        self._spec = spec
+        self._num_steps = num_steps
+        self._num_values = num_steps - 1 if is_under(path, "action") else num_steps
+
+    def __len__(self) -> int:
+        return self._num_steps
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray:
+        values = self._stored[steps.start : min(steps.stop, self._num_values)]
+        return _padded(_decode(values, self._spec), steps.stop - steps.start)
 
 
 def _decode(values: np.ndarray, spec: ArraySpec) -> np.ndarray:

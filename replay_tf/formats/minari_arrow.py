@@ -11,7 +11,7 @@ with needing_extra():
 
 
 class ArrowEpisode:
-    """A `minari.Episode` in a table, whose nests are columns of structs."""
+    """A `minari.StoredEpisode` in a table, whose nests are columns of structs."""
 
     def __init__(self, folder: str, data_format: str) -> None:
         self.file = require_file(paths.join(folder, f"part-0.{data_format}"))

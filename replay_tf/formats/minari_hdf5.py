@@ -12,19 +12,19 @@ with needing_extra():
 _EPISODES_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for each group it has seen.
 
 
-def hdf5_episodes(file: str, count: int) -> Iterator["Hdf5Episode"]:
-    """Yields the first `count` episodes. Each can be read until the next is asked for."""
+def hdf5_episodes(file: str, numbers: range) -> Iterator["Hdf5Episode"]:
+    """Yields these episodes. Each can be read until the next is asked for."""
     require_file(file)
-    for first in range(0, count, _EPISODES_PER_OPENING):
+    for first in range(0, len(numbers), _EPISODES_PER_OPENING):
         with parsing(file), contextlib.ExitStack() as stack:
             source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
             root = stack.enter_context(h5py.File(source, "r"))
-            for number in range(first, min(first + _EPISODES_PER_OPENING, count)):
+            for number in numbers[first : first + _EPISODES_PER_OPENING]:
                 yield Hdf5Episode(file, root[f"episode_{number}"])
 
 
 class Hdf5Episode:
-    """A `minari.Episode` in an HDF5 group, where item N of a tuple is named `_index_N`."""
+    """A `minari.StoredEpisode` in an HDF5 group, where item N of a tuple is named `_index_N`."""
 
     def __init__(self, file: str, group: h5py.Group) -> None:
         self.file = file

@@ -5,11 +5,12 @@ observations and a step only one, so `_transitions_to_steps` converts them.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,11 @@ from replay_tf.formats.decoding import (
 )
 from replay_tf.formats.errors import dataset_error, parsing
 from replay_tf.formats.reader import (
+    DEFAULT_SPLIT,
     Block,
+    Column,
+    Episode,
+    LazyColumn,
     Leaves,
     Reader,
     by_path,
@@ -49,9 +54,15 @@ _DECIDING_FIELDS = "step_type", "next_step_type", "observation", "next", "reward
 
 
 class ObserverReader(Reader):
-    """Reads one observer's file, or a folder of them as one dataset."""
+    """Reads one observer's file, or a folder of them as one dataset.
+
+    The files have no index of episodes. One begins with each file, and at each FIRST step.
+    """
+
+    mismatch = RECORD_MISMATCH
 
     def __init__(self, path: str) -> None:
+        self.splits = _CountedOnDemand(lambda: sum(not part.continues for part in self._parts(())))
         self._files = _files_in(path) if is_folder(path) else [path]
         spec_file, *other_spec_files = (file + SPEC_SUFFIX for file in self._files)
         recorded = _read_spec(spec_file)
@@ -96,7 +107,47 @@ class ObserverReader(Reader):
             for feature in self._features.values()
         )
 
-    def read(self, paths: Collection[str]) -> Iterator[Block]:
+    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
+        number_in_stream: dict[int, int] = {}
+        for part in self._parts(paths):
+            assert isinstance(part.name, int)
+            number_in_stream[part.stream] = part.name
+            if part.name in numbers:
+                yield part
+            elif part.name >= numbers.stop and len(number_in_stream) == self.num_streams:
+                if min(number_in_stream.values()) >= numbers.stop:
+                    return
+
+    def all_steps(self, split: str, paths: Collection[str]) -> Iterator[Episode]:
+        for file, blocks in self._batches(paths):
+            for block in blocks:
+                yield self._episode(file, None, block)
+
+    def _parts(self, paths: Collection[str]) -> Iterator[Episode]:
+        """Yields each episode's part of each batch. Episodes are numbered as they begin."""
+        numbers = itertools.count()
+        number_in_stream: dict[int, int] = {}
+        for file, blocks in self._batches(paths):
+            parts = [part for block in blocks for part in _split_at_first_steps(block)]
+            parts.sort(key=lambda part: part[0])  # The streams are interleaved in time.
+            for _, block in parts:
+                if not block.continues:
+                    number_in_stream[block.stream] = next(numbers)
+                yield self._episode(file, number_in_stream[block.stream], block)
+
+    def _episode(self, file: str, number: int | None, block: Block) -> Episode:
+        leaves: dict[str, Column] = {**block.leaves}
+        for path in filter(self._is_decoded_late, block.leaves):
+            leaves[path] = LazyColumn(
+                block.leaves[path], functools.partial(self._decode_late, path)
+            )
+        return Episode(file, number, leaves, block.continues, block.stream)
+
+    def _decode_late(self, path: str, values: np.ndarray) -> np.ndarray:
+        return self._decode(self._features[path], values)[:, 0]
+
+    def _batches(self, paths: Collection[str]) -> Iterator[tuple[str, list[Block]]]:
+        """Yields the file of each batch of records, and a block for each stream that has steps."""
         wanted = {"step_type", *paths}
         features = {
             path: feature
@@ -110,12 +161,15 @@ class ObserverReader(Reader):
                     {path: self._column(path, features[path], parsed) for path in features}
                     for parsed in map(parse, read_records(file, self._batch_size))
                 )
-                yield from self._blocks_of_file(batches, wanted)
+                for blocks in self._blocks_of_file(batches, wanted):
+                    yield file, blocks
 
-    def _blocks_of_file(self, batches: Iterator[Leaves], wanted: set[str]) -> Iterator[Block]:
+    def _blocks_of_file(self, batches: Iterator[Leaves], wanted: set[str]) -> Iterator[list[Block]]:
         """Yields a block for each stream of each batch, whose leaves are [record, stream, ...]."""
         with_next = itertools.pairwise(itertools.chain(batches, [{}]))
-        for number, (batch, next_batch) in enumerate(with_next):
+        begun_streams = set()
+        for batch, next_batch in with_next:
+            blocks = []
             for stream in range(self.num_streams):
                 leaves = {path: array[:, stream] for path, array in batch.items()}
                 if self._next_observation:
@@ -124,18 +178,18 @@ class ObserverReader(Reader):
                     if not steps:
                         continue
                     leaves = {path: steps[path] for path in wanted}
-                    for path in filter(self._is_decoded_late, wanted):
-                        leaves[path] = self._decode(self._features[path], leaves[path])[:, 0]
-                yield Block(leaves, continues=number > 0, stream=stream)
+                blocks.append(Block(leaves, continues=stream in begun_streams, stream=stream))
+                begun_streams.add(stream)
+            yield blocks
 
     def _is_decoded_late(self, path: str) -> bool:
-        """Returns whether a leaf stays encoded until transitions have become steps.
+        """Returns whether a leaf stays encoded until the loader asks for it.
 
-        Transitions hold each observation twice, and this way it is decoded only once. It is not
-        possible where one encoded value holds several streams.
+        Transitions hold each observation twice, and this way it is decoded only once, or not at all
+        if its episode is left out. It is not possible where one value holds several streams.
         """
         is_observation = is_under(path, "observation", "next/observation")
-        return is_observation and self.num_streams == 1 and bool(self._next_observation)
+        return is_observation and self.num_streams == 1
 
     def _column(self, path: str, feature: Feature, parsed: ParsedBatch) -> np.ndarray:
         """Returns one leaf of a batch of records, as [record, stream, ...]."""
@@ -155,6 +209,31 @@ class ObserverReader(Reader):
             feature = dataclasses.replace(feature, encoding=IMAGE)
         shape = feature.shape[self._outer_rank :]
         return feature.decode(values).reshape(len(values), self.num_streams, *shape)
+
+
+class _CountedOnDemand(Mapping[str, int]):
+    """The one split of a format that needs a pass to count its episodes."""
+
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = functools.cache(count)
+
+    def __getitem__(self, split: str) -> int:
+        return {DEFAULT_SPLIT: self._count}[split]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([DEFAULT_SPLIT])
+
+    def __len__(self) -> int:
+        return 1
+
+
+def _split_at_first_steps(block: Block) -> Iterator[tuple[int, Block]]:
+    """Yields each episode's part of a block, with the index at which it starts."""
+    is_first = block.leaves["step_type"] == FIRST
+    edges = np.union1d([0, block.num_steps], np.flatnonzero(is_first)).tolist()
+    for start, stop in itertools.pairwise(edges):
+        leaves = {path: array[start:stop] for path, array in block.leaves.items()}
+        yield start, Block(leaves, block.continues and not is_first[start], block.stream)
 
 
 def _files_in(folder: str) -> list[str]:

@@ -1,8 +1,8 @@
 """The interface that each format implements, and the helpers that the readers share."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest, known_type
 from replay_tf.core.spec.trajectories import Trajectory
 from replay_tf.core.steps.rows import FIRST, LAST, MID
+from replay_tf.formats.errors import DAMAGED
 
 BLOCK_BYTES = 8 << 20
+DEFAULT_SPLIT = "train"
 FLOAT_SPEC = ArraySpec((), np.float32)
 _STEP_TYPE_SPEC = ArraySpec((), np.int32)
 _ASSUMED_STRING_BYTES = 16 << 10  # This is generous, since a string may be an encoded image.
@@ -30,35 +32,105 @@ class Block(NamedTuple):
     def num_steps(self) -> int:
         return len(self.leaves["step_type"])
 
-    def slice(self, start: int, stop: int) -> "Block":
-        leaves = {path: array[start:stop] for path, array in self.leaves.items()}
-        return Block(leaves, self.continues or start > 0, self.stream)
+
+class Column(Protocol):
+    """One leaf of an episode, as [time, ...]. A NumPy array is one. Others decode when sliced.
+
+    The loader asks for consecutive slices in order, before it takes the next episode, and for none
+    if it leaves the episode out. Each slice must have the shape that the leaf's spec says.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray: ...
+
+
+class LazyColumn:
+    """A `Column` that keeps its values as they are stored, and decodes each slice on demand."""
+
+    def __init__(self, stored: Column, decode: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._stored = stored
+        self._decode = decode
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray:
+        return self._decode(self._stored[steps])
+
+
+class Episode(NamedTuple):
+    """One episode of a dataset, or a part of one that is too long to hold at once.
+
+    Attributes:
+        file: The file that holds it. With `name`, it goes into the error if a column fails.
+        name: What the dataset calls the episode, or None if these are steps of several.
+        leaves: The column of each leaf by its path. "step_type" is always there, as an array.
+        continues: Whether it is a further part of its stream's previous episode. If not, a cut
+            comes before it, so an episode without a boundary step ends with a cut.
+        stream: The number of the environment that it was recorded from.
+    """
+
+    file: str
+    name: int | str | None
+    leaves: Mapping[str, Column]
+    continues: bool = False
+    stream: int = 0
+
+    @property
+    def num_steps(self) -> int:
+        return len(self.leaves["step_type"])
 
 
 class Reader:
-    """An open dataset. A subclass sets `spec` and implements `read`; the rest is optional.
+    """An open dataset. A subclass sets `spec` and `splits`, and implements `episodes`.
 
     Attributes:
         spec: The nest of one step, usually from `trajectory_spec`. Each leaf is an `ArraySpec`, or
             else a string that says why a buffer cannot hold that field.
+        splits: The number of episodes in each split. A format without splits has only "train". A
+            name with a slash is for a split that repeats episodes of another, and is not in "all".
         skipped: The reason, by path, for leaving out each field that has no place in `spec`.
+        optional: The reason, by path, for leaving out a leaf of `spec` unless `fields` names it.
+        images: The paths that the format itself calls images, of [..., height, width, channels].
+            Other leaves count as images if their spec looks like one.
         num_streams: How many environments were recorded side by side.
-        num_steps: The total of steps, or None if the loader must count them.
+        num_steps: The total of steps in "train", or None if the loader must count them.
         frames: The buffer's `frames=` by path, if the dataset says how its leaves were stored.
+        mismatch: What an error says about the file if one of its columns cannot be read.
     """
 
     spec: Any
+    splits: Mapping[str, int]
     skipped: Mapping[str, str] = {}
+    optional: Mapping[str, str] = {}
+    images: Collection[str] = ()
     num_streams = 1
     num_steps: int | None = None
     frames: Mapping[str, Any] = {}
+    mismatch = DAMAGED
 
-    def read(self, paths: Collection[str]) -> Iterator[Block]:
-        """Yields all steps in the files' order, with at least "step_type" and these leaves.
+    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
+        """Yields the split's episodes with these numbers, with at least the leaves at `paths`.
 
-        The loader may call it several times, such as once with no paths to count the steps.
+        The loader may call it several times, such as once with no paths to count the steps, which
+        must be cheap. Episodes may be passed over, but the same ones whatever the paths.
         """
         raise NotImplementedError
+
+    def all_steps(self, split: str, paths: Collection[str]) -> Iterator[Episode]:
+        """Yields a whole split, for a loader that need not know where its episodes begin.
+
+        A format that has no index of episodes can be faster by yielding the steps of many as one.
+        """
+        return self.episodes(split, range(self.splits[split]), paths)
+
+    def shard_lengths(self, split: str) -> Sequence[int]:
+        """Returns the number of episodes in each shard of a split, for "train[:2shard]"."""
+        return [self.splits[split]]
+
+    def log_notes(self) -> None:
+        """Logs what the user should know about the episodes, once they have all been loaded."""
 
 
 def trajectory_class() -> type:
@@ -81,19 +153,29 @@ def trajectory_spec(
     )
 
 
-def step_types_and_discounts(terminates: np.ndarray, discounts: Leaves) -> Leaves:
-    """Returns the step types and float32 discounts of an episode that ends in its boundary step.
+def step_types_and_discounts(
+    terminates: np.ndarray, discounts: Leaves, has_boundary: bool = True
+) -> Leaves:
+    """Returns the step types and the float32 discounts of an episode.
 
-    `terminates` says of each step before that one whether it led to a terminal state. Where it did,
-    the discounts become 0.
+    Args:
+        terminates: For each action, whether it led to a terminal state. Its discounts become 0.
+        discounts: The discounts of all steps, by path.
+        has_boundary: Whether a boundary step follows the actions. If not, a cut will.
     """
-    step_types = np.full(len(terminates) + 1, MID, _STEP_TYPE_SPEC.dtype)
+    num_actions = len(terminates)
+    step_types = np.full(num_actions + has_boundary, MID, _STEP_TYPE_SPEC.dtype)
+    next_step_types = step_types.copy()
     step_types[0] = FIRST
-    step_types[-1] = LAST  # A lone step has no outcome, so it is LAST rather than FIRST.
-    next_step_types = np.append(step_types[1:], np.int32(FIRST))
+    if has_boundary:
+        step_types[-1] = LAST  # A lone step has no outcome, so it is LAST rather than FIRST.
+        next_step_types[-2:] = LAST
+        next_step_types[-1] = FIRST
+    elif terminates[-1]:
+        next_step_types[-1] = LAST
     discounts = {path: array.astype(FLOAT_SPEC.dtype) for path, array in discounts.items()}
     for array in discounts.values():
-        array[:-1][terminates] = 0
+        array[:num_actions][terminates] = 0
     return {"step_type": step_types, "next_step_type": next_step_types, **discounts}
 
 

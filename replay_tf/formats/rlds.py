@@ -1,7 +1,8 @@
 """Reads RLDS: a TFDS dataset with an episode in each record."""
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,18 @@ from replay_tf.core.errors import logger
 from replay_tf.core.paths import is_file, join
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.decoding import PLAIN, RECORD_MISMATCH, Feature, make_parser
+from replay_tf.formats.decoding import IMAGE, PLAIN, RECORD_MISMATCH, Feature, make_parser
 from replay_tf.formats.errors import dataset_error, parsing, read_json
 from replay_tf.formats.reader import (
     FLOAT_SPEC,
-    Block,
+    Column,
+    Episode,
+    LazyColumn,
     Leaves,
     Reader,
     by_path,
     is_under,
     step_types_and_discounts,
-    steps_per_block,
     trajectory_spec,
 )
 from replay_tf.formats.rlds_metadata import (
@@ -28,16 +30,16 @@ from replay_tf.formats.rlds_metadata import (
     MANIFEST_FILE,
     STEP_FLAGS,
     Manifest,
-    Split,
+    Shards,
     parse_features,
 )
 
 _MIN_SHARED_FRAME_BYTES = 128
 
 
-def open_rlds(folder: str, split_name: str | None, history: int | None) -> Reader:
-    """Opens one split, for a buffer that will have this `history`."""
-    split = Split(folder, split_name)
+def open_rlds(folder: str, history: int | None) -> Reader:
+    """Opens a dataset, for a buffer that will have this `history`."""
+    shards = Shards(folder)
     features_file = join(folder, FEATURES_FILE)
     manifest_file = join(folder, MANIFEST_FILE)
     with parsing(features_file, "it does not describe features"):
@@ -46,16 +48,20 @@ def open_rlds(folder: str, split_name: str | None, history: int | None) -> Reade
             cause = "the dataset is not RLDS, as it has no sequence named 'steps'"
             raise dataset_error(features_file, cause)
         if not is_file(manifest_file):
-            return _ForeignReader(split, episode)
+            return _ForeignReader(shards, episode)
     with parsing(manifest_file, f"it is damaged, or does not match {FEATURES_FILE}"):
-        return _ExportReader(split, episode, Manifest.read(manifest_file), history)
+        return _ExportReader(shards, episode, Manifest.read(manifest_file), history)
 
 
 class _RldsReader(Reader):
-    """Decodes records into blocks. A subclass says which feature each leaf comes from."""
+    """Decodes records into episodes. A subclass says which feature each leaf comes from."""
 
-    def __init__(self, split: Split, episode: dict, features: dict[str, Feature]) -> None:
-        self._split = split
+    mismatch = RECORD_MISMATCH
+
+    def __init__(self, shards: Shards, episode: dict, features: dict[str, Feature]) -> None:
+        self.splits = {name: sum(lengths) for name, lengths in shards.lengths.items()}
+        self.images = {path for path, feature in features.items() if feature.encoding == IMAGE}
+        self._shards = shards
         self._features = features
         # A record does not say how many steps it has, so the cheapest feature is counted.
         step_features = by_path(episode["steps"]).values()
@@ -64,41 +70,35 @@ class _RldsReader(Reader):
             key=lambda feature: (feature.encoding != PLAIN, feature.spec.nbytes),
         )
 
-    def _read(self, paths: Collection[str], small_paths: Collection[str]) -> Iterator[Block]:
-        """Decodes the small leaves for a whole episode at once, and the others block by block."""
+    def shard_lengths(self, split: str) -> Sequence[int]:
+        return self._shards.lengths[split]
+
+    def _read(
+        self, split: str, numbers: range, paths: Collection[str], small_paths: Collection[str]
+    ) -> Iterator[tuple[str, int, Leaves, dict[str, Column]]]:
+        """Yields each record's file, its number, its small leaves decoded, and all its columns."""
         wanted = {*paths, *small_paths}
         features = {path: feature for path, feature in self._features.items() if path in wanted}
-        block_size = steps_per_block(feature.spec for feature in features.values())
-        for number, (file, record) in enumerate(self._records(features.values())):
-            with parsing(file, RECORD_MISMATCH):
+        for file, number, record in self._records(split, numbers, features.values()):
+            with parsing(file, RECORD_MISMATCH, number):
                 num_steps = len(record[self._counted.key]) // self._counted.values_per_step
                 if not num_steps:
                     if any(len(record[key]) for key in record if key.startswith("steps/")):
                         raise ValueError(f"it has steps, but no {self._counted.key}")
                     continue
-                decoded: Leaves = {}
-                encoded: Leaves = {}
-                for path, feature in features.items():
-                    values = record[feature.key]
-                    if not feature.key.startswith("steps/"):
-                        decoded[path] = _repeat_for_steps(feature, values, num_steps)
-                    elif path in small_paths:
-                        decoded[path] = feature.decode(
-                            values.reshape(num_steps, feature.values_per_step)
-                        )
-                    else:
-                        encoded[path] = values.reshape(num_steps, feature.values_per_step)
-                episode = self._make_episode(number, num_steps, decoded)
-                for start in range(0, num_steps, block_size):
-                    block = episode.slice(start, start + block_size)
-                    for path, values in encoded.items():
-                        block.leaves[path] = features[path].decode(values[start:][:block_size])
-                    yield block
+                columns = {
+                    path: _column(feature, record[feature.key], num_steps)
+                    for path, feature in features.items()
+                }
+                small = {path: columns[path][:] for path in small_paths if path in columns}
+            yield file, number, small, columns
 
-    def _records(self, features: Iterable[Feature]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
-        """Yields each record's file, and the flat values of these features by their keys."""
+    def _records(
+        self, split: str, numbers: range, features: Iterable[Feature]
+    ) -> Iterator[tuple[str, int, dict[str, np.ndarray]]]:
+        """Yields each record's file, its number, and the flat values of these features by key."""
         parse = make_parser([self._counted, *features])
-        for file, batch in self._split.batches():
+        for file, batch_numbers, batch in self._shards.batches(split, numbers):
             with parsing(file, RECORD_MISMATCH):
                 per_record = {
                     key: [
@@ -106,18 +106,14 @@ class _RldsReader(Reader):
                     ]
                     for key, (values, offsets) in parse(batch).items()
                 }
-            for record in zip(*per_record.values()):
-                yield file, dict(zip(per_record, record))
-
-    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
-        """Returns one block for a whole record, with its small leaves and those that they imply."""
-        raise NotImplementedError
+            for number, record in zip(batch_numbers, zip(*per_record.values())):
+                yield file, number, dict(zip(per_record, record))
 
 
 class _ForeignReader(_RldsReader):
     """Reads a dataset that another program wrote, and maps its fields to a `Trajectory`."""
 
-    def __init__(self, split: Split, episode: dict) -> None:
+    def __init__(self, shards: Shards, episode: dict) -> None:
         # The fields that remain in `infos` become the policy_info.
         infos = {name: part for name, part in episode["steps"].items() if name not in STEP_FLAGS}
         observation = infos.pop("observation", ())
@@ -134,17 +130,18 @@ class _ForeignReader(_RldsReader):
         self.spec = Nest.of(step, []).pack(map(_spec_of, leaves.values()))
         leaves["is_terminal"] = episode["steps"].get("is_terminal")
         features = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Feature)}
-        super().__init__(split, episode, features)
+        super().__init__(shards, episode, features)
 
-    def read(self, paths: Collection[str]) -> Iterator[Block]:
+    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         small_paths = [path for path in self._features if is_under(path, "reward", "discount")]
-        return self._read(paths, [*small_paths, "is_terminal"])
-
-    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
-        is_terminal = small_leaves.pop("is_terminal", np.zeros(num_steps)).reshape(num_steps) != 0
-        discounts = {path: one for path, one in small_leaves.items() if is_under(path, "discount")}
-        implied = step_types_and_discounts(is_terminal[1:], discounts)
-        return Block(small_leaves | implied, continues=False)
+        for file, number, small, columns in self._read(
+            split, numbers, paths, [*small_paths, "is_terminal"]
+        ):
+            num_steps = len(next(iter(columns.values())))
+            is_terminal = small.pop("is_terminal", np.zeros(num_steps)).reshape(num_steps) != 0
+            discounts = {path: one for path, one in small.items() if is_under(path, "discount")}
+            implied = step_types_and_discounts(is_terminal[1:], discounts)
+            yield Episode(file, number, {**columns, **small, **implied})
 
 
 class _ExportReader(_RldsReader):
@@ -155,11 +152,12 @@ class _ExportReader(_RldsReader):
     """
 
     def __init__(
-        self, split: Split, episode: dict, manifest: Manifest, history: int | None
+        self, shards: Shards, episode: dict, manifest: Manifest, history: int | None
     ) -> None:
         stored = by_path({"steps": episode["steps"]})
         self._continued = set(manifest.continued)
         self._unstacked_paths = set()
+        self._losing_frames: set[int] = set()  # These episodes begin with older frames.
         self.frames = frames = manifest.layout.frames_argument()
         features = {}
         specs = []
@@ -179,27 +177,46 @@ class _ExportReader(_RldsReader):
                 frames[leaf.path] = None
             specs.append(spec)
         self.spec = manifest.layout.nest.pack(specs)
-        super().__init__(split, episode, features)
+        super().__init__(shards, episode, features)
 
-    def read(self, paths: Collection[str]) -> Iterator[Block]:
+    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         unstacked = self._unstacked_paths.intersection(paths)
-        episodes_losing_frames = 0
-        for block in self._read(paths, ["step_type"]):
-            older_frames = (block.leaves[path][0, ..., :-1] for path in unstacked)
-            if not block.continues and any(frames.any() for frames in older_frames):
-                episodes_losing_frames += 1
+        for file, number, small, columns in self._read(split, numbers, paths, ["step_type"]):
+            continues = number in self._continued and number > numbers.start
             for path in unstacked:
-                block.leaves[path] = block.leaves[path][..., -1]
-            yield block
-        if episodes_losing_frames:
+                columns[path] = _NewestFrames(
+                    columns[path], functools.partial(self._note_older_frames, number, continues)
+                )
+            yield Episode(file, number, {**columns, **small}, continues)
+
+    def _note_older_frames(self, number: int, continues: bool) -> None:
+        if not continues:
+            self._losing_frames.add(number)
+
+    def log_notes(self) -> None:
+        if self._losing_frames:
             logger.warning(
                 "%d of the dataset's episodes begin with stacks that show frames of evicted steps. "
                 "With history= those frames become padding; load without it to keep them.",
-                episodes_losing_frames,
+                len(self._losing_frames),
             )
 
-    def _make_episode(self, record_number: int, num_steps: int, small_leaves: Leaves) -> Block:
-        return Block(small_leaves, continues=record_number in self._continued)
+
+class _NewestFrames:
+    """A `Column` of the newest frame of each stack. It reports a first stack that has others."""
+
+    def __init__(self, stacks: Column, report_older_frames: Callable[[], None]) -> None:
+        self._stacks = stacks
+        self._report_older_frames = report_older_frames
+
+    def __len__(self) -> int:
+        return len(self._stacks)
+
+    def __getitem__(self, steps: slice, /) -> np.ndarray:
+        stacks = np.asarray(self._stacks[steps])
+        if not steps.start and stacks[0, ..., :-1].any():
+            self._report_older_frames()
+        return stacks[..., -1]
 
 
 def _pop_numbers(fields: dict[str, Any], name: str, default: float) -> Any:
@@ -224,10 +241,16 @@ def _spec_of(leaf: Feature | ArraySpec | str) -> ArraySpec | str:
     return leaf.spec
 
 
-def _repeat_for_steps(feature: Feature, values: np.ndarray, num_steps: int) -> np.ndarray:
-    """Decodes a field of the episode itself, and repeats it for each of the steps."""
-    if not len(values) and feature.default is not None:
-        value = np.asarray(feature.default, feature.dtype)
-    else:
-        value = feature.decode(values.reshape(1, feature.values_per_step))
-    return np.broadcast_to(value, (num_steps, *feature.shape))
+def _column(feature: Feature, values: np.ndarray, num_steps: int) -> Column:
+    """Returns a feature's values in one record as a column. The episode's own are repeated."""
+    if feature.key.startswith("steps/"):
+        return LazyColumn(values.reshape(num_steps, feature.values_per_step), feature.decode)
+
+    def repeat(steps: np.ndarray) -> np.ndarray:
+        if not len(values) and feature.default is not None:
+            value = np.asarray(feature.default, feature.dtype)
+        else:
+            value = feature.decode(values.reshape(1, feature.values_per_step))
+        return np.broadcast_to(value, (len(steps), *feature.shape))
+
+    return LazyColumn(np.empty((num_steps, 0)), repeat)

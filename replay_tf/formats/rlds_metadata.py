@@ -6,7 +6,7 @@ field. Our own exports also have replay_tf.json, with what RLDS cannot say about
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from replay_tf.core import paths
-from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
 from replay_tf.formats.decoding import IMAGE, PLAIN, Feature, read_records
@@ -46,41 +45,61 @@ _LEAF_CLASSES = (
 _VARIABLE_SHAPE = "its shape varies"
 
 
-class Split:
-    """The record files of one split, as dataset_info.json lists them."""
+class Shards:
+    """The record files of a dataset's splits, as dataset_info.json lists them."""
 
-    def __init__(self, folder: str, name: str | None) -> None:
-        file = paths.join(folder, INFO_FILE)
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._info_file = file = paths.join(folder, INFO_FILE)
         with parsing(file, "it does not describe a dataset"):
-            info = json_format.ParseDict(
+            self._info = info = json_format.ParseDict(
                 read_json(file), dataset_info_pb2.DatasetInfo(), ignore_unknown_fields=True
             )
         if FILE_FORMAT not in (info.file_format or FILE_FORMAT, *info.alternative_file_formats):
             cause = f"its files are {info.file_format}; only {FILE_FORMAT} can be read"
             raise dataset_error(file, cause)
-        split = _choose_split(file, info, name)
-        self._lengths = list(split.shard_lengths)
-        fitting = _BATCH_BYTES * sum(self._lengths) // split.num_bytes if split.num_bytes else 1
-        self._batch_size = min(max(fitting, 1), _MAX_BATCH_RECORDS)
-        with parsing(file, "it does not name its files"):
-            self._files = [
-                require_file(
-                    paths.join(folder, shard_name(info, split, number, len(self._lengths)))
-                )
-                for number in range(len(self._lengths))
-            ]
+        self._splits = {split.name: split for split in info.splits}
+        self.lengths = {split.name: list(split.shard_lengths) for split in info.splits}
+        if not self.lengths:
+            raise dataset_error(file, "it lists no splits")
+        if any(length < 0 for lengths in self.lengths.values() for length in lengths):
+            raise dataset_error(file, "it gives a shard a negative length")
 
-    def batches(self) -> Iterator[tuple[str, tf.Tensor]]:
-        """Yields the records in batches, each with its file. A short episode is not worth an op."""
-        for file, expected in zip(self._files, self._lengths):
-            found = 0
-            for records in read_records(file, self._batch_size):
-                found += len(records)
-                yield file, records
-            if found != expected:
-                raise dataset_error(
-                    file, f"it has {found} episodes, but {INFO_FILE} says {expected}"
-                )
+    def batches(self, split: str, numbers: range) -> Iterator[tuple[str, range, tf.Tensor]]:
+        """Yields these records of a split in batches, each with its file and its records' numbers.
+
+        Only the shards that hold them are opened. A short episode is not worth an op of its own.
+        """
+        num_bytes = self._splits[split].num_bytes
+        fitting = _BATCH_BYTES * sum(self.lengths[split]) // num_bytes if num_bytes else 1
+        batch_size = min(max(fitting, 1), _MAX_BATCH_RECORDS)
+        for file, held in self._shards_with(split, numbers):
+            first = max(numbers.start, held.start)
+            # A shard that is wanted to its end is read to its end, in case it has too many records.
+            count = numbers.stop - first if numbers.stop < held.stop else -1
+            number = first
+            for records in read_records(file, batch_size, skip=first - held.start, count=count):
+                batch = range(number, number + len(records))
+                number = batch.stop
+                if number <= held.stop:
+                    yield file, batch, records
+            if number != min(numbers.stop, held.stop):
+                found = f"at most {first - held.start}" if number == first > held.start else None
+                cause = f"it has {found or number - held.start} episodes"
+                raise dataset_error(file, f"{cause}, but {INFO_FILE} says {len(held)}")
+
+    def _shards_with(self, split: str, numbers: range) -> Sequence[tuple[str, range]]:
+        """Returns the file of each shard with any of these records, and the numbers of its own."""
+        lengths = self.lengths[split]
+        shards = []
+        held = range(0)
+        for shard, length in enumerate(lengths):
+            held = range(held.stop, held.stop + length)
+            if max(numbers.start, held.start) < min(numbers.stop, held.stop):
+                with parsing(self._info_file, "it does not name its files"):
+                    name = shard_name(self._info, self._splits[split], shard, len(lengths))
+                shards.append((require_file(paths.join(self._folder, name)), held))
+        return shards
 
 
 def shard_name(
@@ -98,22 +117,6 @@ def shard_name(
         filetype_suffix=FILE_FORMAT,
     )
     return template.relative_filepath(shard_index=number, num_shards=num_shards)
-
-
-def _choose_split(
-    file: str, info: dataset_info_pb2.DatasetInfo, name: str | None
-) -> dataset_info_pb2.SplitInfo:
-    splits = {split.name: split for split in info.splits}
-    names = list(splits)
-    if not names:
-        raise dataset_error(file, "it lists no splits")
-    if name is None:
-        name = names[0] if len(names) == 1 else "train"
-        if name not in names:
-            raise dataset_error(file, f"it has no split 'train'; choose a split from {names}")
-    if name not in names:
-        raise InvalidArgumentError(f"{file} has no split {name!r}, only {names}")
-    return splits[name]
 
 
 def parse_features(
@@ -183,6 +186,7 @@ class Manifest(NamedTuple):
     layout: Layout
     keys: dict[str, str]  # It maps the path of each leaf that is not empty to its key in a record.
     continued: list[int]  # These records continue an episode that was too large for one.
+    like_pillow: Sequence[str] = ()  # The JPEGs of these leaves are decoded as Pillow does it.
 
     def write(self, folder: str) -> None:
         content = {"version": _MANIFEST_VERSION, **self._asdict(), "layout": self.layout.to_dict()}
@@ -195,4 +199,4 @@ class Manifest(NamedTuple):
             raise dataset_error(file, "a later version of replay_tf wrote it")
         layout = Layout.from_dict(content["layout"], known=True)
         layout.require("a dataset", "step_type")
-        return cls(layout, content["keys"], content["continued"])
+        return cls(layout, content["keys"], content["continued"], content.get("like_pillow", ()))

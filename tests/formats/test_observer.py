@@ -155,3 +155,18 @@ def test_other_specs_and_empty_files_are_refused(tmp_path):
     assert "neither a Trajectory nor" in refusal(write(tmp_path / "a", [{"x": np.int32(1)}]))
     write(tmp_path / "b", steps()).write_bytes(b"")
     assert refusal(tmp_path / "b").endswith("it holds no steps")
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 99])
+def test_split_and_where_choose_whole_episodes_of_interleaved_streams(
+    tmp_path, monkeypatch, batch_size
+):
+    monkeypatch.setattr(observer, "_MAX_BATCH_RECORDS", batch_size)
+    streams = steps(0, [2, 1]), steps(10, [4])
+    file = write(tmp_path / "file", [stacked(pair) for pair in zip(*streams)])
+    for arguments, expected in [
+        ({"split": "train[:1]"}, streams[0][:3]),
+        ({"split": "train[1:]"}, streams[0][3:] + streams[1]),
+        ({"where": lambda episode: len(episode.reward) != 3}, streams[0][3:] + streams[1]),
+    ]:
+        assert_same(everything(load_dataset(file, **arguments)), stacked(expected))
