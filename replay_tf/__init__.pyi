@@ -26,6 +26,8 @@ from .core.sampling.samplers import Prioritized as Prioritized
 from .core.sampling.samplers import Uniform as Uniform
 from .core.sampling.views.base import SampleInfo as SampleInfo
 from .core.sampling.views.base import View as View
+from .core.sampling.views.chunk import Chunk as Chunk
+from .core.sampling.views.chunk import ChunkBatch as ChunkBatch
 from .core.sampling.views.episode import Episode as Episode
 from .core.sampling.views.episode import EpisodeBatch as EpisodeBatch
 from .core.sampling.views.hindsight import Hindsight as Hindsight

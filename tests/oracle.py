@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from replay_tf import Episode, MonteCarlo, NStep, Sequence, Step, Window
+from replay_tf import Chunk, Episode, MonteCarlo, NStep, Sequence, Step, Window
+from replay_tf.core.sampling.views.chunk import ChunkBatch
 from replay_tf.core.sampling.views.episode import EpisodeBatch
 from replay_tf.core.sampling.views.monte_carlo import MonteCarloBatch
 from replay_tf.core.sampling.views.sequence import SequenceBatch
@@ -75,6 +76,7 @@ class Oracle:
             MonteCarlo: self._monte_carlo,
             Episode: self._episode,
             Sequence: self._sequence,
+            Chunk: self._chunk,
         }[type(view)]
         position, stream = divmod(key, len(self.steps))
         assert position in self.stored(stream)
@@ -200,6 +202,8 @@ class Oracle:
         mask = (first <= times) & (times < position + len(rest))
         if len(rest) < view.length and not is_over or times[mask][0] not in self.stored(stream):
             return None
+        if view.whole and not mask.all():
+            return None
         steps = [
             self._sampled(stream, at) if is_real else _boundary(rest[0])
             for at, is_real in zip(times, mask)
@@ -210,6 +214,34 @@ class Oracle:
         return SequenceBatch(
             stacked(steps), mask, np.where(mask, times * len(self.steps) + stream, -1)
         )
+
+    def _chunk(self, stream, position, view):
+        (rest, is_over), first = self._rest(stream, position), self._first_of(stream, position)
+        actions = range(first, position + sum(one.step_type != LAST for one in rest))
+        if position not in actions:
+            return None
+        item = ChunkBatch({}, {})
+        for path, offsets in view.offsets.items():
+            parts, mask = [], [position + offset in actions for offset in offsets]
+            for offset, is_real in zip(offsets, mask):
+                nearest = min(max(position + offset, actions[0]), actions[-1])
+                must_wait = offset >= len(rest) and not is_over
+                if must_wait or nearest not in self.stored(stream) or view.whole and not is_real:
+                    return None
+                part = _at_path(self._sampled(stream, nearest), path)
+                is_blank = view.padding == "zeros" and not is_real
+                parts.append(mapped(blank_like, part) if is_blank else part)
+            item.steps[path], item.mask[path] = stacked(parts), np.array(mask)
+        return item
+
+
+def _at_path(nest, path):
+    for key in path.split("/"):
+        if hasattr(nest, "_fields"):
+            nest = getattr(nest, key)
+        else:
+            nest = nest[key if isinstance(nest, dict) else int(key)]
+    return nest
 
 
 def _before_padding(step):

@@ -161,6 +161,7 @@ def test_every_public_name_loads_and_is_in_the_manual():
 def test_the_classes_that_users_are_handed_are_public():
     buffer = filled(replay_tf.ReplayBuffer(trajectory_spec(), 9), episode([1, 2]))
     views = [replay_tf.Episode(4), replay_tf.MonteCarlo(0.9), replay_tf.Sequence(2)]
+    views.append(replay_tf.Chunk({"action": [0]}))
     transitions, info = buffer.sample(1, replay_tf.NStep(1, 0.9))
     handed = [buffer.sample(1, view)[0] for view in [replay_tf.Step(), *views]]
     handed += [transitions, *transitions, info, buffer.stats()]

@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 
 REVERB_MODULES = ["checkpointers", "rate_limiters", "selectors"]
 WITH_EXAMPLES = """
-    ActorHub Collector Episode GymnasiumWriter Hindsight Mixture MonteCarlo NStep Prioritized
+    ActorHub Chunk Collector Episode GymnasiumWriter Hindsight Mixture MonteCarlo NStep Prioritized
     RateLimiter ReplayBuffer ReplayBuffer.add_batch ReplayBuffer.as_dataset ReplayBuffer.extend
     ReplayBuffer.sample ReplayBuffer.save ReplayBuffer.update_priorities Sequence VectorWriter
     Window export_dataset reverb.Server

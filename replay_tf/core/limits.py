@@ -23,6 +23,7 @@ MAX_CAPACITY = 1 << 40
 MAX_ADD_BYTES = 1 << 30  # One step of every stream.
 MAX_BATCH_BYTES = 1 << 33
 MAX_VIEW_STEPS = 1 << 24
+MAX_OFFSETS = 1 << 16  # For one path of a `Chunk`.
 MAX_ITEMS = 1_000_000_000  # A table has an int32 cell for each, and for as many that wait.
 MAX_KEPT_STEPS = 1 << 28  # The steps that one writer of items may hold.
 MAX_STEP_LAYOUTS = 1 << 16  # The different specs of step in one server.
@@ -60,6 +61,13 @@ def real_number(name: str, value: Any, least: float, most: float = math.inf) -> 
         bounds = f"of at least {least:g}" if math.isinf(most) else f"from {least:g} to {most:g}"
         raise InvalidArgumentError(f"{name} must be a finite number {bounds}; got {value!r}")
     return float(plain)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Checks that the argument called `name` is true or false, and returns it as a bool."""
+    if np.ndim(value) or value not in (True, False):
+        raise InvalidArgumentError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
 
 
 def readable_bytes(count: float) -> str:

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from replay_tf.core import limits
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.generators import permutation
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samples import Selection
@@ -28,9 +27,8 @@ def epoch_dataset(
     """
     size = plan.checked_size(batch_size)
     count = limits.whole_number("count", count, 0, limits.MAX_EPOCHS)
-    for name, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
-        if np.ndim(flag) or flag not in (True, False):
-            raise InvalidArgumentError(f"{name} must be True or False; got {flag!r}")
+    shuffle = limits.flag("shuffle", shuffle)
+    drop_remainder = limits.flag("drop_remainder", drop_remainder)
     reference: Any = weakref.ref(core)  # TensorFlow can keep a function past its dataset.
     smallest_batch = size if drop_remainder else 1
 

@@ -69,8 +69,8 @@ class Sampling:
         Args:
             batch_size: The number of items, at least 1. A batch may take up to 8 GiB.
             view: What to build from each start: `Step`, `Window`, `NStep`, `MonteCarlo`,
-                `Episode`, `Sequence` or `Hindsight`. The default is `Step()`, which gives single
-                steps in the structure of the data spec. Any call may use another view.
+                `Episode`, `Sequence`, `Chunk` or `Hindsight`. The default is `Step()`, which gives
+                single steps in the structure of the data spec. Any call may use another view.
 
         Returns:
             The pair `(items, info)`. The view decides the structure of `items`, such as a

@@ -9,6 +9,7 @@ import pytest
 
 from replay_tf import (
     ArraySpec,
+    Chunk,
     Episode,
     MonteCarlo,
     NotEnoughDataError,
@@ -21,6 +22,7 @@ from replay_tf import (
     Window,
 )
 from replay_tf.core.frames import frame_index
+from replay_tf.core.spec.nests import Nest
 from tests.helpers import (
     FIRST,
     LAST,
@@ -88,6 +90,17 @@ def random_step(random, spec, t, rewards=(), discounts=()):
         np.float32(random.choice([0, 1], discounts, p=[0.1, 0.9]) * (random.random() > 0.1)),
         np.int32(t),
     )
+
+
+def random_chunk(random, spec):
+    """Its paths may overlap, and its offsets come in any order, repeat, and may lack 0."""
+    paths = [part.path for part in Nest.of(spec, []).descendants()[1:]]
+    offsets = {}
+    for path in random.choice(paths, random.integers(1, 5)).tolist():
+        lowest = random.integers(-4, 3)
+        offsets[path] = random.integers(lowest, lowest + 4, random.integers(1, 5))
+    padding = ["edge", "zeros"][random.integers(2)]
+    return Chunk(offsets, padding=padding, whole=random.random() < 0.3)
 
 
 def compare(buffer, oracle, view, alpha):
@@ -164,6 +177,8 @@ def test_a_buffer_behaves_like_lists_of_whole_steps(seed, tmp_path):
     views = [Step(), Window(3), NStep(1, 0.5), NStep(4, 0.5), MonteCarlo(1), Episode(5)]
     views += [Episode(4, "zeros"), Sequence(1), Sequence(3, burn_in=2, stride=2)]
     views += [Sequence(2, stride=3), Sequence(2, burn_in=4)]
+    views += [Sequence(2, burn_in=seed % 2, stride=1 + seed % 3, whole=True)]
+    views += [random_chunk(random, buffer.data_spec) for _ in range(2)]
     for t in range(160):
         luck, stream = random.random(), int(random.integers(streams))
         if luck < 0.04:
@@ -282,6 +297,7 @@ def test_a_budget_holds_through_samples_uneven_streams_and_restores(seed, monkey
             MonteCarlo(0),
             Episode(5),
             Sequence(3, burn_in=1, stride=2),
+            Chunk({"observation": [-1, 0], "action": range(3)}, whole=seed % 2),
         ],
     )
     for _ in range(14):

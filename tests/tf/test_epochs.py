@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import (
+    Chunk,
     ClosedError,
     Episode,
     InvalidArgumentError,
@@ -30,6 +31,7 @@ VIEWS = [
     MonteCarlo(0.5),
     Episode(4),
     Sequence(2, burn_in=2, stride=2),
+    Chunk({"observation": [-1, 0], "action": range(3)}),
 ]
 
 
@@ -41,10 +43,10 @@ def values(dataset):
     return [items.numpy().tolist() for items, _ in dataset]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(14))
 def test_each_start_comes_once_unless_it_is_evicted_first(seed):
-    random, view = np.random.default_rng(seed), VIEWS[seed % 6]
-    sampler, history = [(Uniform(), None), (Prioritized(), 2)][seed // 6]
+    random, view = np.random.default_rng(seed), VIEWS[seed % 7]
+    sampler, history = [(Uniform(), None), (Prioritized(), 2)][seed // 7]
     buffer = ReplayBuffer(
         trajectory_spec(STACK), 120, num_streams=2, sampler=sampler, history=history, seed=seed
     )

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from replay_tf import (
     ArraySpec,
+    Chunk,
     Episode,
     Hindsight,
     InvalidArgumentError,
@@ -51,6 +52,7 @@ VIEWS = [
     MonteCarlo(0.5),
     Episode(4),
     Sequence(3, burn_in=2, stride=2),
+    Chunk({"observation": [-1, 0], "action": range(0, 6, 2)}),
 ]
 
 

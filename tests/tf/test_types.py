@@ -84,6 +84,8 @@ replay_tf.Observer(py_buffer)({"a": 1})
 mixture = replay_tf.Mixture([buffer, py_buffer], [0.25, 0.75])
 replay_tf.Mixture((buffer, buffer), lambda number: np.ones(2) / 2)
 assert_type(mixture.sample(8, replay_tf.MonteCarlo(0.9))[0], replay_tf.MonteCarloBatch)
+chunk = replay_tf.Chunk({"a": range(-1, 1), "b/0": [0, 2], "b/1": np.arange(3)}, whole=True)
+assert_type(mixture.sample(8, chunk)[0], replay_tf.ChunkBatch)
 replay_tf.learner_arguments(mixture, 8, replay_tf.Sequence(4), priority_fn=priority)
 
 frames = replay_tf.FrameBuffer(codec=zlib)

@@ -8,7 +8,7 @@ from numba import types
 
 from replay_tf.core.frames import index_kernels
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import inline_subroutine, kernel
+from replay_tf.core.jit.decorators import inline_subroutine, kernel, record
 from replay_tf.core.jit.structs import Struct, array_reader
 from replay_tf.core.jit.vectors import LINE, address_of, bytes_at, prefetch
 from replay_tf.core.sampling.generators import Random
@@ -34,6 +34,8 @@ _look_up = LOOKUPS.caller()
 _cache_at = CACHE.reader()
 _rows_at = array_reader(np.uint8, 2)
 
+UNUSED_SLOTS = record(time="i8", first="i8", count="i8")  # Those of one leaf, in one row.
+
 
 class DrawArguments(NamedTuple):
     """What `draw` and `gather` need to know of a view. A function is an address, or 0 for none."""
@@ -48,6 +50,9 @@ class DrawArguments(NamedTuple):
     cache_id: int = 0
     # The rows whose frames are wanted. If it is empty, that is the first `layout.frame_rows`.
     frame_times: np.ndarray = np.zeros(0, np.int64)
+    # The slots of those rows that no output reads. They are blanked, so that their frames are not
+    # read from disk, sent from a shard or decompressed in Python.
+    unused_slots: np.ndarray = np.zeros(0, UNUSED_SLOTS)
 
 
 DRAW_ARGUMENTS = Struct(DrawArguments())
@@ -106,6 +111,9 @@ def gather(tables_address: int, arguments_address: int, samples_address: int, co
 
     if rows.slots:
         for sample in range(count):
+            for unused in view.unused_slots:
+                ids = frame_ids(rows, samples.rows[sample, unused.time])
+                ids[unused.first : unused.first + unused.count] = BLANK
             for number in range(layout.frame_rows):
                 time = view.frame_times[number] if len(view.frame_times) else number
                 for slot, frame in enumerate(frame_ids(rows, samples.rows[sample, time])):

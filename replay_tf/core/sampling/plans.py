@@ -18,7 +18,7 @@ from replay_tf.core.codecs.decoding import (
 from replay_tf.core.codecs.rebuilding import Target
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.jit.structs import Packed, address_of_array, locate_array, memory_at
-from replay_tf.core.sampling import building, gathering
+from replay_tf.core.sampling import building, frame_rows, gathering
 from replay_tf.core.sampling.distribution import table_id
 from replay_tf.core.sampling.output_buffers import Allocate, fresh_output_buffer
 from replay_tf.core.sampling.samples import Selection, sample_layout
@@ -79,21 +79,24 @@ class BatchPlan:
         self.specs = [_spec_of(output, self.rules.width) for output in outputs]
         self.start_rule = _start_rule(view, self.rules)
 
-        frame_times = _frame_times(outputs, self.rules.width)  # An empty list stands for all.
+        frame_times = frame_rows.needed_times(outputs, self.rules.width)
         item_outputs = outputs[: -len(_INFO)]  # The info's come last, and every view has the same.
-        self._plan_draw(view.lookup(layout), frame_times)
+        self._plan_draw(view.lookup(layout), item_outputs, frame_times)
         self._plan_build(item_outputs, frame_times)
         self._item_bytes = sum(spec.nbytes for spec in self.specs) + self.sample_layout.size
         self._latest_sizes = self.sizes(0)  # `build` renews it whenever the batch size changes.
 
-    def _plan_draw(self, lookup: Lookup | None, frame_times: list[int]) -> None:
+    def _plan_draw(
+        self, lookup: Lookup | None, outputs: list[Output], frame_times: Sequence[int]
+    ) -> None:
         """Lays out a sample, and packs the arguments of `draw` and `gather`."""
+        width = self.rules.width
         self.cache_key = lookup.cache if lookup else None
         self.sample_layout = sample_layout(
             looked_up=lookup.numbers if lookup else 0,
-            frame_rows=len(frame_times) or self.rules.width,
+            frame_rows=len(frame_times),
             slots=self._layout.slots,
-            width=self.rules.width,
+            width=width,
             row_bytes=self._layout.row_bytes,
         )
         arguments = gathering.DrawArguments(
@@ -101,8 +104,9 @@ class BatchPlan:
             table_id=table_id(self.start_rule),
             gather=gathering.GATHERERS.address_of(gathering.gather),
             copy_rows=gathering.ROW_COPIERS.address_of(self.view.copy_rows),
-            copy_setting=self.rules.copy_setting,
-            frame_times=np.array(frame_times, np.int64),
+            copy_setting=_as_number(self.rules.copy_setting),
+            frame_times=np.array(frame_times if len(frame_times) < width else [], np.int64),
+            unused_slots=frame_rows.unused_slots(self._layout, outputs, width),
         )
         if lookup:
             arguments = arguments._replace(
@@ -110,9 +114,9 @@ class BatchPlan:
                 look_up_setting=_as_number(lookup.setting),
                 cache_id=table_id(lookup.cache),
             )
-        self.draw_arguments = gathering.DRAW_ARGUMENTS.pack(arguments, owners=lookup)
+        self.draw_arguments = gathering.DRAW_ARGUMENTS.pack(arguments, owners=(lookup, self.rules))
 
-    def _plan_build(self, outputs: list[Output], frame_times: list[int]) -> None:
+    def _plan_build(self, outputs: list[Output], frame_times: Sequence[int]) -> None:
         """Sorts the view's outputs by how they are made, and describes each kind for `build`."""
         layout = self._layout
         # These three map an output's number to its description.
@@ -123,8 +127,8 @@ class BatchPlan:
         self._empty: list[int] = []
         for number, (output, spec) in enumerate(zip(outputs, self.specs)):
             leaf = output.leaf
-            first_time = 0 if output.time is None else output.time % self.rules.width
-            times = self.rules.width if output.time is None else 1
+            own_times = output.times(self.rules.width)
+            first_time, times = own_times.start, len(own_times)
             if not spec.nbytes:
                 self._empty.append(number)
             elif leaf is None:
@@ -133,7 +137,7 @@ class BatchPlan:
             elif leaf.is_column:
                 columns[number] = first_time, times, layout.offsets[leaf.path], leaf.spec.nbytes
             else:
-                frame_row = frame_times.index(first_time) if frame_times else first_time
+                frame_row = frame_times.index(first_time)
                 if leaf.spec.is_string:
                     self.strings.append(
                         StringOutput(number, frame_row, times, leaf.first_slot, leaf.count)
@@ -265,7 +269,8 @@ def planner(layout: Layout) -> Callable[[View | None], BatchPlan]:
         if not isinstance(view, View) and view is not None:
             raise InvalidArgumentError(
                 "view must be one of Step(), Window(n), NStep(n, gamma), MonteCarlo(gamma), "
-                f"Episode(max_steps), Sequence(length) and Hindsight(reward_fn); got {view!r}"
+                "Episode(max_steps), Sequence(length), Chunk(offsets) and Hindsight(reward_fn); "
+                f"got {view!r}"
             )
         return plan_of(view or Step())
 
@@ -304,16 +309,9 @@ def _flattened_batch(view: View, layout: Layout) -> tuple[Nest, list[Output]]:
 
 
 def _spec_of(output: Output, width: int) -> ArraySpec:
-    if output.time is not None and not -width <= output.time < width:
-        raise InvalidArgumentError(f"a view of width {width} has no row at time {output.time}")
-    has_time_axis = output.leaf is not None and output.time is None
-    return ArraySpec((width, *output.shape) if has_time_axis else output.shape, output.dtype)
-
-
-def _frame_times(outputs: list[Output], width: int) -> list[int]:
-    """Returns the rows of a sample whose frames are needed, or an empty list to stand for all."""
-    times: set = {output.time for output in outputs if output.leaf and not output.leaf.is_column}
-    return [] if None in times else sorted({time % width for time in times})
+    times = len(output.times(width))
+    has_time_axis = output.leaf is not None and (output.time is None or type(output.time) is range)
+    return ArraySpec((times, *output.shape) if has_time_axis else output.shape, output.dtype)
 
 
 def _start_rule(view: View, rules: Rules) -> StartRule:
@@ -324,6 +322,7 @@ def _start_rule(view: View, rules: Rules) -> StartRule:
         lookahead=rules.lookahead or default_lookahead,
         lookback=rules.lookback,
         within_episode=rules.within_episode,
+        whole=rules.whole,
     )
 
 

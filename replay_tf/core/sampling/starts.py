@@ -10,7 +10,7 @@ from replay_tf.core.jit.decorators import inline_subroutine, nogil_kernel, subro
 from replay_tf.core.steps.blocks import ROWS_TYPE, Rows
 from replay_tf.core.steps.gaps import is_gapless
 from replay_tf.core.steps.keys import key_of
-from replay_tf.core.steps.rows import BEGINS, flags_at
+from replay_tf.core.steps.rows import BEGINS, episode_start, flags_at
 
 # The signature of `View.is_start`.
 START_TESTS = Callbacks(types.boolean(ROWS_TYPE, types.int64, types.int64, types.int64))
@@ -35,6 +35,7 @@ class StartRule(NamedTuple):
     lookahead: int  # It is 0 if only finished episodes have starts.
     lookback: int
     within_episode: bool
+    whole: bool
 
 
 @subroutine
@@ -56,10 +57,21 @@ def end_of_candidates(rows: Rows, stream: int, rule: StartRule) -> int:
     return max(end, cursor.next - rule.lookahead + 1) if rule.lookahead else end
 
 
+@subroutine
+def _is_whole(rows: Rows, stream: int, position: int, rule: StartRule) -> bool:
+    """Tells whether a candidate's episode has all the steps of its lookback and its lookahead."""
+    last = position + rule.lookahead - 1
+    if last >= rows.cursors[stream].next:
+        return False
+    return episode_start(rows, stream, last) <= position - rule.lookback
+
+
 @inline_subroutine
 def is_start(rows: Rows, stream: int, position: int, rule: StartRule) -> bool:
     """Tells whether a candidate, which is a position between those two bounds, is a start."""
     if not (rule.within_episode or is_gapless(rows, stream, position, position + rule.lookahead)):
+        return False
+    if rule.whole and not _is_whole(rows, stream, position, rule):
         return False
     return not rule.test or _test_start(rule.test, (rows, stream, position, rule.setting))
 

@@ -34,7 +34,7 @@ class Tree(NamedTuple):
 
 
 _WORDS = np.zeros(0, np.int64)
-_ANY_RULE = starts.StartRule(0, 0, 0, 0, False)
+_ANY_RULE = starts.StartRule(0, 0, 0, 0, False, False)
 TREE = Struct(Tree(np.zeros(0), _WORDS, np.zeros(0, RANGE), _WORDS, _ANY_RULE, 0.0, _WORDS))
 tree_at = TREE.reader()
 

@@ -17,7 +17,17 @@ import numpy as np
 import pytest
 
 import replay_tf
-from replay_tf import Episode, MonteCarlo, NStep, Prioritized, Sequence, Step, Uniform, Window
+from replay_tf import (
+    Chunk,
+    Episode,
+    MonteCarlo,
+    NStep,
+    Prioritized,
+    Sequence,
+    Step,
+    Uniform,
+    Window,
+)
 from replay_tf.cli.main import main
 from tests.core.frames.disk.parts import SPEC as NOISE
 from tests.core.frames.disk.parts import noise, pages
@@ -126,7 +136,8 @@ def items_probabilities_and_weights_match_a_single_buffer(cluster):
     ):
         sharded, single = twins(sampler, **options)
         padded = Episode(6), Episode(6, "boundary"), Sequence(3, burn_in=2, stride=2)
-        for view in (Step(), Window(2), NStep(2, 0.5), MonteCarlo(0.5), *padded):
+        chunks = Chunk({"observation": [-1, 0], "action": range(3)}), Chunk({"action": [1]})
+        for view in (Step(), Window(2), NStep(2, 0.5), MonteCarlo(0.5), *padded, *chunks):
             streamed = next(iter(sharded.as_dataset(16, view).skip(4)))
             for items, info in (
                 sharded.sample(16, view),
@@ -157,7 +168,7 @@ def colour_grey_and_strings_cross_in_one_batch(cluster):
             for one in own:
                 single.add_batch(one, stream=stream)
         assert sharded.stats().unique_frames == 6 + 10 + 2 * (5 + 1 + 1)
-        for view in (Window(2), Episode(7)):
+        for view in (Window(2), Episode(7), Chunk({"observation": [0], "policy_info/0": [1]})):
             items, info = sharded.sample(16, view)
             assert_same(items, single.get(info.keys, view)[0])
         sharded.close()

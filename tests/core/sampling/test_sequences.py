@@ -62,6 +62,17 @@ def test_a_start_goes_with_the_first_step_of_its_burn_in():
         buffer.get([3], view)
 
 
+def test_a_whole_sequence_has_no_padding_and_may_end_in_the_boundary_step():
+    buffer = holding(episode([0] * 2) + episode([0] * 7) + episode([0] * 9)[:5])
+    view = Sequence(2, burn_in=1, stride=2, whole=True)
+    assert everything(buffer, view).keys.tolist() == [
+        [4, 5, 6],
+        [6, 7, 8],
+        [8, 9, 10],
+        [12, 13, 14],
+    ]
+
+
 def test_priorities_are_those_of_the_starts():
     buffer, view = holding(episode([0] * 6), sampler=Prioritized(1, 1)), Sequence(3, stride=2)
     buffer.sample(1, view)
@@ -86,6 +97,7 @@ def test_an_episode_padded_with_boundary_steps_is_its_first_sequence():
         (lambda: Sequence(2, burn_in=-1), "burn_in must be at least 0"),
         (lambda: Sequence(2, stride=1.5), "stride must be a whole number"),
         (lambda: Sequence(2, stride=0), "stride must be at least 1"),
+        (lambda: Sequence(2, whole=2), "whole must be True or False"),
         (lambda: Episode(2, padding="edge"), r"padding must be one of \['zeros', 'boundary'\]"),
         (lambda: holding([]).sample(99, Sequence(1 << 24)), "the limit is"),
     ],

@@ -102,8 +102,10 @@ class Rules(NamedTuple):
     # evicted. Steps of earlier episodes are never kept for it, so `copy_rows` must not read those.
     lookback: int = 0
     within_episode: bool = False  # If True, `copy_rows` must stop at the episode's ends.
+    # If True, a start's own episode must hold all the steps of its lookback and its lookahead.
+    whole: bool = False
     start_setting: int = 0  # The `setting` that `is_start` gets.
-    copy_setting: int = 0  # The `setting` that `copy_rows` gets.
+    copy_setting: Setting = 0  # The `setting` that `copy_rows` gets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +115,22 @@ class Output:
     shape: tuple[int, ...]  # It leaves out the batch axis, and a leaf's time axis.
     dtype: DTypeLike
     leaf: Leaf | None = None
-    time: int | None = None  # The row that the leaf is taken from. None takes it from all of them.
+    # The row that the leaf is taken from. Consecutive rows, or None for all, give it a time axis.
+    time: int | range | None = None
     # `compute(samples, setting, out)` fills `out[sample, byte]`. For an int32, it would write
     # `out.view(np.int32)[sample, 0]`.
     compute: Callable[[Samples, int, np.ndarray], None] | None = None
     setting: Setting = 0
+
+    def times(self, width: int) -> range:
+        """Returns the rows that the leaf is taken from, in a sample that has `width` of them."""
+        if self.time is None:
+            return range(width)
+        if isinstance(self.time, range):
+            return self.time
+        if not -width <= self.time < width:
+            raise InvalidArgumentError(f"a view of width {width} has no row at time {self.time}")
+        return range(self.time % width, self.time % width + 1)
 
 
 class Lookup(NamedTuple):
@@ -173,6 +186,10 @@ class View(Generic[Batch]):
         value = limits.real_number(f"{type(self).__name__}'s {field}", getattr(self, field), 0, 1)
         object.__setattr__(self, field, value)
 
+    def _check_flag(self, field: str) -> None:
+        value = limits.flag(f"{type(self).__name__}'s {field}", getattr(self, field))
+        object.__setattr__(self, field, value)
+
     def _check_choice(self, field: str, choices: Sequence[str]) -> None:
         value = getattr(self, field)
         if not isinstance(value, str) or value not in choices:
@@ -181,8 +198,8 @@ class View(Generic[Batch]):
             )
 
 
-def at_time(leaf: Leaf, time: int | None) -> Output:
-    """Returns a leaf of one row, where -1 is the last, or with None that of every row."""
+def at_time(leaf: Leaf, time: int | range | None) -> Output:
+    """Returns a leaf of one row, where -1 is the last, of consecutive rows, or with None of all."""
     return Output(leaf.sampled_spec.shape, leaf.spec.dtype, leaf, time)
 
 

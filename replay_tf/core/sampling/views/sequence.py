@@ -56,6 +56,7 @@ class Sequence(View[SequenceBatch]):
         burn_in: How many steps it has before the start, from 0 to 2**24.
         stride: How many steps apart the starts in an episode are, from 1 to 2**24. They are counted
             from the episode's first step, even once that is evicted. A LAST step is never a start.
+        whole: Whether only the starts that need no padding are drawn.
 
     Raises:
         InvalidArgumentError: An argument is out of range or, at sampling, the spec has no
@@ -74,26 +75,32 @@ class Sequence(View[SequenceBatch]):
     _: dataclasses.KW_ONLY
     burn_in: int = 0
     stride: int = 1
+    whole: bool = False
 
     def __post_init__(self) -> None:
         self._check_steps("length")
         self._check_steps("burn_in", least=0)
         self._check_steps("stride")
+        self._check_flag("whole")
 
     @property
     def is_padded_with_boundaries(self) -> bool:
         return True
 
     def rules(self) -> Rules:
+        width = self.burn_in + self.length
+        steps = f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
+        if self.whole:
+            steps = f"{width:,} consecutive step(s) of one episode"
         apart = f", {self.stride:,} actions apart from its first on" if self.stride > 1 else ""
         intact = ", with no step of the burn-in evicted" if self.burn_in else ""
         return Rules(
-            width=self.burn_in + self.length,
-            needs=f"{self.length:,} consecutive step(s) of one episode, or a finished episode"
-            f"{apart}{intact}",
+            width=width,
+            needs=f"{steps}{apart}{intact}",
             lookahead=self.length,
             lookback=self.burn_in,
             within_episode=True,
+            whole=self.whole,
             start_setting=self.stride,
             copy_setting=self.burn_in,
         )
