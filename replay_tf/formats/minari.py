@@ -1,8 +1,9 @@
 """Reads Minari's datasets, without making the environment that they name."""
 
+import functools
 import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,18 +34,20 @@ _IRREGULAR = "not every step has it in one shape"
 class StoredEpisode(Protocol):
     """One episode in any of Minari's file formats.
 
-    A column is the values of one leaf over time, as an array or something whose slices are arrays.
-    Strings and encoded images are objects in it.
+    Strings and encoded images are objects in its columns.
     """
 
     file: str
-    num_steps: int  # The final observation counts as a step.
+    num_actions: int
 
-    def column(self, *keys: str | int) -> Any:
+    def column(self, *keys: str | int) -> Column:
         """Returns the column that these keys lead to, such as "observations", "camera"."""
 
+    def count_observations(self, *keys: str | int) -> int:
+        """Returns the length of the column that these keys lead to within the observations."""
+
     def infos(self) -> dict[tuple[str, ...], Any]:
-        """Returns the column of each info, under the keys that lead to it within the infos."""
+        """Returns each info as an array or the like, under its keys within the infos."""
 
 
 class MinariReader(Reader):
@@ -73,41 +76,49 @@ class MinariReader(Reader):
         self._info_specs: dict[tuple[str, ...], ArraySpec | str] = {}
         reward = FLOAT_SPEC
         for first in self._open(range(num_episodes)[:1]):
-            with parsing(first.file):
-                self._info_specs = _info_specs(first.infos(), first.num_steps)
-                reward_shape = first.column("rewards").shape[1:]
+            with parsing(first.file, episode=0):
+                self._info_specs = _info_specs(first.infos(), first.num_actions)
+                reward_shape = first.column("rewards")[:1].shape[1:]
                 if math.prod(reward_shape) > 1:
                     reward = ArraySpec(reward_shape, FLOAT_SPEC.dtype)
         self.spec = trajectory_spec(observation, action, unflatten(self._info_specs), reward)
 
     def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         specs = by_path(self.spec)
-        keys_of = {
+        routes = {
             path: keys
             for path, keys in zip(specs, Nest.of(self.spec, []).routes())
-            if path in paths and is_under(path, "observation", "action", "policy_info")
+            if isinstance(specs[path], ArraySpec)
         }
+        observed = [keys for field, *keys in routes.values() if field == "observation"]
+        wanted = {path: keys for path, keys in routes.items() if path in paths}
         # Whoever loads every field is also warned of infos that only later episodes have.
-        wants_all = all(path in paths for path in specs if isinstance(specs[path], ArraySpec))
-        needs_infos = wants_all or any(is_under(path, "policy_info") for path in keys_of)
+        needs_infos = wanted == routes or any(is_under(path, "policy_info") for path in wanted)
         steps_read = 0
         for episode, number in zip(self._open(numbers), numbers):
-            steps_read += episode.num_steps
+            with parsing(episode.file, episode=number):
+                # An episode that lacks its final observation has no boundary step.
+                counts = [episode.count_observations(*keys) for keys in observed]
+                num_steps = episode.num_actions + all(n > episode.num_actions for n in counts)
+                if not num_steps:
+                    continue
+                infos = self._checked_infos(episode) if needs_infos else {}
+                outcomes = _read_outcomes(episode, num_steps, self.spec.reward.shape)
+            steps_read += num_steps
             if self.num_steps and steps_read > self.num_steps:
                 self.num_steps = None  # The metadata is stale, so the loader must count.
                 raise SpecChanged
-            with parsing(episode.file, episode=number):
-                infos = self._checked_infos(episode) if needs_infos else {}
-                leaves: dict[str, Column] = {**_read_outcomes(episode, self.spec.reward.shape)}
-                # Minari's names for the other two fields are "observations" and "actions".
-                columns = {
-                    path: infos[tuple(keys)]
-                    if field == "policy_info"
-                    else episode.column(f"{field}s", *keys)
-                    for path, (field, *keys) in keys_of.items()
-                }
-                for path, column in columns.items():
-                    leaves[path] = _PaddedColumn(path, column, specs[path], episode.num_steps)
+            leaves: dict[str, Column] = {**outcomes}
+            for path, (field, *keys) in wanted.items():
+                if field == "policy_info":
+                    find = functools.partial(infos.__getitem__, tuple(keys))
+                elif field in ("observation", "action"):  # Minari has these in the plural.
+                    find = functools.partial(episode.column, f"{field}s", *keys)
+                else:
+                    continue
+                leaves[path] = _PaddedColumn(
+                    find, path, specs[path], episode.num_actions, num_steps
+                )
             yield Episode(episode.file, number, leaves)
 
     def _open(self, numbers: range) -> Iterator[StoredEpisode]:
@@ -118,13 +129,12 @@ class MinariReader(Reader):
             return hdf5_episodes(join(self._folder, "main_data.hdf5"), numbers)
         from replay_tf.formats.minari_arrow import ArrowEpisode
 
-        folders = (join(self._folder, str(number)) for number in numbers)
-        return (ArrowEpisode(folder, self._data_format) for folder in folders)
+        return (ArrowEpisode(self._folder, number, self._data_format) for number in numbers)
 
     def _checked_infos(self, episode: StoredEpisode) -> dict[tuple[str, ...], Any]:
         """Returns the episode's infos, or raises `SpecChanged` if they do not fit the spec."""
         infos = episode.infos()
-        found = _info_specs(infos, episode.num_steps)
+        found = _info_specs(infos, episode.num_actions)
         common = {
             keys: _common_spec(spec, found.get(keys)) for keys, spec in self._info_specs.items()
         }
@@ -154,17 +164,20 @@ def _space_spec(space: dict) -> Any:
     return f"it is a {kind!r} space"
 
 
-def _info_specs(infos: dict[tuple, Any], num_steps: int) -> dict[tuple, ArraySpec | str]:
+def _info_specs(infos: dict[tuple, Any], num_actions: int) -> dict[tuple, ArraySpec | str]:
     """Returns the spec of each of an episode's infos, or the reason that it has none."""
 
     def spec_of(column: Any) -> ArraySpec | str:
         # Some datasets have no info for the final observation.
-        if not column.shape or column.shape[0] not in (num_steps - 1, num_steps):
+        if not column.shape or column.shape[0] not in (num_actions, num_actions + 1):
             return _IRREGULAR
         if column.dtype.kind in "biufc":
             return ArraySpec(column.shape[1:], column.dtype)
-        is_text = all(isinstance(value, str | bytes) for value in column[:].flat)
-        return ArraySpec(column.shape[1:], bytes) if is_text else _IRREGULAR
+        values = column[:].ravel()
+        if all(isinstance(value, str | bytes) for value in values):
+            return ArraySpec(column.shape[1:], bytes)
+        is_ragged = any(value is None or isinstance(value, np.ndarray) for value in values)
+        return _IRREGULAR if is_ragged else "it is neither numbers nor text"
 
     return {keys: spec_of(column) for keys, column in infos.items()}
 
@@ -179,34 +192,46 @@ def _common_spec(known: ArraySpec | str, found: ArraySpec | str | None) -> Array
     return _IRREGULAR
 
 
-def _read_outcomes(episode: StoredEpisode, reward_shape: tuple[int, ...]) -> Leaves:
+def _read_outcomes(episode: StoredEpisode, num_steps: int, reward_shape: tuple[int, ...]) -> Leaves:
     """Returns the episode's step types, rewards and discounts."""
-    num_actions = episode.num_steps - 1
+    num_actions = episode.num_actions
     rewards = episode.column("rewards")[:num_actions].reshape(num_actions, *reward_shape)
     terminates = episode.column("terminations")[:num_actions].reshape(num_actions) != 0
-    leaves = step_types_and_discounts(terminates, {"discount": np.ones(episode.num_steps)})
-    return {**leaves, "reward": _padded(rewards, episode.num_steps)}
+    discounts = {"discount": np.ones(num_steps)}
+    leaves = step_types_and_discounts(terminates, discounts, has_boundary=num_steps > num_actions)
+    return {**leaves, "reward": _padded(rewards, num_steps)}
 
 
 class _PaddedColumn:
-    """A `Column` of stored values, with a blank for the boundary step where they have none."""
+    """A `Column` of stored values, with a blank for the boundary step where they have none.
 
-    def __init__(self, path: str, stored: Column, spec: ArraySpec, num_steps: int) -> None:
-        if len(stored) > num_steps:
-            raise ValueError(f"it has more steps of {path} than of rewards")
-        if len(stored) < (num_steps if is_under(path, "observation") else num_steps - 1):
-            raise ValueError(f"it has too few steps of {path}")
-        self._stored = stored
+    It calls `find` for the values when it is first sliced, since that may read them from the file.
+    """
+
+    def __init__(
+        self, find: Callable[[], Column], path: str, spec: ArraySpec, num_actions: int, length: int
+    ) -> None:
+        self._find = find
+        self._path = path
         self._spec = spec
-        self._num_steps = num_steps
-        self._num_values = num_steps - 1 if is_under(path, "action") else num_steps
+        self._num_actions = num_actions
+        self._length = length
+        self._stored: Column | None = None
 
     def __len__(self) -> int:
-        return self._num_steps
+        return self._length
 
     def __getitem__(self, steps: slice, /) -> np.ndarray:
-        values = self._stored[steps.start : min(steps.stop, self._num_values)]
-        return _padded(_decode(values, self._spec), steps.stop - steps.start)
+        if self._stored is None:
+            self._stored = self._find()
+        if len(self._stored) > self._num_actions + 1:
+            raise ValueError(f"it has more steps of {self._path} than of rewards")
+        if len(self._stored) < self._num_actions:
+            raise ValueError(f"it has fewer steps of {self._path} than of rewards")
+        start, stop, _ = steps.indices(self._length)
+        num_values = self._num_actions if is_under(self._path, "action") else self._length
+        values = self._stored[start : min(stop, num_values)]
+        return _padded(_decode(values, self._spec), stop - start)
 
 
 def _decode(values: np.ndarray, spec: ArraySpec) -> np.ndarray:

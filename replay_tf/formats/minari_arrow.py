@@ -1,9 +1,12 @@
 """Reads Minari's episodes from a folder each, which holds an Arrow or a Parquet file."""
 
+import math
+
 import numpy as np
 
 from replay_tf.core import paths
-from replay_tf.formats.errors import needing_extra, parsing, require_file
+from replay_tf.formats.errors import dataset_error, needing_extra, parsing, read_json
+from replay_tf.formats.reader import Column, LazyColumn
 
 with needing_extra():
     import pyarrow as pa
@@ -11,35 +14,57 @@ with needing_extra():
 
 
 class ArrowEpisode:
-    """A `minari.StoredEpisode` in a table, whose nests are columns of structs."""
+    """A `minari.StoredEpisode` in a table, whose nests are columns of structs.
 
-    def __init__(self, folder: str, data_format: str) -> None:
-        self.file = require_file(paths.join(folder, f"part-0.{data_format}"))
-        with parsing(self.file):
+    The table has a row for each observation. In the final observation's, the rest is padding.
+    """
+
+    def __init__(self, dataset_folder: str, number: int, data_format: str) -> None:
+        folder = paths.join(dataset_folder, str(number))
+        self.file = paths.join(folder, f"part-0.{data_format}")
+        if not paths.is_file(self.file):
+            raise dataset_error(self.file, "the file is missing", number)
+        self._fields: dict[str, pa.Array] = {}
+        with parsing(self.file, episode=number):
             if paths.is_url(self.file):
                 source = pa.BufferReader(paths.read_bytes(self.file))
             else:
                 source = pa.memory_map(self.file)
             if data_format == "arrow":
-                self._table = pa.ipc.open_file(source).read_all()
+                table = pa.ipc.open_file(source).read_all()  # It only points into the source.
+                self._num_rows, self._names = len(table), table.column_names
+                self._read_field = table.column
             else:
-                self._table = parquet.ParquetFile(source).read()
-            self._table.validate(full=True)  # Otherwise Arrow trusts the file's offsets.
-        self.num_steps = len(self._table)
+                file = parquet.ParquetFile(source)
+                self._num_rows, self._names = file.metadata.num_rows, file.schema_arrow.names
+                self._read_field = lambda name: file.read([name], use_threads=False).column(name)
+        # Nothing in the table says whether its last row is the final observation's.
+        metadata_file = paths.join(folder, "metadata.json")
+        with parsing(metadata_file, "it does not describe an episode", number):
+            metadata = read_json(metadata_file) if paths.is_file(metadata_file) else {}
+            has_final_observation = metadata.get("total_steps") != self._num_rows
+        self.num_actions = max(self._num_rows - has_final_observation, 0)
 
-    def column(self, *keys: str | int) -> np.ndarray:
-        values = self._contiguous(str(keys[0]))
+    def column(self, *keys: str | int) -> Column:
+        values = self._field(str(keys[0]))
         for key in keys[1:]:
             values = values.field(str(key))
-        return _as_numpy(values)
+        return LazyColumn(values, _as_numpy)
+
+    def count_observations(self, *keys: str | int) -> int:
+        return self._num_rows
 
     def infos(self) -> dict[tuple[str, ...], np.ndarray]:
-        has_infos = "infos" in self._table.column_names
-        return _columns_in(self._contiguous("infos"), ()) if has_infos else {}
+        return _columns_in(self._field("infos"), ()) if "infos" in self._names else {}
 
-    def _contiguous(self, name: str) -> pa.Array:
-        column = self._table[name]
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    def _field(self, name: str) -> pa.Array:
+        """Returns one of the table's own columns, which is read when it is first needed."""
+        if name not in self._fields:
+            chunks = self._read_field(name)
+            chunks.validate(full=True)  # Otherwise Arrow trusts the file's offsets.
+            is_contiguous = chunks.num_chunks == 1
+            self._fields[name] = chunks.chunk(0) if is_contiguous else chunks.combine_chunks()
+        return self._fields[name]
 
 
 def _columns_in(struct: pa.StructArray, keys: tuple) -> dict[tuple, np.ndarray]:
@@ -47,17 +72,39 @@ def _columns_in(struct: pa.StructArray, keys: tuple) -> dict[tuple, np.ndarray]:
     for number, field in enumerate(struct.type):
         if pa.types.is_struct(field.type):
             columns.update(_columns_in(struct.field(number), (*keys, field.name)))
-        else:
-            shape = (field.metadata or {}).get(b"shape")
-            columns[(*keys, field.name)] = _as_numpy(struct.field(number), shape)
+            continue
+        values = _as_numpy(struct.field(number))
+        shape = (field.metadata or {}).get(b"shape")
+        if shape is not None:
+            values = values.reshape(len(values), *_parse_shape(shape, field.type.list_size))
+        columns[(*keys, field.name)] = values
     return columns
 
 
-def _as_numpy(values: pa.Array, shape: bytes | None = None) -> np.ndarray:
-    """Converts a column without copying numbers. `shape` is one step's, written like b"2,3"."""
-    sizes = [len(values)]
-    if pa.types.is_fixed_size_list(values.type):
-        step_shape = [values.type.list_size] if shape is None else shape.split(b",")
-        sizes += [int(size) for size in step_shape if size]
+def _parse_shape(written: bytes, size: int) -> list[int]:
+    """Returns the shape of an info that has `size` values in each step.
+
+    Minari writes it like b"2,3", but before 0.5.2 as one byte for each axis. Only the right reading
+    can give the size, since the code of a digit is far larger than the digit.
+    """
+    if math.prod(written) == size:
+        return list(written)
+    return [int(length) for length in written.split(b",")]
+
+
+def _as_numpy(values: pa.Array) -> np.ndarray:
+    """Converts values without copying numbers. Lists become axes, unless their lengths differ."""
+    shape = [len(values)]
+    while pa.types.is_fixed_size_list(values.type) or pa.types.is_list(values.type):
+        lengths = _distinct_lengths(values)
+        if values.null_count or len(lengths) != 1:
+            break
+        shape += lengths
         values = values.flatten()
-    return values.to_numpy(zero_copy_only=False).reshape(sizes)
+    return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def _distinct_lengths(lists: pa.Array) -> list[int]:
+    if pa.types.is_fixed_size_list(lists.type):
+        return [lists.type.list_size]
+    return np.unique(np.diff(lists.offsets.to_numpy())).tolist()

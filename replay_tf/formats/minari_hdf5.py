@@ -20,7 +20,9 @@ def hdf5_episodes(file: str, numbers: range) -> Iterator["Hdf5Episode"]:
             source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
             root = stack.enter_context(h5py.File(source, "r"))
             for number in numbers[first : first + _EPISODES_PER_OPENING]:
-                yield Hdf5Episode(file, root[f"episode_{number}"])
+                with parsing(file, episode=number):
+                    episode = Hdf5Episode(file, root[f"episode_{number}"])
+                yield episode
 
 
 class Hdf5Episode:
@@ -29,14 +31,17 @@ class Hdf5Episode:
     def __init__(self, file: str, group: h5py.Group) -> None:
         self.file = file
         self._group = group
-        self._rewards = group["rewards"]  # A look-up is slow, and this column is needed twice.
-        self.num_steps = len(self._rewards) + 1
+        self._columns: dict[tuple, h5py.Dataset] = {}  # A look-up is slow, and some come twice.
+        self.num_actions = len(self.column("rewards"))
 
     def column(self, *keys: str | int) -> h5py.Dataset:
-        if keys == ("rewards",):
-            return self._rewards
-        names = (f"_index_{key}" if isinstance(key, int) else key for key in keys)
-        return self._group["/".join(names)]
+        if keys not in self._columns:
+            names = (f"_index_{key}" if isinstance(key, int) else key for key in keys)
+            self._columns[keys] = self._group["/".join(names)]
+        return self._columns[keys]
+
+    def count_observations(self, *keys: str | int) -> int:
+        return len(self.column("observations", *keys))
 
     def infos(self) -> dict[tuple[str, ...], h5py.Dataset]:
         return dict(_columns_in(self._group["infos"], ())) if "infos" in self._group else {}

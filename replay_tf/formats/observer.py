@@ -1,7 +1,7 @@
 """Reads what TF-Agents' `TFRecordObserver` writes: a record for each step, and a spec file.
 
 A record is either a `Trajectory`, which is stored as it is, or a transition. A transition holds two
-observations and a step only one, so `_transitions_to_steps` converts them.
+observations and a step only one, so `observer_transitions.py` converts them.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from replay_tf.core.paths import is_folder, join, names_in
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Trajectory
-from replay_tf.core.steps.rows import FIRST, LAST, MID
+from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import (
     BYTES,
     IMAGE,
@@ -32,7 +32,8 @@ from replay_tf.formats.decoding import (
     make_parser,
     read_records,
 )
-from replay_tf.formats.errors import dataset_error, parsing
+from replay_tf.formats.errors import dataset_error, parsing, require_file
+from replay_tf.formats.observer_transitions import transitions_to_steps
 from replay_tf.formats.reader import (
     DEFAULT_SPLIT,
     Block,
@@ -49,6 +50,7 @@ from replay_tf.formats.reader import (
 
 SPEC_SUFFIX = ".spec"
 _MAX_BATCH_RECORDS = 4096
+_FRAMING_BYTES = 16  # A TFRecord file has a length and two checksums around each record.
 # These fields decide which steps come of transitions, so they are read even if they are not wanted.
 _DECIDING_FIELDS = "step_type", "next_step_type", "observation", "next", "reward", "discount"
 
@@ -56,7 +58,8 @@ _DECIDING_FIELDS = "step_type", "next_step_type", "observation", "next", "reward
 class ObserverReader(Reader):
     """Reads one observer's file, or a folder of them as one dataset.
 
-    The files have no index of episodes. One begins with each file, and at each FIRST step.
+    The files have no index of episodes. One begins with each file, at each FIRST step and after
+    each LAST step.
     """
 
     mismatch = RECORD_MISMATCH
@@ -127,8 +130,13 @@ class ObserverReader(Reader):
         """Yields each episode's part of each batch. Episodes are numbered as they begin."""
         numbers = itertools.count()
         number_in_stream: dict[int, int] = {}
+        has_ended: dict[int, bool] = {}  # It says by stream whether the latest step was LAST.
         for file, blocks in self._batches(paths):
-            parts = [part for block in blocks for part in _split_at_first_steps(block)]
+            parts: list[tuple[int, Block]] = []
+            for block in blocks:
+                continues = block.continues and not has_ended[block.stream]
+                parts += _split_into_episodes(block._replace(continues=continues))
+                has_ended[block.stream] = block.leaves["step_type"][-1] == LAST
             parts.sort(key=lambda part: part[0])  # The streams are interleaved in time.
             for _, block in parts:
                 if not block.continues:
@@ -159,7 +167,7 @@ class ObserverReader(Reader):
             with parsing(file, RECORD_MISMATCH):
                 batches = (
                     {path: self._column(path, features[path], parsed) for path in features}
-                    for parsed in map(parse, read_records(file, self._batch_size))
+                    for parsed in map(parse, _read_whole_records(file, self._batch_size))
                 )
                 for blocks in self._blocks_of_file(batches, wanted):
                     yield file, blocks
@@ -174,7 +182,7 @@ class ObserverReader(Reader):
                 leaves = {path: array[:, stream] for path, array in batch.items()}
                 if self._next_observation:
                     next_record = {path: array[:1, stream] for path, array in next_batch.items()}
-                    steps = _transitions_to_steps(leaves, next_record)
+                    steps = transitions_to_steps(leaves, next_record)
                     if not steps:
                         continue
                     leaves = {path: steps[path] for path in wanted}
@@ -227,13 +235,15 @@ class _CountedOnDemand(Mapping[str, int]):
         return 1
 
 
-def _split_at_first_steps(block: Block) -> Iterator[tuple[int, Block]]:
+def _split_into_episodes(block: Block) -> Iterator[tuple[int, Block]]:
     """Yields each episode's part of a block, with the index at which it starts."""
-    is_first = block.leaves["step_type"] == FIRST
-    edges = np.union1d([0, block.num_steps], np.flatnonzero(is_first)).tolist()
+    step_types = block.leaves["step_type"]
+    begins = step_types == FIRST
+    begins[1:] |= step_types[:-1] == LAST
+    edges = np.union1d([0, block.num_steps], np.flatnonzero(begins)).tolist()
     for start, stop in itertools.pairwise(edges):
         leaves = {path: array[start:stop] for path, array in block.leaves.items()}
-        yield start, Block(leaves, block.continues and not is_first[start], block.stream)
+        yield start, Block(leaves, block.continues and not begins[start], block.stream)
 
 
 def _files_in(folder: str) -> list[str]:
@@ -241,6 +251,21 @@ def _files_in(folder: str) -> list[str]:
     names = [name for name in names_in(folder) if name.endswith(SPEC_SUFFIX)]
     names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
     return [join(folder, name.removesuffix(SPEC_SUFFIX)) for name in names]
+
+
+def _read_whole_records(file: str, batch_size: int) -> Iterator[tf.Tensor]:
+    """Yields a file's records in batches, and raises if it ends within the header of another.
+
+    TensorFlow takes that for the end of the file, and nothing else says how many records it has.
+    """
+    unread_bytes = tf.io.gfile.stat(require_file(file)).length
+    num_records = 0
+    for records in read_records(file, batch_size):
+        unread_bytes -= (tf.strings.length(records).numpy() + _FRAMING_BYTES).sum(dtype=np.int64)
+        num_records += len(records)
+        yield records
+    if unread_bytes > 0:  # It is negative if the observer has written more meanwhile.
+        raise dataset_error(file, f"it is cut short, after {num_records:,} whole records")
 
 
 def _read_spec(file: str) -> Any:
@@ -284,66 +309,3 @@ def _feature_of(path: str, spec: ArraySpec) -> Feature:
 
 def _is_jpeg(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")
-
-
-def _transitions_to_steps(records: Leaves, next_record: Leaves) -> Leaves:
-    """Returns the steps of consecutive transitions, or {} if they are all resets.
-
-    The records have a `Trajectory`'s leaves, and those of "next/observation". `next_record` is the
-    one that follows them, or {} at the end of a file. A transition that the next does not continue
-    ends its episode, and is followed by a boundary step with its second observation.
-    """
-    kept = np.flatnonzero(~_is_reset(records))
-    if not len(kept):
-        return {}
-    ends_episode = ~_is_continued(records, next_record)[kept]
-    steps_per_record = np.where(ends_episode, 2, 1)
-    record_of_step = kept.repeat(steps_per_record)
-    boundaries = steps_per_record.cumsum()[ends_episode] - 1
-    steps = {path: records[path][record_of_step] for path in records if not is_under(path, "next")}
-    for path, array in steps.items():
-        if is_under(path, "observation"):
-            array[boundaries] = records[f"next/{path}"][record_of_step[boundaries]]
-        else:
-            array[boundaries] = 1 if is_under(path, "discount") else 0
-    step_types = steps["step_type"]
-    step_types[step_types == LAST] = FIRST  # No transition can start at a boundary step.
-    step_types[boundaries] = LAST
-    steps["next_step_type"][boundaries] = FIRST
-    steps["next_step_type"][boundaries - 1] = LAST
-    return steps
-
-
-def _is_continued(records: Leaves, next_record: Leaves) -> np.ndarray:
-    """Returns for each transition whether the next starts where it ends, within an episode."""
-
-    def equals_next(ending: np.ndarray, path: str) -> np.ndarray:
-        last = _same_bits(ending[-1:], next_record[path]) if next_record else np.zeros(1, bool)
-        return np.append(_same_bits(ending[:-1], records[path][1:]), last)
-
-    next_step_types = records["next_step_type"]
-    is_continued = (next_step_types == MID) & equals_next(next_step_types, "step_type")
-    for path in records:
-        if is_under(path, "observation"):
-            is_continued &= equals_next(records[f"next/{path}"], path)
-    return is_continued
-
-
-def _is_reset(records: Leaves) -> np.ndarray:
-    """Returns which transitions are only a driver's restart, with reward 0 and discount 1."""
-    is_reset = (records["step_type"] == LAST) & (records["next_step_type"] == FIRST)
-    for path, array in records.items():
-        if is_under(path, "reward", "discount"):
-            is_reset &= _all_per_record(array == (1 if is_under(path, "discount") else 0))
-    return is_reset
-
-
-def _same_bits(these: np.ndarray, those: np.ndarray) -> np.ndarray:
-    """Compares records bit for bit, since as floats a NaN equals nothing and -0.0 equals 0.0."""
-    if these.dtype.kind == "f":
-        these, those = (array.view(f"u{array.itemsize}") for array in (these, those))
-    return _all_per_record(these == those)
-
-
-def _all_per_record(flags: np.ndarray) -> np.ndarray:
-    return flags.all(axis=tuple(range(1, flags.ndim)))

@@ -7,18 +7,20 @@ import shutil
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
+from minari.dataset._storages import arrow_storage
 from minari.dataset.minari_storage import MinariStorage
 
-from replay_tf import GymnasiumWriter, Mixture, ReplayBuffer, gymnasium_spec, load_dataset
+from replay_tf import GymnasiumWriter, Mixture, NStep, ReplayBuffer, gymnasium_spec, load_dataset
 from replay_tf.formats import minari, minari_hdf5, reader
 from tests.formats.parts import cut_short, picture, refusal, text, trajectories, warnings_in
 from tests.helpers import assert_same, blank_like, everything, mapped
 
-FORMATS = ["hdf5", "arrow"]
+FORMATS = ["hdf5", "arrow", "parquet"]
 OBSERVED = spaces.Dict(
     camera=spaces.Box(0, 255, (32, 32, 3), np.uint8),
     parts=spaces.Tuple([spaces.Discrete(99), spaces.Box(-1, 1, (2, 3), np.float64)]),
@@ -118,6 +120,27 @@ def test_fields_keep_their_paths_and_the_others_are_not_decoded(dataset, monkeyp
     assert got.action == got.policy_info == ()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "kept"),
+    [
+        ({"split": "train[1:3]"}, slice(4, 8)),
+        ({"split": "train[80%:]"}, slice(11, 14)),
+        ({"where": lambda episode: episode.observation["parts"][0][0] == 30}, slice(8, 11)),
+        ({"split": "train[1:]", "where": lambda episode: len(episode.reward) > 2}, slice(8, 14)),
+    ],
+)
+def test_only_the_images_of_the_chosen_episodes_are_read(dataset, monkeypatch, arguments, kept):
+    def count_images(values, spec):
+        counts.append(len(values) * (spec.shape == OBSERVED["camera"].shape))
+        return decode(values, spec)
+
+    counts, decode = [], minari._decode
+    monkeypatch.setattr(minari, "_decode", count_images)
+    got = everything(load_dataset(dataset[0], **arguments))
+    assert_same(got, mapped(lambda leaf: leaf[kept], dataset[1]))
+    assert sum(counts) == len(got.reward)
+
+
 def test_it_mixes_with_what_a_gymnasium_writer_adds(dataset):
     online = ReplayBuffer(gymnasium_spec(OBSERVED, ACTED), 9)
     GymnasiumWriter(online).reset(OBSERVED.sample())
@@ -138,6 +161,72 @@ def test_infos_that_differ_between_episodes_are_widened_or_skipped(tmp_path, cap
     assert all(f"'policy_info/{name}'" in warning for name in ("gone", "grows", "late"))
 
 
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("streams", [1, 2])
+def test_an_episode_without_its_final_observation_ends_with_a_cut(tmp_path, data_format, streams):
+    whole = counting({"cost": [7, 8, 9]})
+    terminated = dataclasses.replace(whole, observations=[1, 2], infos={"cost": [7, 8]})
+    truncated = dataclasses.replace(terminated, terminations=[False] * 2, truncations=[False, True])
+    episodes = [terminated, truncated, whole]
+    write(tmp_path, data_format, episodes, spaces.Discrete(9), spaces.Discrete(9))
+    buffer = load_dataset(tmp_path, num_streams=streams)
+    order = [0, 1, 2, 3, 4, 5, 6] if streams == 1 else [0, 1, 5, 6, 2, 3, 4]
+    got = mapped(lambda leaf: leaf[order].tolist(), everything(buffer))
+    assert got.step_type == [0, 1, 0, 1, 0, 1, 2]
+    assert got.observation == [1, 2, 1, 2, 1, 2, 3]
+    assert got.action == [4, 5, 4, 5, 4, 5, 0]
+    assert got.policy_info["cost"] == [7, 8, 7, 8, 7, 8, 9]
+    assert got.reward == [1, 2, 1, 2, 1, 2, 0]
+    assert got.discount == [1, 0, 1, 1, 1, 0, 1]
+    transitions = everything(buffer, NStep(1, 1.0))
+    goes_on = transitions.next_time_step.discount != 0
+    assert transitions.next_time_step.observation[goes_on].tolist() == [2, 2, 2]
+
+
+def test_one_part_of_the_final_observation_is_not_enough(tmp_path):
+    episode = recorded(0, 3, False, True)
+    episode.observations["camera"].pop()
+    write(tmp_path, "hdf5", [episode])
+    for fields in (None, ["observation/mission"]):
+        got = everything(load_dataset(tmp_path, fields=fields))
+        assert got.observation["mission"].tolist() == [b"go0", b"go1", b"go2"]
+        assert got.step_type.tolist() == [0, 1, 1]
+
+
+def test_what_minari_wrote_before_0_5_2_loads(tmp_path, monkeypatch):
+    def field_with_a_byte_for_each_axis(name, kind, metadata=None):
+        if metadata:
+            metadata = {"shape": bytes(int(size) for size in metadata["shape"].split(",") if size)}
+        return field(name, kind, metadata=metadata)
+
+    field = pa.field
+    monkeypatch.setattr(pa, "field", field_with_a_byte_for_each_axis)
+    monkeypatch.setattr(arrow_storage, "_FIXEDLIST_SPACES", spaces.Box)  # Others were plain lists.
+    shapes = [(), (1,), (2, 3), (49,), (50, 44), (255,)]  # The bytes 44, 49 and 50 read as ",12".
+    infos = {str(shape): picture(0, (3, *shape)) / 7 for shape in shapes}
+    switches, moves = np.int8([[0, 1], [1, 1], [1, 0]]), np.array([[4, 5], [6, 7]])
+    episode = dataclasses.replace(counting(infos), observations=switches, actions=moves)
+    write(tmp_path, "arrow", [episode], spaces.MultiBinary(2), spaces.MultiDiscrete([9, 9]))
+    got = everything(load_dataset(tmp_path))
+    assert_same((got.observation, got.action[:2], got.policy_info), (switches, moves, infos))
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_infos_that_were_lists_are_arrays_or_are_skipped_for_a_true_reason(
+    tmp_path, caplog, data_format
+):
+    lists = {"pair": [[1, 2], [3, 4], [5, 6.5]], "grid": [[[1], [2]]] * 3, "words": [[*"ab"]] * 3}
+    others = {"ragged": [[1], [1, 2], [3]], "gap": [[1], None, [3]], "records": [[{"a": 1}]] * 3}
+    write_counting(tmp_path, data_format, lists | others)
+    got = everything(load_dataset(tmp_path)).policy_info
+    expected = {name: np.array(values) for name, values in lists.items()}
+    assert_same(got, expected | {"words": text([[b"a", b"b"]] * 3)})
+    (warning,) = warnings_in(caplog)
+    assert "'policy_info/ragged' (not every step has it in one shape)" in warning
+    assert "'policy_info/gap' (not every step has it in one shape)" in warning
+    assert "'policy_info/records' (it is neither numbers nor text)" in warning
+
+
 def test_hdf5_may_lack_the_final_info_or_every_action(tmp_path):
     write_counting(tmp_path, "hdf5", {"cost": [7, 8]}, {"cost": [9, 9]})
     with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
@@ -155,8 +244,10 @@ def test_hdf5_may_lack_the_final_info_or_every_action(tmp_path):
         ("hdf5", "main_data.hdf5", os.remove, "missing"),
         ("hdf5", "metadata.json", os.remove, "missing"),
         ("arrow", "metadata.json", cut_short, "not valid JSON"),
-        ("arrow", "1/part-0.arrow", cut_short, "damaged"),
-        ("arrow", "1/part-0.arrow", lambda file: shutil.rmtree(file.parent), "missing"),
+        ("arrow", "1/part-0.arrow", cut_short, "damaged, in episode 1"),
+        ("parquet", "1/part-0.parquet", cut_short, "damaged, in episode 1"),
+        ("arrow", "1/metadata.json", lambda file: file.write_text("[]"), "in episode 1"),
+        ("arrow", "1/part-0.arrow", lambda file: shutil.rmtree(file.parent), "missing, in episode"),
         ("arrow", "0/part-0.arrow", lambda file: shutil.rmtree(file.parent), "missing"),
     ],
 )
@@ -169,11 +260,27 @@ def test_damage_gets_one_line_with_the_file_and_the_cause(
     assert line.startswith(f"{tmp_path / 'data' / name}: ") and cause in line
 
 
-def test_an_episode_with_too_many_observations_is_not_cut_short(tmp_path):
-    write_counting(tmp_path, "hdf5", {})
+@pytest.mark.parametrize(
+    ("name", "length", "cause"),
+    [
+        ("episode_1/observations", 4, "more steps of observation than of rewards"),
+        ("episode_1/observations", 1, "fewer steps of observation than of rewards"),
+        ("episode_1/actions", 1, "fewer steps of action than of rewards"),
+        ("episode_1/terminations", None, "terminations"),
+        ("episode_1", None, "episode_1"),
+    ],
+)
+def test_an_error_names_the_episode_and_spares_the_others(tmp_path, name, length, cause):
+    write_counting(tmp_path, "hdf5", {}, {})
     with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:
-        file["episode_0/observations"].resize(4, axis=0)
-    assert "more steps of observation than of rewards" in refusal(tmp_path)
+        if length is None:
+            del file[name]
+        else:
+            file[name].resize(length, axis=0)
+    line = refusal(tmp_path)
+    assert line.startswith(f"{tmp_path}/data/main_data.hdf5: ")
+    assert "in episode 1" in line and cause in line
+    assert len(load_dataset(tmp_path, split="train[:1]")) == 3
 
 
 def test_rewards_may_be_vectors(tmp_path):

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from replay_tf import InvalidArgumentError, NStep, load_dataset
+from replay_tf import InvalidArgumentError, NStep, Window, load_dataset
 from replay_tf.formats import observer
 from tests.formats.parts import cut_short, flip_a_bit, picture, refusal, trajectories, warnings_in
 from tests.helpers import FIRST, LAST, MID, assert_same, everything, mapped, stacked
@@ -151,6 +151,18 @@ def test_damage_gets_one_line_with_the_file_and_the_cause(tmp_path, name, damage
     assert line.startswith(f"{tmp_path / name}: ") and cause in line
 
 
+def test_a_file_that_ends_anywhere_within_a_record_is_refused(tmp_path):
+    start = write(tmp_path / "file", steps()[:2]).stat().st_size
+    end = write(tmp_path / "file", steps()[:3]).stat().st_size
+    data = write(tmp_path / "file", steps()).read_bytes()
+    # A record has a header of 12 bytes, then its data, and then a checksum of 4 bytes.
+    for size in (1, start + 1, start + 8, start + 11, start + 12, start + 13, end - 4, end - 1):
+        (tmp_path / "file").write_bytes(data[:size])
+        assert refusal(tmp_path / "file").startswith(f"{tmp_path / 'file'}: it is cut short")
+    (tmp_path / "file").write_bytes(data[:end])
+    assert len(load_dataset(tmp_path / "file")) == 3
+
+
 def test_other_specs_and_empty_files_are_refused(tmp_path):
     assert "neither a Trajectory nor" in refusal(write(tmp_path / "a", [{"x": np.int32(1)}]))
     write(tmp_path / "b", steps()).write_bytes(b"")
@@ -170,3 +182,19 @@ def test_split_and_where_choose_whole_episodes_of_interleaved_streams(
         ({"where": lambda episode: len(episode.reward) != 3}, streams[0][3:] + streams[1]),
     ]:
         assert_same(everything(load_dataset(file, **arguments)), stacked(expected))
+
+
+@pytest.mark.parametrize("batch_size", [1, 99])
+def test_an_episode_of_transitions_need_not_begin_at_a_first_step(
+    tmp_path, monkeypatch, batch_size
+):
+    def note_start(episode):
+        starts.append(int(episode.observation["state"][1][0]))
+        return True
+
+    monkeypatch.setattr(observer, "_MAX_BATCH_RECORDS", batch_size)
+    file = write(tmp_path / "file", [transition(*record) for record in RECORDS])
+    starts = []
+    got = load_dataset(file, where=note_start)
+    assert starts == [0, 10, 11, 20, 21, 0]
+    assert_same(everything(got, Window(2)), everything(load_dataset(file), Window(2)))
