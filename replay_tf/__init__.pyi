@@ -12,6 +12,7 @@ from .collect.collector import Collector as Collector
 from .collect.gymnasium_writer import GymnasiumWriter as GymnasiumWriter
 from .collect.gymnasium_writer import gymnasium_spec as gymnasium_spec
 from .collect.vector_writer import VectorWriter as VectorWriter
+from .core.codecs.jpeg.codec import Jpeg as Jpeg
 from .core.errors import ClosedError as ClosedError
 from .core.errors import DatasetError as DatasetError
 from .core.errors import InvalidArgumentError as InvalidArgumentError

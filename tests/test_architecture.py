@@ -13,7 +13,7 @@ from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
 CORE = "copies loading tables mixture acting buffer local_source interfaces seeding"
 CORE += " resuming selecting state"
 CORE += " options stats sampling limiting steps frames codecs spec snapshots"
-CORE += " threads paths memory limits tf_agents_import jit errors"
+CORE += " threads paths memory limits tf_agents_import tensorflow_libraries jit errors"
 LAYERS = [
     *"cli benchmarks inspection training formats reverb actors agents collect tf".split(),
     *(f"core.{name}" for name in CORE.split()),
@@ -23,7 +23,11 @@ WITHOUT_TF_AGENTS = {"tf", "collect", "actors", "reverb", "formats"}
 # Each of these may use one more package, which is loaded only for those who need it.
 EXCEPTIONS = {
     "collect.time_step_loop": "tf_agents",
+    "core.codecs.jpeg.decoder": "tensorflow",
+    "core.codecs.jpeg.staged": "PIL",
+    "core.codecs.jpeg.stored": "tensorflow",
     "core.paths": "tensorflow",
+    "core.tensorflow_libraries": "tensorflow",
     "core.tf_agents_import": "tf_agents",
 }
 # These work out what to import as they run: a command, a trial, a user's codec.

@@ -21,6 +21,7 @@ from replay_tf.core import limits
 from replay_tf.core.codecs import packing
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Dictionary
 from replay_tf.core.codecs.encoder import encoder_for
+from replay_tf.core.codecs.jpeg.stored import STORED_JPEGS
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import ReplayError
 from replay_tf.core.frames.frame_index import salts
@@ -77,7 +78,7 @@ class ChunkEncoder:
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
-        self._stage = Stage(layout, 1)
+        self._stage = Stage(layout, 1, jpeg_quality=options.codecs.jpeg_quality)
         self._encoder = encoder_for(layout, options.codecs)
         # The checksum keeps a damaged chunk from a palette that stored frames rely on.
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
@@ -150,8 +151,8 @@ class ChunkDecoder:
         self._layout = layout = options.layout
         self._carried_slots = np.setdiff1d(np.arange(layout.slots), layout.added_slots)
         self._slot_ranges = layout.slot_ranges()
-        # The name is ignored, since the actor's copy of a codec may have another.
-        self._codec_named = lambda _: options.codecs.general_codec
+        # Other names are ignored, since the actor's copy of a user's codec may have another.
+        self._codec_named = lambda name: STORED_JPEGS.get(name, options.codecs.general_codec)
         self._decompressor = zstandard.ZstdDecompressor()
         self._dictionaries: dict[str, Dictionary] = {}
         self._received = _RecentFrames(layout)

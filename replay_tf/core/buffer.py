@@ -34,7 +34,7 @@ from replay_tf.core.state import State, StateGate
 from replay_tf.core.stats import Stats
 from replay_tf.core.steps.changes import Changes, checked_values
 from replay_tf.core.steps.series import Series
-from replay_tf.core.steps.stager import Stager
+from replay_tf.core.steps.stager import FileCodecs, Stager
 from replay_tf.core.steps.staging import EncodedSteps, StagedSteps
 from replay_tf.core.threads.locks import new_lock
 
@@ -68,9 +68,11 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self.directory = self.allocator.directory
         self.gate = StateGate(State.empty(options, self.allocator, random))
         self.seeding = Seeding(self.gate)
-        self.changes = Changes(self.layout)
+        self.changes = Changes(self.layout, options.codecs.jpeg_quality)
         self._write_lock = new_lock()
-        self._stager = Stager(self.layout, options.num_streams, options.is_prioritized)
+        self._stager = Stager(
+            self.layout, options.num_streams, options.is_prioritized, options.codecs.jpeg_quality
+        )
         self._all_streams = np.arange(options.num_streams, dtype=np.int64)
         self._is_closed = False
         self._failure: BaseException | None = None
@@ -129,6 +131,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
 
         All the steps are checked first. Then `series` hands them out in portions, which are small
         enough to stay in the processor's cache, and no larger than the rate limiter admits.
+        For one stream, a leaf of images may be `JpegFiles`.
         """
         streams = self._all_streams if stream is None else self._only(stream)
         series = Series(self.layout, leaves, len(streams), self.options.max_bytes)
@@ -140,7 +143,14 @@ class Buffer(LocalSource, StepSink, StoredSource):
         def store_portion(admitted: int) -> np.ndarray:
             portion = series.take(admitted)  # This moves the series on.
             count = len(streams) * portion.times
-            return self._store(portion.leaves, count, streams, portion.priorities, portion.times)
+            return self._store(
+                portion.leaves,
+                count,
+                streams,
+                portion.priorities,
+                portion.times,
+                series.file_codecs,
+            )
 
         keys_by_portion = [np.empty((len(streams), 0), np.int64)]
         while wanted := series.next_portion_size():
@@ -285,6 +295,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
         streams: np.ndarray,
         priorities: np.ndarray | None,
         times: int = 1,
+        file_codecs: FileCodecs = (),
     ) -> np.ndarray:
         """Stores `times` steps in each stream, from leaves of `count` steps, and returns keys."""
         with self._write_lock:
@@ -294,7 +305,9 @@ class Buffer(LocalSource, StepSink, StoredSource):
                 self.allocator.finish_save()
                 self.allocator.flush()
             frames = self.gate.state.store.frames
-            staged = self._stager.stage(leaves, count, streams, priorities, times, frames)
+            staged = self._stager.stage(
+                leaves, count, streams, priorities, times, frames, file_codecs
+            )
             return self.gate.exclusively(self._append, staged)
 
     def _append(self, staged: StagedSteps) -> np.ndarray:

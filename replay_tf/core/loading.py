@@ -1,17 +1,46 @@
 """New buffers from snapshots."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from replay_tf.core.buffer import SNAPSHOT_KIND, Buffer
+from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.frames.disk.file_pages import allocator_for
+from replay_tf.core.frames.disk.mapped_file import MappedFile
 from replay_tf.core.frames.pages import PageAllocator
-from replay_tf.core.options import Options
+from replay_tf.core.options import Options, checked_directory
+from replay_tf.core.paths import BinaryFile, PathLike
+from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.saving import Body, Manifest, Reading, require_kind
 from replay_tf.core.snapshots.stream import Loader
 
 # Its body is the snapshots of the shards, end to end. One of no bytes is of an empty shard.
 SHARDED_KIND = "sharded replay buffer"
 _READ_BYTES = 1 << 22
+
+
+def load(
+    path: PathLike | BinaryFile,
+    memory_map: bool,
+    directory: PathLike | None,
+    keep_saves: int | None,
+    progress: bool,
+    **given: Any,
+) -> Buffer:
+    """Does the work of `ReplayBuffer.load`. It also takes the keywords of `Options.from_dict`."""
+    directory, keep_saves = checked_directory(directory, keep_saves)
+    if memory_map and directory:
+        raise InvalidArgumentError("memory_map= leaves the frames in the file; pass no directory=")
+    allocator = MappedFile(path) if memory_map else allocator_for(directory, keep_saves)
+    read = functools.partial(read_new, allocator=allocator, **given)
+    try:
+        if isinstance(allocator, MappedFile):
+            return files.read_as_asked(allocator.file, read, progress)
+        return files.read(path, read, progress)
+    except BaseException:
+        allocator.abandon()
+        raise
 
 
 def read_new(

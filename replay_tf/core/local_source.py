@@ -174,6 +174,13 @@ class LocalSource(BatchSource):
         for buffer in self.buffers:
             buffer.limiter.wake()
 
+    def is_slow_to_decode(self) -> bool:
+        """Tells whether a buffer holds JPEGs, or will."""
+        return any(
+            buffer.options.codecs.jpeg_quality or buffer.gate.state.store.frames.is_slow_to_decode
+            for buffer in self.buffers
+        )
+
     def read_ahead_address(self) -> int:
         """Returns where the state is of what reads a buffer's files ahead, or 0 without files."""
         readers = [buffer.allocator.read_ahead for buffer in self.buffers]

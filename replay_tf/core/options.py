@@ -123,7 +123,7 @@ class Options:
         stored = Layout.from_dict(manifest["layout"], known=data_spec is None and not is_portable)
         if data_spec is not None:
             _check_specs(Layout(data_spec), stored)
-        if codec is None and manifest["codec"] not in choice.BUILT_IN:
+        if codec is None and not choice.is_built_in(manifest["codec"]):
             raise choice.missing_codec(manifest["codec"])
         limiter = None if is_portable else manifest["rate_limiter"]
         return cls(

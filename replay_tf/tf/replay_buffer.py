@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -11,14 +10,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from replay_tf.core import acting
+from replay_tf.core import acting, loading
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.codecs.choice import CodecLike
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.frames.disk.file_pages import allocator_for
 from replay_tf.core.limiting.settings import RateLimiter
-from replay_tf.core.loading import read_new
-from replay_tf.core.options import KEEP_SAVES, Options, checked_directory
+from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.paths import BinaryFile, PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.sampling.samples import Selection
@@ -61,7 +58,7 @@ class ReplayBuffer(BaseReplayBuffer):
         num_streams: The number of environments that add steps. No item mixes two of them.
         sampler: How starts are drawn: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with
-            `compress` and `decompress`, such as `zlib`.
+            `compress` and `decompress`, such as `zlib`. Those are exact. `Jpeg(quality)` is not.
         frames: How leaves are split into frames, which are each stored once. By default a leaf with
             two axes and at least 512 bytes, or with at least 4,096 bytes, is an image, or a stack
             of them along a short first or last axis. A choice holds for every such leaf, unless it
@@ -369,6 +366,7 @@ class ReplayBuffer(BaseReplayBuffer):
         codec: CodecLike | None = None,
         sampler: Sampler | None = None,
         progress: bool = False,
+        memory_map: bool = False,
         directory: PathLike | None = None,
         keep_saves: int | None = KEEP_SAVES,
     ) -> _Self:
@@ -386,6 +384,11 @@ class ReplayBuffer(BaseReplayBuffer):
             sampler: The sampler, in place of the saved one. One whose beta is a schedule must be
                 passed again.
             progress: Whether to show a progress bar.
+            memory_map: Whether to leave the frames in the file, which must be local. Any number of
+                processes then share them, and the file may be larger than memory. Each part is
+                verified before its first use, so a `SnapshotError` may come from a later call.
+                Nothing writes to the file: new steps and priorities are in memory. It may be
+                replaced or deleted, but must not be changed in place.
             directory: A local folder to keep the frames in. They go there as they are read.
             keep_saves: As for the constructor.
 
@@ -397,18 +400,12 @@ class ReplayBuffer(BaseReplayBuffer):
             FileNotFoundError: There is no such file.
             SnapshotError: The file is damaged, of another kind or of a newer format. Or it does
                 not fit `data_spec`, or needs its codec or sampler to be passed again.
-            InvalidArgumentError: An argument is out of range, or the file is open as text.
+            InvalidArgumentError: An argument is out of range, or the file is open as text. Or
+                `memory_map` comes with a URL, an open file or a `directory`.
             StorageError: The directory cannot be written, or another buffer is using it.
         """
-        allocator = allocator_for(*checked_directory(directory, keep_saves))
-        read = functools.partial(
-            read_new, allocator=allocator, data_spec=data_spec, codec=codec, sampler=sampler
-        )
-        try:
-            core = files.read(path, read, progress)
-        except BaseException:
-            allocator.abandon()
-            raise
+        given = {"data_spec": data_spec, "codec": codec, "sampler": sampler}
+        core = loading.load(path, memory_map, directory, keep_saves, progress, **given)
         buffer = cls.__new__(cls)  # The constructor would make a core of its own.
         BaseReplayBuffer.__init__(buffer, core)
         return buffer

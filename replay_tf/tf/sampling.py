@@ -85,6 +85,8 @@ class Sampling:
             InvalidArgumentError: The batch size is out of range, the data spec lacks a field that
                 the view needs, or the rate limiter could never allow such a batch.
             ClosedError: The buffer has been closed.
+            DatasetError: A JPEG from a dataset is damaged.
+            SnapshotError: A frame is in a damaged part of a memory-mapped file.
 
         Example:
             >>> buffer = replay_tf.ReplayBuffer({"x": replay_tf.ArraySpec((3,), np.float32)}, 100)

@@ -2,14 +2,17 @@
 
 import dataclasses
 import importlib
+import re
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, SupportsBytes
+from typing import Any, Protocol, SupportsBytes, TypeGuard
 
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, MakeCodec
 from replay_tf.core.codecs.copy_runs.codec import CopyRuns
 from replay_tf.core.codecs.differences.codec import DIFFERENCES
+from replay_tf.core.codecs.jpeg.codec import Jpeg
+from replay_tf.core.codecs.jpeg.stored import STORED_JPEGS
 from replay_tf.core.codecs.snappy import Snappy
 from replay_tf.core.codecs.zstd import Zstd
 from replay_tf.core.errors import InvalidArgumentError, nearest
@@ -22,6 +25,7 @@ WITH_DICTIONARIES: dict[str, MakeCodec] = {**DIFFERENCES, CopyRuns.name: CopyRun
 AUTO = "auto"
 BUILT_IN = (AUTO, UNCOMPRESSED.name, *_WITHOUT_DICTIONARIES)
 _USER_PREFIX = "user:"
+_JPEG_NAME = re.compile(r"jpeg:([0-9]{1,9})")
 
 
 class Compressor(Protocol):
@@ -32,38 +36,44 @@ class Compressor(Protocol):
     def decompress(self, data: bytes, /) -> bytes | bytearray | memoryview | SupportsBytes: ...
 
 
-# The type of the public `codec=` argument. A string is one of the names in BUILT_IN.
-CodecLike = str | Codec | Compressor
+# The type of the public `codec=` argument. A string is in BUILT_IN, or is like "jpeg:90".
+CodecLike = str | Jpeg | Codec | Compressor
 
 
 class CodecChoice:
     """The codec that new frames get, and the built-in ones, which can always be read.
 
     Attributes:
-        name: The name of the chosen codec, or "auto".
-        general: That codec. With "auto" it is zstd, for the frames that no better one suits.
+        name: What a snapshot calls the choice.
+        jpeg_quality: The quality of new images, if they are to be JPEGs.
+        is_automatic: Whether "auto" chooses the codec of each frame that is to be exact.
+        general_codec: The chosen codec, or else zstd, for the frames that no better one suits.
     """
 
     def __init__(self, choice: CodecLike) -> None:
-        self._by_name: dict[str, Codec] = {}
-        if isinstance(choice, str):
+        self._by_name: dict[str, Codec] = {**STORED_JPEGS}
+        if isinstance(choice, str) and (match := _JPEG_NAME.fullmatch(choice)):
+            choice = Jpeg(int(match[1]))
+        self.jpeg_quality = choice.quality if isinstance(choice, Jpeg) else None
+        self.is_automatic = isinstance(choice, Jpeg) or choice == AUTO
+        if self.is_automatic:
+            self.name = f"jpeg:{self.jpeg_quality}" if self.jpeg_quality else AUTO
+            self.general_codec = self.named(Zstd.name)
+        elif isinstance(choice, str):
             if choice not in BUILT_IN:
                 raise InvalidArgumentError(
                     f"codec must be one of {BUILT_IN} or an object; got {choice!r}. "
-                    f"Did you mean {nearest(choice, BUILT_IN)!r}?"
+                    f"Did you mean {nearest(choice, [*BUILT_IN, 'jpeg:90'])!r}?"
                 )
             self.name = choice
-            general = Zstd.name if choice == AUTO else choice
-            self.general_codec = (
-                UNCOMPRESSED if general == UNCOMPRESSED.name else self.named(general)
-            )
-        elif all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress")):
+            self.general_codec = UNCOMPRESSED if choice == UNCOMPRESSED.name else self.named(choice)
+        elif _is_compressor(choice):
             self.general_codec = choice if isinstance(choice, Codec) else _UserCodec(choice)
             self.name = self.general_codec.name
             self._by_name[self.name] = self.general_codec
         else:
             raise InvalidArgumentError(
-                f"codec must be one of {BUILT_IN}, or have compress(bytes) and "
+                f"codec must be one of {BUILT_IN} or a Jpeg(quality), or have compress(bytes) and "
                 f"decompress(bytes); got {choice!r}"
             )
 
@@ -74,6 +84,15 @@ class CodecChoice:
                 raise missing_codec(name)
             self._by_name[name] = _WITHOUT_DICTIONARIES[name]()
         return self._by_name[name]
+
+
+def is_built_in(name: str) -> bool:
+    """Tells whether a `CodecChoice` can be made again from its name alone."""
+    return name in BUILT_IN or bool(_JPEG_NAME.fullmatch(name))
+
+
+def _is_compressor(choice: object) -> TypeGuard[Compressor]:
+    return all(callable(getattr(choice, verb, None)) for verb in ("compress", "decompress"))
 
 
 class _UserCodec(Codec):

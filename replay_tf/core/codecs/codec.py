@@ -26,6 +26,11 @@ class StagedFrame:
 
     __slots__ = ("address", "data", "payload", "payload_address", "size")
 
+    # The frames in `jpeg/staged.py` have these two methods. Any other is hashed by its `data`, and
+    # compressed by a `FrameEncoder`.
+    digest: Any = None
+    encode_itself: Any = None
+
     def __init__(self, data: np.ndarray, payload: np.ndarray) -> None:
         self.size = len(data)
         self.data, self.address = data.data, locate_array(data)
@@ -83,14 +88,17 @@ class Codec:
         dictionary: What its payloads refer to, if anything. `Dictionary.codec` makes such a codec.
         decode: A static method `decode(payload, dictionary, frame, size)`, which fills the first
             `size` bytes of `frame`. It is compiled, and runs without the GIL. Each of its arrays
-            ends in SLACK bytes of padding.
+            ends in SLACK bytes of padding. It may raise if the payload is damaged.
         spills: Whether `decode` may write past `size` bytes, into the frame's padding.
+        is_slow: Whether decoding waits for the processor rather than for memory, so that even a
+            small batch is worth sharing among all cores.
     """
 
     name: str
     dictionary: Dictionary | None = None
     decode: Any = None
     spills = True
+    is_slow = False
 
     def __init_subclass__(cls) -> None:
         if cls.decode and cls.is_sound is Codec.is_sound:

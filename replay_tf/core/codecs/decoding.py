@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from replay_tf.core import memory
-from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW
+from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW, UNDECODABLE
 from replay_tf.core.codecs.payloads import Payloads, codec_table, lay_end_to_end
 from replay_tf.core.codecs.rebuilding import (
     COMPILED_TARGET,
@@ -18,6 +18,7 @@ from replay_tf.core.codecs.rebuilding import (
     rebuild_all,
     rebuild_some,
 )
+from replay_tf.core.errors import DatasetError
 from replay_tf.core.jit.decorators import record
 from replay_tf.core.jit.structs import Packed, address_of_array
 from replay_tf.core.jit.vectors import SLACK
@@ -26,6 +27,7 @@ from replay_tf.core.threads.helper_kernels import TASKS
 from replay_tf.core.threads.helpers import helpers
 
 _BYTES_FOR_A_HELPER = 1 << 19  # Fewer are built in the time that a helper thread takes to wake.
+_SLOW_BYTES_FOR_A_HELPER = 1 << 15
 # Batches are written past the cache while those in use take more than this, which it cannot hold.
 CACHED_BYTES = 1 << 24
 _PORTION_BYTES = 1 << 21
@@ -61,9 +63,10 @@ class Rebuilder:
         self.rebuilding = packed
 
 
-def start_helpers(batch_bytes: int, samples: int) -> int:
+def start_helpers(batch_bytes: int, samples: int, is_slow: bool) -> int:
     """Starts the helper threads that should join in such a batch, and returns how many they are."""
-    return helpers.start(min(batch_bytes // _BYTES_FOR_A_HELPER, samples - 1))
+    worthwhile = batch_bytes // (_SLOW_BYTES_FOR_A_HELPER if is_slow else _BYTES_FOR_A_HELPER)
+    return helpers.start(min(worthwhile, samples - 1), on_all_cores=is_slow)
 
 
 def decompress_in_python(frames: Payloads, slot_sizes: np.ndarray) -> Payloads:
@@ -99,6 +102,7 @@ def _frame_sizes(payload_refs: np.ndarray, slot_sizes: np.ndarray) -> np.ndarray
 
 def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
     """Decodes a list of frames of one size, and yields them in portions of shape [frame, byte]."""
+    frames.check()
     sizes = np.array([size])
     target = Target(first_time=0, times=1, first_slot=0, depth=1, size=size, piece=size, channels=1)
     rebuilder = Rebuilder(1, sizes, [target], size)
@@ -121,7 +125,9 @@ def decoded_frames(frames: Payloads, size: int) -> Iterator[np.ndarray]:
             sample_bytes=samples.itemsize,
             count=count,
             outputs=address_of_array(outputs),
-            helpers=start_helpers(decoded.nbytes, count),
+            helpers=start_helpers(decoded.nbytes, count, frames.is_slow),
         ):
+            if (samples["payload_ref"]["length"] == UNDECODABLE).any():
+                raise DatasetError("a JPEG is damaged")
             raise MemoryError("there is no memory left to decode frames")
         yield decoded

@@ -5,7 +5,7 @@ import functools
 import math
 
 from replay_tf.core.codecs.auto import AutoEncoder
-from replay_tf.core.codecs.choice import AUTO, CodecChoice
+from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Dictionary, Encoded, StagedFrame
 from replay_tf.core.codecs.dictionaries import LARGEST_BUDGET, DictionaryWriter, dictionary_capacity
 from replay_tf.core.codecs.differences.codec import Predictor
@@ -52,11 +52,13 @@ class FrameEncoder:
 
     def encode(self, frame: StagedFrame) -> Encoded:
         """Encodes a frame. The payload lies in `frame`, and is valid until that is filled again."""
+        if frame.encode_itself:
+            return frame.encode_itself()
         size = frame.size
         if size not in self._encoders:
             if size < _SMALLEST_COMPRESSED:
                 return frame.address, size, UNCOMPRESSED
-            if self.choice.name != AUTO:
+            if not self.choice.is_automatic:
                 return self.choice.general_codec.encode_or_keep(frame, size - 1)
             self._last_uses[size] = self._clock
             self._encoders[size] = self._new_encoder(size)

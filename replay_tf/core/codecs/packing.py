@@ -24,7 +24,7 @@ from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec, Dictionary
 from replay_tf.core.codecs.palettes.codec import WITH_PALETTES
 from replay_tf.core.codecs.palettes.palette import FORMATS, Palette
 from replay_tf.core.codecs.payload_refs import MAX_DICTIONARY_BYTES, MAX_REFERENCES, PAYLOAD_REF
-from replay_tf.core.codecs.payloads import Payloads, joined, lay_end_to_end, total_length
+from replay_tf.core.codecs.payloads import Payloads, lay_end_to_end, total_length
 from replay_tf.core.jit.decorators import kernel
 from replay_tf.core.jit.vectors import SLACK
 from replay_tf.core.snapshots.saving import Body, Part, as_bytes, count_in, damaged
@@ -177,9 +177,7 @@ def _entries(payload_refs: np.ndarray) -> Iterator[np.ndarray]:
 def _payloads(frames: Payloads) -> Iterator[np.ndarray]:
     """Yields the payloads. It holds the frames' owners, so that they outlive their eviction."""
     for portion in portions(frames.payload_refs, _PORTION_BYTES):
-        if frames.read_ahead:
-            frames.read_ahead(portion)
-        yield joined(portion)
+        yield frames._replace(payload_refs=portion).end_to_end()
 
 
 def portions(payload_refs: np.ndarray, size: int) -> Iterator[np.ndarray]:

@@ -11,6 +11,7 @@ from replay_tf.core.jit.vectors import BYTES
 PAYLOAD_REF = record(address="i8", length="i4", codec="i4")
 RAW = 0  # The number of the codec whose payload is the frame itself.
 JOINED = -3  # As a frame id or a payload's address, it says that the previous slot's frame goes on.
+UNDECODABLE = -1  # A sample's payload ref gets this for its length if the decoder fails on it.
 
 # A codec table has one of these for each codec's number.
 CODEC = record(

@@ -1,6 +1,6 @@
 """Compressed frames in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,6 +30,7 @@ class Payloads(NamedTuple):
         owners: Whatever keeps the payloads alive, and SLACK bytes after each.
         table: The `codec_table` of the codecs, if it is at hand.
         read_ahead: What fetches the payloads, if they may be on disk.
+        checker: What `check` calls, if they may be in a mapped file.
     """
 
     payload_refs: np.ndarray
@@ -37,11 +38,17 @@ class Payloads(NamedTuple):
     owners: Any
     table: np.ndarray | None = None
     read_ahead: ReadsAhead | None = None
+    checker: Callable[[np.ndarray], None] | None = None
 
     @property
     def needs_python(self) -> bool:
         """Whether one of the codecs has no compiled decoder."""
         return None in [codec.decode for codec in self.codecs if codec is not UNCOMPRESSED]
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether one of the codecs is slow to decode."""
+        return True in [codec.is_slow for codec in self.codecs]
 
     @classmethod
     def of(cls, frames: Sequence[tuple[bytes, Codec]]) -> "Payloads":
@@ -55,6 +62,21 @@ class Payloads(NamedTuple):
         lay_end_to_end(payload_refs, owner)
         return cls(payload_refs, codecs, owner)
 
+    def check(self) -> None:
+        """Raises a `SnapshotError` if a payload is in a damaged part of a mapped file.
+
+        Call it before the payloads are read.
+        """
+        if self.checker:
+            self.checker(self.payload_refs)
+
+    def end_to_end(self) -> np.ndarray:
+        """Returns a copy of a list of payloads, wherever they are."""
+        self.check()
+        if self.read_ahead:
+            self.read_ahead(self.payload_refs)
+        return joined(self.payload_refs)
+
     def at(self, index: np.ndarray | list[int] | slice) -> "Payloads":
         return self._replace(payload_refs=self.payload_refs[index])
 
@@ -66,7 +88,7 @@ class Payloads(NamedTuple):
         used = np.union1d([RAW], payload_refs["codec"])
         payload_refs["codec"] = np.searchsorted(used, payload_refs["codec"])
         codecs = [self.codecs[number] for number in used]
-        frames = Payloads(payload_refs, codecs, self.owners, read_ahead=self.read_ahead)
+        frames = self._replace(payload_refs=payload_refs, codecs=codecs, table=None)
         return frames, numbers.reshape(self.payload_refs.shape)
 
     def by_codec_and_size(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:

@@ -19,6 +19,7 @@ from replay_tf.core.codecs.payload_refs import (
     MAX_DICTIONARY_BYTES,
     PAYLOAD_REF,
     RAW,
+    UNDECODABLE,
 )
 from replay_tf.core.jit.callbacks import Callbacks
 from replay_tf.core.jit.decorators import (
@@ -136,7 +137,9 @@ def rebuild_all(
     outputs: int,
     helpers: int,
 ) -> bool:
-    """Builds the stacks of `count` samples, and returns False if there was no memory for that.
+    """Builds the stacks of `count` samples, and returns whether it could.
+
+    It fails for lack of memory, or else marks a damaged payload's ref as UNDECODABLE.
 
     Args:
         rebuilding: The address of a packed `Rebuilding`.
@@ -163,7 +166,7 @@ def rebuild_all(
 
 
 def rebuild_some(address: int) -> bool:
-    """Does one thread's part of the _TASK at an address, and returns whether it had the memory."""
+    """Does one thread's part of the _TASK at an address, and returns whether it could."""
     task = _task_at(address)
     rebuilding = _rebuilding_at(task.rebuilding)
     count = rebuilding.places
@@ -176,7 +179,11 @@ def rebuild_some(address: int) -> bool:
         place.tag = place.last_use = 0
     scratch = _Scratch(places, frames, local_words(_LINE_TABLE_WORDS))
     addresses = _words_at(address_of(places) + count * _PLACE_BYTES, (count,))
-    _rebuild_samples(task, rebuilding, scratch, addresses)
+    try:
+        _rebuild_samples(task, rebuilding, scratch, addresses)
+    except Exception:
+        free(memory)
+        return False
     free(memory)
     return True
 
@@ -325,4 +332,7 @@ def _payload_and_dictionary(ref: Record, codec: Record) -> tuple[np.ndarray, np.
 @subroutine
 def _decode_into(frame: np.ndarray, size: int, ref: Record, codec: Record) -> None:
     payload, dictionary = _payload_and_dictionary(ref, codec)
+    length = ref.length
+    ref.length = UNDECODABLE  # It stands if the decoder raises.
     _call_decoder(codec.decoder, (payload, dictionary, frame, size))
+    ref.length = length

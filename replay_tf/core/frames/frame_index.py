@@ -108,8 +108,7 @@ def with_entries_for(index: Index, frames: int, most_frames: int) -> Index:
 
 def with_table_for(index: Index, frames: int) -> Index:
     index = index._replace(table=_new_table(frames), next_table=_NO_TABLE)
-    if not fill_table(index):
-        raise damaged("it holds a frame twice")
+    fill_table(index)
     return index
 
 

@@ -25,7 +25,7 @@ from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.encoder import FrameEncoder
 from replay_tf.core.codecs.payload_refs import PAYLOAD_REF
 from replay_tf.core.codecs.payloads import Payloads, codec_table, joined, total_length
-from replay_tf.core.frames import frame_index, index_kernels, saved_pages
+from replay_tf.core.frames import frame_index, index_kernels, parts, saved_pages
 from replay_tf.core.frames import pages as paging
 from replay_tf.core.frames.index_kernels import PAGE, PLACE, Index
 from replay_tf.core.frames.pages import Page, PageAllocator
@@ -96,6 +96,10 @@ class FrameStore:
         """The digest and the reference count of every id that has been issued."""
         return self.index.identities[: frame_index.total(self.index, "ids_issued")]
 
+    @property
+    def is_slow_to_decode(self) -> bool:
+        return any(codec.is_slow for codec in self._tables.codecs)
+
     def bytes_used(self) -> int:
         """Returns the size of the index, the dictionaries, and the filled part of every page."""
         index, _, codecs = self._tables
@@ -108,8 +112,7 @@ class FrameStore:
 
     def bytes_on_disk(self) -> int:
         """Returns the part of `bytes_used` that is in files."""
-        pages = self._tables.pages if self._allocator.directory else ()
-        return sum(page.file.size for page in pages if page and page.file)
+        return sum(page.file.size for page in self._tables.pages if page and page.file)
 
     def encode_missing(
         self,
@@ -166,7 +169,9 @@ class FrameStore:
     def payloads_at(self, payload_refs: np.ndarray) -> Payloads:
         """Joins payload refs that a kernel has just found in the index to what keeps them valid."""
         index, pages, codecs = self._tables
-        return Payloads(payload_refs, codecs, pages, index.codecs, self._allocator.read_ahead)
+        allocator = self._allocator
+        checker = allocator.check if allocator.parts_address else None
+        return Payloads(payload_refs, codecs, pages, index.codecs, allocator.read_ahead, checker)
 
     def payloads_of(self, ids: np.ndarray) -> Payloads:
         payload_refs = np.empty(len(ids), PAYLOAD_REF)
@@ -186,7 +191,9 @@ class FrameStore:
             if page is None:
                 break
             ids = self._ids_where("page", [page])
-            self._move(ids, self.payloads_of(ids).payload_refs, emptied=page)
+            survivors = self.payloads_of(ids)
+            survivors.check()
+            self._move(ids, survivors.payload_refs, emptied=page)
             self._drop_unused()
 
     def shrink_index(self) -> None:
@@ -251,7 +258,17 @@ class FrameStore:
             sizes: The size of each id's frame before it was compressed.
         """
         frame_index.restore_references(self.index, references)
-        # It goes page by page, so that each file is read from the disk once.
+        if self._allocator.is_mapping and self._allocator.check_later(
+            self.payloads_of(np.arange(len(references))), sizes
+        ):
+            # Their digests stay unknown, so new frames are not shared with them.
+            self.identities["low"] = np.random.default_rng().integers(1 << 63, size=len(references))
+        else:
+            self._check_and_hash(references, sizes)
+        self._set_index(frame_index.with_table_for(self.index, len(self)))
+
+    def _check_and_hash(self, references: np.ndarray, sizes: np.ndarray) -> None:
+        """Gives the frames their digests. It goes page by page, to read each file only once."""
         page_numbers = np.where(references > 0, self.index.places["page"][: len(references)], 0)
         ends = np.cumsum(np.bincount(page_numbers, minlength=len(self._tables.pages)))
         ids_by_page = np.split(page_numbers.argsort(kind="stable"), ends)
@@ -263,7 +280,6 @@ class FrameStore:
                 digests = saved_pages.checked_digests(frames.at(group), size)
                 self.identities["low"][ids[group]] = digests[:, 0]
                 self.identities["high"][ids[group]] = digests[:, 1]
-        self._set_index(frame_index.with_table_for(self.index, len(self)))
 
     def _copy_places(self) -> None:
         """Takes its own copy of all that it needs to find a payload."""
@@ -278,13 +294,15 @@ class FrameStore:
     def _saved_state(self, purpose: Purpose) -> SavedState:
         """Returns the manifest and the parts of a frozen store."""
         count = len(self.index.places)
-        descriptions, parts = packing.pack(self.payloads_of(np.arange(count)))
-        manifest = {"ids": count, "schemes": descriptions}
+        frames = self.payloads_of(np.arange(count))
+        descriptions, (*tables, _) = packing.pack(
+            frames
+        )  # A snapshot has the payloads its own way.
         if purpose is Purpose.CHECKPOINT and self._allocator.can_refer():
-            listing, page_parts = saved_pages.refer(self._tables.pages, self.index, self._allocator)
-            # The pages take the place of the last part, which has the payloads end to end.
-            return manifest | listing, parts[:-1] + page_parts
-        return manifest, parts
+            listing, payloads = saved_pages.refer(self._tables.pages, self.index, self._allocator)
+        else:
+            listing, payloads = parts.with_checksums(frames)
+        return {"ids": count, "schemes": descriptions, **listing}, tables + payloads
 
     def _set_index(self, index: Index) -> None:
         self._tables = self._tables._replace(index=index)

@@ -46,6 +46,8 @@ class HandleStore:
     def __init__(self, codec: CodecLike) -> None:
         self.codec = codec
         self._choice = CodecChoice(codec)
+        if self._choice.jpeg_quality:
+            raise InvalidArgumentError("a FrameBuffer is always exact; give Jpeg to a ReplayBuffer")
         self._lock = new_lock()
         self.clear()
 

@@ -349,12 +349,16 @@ def restore_places(index: Index, payload_refs: np.ndarray, pages: np.ndarray) ->
 
 
 @nogil_kernel
-def fill_table(index: Index) -> bool:
-    """Lists every frame in an empty table. Returns False if two have the same digest."""
+def fill_table(index: Index) -> None:
+    """Lists every frame in an empty table.
+
+    A snapshot can hold a frame twice, if its buffer did not know the first one's digest: that was
+    in a mapped file, or was a restored JPEG. The second then gets a digest that no frame has.
+    """
     for frame in range(index.totals[0].ids_issued):
         if index.places[frame].length:
             cell = _cell_of(index, index.table, frame)
-            if index.table[cell]:
-                return False
+            while index.table[cell]:
+                index.identities[frame].low += frame
+                cell = _cell_of(index, index.table, frame)
             index.table[cell] = frame + 1
-    return True

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from replay_tf.core import memory
-from replay_tf.core.codecs.payloads import ReadsAhead
+from replay_tf.core.codecs.payloads import Payloads, ReadsAhead
 from replay_tf.core.jit.structs import locate_array
 from replay_tf.core.jit.vectors import SLACK
-from replay_tf.core.snapshots.saving import Manifest, misfit
+from replay_tf.core.snapshots.saving import Body, Manifest, Reading, misfit
 
 LARGEST_PAGE = 1 << 24
 MOVES_AT_ONCE = 8  # An add empties at most so many pages, which bounds its pause.
@@ -49,11 +49,13 @@ class PageAllocator:
     """Gives a buffer its pages for payloads, through every clear and restore.
 
     This one keeps them in memory, and so has nothing to do but `allocate`. The other methods are
-    the events that matter to those in `disk/file_pages.py`, which keep pages as files.
+    the events that matter to those in `disk/`, which keep pages as files or map a saved one.
     """
 
     directory: str | None = None
     read_ahead: ReadsAhead | None = None
+    is_mapping = False  # The snapshot that is being read is to be mapped.
+    parts_address = 0  # With a mapped file, this is what the kernel `unchecked_part` takes.
 
     def allocate(self, room: int) -> Page:
         return Page(memory.lazy_zeros(room + SLACK))
@@ -102,6 +104,21 @@ class PageAllocator:
 
     def note_restore(self, prefix: str) -> None:
         """Keeps the files that this thread restored for as long as their checkpoint is there."""
+
+    # A mapped file has the next three, which are called in this order.
+
+    def map_payloads(
+        self, manifest: Manifest, body: Body, payload_refs: np.ndarray, largest_page: int
+    ) -> Reading[list[Page]]:
+        """Points `payload_refs` into the snapshot's own file, and returns its payloads as pages."""
+        raise NotImplementedError
+
+    def check_later(self, frames: Payloads, sizes: np.ndarray) -> bool:
+        """Takes on the checks of a snapshot's frames, which have these sizes, and tells if so."""
+        return False
+
+    def check(self, payload_refs: np.ndarray) -> None:
+        """Raises a `SnapshotError` if one of these payloads is in a damaged part of the file."""
 
 
 def page_bytes(live_bytes: int, largest: int) -> int:

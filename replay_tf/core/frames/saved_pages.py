@@ -1,10 +1,11 @@
 """How a snapshot holds payloads, and how they are read back into pages and checked.
 
-Most snapshots have them end to end, in the order of their ids. A checkpoint of a buffer with a
-directory instead has each frame's page and offset, the names of the pages that are files, and the
-bytes of the other pages.
+Most snapshots have them end to end, in the order of their ids, between the checksums of `parts.py`.
+A checkpoint of a buffer with a directory instead has each frame's page and offset, the names of the
+pages that are files, and the bytes of the other pages.
 """
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,11 +13,14 @@ from xxhash import xxh3_128_digest
 
 from replay_tf.core.codecs import packing, strings
 from replay_tf.core.codecs.decoding import decoded_frames
+from replay_tf.core.codecs.jpeg.stored import StoredJpeg
 from replay_tf.core.codecs.payloads import Payloads, lay_end_to_end, total_length
+from replay_tf.core.frames import parts
 from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.frames.index_kernels import Index
 from replay_tf.core.frames.pages import Page, PageAllocator, PageFile, page_bytes
 from replay_tf.core.snapshots.saving import (
+    CHECKSUM_BYTES,
     Body,
     Manifest,
     Part,
@@ -41,7 +45,7 @@ def refer(pages: Sequence[Page | None], index: Index, allocator: PageAllocator) 
     places["offset"][is_used] = index.places["offset"][is_used]
     listed: list[Manifest] = []
     sealed = []
-    parts = [Part.of(places)]
+    saved = [Part.of(places)]
     for number in live_numbers:
         page = pages[number]
         assert page, "a live page is never dropped"
@@ -51,9 +55,9 @@ def refer(pages: Sequence[Page | None], index: Index, allocator: PageAllocator) 
         else:
             size = int(index.pages["filled"][number])
             listed.append({"bytes": size})
-            parts.append(Part.of(page.data[:size]))
+            saved.append(Part.of(page.data[:size]))
     allocator.keep(sealed)
-    return {"pages": listed, "directory": allocator.directory}, parts
+    return {"pages": listed, "directory": allocator.directory}, saved
 
 
 def files_named(manifest: Manifest) -> list[str]:
@@ -73,19 +77,29 @@ def read_pages(
     Returns the pages, which are full, and for each payload the number of its page in that list.
     """
     if "pages" in manifest:
-        return _read_listed(manifest, body, payload_refs, allocator)
-    return _read_end_to_end(body, payload_refs, allocator, largest_page)
+        return (yield from _read_listed(manifest, body, payload_refs, allocator))
+    if allocator.is_mapping:
+        pages = yield from allocator.map_payloads(manifest, body, payload_refs, largest_page)
+    else:
+        pages = yield from _read_end_to_end(manifest, body, payload_refs, allocator, largest_page)
+    page_ends = np.cumsum([page.room for page in pages], dtype=np.int64)
+    payload_ends = np.cumsum(payload_refs["length"], dtype=np.int64)
+    return pages, np.searchsorted(page_ends, payload_ends).astype(np.int32)
 
 
 def checked_digests(frames: Payloads, size: int) -> np.ndarray:
-    """Checks, decodes and hashes frames of one codec and one size, and returns their digests."""
+    """Checks and hashes frames of one codec and one size, and returns their digests."""
     if not frames.is_sound(size):
         raise damaged("a frame's payload is malformed")
     digests = bytearray()
+    codec = frames.codecs[frames.payload_refs["codec"][0]]
     try:
         if size == STRING:
             places = frames.payload_refs[["address", "length"]].tolist()
             digests += b"".join(strings.digests_of(strings.string_at(*place) for place in places))
+        elif isinstance(codec, StoredJpeg):
+            places = frames.payload_refs[["address", "length"]].tolist()
+            digests += b"".join(codec.digest(ctypes.string_at(*place)) for place in places)
         else:
             for portion in decoded_frames(frames, size):
                 digests += b"".join(map(xxh3_128_digest, portion))
@@ -97,21 +111,30 @@ def checked_digests(frames: Payloads, size: int) -> np.ndarray:
 
 
 def _read_end_to_end(
-    body: Body, payload_refs: np.ndarray, allocator: PageAllocator, largest_page: int
-) -> Reading[tuple[list[Page], np.ndarray]]:
+    manifest: Manifest,
+    body: Body,
+    payload_refs: np.ndarray,
+    allocator: PageAllocator,
+    largest_page: int,
+) -> Reading[list[Page]]:
+    """Reads payloads into new pages. It passes over their checksums, since the last covers all."""
     all_bytes = total_length(payload_refs)
+    part_bytes = parts.part_bytes_in(manifest)
+    if part_bytes:
+        yield body.array((CHECKSUM_BYTES,), np.uint8, "checksums")
     body.claim(all_bytes, "frames")
-    portions = list(packing.portions(payload_refs, page_bytes(all_bytes, largest_page)))
     pages = []
-    for portion in portions:
+    for portion in packing.portions(payload_refs, page_bytes(all_bytes, largest_page)):
         page = allocator.allocate(total_length(portion))
         pages.append(page)
         lay_end_to_end(portion, page.data)
         yield page.data[: page.room]
         allocator.close(page, page.room)
         allocator.flush()  # So a snapshot that is larger than memory can be read into a directory.
-    counts = [len(portion) for portion in portions]
-    return pages, np.repeat(np.arange(len(pages), dtype=np.int32), counts)
+    if part_bytes:
+        count = parts.count_parts(all_bytes, part_bytes)
+        yield body.array((count,), parts.PART_CHECKSUM, "checksums")
+    return pages
 
 
 def _read_listed(

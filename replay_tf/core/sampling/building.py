@@ -69,7 +69,7 @@ def build(
     read_ahead: int,
     helpers: int,
 ) -> bool:
-    """Fills the outputs from `count` samples. Returns False if it ran out of memory.
+    """Fills the outputs from `count` samples. Returns False if `rebuild_all` fails.
 
     At `outputs_address` is the address of each output: the stacks, the columns, the computed ones,
     and then the info. `read_ahead` is the address of a `ReadAhead`'s state, or 0. Up to `helpers`

@@ -3,7 +3,7 @@
 import array
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from replay_tf.core.codecs.decoding import (
     decompress_in_python,
     start_helpers,
 )
+from replay_tf.core.codecs.payload_refs import UNDECODABLE
 from replay_tf.core.codecs.rebuilding import Target
-from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.errors import DatasetError, InvalidArgumentError
 from replay_tf.core.jit.structs import Packed, address_of_array, locate_array, memory_at
 from replay_tf.core.sampling import building, frame_rows, gathering
 from replay_tf.core.sampling.distribution import table_id
@@ -27,7 +28,7 @@ from replay_tf.core.sampling.views.base import Lookup, Output, Rules, SampleInfo
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
-from replay_tf.core.spec.nests import Nest
+from replay_tf.core.spec.nests import Nest, named
 
 _BYTE = np.dtype(np.uint8)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
@@ -201,8 +202,10 @@ class BatchPlan:
         )
 
     def decompress(self, selection: Selection) -> None:
-        """Decompresses the frames whose codecs have no compiled decoder, such as a user's."""
+        """Checks the frames in mapped files, and decompresses those that no kernel can decode."""
         for number, store in enumerate(selection.stores):
+            if store.checker:
+                store.checker(selection.payload_refs)
             if store.needs_python and store.table is not None:
                 is_own = selection.headers["codecs"] == address_of_array(store.table)
                 frames = store._replace(payload_refs=selection.payload_refs[is_own])
@@ -232,13 +235,24 @@ class BatchPlan:
             space = np.empty(size, _BYTE)
             arrays[number] = np.ndarray(shape, dtype, space)
             addresses.append(locate_array(space))
-        _run_build(selection, sizes, outputs=addresses.buffer_info()[0])
+        if not _run_build(selection, sizes, outputs=addresses.buffer_info()[0]):
+            self.raise_failure(selection)
         self._complete(arrays, selection)
         return arrays
 
     def build_leaves(self, selection: Selection) -> list[np.ndarray]:
         """Returns the arrays of the batch without those of its info."""
         return self.build(selection)[: -len(_INFO)]
+
+    def raise_failure(self, selection: Selection) -> NoReturn:
+        """Raises the reason why the `build` kernel has failed on these samples."""
+        for sample, _, slot in np.argwhere(selection.payload_refs["length"] == UNDECODABLE):
+            leaf = [leaf for leaf in self._layout.frame_leaves if leaf.first_slot <= slot][-1]
+            key = selection.headers["key"][sample]
+            raise DatasetError(
+                f"a JPEG is damaged: it is in {named(leaf.path)} of the item at key {key}"
+            )
+        raise MemoryError("there is no memory left to decode a batch")
 
     def complete_in_place(self, selection: Selection, sizes: Sizes, outputs: Sequence[int]) -> None:
         """Runs the view's `complete` on a batch that an op has built at these addresses."""
@@ -277,10 +291,12 @@ def planner(layout: Layout) -> Callable[[View | None], BatchPlan]:
     return plan
 
 
-def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> None:
-    """Calls the `build` kernel. `outputs` is where the addresses of the arrays are listed."""
+def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> bool:
+    """Returns what the `build` kernel does. `outputs` is where the arrays' addresses are listed."""
     read_ahead = 0
+    is_slow = False
     for store in selection.stores:
+        is_slow |= store.is_slow
         if store.read_ahead:
             read_ahead = store.read_ahead.address
     arguments = (
@@ -291,12 +307,10 @@ def _run_build(selection: Selection, sizes: Sizes, outputs: int) -> None:
         read_ahead,
     )
     if not sizes.stacks:  # To win the GIL back can take much longer than this work.
-        building.build(*arguments, 0)
-        return
+        return building.build(*arguments, 0)
     function = building.BUILDERS.address_of(building.build)
-    helpers = start_helpers(sizes.stack_bytes, selection.count)
-    if not building.build_without_gil(function, *arguments, helpers):
-        raise MemoryError("there is no memory left to decode a batch")
+    helpers = start_helpers(sizes.stack_bytes, selection.count, is_slow)
+    return building.build_without_gil(function, *arguments, helpers)
 
 
 def _flattened_batch(view: View, layout: Layout) -> tuple[Nest, list[Output]]:

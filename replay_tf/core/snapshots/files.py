@@ -5,6 +5,7 @@ import errno
 import io
 import os
 from collections.abc import Generator, Iterable, Iterator
+from typing import BinaryIO
 
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
@@ -32,25 +33,39 @@ def read(path: paths.PathLike | paths.BinaryFile, reader: Reader[Result], progre
         size = size_from_header(header)
         loader = Loader(size, reader)
         loader.feed(header)
-        return _read_rest(path, size - len(header), loader, progress)
+        size -= len(header)
+        return _feed(loader, _read_chunks(path, size), size, progress)
+    location = locate_file(path)
+    with paths.open_to_read(location) as file:
+        size = file.size() if paths.is_url(location) else os.fstat(file.fileno()).st_size
+        return _feed(Loader(size, reader), _read_chunks(file, size), size, progress)
+
+
+def read_as_asked(file: BinaryIO, reader: Reader[Result], progress: bool) -> Result:
+    """Reads a local file no further than the reader asks, so that the rest can be mapped."""
+    size = os.fstat(file.fileno()).st_size
+    loader = Loader(size, reader)
+    chunks = iter(lambda: file.read(min(loader.wanted, _READ_BYTES)), b"")
+    return _feed(loader, chunks, size, progress)
+
+
+def locate_file(path: paths.PathLike) -> str:
+    """Returns a user's path as a string, and raises unless there is a file."""
     location = paths.locate(path)
     if not paths.exists(location):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location)
     if not paths.is_file(location):
         raise SnapshotError(f"{location} is not a file that `save` wrote")
-    with paths.open_to_read(location) as file:
-        size = file.size() if paths.is_url(location) else os.fstat(file.fileno()).st_size
-        return _read_rest(file, size, Loader(size, reader), progress)
+    return location
 
 
 def is_snapshot(path: str) -> bool:
     return paths.is_file(path) and paths.read_bytes(path, len(MAGIC)) == MAGIC
 
 
-def _read_rest(file: paths.BinaryFile, size: int, loader: Loader[Result], progress: bool) -> Result:
-    chunks = _with_progress(_read_chunks(file, size), size, "loading", progress)
-    with contextlib.closing(chunks):
-        for chunk in chunks:
+def _feed(loader: Loader[Result], chunks: Iterable[bytes], size: int, progress: bool) -> Result:
+    with contextlib.closing(_with_progress(chunks, size, "loading", progress)) as counted:
+        for chunk in counted:
             loader.feed(chunk)
     return loader.result()
 

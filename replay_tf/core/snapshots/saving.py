@@ -63,6 +63,9 @@ class Part:
         return cls(array.nbytes, [array])
 
 
+CHECKSUM_SO_FAR = Part(CHECKSUM_BYTES, ())  # It stands for the checksum of all the bytes before it.
+
+
 class Body:
     """The bytes of a body that are yet to be read.
 
@@ -98,8 +101,11 @@ class Body:
     def verify_checksum(self) -> Reading[None]:
         """Reads the checksum that follows the body. Every reader ends its reading with this.
 
-        Until it has passed, a reader must trust nothing that it has read.
+        Until it has passed, a reader must trust nothing that it has read. A mapped file's reader
+        claims the payloads unread, and calls this early, for the checksum that comes before them.
         """
+        if self.is_verified:
+            return
         self.check_finished()
         expected = self._digest()
         found = np.empty(CHECKSUM_BYTES, np.uint8)

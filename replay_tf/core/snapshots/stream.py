@@ -15,6 +15,7 @@ import xxhash
 from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 from replay_tf.core.snapshots.saving import (
     CHECKSUM_BYTES,
+    CHECKSUM_SO_FAR,
     MALFORMED,
     Body,
     BytesLike,
@@ -75,6 +76,11 @@ class Loader(Generic[Result]):
         self._unfilled = _NOTHING  # The rest of the reader's latest array. Empty once it returns.
         self._advance()
 
+    @property
+    def wanted(self) -> int:
+        """How many more bytes the reader has asked for. It is 0 once the reader has returned."""
+        return len(self._unfilled)
+
     def feed(self, data: BytesLike) -> None:
         rest = as_bytes(data)
         while rest:
@@ -120,11 +126,11 @@ def size_from_header(header: bytes) -> int:
 
 def _with_checksum(parts: list[Part]) -> Iterator[memoryview]:
     checksum = xxhash.xxh3_128()
-    for part in parts:
-        for chunk in filter(None, map(as_bytes, part.chunks)):  # An empty one would end a `read`.
+    for part in [*parts, CHECKSUM_SO_FAR]:
+        chunks = [checksum.digest()] if part is CHECKSUM_SO_FAR else part.chunks
+        for chunk in filter(None, map(as_bytes, chunks)):  # An empty one would end a `read`.
             checksum.update(chunk)
             yield chunk
-    yield memoryview(checksum.digest())
 
 
 def _read_snapshot(size: int, read: Reader[Result], digest: Callable[[], bytes]) -> Reading[Result]:

@@ -28,10 +28,12 @@ class StagedChange(NamedTuple):
 class _ChangeStage(Stage):
     """A stage for some leaves of a layout, which stores each of them as that layout does."""
 
-    def __init__(self, layout: Layout, leaves: tuple[Leaf, ...], count: int) -> None:
+    def __init__(
+        self, layout: Layout, leaves: tuple[Leaf, ...], count: int, jpeg_quality: int | None
+    ) -> None:
         frames = {str(at): leaf.frames_argument for at, leaf in enumerate(leaves)}
         own = Layout([leaf.spec for leaf in leaves], frames)
-        super().__init__(own, count)
+        super().__init__(own, count, jpeg_quality=jpeg_quality)
         self.leaves = leaves
         self.moves = layout.moves(own, list(zip(own.leaves, leaves)))
 
@@ -39,8 +41,9 @@ class _ChangeStage(Stage):
 class Changes:
     """Reads and stages the updates of one layout. All but `staged` is thread-safe."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, jpeg_quality: int | None = None) -> None:
         self._layout = layout
+        self._jpeg_quality = jpeg_quality
         self._leaves = {leaf.path: leaf for leaf in layout.leaves}
         self._nests = {nest.path: nest for nest in layout.nest.descendants()}
         self._step_types = {*layout.under("step_type"), *layout.under("next_step_type")}
@@ -68,7 +71,7 @@ class Changes:
         leaves = tuple(arrays)
         stage = self._latest_stage
         if stage is None or stage.leaves != leaves or stage.count != count:
-            stage = _ChangeStage(self._layout, leaves, count)
+            stage = _ChangeStage(self._layout, leaves, count, self._jpeg_quality)
             is_small = sum(array.nbytes for array in arrays.values()) <= _LARGEST_KEPT
             self._latest_stage = stage if is_small else None
         frames = stage.fill(list(arrays.values()))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replay_tf.core.codecs.jpeg.files import JpegFiles
 from replay_tf.core.errors import InvalidStepError
 from replay_tf.core.spec.arrays import as_values, cast_to
 from replay_tf.core.spec.layout import Layout, Leaf
@@ -44,11 +45,27 @@ class Portion(NamedTuple):
 
 
 class Series:
-    """Many steps of each stream, checked at once, and copied no more than a portion at a time."""
+    """Many steps of each stream, checked at once, and copied no more than a portion at a time.
+
+    Attributes:
+        shape: The axes before each leaf's own.
+        file_codecs: The leaves whose portions are JPEG files, as [step, frame], with their codecs.
+    """
 
     def __init__(self, layout: Layout, values: list, streams: int, max_bytes: int | None) -> None:
-        arrays = [as_values(leaf.path, leaf.spec, one) for leaf, one in zip(layout.leaves, values)]
-        self.shape = outer_shape(layout, [array.shape for array in arrays], streams)
+        self._jpegs: dict[Leaf, JpegFiles] = {}
+        arrays = []
+        shapes = []
+        for leaf, value in zip(layout.leaves, values):
+            if isinstance(value, JpegFiles) and value.suits(leaf):
+                self._jpegs[leaf] = value
+                arrays.append(value.files)
+                shapes.append(value.shape)
+            else:
+                arrays.append(as_values(leaf.path, leaf.spec, value))
+                shapes.append(arrays[-1].shape)
+        self.shape = outer_shape(layout, shapes, streams)
+        self.file_codecs = tuple((leaf, jpegs.codec) for leaf, jpegs in self._jpegs.items())
         self._leaves = layout.leaves
         self._arrays = arrays if len(self.shape) == 2 else [array[None] for array in arrays]
         self._streams = streams
@@ -57,13 +74,16 @@ class Series:
         self._priorities: np.ndarray | None = None
         self._portion_bytes = min(_PORTION_BYTES, (max_bytes or math.inf) * _BUDGET_FRACTION)
         step_bytes = layout.step_bytes + layout.row_bytes + _SLOT_BYTES * layout.slots
+        for leaf, jpegs in self._jpegs.items():
+            step_bytes += jpegs.nbytes // max(self._length, 1) - leaf.spec.nbytes
         self._most_times = max(int(self._portion_bytes / (streams * step_bytes)), 1)
 
         string_bytes = []
         for leaf, array in zip(self._leaves, self._arrays):
             if leaf.spec.is_string:
                 string_bytes.append(self._measure_strings(layout, leaf, array))
-            elif array.dtype != leaf.spec.dtype:  # Casting checks it. The copies are dropped.
+            elif array.dtype != leaf.spec.dtype and leaf not in self._jpegs:
+                # Casting checks it. The copies are dropped.
                 for start in range(0, self._length, self._most_times):
                     _cast(leaf, array[:, start : start + self._most_times])
         # For each time, the bytes of all the strings before it.
@@ -91,7 +111,9 @@ class Series:
         now = slice(self._taken, self._taken + times)
         self._taken += times
         leaves = [
-            _cast(leaf, array[:, now]).reshape(self._streams * times, *leaf.spec.shape)
+            array[0, now].reshape(times, -1)
+            if self._jpegs and leaf in self._jpegs
+            else _cast(leaf, array[:, now]).reshape(self._streams * times, *leaf.spec.shape)
             for leaf, array in zip(self._leaves, self._arrays)
         ]
         priorities = None if self._priorities is None else self._priorities[:, now].reshape(-1)

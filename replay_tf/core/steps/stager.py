@@ -2,23 +2,28 @@
 
 import numpy as np
 
+from replay_tf.core.codecs.jpeg.stored import StoredJpeg
 from replay_tf.core.errors import logger
 from replay_tf.core.frames.frame_store import FrameStore
-from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.steps.colour import ColourDetector
 from replay_tf.core.steps.rows import TOP_PRIORITY
 from replay_tf.core.steps.staging import Stage, StagedSteps
 
 _STEPS_BEFORE_SHARING_HINT = 4000
+FileCodecs = tuple[tuple[Leaf, StoredJpeg], ...]  # They name the leaves that come as JPEG files.
 
 
 class Stager:
     """Keeps a `Stage` for each number of steps that is added at once. It is not thread-safe."""
 
-    def __init__(self, layout: Layout, num_streams: int, is_prioritized: bool) -> None:
+    def __init__(
+        self, layout: Layout, num_streams: int, is_prioritized: bool, jpeg_quality: int | None
+    ) -> None:
         self._layout = layout
         self._is_prioritized = is_prioritized
-        self._stages: dict[int, Stage] = {}
+        self._jpeg_quality = jpeg_quality
+        self._stages: dict[tuple[int, FileCodecs], Stage] = {}
         self._colour_detector = ColourDetector(layout, num_streams)
         # A lone colour image is no stack, so nobody should expect it to share frames.
         may_have_stacks = not all(
@@ -35,6 +40,7 @@ class Stager:
         priorities: np.ndarray | None,
         times: int,
         store: FrameStore,
+        file_codecs: FileCodecs,
     ) -> StagedSteps:
         """Checks, copies and hashes steps, and compresses the frames that the store lacks.
 
@@ -45,19 +51,22 @@ class Stager:
             priorities: One for each step, or None for the largest so far.
             times: How many steps each stream gets.
             store: Where the frames will go. Nothing is stored there yet.
+            file_codecs: The leaves that are JPEG files and not pixels, each with its codec.
 
         Returns:
             The steps, in memory that the next call reuses.
         """
-        if count not in self._stages:
-            self._stages[count] = Stage(self._layout, count, self._colour_detector)
-        stage = self._stages[count]
+        stage = self._stages.get((count, file_codecs))
+        if stage is None:
+            stage = self._stages[count, file_codecs] = Stage(
+                self._layout, count, self._colour_detector, self._jpeg_quality, dict(file_codecs)
+            )
         frames = stage.fill(leaves)
         if self._is_prioritized:
             stage.priorities[...] = TOP_PRIORITY if priorities is None else priorities
         if frames.staged:
             new_frames = frames.compress_missing(store)
-            if self._steps_until_hint:
+            if self._steps_until_hint and not file_codecs:
                 self._watch_sharing(count, is_shared=new_frames < frames.compressible)
         rows = stage.rows if times == 1 else stage.rows.reshape(len(streams), times, -1)
         return StagedSteps(streams, rows, frames.digests, frames.payload_refs)

@@ -6,6 +6,7 @@ A *digest* is a frame's 128-bit hash. A staged row is like a stored one, but its
 
 import dataclasses
 import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from xxhash import xxh3_128_digest
 from replay_tf.core import limits, memory
 from replay_tf.core.codecs import stacks, strings
 from replay_tf.core.codecs.codec import StagedFrame
+from replay_tf.core.codecs.jpeg.staged import StagedFile, StagedImage, image_shape
+from replay_tf.core.codecs.jpeg.stored import StoredJpeg
 from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW
 from replay_tf.core.codecs.payloads import Payloads
 from replay_tf.core.errors import InvalidStepError
@@ -53,8 +56,9 @@ class _LeafInput:
     def __init__(self, leaf: Leaf, array: np.ndarray) -> None:
         self.leaf = leaf
         self.array = array  # [step, ...]
-        # An array of objects can hold anything, so strings have no dtype that is safe.
-        self.safe_dtype = None if leaf.spec.is_string else leaf.spec.dtype
+        # An array of objects can hold anything, so strings have no dtype that is safe. JPEG files
+        # are objects too, but have been checked.
+        self.safe_dtype = None if leaf.spec.is_string else array.dtype
         # A lone step may come without the axis of steps.
         self.safe_shapes = (leaf.spec.shape, array.shape) if len(array) == 1 else (array.shape,)
         scalar_type = bytes if leaf.spec.is_string else leaf.spec.dtype.type
@@ -62,9 +66,20 @@ class _LeafInput:
 
 
 class _LeafFrames:
-    """One leaf's values[step, ...], divided into frames of `channels` slices each."""
+    """One leaf's values[step, ...], divided into frames of `channels` slices each.
 
-    def __init__(self, leaf: Leaf, values: np.ndarray, channels: int) -> None:
+    With a `jpeg_quality`, frames that are images become JPEGs. With a `file_codec`, the values are
+    JPEG files already, as [step, frame].
+    """
+
+    def __init__(
+        self,
+        leaf: Leaf,
+        values: np.ndarray,
+        channels: int,
+        jpeg_quality: int | None,
+        file_codec: StoredJpeg | None = None,
+    ) -> None:
         self.leaf = leaf
         self.values = values
         self.slots = leaf.added_slots[::channels]  # The first slot of each frame.
@@ -74,14 +89,19 @@ class _LeafFrames:
         if leaf.storage == STRINGS:
             # Strings are hashed where they lie. These empty frames only hold their places.
             frames = [StagedFrame.blank(0)] * values.size
+        elif file_codec:
+            frames = [StagedFile(values.ravel(), at, file_codec) for at in range(values.size)]
         else:
             self.frame_data = stacked = values.reshape(-1).view(np.uint8)
             if per_step > 1 and leaf.piece_bytes < leaf.frame_bytes:
                 self.frame_data = _bytes_with_slack(len(stacked))
                 split = stacks.splitter(per_step, size, leaf.piece_bytes * channels)
                 self.split = functools.partial(split, stacked, self.frame_data, size)
+            new_frame: Callable[[np.ndarray, np.ndarray], StagedFrame] = StagedFrame
+            if jpeg_quality and leaf.is_image and (shape := image_shape(leaf.frame_spec(channels))):
+                new_frame = functools.partial(StagedImage, shape=shape, quality=jpeg_quality)
             payloads = memory.lazy_zeros((len(stacked) // size, size + SLACK))
-            frames = list(map(StagedFrame, self.frame_data.reshape(-1, size), payloads))
+            frames = list(map(new_frame, self.frame_data.reshape(-1, size), payloads))
         self.by_step = [frames[at : at + per_step] for at in range(0, len(frames), per_step)]
 
 
@@ -124,6 +144,7 @@ class Frames:
         self._salts = salts(sizes)
         self._splits = [part.split for part in parts if part.split]
         self._data = [frame.data for frame in self.staged]
+        self._jpegs = [(number, frame) for number, frame in enumerate(self.staged) if frame.digest]
         self._string_parts = [part for part in parts if part.leaf.storage == STRINGS]
         self._string_numbers = np.flatnonzero(sizes == STRING)
 
@@ -132,6 +153,8 @@ class Frames:
         for split in self._splits:
             split()
         self.unsalted_digests = list(map(xxh3_128_digest, self._data))
+        for number, frame in self._jpegs:
+            self.unsalted_digests[number] = frame.digest()
         if self._string_parts:
             self._stage_strings()
         self._digest_bytes[:] = b"".join(self.unsalted_digests)
@@ -163,24 +186,34 @@ class Stage:
     """Reusable memory for `count` steps on their way into a store. It is not thread-safe.
 
     All that depends only on the layout is worked out here once, so that `fill` has little to do.
-    Stages that feed one buffer should share its `ColourDetector`.
+
+    Args:
+        layout: The layout of the steps.
+        count: How many steps it holds.
+        detector: Stages that feed one buffer should share its `ColourDetector`.
+        jpeg_quality: The quality of the JPEGs that images become, if they do.
+        file_codecs: The codec of each leaf that is given as JPEG files, as [step, frame].
     """
 
-    def __init__(self, layout: Layout, count: int, detector: ColourDetector | None = None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        count: int,
+        detector: ColourDetector | None = None,
+        jpeg_quality: int | None = None,
+        file_codecs: Mapping[Leaf, StoredJpeg] | None = None,
+    ) -> None:
         self.count = count
         self._layout = layout
         self._detector = detector or ColourDetector(layout, count)
+        self._jpeg_quality = jpeg_quality
+        self._file_codecs = file_codecs or {}
         self.rows = np.zeros((count, 1, layout.row_bytes + PRIORITY_BYTES), np.uint8)
         self.priorities = priorities_in(self.rows)[:, 0]
         self.priorities[:] = TOP_PRIORITY
         self._inputs = [_LeafInput(leaf, self._array_for(leaf)) for leaf in layout.leaves]
 
-        # A leaf that may be colour is first divided into planes, which the detector looks at.
-        self._parts = [
-            _LeafFrames(one.leaf, one.array, 1 if one.leaf.detects_colour else one.leaf.channels)
-            for one in self._inputs
-            if not one.leaf.is_column
-        ]
+        self._parts = [self._part_for(one) for one in self._inputs if not one.leaf.is_column]
         self._frames = frames = Frames(layout, count, self._parts)
         self._slots = frame_ids_in(self.rows, layout)[:, 0]
         self._slots[:] = frames.numbers
@@ -188,7 +221,7 @@ class Stage:
         self._maybe_colour = [
             Planes(at, part.frame_data, digests, frames.numbers[0, part.slots].astype(np.int64))
             for at, part in enumerate(self._parts)
-            if part.leaf.detects_colour
+            if part.leaf.detects_colour and part.leaf not in self._file_codecs
         ]
         self._colour_frames: dict[tuple[int, ...], Frames] = {}  # Only the latest are kept.
 
@@ -224,17 +257,26 @@ class Stage:
         shape = (self.count, *leaf.spec.shape)
         if leaf.spec.is_string:
             return blank(shape, object)
+        if leaf in self._file_codecs:
+            return blank((self.count, leaf.added_slices // leaf.channels), object)
         if leaf.is_column:
             return self._layout.column_in(self.rows[:, 0], leaf)
         return _bytes_with_slack(self.count * leaf.spec.nbytes).view(leaf.spec.dtype).reshape(shape)
 
+    def _part_for(self, values: _LeafInput) -> _LeafFrames:
+        """Divides a leaf into frames. Pixels that may be colour become planes, for the detector."""
+        leaf = values.leaf
+        file_codec = self._file_codecs.get(leaf)
+        channels = 1 if leaf.detects_colour and not file_codec else leaf.channels
+        return _LeafFrames(leaf, values.array, channels, self._jpeg_quality, file_codec)
+
     def _frames_with_colour(self, colour: tuple[int, ...]) -> Frames:
         """Returns frames in which the frame leaves with these numbers are whole colour images."""
         if colour not in self._colour_frames:
-            parts = [
-                _LeafFrames(part.leaf, part.values, part.leaf.channels) if at in colour else part
-                for at, part in enumerate(self._parts)
-            ]
+            parts = list(self._parts)
+            for at in colour:
+                leaf = parts[at].leaf
+                parts[at] = _LeafFrames(leaf, parts[at].values, leaf.channels, self._jpeg_quality)
             self._colour_frames = {colour: Frames(self._layout, self.count, parts)}
         return self._colour_frames[colour]
 

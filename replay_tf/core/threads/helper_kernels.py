@@ -15,7 +15,8 @@ from replay_tf.core.jit.system import (
     yield_core,
 )
 
-MOST_HELPERS = 7  # More would wait for memory, and a learner wants some cores too.
+MOST_HELPERS = 63
+USUAL_HELPERS = 7  # Unless a task is slow, more would wait for memory. A learner wants cores too.
 # The first fields of a task. Its function gets the task's address, and returns False on failure.
 TASK_FIELDS = {"function": "i8", "has_failed": "i8"}
 TASKS = Callbacks(types.boolean(types.int64))
@@ -53,7 +54,8 @@ def work_together(address: int, helpers: int) -> bool:
     It waits only for helpers that have begun. Returns whether all succeeded.
     """
     offered = 0
-    for number in range(MOST_HELPERS):
+    candidates = max(helpers, USUAL_HELPERS)
+    for number in range(candidates):
         mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
         if offered < helpers and mailbox.alarm and compare_and_swap(mailbox, "task", 0, address):
             offered += 1
@@ -61,7 +63,7 @@ def work_together(address: int, helpers: int) -> bool:
             if atomic_swap(mailbox, "is_asleep", 0):
                 release_lock(mailbox.alarm)
     _work_on(address)
-    for number in range(MOST_HELPERS if offered else 0):
+    for number in range(candidates if offered else 0):
         mailbox = _mailbox_at(_mailboxes() + number * _MAILBOX_BYTES)
         compare_and_swap(mailbox, "task", address, 0)
         looks = waited = 0

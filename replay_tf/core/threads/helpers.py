@@ -7,10 +7,10 @@ import loky
 
 from replay_tf.core.jit import system
 from replay_tf.core.jit.decorators import compile_now
-from replay_tf.core.threads.helper_kernels import MAILBOXES, MOST_HELPERS, serve
+from replay_tf.core.threads.helper_kernels import MAILBOXES, MOST_HELPERS, USUAL_HELPERS, serve
 from replay_tf.core.threads.locks import tell_of_forks
 
-MOST_CORES = MOST_HELPERS + 1
+MOST_CORES = USUAL_HELPERS + 1
 
 
 class _Helpers:
@@ -23,13 +23,14 @@ class _Helpers:
     def forget_other_threads(self) -> None:
         cores = loky.cpu_count()  # It follows the process's affinity and a container's CPU quota.
         self.most = min(cores, MOST_CORES) - 1
+        self.most_on_all_cores = min(cores - 1, MOST_HELPERS)
         self._started = 0
         self._unstarted = dict.fromkeys(range(MOST_HELPERS), True)  # `pop` gives each out once.
         MAILBOXES.records.fill(0)
 
-    def start(self, wanted: int) -> int:
+    def start(self, wanted: int, on_all_cores: bool = False) -> int:
         """Starts up to so many, unless they are running. Returns how many a task may ask for."""
-        count = min(wanted, self.most)
+        count = min(wanted, self.most_on_all_cores if on_all_cores else self.most)
         for number in range(self._started, count):
             compile_now(serve, "(int64, int64)")  # On this thread, an error has somewhere to go.
             if self._unstarted.pop(number, False):

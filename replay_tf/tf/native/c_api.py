@@ -4,7 +4,6 @@ import ctypes
 import functools
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from pathlib import Path
 from types import ModuleType
 
 import tensorflow as tf
@@ -12,15 +11,8 @@ from llvmlite import binding
 from numba import types
 
 from replay_tf.core.jit.decorators import Kernel
+from replay_tf.core.tensorflow_libraries import library_with
 
-# Where the wheels for Linux, macOS and Windows have the interface. TensorFlow has loaded them.
-_LIBRARIES = (
-    "libtensorflow_framework.so.2",
-    "libtensorflow_cc.so.2",
-    "libtensorflow_framework.2.dylib",
-    "libtensorflow_cc.2.dylib",
-    "python/_pywrap_tensorflow_common.dll",
-)
 _POINTER = c_void_p
 # The types of each function's result and then of its arguments, by its name without "TF_".
 _SIGNATURES: dict[str, tuple] = {
@@ -56,12 +48,9 @@ STRING_BYTES = 24  # The size of a TF_TString.
 @functools.cache
 def _functions() -> dict[str, Kernel]:
     """Finds as many of the functions as there are, and tells the kernels' linker of them."""
-    paths = (Path(tf.sysconfig.get_lib(), name) for name in _LIBRARIES)
-    libraries = [ctypes.PyDLL(str(path)) for path in paths if path.exists()]
     found: dict[str, Kernel] = {}
     for name, (result, *arguments) in _SIGNATURES.items():
-        library = next((one for one in libraries if hasattr(one, f"TF_{name}")), None)
-        if library:
+        if library := library_with(f"TF_{name}"):
             found[name] = function = library[f"TF_{name}"]
             function.restype = result
             function.argtypes = arguments

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replay_tf.core.frames.disk.mapped_file import unchecked_part
 from replay_tf.core.jit.decorators import Record, record, subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.system import atomic_add, counter_at, free, malloc, thread_id
@@ -26,8 +27,10 @@ from replay_tf.tf.native.dispatch import (
 )
 
 # These are the requests that it makes of Python. DRAW sets the call's `samples` and `lease`, or
-# neither while a wait goes on. COMPLETE reads the call's `samples` and `outputs`.
-DRAW, COMPLETE = range(2)
+# neither while a wait goes on. COMPLETE reads the call's `samples` and `outputs`. The other
+# two read its `samples`: CHECK checks their parts of mapped files, and EXPLAIN raises the reason
+# why they could not be built.
+DRAW, COMPLETE, CHECK, EXPLAIN = range(4)
 # On the main thread it lets Python draw now and then, so that Ctrl-C can end a long `reduce`.
 _BATCHES_BETWEEN_SIGNALS = 256
 
@@ -66,11 +69,15 @@ class Arguments(NamedTuple):
     draws_in_python: bool
     completes_in_python: bool
     outputs: np.ndarray  # An OUTPUT for each array of the batch.
+    mapped_files: np.ndarray  # The `parts_address` of each.
     delivered: np.ndarray  # Its one element counts the batches.
 
 
 _ZEROS = Arguments._make(0 for _ in Arguments._fields)
-ARGUMENTS = Struct(_ZEROS._replace(outputs=np.zeros(0, OUTPUT), delivered=np.zeros(1, np.int64)))
+_WORDS = np.zeros(1, np.int64)
+ARGUMENTS = Struct(
+    _ZEROS._replace(outputs=np.zeros(0, OUTPUT), mapped_files=_WORDS, delivered=_WORDS)
+)
 _arguments_at = ARGUMENTS.reader()
 _draw = DRAWERS.caller(on_error=-1)
 _build = BUILDERS.caller(on_error=False)
@@ -148,6 +155,11 @@ def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> N
     samples = samples_at(
         call.samples, job.batch_size, build_arguments_at(job.build_arguments).layout
     )
+    for parts_address in job.mapped_files:
+        if unchecked_part(parts_address, samples.payload_refs) >= 0:
+            ask_python(call_address, CHECK)
+            if TF.GetCode(call.status):
+                return
     for index, output in enumerate(job.outputs):
         address = _new_output(job, call, index)
         if TF.GetCode(call.status):
@@ -164,7 +176,7 @@ def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> N
     )
     arguments = building, call.samples, job.batch_size, call.outputs, job.read_ahead, job.helpers
     if not _build(job.build, arguments):
-        fail(call, NO_MEMORY)
+        ask_python(call_address, EXPLAIN)
     elif job.completes_in_python:
         ask_python(call_address, COMPLETE)
     job.delivered[0] += 1

@@ -28,7 +28,7 @@ from replay_tf.core.threads.waiting import seconds_waited_since
 from replay_tf.tf import interrupts, ops
 from replay_tf.tf.native import sample_kernel
 from replay_tf.tf.native.jobs import Job, can_run_natively, native_op
-from replay_tf.tf.native.sample_kernel import ARGUMENTS, DRAW, OUTPUT, Arguments
+from replay_tf.tf.native.sample_kernel import ARGUMENTS, CHECK, DRAW, EXPLAIN, OUTPUT, Arguments
 
 _BATCHES_WHEN_READING_AHEAD = 4
 _SLICE_SECONDS = 0.1
@@ -162,6 +162,7 @@ class _SampleJob(Job):
         self._sampler = _PythonSampler(spec)
         past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).build_arguments
         shapes = [np.array(shape, np.int64) for shape, _ in spec.outputs()]
+        mapped = [buffer.allocator for buffer in source.buffers if buffer.allocator.parts_address]
         arguments = Arguments(
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
@@ -173,22 +174,23 @@ class _SampleJob(Job):
             return_block=output_pool.deallocator(),
             most_cached_bytes=CACHED_BYTES,
             batch_size=spec.size,
-            helpers=start_helpers(self._sizes.stack_bytes, spec.size),
+            helpers=start_helpers(self._sizes.stack_bytes, spec.size, source.is_slow_to_decode()),
             main_thread=threading.main_thread().ident or 0,
             has_ready_flag=spec.timeout is not None,
             draws_in_python=source.has_schedule,
             completes_in_python=plan.view.complete is not None,
             outputs=self._output_records(shapes),
+            mapped_files=np.array([file.parts_address for file in mapped], np.int64),
             delivered=self._sampler.delivered,
         )
-        self.arguments = ARGUMENTS.pack(arguments, (source.members, shapes, past_cache))
+        self.arguments = ARGUMENTS.pack(arguments, (source.members, shapes, past_cache, mapped))
 
     def answer(self, source: LocalSource, call: Record) -> None:
         if call.request == DRAW:
             self._draw(source, call)
             return
         try:
-            self._complete(source, call)
+            self._answer_for_samples(source, call)
         except BaseException as error:
             _clear_locals(error)  # They are views of memory that the op is about to free.
             raise
@@ -203,14 +205,20 @@ class _SampleJob(Job):
             call.lease = lease.address
             call.samples = selection.address
 
-    def _complete(self, source: LocalSource, call: Record) -> None:
-        """Runs the view's `complete` on the batch that the kernel has built."""
+    def _answer_for_samples(self, source: LocalSource, call: Record) -> None:
+        """Answers a request about the samples that the kernel holds."""
         plan = self._plan
         count = self._sizes.samples
         samples = memory_at(call.samples, max(count, 1) * plan.sample_layout.size)
         selection = Selection(plan.sample_layout, count, samples)
-        outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
-        source.refunding(selection, plan.complete_in_place, selection, self._sizes, outputs)
+        if call.request == CHECK:
+            for buffer in source.buffers:
+                source.refunding(selection, buffer.allocator.check, selection.payload_refs)
+        elif call.request == EXPLAIN:
+            source.refunding(selection, plan.raise_failure, selection)
+        else:
+            outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
+            source.refunding(selection, plan.complete_in_place, selection, self._sizes, outputs)
 
     def _output_records(self, shapes: list[np.ndarray]) -> np.ndarray:
         outputs = np.zeros(len(shapes), OUTPUT)

@@ -1,0 +1,49 @@
+"""The checksums in a snapshot by which a mapped file can be checked a part at a time.
+
+A *part* is the payloads that start within the same `part_bytes` of all payloads, end to end. Before
+the payloads comes a checksum of everything so far, and after them one of each part.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from replay_tf.core.codecs.payloads import Payloads, total_length
+from replay_tf.core.snapshots.saving import CHECKSUM_SO_FAR, Manifest, Part, SavedState, count_in
+
+PART_CHECKSUM = np.dtype("<u8")
+_PART_BYTES = 1 << 19  # A first batch reads a part for each item, and each takes a call of Python.
+_KEY = "part_bytes"
+
+
+def with_checksums(frames: Payloads) -> SavedState:
+    """Returns an entry for the manifest, and the frames' payloads between their checksums."""
+    size = total_length(frames.payload_refs)
+    checksums = np.zeros(count_parts(size, _PART_BYTES), PART_CHECKSUM)
+
+    def payloads() -> Iterator[np.ndarray]:
+        edges = first_frames(frames.payload_refs, _PART_BYTES)
+        for number, (first, stop) in enumerate(itertools.pairwise(edges.tolist())):
+            data = frames.at(slice(first, stop)).end_to_end()
+            checksums[number] = xxh3_64_intdigest(data.data)
+            yield data
+
+    return {_KEY: _PART_BYTES}, [CHECKSUM_SO_FAR, Part(size, payloads()), Part.of(checksums)]
+
+
+def part_bytes_in(manifest: Manifest) -> int:
+    """Returns the size of a frame store's parts, or 0 if it has none, as in formats 1 and 2."""
+    return count_in(manifest, _KEY) if _KEY in manifest else 0
+
+
+def count_parts(payload_bytes: int, part_bytes: int) -> int:
+    return -(-payload_bytes // part_bytes)
+
+
+def first_frames(payload_refs: np.ndarray, part_bytes: int) -> np.ndarray:
+    """Returns the index of each part's first payload, and then where the last part ends."""
+    starts = np.cumsum(payload_refs["length"], dtype=np.int64) - payload_refs["length"]
+    count = count_parts(total_length(payload_refs), part_bytes)
+    return np.searchsorted(starts, np.arange(count + 1) * part_bytes)
