@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
@@ -10,12 +11,20 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
+from replay_tf.core import limits
+from replay_tf.core.codecs.jpeg.files import JpegFiles, is_jpeg, jpeg_size
 from replay_tf.core.spec.arrays import ArraySpec, is_float
 from replay_tf.formats.errors import parsing, require_file
+from replay_tf.formats.images import Size
+from replay_tf.formats.reader import Values
 
 # These are the encodings of a feature. TFDS has the same names for the first three.
 PLAIN, BYTES, ZLIB, IMAGE = "none", "bytes", "zlib", "image"
 RECORD_MISMATCH = "a record does not match the dataset's description"
+UNREADABLE_RECORD = "it is cut short, or a record fails its checksum"
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"  # The width and the height follow it.
+_BMP_START = b"BM"
+_BMP_SIZE_OFFSET = 18
 
 # It maps a feature's key to its values in a batch of records, and the offset of each record's.
 ParsedBatch = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -31,10 +40,17 @@ class Feature:
     encoding: str
     values_per_step: int  # One step's leaf takes this many numbers or strings of the record.
     default: ArrayLike | None = dataclasses.field(default=None, compare=False)
+    like_pillow: bool = False  # Whether its JPEGs are rounded as Pillow does it.
+    has_size: bool = True  # If not, the height and width in its shape are only a guess.
 
     @functools.cached_property
     def spec(self) -> ArraySpec:
         return ArraySpec(self.shape, self.dtype)
+
+    @functools.cached_property
+    def is_of_steps(self) -> bool:
+        """Says whether each step has a value, rather than the episode one for all."""
+        return self.key.startswith("steps/")
 
     @property
     def stored_dtype(self) -> tf.DType:
@@ -43,7 +59,7 @@ class Feature:
             return tf.string
         return tf.float32 if is_float(self.dtype) else tf.int64
 
-    def decode(self, values: np.ndarray) -> np.ndarray:
+    def decode(self, values: np.ndarray) -> Values:
         """Turns stored values of [time, values_per_step] into the leaf, of [time, *shape]."""
         shape = (len(values), *self.shape)
         if not math.prod(shape):
@@ -51,20 +67,12 @@ class Feature:
         if self.encoding == PLAIN:
             return values.astype(self.dtype, copy=False).reshape(shape)
         if self.encoding == IMAGE:
-            return self._decode_images(values.ravel()).reshape(shape)
+            files = values.reshape(len(values), *self.shape[:-3])
+            return read_images(files, self.spec, self.like_pillow)
         strings = values.ravel().tolist()
         if self.encoding == ZLIB:
             strings = map(zlib.decompress, strings)
         return np.frombuffer(b"".join(strings), self.dtype).reshape(shape)
-
-    def _decode_images(self, files: np.ndarray) -> np.ndarray:
-        if self.dtype == np.float32:  # TFDS keeps a float's four bytes as the channels of a PNG.
-            images = decode_images(files, 4, np.uint8).view(np.float32)
-        else:
-            images = decode_images(files, self.shape[-1], self.dtype)
-        if images.shape[1:] != self.shape[-3:]:
-            raise ValueError(f"{self.key} has images of {images.shape[1:]}, not {self.shape}")
-        return images
 
 
 def read_records(file: str, batch_size: int, skip: int = 0, count: int = -1) -> Iterator[tf.Tensor]:
@@ -72,7 +80,7 @@ def read_records(file: str, batch_size: int, skip: int = 0, count: int = -1) -> 
     options = tf.data.Options()
     options.autotune.enabled = False  # Otherwise it reads ahead as far as memory allows.
     records = tf.data.TFRecordDataset(require_file(file)).skip(skip).take(count)
-    with parsing(file, "it is cut short, or a record fails its checksum"):
+    with parsing(file, UNREADABLE_RECORD):
         yield from records.batch(batch_size).with_options(options)
 
 
@@ -91,6 +99,62 @@ def make_parser(features: Iterable[Feature]) -> Callable[[tf.Tensor], ParsedBatc
     }
 
 
+def read_images(files: np.ndarray, spec: ArraySpec, like_pillow: bool = False) -> Values:
+    """Returns some steps of a leaf from its image files, undecoded if they are all JPEGs.
+
+    Args:
+        files: An array of `bytes`, of [time], or of [time, n] if a step has n images.
+        spec: The spec of one step. An image in it has two axes, or a third for its channels.
+        like_pillow: Whether to round JPEGs as Pillow does, and not as TensorFlow's default does.
+
+    Raises:
+        ValueError: If a header claims another size than the spec's, or more than the limit.
+    """
+    image_shape = spec.shape[files.ndim - 1 :]
+    check_image_bytes(image_shape, spec.dtype)
+    channels = math.prod(image_shape[2:])
+    if spec.dtype == np.uint8 and channels in (1, 3) and all(map(is_jpeg, files.flat)):
+        return JpegFiles(files, image_shape, like_pillow)
+    for size in set(map(image_size, files.flat)) - {image_shape[:2]}:
+        raise ValueError(
+            "an image claims {} by {} pixels, and not {} by {}".format(*size, *image_shape)
+        )
+    if spec.dtype == np.float32:  # TFDS keeps a float's four bytes as the channels of a PNG.
+        images = decode_images(files.ravel(), 4, np.uint8).view(np.float32)
+    else:
+        images = decode_images(files.ravel(), channels, spec.dtype, like_pillow)
+    return images.reshape(len(files), *spec.shape)
+
+
+def image_size(file: bytes) -> Size:
+    """Returns the size in the header of a JPEG, a PNG or a BMP, or raises if there is none."""
+    if is_jpeg(file):
+        return jpeg_size(file)
+    if file.startswith(_PNG_START):
+        width, height = struct.unpack_from(">II", file, len(_PNG_START))
+    elif file.startswith(_BMP_START):
+        width, height = struct.unpack_from("<Ii", file, _BMP_SIZE_OFFSET)
+    else:
+        raise ValueError("an image is no JPEG, PNG or BMP")
+    return abs(height), width  # A BMP's height is negative if its top row comes first.
+
+
+def check_image_bytes(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Raises ValueError if an image of this shape is empty, or too large to decode."""
+    if not 0 < math.prod(shape) * dtype.itemsize <= limits.MAX_FRAME_BYTES:
+        raise ValueError(
+            f"an image claims {shape[0]} by {shape[1]} pixels; "
+            f"the limit is 1 to {limits.MAX_FRAME_BYTES:,} bytes"
+        )
+
+
+def with_files(images: JpegFiles, files: np.ndarray) -> JpegFiles:
+    """Returns images like these from other files, which have been checked already."""
+    others = images[:]
+    others.files = files
+    return others
+
+
 def decode_images(
     files: ArrayLike, channels: int, dtype: DTypeLike, like_pillow: bool = False
 ) -> np.ndarray:
@@ -99,7 +163,11 @@ def decode_images(
     TensorFlow's default rounds a JPEG differently from Pillow. A dataset whose own library uses
     Pillow needs `like_pillow` to get the same pixels.
     """
-    return np.asarray(_image_decoder(channels, np.dtype(dtype), like_pillow)(tf.constant(files)))
+    decode = _image_decoder(channels, np.dtype(dtype), like_pillow)
+    try:
+        return np.asarray(decode(tf.constant(files)))
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError("an image is damaged, or of a kind that cannot be decoded") from error
 
 
 @functools.cache

@@ -4,120 +4,141 @@ import collections
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from replay_tf.core.buffer import Buffer
-from replay_tf.core.errors import InvalidStepError
-from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.core.codecs.jpeg.files import JpegFiles
+from replay_tf.core.errors import DatasetError, InvalidStepError
 from replay_tf.core.steps.rows import FIRST, LAST
-from replay_tf.formats.columns import read_column
+from replay_tf.formats.columns import Source, read_column
+from replay_tf.formats.decoding import with_files
 from replay_tf.formats.errors import dataset_error
-from replay_tf.formats.reader import Block, Episode, Reader, is_under, steps_per_block
+from replay_tf.formats.reader import Episode, Reader, Values, is_under, steps_per_block
 
-_BLOCKS_AHEAD = 4
-_MAX_MERGED_BYTES = 1 << 19
-_MAX_MERGED_BLOCKS = 256
+_GROUPS_AHEAD = 4
+_MAX_GROUP_BYTES = 1 << 19
+_MAX_GROUP_BLOCKS = 256
 
-_Group = list[tuple[Block, str, int | str | None]]  # Blocks, with their episodes' files and names.
+
+class _Block(NamedTuple):
+    """Consecutive steps of one episode, as the buffer takes them."""
+
+    leaves: dict[str, Values]
+    continues: bool
+    stream: int
+    file: str
+    episode: int | str | None
 
 
 def fill(
     buffer: Buffer,
     reader: Reader,
     episodes: Iterable[Episode],
-    specs: dict[str, ArraySpec],
+    sources: dict[str, Source],
     bar: tqdm,
 ) -> tuple[int, int]:
     """Adds all steps, and returns their number and how many are boundary steps with a reward."""
     num_steps = final_rewards = 0
-    groups = _group_small(_read_blocks(reader, episodes, specs))
+    specs = [source.spec for source in sources.values()]
+    resized_specs = [leaf.spec for leaf in buffer.layout.leaves]
+    block_size = min(steps_per_block(specs), steps_per_block(resized_specs))
+    groups = _group_small(_read_blocks(reader, episodes, sources, block_size))
     if buffer.layout.compressed:  # Otherwise the two threads would only compete for the GIL.
         groups = _read_ahead(groups)
     with contextlib.closing(groups), buffer.limiter.prefill():
         for group in groups:
-            block = _add(buffer, group)
-            num_steps += block.num_steps
-            final_rewards += _count_final_rewards(block)
-            bar.update(block.num_steps)
+            leaves = _add(buffer, group)
+            num_steps += len(leaves["step_type"])
+            final_rewards += _count_final_rewards(leaves)
+            bar.update(len(leaves["step_type"]))
     buffer.cut()
     return num_steps, final_rewards
 
 
 def _read_blocks(
-    reader: Reader, episodes: Iterable[Episode], specs: dict[str, ArraySpec]
-) -> Iterator[tuple[Block, str, int | str | None]]:
+    reader: Reader, episodes: Iterable[Episode], sources: dict[str, Source], block_size: int
+) -> Iterator[_Block]:
     """Decodes the episodes block by block, so that a long one is never in memory whole."""
-    block_size = steps_per_block(specs.values())
     for episode in episodes:
         for start in range(0, episode.num_steps, block_size):
             steps = slice(start, min(start + block_size, episode.num_steps))
             leaves = {
-                path: read_column(reader, episode, path, spec, steps)
-                for path, spec in specs.items()
+                path: read_column(reader, episode, source, steps)
+                for path, source in sources.items()
             }
-            block = Block(leaves, episode.continues or start > 0, episode.stream)
-            yield block, episode.file, episode.name
+            continues = episode.continues or start > 0
+            yield _Block(leaves, continues, episode.stream, episode.file, episode.name)
 
 
-def _group_small(
-    blocks: Iterable[tuple[Block, str, int | str | None]],
-) -> Generator[_Group, None, None]:
-    """Groups small neighbours that need no cut between them, since each add has a fixed cost."""
-    group: _Group = []
+def _group_small(blocks: Iterable[_Block]) -> Generator[list[_Block], None, None]:
+    """Groups small neighbours that can be added as one, since each add has a fixed cost."""
+    group: list[_Block] = []
     group_bytes = 0
-    for block, file, name in blocks:
-        block_bytes = sum([array.nbytes for array in block.leaves.values()])
-        if group and (
-            group_bytes + block_bytes > _MAX_MERGED_BYTES
-            or len(group) == _MAX_MERGED_BLOCKS
-            or block.stream != group[0][0].stream
-            or not (block.continues or block.leaves["step_type"].flat[0] == FIRST)
-        ):
+    for block in blocks:
+        block_bytes = sum([values.nbytes for values in block.leaves.values()])
+        is_full = group_bytes + block_bytes > _MAX_GROUP_BYTES or len(group) == _MAX_GROUP_BLOCKS
+        if group and (is_full or not _can_join(group[-1], block)):
             yield group
             group = []
             group_bytes = 0
-        group.append((block, file, name))
+        group.append(block)
         group_bytes += block_bytes
     if group:
         yield group
 
 
-def _add(buffer: Buffer, group: _Group) -> Block:
-    """Adds a group's blocks at once, and returns them as one."""
-    block, file, name = group[0]
-    if len(group) > 1:
-        parts = [one.leaves for one, _, _ in group]
-        leaves = {path: np.concatenate([part[path] for part in parts]) for path in block.leaves}
-        block = block._replace(leaves=leaves)
-    if not block.continues:
-        buffer.cut(block.stream)
+def _can_join(previous: _Block, block: _Block) -> bool:
+    """Tells whether blocks need no cut between them, and have the same leaves as JPEGs."""
+    return (
+        block.stream == previous.stream
+        and (block.continues or np.asarray(block.leaves["step_type"]).flat[0] == FIRST)
+        and list(map(type, block.leaves.values())) == list(map(type, previous.leaves.values()))
+    )
+
+
+def _add(buffer: Buffer, group: list[_Block]) -> dict[str, Values]:
+    """Adds a group's blocks at once, and returns their leaves."""
+    first = group[0]
+    leaves = {path: _joined([block.leaves[path] for block in group]) for path in first.leaves}
+    if not first.continues:
+        buffer.cut(first.stream)
     try:
-        buffer.extend(list(block.leaves.values()), block.stream)
-    except InvalidStepError as error:
+        buffer.extend(list(leaves.values()), first.stream)
+    except (InvalidStepError, DatasetError) as error:  # The latter is for a damaged JPEG.
         if len(group) > 1:
-            for one in group:  # Adding them singly raises the error with the right episode.
-                _add(buffer, [one])
-        cause = f"its data does not match its description: {error}"
-        raise dataset_error(file, cause, name) from None
-    return block
+            for block in group:  # Adding them singly raises the error with the right episode.
+                _add(buffer, [block])
+        cause = "its data does not match its description"
+        raise dataset_error(first.file, f"{cause} ({error})", first.episode) from None
+    return leaves
 
 
-def _read_ahead(groups: Iterator[_Group]) -> Generator[_Group, None, None]:
+def _joined(parts: list) -> Values:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], JpegFiles):
+        return with_files(parts[0], np.concatenate([part.files for part in parts]))
+    return np.concatenate(parts)
+
+
+def _read_ahead(groups: Iterator[list[_Block]]) -> Generator[list[_Block], None, None]:
     """Yields the groups, and decodes the next few in a thread while the caller compresses one."""
     with ThreadPoolExecutor(1, "replay_tf-dataset") as pool:
-        futures = collections.deque(pool.submit(next, groups, None) for _ in range(_BLOCKS_AHEAD))
+        futures = collections.deque(pool.submit(next, groups, None) for _ in range(_GROUPS_AHEAD))
         while group := futures.popleft().result():
             futures.append(pool.submit(next, groups, None))
             yield group
 
 
-def _count_final_rewards(block: Block) -> int:
-    """Returns how many of the block's boundary steps have a reward."""
-    boundaries = np.flatnonzero(block.leaves["step_type"] == LAST)
+def _count_final_rewards(leaves: dict[str, Values]) -> int:
+    """Returns how many of these steps are boundary steps with a reward."""
+    boundaries = np.flatnonzero(np.asarray(leaves["step_type"]) == LAST)
     has_reward = np.zeros(len(boundaries), bool)
-    for path, array in block.leaves.items():
-        if is_under(path, "reward") and array.dtype != object:
-            has_reward |= (array[boundaries] != 0).any(axis=tuple(range(1, array.ndim)))
+    for path, values in leaves.items():
+        if is_under(path, "reward") and values.dtype != object:
+            rewards = np.asarray(values)[boundaries]
+            has_reward |= (rewards != 0).any(axis=tuple(range(1, rewards.ndim)))
     return int(has_reward.sum())

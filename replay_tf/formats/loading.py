@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
 
 from tqdm import tqdm
 
 from replay_tf.core import limits
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.codecs.choice import CodecLike
-from replay_tf.core.errors import InvalidArgumentError, logger, warn_if_left_out
+from replay_tf.core.errors import DatasetError, InvalidArgumentError, logger, warn_if_left_out
 from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.paths import PathLike, locate
 from replay_tf.core.sampling.samplers import Sampler
 from replay_tf.core.spec.storage import FramesLike
 from replay_tf.formats.detection import open_dataset
 from replay_tf.formats.errors import SpecChanged, dataset_error
-from replay_tf.formats.fields import select_fields
+from replay_tf.formats.fields import ChosenLeaves, FieldChoice
 from replay_tf.formats.filling import fill
 from replay_tf.formats.reader import Reader, by_path
 from replay_tf.formats.selection import Selection
@@ -31,26 +31,35 @@ def load_dataset(
     *,
     split: str | None = None,
     where: Callable[[Any], object] | None = None,
-    fields: Collection[str] | None = None,
+    fields: Collection[str] | Mapping[str, str] | None = None,
+    resize: tuple[int, int] | None = None,
+    images: Literal["encoded", "decoded"] = "encoded",
     capacity: int | None = None,
     progress: bool = True,
     **options: int | Sampler | CodecLike | FramesLike | RateLimiter | PathLike | None,
 ) -> ReplayBuffer:
-    """Returns a new buffer with the steps of an RLDS, Minari or `TFRecordObserver` dataset.
+    """Returns a new buffer with the steps of a recorded dataset.
 
+    The dataset may be RLDS, LeRobot, Minari, D4RL, robomimic or a `TFRecordObserver`'s files.
     Episodes keep the files' order, and steps that are added later never continue one of them. A
     field that a buffer cannot hold, such as one whose shape varies, is skipped with a warning.
     Nothing is downloaded, nothing in a file is unpickled or imported, and no environment is made.
 
     Args:
-        path: The dataset's folder, a folder above it that holds no other dataset, or an observer's
+        path: The dataset's folder, a folder above it that holds no other dataset, or its one
             file. It may have a scheme that TensorFlow knows, such as `gs://`.
         split: The episodes to load, in TFDS's syntax, such as "val", "train[:80%]" or "all". The
             default is "train", or else the only split.
         where: A function that is given each episode as a `Trajectory` of [time, ...] arrays without
-            the images, and returns whether to load it.
+            the images, and returns whether to load it. It sees the dataset's own paths, whatever
+            `fields` is. Episodes that it leaves out are not decoded.
         fields: The paths to keep, such as `["observation/image", "action"]`, or None for all. A
             prefix names a whole nest. The step types, the reward and the discount always stay.
+            A dict from new path to old keeps those fields and renames them.
+        resize: The (height, width) that every image gets, bilinearly and with antialiasing.
+        images: With "encoded", a dataset's JPEGs are stored as they are, and decoded when they are
+            sampled. "decoded" stores the same pixels with the buffer's codec, which is larger, but
+            faster to sample. Other images, and those that are resized, always get that codec.
         capacity: The buffer's capacity. The default is what the dataset holds, which usually takes
             a pass to count. With less, the newest steps are kept, with a warning.
         progress: Whether to show a progress bar.
@@ -62,7 +71,8 @@ def load_dataset(
         `export_dataset` wrote comes back with the spec that it had.
 
     Raises:
-        DatasetError: If the dataset is missing, empty, damaged, ambiguous or of no known format.
+        DatasetError: If the dataset is missing, empty, damaged, ambiguous or of no known format,
+            or if `split` and `where` leave no episode.
         InvalidArgumentError: If the dataset lacks the split or a field, if it was recorded from
             several environments and `num_streams` is another number, or if an option is invalid.
         ImportError: If the format needs the `datasets` extra, and that is not installed.
@@ -80,6 +90,7 @@ def load_dataset(
     source = locate(path)
     if where is not None and not callable(where):
         raise InvalidArgumentError(f"where must be a function of an episode; got {where!r}")
+    choice = FieldChoice(fields, resize, images)
     given: dict[str, Any] = options
     reader = open_dataset(source, given.get("history"))
     num_streams = given.setdefault("num_streams", reader.num_streams)
@@ -89,53 +100,55 @@ def load_dataset(
             f"{source} was recorded from {reader.num_streams} environments side by side, so "
             f"num_streams must be {reader.num_streams}; got {num_streams}"
         )
+    if choice.size:
+        reader.expect_resize(choice.size)
     selection = Selection(reader, resolve_split(split, reader, source), where, num_streams)
     while True:
         with contextlib.suppress(SpecChanged):
-            return _load(source, reader, selection, fields, capacity, progress, given)
+            return _load(source, reader, selection, choice, capacity, progress, given)
 
 
 def _load(
     source: str,
     reader: Reader,
     selection: Selection,
-    fields: Collection[str] | None,
+    choice: FieldChoice,
     capacity: int | None,
     progress: bool,
     options: dict[str, Any],
 ) -> ReplayBuffer:
     """Makes and fills a buffer with the spec that the reader has now."""
-    spec, skipped = select_fields(reader.spec, fields)
-    paths = list(by_path(spec))
+    chosen = choice.apply(reader)
     num_streams = options["num_streams"]
     total = selection.known_num_steps
     if reader.frames:
-        options = {"frames": {path: reader.frames.get(path) for path in paths}, **options}
+        options = {"frames": _stored_frames(reader, chosen), **options}
     if capacity is None and total and num_streams == 1:
         capacity = total
     elif capacity is None or selection.has_filter:
         # A bad option is refused now, rather than after the count.
-        ReplayBuffer(spec, num_streams, **options).close()
+        ReplayBuffer(chosen.spec, num_streams, **options).close()
         lengths = selection.count_steps(progress)
-        capacity = max(*lengths, 1) * num_streams if capacity is None else capacity
         total = sum(lengths)
-    buffer = ReplayBuffer(spec, capacity, **options)
+        if not total:
+            raise _nothing_to_load(source, reader, selection)
+        capacity = max(lengths) * num_streams if capacity is None else capacity
+    episodes = selection.episodes({source.path for source in chosen.sources.values()})
+    buffer = ReplayBuffer(chosen.spec, capacity, **options)
+    bar = tqdm(desc="loading", total=total, unit=" steps", leave=False, disable=not progress)
     try:
-        with tqdm(desc="loading", total=total, unit=" steps", disable=not progress) as bar:
+        with bar, contextlib.closing(episodes):
             num_steps, final_rewards = fill(
-                buffer_of(buffer), reader, selection.episodes(paths), by_path(spec), bar
+                buffer_of(buffer), reader, episodes, chosen.sources, bar
             )
+            bar.leave = True  # The bar of an attempt that starts again is erased.
         if not num_steps:
-            raise dataset_error(source, "it holds no steps")
+            raise _nothing_to_load(source, reader, selection)
     except BaseException:
         buffer.close()  # Otherwise the error's traceback would keep its directory locked.
         raise
     reader.log_notes()
-    if fields is None:
-        skipped = {**reader.skipped, **skipped}
-    if skipped:
-        listed = ", ".join(f"{path!r} ({reason})" for path, reason in skipped.items())
-        logger.warning("Skipped the dataset's fields that a buffer cannot hold: %s.", listed)
+    _warn_of_fields(reader, choice, chosen)
     if final_rewards:
         logger.warning(
             "%d of the dataset's episodes have a reward on their final step. It is stored, but no "
@@ -144,3 +157,34 @@ def _load(
         )
     warn_if_left_out("dataset", num_steps, len(buffer))
     return buffer
+
+
+def _stored_frames(reader: Reader, chosen: ChosenLeaves) -> dict[str, Any]:
+    """Returns the `frames=` that an export had, by new path, for leaves that are not resized."""
+    specs = by_path(chosen.spec)
+    return {
+        path: reader.frames.get(source.path) if specs[path] == source.spec else None
+        for path, source in chosen.sources.items()
+    }
+
+
+def _nothing_to_load(source: str, reader: Reader, selection: Selection) -> DatasetError:
+    reader.log_notes()  # They may say why.
+    return dataset_error(source, selection.why_empty())
+
+
+def _warn_of_fields(reader: Reader, choice: FieldChoice, chosen: ChosenLeaves) -> None:
+    """Warns of fields that the user may expect, and that were not loaded or not resized."""
+
+    def listed(reasons: Mapping[str, str]) -> str:
+        return ", ".join(f"{path!r} ({reason})" for path, reason in reasons.items())
+
+    skipped = {**reader.skipped, **chosen.skipped} if choice.wants_everything else chosen.skipped
+    if skipped:
+        logger.warning(
+            "Skipped the dataset's fields that a buffer cannot hold: %s.", listed(skipped)
+        )
+    if reader.optional and choice.wants_everything:
+        logger.warning("Left out %s. Name them in fields= to load them.", listed(reader.optional))
+    if choice.size and not chosen.has_images:
+        logger.warning("resize= changes nothing, since none of the loaded fields is an image.")

@@ -216,7 +216,7 @@ class ObserverReader(Reader):
         ):
             feature = dataclasses.replace(feature, encoding=IMAGE)
         shape = feature.shape[self._outer_rank :]
-        return feature.decode(values).reshape(len(values), self.num_streams, *shape)
+        return np.asarray(feature.decode(values)).reshape(len(values), self.num_streams, *shape)
 
 
 class _CountedOnDemand(Mapping[str, int]):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from replay_tf.core.codecs.jpeg.files import JpegFiles
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest, known_type
 from replay_tf.core.spec.trajectories import Trajectory
@@ -18,6 +19,7 @@ FLOAT_SPEC = ArraySpec((), np.float32)
 _STEP_TYPE_SPEC = ArraySpec((), np.int32)
 _ASSUMED_STRING_BYTES = 16 << 10  # This is generous, since a string may be an encoded image.
 
+Values = np.ndarray | JpegFiles  # These are some steps of one leaf.
 Leaves = dict[str, np.ndarray]  # It maps each leaf's path to an array of [time, ...].
 
 
@@ -42,20 +44,20 @@ class Column(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, steps: slice, /) -> np.ndarray: ...
+    def __getitem__(self, steps: slice, /) -> Values: ...
 
 
 class LazyColumn:
     """A `Column` that keeps its values as they are stored, and decodes each slice on demand."""
 
-    def __init__(self, stored: Column, decode: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, stored: np.ndarray, decode: Callable[[np.ndarray], Values]) -> None:
         self._stored = stored
         self._decode = decode
 
     def __len__(self) -> int:
         return len(self._stored)
 
-    def __getitem__(self, steps: slice, /) -> np.ndarray:
+    def __getitem__(self, steps: slice, /) -> Values:
         return self._decode(self._stored[steps])
 
 
@@ -128,6 +130,9 @@ class Reader:
     def shard_lengths(self, split: str) -> Sequence[int]:
         """Returns the number of episodes in each shard of a split, for "train[:2shard]"."""
         return [self.splits[split]]
+
+    def expect_resize(self, size: tuple[int, int]) -> None:
+        """Says that images will be resized, so that those which vary in size can be loaded too."""
 
     def log_notes(self) -> None:
         """Logs what the user should know about the episodes, once they have all been loaded."""

@@ -1,40 +1,46 @@
 """Reads RLDS: a TFDS dataset with an episode in each record."""
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from replay_tf.core.errors import logger
+from replay_tf.core.limits import readable_bytes
 from replay_tf.core.paths import is_file, join
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.decoding import IMAGE, PLAIN, RECORD_MISMATCH, Feature, make_parser
-from replay_tf.formats.errors import dataset_error, parsing, read_json
+from replay_tf.formats.decoding import PLAIN, Feature, check_image_bytes, image_size, read_images
+from replay_tf.formats.errors import SpecChanged, dataset_error, parsing, read_json
+from replay_tf.formats.images import Size, resize_images, resized_spec
 from replay_tf.formats.reader import (
     FLOAT_SPEC,
-    Column,
     Episode,
     LazyColumn,
     Leaves,
     Reader,
+    Values,
     by_path,
     is_under,
     step_types_and_discounts,
     trajectory_spec,
 )
+from replay_tf.formats.rlds_exports import ExportReader
 from replay_tf.formats.rlds_metadata import (
     FEATURES_FILE,
     MANIFEST_FILE,
     STEP_FLAGS,
+    VARIABLE_SHAPE,
     Manifest,
     Shards,
     parse_features,
 )
+from replay_tf.formats.rlds_records import Record, RecordReader
 
-_MIN_SHARED_FRAME_BYTES = 128
+_MIN_LARGE_FIELD_BYTES = 1024
+_INVALID_KEYS = "invalid", "episode_metadata/invalid"
 
 
 def open_rlds(folder: str, history: int | None) -> Reader:
@@ -50,173 +56,125 @@ def open_rlds(folder: str, history: int | None) -> Reader:
         if not is_file(manifest_file):
             return _ForeignReader(shards, episode)
     with parsing(manifest_file, f"it is damaged, or does not match {FEATURES_FILE}"):
-        return _ExportReader(shards, episode, Manifest.read(manifest_file), history)
+        return ExportReader(shards, episode["steps"], Manifest.read(manifest_file), history)
 
 
-class _RldsReader(Reader):
-    """Decodes records into episodes. A subclass says which feature each leaf comes from."""
+class _ForeignReader(RecordReader):
+    """Reads a dataset that another program wrote, and maps its fields to a `Trajectory`.
 
-    mismatch = RECORD_MISMATCH
-
-    def __init__(self, shards: Shards, episode: dict, features: dict[str, Feature]) -> None:
-        self.splits = {name: sum(lengths) for name, lengths in shards.lengths.items()}
-        self.images = {path for path, feature in features.items() if feature.encoding == IMAGE}
-        self._shards = shards
-        self._features = features
-        # A record does not say how many steps it has, so the cheapest feature is counted.
-        step_features = by_path(episode["steps"]).values()
-        self._counted = min(
-            (one for one in step_features if isinstance(one, Feature) and one.spec.nbytes),
-            key=lambda feature: (feature.encoding != PLAIN, feature.spec.nbytes),
-        )
-
-    def shard_lengths(self, split: str) -> Sequence[int]:
-        return self._shards.lengths[split]
-
-    def _read(
-        self, split: str, numbers: range, paths: Collection[str], small_paths: Collection[str]
-    ) -> Iterator[tuple[str, int, Leaves, dict[str, Column]]]:
-        """Yields each record's file, its number, its small leaves decoded, and all its columns."""
-        wanted = {*paths, *small_paths}
-        features = {path: feature for path, feature in self._features.items() if path in wanted}
-        for file, number, record in self._records(split, numbers, features.values()):
-            with parsing(file, RECORD_MISMATCH, number):
-                num_steps = len(record[self._counted.key]) // self._counted.values_per_step
-                if not num_steps:
-                    if any(len(record[key]) for key in record if key.startswith("steps/")):
-                        raise ValueError(f"it has steps, but no {self._counted.key}")
-                    continue
-                columns = {
-                    path: _column(feature, record[feature.key], num_steps)
-                    for path, feature in features.items()
-                }
-                small = {path: columns[path][:] for path in small_paths if path in columns}
-            yield file, number, small, columns
-
-    def _records(
-        self, split: str, numbers: range, features: Iterable[Feature]
-    ) -> Iterator[tuple[str, int, dict[str, np.ndarray]]]:
-        """Yields each record's file, its number, and the flat values of these features by key."""
-        parse = make_parser([self._counted, *features])
-        for file, batch_numbers, batch in self._shards.batches(split, numbers):
-            with parsing(file, RECORD_MISMATCH):
-                per_record = {
-                    key: [
-                        values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())
-                    ]
-                    for key, (values, offsets) in parse(batch).items()
-                }
-            for number, record in zip(batch_numbers, zip(*per_record.values())):
-                yield file, number, dict(zip(per_record, record))
-
-
-class _ForeignReader(_RldsReader):
-    """Reads a dataset that another program wrote, and maps its fields to a `Trajectory`."""
-
-    def __init__(self, shards: Shards, episode: dict) -> None:
-        # The fields that remain in `infos` become the policy_info.
-        infos = {name: part for name, part in episode["steps"].items() if name not in STEP_FLAGS}
-        observation = infos.pop("observation", ())
-        action = infos.pop("action", ())
-        reward = _pop_numbers(infos, "reward", default=0)
-        discount = _pop_numbers(infos, "discount", default=1)
-        for name in sorted(episode.keys() - {"steps"}):
-            free_name = name
-            while free_name in infos:
-                free_name = f"episode_{free_name}"
-            infos[free_name] = episode[name]
-        step = trajectory_spec(observation, action, infos, reward, discount)
-        leaves = by_path(step)
-        self.spec = Nest.of(step, []).pack(map(_spec_of, leaves.values()))
-        leaves["is_terminal"] = episode["steps"].get("is_terminal")
-        features = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Feature)}
-        super().__init__(shards, episode, features)
-
-    def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
-        small_paths = [path for path in self._features if is_under(path, "reward", "discount")]
-        for file, number, small, columns in self._read(
-            split, numbers, paths, [*small_paths, "is_terminal"]
-        ):
-            num_steps = len(next(iter(columns.values())))
-            is_terminal = small.pop("is_terminal", np.zeros(num_steps)).reshape(num_steps) != 0
-            discounts = {path: one for path, one in small.items() if is_under(path, "discount")}
-            implied = step_types_and_discounts(is_terminal[1:], discounts)
-            yield Episode(file, number, {**columns, **small, **implied})
-
-
-class _ExportReader(_RldsReader):
-    """Reads what `export_dataset` wrote, which has every leaf as the buffer had it.
-
-    A buffer with `history` exports whole stacks. They become single frames again if the new buffer
-    has the same history.
+    An image that declares no size gets that of the first frame which the loader asks for, and is
+    skipped if a later one differs. Each time the reader corrects its spec and raises `SpecChanged`.
     """
 
-    def __init__(
-        self, shards: Shards, episode: dict, manifest: Manifest, history: int | None
-    ) -> None:
-        stored = by_path({"steps": episode["steps"]})
-        self._continued = set(manifest.continued)
-        self._unstacked_paths = set()
-        self._losing_frames: set[int] = set()  # These episodes begin with older frames.
-        self.frames = frames = manifest.layout.frames_argument()
-        features = {}
-        specs = []
-        for leaf in manifest.layout.leaves:
-            spec = leaf.sampled_spec
-            # An empty leaf is not written, so it is read from a key that no record has.
-            empty = Feature(f"steps/?{leaf.path}", spec.shape, spec.dtype, PLAIN, values_per_step=0)
-            features[leaf.path] = stored[manifest.keys[leaf.path]] if spec.nbytes else empty
-            if features[leaf.path].spec != spec:
-                raise ValueError(f"{leaf.path} is {features[leaf.path].spec}, not {spec}")
-            if leaf.history and leaf.history == history:
-                self._unstacked_paths.add(leaf.path)
-                spec = leaf.spec
-            elif leaf.history and not spec.is_string:
-                frames[leaf.path] = -1 if leaf.spec.nbytes >= _MIN_SHARED_FRAME_BYTES else None
-            if history and is_under(leaf.path, "observation"):
-                frames[leaf.path] = None
-            specs.append(spec)
-        self.spec = manifest.layout.nest.pack(specs)
-        super().__init__(shards, episode, features)
+    def __init__(self, shards: Shards, episode: dict) -> None:
+        step = _as_trajectory(episode)
+        leaves = by_path(step)
+        self._nest = Nest.of(step, [])
+        self._specs = {path: _spec_of(leaf) for path, leaf in leaves.items()}
+        self.spec = self._nest.pack(self._specs.values())
+        leaves |= {flag: episode["steps"].get(flag) for flag in ("is_last", "is_terminal")}
+        features = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Feature)}
+        super().__init__(shards, episode["steps"], features)
+        self.optional = {
+            path: f"{readable_bytes(feature.spec.nbytes)} that every step would repeat"
+            for path, feature in features.items()
+            if not feature.is_of_steps and feature.spec.nbytes >= _MIN_LARGE_FIELD_BYTES
+        }
+        self._reward_paths = [path for path in features if is_under(path, "reward")]
+        self._discount_paths = [path for path in features if is_under(path, "discount")]
+        self._invalid_paths = [
+            path
+            for path, feature in features.items()
+            if feature.key in _INVALID_KEYS and not feature.spec.is_string
+        ]
+        self._invalid_episodes: set[tuple[str, int]] = set()
+        self._unsized_paths = [path for path, feature in features.items() if not feature.has_size]
+        self._found_sizes: dict[str, Size] = {}
+        self._is_resizing = False
+
+    def expect_resize(self, size: Size) -> None:
+        self._is_resizing = True
+        for path in self._unsized_paths:
+            self._set_size(path, size)
 
     def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
-        unstacked = self._unstacked_paths.intersection(paths)
-        for file, number, small, columns in self._read(split, numbers, paths, ["step_type"]):
-            continues = number in self._continued and number > numbers.start
-            for path in unstacked:
-                columns[path] = _NewestFrames(
-                    columns[path], functools.partial(self._note_older_frames, number, continues)
-                )
-            yield Episode(file, number, {**columns, **small}, continues)
-
-    def _note_older_frames(self, number: int, continues: bool) -> None:
-        if not continues:
-            self._losing_frames.add(number)
+        decoded_paths = ["is_last", "is_terminal", *self._invalid_paths]
+        decoded_paths += self._reward_paths + self._discount_paths
+        unsized_paths = [path for path in self._unsized_paths if path in paths]
+        for record, columns in self.records(split, numbers, paths, decoded_paths):
+            if any(record.decoded[path].any() for path in self._invalid_paths):
+                self._invalid_episodes.add((split, record.number))
+                continue
+            for path in unsized_paths:
+                read = functools.partial(self._read_unsized, path, record, unsized_paths)
+                columns[path] = LazyColumn(np.arange(record.num_steps), read)
+            yield Episode(record.file, record.number, columns | self._implied_leaves(record))
 
     def log_notes(self) -> None:
-        if self._losing_frames:
-            logger.warning(
-                "%d of the dataset's episodes begin with stacks that show frames of evicted steps. "
-                "With history= those frames become padding; load without it to keep them.",
-                len(self._losing_frames),
-            )
+        if self._invalid_episodes:
+            message = "Left out %d of the dataset's episodes, which it marks as invalid."
+            logger.warning(message, len(self._invalid_episodes))
+
+    def _implied_leaves(self, record: Record) -> Leaves:
+        """Returns the step types and the discounts that follow from RLDS's flags.
+
+        RLDS says that the action and the reward of a step with `is_last` mean nothing, so that is a
+        boundary step. But many datasets have their only reward there, on a terminal step.
+        """
+        decoded = record.decoded
+        discounts = {path: decoded[path] for path in self._discount_paths}
+        is_terminal = _flags(record, "is_terminal")
+        is_rewarded = is_terminal[-1] and any(
+            (np.abs(decoded[path][-1]) > 0).any() for path in self._reward_paths
+        )
+        if _flags(record, "is_last")[-1] and not is_rewarded:
+            return step_types_and_discounts(is_terminal[1:], discounts)
+        # Of the steps that are marked terminal at the end, only the last action ends the episode.
+        is_at_end = np.logical_and.accumulate(is_terminal[::-1])[::-1]
+        terminates = np.append((is_terminal & ~is_at_end)[1:], is_terminal[-1])
+        return step_types_and_discounts(terminates, discounts, has_boundary=False)
+
+    def _read_unsized(
+        self, path: str, record: Record, unsized_paths: list[str], steps: np.ndarray
+    ) -> Values:
+        """Returns these steps of an image that declares no size."""
+        feature = self._features[path]
+        files = _files_by_step(record, feature)[steps]
+        sizes = _sizes_of(files, feature)
+        if sizes == {feature.shape[-3:-1]} and (self._is_resizing or path in self._found_sizes):
+            return feature.decode(files)
+        if self._is_resizing:
+            return _resize_singly(feature, files)
+        if path in self._found_sizes:
+            self._specs[path] = VARIABLE_SHAPE
+        # The other cameras get their sizes too, so that the loader starts again only once.
+        for other in set(unsized_paths) - self._found_sizes.keys():
+            first_file = _files_by_step(record, self._features[other])[0, :1]
+            (self._found_sizes[other],) = _sizes_of(first_file, self._features[other])
+            self._set_size(other, self._found_sizes[other])
+        self.spec = self._nest.pack(self._specs.values())
+        raise SpecChanged
+
+    def _set_size(self, path: str, size: Size) -> None:
+        self._features[path] = _with_size(self._features[path], size)
+        self._specs[path] = self._features[path].spec
+        self.spec = self._nest.pack(self._specs.values())
 
 
-class _NewestFrames:
-    """A `Column` of the newest frame of each stack. It reports a first stack that has others."""
-
-    def __init__(self, stacks: Column, report_older_frames: Callable[[], None]) -> None:
-        self._stacks = stacks
-        self._report_older_frames = report_older_frames
-
-    def __len__(self) -> int:
-        return len(self._stacks)
-
-    def __getitem__(self, steps: slice, /) -> np.ndarray:
-        stacks = np.asarray(self._stacks[steps])
-        if not steps.start and stacks[0, ..., :-1].any():
-            self._report_older_frames()
-        return stacks[..., -1]
+def _as_trajectory(episode: dict) -> Any:
+    """Returns an episode's features in the nest of one step."""
+    # The fields that remain in `infos` become the policy_info.
+    infos = {name: part for name, part in episode["steps"].items() if name not in STEP_FLAGS}
+    observation = infos.pop("observation", ())
+    action = infos.pop("action", ())
+    reward = _pop_numbers(infos, "reward", default=0)
+    discount = _pop_numbers(infos, "discount", default=1)
+    for name in sorted(episode.keys() - {"steps"}):
+        free_name = name
+        while free_name in infos:
+            free_name = f"episode_{free_name}"
+        infos[free_name] = episode[name]
+    return trajectory_spec(observation, action, infos, reward, discount)
 
 
 def _pop_numbers(fields: dict[str, Any], name: str, default: float) -> Any:
@@ -241,16 +199,35 @@ def _spec_of(leaf: Feature | ArraySpec | str) -> ArraySpec | str:
     return leaf.spec
 
 
-def _column(feature: Feature, values: np.ndarray, num_steps: int) -> Column:
-    """Returns a feature's values in one record as a column. The episode's own are repeated."""
-    if feature.key.startswith("steps/"):
-        return LazyColumn(values.reshape(num_steps, feature.values_per_step), feature.decode)
+def _flags(record: Record, name: str) -> np.ndarray:
+    """Returns one of RLDS's flags for each step, which is false if the dataset lacks it."""
+    if name not in record.decoded:
+        return np.zeros(record.num_steps, bool)
+    return record.decoded[name].reshape(record.num_steps, -1)[:, 0] != 0
 
-    def repeat(steps: np.ndarray) -> np.ndarray:
-        if not len(values) and feature.default is not None:
-            value = np.asarray(feature.default, feature.dtype)
-        else:
-            value = feature.decode(values.reshape(1, feature.values_per_step))
-        return np.broadcast_to(value, (len(steps), *feature.shape))
 
-    return LazyColumn(np.empty((num_steps, 0)), repeat)
+def _files_by_step(record: Record, feature: Feature) -> np.ndarray:
+    files = record.values[feature.key].reshape(-1, feature.values_per_step)
+    return np.broadcast_to(files, (record.num_steps, feature.values_per_step))
+
+
+def _sizes_of(files: np.ndarray, feature: Feature) -> set[Size]:
+    """Returns the sizes that these files claim, or raises ValueError if one is past the limit."""
+    sizes = set(map(image_size, files.flat))
+    for size in sizes:
+        check_image_bytes((*size, feature.shape[-1]), feature.dtype)
+    return sizes
+
+
+def _with_size(feature: Feature, size: Size) -> Feature:
+    return dataclasses.replace(feature, shape=resized_spec(feature.spec, -3, size).shape)
+
+
+def _resize_singly(feature: Feature, files: np.ndarray) -> np.ndarray:
+    """Decodes files of any sizes, and gives them the size in the feature's shape."""
+    height, width, channels = feature.shape[-3:]
+    images = []
+    for file in files.reshape(-1, 1):
+        image = read_images(file, ArraySpec((*image_size(file[0]), channels), feature.dtype))
+        images.append(resize_images(image, -3, (height, width)))
+    return np.concatenate(images).reshape(len(files), *feature.shape)

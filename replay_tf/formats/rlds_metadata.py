@@ -4,8 +4,10 @@ dataset_info.json lists the shards of each split, and features.json says how a r
 field. Our own exports also have replay_tf.json, with what RLDS cannot say about the buffer.
 """
 
+import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +16,10 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from replay_tf.core import paths
+from replay_tf.core.errors import DatasetError
 from replay_tf.core.spec.arrays import ArraySpec
 from replay_tf.core.spec.layout import Layout
-from replay_tf.formats.decoding import IMAGE, PLAIN, Feature, read_records
+from replay_tf.formats.decoding import IMAGE, PLAIN, UNREADABLE_RECORD, Feature, read_records
 from replay_tf.formats.errors import dataset_error, needing_extra, parsing, read_json, require_file
 
 with needing_extra():
@@ -42,7 +45,8 @@ _LEAF_CLASSES = (
     "tensor_feature.Tensor",
     "text_feature.Text",
 )
-_VARIABLE_SHAPE = "its shape varies"
+VARIABLE_SHAPE = "its shape varies"
+_GUESSED_SIZE = 64, 64  # An image that declares no size has this one until a frame is read.
 
 
 class Shards:
@@ -74,19 +78,19 @@ class Shards:
         fitting = _BATCH_BYTES * sum(self.lengths[split]) // num_bytes if num_bytes else 1
         batch_size = min(max(fitting, 1), _MAX_BATCH_RECORDS)
         for file, held in self._shards_with(split, numbers):
-            first = max(numbers.start, held.start)
+            wanted = range(max(numbers.start, held.start), min(numbers.stop, held.stop))
             # A shard that is wanted to its end is read to its end, in case it has too many records.
-            count = numbers.stop - first if numbers.stop < held.stop else -1
-            number = first
-            for records in read_records(file, batch_size, skip=first - held.start, count=count):
-                batch = range(number, number + len(records))
-                number = batch.stop
-                if number <= held.stop:
-                    yield file, batch, records
-            if number != min(numbers.stop, held.stop):
-                found = f"at most {first - held.start}" if number == first > held.start else None
-                cause = f"it has {found or number - held.start} episodes"
-                raise dataset_error(file, f"{cause}, but {INFO_FILE} says {len(held)}")
+            count = len(wanted) if wanted.stop < held.stop else -1
+            number = wanted.start
+            with contextlib.suppress(DatasetError):
+                for records in read_records(file, batch_size, wanted.start - held.start, count):
+                    batch = range(number, number + len(records))
+                    number = batch.stop
+                    if number <= held.stop:
+                        yield file, batch, records
+                if number == wanted.stop:
+                    continue
+            raise _shard_error(file, held)
 
     def _shards_with(self, split: str, numbers: range) -> Sequence[tuple[str, range]]:
         """Returns the file of each shard with any of these records, and the numbers of its own."""
@@ -98,8 +102,23 @@ class Shards:
             if max(numbers.start, held.start) < min(numbers.stop, held.stop):
                 with parsing(self._info_file, "it does not name its files"):
                     name = shard_name(self._info, self._splits[split], shard, len(lengths))
+                if re.search(r"^[/\\]|:|(^|[/\\])\.\.[/\\]", name):
+                    raise dataset_error(self._info_file, f"it names {name}, outside its folder")
                 shards.append((require_file(paths.join(self._folder, name)), held))
         return shards
+
+
+def _shard_error(file: str, held: range) -> DatasetError:
+    """Reads a shard that has failed once more, a record at a time, to say where it goes wrong."""
+    found = 0
+    try:
+        for _ in read_records(file, batch_size=1):
+            found += 1
+    except DatasetError:
+        return dataset_error(file, UNREADABLE_RECORD, episode=held.start + found)
+    if found == len(held):
+        return dataset_error(file, "it could be read only at the second attempt; try again")
+    return dataset_error(file, f"it has {found} episodes, but {INFO_FILE} says {len(held)}")
 
 
 def shard_name(
@@ -148,7 +167,7 @@ def parse_features(
         if not is_steps:
             length = content.get("length", 0)
             if length is None or int(length) < 0:
-                return _VARIABLE_SHAPE
+                return VARIABLE_SHAPE
             lengths = (*lengths, int(length))
         return parse_features(content["feature"], keys, lengths, depth + 1)
     if is_steps:
@@ -169,15 +188,26 @@ def parse_features(
 def _parse_leaf(node: dict, key: str, lengths: tuple[int, ...]) -> Feature | str:
     connector = tfds.features.FeatureConnector.from_json(node)
     info = connector.get_tensor_info()
-    if None in info.shape:
-        return _VARIABLE_SHAPE
-    spec = ArraySpec((*lengths, *info.shape), np.dtype(info.np_dtype))
-    if isinstance(connector, tfds.features.Image):
+    is_image = isinstance(connector, tfds.features.Image)
+    has_size = not (is_image and None in info.shape[:2])
+    shape = info.shape if has_size else (*_GUESSED_SIZE, *info.shape[2:])
+    if None in shape:
+        return VARIABLE_SHAPE
+    spec = ArraySpec((*lengths, *shape), np.dtype(info.np_dtype))
+    if is_image:
         encoding = IMAGE
     else:
         encoding = getattr(connector.to_json_content(), "encoding", PLAIN)
     values_per_step = math.prod(spec.shape if encoding == PLAIN else lengths)
-    return Feature(key, spec.shape, spec.dtype, encoding, values_per_step, info.default_value)
+    return Feature(
+        key,
+        spec.shape,
+        spec.dtype,
+        encoding,
+        values_per_step,
+        info.default_value,
+        has_size=has_size,
+    )
 
 
 class Manifest(NamedTuple):

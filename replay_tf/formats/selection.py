@@ -1,16 +1,16 @@
 """Chooses a dataset's episodes by `split` and `where`, and gives each a stream."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from replay_tf.core.errors import InvalidArgumentError, logger
-from replay_tf.formats.columns import read_column
+from replay_tf.formats.columns import Source, read_column
 from replay_tf.formats.fields import without_images
-from replay_tf.formats.reader import DEFAULT_SPLIT, Episode, Leaves, Reader, by_path
+from replay_tf.formats.reader import DEFAULT_SPLIT, Episode, Leaves, Reader
 from replay_tf.formats.splits import SplitSlice
 
 Where = Callable[[Any], object]
@@ -27,7 +27,7 @@ class Selection:
         self, reader: Reader, slices: list[SplitSlice], where: Where | None, num_streams: int
     ) -> None:
         self.has_filter = where is not None
-        self.is_kept: dict[int, bool] = {}  # The answers of `where`, by position.
+        self._is_kept: dict[int, bool] = {}  # The answers of `where`, by position.
         self._reader = reader
         self._slices = slices
         self._where = where
@@ -54,44 +54,54 @@ class Selection:
             self._lengths = streams.lengths.tolist()
         return self._lengths
 
-    def episodes(self, paths: Collection[str]) -> Iterator[Episode]:
+    def why_empty(self) -> str:
+        """Says why no step was loaded."""
+        if self._is_kept:
+            return f"where= keeps none of its {len(self._is_kept):,} episodes"
+        is_sliced = any(numbers is not None for _, numbers in self._slices)
+        return "that slice of it holds no steps" if is_sliced else "it holds no steps"
+
+    def episodes(self, paths: Collection[str]) -> Generator[Episode, None, None]:
         """Yields each episode that is kept, in its stream. With a filter, count them first."""
         streams = _Streams(self._num_streams, self._reader.num_streams)
         for position, episode in self._read(paths):
-            if self.is_kept.get(position, True):
+            if self._is_kept.get(position, True):
                 stream = streams.place(episode)
                 yield episode if stream == episode.stream else episode._replace(stream=stream)
 
     def _ask(self, where: Where, streams: "_Streams", bar: tqdm) -> None:
         """Shows each episode to `where`, and places those that it keeps."""
-        nest, specs = without_images(self._reader)
-        for position, episode in self._read_whole(by_path(nest.pack(specs))):
-            if position not in self.is_kept:  # A pass starts again if the reader's spec changes.
+        nest, sources = without_images(self._reader)
+        for position, episode in self._read_whole(sources):
+            if position not in self._is_kept:  # A pass starts again if the reader's spec changes.
                 answer = where(nest.pack(episode.leaves.values()))
-                self.is_kept[position] = _as_bool(answer)
-            if self.is_kept[position]:
+                self._is_kept[position] = _as_bool(answer)
+            if self._is_kept[position]:
                 streams.place(episode)
             bar.update(episode.num_steps)
-        logger.info("where= kept %d of %d episodes.", sum(self.is_kept.values()), len(self.is_kept))
+        logger.info(
+            "where= kept %d of %d episodes.", sum(self._is_kept.values()), len(self._is_kept)
+        )
 
-    def _read_whole(self, specs: dict[str, Any]) -> Iterator[tuple[int, Episode]]:
+    def _read_whole(self, sources: list[Source]) -> Iterator[tuple[int, Episode]]:
         """Yields the episodes with these leaves as arrays, joining those that come in parts."""
+        paths = [source.path for source in sources]
         unfinished: dict[int, tuple[int, Episode, list[Leaves]]] = {}  # By stream.
 
         def finish(stream: int) -> tuple[int, Episode]:
             position, first, parts = unfinished.pop(stream)
             if len(parts) == 1:
                 return position, first._replace(leaves=dict(parts[0]))
-            leaves = {path: np.concatenate([part[path] for part in parts]) for path in specs}
+            leaves = {path: np.concatenate([part[path] for part in parts]) for path in paths}
             return position, first._replace(leaves=dict(leaves))
 
-        for position, episode in self._read(specs):
+        for position, episode in self._read(paths):
             if episode.stream in unfinished and not episode.continues:
                 yield finish(episode.stream)
             steps = slice(0, episode.num_steps)
             arrays = {
-                path: np.asarray(read_column(self._reader, episode, path, spec, steps), spec.dtype)
-                for path, spec in specs.items()
+                source.path: np.asarray(read_column(self._reader, episode, source, steps))
+                for source in sources
             }
             unfinished.setdefault(episode.stream, (position, episode, []))[2].append(arrays)
         yield from map(finish, list(unfinished))

@@ -4,9 +4,11 @@ import json
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from replay_tf import (
+    ArraySpec,
     InvalidArgumentError,
     NStep,
     Prioritized,
@@ -16,9 +18,9 @@ from replay_tf import (
     load_dataset,
 )
 from replay_tf.core.buffer import Buffer
-from replay_tf.formats import reader
-from tests.formats.parts import refusal, warnings_in
-from tests.helpers import episode, everything, filled, step, trajectory_spec
+from replay_tf.formats import reader, rlds_writer
+from tests.formats.parts import picture, refusal, warnings_in
+from tests.helpers import assert_same, episode, everything, filled, step, trajectory_spec
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,84 @@ def test_whole_episodes_are_shared_out_over_streams(dataset, monkeypatch, caplog
     assert buffer.capacity == 18 and not warnings_in(caplog)
 
 
+@pytest.mark.parametrize("capacity", [None, 99])
+@pytest.mark.parametrize("num_streams", [1, 2])
+def test_where_is_asked_once_about_each_episode_of_the_split(dataset, capacity, num_streams):
+    asked = []
+
+    def where(one):
+        asked.append(one.observation.tolist())
+        return len(one.reward) != 3
+
+    arguments = {"capacity": capacity, "num_streams": num_streams, "fields": ["reward"]}
+    buffer = load_dataset(dataset, split="train[1:]", where=where, **arguments)
+    assert asked == [[10, 11], [20, 21, 22], [30]]
+    assert everything(buffer).step_type.tolist() == [0, 2, 0]
+    assert capacity or buffer.capacity == 2 + num_streams
+
+
+@pytest.fixture
+def nested(tmp_path, monkeypatch):
+    """Returns an export with an image, whose first episode is spread over three records."""
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(rlds_writer, "_RECORD_BYTES", 1)
+    number = ArraySpec((), np.int32)
+    spec = {"image": ArraySpec((32, 32, 3), np.uint8), "arm": {"x": number, "y": number}}
+    steps = [
+        one._replace(observation={"image": picture(0), "arm": {"x": one.observation, "y": 7}})
+        for one in episode([1, 2]) + episode([], first=10)
+    ]
+    export_dataset(filled(ReplayBuffer(trajectory_spec(spec), 9), steps), tmp_path)
+    return tmp_path
+
+
+def test_where_sees_whole_episodes_without_their_images(nested):
+    asked = []
+    buffer = load_dataset(nested, where=lambda one: asked.append(one) or len(one.reward) == 3)
+    assert_same(asked[0].observation, {"arm": {"x": np.int32([0, 1, 2]), "y": np.int32([7] * 3)}})
+    assert type(asked[0]) is type(buffer.data_spec) and len(asked) == 2
+    assert len(buffer) == 3 and len(buffer.starts(NStep(1, 1.0))) == 2
+
+
+def test_a_slice_that_starts_within_an_episode_does_not_continue_another(nested):
+    buffer = load_dataset(nested, split="train[:1]+train[1:]")
+    assert everything(buffer, NStep(1, 1.0)).time_step.observation["arm"]["x"].tolist() == [1]
+
+
+def test_fields_can_be_moved_copied_and_put_in_the_reward_s_place(nested):
+    old = everything(load_dataset(nested))
+    fields = {
+        "observation": "observation/image",
+        "action/to/arm": "observation/arm",
+        "policy_info/x": "observation/arm/x",
+        "reward": "discount",
+    }
+    expected = old._replace(
+        observation=old.observation["image"],
+        action={"to": {"arm": old.observation["arm"]}},
+        policy_info={"x": old.observation["arm"]["x"]},
+        reward=old.discount,
+    )
+    assert_same(everything(load_dataset(nested, fields=fields)), expected)
+
+
+@pytest.mark.parametrize("error", [KeyError("goal"), StopIteration(), ValueError()])
+def test_an_error_in_where_passes_through(dataset, error):
+    def where(_):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        load_dataset(dataset, where=where)
+    assert caught.value is error
+
+
+def test_a_choice_that_has_no_effect_or_leaves_nothing_is_reported(dataset, caplog):
+    assert refusal(dataset, where=lambda _: False).endswith("where= keeps none of its 4 episodes")
+    assert refusal(dataset, split="train[:1%]", capacity=9).endswith("slice of it holds no steps")
+    load_dataset(dataset, resize=(8, 8))
+    assert warnings_in(caplog)[0].startswith("resize= changes nothing")
+
+
 def test_options_reach_the_buffer_and_a_limiter_does_not_wait(dataset, capsys):
     limiter = RateLimiter(min_size=1, samples_per_insert=1, tolerance=4, timeout=0.01)
     buffer = load_dataset(dataset, sampler=Prioritized(), rate_limiter=limiter, progress=True)
@@ -61,6 +141,17 @@ def test_options_reach_the_buffer_and_a_limiter_does_not_wait(dataset, capsys):
     [
         ({"fields": ["obsevation"]}, "did you mean 'observation'"),
         ({"fields": 3}, "a list of paths"),
+        ({"fields": {"action": 3}}, "a dict from new path to old"),
+        ({"fields": {"action": "acton"}}, "did you mean 'action'"),
+        ({"fields": {"camera": "observation"}}, "no place for 'camera', only"),
+        ({"fields": {"step_type": "action"}}, "cannot give 'action' the path"),
+        ({"fields": {"action/": "action"}}, "cannot give 'action' the path"),
+        ({"fields": {"action": "action", "action/a": "reward"}}, "inside another"),
+        ({"where": "reward > 0"}, "where must be a function"),
+        ({"where": lambda one: one.reward > 0}, "one bool for an episode"),
+        ({"resize": 64}, "height, width"),
+        ({"resize": (64, 0)}, "resize must be at least 1"),
+        ({"images": "jpeg"}, "images must be one of"),
         ({"capacity": 0}, "capacity"),
         ({"num_streams": 0}, "num_streams"),
         ({"codec": "rar"}, "codec"),

@@ -14,7 +14,7 @@ from replay_tf.formats import decoding, reader
 from replay_tf.formats.reader import by_path
 from tests.formats import buffers, with_tfds
 from tests.formats.parts import cut_short, flip_a_bit, refusal, text, trajectories, warnings_in
-from tests.helpers import ROOT, assert_same, everything, mapped, stacked
+from tests.helpers import FIRST, MID, ROOT, assert_same, everything, mapped, stacked
 
 pytestmark = pytest.mark.xdist_group("rlds")
 ROBOT = "data/robot/small/1.0.0"
@@ -89,8 +89,14 @@ def test_any_level_of_the_folder_will_do(folder, monkeypatch, level):
     assert everything(buffer).action.tolist() == [20, 21, 22]
 
 
+@pytest.mark.parametrize("split", with_tfds.SPLITS)
+def test_a_split_gives_the_episodes_of_tfds_in_its_order(folder, read, split):
+    buffer = load_dataset(folder / ROBOT, split=split, fields=["action"])
+    assert everything(buffer).action.tolist() == read[split]
+
+
 def test_fields_that_are_left_out_are_not_decoded(folder, expected, monkeypatch, caplog):
-    monkeypatch.setattr(decoding, "decode_images", None)
+    monkeypatch.setattr(decoding, "read_images", None)
     buffer = load_dataset(folder / ROBOT, fields=["observation/joints", "policy_info/instruction"])
     kept = expected._replace(
         observation={"joints": expected.observation["joints"]},
@@ -128,6 +134,10 @@ def test_a_reward_that_cannot_be_held_gives_no_returns(robot, caplog):
 def test_the_only_split_and_the_missing_fields_need_no_naming(folder):
     info = {"goal": np.int32([1, 2])}
     expected = trajectories([[(np.int32([number, 0]), (), info, 0, 1) for number in (7, 8)]])
+    # Without is_last, the final step is an action.
+    expected = expected._replace(
+        step_type=np.int32([FIRST, MID]), next_step_type=np.int32([MID] * 2)
+    )
     assert_same(everything(load_dataset(folder / "bare")), expected)
 
 

@@ -12,6 +12,7 @@ from tests.formats.parts import picture
 
 # Each episode's steps, whether it terminates, and the reward on its final step.
 EPISODES = [(4, True, 0), (0, False, 0), (3, False, 5), (1, True, 0), (2, True, 0), (2, False, 0)]
+SPLITS = "all", "train[3:5]+val+train[:1]", "train[-75%:]", "train[1shard]"
 
 
 def run(folder):
@@ -25,6 +26,9 @@ def run(folder):
     _write(folder / "bare", bare, {"test": [{"steps": steps, "goal": [1, 2]}]})
     (folder / "old.json").write_text(_old_features(folder / "data/robot/small/1.0.0"))
     read = {"robot": _read(folder / "data/robot/small/1.0.0")}
+    for split in SPLITS:
+        episodes = _read(folder / "data/robot/small/1.0.0", split)
+        read[split] = [int(one["action"]) for episode in episodes for one in episode["steps"]]
     read.update((path.name, _read(path)) for path in (folder / "exports").iterdir())
     (folder / "read.pickle").write_bytes(pickle.dumps(read))
 
@@ -72,7 +76,7 @@ def _step(first, time, steps, terminates, final_reward):
         "discount": 0.5,
         "instruction": f"lift {first}",
         "is_first": time == 0,
-        "is_last": False,  # As in real datasets.
+        "is_last": is_final,
         "is_terminal": is_final and terminates,
     }
 
@@ -91,7 +95,7 @@ def _old_features(path):
     return json.dumps(tfds.builder_from_directory(path).info.features.to_json())
 
 
-def _read(path):
+def _read(path, split="train"):
     in_order = tfds.ReadConfig(interleave_cycle_length=1)
-    dataset = tfds.builder_from_directory(path).as_dataset(split="train", read_config=in_order)
+    dataset = tfds.builder_from_directory(path).as_dataset(split=split, read_config=in_order)
     return [{**episode, "steps": list(episode["steps"])} for episode in tfds.as_numpy(dataset)]
