@@ -15,7 +15,7 @@ INTEL_MAC = 'sys_platform == "darwin" and platform_machine == "x86_64"'
 
 # They suit every TensorFlow from 2.15 on. replay_tf/formats/errors.py and the manual repeat them.
 DATASET_REQUIREMENTS = [
-    "av>=14.2",
+    "av>=15",
     "h5py>=3.8",
     "importlib-resources",  # tensorflow-datasets imports it without asking for it.
     # Earlier ones unpickle what a file tells them to. Later ones install beside NumPy 1, which

@@ -13,7 +13,7 @@ from replay_tf.core.paths import is_file, read_bytes
 
 DAMAGED = "it is damaged"
 _DATASETS_EXTRA = (
-    "av>=14.2",
+    "av>=15",
     "h5py>=3.8",
     "importlib-resources",
     "pyarrow>=14.0.1,<26",

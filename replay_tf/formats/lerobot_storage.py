@@ -62,7 +62,7 @@ class Storage:
             if len(frames) < episode.length:
                 cause = f"it has only {len(frames)} frames for {episode.length} rows"
                 raise dataset_error(file, cause, episode.number)
-            return video.read(frames[rows.start : rows.stop])
+            return video.read(frames[: episode.length], slice(rows.start, rows.stop))
 
     def _search(self, episode: EpisodeRecord) -> tuple[str, range]:
         """Looks for the rows with an episode's index.

@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -172,7 +173,7 @@ def test_a_video_can_be_read_from_any_frame(tmp_path, codec, gop):
     for start in np.random.permutation(25).tolist():
         stop = min(start + 3, 25)
         numbers = video.frames_between(np.float32(start / 30), round(stop / 30, 3))
-        assert_same(video.read(numbers), frames[start:stop])
+        assert_same(video.read(numbers, slice(None)), frames[start:stop])
     video.close()
 
 
@@ -348,24 +349,37 @@ def test_a_split_needs_only_its_own_files(tmp_path, v3, harm, cause):
         assert cause in message and f"episode {episode}" in message
 
 
-def test_only_the_frames_of_chosen_episodes_are_decoded(tmp_path, v3):
-    file = v3_video(tmp_path, 0)
-    with av.open(str(file)) as container:
-        first = next(container.demux(video=0))
-        spoil(file, first.pos + first.size // 2, first.size // 2)
-    assert_loads_as(tmp_path, v3[1:], split="train[1:]")
+@pytest.mark.parametrize("codec", ["libsvtav1", "h264"])
+def test_only_the_frames_of_chosen_episodes_are_decoded(tmp_path, codec):
+    write_lerobot(tmp_path, [{TOP: film(6, first)} for first in (0, 6, 12)], codec=codec)
+    _, middle, _ = loaded_episodes(tmp_path)
+    blank_frames(v3_video(tmp_path, 0), [4, 5, 12, 13])
+    assert_loads_as(tmp_path, [middle], split="train[1:2]")
     assert "in episode 0" in refusal(tmp_path)
+    assert "in episode 2" in refusal(tmp_path, split="train[1:]")
 
 
-def spoil(file, start, count):
-    data = file.read_bytes()
-    file.write_bytes(data[:start] + bytes(count) + data[start + count :])
+def test_a_trimmed_video_starts_at_the_first_frame_that_it_shows(tmp_path):
+    write_video(tmp_path / "whole.mp4", film(12), 30, "h264", gop=9)
+    with av.open(str(tmp_path / "whole.mp4")) as old, av.open(str(tmp_path / "a.mp4"), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in list(old.demux())[:-1]:
+            shift = int(Fraction(4, 30) / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            new.mux(packet)
+    video = Video(str(tmp_path / "a.mp4"), SHAPE)
+    frames = video.read(video.frames_between(-np.inf, np.inf), slice(None))
+    assert_same(frames, decoded(tmp_path / "whole.mp4")[4:])
+    video.close()
 
 
-def blank_a_frame(file):
+def blank_frames(file, numbers=(3,)):
+    data = bytearray(file.read_bytes())
     with av.open(str(file)) as container:
-        packet = list(container.demux(video=0))[3]
-        spoil(file, packet.pos, packet.size)
+        packets = list(container.demux(video=0))
+    for packet in map(packets.__getitem__, numbers):
+        data[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+    file.write_bytes(data)
 
 
 def write_playlist(file):
@@ -381,7 +395,7 @@ def write_other_film(frames, file):
     ("harm", "cause"),
     [
         (cut_short, "damaged"),
-        (blank_a_frame, "damaged"),
+        (blank_frames, "damaged"),
         (write_playlist, "damaged"),
         (functools.partial(write_other_film, film(6)), "only 6 frames for 7 rows"),
         (functools.partial(write_other_film, film(7)[:, :32]), "32 high and 96 wide"),
