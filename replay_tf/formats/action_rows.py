@@ -11,6 +11,7 @@ from replay_tf.formats.errors import dataset_error
 from replay_tf.formats.reader import (
     FLOAT_SPEC,
     Leaves,
+    Values,
     step_types_and_discounts,
     trajectory_spec,
     unflatten,
@@ -24,14 +25,14 @@ LeafSpec = ArraySpec | str  # A string says why a buffer cannot hold the leaf.
 class Rows:
     """A `Column` of some rows of a file, which passes the numbers of each slice to `read`."""
 
-    def __init__(self, numbers: range, read: Callable[[range], np.ndarray]) -> None:
+    def __init__(self, numbers: range, read: Callable[[range], Values]) -> None:
         self._numbers = numbers
         self._read = read
 
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, steps: slice, /) -> np.ndarray:
+    def __getitem__(self, steps: slice, /) -> Values:
         return self._read(self._numbers[steps])
 
 

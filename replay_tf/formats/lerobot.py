@@ -28,7 +28,7 @@ from replay_tf.formats.lerobot_metadata import (
 )
 from replay_tf.formats.lerobot_storage import Storage
 from replay_tf.formats.parquet import ParquetFile, as_numpy
-from replay_tf.formats.reader import Column, Episode, Reader, steps_per_block
+from replay_tf.formats.reader import Column, Episode, Reader, Values, steps_per_block
 
 _REWARD, _DONE, _TRUNCATED = "next.reward", "next.done", "next.truncated"
 _TASK = "task"  # It is no column, but the text that goes with a row's task_index.
@@ -182,7 +182,7 @@ def _read_scalars(table: ParquetFile, name: str, rows: range) -> np.ndarray:
     return values.reshape(len(rows))
 
 
-def _read_images(table: ParquetFile, name: str, spec: ArraySpec, rows: range) -> np.ndarray:
+def _read_images(table: ParquetFile, name: str, spec: ArraySpec, rows: range) -> Values:
     return images_of(image_files(table.read(name, rows).to_pylist()), spec)
 
 

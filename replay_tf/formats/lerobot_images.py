@@ -10,6 +10,7 @@ from PIL import Image
 
 from replay_tf.core.codecs.jpeg.files import JpegFiles, is_jpeg
 from replay_tf.core.spec.arrays import ArraySpec
+from replay_tf.formats.reader import Values
 
 _FORMATS = "PNG", "JPEG", "TIFF"  # Depth maps are TIFF.
 
@@ -27,7 +28,7 @@ def image_spec(file: bytes) -> ArraySpec:
     return _spec_of(_open(file))
 
 
-def images_of(files: list[bytes], spec: ArraySpec) -> np.ndarray | JpegFiles:
+def images_of(files: list[bytes], spec: ArraySpec) -> Values:
     """Returns the images in these files, which must all have this spec. JPEGs stay encoded."""
     if spec.dtype == np.uint8 and spec.shape[-1] in (1, 3) and all(map(is_jpeg, files)):
         return JpegFiles(np.array(files, object), spec.shape, like_pillow=True)

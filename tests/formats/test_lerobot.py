@@ -247,6 +247,17 @@ def test_features_keep_their_values_whatever_info_json_says(tmp_path, caplog):
         assert f"'policy_info/{name}'" in warning
 
 
+def test_cameras_are_renamed_resized_and_hidden_from_where(tmp_path, v3):
+    def where(episode):
+        assert list(episode.observation) == ["state"]
+        return episode.policy_info["task"][0] == b"wave"
+
+    fields = {"observation/image": TOP_PATH}
+    episodes = loaded_episodes(tmp_path, fields=fields, resize=(16, 24), where=where)
+    shapes = [episode["observation/image"].shape for episode in episodes]
+    assert shapes == [(count, 16, 24, 3) for count in LENGTHS]
+
+
 def test_a_task_may_be_in_an_unnamed_index(tmp_path, v3):
     table = pa.table({"task_index": [1, 0], "__index_level_0__": ["rest", "wave"]})
     parquet.write_table(table, tmp_path / "meta/tasks.parquet")
