@@ -10,10 +10,14 @@ from tqdm import tqdm
 from replay_tf.core.buffer import Buffer, buffer_of
 from replay_tf.core.errors import NotEnoughDataError
 from replay_tf.core.paths import PathLike, locate, new_folder
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.selecting import select_stored
+from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import stored_episodes
+from replay_tf.formats.image_files import fill_with_pngs, find_jpeg_leaves, take_jpegs
 from replay_tf.formats.reader import Block, steps_per_block
 from replay_tf.tf.base_buffer import AnyBuffer
 
@@ -22,9 +26,9 @@ def export_dataset(buffer: AnyBuffer, path: PathLike, *, progress: bool = False)
     """Writes the steps that are stored at the call to a new folder, as an RLDS dataset.
 
     `tfds.builder_from_directory` reads the result, whose one split is "train", and `load_dataset`
-    gives back every step bit for bit. Priorities, keys and the assignment to streams are not kept.
-    Other threads may go on adding, updating and clearing. What they drop stays in memory until the
-    export ends.
+    gives back every step bit for bit. Images that are stored as JPEGs are written as those files.
+    Priorities, keys and the assignment to streams are not kept. Other threads may go on adding,
+    updating and clearing. What they drop stays in memory until the export ends.
 
     Args:
         buffer: A `ReplayBuffer` or a drop-in buffer, whose spec has `step_type`, `observation`,
@@ -59,7 +63,10 @@ def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tupl
     from replay_tf.formats.rlds_metadata import INFO_FILE
     from replay_tf.formats.rlds_writer import RldsWriter
 
-    writer = RldsWriter(shards[0].layout, target)
+    layout = shards[0].layout
+    selections = (selection for _, selection, _ in _select_blocks(shards, states))
+    jpeg_leaves = find_jpeg_leaves(layout, selections)
+    writer = RldsWriter(layout, target, jpeg_leaves)
     num_steps = sum(len(state.steps) for state in states)
     with (
         new_folder(target, last=INFO_FILE) as folder,
@@ -67,22 +74,42 @@ def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tupl
     ):
         if not num_steps:
             raise NotEnoughDataError("the buffer holds no steps to export")
-        num_records = writer.write(_read_blocks(shards, states, bar), folder)
+        num_records = writer.write(_read_blocks(shards, states, jpeg_leaves, bar), folder)
     writer.warn_of_limits()
     return num_records, num_steps
 
 
-def _read_blocks(shards: Sequence[Buffer], states: list[State], bar: tqdm) -> Iterator[Block]:
-    """Yields every step, a few at a time, so that a long episode is never decoded whole."""
-    layout = shards[0].layout
-    paths = layout.nest.paths()
-    size = steps_per_block(leaf.sampled_spec for leaf in layout.leaves)
+def _read_blocks(
+    shards: Sequence[Buffer], states: list[State], jpeg_leaves: dict[Leaf, bool], bar: tqdm
+) -> Iterator[Block]:
+    """Yields every step. A leaf that holds JPEGs comes as a file for each."""
+    paths = shards[0].layout.nest.paths()
+    for plan, selection, continues in _select_blocks(shards, states):
+        jpegs = {
+            leaf: take_jpegs(selection, leaf, like_pillow)
+            for leaf, like_pillow in jpeg_leaves.items()
+        }
+        leaves = dict(zip(paths, plan.build_leaves(selection)))
+        for leaf, files in jpegs.items():
+            leaves[leaf.path] = fill_with_pngs(files, leaves[leaf.path])
+        yield Block(leaves, continues)
+        bar.update(selection.count)
+
+
+def _select_blocks(
+    shards: Sequence[Buffer], states: list[State]
+) -> Iterator[tuple[BatchPlan, Selection, bool]]:
+    """Selects every step, a few at a time, so that a long episode is never decoded whole.
+
+    Yields:
+        The plan that builds a selection, the selection, and whether it continues an episode.
+    """
+    size = steps_per_block(leaf.sampled_spec for leaf in shards[0].layout.leaves)
     for shard, state in zip(shards, states):
         plan = shard.plan(Step())
         for episode in stored_episodes(state.steps, shard.layout):
             for start in episode.positions[::size]:
                 stop = min(start + size, episode.positions.stop)
                 positions = np.arange(start, stop, dtype=np.int64)
-                leaves = plan.build_leaves(select_stored(state, plan, episode.stream, positions))
-                yield Block(dict(zip(paths, leaves)), continues=start > episode.positions.start)
-                bar.update(len(positions))
+                selection = select_stored(state, plan, episode.stream, positions)
+                yield plan, selection, start > episode.positions.start

@@ -12,8 +12,9 @@ from replay_tf.core import limits
 from replay_tf.core.paths import join
 from replay_tf.core.spec.arrays import ArraySpec, blank
 from replay_tf.core.spec.nests import Nest
-from replay_tf.formats.decoding import decode_images
+from replay_tf.formats.decoding import read_images
 from replay_tf.formats.errors import SpecChanged, dataset_error, parsing, read_json
+from replay_tf.formats.images import as_pixels
 from replay_tf.formats.reader import (
     DEFAULT_SPLIT,
     FLOAT_SPEC,
@@ -21,6 +22,7 @@ from replay_tf.formats.reader import (
     Episode,
     Leaves,
     Reader,
+    Values,
     by_path,
     is_under,
     step_types_and_discounts,
@@ -28,6 +30,8 @@ from replay_tf.formats.reader import (
     unflatten,
 )
 
+# Values as a file has them: an array, or anything else with a length whose slices are arrays.
+StoredColumn = Any
 _IRREGULAR = "not every step has it in one shape"
 
 
@@ -40,7 +44,7 @@ class StoredEpisode(Protocol):
     file: str
     num_actions: int
 
-    def column(self, *keys: str | int) -> Column:
+    def column(self, *keys: str | int) -> StoredColumn:
         """Returns the column that these keys lead to, such as "observations", "camera"."""
 
     def count_observations(self, *keys: str | int) -> int:
@@ -209,19 +213,24 @@ class _PaddedColumn:
     """
 
     def __init__(
-        self, find: Callable[[], Column], path: str, spec: ArraySpec, num_actions: int, length: int
+        self,
+        find: Callable[[], StoredColumn],
+        path: str,
+        spec: ArraySpec,
+        num_actions: int,
+        length: int,
     ) -> None:
         self._find = find
         self._path = path
         self._spec = spec
         self._num_actions = num_actions
         self._length = length
-        self._stored: Column | None = None
+        self._stored: StoredColumn = None
 
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, steps: slice, /) -> np.ndarray:
+    def __getitem__(self, steps: slice, /) -> Values:
         if self._stored is None:
             self._stored = self._find()
         if len(self._stored) > self._num_actions + 1:
@@ -230,26 +239,29 @@ class _PaddedColumn:
             raise ValueError(f"it has fewer steps of {self._path} than of rewards")
         start, stop, _ = steps.indices(self._length)
         num_values = self._num_actions if is_under(self._path, "action") else self._length
-        values = self._stored[start : min(stop, num_values)]
-        return _padded(_decode(values, self._spec), stop - start)
+        values = _decode(self._stored[start : min(stop, num_values)], self._spec)
+        return values if len(values) == stop - start else _padded(as_pixels(values), stop - start)
 
 
-def _decode(values: np.ndarray, spec: ArraySpec) -> np.ndarray:
-    """Returns a slice of a column in the spec's shape, and decodes it if it holds JPEGs."""
+def _decode(values: np.ndarray, spec: ArraySpec) -> Values:
+    """Returns a slice of a column in the spec's shape. If it holds JPEGs, they stay files."""
     shape = (len(values), *spec.shape)
     if not len(values):
         return blank(shape, spec.dtype)
     # Minari's versions differ in which arrays they keep as JPEG, so only the data can tell.
     has_other_size = values.dtype == np.uint8 and values.size != math.prod(shape)
-    if spec.dtype == np.uint8 and (values.dtype == object or has_other_size):
-        files = [file if isinstance(file, bytes) else file.tobytes() for file in values]
-        channels = spec.shape[-1] if len(spec.shape) == 3 else 1
-        values = decode_images(files, channels, np.uint8, like_pillow=True)
-    return values.reshape(shape)
+    if spec.dtype != np.uint8 or not (values.dtype == object or has_other_size):
+        return values.reshape(shape)
+    files = np.array([bytes(file) for file in values], object)
+    if len(spec.shape) > 1:
+        return read_images(files, spec, like_pillow=True)
+    # In HDF5, Minari 0.5.3 makes an image even of a vector, one pixel wide.
+    images = read_images(files, ArraySpec((*spec.shape, 1), spec.dtype), like_pillow=True)
+    return as_pixels(images).reshape(shape)
 
 
-def _padded(array: np.ndarray, num_steps: int) -> np.ndarray:
-    """Appends a blank value if the array lacks one for the boundary step, as actions do."""
-    if len(array) == num_steps:
-        return array
-    return np.concatenate([array, blank((1, *array.shape[1:]), array.dtype)])
+def _padded(values: np.ndarray, num_steps: int) -> np.ndarray:
+    """Appends a blank value if there is none for the boundary step, as actions have none."""
+    return np.concatenate(
+        [values, blank((num_steps - len(values), *values.shape[1:]), values.dtype)]
+    )

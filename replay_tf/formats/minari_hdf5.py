@@ -1,10 +1,9 @@
 """Reads Minari's episodes from one HDF5 file."""
 
-import contextlib
 from collections.abc import Iterator
 
-from replay_tf.core import paths
-from replay_tf.formats.errors import needing_extra, parsing, require_file
+from replay_tf.formats.errors import dataset_error, needing_extra, parsing
+from replay_tf.formats.hdf5 import arrays_in, open_hdf5
 
 with needing_extra():
     import h5py
@@ -14,14 +13,11 @@ _EPISODES_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for eac
 
 def hdf5_episodes(file: str, numbers: range) -> Iterator["Hdf5Episode"]:
     """Yields these episodes. Each can be read until the next is asked for."""
-    require_file(file)
     for first in range(0, len(numbers), _EPISODES_PER_OPENING):
-        with parsing(file), contextlib.ExitStack() as stack:
-            source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
-            root = stack.enter_context(h5py.File(source, "r"))
+        with open_hdf5(file) as root:
             for number in numbers[first : first + _EPISODES_PER_OPENING]:
                 with parsing(file, episode=number):
-                    episode = Hdf5Episode(file, root[f"episode_{number}"])
+                    episode = Hdf5Episode(file, _group_without_links(file, root, number))
                 yield episode
 
 
@@ -30,27 +26,38 @@ class Hdf5Episode:
 
     def __init__(self, file: str, group: h5py.Group) -> None:
         self.file = file
-        self._group = group
-        self._columns: dict[tuple, h5py.Dataset] = {}  # A look-up is slow, and some come twice.
+        self._arrays = arrays_in(file, group)
         self.num_actions = len(self.column("rewards"))
 
     def column(self, *keys: str | int) -> h5py.Dataset:
-        if keys not in self._columns:
-            names = (f"_index_{key}" if isinstance(key, int) else key for key in keys)
-            self._columns[keys] = self._group["/".join(names)]
-        return self._columns[keys]
+        names = (f"_index_{key}" if isinstance(key, int) else key for key in keys)
+        return self._arrays["/".join(names)]
 
     def count_observations(self, *keys: str | int) -> int:
         return len(self.column("observations", *keys))
 
     def infos(self) -> dict[tuple[str, ...], h5py.Dataset]:
-        return dict(_columns_in(self._group["infos"], ())) if "infos" in self._group else {}
+        return {
+            tuple(key.removeprefix("_index_") for key in name.split("/")[1:]): array
+            for name, array in self._arrays.items()
+            if name.startswith("infos/")
+        }
 
 
-def _columns_in(node: h5py.Group | h5py.Dataset, keys: tuple) -> Iterator[tuple]:
-    """Yields each column at or below the node, with the keys that lead to it."""
-    if isinstance(node, h5py.Group):
-        for name in node:
-            yield from _columns_in(node[name], (*keys, name.removeprefix("_index_")))
-    else:
-        yield keys, node
+def _group_without_links(file: str, root: h5py.File, number: int) -> h5py.Group:
+    """Opens an episode's group, unless it is a link or holds one, which might lead to another file.
+
+    To check the whole file at once would take too much memory if it has many episodes.
+    """
+
+    def is_link(_: bytes, link: h5py.h5l.LinkInfo) -> bool | None:
+        return link.type != h5py.h5l.TYPE_HARD or None  # The search goes on only after None.
+
+    name = f"episode_{number}"
+    if not root.id.links.exists(name.encode()):
+        raise dataset_error(file, f"it has no group {name!r}", number)
+    if not is_link(b"", root.id.links.get_info(name.encode())):
+        group = root[name]
+        if not group.id.links.visit(is_link, info=True):
+            return group
+    raise dataset_error(file, "it has a link, which might lead to another file", number)

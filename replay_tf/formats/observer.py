@@ -4,7 +4,6 @@ A record is either a `Trajectory`, which is stored as it is, or a transition. A 
 observations and a step only one, so `observer_transitions.py` converts them.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -17,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
+from replay_tf.core.codecs.jpeg.files import is_jpeg
 from replay_tf.core.paths import is_folder, join, names_in
 from replay_tf.core.spec import nests
 from replay_tf.core.spec.arrays import ArraySpec
@@ -24,15 +24,16 @@ from replay_tf.core.spec.trajectories import PolicyStep, TimeStep, Trajectory
 from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import (
     BYTES,
-    IMAGE,
     PLAIN,
     RECORD_MISMATCH,
     Feature,
     ParsedBatch,
     make_parser,
+    read_images,
     read_records,
 )
 from replay_tf.formats.errors import dataset_error, parsing, require_file
+from replay_tf.formats.images import as_pixels
 from replay_tf.formats.observer_transitions import transitions_to_steps
 from replay_tf.formats.reader import (
     DEFAULT_SPLIT,
@@ -42,6 +43,7 @@ from replay_tf.formats.reader import (
     LazyColumn,
     Leaves,
     Reader,
+    Values,
     by_path,
     is_under,
     steps_per_block,
@@ -50,6 +52,7 @@ from replay_tf.formats.reader import (
 
 SPEC_SUFFIX = ".spec"
 _MAX_BATCH_RECORDS = 4096
+_JPEG_END = b"\xff\xd9"
 _FRAMING_BYTES = 16  # A TFRecord file has a length and two checksums around each record.
 # These fields decide which steps come of transitions, so they are read even if they are not wanted.
 _DECIDING_FIELDS = "step_type", "next_step_type", "observation", "next", "reward", "discount"
@@ -105,10 +108,11 @@ class ObserverReader(Reader):
             cause = "not every field of its spec has the step type's outer axes"
             raise dataset_error(spec_file, cause)
         self.num_streams = math.prod(outer_shape)
-        self.spec = nests.Nest.of(step, []).pack(
-            ArraySpec(feature.shape[self._outer_rank :], feature.dtype)
-            for feature in self._features.values()
-        )
+        self._specs = {
+            path: ArraySpec(feature.shape[self._outer_rank :], feature.dtype)
+            for path, feature in self._features.items()
+        }
+        self.spec = nests.Nest.of(step, []).pack(self._specs.values())
 
     def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         number_in_stream: dict[int, int] = {}
@@ -122,9 +126,13 @@ class ObserverReader(Reader):
                     return
 
     def all_steps(self, split: str, paths: Collection[str]) -> Iterator[Episode]:
-        for file, blocks in self._batches(paths):
-            for block in blocks:
-                yield self._episode(file, None, block)
+        if any(_may_be_compressed(self._features[path]) for path in paths):
+            return self._parts(paths)  # The error for a damaged image names its episode.
+        return (
+            self._episode(file, None, block)
+            for file, blocks in self._batches(paths)
+            for block in blocks
+        )
 
     def _parts(self, paths: Collection[str]) -> Iterator[Episode]:
         """Yields each episode's part of each batch. Episodes are numbered as they begin."""
@@ -146,13 +154,9 @@ class ObserverReader(Reader):
     def _episode(self, file: str, number: int | None, block: Block) -> Episode:
         leaves: dict[str, Column] = {**block.leaves}
         for path in filter(self._is_decoded_late, block.leaves):
-            leaves[path] = LazyColumn(
-                block.leaves[path], functools.partial(self._decode_late, path)
-            )
+            decode = functools.partial(_decode, self._features[path], self._specs[path])
+            leaves[path] = LazyColumn(block.leaves[path], decode)
         return Episode(file, number, leaves, block.continues, block.stream)
-
-    def _decode_late(self, path: str, values: np.ndarray) -> np.ndarray:
-        return self._decode(self._features[path], values)[:, 0]
 
     def _batches(self, paths: Collection[str]) -> Iterator[tuple[str, list[Block]]]:
         """Yields the file of each batch of records, and a block for each stream that has steps."""
@@ -205,18 +209,11 @@ class ObserverReader(Reader):
         if (np.diff(offsets) != feature.values_per_step).any():
             raise ValueError(f"{feature.key} is missing, or has another size")
         values = values.reshape(-1, feature.values_per_step)
-        return values[:, None] if self._is_decoded_late(path) else self._decode(feature, values)
-
-    def _decode(self, feature: Feature, values: np.ndarray) -> np.ndarray:
-        # The spec does not say whether the observer compressed its images, so the bytes must.
-        if (
-            feature.dtype == np.uint8
-            and len(feature.shape) == 3
-            and all(map(_is_jpeg, values.flat))
-        ):
-            feature = dataclasses.replace(feature, encoding=IMAGE)
+        if self._is_decoded_late(path):
+            return values[:, None]
         shape = feature.shape[self._outer_rank :]
-        return np.asarray(feature.decode(values)).reshape(len(values), self.num_streams, *shape)
+        decoded = as_pixels(_decode(feature, feature.spec, values))
+        return decoded.reshape(len(values), self.num_streams, *shape)
 
 
 class _CountedOnDemand(Mapping[str, int]):
@@ -307,5 +304,20 @@ def _feature_of(path: str, spec: ArraySpec) -> Feature:
     return Feature(path, spec.shape, spec.dtype, BYTES, values_per_step=1)
 
 
-def _is_jpeg(data: bytes) -> bool:
-    return data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")
+def _may_be_compressed(feature: Feature) -> bool:
+    return feature.dtype == np.uint8 and len(feature.shape) == 3
+
+
+def _decode(feature: Feature, spec: ArraySpec, values: np.ndarray) -> Values:
+    """Turns a feature's values of [time, values_per_step] into steps of `spec`, or into JPEGs."""
+
+    def is_compressed(data: bytes) -> bool:
+        # Pixels may begin as a JPEG does, and a JPEG may be as long as its pixels.
+        return is_jpeg(data) and (len(data) != spec.nbytes or data.endswith(_JPEG_END))
+
+    # The spec does not say whether the observer compressed its images, so the bytes must.
+    is_image = _may_be_compressed(feature) and all(map(is_compressed, values.flat))
+    decoded = read_images(values.ravel(), feature.spec) if is_image else feature.decode(values)
+    if spec == feature.spec:
+        return decoded
+    return as_pixels(decoded).reshape(len(values), *spec.shape)  # It loses the outer axes.

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
+from replay_tf.core.codecs.jpeg.files import is_jpeg
 from replay_tf.core.errors import logger
-from replay_tf.formats.decoding import PLAIN, Feature
+from replay_tf.formats.decoding import IMAGE, PLAIN, Feature
 from replay_tf.formats.images import as_pixels
-from replay_tf.formats.reader import Column, Episode, by_path, is_under
+from replay_tf.formats.reader import Column, Episode, LazyColumn, Values, by_path, is_under
 from replay_tf.formats.rlds_metadata import Manifest, Shards
-from replay_tf.formats.rlds_records import RecordReader
+from replay_tf.formats.rlds_records import Record, RecordReader
 
 _MIN_SHARED_FRAME_BYTES = 128
 
@@ -38,6 +39,8 @@ class ExportReader(RecordReader):
             # An empty leaf is not written, so it is read from a key that no record has.
             empty = Feature(f"steps/?{leaf.path}", spec.shape, spec.dtype, PLAIN, values_per_step=0)
             feature = stored[manifest.keys[leaf.path]] if spec.nbytes else empty
+            if feature.encoding == IMAGE and feature.shape == (*spec.shape, 1):
+                feature = dataclasses.replace(feature, shape=spec.shape)  # TFDS needed channels.
             if feature.spec != spec:
                 raise ValueError(f"{leaf.path} is {feature.spec}, not {spec}")
             like_pillow = leaf.path in manifest.like_pillow
@@ -60,7 +63,20 @@ class ExportReader(RecordReader):
             report = functools.partial(self._losing_frames.add, record.number)
             for path in unstacked:
                 columns[path] = _NewestFrames(columns[path], None if continues else report)
-            yield Episode(record.file, record.number, columns, continues)
+            episode = Episode(record.file, record.number, columns, continues)
+            yield from _split_at(episode, self._changes_of_file_type(record, paths))
+
+    def _changes_of_file_type(self, record: Record, paths: Collection[str]) -> list[int]:
+        """Returns the steps at which a leaf's files become JPEGs, or cease to be.
+
+        A block of steps keeps its JPEGs only if it has no other files.
+        """
+        changes = np.zeros(record.num_steps, bool)
+        for path in set(paths).intersection(self.images):
+            files = record.values[self._features[path].key]
+            are_jpegs = np.fromiter(map(is_jpeg, files), bool).reshape(record.num_steps, -1)
+            changes[1:] |= np.diff(are_jpegs.all(axis=1))
+        return np.flatnonzero(changes).tolist()
 
     def log_notes(self) -> None:
         if self._losing_frames:
@@ -69,6 +85,24 @@ class ExportReader(RecordReader):
                 "With history= those frames become padding; load without it to keep them.",
                 len(self._losing_frames),
             )
+
+
+def _split_at(episode: Episode, starts: list[int]) -> Iterator[Episode]:
+    """Yields an episode in parts, of which all but the first begin at one of these steps."""
+
+    def read(column: Column, steps: np.ndarray) -> Values:
+        return column[steps[0] : steps[-1] + 1]
+
+    if not starts:
+        yield episode
+        return
+    for steps in np.split(np.arange(episode.num_steps), starts):
+        leaves: dict[str, Column] = {
+            path: LazyColumn(steps, functools.partial(read, column))
+            for path, column in episode.leaves.items()
+        }
+        leaves["step_type"] = read(episode.leaves["step_type"], steps)
+        yield episode._replace(leaves=leaves, continues=episode.continues or bool(steps[0]))
 
 
 class _NewestFrames:

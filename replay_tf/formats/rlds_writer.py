@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +13,12 @@ from google.protobuf import json_format
 from replay_tf.core import paths
 from replay_tf.core.errors import InvalidArgumentError, logger
 from replay_tf.core.spec.arrays import ArraySpec
-from replay_tf.core.spec.layout import Layout
+from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import BYTES, IMAGE, PLAIN, ZLIB
 from replay_tf.formats.errors import needing_extra
 from replay_tf.formats.example_builder import ExampleBuilder
+from replay_tf.formats.image_files import COMPRESSION_LEVEL, encode_pngs
 from replay_tf.formats.reader import Block, unflatten
 from replay_tf.formats.rlds_metadata import (
     FEATURES_FILE,
@@ -34,7 +35,7 @@ with needing_extra():
 
 _SHARD_BYTES = 256 << 20
 _RECORD_BYTES = 256 << 20  # A record is built in memory, and cannot exceed 2 GB.
-_COMPRESSION_LEVEL = 1  # Higher ones take several times as long, to save little.
+_FILES = "files"  # The encoding of a leaf that holds JPEGs, whose steps come as files already.
 # TFDS's usual names include the number of shards, which is not known while they are written.
 _SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
 _MAX_NAME_LENGTH = 100  # The name of each shard begins with the dataset's.
@@ -42,9 +43,16 @@ _VERSION = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
 
 
 class RldsWriter:
-    """Writes one dataset of steps with this layout. It is named after the folder `target`."""
+    """Writes one dataset of steps with this layout.
 
-    def __init__(self, layout: Layout, target: str) -> None:
+    Args:
+        layout: The layout of the steps.
+        target: The folder that the dataset is named after.
+        jpeg_leaves: The leaves that come as image files, and for each whether its JPEGs are
+            decoded with Pillow's rounding.
+    """
+
+    def __init__(self, layout: Layout, target: str, jpeg_leaves: Mapping[Leaf, bool]) -> None:
         layout.require("RLDS", "step_type", "observation", "action", "reward", "discount")
         self._folder_name, self._version = _name_and_version_in(paths.resolved(target))
         self._info = dataset_info_pb2.DatasetInfo(
@@ -53,14 +61,15 @@ class RldsWriter:
             file_format=FILE_FORMAT,
         )
         self._discount_paths = [leaf.path for leaf in layout.discounts()]
-        self._manifest = Manifest(layout, keys={}, continued=[])
+        like_pillow = [leaf.path for leaf in layout.leaves if jpeg_leaves.get(leaf)]
+        self._manifest = Manifest(layout, keys={}, continued=[], like_pillow=like_pillow)
         self._encodings: dict[str, str] = {}
         connectors: dict[tuple[str, ...], tfds.features.FeatureConnector] = {
             (flag,): _connector_for(ArraySpec((), bool), PLAIN) for flag in STEP_FLAGS
         }
         for leaf, keys in zip(layout.leaves, _keys_in_step(layout)):
             if leaf.spec.nbytes:  # TFDS cannot count the steps of an empty leaf.
-                encoding = _encoding_for(leaf.sampled_spec, is_large=not leaf.is_column)
+                encoding = _FILES if leaf in jpeg_leaves else _encoding_for(leaf)
                 self._manifest.keys[leaf.path] = "/".join(["steps", *keys])
                 self._encodings[leaf.path] = encoding
                 connectors[keys] = _connector_for(leaf.sampled_spec, encoding)
@@ -185,7 +194,9 @@ def _tfds_name(name: str) -> str:
     return name if name[:1].isalpha() else f"replay_{name}"
 
 
-def _encoding_for(spec: ArraySpec, is_large: bool) -> str:
+def _encoding_for(leaf: Leaf) -> str:
+    spec = leaf.sampled_spec
+    is_large = not leaf.is_column
     if spec.is_string or spec.dtype == np.uint32:  # TensorFlow decodes no uint32 from bytes.
         return PLAIN
     if is_large and spec.dtype == np.uint8 and spec.shape[2:] in ((1,), (3,)):
@@ -197,6 +208,9 @@ def _encoding_for(spec: ArraySpec, is_large: bool) -> str:
 
 
 def _connector_for(spec: ArraySpec, encoding: str) -> tfds.features.FeatureConnector:
+    if encoding == _FILES:  # TFDS goes by each file's own bytes, so some may be PNGs.
+        shape = spec.shape if len(spec.shape) == 3 else (*spec.shape, 1)
+        return tfds.features.Image(shape=shape, encoding_format="jpeg")
     if encoding == IMAGE:
         return tfds.features.Image(shape=spec.shape, encoding_format="png")
     if spec.is_string and not spec.shape:
@@ -206,12 +220,14 @@ def _connector_for(spec: ArraySpec, encoding: str) -> tfds.features.FeatureConne
 
 def _append(example: ExampleBuilder, key: str, array: np.ndarray, encoding: str) -> None:
     """Appends one leaf's steps to the feature with this key."""
-    if encoding == IMAGE:
-        example.add_strings(key, tf.io.encode_png(array, _COMPRESSION_LEVEL).numpy())
+    if encoding == _FILES:
+        example.add_strings(key, array)
+    elif encoding == IMAGE:
+        example.add_strings(key, encode_pngs(array))
     elif encoding != PLAIN:
         strings = [array[time : time + 1].tobytes() for time in range(len(array))]
         if encoding == ZLIB:
-            strings = [zlib.compress(string, _COMPRESSION_LEVEL) for string in strings]
+            strings = [zlib.compress(string, COMPRESSION_LEVEL) for string in strings]
         example.add_strings(key, strings)
     elif array.dtype == object:
         example.add_strings(key, array.flat)

@@ -4,7 +4,7 @@ import collections
 
 import numpy as np
 
-from replay_tf import ArraySpec, ReplayBuffer
+from replay_tf import ArraySpec, Jpeg, ReplayBuffer
 from tests.formats.parts import picture
 from tests.helpers import FIRST, MID, episode, filled, mapped, step, strings, trajectory_spec
 
@@ -56,4 +56,20 @@ def stretches(**options):
             info = {"instruction": f"go {one.observation // 10}"}
             observation = picture(one.observation, (24, 24))
             buffer.add_batch(one._replace(observation=observation, policy_info=info))
+    return buffer
+
+
+def jpegs():
+    """Returns a buffer with each shape of leaf that JPEGs can hold, and some that they cannot.
+
+    The second step is noise, whose grey images stay exact, since their JPEGs would be larger.
+    """
+    shapes = {"colour": (64, 48, 3), "grey": (64, 48), "one": (64, 48, 1), "pair": (2, 64, 48, 3)}
+    shapes |= {"stack": (64, 48, 4), "planes": (3, 64, 48)}
+    spec = {name: ArraySpec(shape, np.uint8) for name, shape in shapes.items()}
+    buffer = ReplayBuffer(trajectory_spec(spec), 9, codec=Jpeg(quality=100))
+    for one in episode([1, 2]) + episode([3], first=10):
+        divisor = 1 if one.observation == 1 else 32
+        seen = {name: picture(one.observation, shape) // divisor for name, shape in shapes.items()}
+        buffer.add_batch(one._replace(observation=seen))
     return buffer

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from replay_tf import DatasetError, load_dataset
 from replay_tf.core.spec.trajectories import Trajectory
@@ -47,3 +48,10 @@ def flip_a_bit(file):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data)
+
+
+def exported_files(folder, key):
+    """Returns the strings of one feature in all of an export's records."""
+    records = tf.data.TFRecordDataset(sorted(map(str, folder.glob("*.tfrecord-*"))))
+    examples = map(tf.train.Example.FromString, records.as_numpy_iterator())
+    return [file for one in examples for file in one.features.feature[key].bytes_list.value]

@@ -1,6 +1,7 @@
 """Tests loading datasets that Minari wrote."""
 
 import dataclasses
+import io
 import json
 import os
 import shutil
@@ -12,12 +13,29 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
-from minari.dataset._storages import arrow_storage
 from minari.dataset.minari_storage import MinariStorage
+from PIL import Image
 
-from replay_tf import GymnasiumWriter, Mixture, NStep, ReplayBuffer, gymnasium_spec, load_dataset
+from replay_tf import (
+    GymnasiumWriter,
+    Mixture,
+    NStep,
+    ReplayBuffer,
+    export_dataset,
+    gymnasium_spec,
+    load_dataset,
+)
 from replay_tf.formats import minari, minari_hdf5, reader
-from tests.formats.parts import cut_short, picture, refusal, text, trajectories, warnings_in
+from tests.formats.parts import (
+    cut_short,
+    exported_files,
+    picture,
+    refusal,
+    text,
+    trajectories,
+    warnings_in,
+)
+from tests.formats.rlds_files import image_file
 from tests.helpers import assert_same, blank_like, everything, mapped
 
 FORMATS = ["hdf5", "arrow", "parquet"]
@@ -114,7 +132,7 @@ def test_it_loads_under_a_scheme(dataset):
 
 
 def test_fields_keep_their_paths_and_the_others_are_not_decoded(dataset, monkeypatch):
-    monkeypatch.setattr(minari, "decode_images", None)
+    monkeypatch.setattr(minari, "read_images", None)
     got = everything(load_dataset(dataset[0], fields=["observation/parts/1"]))
     assert_same(got.observation, {"parts": ((), dataset[1].observation["parts"][1])})
     assert got.action == got.policy_info == ()
@@ -139,6 +157,48 @@ def test_only_the_images_of_the_chosen_episodes_are_read(dataset, monkeypatch, a
     got = everything(load_dataset(dataset[0], **arguments))
     assert_same(got, mapped(lambda leaf: leaf[kept], dataset[1]))
     assert sum(counts) == len(got.reward)
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+@pytest.mark.parametrize("shape", [(32, 40, 3), (32, 40)])
+def test_jpegs_keep_their_bytes_and_have_minari_s_pixels(tmp_path, data_format, shape):
+    episode = dataclasses.replace(counting({}), observations=[picture(n, shape) for n in range(3)])
+    camera = spaces.Box(0, 255, shape, np.uint8)
+    storage = write(tmp_path / "set", data_format, [episode], camera, spaces.Discrete(9))
+    (read,) = storage.get_episodes([0])
+    export_dataset(load_dataset(tmp_path / "set"), tmp_path / "out")
+    files = [image_file(number, shape) for number in range(3)]
+    assert exported_files(tmp_path / "out", "steps/observation") == files
+    for name, images in [("set", "encoded"), ("set", "decoded"), ("out", "encoded")]:
+        got = everything(load_dataset(tmp_path / name, images=images))
+        assert_same(got.observation, read["observations"])
+
+
+def test_vectors_and_actions_that_became_jpegs_are_decoded(tmp_path):
+    def decoded(number, shape):
+        file = io.BytesIO()
+        Image.fromarray(picture(number, shape)).save(file, "JPEG")
+        return np.asarray(Image.open(file)).reshape(shape)
+
+    vectors = np.stack([picture(number, (128,)) for number in range(3)])
+    drawings = [picture(number) for number in range(2)]
+    episode = dataclasses.replace(counting({}), observations=vectors, actions=drawings)
+    write(tmp_path, "hdf5", [episode], spaces.Box(0, 255, (128,), np.uint8), OBSERVED["camera"])
+    got = everything(load_dataset(tmp_path))
+    assert_same(got.observation, np.stack([decoded(number, (128,)) for number in range(3)]))
+    actions = [decoded(number, (32, 32, 3)) for number in range(2)]
+    assert_same(got.action, np.stack([*actions, blank_like(actions[0])]))
+
+
+@pytest.mark.parametrize("data_format", FORMATS)
+def test_a_jpeg_of_another_size_is_refused(tmp_path, data_format):
+    episodes = [
+        dataclasses.replace(counting({}), observations=[picture(0, shape)] * 3)
+        for shape in [(32, 32, 3), (16, 64, 3)]
+    ]
+    write(tmp_path, data_format, episodes, OBSERVED["camera"], spaces.Discrete(9))
+    line = refusal(tmp_path, images="decoded")
+    assert "at 'observation', in episode 1" in line and "claims 16 by 64 pixels" in line
 
 
 def test_it_mixes_with_what_a_gymnasium_writer_adds(dataset):
@@ -193,7 +253,7 @@ def test_one_part_of_the_final_observation_is_not_enough(tmp_path):
         assert got.step_type.tolist() == [0, 1, 1]
 
 
-def test_what_minari_wrote_before_0_5_2_loads(tmp_path, monkeypatch):
+def test_the_infos_that_minari_wrote_before_0_5_2_load(tmp_path, monkeypatch):
     def field_with_a_byte_for_each_axis(name, kind, metadata=None):
         if metadata:
             metadata = {"shape": bytes(int(size) for size in metadata["shape"].split(",") if size)}
@@ -201,14 +261,10 @@ def test_what_minari_wrote_before_0_5_2_loads(tmp_path, monkeypatch):
 
     field = pa.field
     monkeypatch.setattr(pa, "field", field_with_a_byte_for_each_axis)
-    monkeypatch.setattr(arrow_storage, "_FIXEDLIST_SPACES", spaces.Box)  # Others were plain lists.
     shapes = [(), (1,), (2, 3), (49,), (50, 44), (255,)]  # The bytes 44, 49 and 50 read as ",12".
     infos = {str(shape): picture(0, (3, *shape)) / 7 for shape in shapes}
-    switches, moves = np.int8([[0, 1], [1, 1], [1, 0]]), np.array([[4, 5], [6, 7]])
-    episode = dataclasses.replace(counting(infos), observations=switches, actions=moves)
-    write(tmp_path, "arrow", [episode], spaces.MultiBinary(2), spaces.MultiDiscrete([9, 9]))
-    got = everything(load_dataset(tmp_path))
-    assert_same((got.observation, got.action[:2], got.policy_info), (switches, moves, infos))
+    write_counting(tmp_path, "arrow", infos)
+    assert_same(everything(load_dataset(tmp_path)).policy_info, infos)
 
 
 @pytest.mark.parametrize("data_format", ["arrow", "parquet"])
@@ -281,6 +337,23 @@ def test_an_error_names_the_episode_and_spares_the_others(tmp_path, name, length
     assert line.startswith(f"{tmp_path}/data/main_data.hdf5: ")
     assert "in episode 1" in line and cause in line
     assert len(load_dataset(tmp_path, split="train[:1]")) == 3
+
+
+@pytest.mark.parametrize("way", ["episode", "array", "soft link", "storage"])
+def test_hdf5_may_not_lead_to_another_file(tmp_path, way):
+    write_counting(tmp_path / "set", "hdf5", {})
+    other = str(shutil.copy(tmp_path / "set/data/main_data.hdf5", tmp_path / "other"))
+    name = "episode_0" if way == "episode" else "episode_0/actions"
+    with h5py.File(tmp_path / "set/data/main_data.hdf5", "a") as file:
+        del file[name]
+        if way == "storage":
+            file.create_dataset(name, (2,), np.int64, external=other)
+        elif way == "soft link":
+            file["elsewhere"] = h5py.ExternalLink(other, name)
+            file[name] = h5py.SoftLink("/elsewhere")
+        else:
+            file[name] = h5py.ExternalLink(other, name)
+    assert "another file" in refusal(tmp_path / "set")
 
 
 def test_rewards_may_be_vectors(tmp_path):

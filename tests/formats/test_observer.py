@@ -4,10 +4,19 @@ import os
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from replay_tf import InvalidArgumentError, NStep, Window, load_dataset
+from replay_tf import InvalidArgumentError, NStep, Window, export_dataset, load_dataset
 from replay_tf.formats import observer
-from tests.formats.parts import cut_short, flip_a_bit, picture, refusal, trajectories, warnings_in
+from tests.formats.parts import (
+    cut_short,
+    exported_files,
+    flip_a_bit,
+    picture,
+    refusal,
+    trajectories,
+    warnings_in,
+)
 from tests.helpers import FIRST, LAST, MID, assert_same, everything, mapped, stacked
 
 tf_agents = pytest.importorskip("tf_agents")
@@ -113,6 +122,20 @@ def test_compressed_images_are_what_tf_agents_reads(tmp_path):
     buffer = load_dataset(file)
     assert_same(outcomes(everything(buffer, NStep(1, 1.0))), outcomes(expected))
     assert len(buffer) == 4
+    export_dataset(buffer, tmp_path / "out")
+    jpegs = exported_files(tmp_path / "out", "steps/observation/camera")
+    assert len(set(jpegs)) == 4 and all(jpeg in file.read_bytes() for jpeg in jpegs)
+
+
+def test_a_damaged_image_is_reported_with_its_episode_unless_that_is_left_out(tmp_path):
+    file = write(tmp_path / "file", steps(), compress_image=True)
+    *records, last = tf.data.TFRecordDataset(str(file)).as_numpy_iterator()
+    with tf.io.TFRecordWriter(str(file)) as writer:
+        for record in [*records, last.replace(b"\xff\xd9", b"\0\0")]:
+            writer.write(record)
+    line = refusal(file)
+    assert line.startswith(f"{file}: ") and "in episode 1" in line and "JPEG is cut short" in line
+    assert len(load_dataset(file, where=lambda episode: len(episode.reward) == 3)) == 3
 
 
 def test_a_batched_environment_s_steps_get_a_stream_each(tmp_path):

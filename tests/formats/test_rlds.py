@@ -13,7 +13,16 @@ from replay_tf.benchmarks.isolation import isolated, loopback_prefix
 from replay_tf.formats import decoding, reader
 from replay_tf.formats.reader import by_path
 from tests.formats import buffers, with_tfds
-from tests.formats.parts import cut_short, flip_a_bit, refusal, text, trajectories, warnings_in
+from tests.formats.parts import (
+    cut_short,
+    exported_files,
+    flip_a_bit,
+    refusal,
+    text,
+    trajectories,
+    warnings_in,
+)
+from tests.formats.rlds_files import as_tfds_decodes
 from tests.helpers import FIRST, MID, ROOT, assert_same, everything, mapped, stacked
 
 pytestmark = pytest.mark.xdist_group("rlds")
@@ -23,7 +32,8 @@ SHARD = "robot-train.tfrecord-00001"
 
 @pytest.fixture(scope="module")
 def exported():
-    return {"dtypes": buffers.every_dtype(), "stretches": buffers.stretches(history=2)}
+    stretches = buffers.stretches(history=2)
+    return {"dtypes": buffers.every_dtype(), "stretches": stretches, "jpegs": buffers.jpegs()}
 
 
 @pytest.fixture(scope="module")
@@ -207,6 +217,13 @@ def test_tfds_reads_every_bit_of_an_export(exported, read, name):
         if array.size:
             assert_same(got.pop(path.removeprefix("policy_info/")), array)
     assert list(got) == ["is_first", "is_last", "is_terminal"]
+
+
+def test_tfds_decodes_the_jpegs_of_an_export_and_the_pngs_among_them(folder, read):
+    got = stacked([one["observation"] for episode in read["jpegs"] for one in episode["steps"]])
+    for name, channels in {"colour": 3, "grey": 1}.items():
+        files = exported_files(folder / "exports/jpegs", f"steps/observation/{name}")
+        assert_same(got[name], np.stack(as_tfds_decodes([files], channels)))
 
 
 def test_an_export_has_the_flags_of_rlds(read):
