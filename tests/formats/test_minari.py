@@ -176,14 +176,16 @@ def test_jpegs_keep_their_bytes_and_have_minari_s_pixels(tmp_path, data_format, 
 
 def test_vectors_and_actions_that_became_jpegs_are_decoded(tmp_path):
     def decoded(number, shape):
-        file = io.BytesIO()
-        Image.fromarray(picture(number, shape)).save(file, "JPEG")
-        return np.asarray(Image.open(file)).reshape(shape)
+        return np.asarray(Image.open(io.BytesIO(image_file(number, shape)))).reshape(shape)
 
-    vectors = np.stack([picture(number, (128,)) for number in range(3)])
     drawings = [picture(number) for number in range(2)]
-    episode = dataclasses.replace(counting({}), observations=vectors, actions=drawings)
+    episode = dataclasses.replace(counting({}), actions=drawings)
     write(tmp_path, "hdf5", [episode], spaces.Box(0, 255, (128,), np.uint8), OBSERVED["camera"])
+    with h5py.File(tmp_path / "data/main_data.hdf5", "a") as file:  # As only Minari 0.5.3 does.
+        del file["episode_0/observations"]
+        vectors = file.create_dataset("episode_0/observations", (3,), h5py.vlen_dtype(np.uint8))
+        for number in range(3):
+            vectors[number] = np.frombuffer(image_file(number, (128,)), np.uint8)
     got = everything(load_dataset(tmp_path))
     assert_same(got.observation, np.stack([decoded(number, (128,)) for number in range(3)]))
     actions = [decoded(number, (32, 32, 3)) for number in range(2)]
