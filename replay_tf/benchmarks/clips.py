@@ -1,6 +1,7 @@
 """Checks a user's own frames, from a video or a .npy file, and makes a workload of them."""
 
 import itertools
+import math
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,14 @@ def prepare(path: Path, size: tuple[int, int], most_frames: int, scratch: Path) 
         )
     steps = min(len(frames), most_frames, _frames_that_fit(path, frames[0].nbytes))
     return Case(path.name, Workload(str(stored)), steps)
+
+
+def shifted_frame(frames: np.ndarray, number: int) -> np.ndarray:
+    """Returns a frame of a clip that is replayed a pixel further on each time, so none repeats."""
+    replays, index = divmod(number, len(frames))
+    image_shape = frames.shape[1:3]
+    shifts = np.unravel_index(replays % math.prod(image_shape), image_shape)
+    return np.roll(frames[index], shifts, tuple(range(len(image_shape))))
 
 
 def _frames_that_fit(path: Path, frame_bytes: int) -> int:

@@ -20,6 +20,7 @@ from tests.endurance import (
     fuzzing,
     large,
     layers,
+    mapped,
     million,
     ray_shards,
     stalls,
@@ -49,8 +50,9 @@ SUITES = DEFAULT_SUITES | {
     "ray": ray_shards.ray_shards,
     "disk": disk.disk,
     "cold": cold.cold,
+    "mapped": mapped.mapped,
 }
-_WITH_CLIPS = ("data", "disk", "cold")
+_WITH_CLIPS = ("data", "disk", "cold", "mapped")
 _NO_FAULTS = "<= 0"  # A count of faults has this target, and nothing else does.
 
 

@@ -24,12 +24,12 @@ from xxhash import xxh3_64_intdigest
 import replay_tf
 from replay_tf.benchmarks.report import Options, Report, Row, Table
 from replay_tf.benchmarks.timing import median_ratio
-from replay_tf.benchmarks.trials import BATCHES, trimmed_resident_bytes
+from replay_tf.benchmarks.trials import BATCHES
 from replay_tf.benchmarks.workloads import Workload, spec_like
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.selecting import select_starts
 from tests.endurance.disk import ENOUGH_STEPS, endless_steps, fill_to_bytes
-from tests.endurance.measuring import isolated, report_figures, seconds
+from tests.endurance.measuring import isolated, private_bytes, report_figures, seconds
 
 _BYTES, _WARM_UP_BYTES = 20 * 10**9, 10**7
 _TURNS, _CHECKED_BATCHES = 21, 400
@@ -112,7 +112,7 @@ def _trial(clip: Workload, size: int, turns: int, checked_batches: int) -> tuple
         with replay_tf.ReplayBuffer(spec, ENOUGH_STEPS, directory=f"{root}/warm-up") as buffer:
             fill_to_bytes(buffer, steps, min(size, _WARM_UP_BYTES))
             _traced_reader(buffer, BATCHES[0])()
-        before = _private_bytes()
+        before = private_bytes()
         with replay_tf.ReplayBuffer(spec, ENOUGH_STEPS, directory=f"{root}/frames") as buffer:
             found = {"filling, s": seconds(fill_to_bytes, buffer, map(checker.note, steps), size)}
             stats = buffer.stats()
@@ -125,8 +125,8 @@ def _trial(clip: Workload, size: int, turns: int, checked_batches: int) -> tuple
                 "steps": stats.steps,
                 "MB on disk": stats.bytes_on_disk / 1e6,
                 "MB in memory, by stats()": stats.bytes_in_memory / 1e6,
-                "private MB": (_private_bytes() - before) / 1e6,
-                "private MB of the whole process": _private_bytes() / 1e6,
+                "private MB": (private_bytes() - before) / 1e6,
+                "private MB of the whole process": private_bytes() / 1e6,
             }
             batches = {
                 str(batch): _beside_preads(buffer, batch, turns, checker) for batch in BATCHES
@@ -218,10 +218,3 @@ def drop_from_cache(buffer: replay_tf.ReplayBuffer) -> None:
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _private_bytes() -> int:
-    """Returns the memory that is in no file, and the page tables."""
-    trimmed_resident_bytes()
-    sizes = re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * sum(map(int, sizes))

@@ -1,13 +1,13 @@
 """Writes each format of dataset with its own library, and merely reads and decodes it with that."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_tf.benchmarks.robot_data import offline_tfds
 from replay_tf.core.spec.trajectories import Trajectory
 
 _Episodes = list[Trajectory]  # Each is [time, ...], and has its boundary step.
@@ -26,18 +26,8 @@ def _is_picture(leaf: Any) -> bool:
     return leaf.dtype == np.uint8 and tuple(leaf.shape[2:]) == (3,)
 
 
-def _tfds() -> Any:
-    """Returns tensorflow_datasets, set up so that it never asks cloud storage."""
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    os.environ["NO_GCE_CHECK"] = "true"
-    gcs_utils._is_gcs_disabled = True
-    return tfds
-
-
 def _write_rlds(folder: Path, episodes: _Episodes) -> None:
-    tfds = _tfds()
+    tfds = offline_tfds()
     seen = episodes[0].observation[0]
     observation = tfds.features.Tensor(shape=seen.shape, dtype=seen.dtype)
     if _is_picture(seen):
@@ -64,8 +54,8 @@ def _read_rlds(folder: Path) -> list[Callable[[], Iterable]]:
     import tensorflow as tf
 
     def episodes() -> Any:
-        config = _tfds().ReadConfig(try_autocache=False)
-        builder = _tfds().builder_from_directory(folder)
+        config = offline_tfds().ReadConfig(try_autocache=False)
+        builder = offline_tfds().builder_from_directory(folder)
         return builder.as_dataset(split="train", read_config=config)
 
     def whole(episode: Any) -> Any:

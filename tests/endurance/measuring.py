@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,7 +20,9 @@ import psutil
 
 import replay_tf
 from replay_tf.benchmarks import isolation, timing
+from replay_tf.benchmarks.clips import shifted_frame
 from replay_tf.benchmarks.report import Report
+from replay_tf.benchmarks.trials import trimmed_resident_bytes
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import ROOT, spec_like
 
@@ -89,11 +92,14 @@ def read_all(elements: Iterable) -> None:
 def replayed(clip: Workload, count: int) -> Iterator[np.ndarray]:
     """Yields a clip's first `count` frames without end, shifted each time so that none repeats."""
     frames = np.stack([step.observation for step in clip.unstacked_steps(count)])
-    image_shape = frames.shape[1:3]
-    axes = tuple(range(len(image_shape)))
-    for shifts in itertools.cycle(np.ndindex(image_shape)):
-        for frame in frames:
-            yield np.roll(frame, shifts, axes)
+    return (shifted_frame(frames, number) for number in itertools.count())
+
+
+def private_bytes() -> int:
+    """Returns the memory that is in no file, and the page tables. It needs Linux."""
+    trimmed_resident_bytes()
+    sizes = re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * sum(map(int, sizes))
 
 
 def report_figures(report: Report, table: str, figures: dict[str, float]) -> None:
