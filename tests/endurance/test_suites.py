@@ -12,7 +12,7 @@ import tensorflow as tf
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.cli.bench import ENDURANCE_SUITES
-from tests.endurance import cold, data, disk, layers
+from tests.endurance import cold, data, disk, layers, mapped
 from tests.endurance.__main__ import SUITES, main
 from tests.endurance.measuring import in_this_process, isolated
 from tests.endurance.stress import checker as checker_module
@@ -75,6 +75,18 @@ def test_a_directory_is_measured_warm_and_cold(tmp_path, recordings, monkeypatch
     found = {name: row["measured"] for name, row in results["tables"]["Larger than memory"].items()}
     assert found["wrong frames"] == 0 < found["frames checked"] and found["MB on disk"] > 0
     assert len(results["targets"]) == 2 * 4 + 2 + 6
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_mapped_file_is_measured(tmp_path, recordings, monkeypatch, colour_screens):
+    monkeypatch.setattr(mapped, "isolated", in_this_process)
+    np.save(tmp_path / "clip.npy", colour_screens[:100])
+    options = f"--games=pong --scale=0 --output={tmp_path} --recordings={recordings}"
+    assert main(["--suites=mapped", f"--clip={tmp_path}/clip.npy", *options.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["tables"]["A mapped file"]["steps"]["measured"] >= 100
+    assert len(results["targets"]) == 3
 
 
 def run_data_suite(recordings):

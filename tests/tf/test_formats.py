@@ -4,6 +4,7 @@ For a new version, add a folder with `python -m tests.tf.test_formats`. Never re
 """
 
 import hashlib
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ import tensorflow as tf
 import replay_tf
 from replay_tf import ArraySpec, FrameBuffer, NStep, Prioritized, ReplayBuffer, Window
 from replay_tf.core.codecs.choice import WITH_DICTIONARIES
+from replay_tf.core.codecs.jpeg.files import JpegFiles
 from replay_tf.core.codecs.palettes.codec import WITH_PALETTES
 from replay_tf.core.codecs.palettes.palette import FORMATS
 from replay_tf.core.snapshots.stream import VERSION
@@ -54,6 +56,16 @@ def example():
         radar = (noise & (15, 255)[t % 2]).reshape(32, 32)
         seen = {"screen": sliding(t), "radar": radar}
         buffer.add_batch(one._replace(observation=seen), stream=t // 4 % 2, priorities=t + 1)
+    return buffer
+
+
+def jpeg_example():
+    """Returns a buffer with a dataset's JPEG of each kind, and then one of the lossy codec."""
+    buffer = ReplayBuffer(STACK, 3, codec=replay_tf.Jpeg(95), seed=0)
+    for t, like_pillow in enumerate([False, True]):
+        files = np.array([tf.io.encode_jpeg(tinted(t)).numpy()], object)
+        buffer._core.extend([JpegFiles(files, STACK.shape, like_pillow)])
+    buffer.add_batch(tinted(2))
     return buffer
 
 
@@ -252,6 +264,23 @@ def test_palettes_open_whole(version):
     assert {palette.format.name for palette in palettes if palette} == {*FORMATS}
 
 
+@pytest.mark.parametrize("version", range(3, VERSION + 1))
+@pytest.mark.parametrize("memory_map", [False, True])
+def test_jpegs_open_whole(version, memory_map):
+    path = FIXTURES / f"format_{version}" / "jpegs.replay"
+    buffer = ReplayBuffer.load(path, memory_map=memory_map)
+    check(buffer)
+    files = re.findall(b"(?s)\xff\xd8\xff.*?\xff\xd9", path.read_bytes())
+    methods = ["INTEGER_FAST", "INTEGER_ACCURATE", "INTEGER_ACCURATE"]
+    decoded = [
+        tf.io.decode_jpeg(one, dct_method=how) for one, how in zip(files, methods, strict=True)
+    ]
+    assert_same(everything(buffer), np.stack(decoded))
+    assert (
+        np.abs(everything(buffer) - np.stack([tinted(t) for t in range(3)]).astype(int)).mean() < 4
+    )
+
+
 def test_the_first_format_goes_on_in_colour():
     path = FIXTURES / "format_1" / "buffer.replay"
     said = ReplayBuffer(SPEC, 16, num_streams=2, frames={"observation/screen": (-1, 3)})
@@ -271,6 +300,7 @@ if __name__ == "__main__":
     colour_example().save(target / "colour.replay")
     picture_example().save(target / "pictures.replay")
     palette_example().save(target / "palettes.replay")
+    jpeg_example().save(target / "jpegs.replay")
     string_example().save(target / "strings.replay")
     replay_tf.export_dataset(stretches(), target / "exported")
     saved = dict(zip(("frames", "handles"), frames()), replay=example())
