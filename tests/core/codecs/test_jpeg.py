@@ -2,7 +2,6 @@
 
 import copy
 import io
-import multiprocessing
 import pickle
 
 import numpy as np
@@ -16,7 +15,7 @@ from replay_tf.core.codecs.jpeg import decoder
 from replay_tf.core.codecs.jpeg.files import JpegFiles, jpeg_size
 from replay_tf.core.threads.helpers import helpers
 from replay_tf.tf.native import sample_op
-from tests.helpers import INT, assert_same, check, everything, restore, snapshot_of
+from tests.helpers import INT, assert_same, check, everything, restore, run_python, snapshot_of
 
 SHAPE = (40, 56, 3)
 
@@ -199,15 +198,29 @@ def test_more_than_eight_threads_may_decode(monkeypatch):
     assert_same(steps["image"], np.stack([by_tensorflow(file) for file in FILES])[info.keys])
 
 
-def test_a_forked_worker_decodes():
-    buffer = holding(FILES)
-    expected = everything(buffer)
-    context = multiprocessing.get_context("fork")
-    worker = context.Process(target=lambda: assert_same(everything(buffer), expected))
-    worker.start()
-    worker.join(60)
-    worker.kill()
-    assert worker.exitcode == 0
+@pytest.mark.long
+def test_a_fork_waits_for_the_decoders_so_that_its_child_can_decode():
+    code = """
+        import os, signal, threading
+        from tests.core.codecs.test_jpeg import FILES, everything, holding
+        buffer = holding(FILES)
+        expected = everything(buffer)["image"]
+        batches = buffer.batches(256)
+        is_done = threading.Event()
+        reader = threading.Thread(target=lambda: any(is_done.is_set() for _ in batches))
+        reader.start()
+        statuses = set()
+        for _ in range(100):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                steps, info = buffer.sample(32)
+                os._exit(int((steps["image"] != expected[info.keys]).any()))
+            statuses.add(os.waitpid(child, 0)[1])
+        is_done.set()
+        reader.join()
+        print(statuses)
+    """
+    assert run_python(code) == "{0}\n"
 
 
 @pytest.mark.parametrize("quality", [30, 90])

@@ -16,6 +16,7 @@ from replay_tf.core.jit.structs import record_reader
 from replay_tf.core.jit.system import declare_c_function, link_c_function
 from replay_tf.core.jit.vectors import SLACK, address_of, bytes_at, copy_bytes, local_words
 from replay_tf.core.tensorflow_libraries import library_with
+from replay_tf.core.threads.fork_guard import allow_forks, hold_up_forks
 
 # What `decode` gets as its `dictionary`. The texts are the C strings that it passes on.
 SETTINGS = record(
@@ -144,6 +145,7 @@ def decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size:
     channels = channels_for(payload[:length], size)
     if not channels:
         raise ValueError("a JPEG does not have the size of its frame")
+    hold_up_forks()
     status = _new_status()
     string = _new_tensor(_TF_STRING, 0, 0, _STRING_BYTES)
     _clear_string(_data_of(string))
@@ -155,5 +157,6 @@ def decode(payload: np.ndarray, dictionary: np.ndarray, frame: np.ndarray, size:
     _delete_handle(file)
     _delete_tensor(string)
     _delete_status(status)
+    allow_forks()
     if not is_decoded:
         raise ValueError("a JPEG is damaged")
