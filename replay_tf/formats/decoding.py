@@ -79,6 +79,7 @@ def read_records(file: str, batch_size: int, skip: int = 0, count: int = -1) -> 
     """Yields a TFRecord file's records in batches: after `skip` of them, `count` or all others."""
     options = tf.data.Options()
     options.autotune.enabled = False  # Otherwise it reads ahead as far as memory allows.
+    options.experimental_optimization.apply_default_optimizations = False  # They only cost time.
     records = tf.data.TFRecordDataset(require_file(file)).skip(skip).take(count)
     with parsing(file, UNREADABLE_RECORD):
         yield from records.batch(batch_size).with_options(options)
@@ -86,17 +87,31 @@ def read_records(file: str, batch_size: int, skip: int = 0, count: int = -1) -> 
 
 def make_parser(features: Iterable[Feature]) -> Callable[[tf.Tensor], ParsedBatch]:
     """Returns a function that extracts these features from a batch of serialized examples."""
-    wanted = {feature.key: tf.io.RaggedFeature(feature.stored_dtype) for feature in features}
+    dtypes = {feature.key: feature.stored_dtype for feature in features}
+    keys = tf.constant(list(dtypes), tf.string)
+    nothing = tf.constant([], tf.string)
 
-    @tf.function(autograph=False)
-    def parse(records: tf.Tensor) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
-        parsed = tf.io.parse_example(records, wanted)
-        return {key: (ragged.values, ragged.row_splits) for key, ragged in parsed.items()}
+    def parse(records: tf.Tensor) -> ParsedBatch:
+        # `tf.io.parse_example` would take longer to wrap the results than this takes to parse.
+        parsed = tf.raw_ops.ParseExampleV2(
+            serialized=records,
+            names=nothing,
+            sparse_keys=nothing,
+            dense_keys=nothing,
+            ragged_keys=keys,
+            dense_defaults=[],
+            num_sparse=0,
+            sparse_types=[],
+            ragged_value_types=list(dtypes.values()),
+            ragged_split_types=[tf.int64] * len(dtypes),
+            dense_shapes=[],
+        )
+        return {
+            key: (values.numpy(), offsets.numpy())
+            for key, values, offsets in zip(dtypes, parsed.ragged_values, parsed.ragged_row_splits)
+        }
 
-    traced = parse.get_concrete_function(tf.TensorSpec([None], tf.string))
-    return lambda records: {
-        key: (values.numpy(), offsets.numpy()) for key, (values, offsets) in traced(records).items()
-    }
+    return parse
 
 
 def read_images(files: np.ndarray, spec: ArraySpec, like_pillow: bool = False) -> Values:

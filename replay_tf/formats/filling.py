@@ -94,7 +94,7 @@ def _can_join(previous: _Block, block: _Block) -> bool:
     """Tells whether blocks need no cut between them, and have the same leaves as JPEGs."""
     return (
         block.stream == previous.stream
-        and (block.continues or np.asarray(block.leaves["step_type"]).flat[0] == FIRST)
+        and (block.continues or np.asarray(block.leaves["step_type"]).item(0) == FIRST)
         and list(map(type, block.leaves.values())) == list(map(type, previous.leaves.values()))
     )
 

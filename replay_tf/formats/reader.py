@@ -115,8 +115,9 @@ class Reader:
     def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
         """Yields the split's episodes with these numbers, with at least the leaves at `paths`.
 
-        The loader may call it several times, such as once with no paths to count the steps, which
-        must be cheap. Episodes may be passed over, but the same ones whatever the paths.
+        The loader may call it several times, such as once with no paths to count the steps. That
+        must be cheap, and only the length of "step_type" matters then. Episodes may be passed over,
+        but the same ones whatever the paths.
         """
         raise NotImplementedError
 

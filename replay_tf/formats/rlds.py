@@ -98,8 +98,9 @@ class _ForeignReader(RecordReader):
             self._set_size(path, size)
 
     def episodes(self, split: str, numbers: range, paths: Collection[str]) -> Iterator[Episode]:
-        decoded_paths = ["is_last", "is_terminal", *self._invalid_paths]
-        decoded_paths += self._reward_paths + self._discount_paths
+        decoded_paths = [*self._invalid_paths]
+        if paths:
+            decoded_paths += ["is_last", "is_terminal", *self._reward_paths, *self._discount_paths]
         unsized_paths = [path for path in self._unsized_paths if path in paths]
         for record, columns in self.records(split, numbers, paths, decoded_paths):
             if any(record.decoded[path].any() for path in self._invalid_paths):
@@ -108,7 +109,11 @@ class _ForeignReader(RecordReader):
             for path in unsized_paths:
                 read = functools.partial(self._read_unsized, path, record, unsized_paths)
                 columns[path] = LazyColumn(np.arange(record.num_steps), read)
-            yield Episode(record.file, record.number, columns | self._implied_leaves(record))
+            if paths:
+                columns |= self._implied_leaves(record)
+            else:
+                columns["step_type"] = np.empty(record.num_steps)
+            yield Episode(record.file, record.number, columns)
 
     def log_notes(self) -> None:
         if self._invalid_episodes:
@@ -124,9 +129,8 @@ class _ForeignReader(RecordReader):
         decoded = record.decoded
         discounts = {path: decoded[path] for path in self._discount_paths}
         is_terminal = _flags(record, "is_terminal")
-        is_rewarded = is_terminal[-1] and any(
-            (np.abs(decoded[path][-1]) > 0).any() for path in self._reward_paths
-        )
+        final_rewards = (one for path in self._reward_paths for one in decoded[path][-1:].flat)
+        is_rewarded = is_terminal[-1] and any(abs(one) > 0 for one in final_rewards)  # NaN is none.
         if _flags(record, "is_last")[-1] and not is_rewarded:
             return step_types_and_discounts(is_terminal[1:], discounts)
         # Of the steps that are marked terminal at the end, only the last action ends the episode.
@@ -203,7 +207,7 @@ def _flags(record: Record, name: str) -> np.ndarray:
     """Returns one of RLDS's flags for each step, which is false if the dataset lacks it."""
     if name not in record.decoded:
         return np.zeros(record.num_steps, bool)
-    return record.decoded[name].reshape(record.num_steps, -1)[:, 0] != 0
+    return record.decoded[name].reshape(record.num_steps).astype(bool, copy=False)
 
 
 def _files_by_step(record: Record, feature: Feature) -> np.ndarray:

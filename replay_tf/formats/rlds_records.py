@@ -35,11 +35,12 @@ class Record(NamedTuple):
     def column(self, feature: Feature) -> Column:
         """Returns a feature as a column. One of the episode itself is repeated for each step."""
         values = self.values[feature.key]
-        if feature.is_of_steps:
-            return LazyColumn(
-                values.reshape(self.num_steps, feature.values_per_step), feature.decode
-            )
-        return LazyColumn(np.empty(self.num_steps), functools.partial(_repeated, feature, values))
+        if not feature.is_of_steps:
+            repeat = functools.partial(_repeated, feature, values)
+            return LazyColumn(np.empty(self.num_steps), repeat)
+        if feature.encoding == PLAIN and feature.values_per_step:  # There is nothing to put off.
+            return values.astype(feature.dtype, copy=False).reshape(self.num_steps, *feature.shape)
+        return LazyColumn(values.reshape(self.num_steps, feature.values_per_step), feature.decode)
 
 
 class RecordReader(Reader):
