@@ -24,7 +24,7 @@ positional arguments:
   COMMAND [FLAGS]  each takes --help
     train          train a DQN agent from a gin config, or resume a run
     inspect        describe and verify a run folder, a checkpoint or a saved buffer
-    import         save an RLDS, Minari or TFRecordObserver dataset as a buffer
+    import         save a dataset, such as RLDS, LeRobot or Minari, as a buffer
     export         write a run folder, a checkpoint or a saved buffer as an RLDS dataset
     bench          measure memory and speed beside other replay buffers
 

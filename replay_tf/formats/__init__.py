@@ -3,7 +3,7 @@
 A dataset is loaded in three stages:
 
 1. `detection.py` recognises the format by the names of its files, and opens a `Reader` for it.
-2. The reader (`rlds.py`, `minari.py` or `observer.py`) gives a spec, and then the episodes.
+2. The reader, such as `rlds.py` or `lerobot.py`, gives a spec, and then the episodes.
 3. `loading.py` makes a buffer for the fields that the user wants (`fields.py`). `selection.py`
    chooses the episodes, and `filling.py` decodes and adds them.
 

@@ -130,10 +130,10 @@ def read_images(files: np.ndarray, spec: ArraySpec, like_pillow: bool = False) -
     channels = math.prod(image_shape[2:])
     if spec.dtype == np.uint8 and channels in (1, 3) and all(map(is_jpeg, files.flat)):
         return JpegFiles(files, image_shape, like_pillow)
-    for size in set(map(image_size, files.flat)) - {image_shape[:2]}:
-        raise ValueError(
-            "an image claims {} by {} pixels, and not {} by {}".format(*size, *image_shape)
-        )
+    for size in map(image_size, files.flat):
+        if size != image_shape[:2]:
+            expected = "{} by {}".format(*image_shape)
+            raise ValueError(f"an image claims {size[0]} by {size[1]} pixels, and not {expected}")
     if spec.dtype == np.float32:  # TFDS keeps a float's four bytes as the channels of a PNG.
         images = decode_images(files.ravel(), 4, np.uint8).view(np.float32)
     else:

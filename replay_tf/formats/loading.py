@@ -130,9 +130,9 @@ def _load(
         ReplayBuffer(chosen.spec, num_streams, **options).close()
         lengths = selection.count_steps(progress)
         total = sum(lengths)
-        if not total:
+        if not total and selection.has_filter:
             raise _nothing_to_load(source, reader, selection)
-        capacity = max(lengths) * num_streams if capacity is None else capacity
+        capacity = max(*lengths, 1) * num_streams if capacity is None else capacity
     episodes = selection.episodes({source.path for source in chosen.sources.values()})
     buffer = ReplayBuffer(chosen.spec, capacity, **options)
     bar = tqdm(desc="loading", total=total, unit=" steps", leave=False, disable=not progress)
