@@ -20,6 +20,7 @@ from replay_tf.formats.reader import Episode, Reader, Values, is_under, steps_pe
 
 _GROUPS_AHEAD = 4
 _MAX_GROUP_BYTES = 1 << 19
+_MAX_JPEG_GROUP_BYTES = 4 << 20  # These can be larger, since joining JPEGs copies none.
 _MAX_GROUP_BLOCKS = 256
 
 
@@ -79,7 +80,9 @@ def _group_small(blocks: Iterable[_Block]) -> Generator[list[_Block], None, None
     group_bytes = 0
     for block in blocks:
         block_bytes = sum([values.nbytes for values in block.leaves.values()])
-        is_full = group_bytes + block_bytes > _MAX_GROUP_BYTES or len(group) == _MAX_GROUP_BLOCKS
+        has_jpegs = JpegFiles in map(type, block.leaves.values())
+        most_bytes = _MAX_JPEG_GROUP_BYTES if has_jpegs else _MAX_GROUP_BYTES
+        is_full = group_bytes + block_bytes > most_bytes or len(group) == _MAX_GROUP_BLOCKS
         if group and (is_full or not _can_join(group[-1], block)):
             yield group
             group = []
