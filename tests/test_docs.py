@@ -24,6 +24,15 @@ tensorflow.random.set_seed(0)
 """
 # What an example is there to show, checked at its end.
 CLAIMS = {
+    "behaviour_cloning": """
+first, *_, last = run.history["val_loss"]
+assert last < min(first / 2, 0.15) and len(training) == 4 * len(validation)
+chunks, info = validation.get(validation.starts(view), view)
+chunks = tf.nest.map_structure(tf.constant, chunks)
+observations, targets, _ = for_keras(chunks, info)
+errors = tf.boolean_mask(policy(observations) - targets, chunks.mask["action"])
+assert abs(tf.reduce_mean(errors**2) / last - 1) < 0.05
+""",
     "hindsight": "assert with_it >= 0.9 > without_it",
     "offline_then_online": """
 assert len(offline) == len(recorded) and offline_updates >= 2 * (1000 // 64)
