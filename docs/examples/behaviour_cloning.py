@@ -1,6 +1,7 @@
 """Behaviour cloning with Keras: from the last 2 observations, predict the next 8 actions.
 
 Run it as `python behaviour_cloning.py [DATASET]`. Without a dataset, it records a small one.
+A dataset needs at least 3 episodes, since the last fifth of them is kept for validation.
 """
 
 import sys

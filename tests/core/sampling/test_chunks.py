@@ -12,6 +12,7 @@ from replay_tf import (
     Chunk,
     ChunkBatch,
     InvalidArgumentError,
+    Jpeg,
     NotEnoughDataError,
     Prioritized,
     ReplayBuffer,
@@ -136,6 +137,14 @@ def test_only_the_frames_that_are_asked_for_are_read_and_decoded(offsets, number
     selection = buffer._core.with_state(select_starts, buffer._core.plan(view), np.array([5]))
     payloads = np.count_nonzero(selection.payload_refs["length"])
     assert payloads == len(numbers) + ("observation/task" in offsets)
+
+
+def test_jpegs_come_as_they_do_in_single_steps_and_zeros_pad_them():
+    buffer = filmed(codec=Jpeg())
+    top = everything(buffer).observation["images"]["top"][:20]
+    steps, _ = everything(buffer, Chunk({"observation/images/top": [0, -1]}, padding="zeros"))
+    previous = np.concatenate([np.zeros_like(top[:1]), top[:-1]])
+    assert_same(steps["observation/images/top"], np.stack([top, previous], 1))
 
 
 def test_a_dataset_carries_the_dicts_the_strings_and_empty_nests():
