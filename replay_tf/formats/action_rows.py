@@ -10,16 +10,13 @@ from replay_tf.core.spec.trajectories import Trajectory
 from replay_tf.formats.errors import dataset_error
 from replay_tf.formats.reader import (
     FLOAT_SPEC,
+    LeafSpec,
     Leaves,
     Values,
     step_types_and_discounts,
     trajectory_spec,
     unflatten,
 )
-
-IRREGULAR = "not every step has it in one shape"
-
-LeafSpec = ArraySpec | str  # A string says why a buffer cannot hold the leaf.
 
 
 class Rows:
@@ -51,16 +48,6 @@ def spec_of_rows(file: str, specs: Mapping[str, LeafSpec]) -> Trajectory:
         nest.get(field, ()) for field in ("observation", "action", "policy_info")
     )
     return trajectory_spec(observation, action, info, FLOAT_SPEC)
-
-
-def common_spec(known: LeafSpec, found: LeafSpec | None) -> LeafSpec:
-    """Returns a spec that fits both: a leaf may be 0 all through one episode, and 0.5 later."""
-    if isinstance(known, str) or known == found:
-        return known
-    if isinstance(found, ArraySpec) and found.shape == known.shape:
-        if not (known.is_string or found.is_string):
-            return ArraySpec(known.shape, np.promote_types(known.dtype, found.dtype))
-    return IRREGULAR
 
 
 def outcomes_of_rows(rewards: np.ndarray, terminates: np.ndarray, has_boundary: bool) -> Leaves:

@@ -163,13 +163,6 @@ def check_image_bytes(shape: tuple[int, ...], dtype: np.dtype) -> None:
         )
 
 
-def with_files(images: JpegFiles, files: np.ndarray) -> JpegFiles:
-    """Returns images like these from other files, which have been checked already."""
-    others = images[:]
-    others.files = files
-    return others
-
-
 def decode_images(
     files: ArrayLike, channels: int, dtype: DTypeLike, like_pillow: bool = False
 ) -> np.ndarray:

@@ -14,7 +14,6 @@ from replay_tf.core.codecs.jpeg.files import JpegFiles
 from replay_tf.core.errors import DatasetError, InvalidStepError
 from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.columns import Source, read_column
-from replay_tf.formats.decoding import with_files
 from replay_tf.formats.errors import dataset_error
 from replay_tf.formats.reader import Episode, Reader, Values, is_under, steps_per_block
 
@@ -123,7 +122,7 @@ def _joined(parts: list) -> Values:
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], JpegFiles):
-        return with_files(parts[0], np.concatenate([part.files for part in parts]))
+        return parts[0].with_files(np.concatenate([part.files for part in parts]))
     return np.concatenate(parts)
 
 

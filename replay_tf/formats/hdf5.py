@@ -1,4 +1,4 @@
-"""Opens the HDF5 files of D4RL and robomimic, and reads rows of their arrays."""
+"""Opens the HDF5 files of D4RL, robomimic and Minari, and reads rows of their arrays."""
 
 import contextlib
 import functools
@@ -9,9 +9,10 @@ import numpy as np
 from replay_tf.core import paths
 from replay_tf.core.errors import DatasetError
 from replay_tf.core.spec.arrays import ArraySpec, blank
-from replay_tf.formats.action_rows import IRREGULAR, LeafSpec, Rows
+from replay_tf.formats.action_rows import Rows
 from replay_tf.formats.errors import dataset_error, needing_extra, parsing
 from replay_tf.formats.git_lfs import require_downloaded
+from replay_tf.formats.reader import IRREGULAR, LeafSpec
 
 with needing_extra():
     import h5py

@@ -9,14 +9,7 @@ import numpy as np
 from replay_tf.core.errors import DatasetError, logger
 from replay_tf.core.paths import is_file
 from replay_tf.core.spec.arrays import ArraySpec
-from replay_tf.formats.action_rows import (
-    IRREGULAR,
-    LeafSpec,
-    Rows,
-    common_spec,
-    outcomes_of_rows,
-    spec_of_rows,
-)
+from replay_tf.formats.action_rows import Rows, outcomes_of_rows, spec_of_rows
 from replay_tf.formats.errors import SpecChanged, dataset_error, parsing
 from replay_tf.formats.lerobot_images import image_files, image_spec, images_of
 from replay_tf.formats.lerobot_metadata import (
@@ -28,7 +21,16 @@ from replay_tf.formats.lerobot_metadata import (
 )
 from replay_tf.formats.lerobot_storage import Storage
 from replay_tf.formats.parquet import ParquetFile, as_numpy
-from replay_tf.formats.reader import Column, Episode, Reader, Values, steps_per_block
+from replay_tf.formats.reader import (
+    IRREGULAR,
+    Column,
+    Episode,
+    LeafSpec,
+    Reader,
+    Values,
+    common_spec,
+    steps_per_block,
+)
 
 _REWARD, _DONE, _TRUNCATED = "next.reward", "next.done", "next.truncated"
 _TASK = "task"  # It is no column, but the text that goes with a row's task_index.

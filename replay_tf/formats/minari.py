@@ -18,12 +18,14 @@ from replay_tf.formats.images import as_pixels
 from replay_tf.formats.reader import (
     DEFAULT_SPLIT,
     FLOAT_SPEC,
+    IRREGULAR,
     Column,
     Episode,
     Leaves,
     Reader,
     Values,
     by_path,
+    common_spec,
     is_under,
     step_types_and_discounts,
     trajectory_spec,
@@ -32,7 +34,6 @@ from replay_tf.formats.reader import (
 
 # Values as a file has them: an array, or anything else with a length whose slices are arrays.
 StoredColumn = Any
-_IRREGULAR = "not every step has it in one shape"
 
 
 class StoredEpisode(Protocol):
@@ -140,10 +141,10 @@ class MinariReader(Reader):
         infos = episode.infos()
         found = _info_specs(infos, episode.num_actions)
         common = {
-            keys: _common_spec(spec, found.get(keys)) for keys, spec in self._info_specs.items()
+            keys: common_spec(spec, found.get(keys)) for keys, spec in self._info_specs.items()
         }
         new_paths = sorted("/".join(["policy_info", *keys]) for keys in found.keys() - common)
-        self.skipped = {**self.skipped, **dict.fromkeys(new_paths, _IRREGULAR)}
+        self.skipped = {**self.skipped, **dict.fromkeys(new_paths, IRREGULAR)}
         if common != self._info_specs:
             self._info_specs = common
             self.spec = self.spec._replace(policy_info=unflatten(common))
@@ -174,26 +175,16 @@ def _info_specs(infos: dict[tuple, Any], num_actions: int) -> dict[tuple, ArrayS
     def spec_of(column: Any) -> ArraySpec | str:
         # Some datasets have no info for the final observation.
         if not column.shape or column.shape[0] not in (num_actions, num_actions + 1):
-            return _IRREGULAR
+            return IRREGULAR
         if column.dtype.kind in "biufc":
             return ArraySpec(column.shape[1:], column.dtype)
         values = column[:].ravel()
         if all(isinstance(value, str | bytes) for value in values):
             return ArraySpec(column.shape[1:], bytes)
         is_ragged = any(value is None or isinstance(value, np.ndarray) for value in values)
-        return _IRREGULAR if is_ragged else "it is neither numbers nor text"
+        return IRREGULAR if is_ragged else "it is neither numbers nor text"
 
     return {keys: spec_of(column) for keys, column in infos.items()}
-
-
-def _common_spec(known: ArraySpec | str, found: ArraySpec | str | None) -> ArraySpec | str:
-    """Returns a spec that fits both: an info may be 0 all through one episode, and 0.5 later."""
-    if isinstance(known, str) or known == found:
-        return known
-    if isinstance(found, ArraySpec) and found.shape == known.shape:
-        if not (known.is_string or found.is_string):
-            return ArraySpec(known.shape, np.promote_types(known.dtype, found.dtype))
-    return _IRREGULAR
 
 
 def _read_outcomes(episode: StoredEpisode, num_steps: int, reward_shape: tuple[int, ...]) -> Leaves:

@@ -16,9 +16,11 @@ from replay_tf.formats.errors import DAMAGED
 BLOCK_BYTES = 8 << 20
 DEFAULT_SPLIT = "train"
 FLOAT_SPEC = ArraySpec((), np.float32)
+IRREGULAR = "not every step has it in one shape"
 _STEP_TYPE_SPEC = ArraySpec((), np.int32)
 _ASSUMED_STRING_BYTES = 16 << 10  # This is generous, since a string may be an encoded image.
 
+LeafSpec = ArraySpec | str  # A string says why a buffer cannot hold the leaf.
 Values = np.ndarray | JpegFiles  # These are some steps of one leaf.
 Leaves = dict[str, np.ndarray]  # It maps each leaf's path to an array of [time, ...].
 
@@ -183,6 +185,16 @@ def step_types_and_discounts(
     for array in discounts.values():
         array[:num_actions][terminates] = 0
     return {"step_type": step_types, "next_step_type": next_step_types, **discounts}
+
+
+def common_spec(known: LeafSpec, found: LeafSpec | None) -> LeafSpec:
+    """Returns a spec that fits both: a leaf may be 0 all through one episode, and 0.5 later."""
+    if isinstance(known, str) or known == found:
+        return known
+    if isinstance(found, ArraySpec) and found.shape == known.shape:
+        if not (known.is_string or found.is_string):
+            return ArraySpec(known.shape, np.promote_types(known.dtype, found.dtype))
+    return IRREGULAR
 
 
 def steps_per_block(specs: Iterable[ArraySpec]) -> int:

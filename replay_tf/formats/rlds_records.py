@@ -16,7 +16,6 @@ from replay_tf.formats.decoding import (
     Feature,
     ParsedBatch,
     make_parser,
-    with_files,
 )
 from replay_tf.formats.errors import parsing
 from replay_tf.formats.reader import Column, LazyColumn, Leaves, Reader, Values, by_path
@@ -122,5 +121,5 @@ def _repeated(feature: Feature, values: np.ndarray, steps: np.ndarray) -> Values
     else:
         value = feature.decode(values.reshape(1, feature.values_per_step))
     if isinstance(value, JpegFiles):
-        return with_files(value, value.files.repeat(len(steps), axis=0))
+        return value.with_files(value.files.repeat(len(steps), axis=0))
     return np.broadcast_to(value, (len(steps), *feature.shape))

@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from replay_tf.formats import hdf5
-from replay_tf.formats.action_rows import (
-    IRREGULAR,
-    LeafSpec,
-    common_spec,
-    outcomes_of_rows,
-    spec_of_rows,
-)
+from replay_tf.formats.action_rows import outcomes_of_rows, spec_of_rows
 from replay_tf.formats.errors import dataset_error, parsing
-from replay_tf.formats.reader import DEFAULT_SPLIT, Column, Episode, Reader, is_under
+from replay_tf.formats.reader import (
+    DEFAULT_SPLIT,
+    IRREGULAR,
+    Column,
+    Episode,
+    LeafSpec,
+    Reader,
+    common_spec,
+    is_under,
+)
 
 if TYPE_CHECKING:
     import h5py

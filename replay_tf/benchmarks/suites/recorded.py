@@ -102,7 +102,7 @@ def _view() -> "replay_tf.Chunk":
 def _speed_trial(folder: Path, turns: int) -> Table:
     """Times loads and batches, and checks that every side gives the same items."""
     rows: Table = {name: {} for name in (*_OURS, _TFDS, _PYAV)}
-    buffers = {}
+    buffers: dict[str, replay_tf.ReplayBuffer] = {}
     for name in _OURS:
         _load(folder, name, "train[:1]")  # This loads the libraries and the kernels.
         seconds = []

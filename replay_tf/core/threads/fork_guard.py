@@ -1,4 +1,4 @@
-"""Makes a fork wait for the kernels that are inside a C library, whose locks a child cannot free."""
+"""Makes a fork wait for kernels that are in a C library, whose locks a child cannot free."""
 
 import os
 import threading

@@ -57,9 +57,13 @@ class JpegFiles:
         return len(self.files)
 
     def __getitem__(self, steps: slice) -> "JpegFiles":
-        part = copy.copy(self)
-        part.files = self.files[steps]
-        return part
+        return self.with_files(self.files[steps])
+
+    def with_files(self, files: np.ndarray) -> "JpegFiles":
+        """Returns images like these from other files, which must have been checked already."""
+        others = copy.copy(self)
+        others.files = files
+        return others
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         frames = Payloads.of([(file, self.codec) for file in self.files.flat])

@@ -7,7 +7,7 @@ from xxhash import xxh3_128_digest
 
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Encoded, StagedFrame
 from replay_tf.core.codecs.jpeg.stored import LIKE_PILLOW, StoredJpeg
-from replay_tf.core.jit.structs import address_of_array
+from replay_tf.core.jit.structs import locate_array
 from replay_tf.core.spec.arrays import ArraySpec
 
 _LONGEST_SIDE = 65_500
@@ -32,7 +32,7 @@ class StagedFile(StagedFrame):
 
     def encode_itself(self) -> Encoded:
         file = self._files[self._index]
-        return address_of_array(np.frombuffer(file, np.uint8)), len(file), self._codec
+        return locate_array(np.frombuffer(file, np.uint8)), len(file), self._codec
 
 
 class StagedImage(StagedFrame):
