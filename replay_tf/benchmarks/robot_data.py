@@ -113,20 +113,24 @@ def tfds_ways(folder: Path, batch: int) -> dict[str, "tf.data.Dataset"]:
         split="train",
         shuffle_files=True,
         decoders={"steps": tfds.decode.SkipDecoding()},  # Each leaf comes as [time, ...].
-        read_config=tfds.ReadConfig(try_autocache=False),
+        read_config=tfds.ReadConfig(  # The defaults would hold hundreds of episodes.
+            try_autocache=False,
+            interleave_cycle_length=4,
+            interleave_block_length=1,
+            skip_prefetch=True,
+        ),
     )
     episodes = episodes.map(
         lambda one: (one["steps"]["observation"]["image"], one["steps"]["action"])
     )
 
-    def items(files: tf.Tensor, actions: tf.Tensor) -> tf.data.Dataset:
+    def items(files: tf.Tensor, actions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         starts = tf.range(len(actions) - 1)[:, None]  # The last step has no action.
 
         def gather(leaf: tf.Tensor, offsets: range) -> tf.Tensor:
             return tf.gather(leaf, tf.clip_by_value(starts + list(offsets), 0, starts[-1]))
 
-        chunks = gather(files, IMAGE_OFFSETS), gather(actions, ACTION_OFFSETS)
-        return tf.data.Dataset.from_tensor_slices(chunks)
+        return gather(files, IMAGE_OFFSETS), gather(actions, ACTION_OFFSETS)
 
     def decode_item(files: tf.Tensor, actions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         images = [tf.io.decode_jpeg(files[time], 3) for time in range(len(IMAGE_OFFSETS))]
@@ -138,7 +142,8 @@ def tfds_ways(folder: Path, batch: int) -> dict[str, "tf.data.Dataset"]:
     parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
     ways = {}
     for source, read in {"read anew": episodes, "cached": episodes.cache()}.items():
-        shuffled = read.repeat().flat_map(items).shuffle(SHUFFLED_ITEMS)
+        # Slices from `flat_map` would keep their whole episodes alive in the shuffle buffer.
+        shuffled = read.repeat().map(items).unbatch().shuffle(SHUFFLED_ITEMS)
         by_item = shuffled.map(decode_item, **parallel).batch(batch, drop_remainder=True)
         by_batch = shuffled.batch(batch, drop_remainder=True).map(decode_batch, **parallel)
         ways[f"{source}, decoded by item"] = by_item.prefetch(2)

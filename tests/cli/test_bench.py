@@ -13,15 +13,16 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ReplayError
-from replay_tf.benchmarks import clips, peers, timing, trials
+from replay_tf.benchmarks import clips, peers, robot_data, timing, trials
+from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.simulators import PALETTED, SIMULATORS
-from replay_tf.benchmarks.suites import colour, dqn, priorities, traced
+from replay_tf.benchmarks.suites import colour, dqn, priorities, recorded, traced
 from replay_tf.benchmarks.tables import mean_png_bytes
 from replay_tf.benchmarks.workloads import Case, Workload
 from replay_tf.cli.main import main
-from tests.endurance.measuring import in_this_process
+from tests.endurance.measuring import in_this_process, isolated
 from tests.helpers import HAS_TF_AGENTS
 
 
@@ -139,6 +140,33 @@ def test_the_stand_in_is_measured_through_tf_agents():
         for dataset in peer.ways_to_read(4).values():
             for number, pair in zip(*peer.unpack(next(iter(dataset)))):
                 assert np.array_equal(pair, [one.observation for one in steps[number : number + 2]])
+
+
+def run_recorded_suite(clip):
+    """Runs it briefly in this process, which is in a namespace, and then with a peer that errs."""
+    recorded.isolated = in_this_process
+    recorded.BATCHES, recorded._GROWTH, recorded._TURN_SECONDS = (8,), 2, 0.002
+    robot_data.SHUFFLED_ITEMS = 50
+    options = Options(clip.parent, scale=0, clips=(Case("clip", Workload(str(clip)), 40),))
+    report = Report()
+    recorded.recorded(options, report)
+    robot_data.write_rlds(clip.parent / "rlds", np.load(clip), 100)
+    buffers = {recorded._ENCODED: recorded._load(clip.parent, recorded._ENCODED)}
+    _, pipeline = robot_data.tfds_ways(clip.parent / "rlds", 8).popitem()
+    images, actions = next(pipeline.as_numpy_iterator())
+    with pytest.raises(ReplayError, match="different items"):
+        recorded._require_same(recorded._ENCODED, buffers, (images[::-1], actions))
+    return vars(report)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(loopback_prefix() is None, reason="TFDS runs only in a loopback-only namespace")
+def test_recorded_data_is_measured_beside_peers_that_give_the_same_items(tmp_path, colour_screens):
+    np.save(tmp_path / "clip.npy", colour_screens[:40, :64, :64])
+    found = isolated(run_recorded_suite, tmp_path / "clip.npy", loopback_only=True)
+    for rows in found["tables"].values():
+        assert len(rows) == 5 and all(row["ms, 8"] > 0 for row in rows.values())
+    assert len(found["targets"]) == 2 * (2 + 4) + 1
 
 
 def test_a_suite_that_has_moved_says_where_to(capsys):

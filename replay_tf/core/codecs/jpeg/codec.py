@@ -12,7 +12,7 @@ class Jpeg:
     """A lossy codec, which stores uint8 images as JPEGs. Pass it as `codec=`.
 
     It suits cameras and videos, whose frames then take about a quarter of the memory, and take
-    about ten times as long to sample. Every grey or RGB frame of uint8 comes back as its JPEG
+    about fifteen times as long to sample. Every grey or RGB frame of uint8 comes back as its JPEG
     decodes, so give a mask or a map of labels another dtype. All other leaves stay exact, and are
     compressed as with "auto". Where only text can be given, write "jpeg:90".
 
