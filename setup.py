@@ -18,9 +18,9 @@ DATASET_REQUIREMENTS = [
     "av>=15",
     "h5py>=3.8",
     "importlib-resources",  # tensorflow-datasets imports it without asking for it.
-    # Earlier ones unpickle what a file tells them to. Later ones install beside NumPy 1, which
-    # TensorFlow needs up to 2.17, but do not import.
-    "pyarrow>=14.0.1,<26",
+    # Earlier ones verify no checksums, and some unpickle what a file tells them to. Later ones
+    # install beside NumPy 1, which TensorFlow needs up to 2.17, but do not import.
+    "pyarrow>=15,<26",
     "tensorflow-datasets>=4.9.10",
     # Later ones install beside the protobuf that TensorFlow needs up to 2.19, but do not import.
     "tensorflow-metadata<1.18",

@@ -26,9 +26,8 @@ _ACTION_SIZE = 7
 _EPISODES_IN_A_SHARD = 50
 _FPS = 30
 
-Item = tuple[
-    np.ndarray, np.ndarray
-]  # It holds the images and the actions, with or without a batch.
+# The images and the actions of one item, or of a batch.
+Item = tuple[np.ndarray, np.ndarray]
 
 
 class _Images:

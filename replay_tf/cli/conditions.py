@@ -10,6 +10,7 @@ from absl import flags
 
 from replay_tf.core.errors import InvalidArgumentError, nearest
 from replay_tf.core.spec.nests import Nest
+from replay_tf.core.steps.rows import LAST
 
 _LENGTH = "length"
 _SUMMARIES: dict[str, Callable[[np.ndarray], Any]] = {
@@ -107,6 +108,11 @@ def make_filter(texts: Sequence[str]) -> Callable[[Any], bool]:
     def meets_all(episode: Any) -> bool:
         arrays: list[np.ndarray] = []
         leaves = dict(zip(Nest.of(episode, arrays).paths(), arrays))
+        if leaves["step_type"].flat[-1] == LAST:  # Its action and reward are mostly padding.
+            for path, values in leaves.items():
+                is_outcome = path.partition("/")[0] in ("action", "reward")
+                if is_outcome and len(values) > 1 and not np.any(values[-1]):
+                    leaves[path] = values[:-1]
         leaves[_LENGTH] = np.array([len(leaves["step_type"])])
         return all([condition.is_met(leaves) for condition in conditions])  # Each is checked.
 

@@ -15,7 +15,7 @@ from replay_tf.core.paths import locate
 from replay_tf.core.stats import room_taken
 from replay_tf.inspection import pictures
 from replay_tf.inspection.figures import figures_of
-from replay_tf.inspection.sources import open_shards
+from replay_tf.inspection.sources import decode_jpegs, open_shards
 from replay_tf.training.quiet import held_stderr
 
 
@@ -32,6 +32,8 @@ def run(values: flags.FlagValues, target: str) -> None:
         path = locate(target)
         png, gif = (locate(given) if given else None for given in (values.png, values.gif))
     source, shards = open_shards(path, values.name, values.directory)
+    for shard in shards:
+        decode_jpegs(shard)
     figures = {"source": source, **figures_of(shards)}
     print(json.dumps(figures, indent=2) if values.json else _table(figures))
     if png:

@@ -27,7 +27,7 @@ class Stats:
         ignored_priority_updates: How many new priorities were ignored, as those of evicted steps.
         add_wait_seconds: The time that adds have waited for the rate limiter.
         sample_wait_seconds: The time that samples have waited for it.
-        bytes_on_disk: The part of `bytes_used` that is in the buffer's `directory`.
+        bytes_on_disk: The part of `bytes_used` that is in the buffer's `directory` or mapped file.
     """
 
     steps: int

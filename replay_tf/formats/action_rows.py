@@ -1,6 +1,6 @@
 """Makes episodes of formats in which every row has an action: LeRobot, D4RL and robomimic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,25 +12,10 @@ from replay_tf.formats.reader import (
     FLOAT_SPEC,
     LeafSpec,
     Leaves,
-    Values,
     step_types_and_discounts,
     trajectory_spec,
     unflatten,
 )
-
-
-class Rows:
-    """A `Column` of some rows of a file, which passes the numbers of each slice to `read`."""
-
-    def __init__(self, numbers: range, read: Callable[[range], Values]) -> None:
-        self._numbers = numbers
-        self._read = read
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, steps: slice, /) -> Values:
-        return self._read(self._numbers[steps])
 
 
 def spec_of_rows(file: str, specs: Mapping[str, LeafSpec]) -> Trajectory:

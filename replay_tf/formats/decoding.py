@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import math
 import struct
 import zlib
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
+from PIL import Image
 
 from replay_tf.core import limits
 from replay_tf.core.codecs.jpeg.files import JpegFiles, is_jpeg, jpeg_size
@@ -23,8 +25,7 @@ PLAIN, BYTES, ZLIB, IMAGE = "none", "bytes", "zlib", "image"
 RECORD_MISMATCH = "a record does not match the dataset's description"
 UNREADABLE_RECORD = "it is cut short, or a record fails its checksum"
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"  # The width and the height follow it.
-_BMP_START = b"BM"
-_BMP_SIZE_OFFSET = 18
+_OTHER_FORMATS = "BMP", "GIF", "WEBP"  # TensorFlow decodes these too, the last in later versions.
 
 # It maps a feature's key to its values in a batch of records, and the offset of each record's.
 ParsedBatch = dict[str, tuple[np.ndarray, np.ndarray]]
@@ -142,16 +143,14 @@ def read_images(files: np.ndarray, spec: ArraySpec, like_pillow: bool = False) -
 
 
 def image_size(file: bytes) -> Size:
-    """Returns the size in the header of a JPEG, a PNG or a BMP, or raises if there is none."""
+    """Returns the size in an image's header, or raises if there is none."""
     if is_jpeg(file):
         return jpeg_size(file)
-    if file.startswith(_PNG_START):
+    if file.startswith(_PNG_START):  # Pillow takes as long to open a small one as we do to load it.
         width, height = struct.unpack_from(">II", file, len(_PNG_START))
-    elif file.startswith(_BMP_START):
-        width, height = struct.unpack_from("<Ii", file, _BMP_SIZE_OFFSET)
     else:
-        raise ValueError("an image is no JPEG, PNG or BMP")
-    return abs(height), width  # A BMP's height is negative if its top row comes first.
+        width, height = Image.open(io.BytesIO(file), formats=_OTHER_FORMATS).size
+    return height, width
 
 
 def check_image_bytes(shape: tuple[int, ...], dtype: np.dtype) -> None:

@@ -16,7 +16,7 @@ _DATASETS_EXTRA = (
     "av>=15",
     "h5py>=3.8",
     "importlib-resources",
-    "pyarrow>=14.0.1,<26",
+    "pyarrow>=15,<26",
     "tensorflow-datasets>=4.9.10",
     "tensorflow-metadata<1.18",
 )

@@ -17,7 +17,7 @@ from replay_tf.core.selecting import select_stored
 from replay_tf.core.spec.layout import Leaf
 from replay_tf.core.state import State
 from replay_tf.core.steps.episodes import stored_episodes
-from replay_tf.formats.image_files import fill_with_pngs, find_jpeg_leaves, take_jpegs
+from replay_tf.formats.exported_images import fill_with_pngs, find_jpeg_leaves, take_jpegs
 from replay_tf.formats.reader import Block, steps_per_block
 from replay_tf.tf.base_buffer import AnyBuffer
 
@@ -64,7 +64,7 @@ def export_shards(shards: Sequence[Buffer], target: str, progress: bool) -> tupl
     from replay_tf.formats.rlds_writer import RldsWriter
 
     layout = shards[0].layout
-    selections = (selection for _, selection, _ in _select_blocks(shards, states))
+    selections = (selection for _, selection, *_ in _select_blocks(shards, states))
     jpeg_leaves = find_jpeg_leaves(layout, selections)
     writer = RldsWriter(layout, target, jpeg_leaves)
     num_steps = sum(len(state.steps) for state in states)
@@ -84,7 +84,7 @@ def _read_blocks(
 ) -> Iterator[Block]:
     """Yields every step. A leaf that holds JPEGs comes as a file for each."""
     paths = shards[0].layout.nest.paths()
-    for plan, selection, continues in _select_blocks(shards, states):
+    for plan, selection, continues, ends in _select_blocks(shards, states):
         jpegs = {
             leaf: take_jpegs(selection, leaf, like_pillow)
             for leaf, like_pillow in jpeg_leaves.items()
@@ -92,17 +92,17 @@ def _read_blocks(
         leaves = dict(zip(paths, plan.build_leaves(selection)))
         for leaf, files in jpegs.items():
             leaves[leaf.path] = fill_with_pngs(files, leaves[leaf.path])
-        yield Block(leaves, continues)
+        yield Block(leaves, continues, ends=ends)
         bar.update(selection.count)
 
 
 def _select_blocks(
     shards: Sequence[Buffer], states: list[State]
-) -> Iterator[tuple[BatchPlan, Selection, bool]]:
+) -> Iterator[tuple[BatchPlan, Selection, bool, bool]]:
     """Selects every step, a few at a time, so that a long episode is never decoded whole.
 
     Yields:
-        The plan that builds a selection, the selection, and whether it continues an episode.
+        A plan, a selection for it to build, and whether that continues and ends an episode.
     """
     size = steps_per_block(leaf.sampled_spec for leaf in shards[0].layout.leaves)
     for shard, state in zip(shards, states):
@@ -112,4 +112,9 @@ def _select_blocks(
                 stop = min(start + size, episode.positions.stop)
                 positions = np.arange(start, stop, dtype=np.int64)
                 selection = select_stored(state, plan, episode.stream, positions)
-                yield plan, selection, start > episode.positions.start
+                yield (
+                    plan,
+                    selection,
+                    start > episode.positions.start,
+                    stop == episode.positions.stop,
+                )

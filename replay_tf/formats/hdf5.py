@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from replay_tf.core import paths
 from replay_tf.core.errors import DatasetError
 from replay_tf.core.spec.arrays import ArraySpec, blank
-from replay_tf.formats.action_rows import Rows
 from replay_tf.formats.errors import dataset_error, needing_extra, parsing
 from replay_tf.formats.git_lfs import require_downloaded
-from replay_tf.formats.reader import IRREGULAR, LeafSpec
+from replay_tf.formats.reader import IRREGULAR, LazyColumn, LeafSpec
 
 with needing_extra():
     import h5py
@@ -20,6 +20,8 @@ with needing_extra():
 # D4RL compresses each array in chunks that span many episodes. Unless all the chunks of a row fit
 # in the array's cache, they are decompressed again for every episode.
 _CHUNK_CACHE_BYTES = 32 << 20
+_EPISODES_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for each group it has seen.
+_Episode = TypeVar("_Episode")
 
 
 @contextlib.contextmanager
@@ -29,6 +31,14 @@ def open_hdf5(file: str) -> Iterator[h5py.File]:
     with parsing(file), contextlib.ExitStack() as stack:
         source = stack.enter_context(paths.open_to_read(file)) if paths.is_url(file) else file
         yield stack.enter_context(h5py.File(source, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES))
+
+
+def open_for_each(file: str, episodes: Sequence[_Episode]) -> Iterator[tuple[_Episode, h5py.File]]:
+    """Yields each episode with the open file, which can be read until the next is taken."""
+    for first in range(0, len(episodes), _EPISODES_PER_OPENING):
+        with open_hdf5(file) as root:
+            for episode in episodes[first : first + _EPISODES_PER_OPENING]:
+                yield episode, root
 
 
 def format_of(file: str) -> str | None:
@@ -88,13 +98,13 @@ def row_spec(array: h5py.Dataset, num_rows: int) -> LeafSpec:
 
 def column_of(
     array: h5py.Dataset, rows: range, has_boundary: bool, next_array: h5py.Dataset | None
-) -> Rows:
+) -> LazyColumn:
     """Returns an episode's rows of an array, with one more value if it has a boundary step.
 
     That value is the last of these rows in `next_array`, which an observation has, or else blank.
     """
     steps = range(rows.start, rows.stop + has_boundary)
-    return Rows(steps, functools.partial(_read, array, rows.stop, next_array))
+    return LazyColumn(steps, functools.partial(_read, array, rows.stop, next_array))
 
 
 def _read(

@@ -9,7 +9,7 @@ import numpy as np
 from replay_tf.core.errors import DatasetError, logger
 from replay_tf.core.paths import is_file
 from replay_tf.core.spec.arrays import ArraySpec
-from replay_tf.formats.action_rows import Rows, outcomes_of_rows, spec_of_rows
+from replay_tf.formats.action_rows import outcomes_of_rows, spec_of_rows
 from replay_tf.formats.errors import SpecChanged, dataset_error, parsing
 from replay_tf.formats.lerobot_images import image_files, image_spec, images_of
 from replay_tf.formats.lerobot_metadata import (
@@ -25,6 +25,7 @@ from replay_tf.formats.reader import (
     IRREGULAR,
     Column,
     Episode,
+    LazyColumn,
     LeafSpec,
     Reader,
     Values,
@@ -103,13 +104,15 @@ class LeRobotReader(Reader):
         leaves: dict[str, Column] = {**outcomes}
         for name, spec in specs.items():
             if name == _TASK:
-                column = Rows(rows, functools.partial(self._read_tasks, table))
+                column = LazyColumn(rows, functools.partial(self._read_tasks, table))
             elif self._kind(name) == "video":
-                column = Rows(range(len(rows)), functools.partial(storage.frames, record, name))
+                column = LazyColumn(
+                    range(len(rows)), functools.partial(storage.frames, record, name)
+                )
             elif self._kind(name) == "image":
-                column = Rows(rows, functools.partial(_read_images, table, name, spec))
+                column = LazyColumn(rows, functools.partial(_read_images, table, name, spec))
             else:
-                column = Rows(rows, functools.partial(self._read_values, table, name, spec))
+                column = LazyColumn(rows, functools.partial(self._read_values, table, name, spec))
             leaves[self._paths[name]] = column
         return Episode(table.file, record.number, leaves)
 

@@ -17,11 +17,11 @@ from replay_tf.core.paths import PathLike, locate
 from replay_tf.core.sampling.samplers import Sampler
 from replay_tf.core.spec.storage import FramesLike
 from replay_tf.formats.detection import open_dataset
+from replay_tf.formats.episode_choice import EpisodeChoice
 from replay_tf.formats.errors import SpecChanged, dataset_error
 from replay_tf.formats.fields import ChosenLeaves, FieldChoice
 from replay_tf.formats.filling import fill
 from replay_tf.formats.reader import Reader, by_path
-from replay_tf.formats.selection import Selection
 from replay_tf.formats.splits import resolve_split
 from replay_tf.tf.replay_buffer import ReplayBuffer
 
@@ -102,7 +102,7 @@ def load_dataset(
         )
     if choice.size:
         reader.expect_resize(choice.size)
-    selection = Selection(reader, resolve_split(split, reader, source), where, num_streams)
+    selection = EpisodeChoice(reader, resolve_split(split, reader, source), where, num_streams)
     while True:
         with contextlib.suppress(SpecChanged):
             return _load(source, reader, selection, choice, capacity, progress, given)
@@ -111,7 +111,7 @@ def load_dataset(
 def _load(
     source: str,
     reader: Reader,
-    selection: Selection,
+    selection: EpisodeChoice,
     choice: FieldChoice,
     capacity: int | None,
     progress: bool,
@@ -168,7 +168,7 @@ def _stored_frames(reader: Reader, chosen: ChosenLeaves) -> dict[str, Any]:
     }
 
 
-def _nothing_to_load(source: str, reader: Reader, selection: Selection) -> DatasetError:
+def _nothing_to_load(source: str, reader: Reader, selection: EpisodeChoice) -> DatasetError:
     reader.log_notes()  # They may say why.
     return dataset_error(source, selection.why_empty())
 

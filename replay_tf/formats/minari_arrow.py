@@ -35,7 +35,7 @@ class ArrowEpisode:
                 self._num_rows, self._names = len(table), table.column_names
                 self._read_field = table.column
             else:
-                file = parquet.ParquetFile(source)
+                file = parquet.ParquetFile(source, page_checksum_verification=True)
                 self._num_rows, self._names = file.metadata.num_rows, file.schema_arrow.names
                 self._read_field = lambda name: file.read([name], use_threads=False).column(name)
         # Nothing in the table says whether its last row is the final observation's.

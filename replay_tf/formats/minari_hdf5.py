@@ -3,22 +3,18 @@
 from collections.abc import Iterator
 
 from replay_tf.formats.errors import dataset_error, needing_extra, parsing
-from replay_tf.formats.hdf5 import arrays_in, open_hdf5
+from replay_tf.formats.hdf5 import arrays_in, open_for_each
 
 with needing_extra():
     import h5py
 
-_EPISODES_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for each group it has seen.
-
 
 def hdf5_episodes(file: str, numbers: range) -> Iterator["Hdf5Episode"]:
     """Yields these episodes. Each can be read until the next is asked for."""
-    for first in range(0, len(numbers), _EPISODES_PER_OPENING):
-        with open_hdf5(file) as root:
-            for number in numbers[first : first + _EPISODES_PER_OPENING]:
-                with parsing(file, episode=number):
-                    episode = Hdf5Episode(file, _group_without_links(file, root, number))
-                yield episode
+    for number, root in open_for_each(file, numbers):
+        with parsing(file, episode=number):
+            episode = Hdf5Episode(file, _group_without_links(file, root, number))
+        yield episode
 
 
 class Hdf5Episode:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import os
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -46,6 +45,7 @@ from replay_tf.formats.reader import (
     Values,
     by_path,
     is_under,
+    natural_order,
     steps_per_block,
     trajectory_class,
 )
@@ -246,7 +246,7 @@ def _split_into_episodes(block: Block) -> Iterator[tuple[int, Block]]:
 def _files_in(folder: str) -> list[str]:
     """Returns a folder's record files in the order of their numbers, where 10 comes after 9."""
     names = [name for name in names_in(folder) if name.endswith(SPEC_SUFFIX)]
-    names.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
+    names.sort(key=natural_order)
     return [join(folder, name.removesuffix(SPEC_SUFFIX)) for name in names]
 
 

@@ -29,7 +29,9 @@ class ParquetFile:
         source = pa.BufferReader(paths.read_bytes(file)) if paths.is_url(file) else pa.OSFile(file)
         with contextlib.ExitStack() as stack:
             stack.enter_context(source)
-            self._file = parquet.ParquetFile(source, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            self._file = parquet.ParquetFile(
+                source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
             self.names: list[str] = self._file.schema_arrow.names
             self.close = stack.pop_all().close
         metadata = self._file.metadata

@@ -1,8 +1,9 @@
 """The interface that each format implements, and the helpers that the readers share."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ IRREGULAR = "not every step has it in one shape"
 _STEP_TYPE_SPEC = ArraySpec((), np.int32)
 _ASSUMED_STRING_BYTES = 16 << 10  # This is generous, since a string may be an encoded image.
 
+_Stored = TypeVar("_Stored", np.ndarray, range)
 LeafSpec = ArraySpec | str  # A string says why a buffer cannot hold the leaf.
 Values = np.ndarray | JpegFiles  # These are some steps of one leaf.
 Leaves = dict[str, np.ndarray]  # It maps each leaf's path to an array of [time, ...].
@@ -31,6 +33,7 @@ class Block(NamedTuple):
     leaves: Leaves
     continues: bool  # If this is false, no episode runs on from the stream's previous block.
     stream: int = 0
+    ends: bool = False  # In an export, this says that no step of its episode follows.
 
     @property
     def num_steps(self) -> int:
@@ -49,12 +52,12 @@ class Column(Protocol):
     def __getitem__(self, steps: slice, /) -> Values: ...
 
 
-class LazyColumn:
-    """A `Column` that keeps its values as they are stored, and decodes each slice on demand."""
+class LazyColumn(Generic[_Stored]):
+    """A `Column` that decodes each slice on demand, from stored values or the numbers of rows."""
 
-    def __init__(self, stored: np.ndarray, decode: Callable[[np.ndarray], Values]) -> None:
-        self._stored = stored
-        self._decode = decode
+    def __init__(self, stored: _Stored, decode: Callable[[_Stored], Values]) -> None:
+        self._stored: _Stored = stored
+        self._decode: Callable[[_Stored], Values] = decode
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -221,6 +224,11 @@ def unflatten(leaves: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
             node = node.setdefault(parent, {})
         node[name] = leaf
     return root
+
+
+def natural_order(name: str) -> str:
+    """Returns a key for sorting by which "demo_2" comes before "demo_10"."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def is_under(path: str, *fields: str) -> bool:

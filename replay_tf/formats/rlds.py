@@ -88,6 +88,7 @@ class _ForeignReader(RecordReader):
             if feature.key in _INVALID_KEYS and not feature.spec.is_string
         ]
         self._invalid_episodes: set[tuple[str, int]] = set()
+        self._episodes_with_unseen_rewards: set[tuple[str, int]] = set()
         self._unsized_paths = [path for path, feature in features.items() if not feature.has_size]
         self._found_sizes: dict[str, Size] = {}
         self._is_resizing = False
@@ -119,6 +120,12 @@ class _ForeignReader(RecordReader):
         if self._invalid_episodes:
             message = "Left out %d of the dataset's episodes, which it marks as invalid."
             logger.warning(message, len(self._invalid_episodes))
+        if self._episodes_with_unseen_rewards:
+            logger.warning(
+                "%d of the dataset's episodes end with a reward, on a step that is neither last "
+                "nor terminal. No observation follows it, so no transition will see that reward.",
+                len(self._episodes_with_unseen_rewards),
+            )
 
     def _implied_leaves(self, record: Record) -> Leaves:
         """Returns the step types and the discounts that follow from RLDS's flags.
@@ -130,10 +137,13 @@ class _ForeignReader(RecordReader):
         discounts = {path: decoded[path] for path in self._discount_paths}
         is_terminal = _flags(record, "is_terminal")
         final_rewards = (one for path in self._reward_paths for one in decoded[path][-1:].flat)
-        is_rewarded = is_terminal[-1] and any(abs(one) > 0 for one in final_rewards)  # NaN is none.
-        if _flags(record, "is_last")[-1] and not is_rewarded:
+        is_rewarded = any(abs(one) > 0 for one in final_rewards)  # NaN is none.
+        if _flags(record, "is_last")[-1] and not (is_rewarded and is_terminal[-1]):
             return step_types_and_discounts(is_terminal[1:], discounts)
-        # Of the steps that are marked terminal at the end, only the last action ends the episode.
+        if is_rewarded and not is_terminal[-1]:
+            self._episodes_with_unseen_rewards.add((record.file, record.number))
+        # The final step is an action. Some datasets mark several steps at the end as terminal, and
+        # only the last of those gets a discount of 0, so that returns reach the final reward.
         is_at_end = np.logical_and.accumulate(is_terminal[::-1])[::-1]
         terminates = np.append((is_terminal & ~is_at_end)[1:], is_terminal[-1])
         return step_types_and_discounts(terminates, discounts, has_boundary=False)

@@ -18,7 +18,7 @@ from replay_tf.core.steps.rows import FIRST, LAST
 from replay_tf.formats.decoding import BYTES, IMAGE, PLAIN, ZLIB
 from replay_tf.formats.errors import needing_extra
 from replay_tf.formats.example_builder import ExampleBuilder
-from replay_tf.formats.image_files import COMPRESSION_LEVEL, encode_pngs
+from replay_tf.formats.exported_images import COMPRESSION_LEVEL, encode_pngs
 from replay_tf.formats.reader import Block, unflatten
 from replay_tf.formats.rlds_metadata import (
     FEATURES_FILE,
@@ -143,10 +143,16 @@ class RldsWriter:
             follows_termination = np.append(has_terminated and block.continues, terminates[:-1])
             has_terminated = terminates[-1]
             step_types = block.leaves["step_type"].ravel()
+            is_last = step_types == LAST
+            is_terminal = is_last & follows_termination
+            if block.ends and not is_last[-1] and _last_next_step_type(block) == LAST:
+                # The episode is over, but has no boundary step, as in much of Open X-Embodiment.
+                is_last[-1] = True
+                is_terminal[-1] = terminates[-1]
             flags = {
                 "steps/is_first": step_types == FIRST,
-                "steps/is_last": step_types == LAST,
-                "steps/is_terminal": (step_types == LAST) & follows_termination,
+                "steps/is_last": is_last,
+                "steps/is_terminal": is_terminal,
             }
             for key, array in flags.items():
                 example.add_integers(key, array)
@@ -157,6 +163,11 @@ class RldsWriter:
     def _has_zero_discount(self, block: Block) -> np.ndarray:
         columns = [block.leaves[path].reshape(block.num_steps, -1) for path in self._discount_paths]
         return (np.hstack(columns) == 0).all(axis=1)
+
+
+def _last_next_step_type(block: Block) -> int | None:
+    types = block.leaves.get("next_step_type")
+    return None if types is None else types.ravel()[-1]
 
 
 def _keys_in_step(layout: Layout) -> list[tuple[str, ...]]:

@@ -1,6 +1,5 @@
 """Reads robomimic's HDF5 files, which have a group of arrays for each demonstration."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,13 +17,13 @@ from replay_tf.formats.reader import (
     Reader,
     common_spec,
     is_under,
+    natural_order,
 )
 
 if TYPE_CHECKING:
     import h5py
 
 _FIELDS = {"obs": "observation", "actions": "action"}
-_DEMOS_PER_OPENING = 500  # Until a file is closed, HDF5 keeps memory for each group it has seen.
 
 
 class _Demo(NamedTuple):
@@ -42,7 +41,7 @@ class RobomimicReader(Reader):
     def __init__(self, file: str) -> None:
         self._file = file
         with hdf5.open_hdf5(file) as root:
-            names = sorted(root["data"], key=_numbers_in)
+            names = sorted(root["data"], key=natural_order)
             masks = hdf5.arrays_in(file, root["mask"]) if "mask" in root else {}
             members = {mask: set(array.asstr()[:]) for mask, array in masks.items() if array.size}
         self._specs: dict[str, LeafSpec] = {}  # By the name of the array.
@@ -68,12 +67,10 @@ class RobomimicReader(Reader):
 
     def _groups(self, names: Sequence[str]) -> Iterator["h5py.Group"]:
         """Yields the groups of these demonstrations. Each can be read until the next is taken."""
-        for first in range(0, len(names), _DEMOS_PER_OPENING):
-            with hdf5.open_hdf5(self._file) as root:
-                for name in names[first : first + _DEMOS_PER_OPENING]:
-                    with parsing(self._file, episode=name):
-                        group = root["data"][name]
-                    yield group
+        for name, root in hdf5.open_for_each(self._file, names):
+            with parsing(self._file, episode=name):
+                group = root["data"][name]
+            yield group
 
     def _survey(self, name: str, group: "h5py.Group") -> list[_Demo]:
         """Makes the specs fit a demonstration too, and returns it unless it is empty."""
@@ -120,8 +117,3 @@ def _path_of(name: str) -> str:
     """Returns the path in a step of an array's rows, such as "observation/object"."""
     top, slash, rest = name.partition("/")
     return _FIELDS[top] + slash + rest if top in _FIELDS else f"policy_info/{name}"
-
-
-def _numbers_in(name: str) -> list[int]:
-    """Returns a key by which "demo_2" comes before "demo_10"."""
-    return [int(digits) for digits in re.findall(r"\d+", name)]

@@ -15,14 +15,17 @@ from replay_tf.core.frames.disk.file_pages import FilePages, ReadOnlyPages
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.loading import read_shards
+from replay_tf.core.selecting import list_starts, select
 from replay_tf.core.snapshots import files
 from replay_tf.core.snapshots.saving import Manifest
 from replay_tf.training import run_folder
 from replay_tf.training.quiet import held_stderr
 
+_DECODED_BYTES = 1 << 24
+
 
 def open_shards(path: str, name: str | None, directory: str | None) -> tuple[str, list[Buffer]]:
-    """Loads the buffer at `path`, which verifies every frame.
+    """Loads the buffer at `path`, which verifies every frame but for decoding JPEGs.
 
     Args:
         path: A saved file, a run's folder, or a checkpoint's prefix, folder or any of its files.
@@ -53,6 +56,16 @@ def open_shards(path: str, name: str | None, directory: str | None) -> tuple[str
     if not shards:
         raise SnapshotError(f"every shard in {path} was down, and had no snapshot")
     return path, shards
+
+
+def decode_jpegs(shard: Buffer) -> None:
+    """Decodes every step of a buffer that holds JPEGs, and so raises if one is damaged."""
+    if shard.is_slow_to_decode():
+        plan = shard.plan(None)
+        keys = shard.with_state(list_starts, plan)
+        count = max(_DECODED_BYTES // shard.layout.sampled_bytes, 1)
+        for start in range(0, len(keys), count):
+            plan.build(shard.with_state(select, plan, keys[start : start + count]))
 
 
 def _allocator_for(

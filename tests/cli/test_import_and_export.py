@@ -73,7 +73,8 @@ def test_import_chooses_renames_resizes_and_compresses(tmp_path):
         *((text, True) for text in ["sum(reward)>0.35", "length<=3", "last(info/won)==1"]),
         *((text, True) for text in ["info/task~DRAWER", "info/task=='open the drawer'"]),
         *((text, True) for text in ["info/task!~cup", "last(info/task)==", f"id!={2**60}"]),
-        *((text, False) for text in ["info/won!=1", "min(reward)>0", "first(info/won)==1"]),
+        *((text, True) for text in ["last(reward)==0.3", "min(reward)>0", "reward!=0"]),
+        *((text, False) for text in ["info/won!=1", "min(reward)>0.1", "first(info/won)==1"]),
         *((text, False) for text in ["length>3", "info/task!~drawer", "mean(info/won)>=0.5"]),
     ],
 )

@@ -13,6 +13,7 @@ from PIL import Image
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer
 from replay_tf.cli.main import main
 from replay_tf.inspection import sources
+from tests.core.codecs.test_jpeg import FILES, cut_in_its_scan, holding
 from tests.core.frames.disk.parts import contents, grown, new_buffer, pages
 from tests.helpers import INT, STACK, episode, filled, sliding, step, trajectory_spec
 
@@ -90,6 +91,14 @@ def test_a_checkpoint_under_a_wildcard_can_be_read(tmp_path):
     assert main(["inspect", str(tmp_path / "why?")]) == 0
     prefix = tf.train.Checkpoint(replay=example()).write(str(tmp_path / "a[b" / "ckpt"))
     assert main(["inspect", prefix]) == 0
+
+
+def test_it_decodes_jpegs_and_names_a_damaged_one(tmp_path, capsys):
+    holding(FILES).save(tmp_path / "sound")
+    holding([*FILES, cut_in_its_scan(FILES[0])]).save(tmp_path / "damaged")
+    assert main(["inspect", str(tmp_path / "sound")]) == 0
+    assert main(["inspect", str(tmp_path / "damaged")]) == 1
+    assert f"of the item at key {len(FILES)}" in capsys.readouterr().err
 
 
 def test_it_names_the_channels_that_were_given(tmp_path, capsys):

@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_datasets as tfds
 from PIL import Image
 
@@ -67,6 +68,12 @@ def test_a_feature_may_mix_kinds_of_file(tmp_path, channels):
     episodes = [JPEGS[0], others, JPEGS[1], others[:1], others[1:2]]
     write_cameras(tmp_path, episodes, (32, 32, channels), encoding_format="jpeg")
     assert_same(cameras(load_dataset(tmp_path)), np.stack(as_tfds_decodes(episodes, channels)))
+
+
+def test_a_gif_loads_though_tfds_cannot_decode_it(tmp_path):
+    file = image_file(1, kind="GIF")
+    write_cameras(tmp_path, [[file]])
+    assert_same(cameras(load_dataset(tmp_path)), tf.io.decode_gif(file).numpy())
 
 
 def test_a_step_may_have_several_jpegs_and_an_episode_one_of_its_own(tmp_path):

@@ -458,3 +458,14 @@ def test_only_videos_need_pyav(tmp_path, v3, monkeypatch):
     assert len(loaded_episodes(tmp_path, fields=["observation/state"])) == 5
     with pytest.raises(ImportError, match=r'pip install .*"av>='):
         load_dataset(tmp_path)
+
+
+def test_a_page_that_fails_its_checksum_is_refused(tmp_path):
+    actions = np.random.default_rng(0).random((5, 3), np.float32)
+    write_lerobot(tmp_path, [{"action": actions}])
+    [file] = tmp_path.glob("data/*/*.parquet")
+    options = {"compression": None, "use_dictionary": False, "write_page_checksum": True}
+    parquet.write_table(parquet.read_table(file), file, **options)
+    assert len(load_dataset(tmp_path)) == 5
+    file.write_bytes(file.read_bytes().replace(actions[1:3].tobytes(), bytes(24)))
+    assert "in episode 0" in refusal(tmp_path)

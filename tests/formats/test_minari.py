@@ -25,7 +25,7 @@ from replay_tf import (
     gymnasium_spec,
     load_dataset,
 )
-from replay_tf.formats import minari, minari_hdf5, reader
+from replay_tf.formats import hdf5, minari, reader
 from tests.formats.parts import (
     cut_short,
     exported_files,
@@ -113,7 +113,7 @@ def dataset(request, tmp_path_factory):
 @pytest.mark.parametrize("block_bytes", [reader.BLOCK_BYTES, 1])
 def test_it_loads_every_kind_of_space(dataset, monkeypatch, caplog, block_bytes):
     monkeypatch.setattr(reader, "BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr(minari_hdf5, "_EPISODES_PER_OPENING", 2)
+    monkeypatch.setattr(hdf5, "_EPISODES_PER_OPENING", 2)
     buffer = load_dataset(dataset[0])
     assert_same(everything(buffer), dataset[1])
     assert buffer.capacity == 14 and not warnings_in(caplog)

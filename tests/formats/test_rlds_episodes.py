@@ -63,6 +63,23 @@ def test_views_see_a_final_reward_and_a_final_action(tmp_path, caplog):
     assert_same(everything(load_dataset(tmp_path / "export")), everything(buffer))
 
 
+def test_a_final_reward_that_no_transition_sees_gets_a_warning(tmp_path, caplog):
+    load_dataset(write_rlds(tmp_path, STEP, [[record(0, [0, 2], is_last=False), record(5)]]))
+    [warning] = warnings_in(caplog)
+    assert warning.startswith("1 of the dataset's episodes end with a reward")
+
+
+def test_an_export_ends_an_episode_that_has_no_boundary_step_as_its_source_did(tmp_path):
+    episodes = [record(0, [0, 0, 5], terminal=1), record(10, [0, 0], is_last=False), record(20)]
+    export_dataset(load_dataset(write_rlds(tmp_path / "set", STEP, [episodes])), tmp_path / "out")
+    [shard] = (tmp_path / "out").glob("*.tfrecord*")
+    for episode, written in zip(episodes, tf.data.TFRecordDataset(str(shard)), strict=True):
+        features = tf.train.Example.FromString(written.numpy()).features.feature
+        for flag in FLAGS:
+            expected = [step[flag] for step in episode["steps"]]
+            assert list(features[f"steps/{flag}"].int64_list.value) == expected
+
+
 @pytest.mark.parametrize("nest", [lambda own: own, lambda own: {"episode_metadata": own}])
 def test_invalid_episodes_are_left_out_and_counted(tmp_path, caplog, nest):
     episodes = [record(10 * number, **nest({"invalid": number != 1})) for number in range(4)]

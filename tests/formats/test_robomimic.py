@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from replay_tf import InvalidArgumentError, load_dataset
-from replay_tf.formats import robomimic
+from replay_tf.formats import hdf5
 from tests.formats.parts import picture, refusal, warnings_in
 from tests.formats.rows import assert_loads_as, loaded_episodes, steps_of
 
@@ -57,7 +57,7 @@ def file(tmp_path):
 
 @pytest.mark.parametrize("has_next", [True, False])
 def test_demonstrations_load_whole_and_in_numeric_order(file, monkeypatch, caplog, has_next):
-    monkeypatch.setattr(robomimic, "_DEMOS_PER_OPENING", 2)
+    monkeypatch.setattr(hdf5, "_EPISODES_PER_OPENING", 2)
     episodes = write(file, has_next)
     assert_loads_as(file, episodes)
     assert_loads_as(file.parent, episodes[3:], split="train[60%:]")

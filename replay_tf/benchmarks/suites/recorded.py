@@ -174,16 +174,17 @@ def _our_memory_trial(folder: Path, name: str) -> Row:
 
 def _tfds_memory_trial(folder: Path, fastest_way: str) -> Row:
     """Returns the memory of the fastest pipeline, and first that of the one without a cache."""
-    steps = robot_data.offline_tfds().builder_from_directory(folder / "rlds").info.splits["train"]
+    split = robot_data.offline_tfds().builder_from_directory(folder / "rlds").info.splits["train"]
     row = {}
     ways = {
         "MB without a cache": fastest_way.replace("cached", "read anew"),
         "MB in use": fastest_way,
     }
+    next(iter(robot_data.tfds_ways(folder / "rlds", 1)[fastest_way]))  # This warms the process up.
     before = trimmed_resident_bytes()
     for column, way in ways.items():
         pipeline = robot_data.tfds_ways(folder / "rlds", BATCHES[0])[way]
-        resident = _resident_while_reading(pipeline, steps.num_examples * EPISODE_STEPS)
+        resident = _resident_while_reading(pipeline, split.num_examples * EPISODE_STEPS)
         row[column] = (resident - before) / 1e6
     return row
 

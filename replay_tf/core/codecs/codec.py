@@ -26,11 +26,6 @@ class StagedFrame:
 
     __slots__ = ("address", "data", "payload", "payload_address", "size")
 
-    # The frames in `jpeg/staged.py` have these two methods. Any other is hashed by its `data`, and
-    # compressed by a `FrameEncoder`.
-    digest: Any = None
-    encode_itself: Any = None
-
     def __init__(self, data: np.ndarray, payload: np.ndarray) -> None:
         self.size = len(data)
         self.data, self.address = data.data, locate_array(data)

@@ -9,6 +9,7 @@ from replay_tf.core.codecs.choice import CodecChoice
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Dictionary, Encoded, StagedFrame
 from replay_tf.core.codecs.dictionaries import LARGEST_BUDGET, DictionaryWriter, dictionary_capacity
 from replay_tf.core.codecs.differences.codec import Predictor
+from replay_tf.core.codecs.jpeg.staged import StagedJpeg
 from replay_tf.core.codecs.palettes.choice import PaletteChooser
 from replay_tf.core.codecs.palettes.writer import PaletteImage
 from replay_tf.core.spec.arrays import ArraySpec
@@ -52,7 +53,7 @@ class FrameEncoder:
 
     def encode(self, frame: StagedFrame) -> Encoded:
         """Encodes a frame. The payload lies in `frame`, and is valid until that is filled again."""
-        if frame.encode_itself:
+        if isinstance(frame, StagedJpeg):
             return frame.encode_itself()
         size = frame.size
         if size not in self._encoders:

@@ -36,7 +36,15 @@ _PORTION_BYTES = 1 << 22
 
 
 def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list, list[Part]]:
-    """Returns the codecs' descriptions, and the bytes in parts, of which the last is the payloads.
+    """Returns what `pack_tables` does, with the payloads as one more part."""
+    descriptions, parts = pack_tables(frames, known)
+    return descriptions, [*parts, Part(total_length(frames.payload_refs), _payloads(frames))]
+
+
+def pack_tables(
+    frames: Payloads, known: Mapping[str, int] | None = None
+) -> tuple[list, list[Part]]:
+    """Returns the codecs' descriptions, and the parts that come before the payloads.
 
     Over a connection, `known` gives by a dictionary's id how many references the other end has.
     """
@@ -54,7 +62,7 @@ def pack(frames: Payloads, known: Mapping[str, int] | None = None) -> tuple[list
             description = fields if codec.name == _DEFAULT_CODEC else description | fields
             parts += dictionary_parts
         descriptions.append(None if codec is UNCOMPRESSED else description)
-    return descriptions, [*parts, Part(total_length(frames.payload_refs), _payloads(frames))]
+    return descriptions, parts
 
 
 def _pack_dictionary(

@@ -12,6 +12,7 @@ space in a page, which `compact` wins back.
 """
 
 import collections
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -25,7 +26,8 @@ from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.encoder import FrameEncoder
 from replay_tf.core.codecs.payload_refs import PAYLOAD_REF
 from replay_tf.core.codecs.payloads import Payloads, codec_table, joined, total_length
-from replay_tf.core.frames import frame_index, index_kernels, parts, saved_pages
+from replay_tf.core.errors import SnapshotError
+from replay_tf.core.frames import frame_index, index_kernels, regions, saved_pages
 from replay_tf.core.frames import pages as paging
 from replay_tf.core.frames.index_kernels import PAGE, PLACE, Index
 from replay_tf.core.frames.pages import Page, PageAllocator
@@ -112,7 +114,8 @@ class FrameStore:
 
     def bytes_on_disk(self) -> int:
         """Returns the part of `bytes_used` that is in files."""
-        return sum(page.file.size for page in self._tables.pages if page and page.file)
+        pages = zip(self._tables.pages, self.index.pages["filled"].tolist())
+        return sum(filled for page, filled in pages if page and (page.file or page.is_mapped))
 
     def encode_missing(
         self,
@@ -170,7 +173,7 @@ class FrameStore:
         """Joins payload refs that a kernel has just found in the index to what keeps them valid."""
         index, pages, codecs = self._tables
         allocator = self._allocator
-        checker = allocator.check if allocator.parts_address else None
+        checker = allocator.check if allocator.regions_address else None
         return Payloads(payload_refs, codecs, pages, index.codecs, allocator.read_ahead, checker)
 
     def payloads_of(self, ids: np.ndarray) -> Payloads:
@@ -183,17 +186,21 @@ class FrameStore:
         self._set_index(frame_index.with_next_table_if_ready(self.index))
         for dictionary, users, peak_users in self.closed_dictionaries():
             if users <= max(min(peak_users // 16, _FEW_USERS), dictionary.count // 2):
-                self.retire(dictionary)
-                break  # One at a time bounds the pause.
+                # Damage in a mapped file is for a batch to report, and must not fail an add.
+                with contextlib.suppress(SnapshotError):
+                    self.retire(dictionary)
+                    break  # One at a time bounds the pause.
         self._drop_unused()
+        if self._allocator.regions_address:
+            # No move could win a mapped page's dead space back, so that is not counted.
+            is_mapped = [bool(page and page.is_mapped) for page in self._tables.pages]
+            self.index.pages["filled"][is_mapped] = self.index.pages["live"][is_mapped]
         for _ in range(len(self.index.pages) if thoroughly else paging.MOVES_AT_ONCE):
             page = paging.page_to_empty(self.index.pages, self.index.open_page, thoroughly)
             if page is None:
                 break
             ids = self._ids_where("page", [page])
-            survivors = self.payloads_of(ids)
-            survivors.check()
-            self._move(ids, survivors.payload_refs, emptied=page)
+            self._move(ids, self.payloads_of(ids).payload_refs, emptied=page)
             self._drop_unused()
 
     def shrink_index(self) -> None:
@@ -295,13 +302,11 @@ class FrameStore:
         """Returns the manifest and the parts of a frozen store."""
         count = len(self.index.places)
         frames = self.payloads_of(np.arange(count))
-        descriptions, (*tables, _) = packing.pack(
-            frames
-        )  # A snapshot has the payloads its own way.
+        descriptions, tables = packing.pack_tables(frames)
         if purpose is Purpose.CHECKPOINT and self._allocator.can_refer():
             listing, payloads = saved_pages.refer(self._tables.pages, self.index, self._allocator)
         else:
-            listing, payloads = parts.with_checksums(frames)
+            listing, payloads = regions.with_checksums(frames)
         return {"ids": count, "schemes": descriptions, **listing}, tables + payloads
 
     def _set_index(self, index: Index) -> None:

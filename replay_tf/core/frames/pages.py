@@ -43,6 +43,7 @@ class Page:
         self.address = locate_array(data)
         self.room = len(data) - SLACK
         self.file: PageFile | None = None  # It is set when the page is sealed.
+        self.is_mapped = False  # It is a slice of a saved file.
 
 
 class PageAllocator:
@@ -55,7 +56,7 @@ class PageAllocator:
     directory: str | None = None
     read_ahead: ReadsAhead | None = None
     is_mapping = False  # The snapshot that is being read is to be mapped.
-    parts_address = 0  # With a mapped file, this is what the kernel `unchecked_part` takes.
+    regions_address = 0  # With a mapped file, this is what the kernel `unchecked_region` takes.
 
     def allocate(self, room: int) -> Page:
         return Page(memory.lazy_zeros(room + SLACK))

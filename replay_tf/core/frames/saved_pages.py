@@ -1,8 +1,8 @@
 """How a snapshot holds payloads, and how they are read back into pages and checked.
 
-Most snapshots have them end to end, in the order of their ids, between the checksums of `parts.py`.
-A checkpoint of a buffer with a directory instead has each frame's page and offset, the names of the
-pages that are files, and the bytes of the other pages.
+Most snapshots have them end to end, in the order of their ids, between the checksums of
+`regions.py`. A checkpoint of a buffer with a directory instead has each frame's page and offset,
+the names of the pages that are files, and the bytes of the other pages.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from replay_tf.core.codecs import packing, strings
 from replay_tf.core.codecs.decoding import decoded_frames
 from replay_tf.core.codecs.jpeg.stored import StoredJpeg
 from replay_tf.core.codecs.payloads import Payloads, lay_end_to_end, total_length
-from replay_tf.core.frames import parts
+from replay_tf.core.frames import regions
 from replay_tf.core.frames.frame_index import salts
 from replay_tf.core.frames.index_kernels import Index
 from replay_tf.core.frames.pages import Page, PageAllocator, PageFile, page_bytes
@@ -119,8 +119,8 @@ def _read_end_to_end(
 ) -> Reading[list[Page]]:
     """Reads payloads into new pages. It passes over their checksums, since the last covers all."""
     all_bytes = total_length(payload_refs)
-    part_bytes = parts.part_bytes_in(manifest)
-    if part_bytes:
+    region_bytes = regions.region_bytes_in(manifest)
+    if region_bytes:
         yield body.array((CHECKSUM_BYTES,), np.uint8, "checksums")
     body.claim(all_bytes, "frames")
     pages = []
@@ -131,9 +131,9 @@ def _read_end_to_end(
         yield page.data[: page.room]
         allocator.close(page, page.room)
         allocator.flush()  # So a snapshot that is larger than memory can be read into a directory.
-    if part_bytes:
-        count = parts.count_parts(all_bytes, part_bytes)
-        yield body.array((count,), parts.PART_CHECKSUM, "checksums")
+    if region_bytes:
+        count = regions.count_regions(all_bytes, region_bytes)
+        yield body.array((count,), regions.REGION_CHECKSUM, "checksums")
     return pages
 
 

@@ -201,7 +201,7 @@ class BatchPlan:
             count, packed, stacks, [arrays[number] for number in self._others], stack_bytes
         )
 
-    def decompress(self, selection: Selection) -> None:
+    def prepare_frames(self, selection: Selection) -> None:
         """Checks the frames in mapped files, and decompresses those that no kernel can decode."""
         for number, store in enumerate(selection.stores):
             if store.checker:
@@ -217,7 +217,7 @@ class BatchPlan:
         self, selection: Selection, allocate: Allocate = fresh_output_buffer
     ) -> list[np.ndarray]:
         """Returns the arrays of the batch and of its info, in the order of `specs`."""
-        self.decompress(selection)
+        self.prepare_frames(selection)
         sizes = self._latest_sizes
         if sizes.samples != selection.count:
             sizes = self._latest_sizes = self.sizes(selection.count)

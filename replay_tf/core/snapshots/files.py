@@ -45,8 +45,12 @@ def read_as_asked(file: BinaryIO, reader: Reader[Result], progress: bool) -> Res
     """Reads a local file no further than the reader asks, so that the rest can be mapped."""
     size = os.fstat(file.fileno()).st_size
     loader = Loader(size, reader)
-    chunks = iter(lambda: file.read(min(loader.wanted, _READ_BYTES)), b"")
-    return _feed(loader, chunks, size, progress)
+
+    def chunks() -> Iterator[bytes]:
+        while loader.wanted and (chunk := file.read(min(loader.wanted, _READ_BYTES))):
+            yield chunk
+
+    return _feed(loader, chunks(), size, progress)
 
 
 def locate_file(path: paths.PathLike) -> str:

@@ -103,6 +103,7 @@ class Body:
 
         Until it has passed, a reader must trust nothing that it has read. A mapped file's reader
         claims the payloads unread, and calls this early, for the checksum that comes before them.
+        So nothing may follow a frame store's payloads in a body, and a later call does nothing.
         """
         if self.is_verified:
             return

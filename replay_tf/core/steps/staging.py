@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 from replay_tf.core import limits, memory
 from replay_tf.core.codecs import stacks, strings
 from replay_tf.core.codecs.codec import StagedFrame
-from replay_tf.core.codecs.jpeg.staged import StagedFile, StagedImage, image_shape
+from replay_tf.core.codecs.jpeg.staged import StagedFile, StagedImage, StagedJpeg, image_shape
 from replay_tf.core.codecs.jpeg.stored import StoredJpeg
 from replay_tf.core.codecs.payload_refs import JOINED, PAYLOAD_REF, RAW
 from replay_tf.core.codecs.payloads import Payloads
@@ -144,7 +144,11 @@ class Frames:
         self._salts = salts(sizes)
         self._splits = [part.split for part in parts if part.split]
         self._data = [frame.data for frame in self.staged]
-        self._jpegs = [(number, frame) for number, frame in enumerate(self.staged) if frame.digest]
+        self._jpegs = [
+            (number, frame)
+            for number, frame in enumerate(self.staged)
+            if isinstance(frame, StagedJpeg)
+        ]
         self._string_parts = [part for part in parts if part.leaf.storage == STRINGS]
         self._string_numbers = np.flatnonzero(sizes == STRING)
 

@@ -10,7 +10,7 @@ from replay_tf.core.jit.decorators import compile_now
 from replay_tf.core.threads.helper_kernels import MAILBOXES, MOST_HELPERS, USUAL_HELPERS, serve
 from replay_tf.core.threads.locks import tell_of_forks
 
-MOST_CORES = USUAL_HELPERS + 1
+USUAL_CORES = USUAL_HELPERS + 1
 
 
 class _Helpers:
@@ -22,7 +22,7 @@ class _Helpers:
 
     def forget_other_threads(self) -> None:
         cores = loky.cpu_count()  # It follows the process's affinity and a container's CPU quota.
-        self.most = min(cores, MOST_CORES) - 1
+        self.most = min(cores, USUAL_CORES) - 1
         self.most_on_all_cores = min(cores - 1, MOST_HELPERS)
         self._started = 0
         self._unstarted = dict.fromkeys(range(MOST_HELPERS), True)  # `pop` gives each out once.

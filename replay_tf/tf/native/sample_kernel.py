@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core.frames.disk.mapped_file import unchecked_part
+from replay_tf.core.frames.disk.mapped_file import unchecked_region
 from replay_tf.core.jit.decorators import Record, record, subroutine
 from replay_tf.core.jit.structs import Struct
 from replay_tf.core.jit.system import atomic_add, counter_at, free, malloc, thread_id
@@ -69,7 +69,7 @@ class Arguments(NamedTuple):
     draws_in_python: bool
     completes_in_python: bool
     outputs: np.ndarray  # An OUTPUT for each array of the batch.
-    mapped_files: np.ndarray  # The `parts_address` of each.
+    mapped_files: np.ndarray  # The `regions_address` of each.
     delivered: np.ndarray  # Its one element counts the batches.
 
 
@@ -155,8 +155,8 @@ def _output_batch(job: Arguments, call_address: int, addresses: np.ndarray) -> N
     samples = samples_at(
         call.samples, job.batch_size, build_arguments_at(job.build_arguments).layout
     )
-    for parts_address in job.mapped_files:
-        if unchecked_part(parts_address, samples.payload_refs) >= 0:
+    for regions_address in job.mapped_files:
+        if unchecked_region(regions_address, samples.payload_refs) >= 0:
             ask_python(call_address, CHECK)
             if TF.GetCode(call.status):
                 return

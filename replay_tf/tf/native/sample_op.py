@@ -162,7 +162,7 @@ class _SampleJob(Job):
         self._sampler = _PythonSampler(spec)
         past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).build_arguments
         shapes = [np.array(shape, np.int64) for shape, _ in spec.outputs()]
-        mapped = [buffer.allocator for buffer in source.buffers if buffer.allocator.parts_address]
+        mapped = [buffer.allocator for buffer in source.buffers if buffer.allocator.regions_address]
         arguments = Arguments(
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
@@ -180,7 +180,7 @@ class _SampleJob(Job):
             draws_in_python=source.has_schedule,
             completes_in_python=plan.view.complete is not None,
             outputs=self._output_records(shapes),
-            mapped_files=np.array([file.parts_address for file in mapped], np.int64),
+            mapped_files=np.array([file.regions_address for file in mapped], np.int64),
             delivered=self._sampler.delivered,
         )
         self.arguments = ARGUMENTS.pack(arguments, (source.members, shapes, past_cache, mapped))
@@ -198,7 +198,7 @@ class _SampleJob(Job):
     def _draw(self, source: LocalSource, call: Record) -> None:
         """Gives the kernel samples, whose memory stays until it has ended its lease on them."""
         if selection := self._sampler.draw(source):
-            source.refunding(selection, self._plan.decompress, selection)
+            source.refunding(selection, self._plan.prepare_frames, selection)
             lease = Lease(selection)
             lease.readers.value = 1
             retire(lease)

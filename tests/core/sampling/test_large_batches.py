@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay_tf import ReplayBuffer, Window
-from replay_tf.core.threads.helpers import MOST_CORES, helpers
+from replay_tf.core.threads.helpers import USUAL_CORES, helpers
 from tests.helpers import assert_same, filled, spec_like
 
 
@@ -21,11 +21,11 @@ def buffer(steps):
 
 
 def test_more_threads_than_cores_build_exact_batches(buffer, steps, monkeypatch):
-    monkeypatch.setattr(helpers, "most", MOST_CORES - 1)
+    monkeypatch.setattr(helpers, "most", USUAL_CORES - 1)
     for size in (1, 2, 9, 100) * 10:
         items, info = buffer.sample(size, Window(3))
         assert_same(items, steps[np.add.outer(info.keys, range(3))])
-    assert helpers._started == MOST_CORES - 1
+    assert helpers._started == USUAL_CORES - 1
 
 
 def test_large_samples_reuse_memory_but_none_that_is_still_held(buffer, steps, monkeypatch):

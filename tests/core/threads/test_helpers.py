@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from replay_tf.core.threads.helpers import MOST_CORES
+from replay_tf.core.threads.helpers import USUAL_CORES
 from tests.helpers import python
 
 # A mount namespace of its own, in which the child sees the files of a container's control group.
@@ -34,7 +34,7 @@ def in_a_container(setup, command, **options):
     [
         ("echo 100000 100000 >cpu.max", 1),
         ("echo 50000 >cpu/cpu.cfs_quota_us && echo 100000 >cpu/cpu.cfs_period_us", 1),
-        ("echo max 100000 >cpu.max", MOST_CORES),
+        ("echo max 100000 >cpu.max", USUAL_CORES),
     ],
 )
 def test_threads_follow_a_container_s_cpu_quota(setup, quota):

@@ -16,7 +16,19 @@ _SHORTEST_SIDE = 8
 _SEED = 4
 
 
-class StagedFile(StagedFrame):
+class StagedJpeg(StagedFrame):
+    """A frame that has its own digest and payload, in place of those of its `data`."""
+
+    __slots__ = ()
+
+    def digest(self) -> bytes:
+        raise NotImplementedError
+
+    def encode_itself(self) -> Encoded:
+        raise NotImplementedError
+
+
+class StagedFile(StagedJpeg):
     """A frame that arrives as a JPEG, in `files[index]`, and has no pixels here."""
 
     __slots__ = ("_codec", "_files", "_index")
@@ -35,7 +47,7 @@ class StagedFile(StagedFrame):
         return locate_array(np.frombuffer(file, np.uint8)), len(file), self._codec
 
 
-class StagedImage(StagedFrame):
+class StagedImage(StagedJpeg):
     """A frame of pixels, from which a JPEG is made if it is new."""
 
     __slots__ = ("_pixels", "_quality")

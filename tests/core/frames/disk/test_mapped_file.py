@@ -16,7 +16,7 @@ import xxhash
 
 import replay_tf
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer, SnapshotError, Window
-from replay_tf.core.frames import parts
+from replay_tf.core.frames import regions
 from replay_tf.core.frames.disk.mapped_file import MappedFile
 from replay_tf.tf.native import sample_op
 from tests.helpers import ROOT, STACK, assert_same, check, everything, sliding, strings
@@ -26,8 +26,8 @@ SPEC = {"image": STACK, "noise": NOISE, "text": ArraySpec((), object)}
 
 
 @pytest.fixture(autouse=True)
-def small_parts(monkeypatch):
-    monkeypatch.setattr(parts, "_PART_BYTES", 2500)
+def small_regions(monkeypatch):
+    monkeypatch.setattr(regions, "_REGION_BYTES", 2500)
 
 
 def steps(start, stop):
@@ -112,9 +112,11 @@ def test_it_may_be_saved_over_its_own_file_and_restored_into(tmp_path):
 def test_only_the_parts_in_use_are_checked_and_each_once(tmp_path, monkeypatch):
     saved(tmp_path / "saved")
     checked = []
-    check_part = MappedFile._check_part
+    check_region = MappedFile._check_region
     monkeypatch.setattr(
-        MappedFile, "_check_part", lambda file, part: checked.append(part) or check_part(file, part)
+        MappedFile,
+        "_check_region",
+        lambda file, part: checked.append(part) or check_region(file, part),
     )
     mapped = ReplayBuffer.load(tmp_path / "saved", memory_map=True)
     mapped.get([30])
@@ -147,6 +149,26 @@ def test_every_way_to_read_a_damaged_part_raises_and_the_rest_still_works(damage
             next(iter(dataset))
     assert not (tmp_path / "copy").exists()
     assert_same(mapped.get(np.arange(40, 60))[0], steps(40, 60))
+
+
+@pytest.mark.parametrize("max_bytes", [None, 400_000])
+def test_adds_evict_a_damaged_file_without_reading_it(tmp_path, max_bytes):
+    path = tmp_path / "saved"
+    buffer = ReplayBuffer(SPEC, 200, max_bytes=max_bytes)
+    for start in range(0, 200, 10):  # The first frames recur, and so outlive their neighbours.
+        buffer.extend(steps(start, start + 9))
+        buffer.extend(steps(start // 2, start // 2 + 1))
+    buffer.save(path)
+    first_payload = ReplayBuffer.load(path, memory_map=True)._core.allocator._offset
+    for at in range(first_payload, path.stat().st_size, 2000):
+        flip(path, at)
+    mapped = ReplayBuffer.load(path, memory_map=True)
+    for start in range(1000, 1300, 5):
+        mapped.extend(steps(start, start + 5))
+        stats = mapped.stats()
+        assert stats.bytes_on_disk < stats.bytes_used <= (max_bytes or np.inf) and len(mapped) > 100
+    assert_same(everything(mapped), steps(1300 - len(mapped), 1300))
+    check(mapped)
 
 
 def test_no_change_to_the_file_gives_a_wrong_step(tmp_path):
@@ -189,7 +211,7 @@ def test_a_file_that_ends_with_a_page_of_memory_can_be_read_on(tmp_path):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_files_without_checksums_of_parts_are_checked_whole(tmp_path, version):
     for path in (ROOT / "tests" / "fixtures" / f"format_{version}").glob("*.replay"):
-        if path.name != "server.replay" and b"part_bytes" not in path.read_bytes():
+        if path.name != "server.replay" and b"region_bytes" not in path.read_bytes():
             mapped = ReplayBuffer.load(path, memory_map=True)
             assert_same(everything(mapped), everything(ReplayBuffer.load(path)))
             flip(shutil.copy(path, tmp_path / "copy"), -20)
@@ -204,7 +226,8 @@ def test_a_buffer_without_frames_or_steps_is_mapped_too(tmp_path):
         assert len(ReplayBuffer.load(tmp_path / "saved", memory_map=True)) == 0
 
 
-def test_the_file_is_let_go_with_the_buffer(tmp_path):
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_the_file_is_let_go_with_its_steps(tmp_path, is_cleared):
     saved(tmp_path / "saved")
     mapped = ReplayBuffer.load(tmp_path / "saved", memory_map=True)
     next(iter(mapped.as_dataset(4)))
@@ -215,7 +238,12 @@ def test_the_file_is_let_go_with_the_buffer(tmp_path):
         return sum(one.path == str(tmp_path / "saved") for one in found)
 
     assert uses() == 2
-    del mapped
+    if is_cleared:
+        mapped.clear()
+        mapped.extend(steps(0, 60))
+        assert_same(everything(mapped), steps(0, 60))
+    else:
+        del mapped
     gc.collect()
     assert uses() == 0
 

@@ -16,7 +16,7 @@ from replay_tf.formats.splits import SplitSlice
 Where = Callable[[Any], object]
 
 
-class Selection:
+class EpisodeChoice:
     """The episodes that the user wants, which can be counted and then read.
 
     An episode is known by its *position* among those of the slices. Both passes meet the episodes
@@ -150,6 +150,6 @@ def _as_bool(answer: object) -> bool:
     if isinstance(answer, np.ndarray) and answer.size != 1:
         raise InvalidArgumentError(
             f"where must return one bool for an episode; got an array of shape {answer.shape}. "
-            "Reduce it, as with .any() or [-1]"
+            "Reduce it, as with .any() or .sum()"
         )
     return bool(answer)
