@@ -61,7 +61,7 @@ def _write(path: Path, clip: str, size: int) -> int:
     }
     options = {"codec": replay_tf.Jpeg(_QUALITY), "frames": "whole", "directory": path.parent / "f"}
     with replay_tf.ReplayBuffer(spec, 10**8, **options) as buffer:
-        while buffer.stats().bytes_used < size:
+        while buffer.stats().bytes_on_disk < size:
             numbers = np.arange(len(buffer), len(buffer) + EPISODE_STEPS)
             episode = {
                 "step_type": np.minimum(numbers % EPISODE_STEPS, 1),

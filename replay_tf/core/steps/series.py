@@ -12,7 +12,6 @@ from replay_tf.core.spec.layout import Layout, Leaf
 from replay_tf.core.spec.nests import named
 
 _PORTION_BYTES = 1 << 19  # With its staged copies, it stays in the processor's cache.
-_JPEG_PORTION_BYTES = 1 << 22  # JPEGs have no staged copies, and each portion has a fixed cost.
 _SLOT_BYTES = 256  # What staging takes for each slot.
 _BUDGET_FRACTION = 1 / 64  # A portion arrives before the steps that it replaces are evicted.
 
@@ -73,8 +72,7 @@ class Series:
         self._length = self.shape[-1]
         self._taken = 0  # How many steps of each stream have been handed out.
         self._priorities: np.ndarray | None = None
-        usual_bytes = _JPEG_PORTION_BYTES if self._jpegs else _PORTION_BYTES
-        self._portion_bytes = min(usual_bytes, (max_bytes or math.inf) * _BUDGET_FRACTION)
+        self._portion_bytes = min(_PORTION_BYTES, (max_bytes or math.inf) * _BUDGET_FRACTION)
         step_bytes = layout.step_bytes + layout.row_bytes + _SLOT_BYTES * layout.slots
         for leaf, jpegs in self._jpegs.items():
             step_bytes += jpegs.nbytes // max(self._length, 1) - leaf.spec.nbytes
