@@ -8,6 +8,7 @@ LOWEST_VENV ?= .venv-lowest
 LOWEST_TESTS ?= -m 'not long' tests/core/steps/test_store.py tests/tf/test_formats.py \
   tests/training/test_config_files.py tests/cli/test_inspect.py tests/formats/test_minari.py \
   tests/cli/test_import_and_export.py tests/tf/native/test_safety.py \
+  tests/formats/test_lerobot.py tests/core/codecs/test_jpeg.py \
   tests/cli/test_train.py::test_pong_trains_quietly_and_resumes
 # One or two fast files of each folder, which also need few kernels to be compiled.
 QUICK_TESTS ?= -m 'not long' tests/test_architecture.py tests/test_interface.py \

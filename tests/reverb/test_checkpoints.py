@@ -235,6 +235,7 @@ def test_a_snapshot_that_is_wrong_under_a_right_checksum_is_refused_or_sound():
     server, _, _ = example()
     manifest, parts = server._core.get_state()
     chunks = [b"".join(bytes(stream.as_bytes(one)) for one in part.chunks) for part in parts]
+    chunks[-3] = bytes(parts[-3].size)  # A mapped file's checksums lie around the payloads.
     random, refused = np.random.default_rng(0), 0
     (target, client), text = empty(), json.dumps(manifest).replace("e+308", "e+30")
     digits = [at for at, letter in enumerate(text) if letter.isdigit()]
@@ -243,7 +244,7 @@ def test_a_snapshot_that_is_wrong_under_a_right_checksum_is_refused_or_sound():
         if random.random() < 0.2:
             letters[random.choice(digits)] = str(random.integers(1, 10))
         else:
-            part = changed[random.choice([0, 1, 2, 3, 5, -1, -1, -1])]
+            part = changed[random.choice([0, 1, 2, 3, 5, -2, -2, -2])]
             part[random.integers(len(part))] = random.choice([0, 1, 2, 49, 127, 255])
         data = stream.Snapshot(
             json.loads("".join(letters)), [Part(len(one), [one]) for one in changed]

@@ -13,7 +13,6 @@ import replay_tf
 from replay_tf import ArraySpec, Jpeg, ReplayBuffer
 from replay_tf.core.codecs.jpeg import decoder
 from replay_tf.core.codecs.jpeg.files import JpegFiles, jpeg_size
-from replay_tf.core.threads.helpers import helpers
 from replay_tf.tf.native import sample_op
 from tests.helpers import INT, assert_same, check, everything, restore, run_python, snapshot_of
 
@@ -191,11 +190,17 @@ def test_any_change_to_a_file_gives_an_error_or_what_tensorflow_gives(capfd):
     assert outcomes == {None, ValueError, replay_tf.DatasetError}
 
 
-def test_more_than_eight_threads_may_decode(monkeypatch):
-    monkeypatch.setattr(helpers, "most_on_all_cores", 11)
-    steps, info = holding(FILES).sample(128)
-    assert helpers._started == 11
-    assert_same(steps["image"], np.stack([by_tensorflow(file) for file in FILES])[info.keys])
+@pytest.mark.long
+def test_more_than_eight_threads_may_decode():
+    code = """
+        from replay_tf.core.threads.helpers import helpers
+        from tests.core.codecs.test_jpeg import FILES, by_tensorflow, holding, np
+        helpers.most_on_all_cores = 11
+        steps, info = holding(FILES).sample(128)
+        expected = np.stack([by_tensorflow(file) for file in FILES])[info.keys]
+        print(helpers._started, np.array_equal(steps["image"], expected))
+    """
+    assert run_python(code) == "11 True\n"
 
 
 @pytest.mark.long
