@@ -16,6 +16,7 @@ from replay_tf.core.errors import InvalidArgumentError, SnapshotError
 from replay_tf.core.frames import regions
 from replay_tf.core.frames.disk.mapping import ReadAhead, map_over
 from replay_tf.core.frames.pages import Page, PageAllocator, page_bytes
+from replay_tf.core.frames.saved_pages import checked_digests
 from replay_tf.core.jit.decorators import Record, kernel, record
 from replay_tf.core.jit.structs import address_of_array, new_record, record_reader
 from replay_tf.core.jit.vectors import SLACK, bytes_at
@@ -121,6 +122,8 @@ class MappedFile(PageAllocator):
         for group, size in frames.by_codec_and_size(self._sizes[ids].astype(np.int64)):
             if not frames.at(group).is_sound(size):
                 raise damaged(f"{where} has a malformed payload")
+            if frames.needs_python:  # Such a codec can tell only by decompressing.
+                checked_digests(frames.at(group), size)
 
     def _read(self, start: int, size: int) -> bytes:
         """Reads from the first payload on. Through the mapping, a bad sector would be fatal."""

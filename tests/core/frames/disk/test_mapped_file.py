@@ -16,6 +16,7 @@ import xxhash
 
 import replay_tf
 from replay_tf import ArraySpec, Prioritized, ReplayBuffer, SnapshotError, Window
+from replay_tf.core.codecs import zstd
 from replay_tf.core.frames import regions
 from replay_tf.core.frames.disk.mapped_file import MappedFile
 from replay_tf.tf.native import sample_op
@@ -188,7 +189,10 @@ def test_no_change_to_the_file_gives_a_wrong_step(tmp_path):
     assert_same(everything(ReplayBuffer.load(path, memory_map=True)), steps(0, 12))
 
 
-def test_a_malformed_payload_with_a_right_checksum_is_refused(tmp_path):
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_malformed_payload_with_a_right_checksum_is_refused(tmp_path, monkeypatch, is_compiled):
+    if not is_compiled:
+        monkeypatch.setattr(zstd, "is_linked", lambda: False)
     buffer = ReplayBuffer(NOISE, 9, codec="zstd")
     buffer.add_batch(np.ones(NOISE.shape, np.uint8))
     buffer.save(tmp_path / "saved")
@@ -197,7 +201,7 @@ def test_a_malformed_payload_with_a_right_checksum_is_refused(tmp_path):
     payload = bytes(len(data) - 24 - start)
     checksum = xxhash.xxh3_64_intdigest(payload).to_bytes(8, "little")
     (tmp_path / "saved").write_bytes(data[:start] + payload + checksum + data[-16:])
-    with pytest.raises(SnapshotError, match="malformed payload"):
+    with pytest.raises(SnapshotError, match="malformed payload|cannot be decompressed"):
         ReplayBuffer.load(tmp_path / "saved", memory_map=True).sample(1)
 
 
