@@ -53,10 +53,10 @@ def _in_episode(cause: str, episode: int | str | None) -> str:
     return cause if episode is None else f"{cause}, in episode {episode}"
 
 
-def require_file(file: str) -> str:
+def require_file(file: str, episode: int | None = None) -> str:
     """Returns the path that it was given, or raises `DatasetError` if no such file exists."""
     if not is_file(file):
-        raise dataset_error(file, "the file is missing")
+        raise dataset_error(file, "the file is missing", episode)
     return file
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from replay_tf.core import paths
-from replay_tf.formats.errors import dataset_error, needing_extra, parsing, read_json
+from replay_tf.formats.errors import needing_extra, parsing, read_json, require_file
 from replay_tf.formats.reader import Column, LazyColumn
 
 with needing_extra():
@@ -21,9 +21,7 @@ class ArrowEpisode:
 
     def __init__(self, dataset_folder: str, number: int, data_format: str) -> None:
         folder = paths.join(dataset_folder, str(number))
-        self.file = paths.join(folder, f"part-0.{data_format}")
-        if not paths.is_file(self.file):
-            raise dataset_error(self.file, "the file is missing", number)
+        self.file = require_file(paths.join(folder, f"part-0.{data_format}"), number)
         self._fields: dict[str, pa.Array] = {}
         with parsing(self.file, episode=number):
             if paths.is_url(self.file):

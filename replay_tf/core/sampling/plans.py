@@ -246,13 +246,15 @@ class BatchPlan:
 
     def raise_failure(self, selection: Selection) -> NoReturn:
         """Raises the reason why the `build` kernel has failed on these samples."""
-        for sample, _, slot in np.argwhere(selection.payload_refs["length"] == UNDECODABLE):
-            leaf = [leaf for leaf in self._layout.frame_leaves if leaf.first_slot <= slot][-1]
-            key = selection.headers["key"][sample]
-            raise DatasetError(
-                f"a JPEG is damaged: it is in {named(leaf.path)} of the item at key {key}"
-            )
-        raise MemoryError("there is no memory left to decode a batch")
+        undecodable = np.argwhere(selection.payload_refs["length"] == UNDECODABLE)
+        if not len(undecodable):
+            raise MemoryError("there is no memory left to decode a batch")
+        sample, _, slot = undecodable[0]
+        leaf = [leaf for leaf in self._layout.frame_leaves if leaf.first_slot <= slot][-1]
+        key = selection.headers["key"][sample]
+        raise DatasetError(
+            f"a JPEG is damaged: it is in {named(leaf.path)} of the item at key {key}"
+        )
 
     def complete_in_place(self, selection: Selection, sizes: Sizes, outputs: Sequence[int]) -> None:
         """Runs the view's `complete` on a batch that an op has built at these addresses."""

@@ -65,15 +65,13 @@ class MappedFile(PageAllocator):
         size = total_length(payload_refs)
         region_bytes = regions.region_bytes_in(manifest)
         if region_bytes:
-            checksums_size = (
-                regions.count_regions(size, region_bytes) * regions.REGION_CHECKSUM.itemsize
-            )
+            num_regions = regions.count_regions(size, region_bytes)
+            checksums_size = num_regions * regions.REGION_CHECKSUM.itemsize
             body.claim(CHECKSUM_BYTES + size + checksums_size, "frames")
             yield from body.verify_checksum()  # This is the one before the payloads.
             self._offset = self.file.tell()
-            self._checksums = np.frombuffer(
-                self._read(size, checksums_size), regions.REGION_CHECKSUM
-            )
+            checksums = self._read(size, checksums_size)  # They follow the payloads.
+            self._checksums = np.frombuffer(checksums, regions.REGION_CHECKSUM)
         else:
             self._offset = self.file.tell()
             yield from body.portions(size, _READ_BYTES, "frames")
