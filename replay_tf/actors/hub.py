@@ -10,7 +10,8 @@ import threading
 import time
 
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.sockets import STORED, Channel, HubAddress, HubLink, listen
+from replay_tf.actors.hub_link import HubLink
+from replay_tf.actors.sockets import STORED, Channel, HubAddress, listen
 from replay_tf.actors.writers import Writer
 from replay_tf.collect.types import LocalBuffer
 from replay_tf.core import limits

@@ -137,7 +137,7 @@ def connected_to_ray(actors: Actors) -> Iterator[None]:
         return
     if actors.count < actors.ray_shards:
         raise replay_tf.InvalidArgumentError("actors.count must be at least actors.ray_shards")
-    from replay_tf.actors.ray.shards import ray  # If Ray is missing, this says how to install it.
+    from replay_tf.actors.ray.calls import ray  # If Ray is missing, this says how to install it.
 
     try:
         ray.init(actors.ray_address or "auto", logging_level="ERROR")

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from replay_tf.actors.ray.shards import NotStarted, Resets, Shard, ray, require_ray, result_of
+from replay_tf.actors.ray.calls import NotStarted, ray, require_ray, result_of
+from replay_tf.actors.ray.shards import Resets, Shard
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.frames.disk.retention import Retention
 from replay_tf.core.frames.disk.saves import Save, SaveStore

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from replay_tf.actors.ray.calls import ray, require_ray
+from replay_tf.actors.ray.links import ShardLink
 from replay_tf.actors.ray.remotes import PART_BYTES, RemoteShard, ShardSnapshot
-from replay_tf.actors.ray.shards import Draw, ShardLink, ray, require_ray
-from replay_tf.actors.ray.transfers import Unpacker
+from replay_tf.actors.ray.shards import Draw
+from replay_tf.actors.transfers import Unpacker
 from replay_tf.actors.writers import Writer
 from replay_tf.core.codecs.codec import Dictionary
 from replay_tf.core.errors import (

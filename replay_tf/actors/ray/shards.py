@@ -2,21 +2,17 @@
 
 import contextlib
 import secrets
-import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.ray.transfers import PackedSelection
-from replay_tf.actors.writers import MAX_UNCONFIRMED_CHUNKS, StreamRestarted
+from replay_tf.actors.ray.calls import NotStarted
+from replay_tf.actors.transfers import PackedSelection
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
     ClosedError,
     NotEnoughDataError,
-    ReplayError,
-    ReplayTimeoutError,
-    logger,
 )
 from replay_tf.core.frames.disk.file_pages import FilePages, allocator_for
 from replay_tf.core.frames.disk.saves import Save
@@ -29,24 +25,6 @@ from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, Re
 from replay_tf.core.snapshots.stream import Snapshot, loaded
 from replay_tf.core.state import State
 from replay_tf.core.stats import Stats
-
-try:
-    import ray
-except ImportError as error:
-    raise ImportError("RayReplayBuffer needs Ray: pip install ray", name="ray") from error
-
-# Ray reports a lost actor by the cause of its death, and these share no base but `RayError`.
-_DEATHS = (
-    ray.exceptions.RayActorError,
-    ray.exceptions.ObjectLostError,
-    ray.exceptions.OutOfMemoryError,
-    ray.exceptions.NodeDiedError,
-    ray.exceptions.LocalRayletDiedError,
-    ray.exceptions.WorkerCrashedError,
-    ray.exceptions.ActorUnschedulableError,
-    ray.exceptions.ActorPlacementGroupRemoved,
-    ray.exceptions.RuntimeEnvSetupError,
-)
 
 
 class Draw(NamedTuple):
@@ -61,10 +39,6 @@ class Resets(NamedTuple):
 
     restores: int = 0
     clears: int = 0
-
-
-class NotStarted(Exception):
-    """The shard is dead, or Ray has restarted it and the learner has not yet refilled it."""
 
 
 class Shard:
@@ -230,65 +204,3 @@ class Shard:
 def _count_batch(state: State) -> None:
     """Counts a batch in which the shard had no part, so that all shards number batches alike."""
     state.counters.batches_drawn += 1
-
-
-def require_ray() -> None:
-    """Raises unless Ray is running, since nearly any use would start it on every interface."""
-    if not ray.is_initialized():
-        raise ClosedError("Ray is not running in this process; call ray.init() first")
-
-
-def result_of(call: ray.ObjectRef, timeout: float) -> Any:
-    """Returns a shard's answer. It raises the shard's own errors, and `NotStarted` for a death."""
-    require_ray()
-    try:
-        return ray.get(call, timeout=timeout)
-    except ray.exceptions.GetTimeoutError:
-        raise ReplayTimeoutError(f"a shard has not answered in {timeout:g} s") from None
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, ReplayError | NotStarted):
-            raise error.cause from None
-        raise
-    except _DEATHS as error:
-        raise NotStarted(type(error).__name__) from error
-
-
-class ShardLink:
-    """A writer's `Link` to a shard. Its stream is numbered within the shard."""
-
-    def __init__(self, shard: "ray.actor.ActorHandle", stream: int, timeout: float) -> None:
-        require_ray()
-        self._shard = shard
-        self._stream = stream
-        self._timeout = timeout
-        self._unconfirmed: list[ray.ObjectRef] = []
-        deadline = time.monotonic() + timeout
-        while True:
-            with contextlib.suppress(NotStarted):
-                self._token = result_of(shard.connect.remote(stream), timeout)
-                return
-            if time.monotonic() > deadline:
-                raise ClosedError(
-                    f"the shard has been away for {timeout:g} s; has its learner died?"
-                )
-            time.sleep(0.1)
-
-    def send(self, chunk: bytes) -> None:
-        self.wait(MAX_UNCONFIRMED_CHUNKS - 1)
-        require_ray()
-        self._unconfirmed.append(self._shard.write.remote(self._stream, self._token, chunk))
-
-    def wait(self, max_unconfirmed: int = 0) -> None:
-        if self._unconfirmed and not max_unconfirmed:  # They may have been stored, and then lost.
-            require_ray()
-            self._unconfirmed.append(self._shard.check_connected.remote(self._stream))
-        try:
-            while len(self._unconfirmed) > max_unconfirmed:
-                result_of(self._unconfirmed.pop(0), self._timeout)
-        except NotStarted:
-            message = "the shard went back to a snapshot, and lost the steps written since"
-            logger.warning("A writer reconnects: %s.", message)
-            raise StreamRestarted(message) from None
-
-    def close(self) -> None:
-        self._unconfirmed.clear()

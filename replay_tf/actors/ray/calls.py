@@ -1,0 +1,48 @@
+"""The import of Ray, and the results of calls to a shard."""
+
+from typing import Any
+
+from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
+
+try:
+    import ray
+except ImportError as error:
+    raise ImportError("RayReplayBuffer needs Ray: pip install ray", name="ray") from error
+
+# Ray reports a lost actor by the cause of its death, and these share no base but `RayError`.
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.LocalRayletDiedError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.ActorUnschedulableError,
+    ray.exceptions.ActorPlacementGroupRemoved,
+    ray.exceptions.RuntimeEnvSetupError,
+)
+
+
+class NotStarted(Exception):
+    """The shard is dead, or Ray has restarted it and the learner has not yet refilled it."""
+
+
+def require_ray() -> None:
+    """Raises unless Ray is running, since nearly any use would start it on every interface."""
+    if not ray.is_initialized():
+        raise ClosedError("Ray is not running in this process; call ray.init() first")
+
+
+def result_of(call: ray.ObjectRef, timeout: float) -> Any:
+    """Returns a shard's answer. It raises the shard's own errors, and `NotStarted` for a death."""
+    require_ray()
+    try:
+        return ray.get(call, timeout=timeout)
+    except ray.exceptions.GetTimeoutError:
+        raise ReplayTimeoutError(f"a shard has not answered in {timeout:g} s") from None
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, ReplayError | NotStarted):
+            raise error.cause from None
+        raise
+    except _DEATHS as error:
+        raise NotStarted(type(error).__name__) from error
