@@ -31,7 +31,6 @@ from replay_tf.core.spec.layout import PRIORITY_BYTES, Layout
 from replay_tf.core.steps.rows import BLANK, CARRIED, TOP_PRIORITY, count_staged
 from replay_tf.core.steps.staging import EncodedSteps, Stage, frame_ids_in, priorities_in
 
-MAX_CHUNK_BYTES = limits.MAX_ADD_BYTES * 3
 _FULL_STEPS = 128
 _FULL_BYTES = 1 << 20
 _RECENT_BYTES = 1 << 23

@@ -10,8 +10,8 @@ import threading
 import time
 
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.hub_link import HubLink
-from replay_tf.actors.sockets import STORED, Channel, HubAddress, listen
+from replay_tf.actors.hub_link import STORED, HubAddress, HubLink, receive_greeting
+from replay_tf.actors.sockets import Channel, listen
 from replay_tf.actors.writers import Writer
 from replay_tf.collect.types import LocalBuffer
 from replay_tf.core import limits
@@ -139,7 +139,7 @@ class ActorHub:
 
     def _serve(self, session: _Session) -> None:
         try:
-            stream = self._options.checked_stream(session.receive_greeting(self._address.secret))
+            stream = self._options.checked_stream(receive_greeting(session, self._address.secret))
             self._take_over(stream, session)
             self._store_chunks(stream, session)
         except (ReplayError, MemoryError) as error:

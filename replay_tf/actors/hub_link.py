@@ -1,34 +1,60 @@
-"""A writer's connection to its hub."""
+"""A writer's connection to its hub, and what the two say to each other.
 
-import socket
+A writer greets the hub with a secret and its stream, and then sends chunks. The hub confirms each.
+"""
 
-from replay_tf.actors.sockets import _GREETING, _MAX_REPLY_BYTES, STORED, Channel, HubAddress
+import dataclasses
+import hmac
+import struct
+
+from replay_tf.actors.sockets import Channel, Location, connect
 from replay_tf.actors.writers import MAX_UNCONFIRMED_CHUNKS
 from replay_tf.core.errors import ClosedError, ReplayTimeoutError
 
+STORED = b""  # This reply confirms a message. Any other is the reason why the hub hung up.
 
-class HubLink(Channel):
+_GREETING = struct.Struct("<32sI")  # It holds the secret and the stream.
+_MAX_REPLY_BYTES = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class HubAddress:
+    """Where a hub listens, and the secret that it asks for."""
+
+    location: Location
+    secret: bytes = dataclasses.field(repr=False)
+
+
+def receive_greeting(channel: Channel, expected_secret: bytes) -> int:
+    """Checks a new writer's secret, and returns the stream that it asks for."""
+    secret, stream = _GREETING.unpack(channel.receive(_GREETING.size).ljust(_GREETING.size))
+    if not hmac.compare_digest(secret, expected_secret):
+        raise ConnectionError("wrong secret")
+    return stream
+
+
+class HubLink:
     """A writer's `Link` to a hub."""
 
     def __init__(self, address: HubAddress, stream: int, timeout: float) -> None:
-        family = socket.AF_UNIX if isinstance(address.location, str) else socket.AF_INET
-        super().__init__(socket.socket(family), timeout)
+        self._timeout = timeout
         self._unconfirmed = 0
         try:
-            self.socket.connect(address.location)
+            self._channel = connect(address.location, timeout)
+        except OSError as error:
+            raise self._explained(error) from None
+        try:
             self.send(_GREETING.pack(address.secret, stream))
             self.wait()
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                raise self._explained(error) from None
             raise
 
     def send(self, message: bytes) -> None:
         self.wait(MAX_UNCONFIRMED_CHUNKS - 1)
         self._unconfirmed += 1
         try:
-            super().send(message)
+            self._channel.send(message)
         except TimeoutError as error:
             raise self._explained(error) from None
         except OSError:
@@ -38,17 +64,20 @@ class HubLink(Channel):
     def wait(self, max_unconfirmed: int = 0) -> None:
         while self._unconfirmed > max_unconfirmed:
             try:
-                reply = self.receive(_MAX_REPLY_BYTES)
+                reply = self._channel.receive(_MAX_REPLY_BYTES)
             except OSError as error:
                 raise self._explained(error) from None
             if reply != STORED:
                 raise ClosedError(f"the hub hung up: {reply.decode(errors='replace')}")
             self._unconfirmed -= 1
 
+    def close(self) -> None:
+        self._channel.close()
+
     def _explained(self, error: OSError) -> Exception:
         if isinstance(error, TimeoutError):
             return ReplayTimeoutError(
-                f"the hub has stored nothing for {self.socket.gettimeout():g} s, with "
+                f"the hub has stored nothing for {self._timeout:g} s, with "
                 f"{self._unconfirmed} chunk(s) waiting; the learner may be stuck, or its rate "
                 "limiter shut"
             )

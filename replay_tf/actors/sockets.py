@@ -1,12 +1,9 @@
-"""Messages between actors and their hub, over a local socket. Nothing here unpickles.
+"""Messages between processes of one user, over a local socket. Nothing here unpickles.
 
-A writer greets the hub with a secret and its stream, and then sends chunks. The hub confirms each.
 `multiprocessing.connection` would not do: it cannot limit how long a send or a handshake waits.
 """
 
 import contextlib
-import dataclasses
-import hmac
 import io
 import multiprocessing.connection
 import os
@@ -14,23 +11,15 @@ import socket
 import struct
 import tempfile
 
-from replay_tf.actors.chunks import MAX_CHUNK_BYTES
+from replay_tf.core import limits
 
-STORED = b""  # This reply confirms a message. Any other is the reason why the hub hung up.
+MAX_MESSAGE_BYTES = limits.MAX_ADD_BYTES * 3
+Location = str | tuple[str, int]  # It is a socket's path, or on Windows a host and a port.
 
 _LENGTH = struct.Struct("<I")
-_GREETING = struct.Struct("<32sI")  # It holds the secret and the stream.
-_MAX_REPLY_BYTES = 1 << 16
+_PORTION_BYTES = 1 << 20
 _MAX_UNREAD_BYTES = 1 << 24  # This is more than a system holds for one socket.
 _LONGEST_TEMP_FOLDER = 69  # A socket's whole path may have only about 100 bytes.
-
-
-@dataclasses.dataclass(frozen=True)
-class HubAddress:
-    """Where a hub listens, and the secret that it asks for."""
-
-    location: str | tuple[str, int]
-    secret: bytes = dataclasses.field(repr=False)
 
 
 def listen(cleanup: contextlib.ExitStack) -> socket.socket:
@@ -43,6 +32,18 @@ def listen(cleanup: contextlib.ExitStack) -> socket.socket:
     return socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
 
 
+def connect(location: Location, timeout: float) -> "Channel":
+    """Connects to a socket that `listen` has opened. Every wait ends after `timeout` seconds."""
+    family = socket.AF_UNIX if isinstance(location, str) else socket.AF_INET
+    channel = Channel(socket.socket(family), timeout)
+    try:
+        channel.socket.connect(location)
+    except BaseException:
+        channel.close()
+        raise
+    return channel
+
+
 class Channel:
     """A connected socket that carries whole messages, each after its length."""
 
@@ -53,20 +54,16 @@ class Channel:
         self._unread: io.BytesIO | None = None  # It holds what had arrived when receiving stopped.
 
     def send(self, message: bytes) -> None:
-        self.socket.sendall(_LENGTH.pack(len(message)) + message)
+        # Only the first portion is copied to go with the length.
+        self.socket.sendall(_LENGTH.pack(len(message)) + message[:_PORTION_BYTES])
+        if len(message) > _PORTION_BYTES:
+            self.socket.sendall(memoryview(message)[_PORTION_BYTES:])
 
-    def receive(self, max_bytes: int = MAX_CHUNK_BYTES) -> bytes:
+    def receive(self, max_bytes: int = MAX_MESSAGE_BYTES) -> bytes:
         (size,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if size > max_bytes:
             raise ConnectionError(f"a message of {size:,} bytes is too long")
         return self._read(size)
-
-    def receive_greeting(self, expected_secret: bytes) -> int:
-        """Checks a new writer's secret, and returns the stream that it asks for."""
-        secret, stream = _GREETING.unpack(self.receive(_GREETING.size).ljust(_GREETING.size))
-        if not hmac.compare_digest(secret, expected_secret):
-            raise ConnectionError("wrong secret")
-        return stream
 
     def stop_receiving(self) -> None:
         """Makes `receive` raise, also in another thread, once what has arrived has been read."""
@@ -84,7 +81,7 @@ class Channel:
     def _read(self, size: int) -> bytes:
         parts = []
         while size:
-            parts.append(self._read_some(min(size, 1 << 20)))
+            parts.append(self._read_some(min(size, _PORTION_BYTES)))
             if not parts[-1]:
                 raise ConnectionError("the other end has gone")
             size -= len(parts[-1])

@@ -23,8 +23,7 @@ from replay_tf import (
     ReplayTimeoutError,
 )
 from replay_tf.actors import writers
-from replay_tf.actors.hub_link import HubLink
-from replay_tf.actors.sockets import HubAddress
+from replay_tf.actors.hub_link import HubAddress, HubLink
 from replay_tf.benchmarks.workloads import Workload
 from tests.helpers import (
     FIRST,
