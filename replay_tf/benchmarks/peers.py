@@ -4,7 +4,7 @@ import itertools
 import tempfile
 import unittest.mock
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from replay_tf.benchmarks.workloads import map_fields, spec_like
 
 if TYPE_CHECKING:
     import tensorflow as tf
+    from tf_agents.replay_buffers import ReverbReplayBuffer
 
 OURS = "replay_tf"
 OURS_16_STREAMS = "replay_tf, 16 streams"
@@ -164,31 +165,24 @@ class PyUniform(Peer):
 
 
 class Reverb(Peer):
-    """Reverb, through TF-Agents. Its server is in this process, and listens on every interface."""
+    """Reverb, through TF-Agents.
+
+    It is a client of the server with that `port`. Without one, it starts a server in this process,
+    which listens on every interface.
+    """
 
     TABLE = "steps"
     parallel_calls = 2
 
-    def __init__(self, example: Trajectory, capacity: int) -> None:
-        from tf_agents.replay_buffers import ReverbAddTrajectoryObserver, ReverbReplayBuffer
-        from tf_agents.specs import tensor_spec
+    def __init__(self, example: Trajectory, capacity: int = 0, port: int | None = None) -> None:
+        from tf_agents.replay_buffers import ReverbAddTrajectoryObserver
 
-        reverb = self._library()
-        spec = tf_agents_spec(example)
-        table = reverb.Table(
-            self.TABLE,
-            reverb.selectors.Uniform(),
-            reverb.selectors.Fifo(),
-            capacity,
-            reverb.rate_limiters.MinSize(1),
-            signature=tensor_spec.add_outer_dim(spec),
-        )
-        self._checkpoints = tempfile.TemporaryDirectory()
-        checkpointer = reverb.checkpointers.DefaultCheckpointer(self._checkpoints.name)
-        self.server = reverb.Server([table], checkpointer=checkpointer)
-        with self._library_in_tf_agents():
-            self.buffer = ReverbReplayBuffer(spec, self.TABLE, 2, local_server=self.server)
+        self._spec = tf_agents_spec(example)
+        self._cleanup = ExitStack()
+        self.port = port or self._start_server(capacity)
+        self.buffer = self._replay_buffer()
         self._observer = ReverbAddTrajectoryObserver(self.buffer.py_client, self.TABLE, 2)
+        self._cleanup.callback(self._observer.close)
 
     def prepare(self, step: Trajectory, following: Trajectory | None = None) -> Trajectory:
         return _tf_agents_trajectory(step)
@@ -203,13 +197,45 @@ class Reverb(Peer):
         with self._library_in_tf_agents():
             return super().dataset(batch, **options)
 
+    def two_stream_dataset(self, batch: int) -> "tf.data.Dataset":
+        """Returns a prefetched dataset that interleaves two streams of items, not the usual 32."""
+        buffer = self._replay_buffer(max_cycle_length=2)
+        with self._library_in_tf_agents():
+            return buffer.as_dataset(batch, 2, num_parallel_calls=self.parallel_calls).prefetch(3)
+
     def save(self, folder: Path) -> None:
         Path(self.buffer.py_client.checkpoint()).rename(folder / "reverb")
 
     def close(self) -> None:
-        self._observer.close()
-        self.server.stop()
-        self._checkpoints.cleanup()
+        self._cleanup.close()
+
+    def _start_server(self, capacity: int) -> int:
+        """Starts a server with one uniform table, and returns its port."""
+        from tf_agents.specs import tensor_spec
+
+        reverb = self._library()
+        table = reverb.Table(
+            self.TABLE,
+            reverb.selectors.Uniform(),
+            reverb.selectors.Fifo(),
+            capacity,
+            reverb.rate_limiters.MinSize(1),
+            signature=tensor_spec.add_outer_dim(self._spec),
+        )
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        server = reverb.Server(
+            [table], checkpointer=reverb.checkpointers.DefaultCheckpointer(folder)
+        )
+        self._cleanup.callback(server.stop)
+        return server.port
+
+    def _replay_buffer(self, **options: int) -> "ReverbReplayBuffer":
+        from tf_agents.replay_buffers import ReverbReplayBuffer
+
+        with self._library_in_tf_agents():
+            return ReverbReplayBuffer(
+                self._spec, self.TABLE, 2, f"localhost:{self.port}", **options
+            )
 
     def _library(self) -> ModuleType:
         import reverb
@@ -281,16 +307,16 @@ class Cpprb(Peer):
         self.buffer.save_transitions(str(folder / "transitions.npz"))
 
 
+REVERBS = {STAND_IN: StandIn, REVERB: Reverb}
 PEERS: dict[str, Callable[[Trajectory, int], Peer]] = {
     OURS: Ours,
     OURS_16_STREAMS: Ours16Streams,
-    STAND_IN: StandIn,
     TF_HASHED: TfHashed,
     TF_UNIFORM: TfUniform,
     PY_HASHED: PyHashed,
     PY_UNIFORM: PyUniform,
-    REVERB: Reverb,
     CPPRB: Cpprb,
+    **REVERBS,
 }
 
 

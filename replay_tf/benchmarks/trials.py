@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 BATCHES = (32, 256)
 SPEED_STEPS = 10_000  # The buffers hold this many steps while they are timed.
+TABLE_STEPS = 100_000  # TF-Agents' DQN example gives its Reverb table this capacity.
 ADD = "add"
 # These are the modes in which a buffer is read. All but EAGER are inside `tf.function`.
 TRACED, EAGER, PREFETCHED, BUSY = "traced", "eager", "prefetched", "beside CartPole"
@@ -112,6 +113,15 @@ def filled(name: str, case: Case) -> Peer:
         peer.add(peer.prepare(step, following))
     peer.flush()
     return peer
+
+
+def is_exact_batch(peer: Peer, batch: object, digests: list[int]) -> bool:
+    """Returns whether a batch of `numbered_steps` has the observations with those hashes."""
+    numbers, windows = peer.unpack(batch)
+    return all(
+        [xxh3_64_intdigest(observation) for observation in window] == digests[number : number + 2]
+        for number, window in zip(numbers, windows)
+    )
 
 
 def read_through(case: Case) -> None:
@@ -230,15 +240,11 @@ def _extra_timers(ours: Peer, mode: str, batch: int) -> dict[str, dict[str, Time
 
 
 def _is_exact(peer: Peer, dataset: "tf.data.Dataset", mode: str, digests: list[int]) -> bool:
-    """Returns whether the observations of one batch have the hashes of those that were added."""
+    """Reads one batch as the mode does, and returns whether it is exact."""
     import tensorflow as tf
 
     read = next if mode == EAGER else tf.function(lambda iterator: next(iterator), autograph=False)
-    numbers, windows = peer.unpack(read(iter(dataset)))
-    return all(
-        [xxh3_64_intdigest(observation) for observation in window] == digests[number : number + 2]
-        for number, window in zip(numbers, windows)
-    )
+    return is_exact_batch(peer, read(iter(dataset)), digests)
 
 
 def _save(peer: Peer, steps: int) -> Row:

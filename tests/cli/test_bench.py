@@ -13,12 +13,12 @@ import pytest
 import tensorflow as tf
 
 from replay_tf import ReplayError
-from replay_tf.benchmarks import clips, peers, robot_data, timing, trials
+from replay_tf.benchmarks import clips, peers, robot_data, roles, timing, trials
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.recordings import FIRST, LAST, MID, Recording, episode_of
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.benchmarks.simulators import PALETTED, SIMULATORS
-from replay_tf.benchmarks.suites import colour, dqn, priorities, recorded, traced
+from replay_tf.benchmarks.suites import colour, dqn, priorities, processes, recorded, traced
 from replay_tf.benchmarks.tables import mean_png_bytes
 from replay_tf.benchmarks.workloads import Case, Workload
 from replay_tf.cli.main import main
@@ -31,7 +31,7 @@ def briefly(tmp_path, recordings, monkeypatch):
     """Runs suites in this process, on Pong and a clip, with the shortest turns and no simulator."""
     for simulator in SIMULATORS.values():
         monkeypatch.setitem(sys.modules, simulator.package, None)
-    for module in (trials, traced, dqn, priorities):
+    for module in (trials, traced, dqn, priorities, processes):
         monkeypatch.setattr(module, "isolated", in_this_process)
     in_turns = timing.in_turns
     monkeypatch.setattr(timing, "in_turns", lambda timers, *_: in_turns(timers, 1, 0.002))
@@ -140,6 +140,60 @@ def test_the_stand_in_is_measured_through_tf_agents():
         for dataset in peer.ways_to_read(4).values():
             for number, pair in zip(*peer.unpack(next(iter(dataset)))):
                 assert np.array_equal(pair, [one.observation for one in steps[number : number + 2]])
+
+
+class RoleInThisProcess:
+    """Stands in for a process of the `processes` suite, which would only cost seconds to start."""
+
+    def __init__(self, role, name, case):
+        self._role = role(name, case)
+
+    def call(self, method, *arguments):
+        return getattr(self._role, method)(*arguments)
+
+    def close(self):
+        for server in getattr(self._role, "_servers", []):
+            server.close()
+
+
+@pytest.fixture
+def roles_in_this_process(monkeypatch):
+    monkeypatch.setattr(processes, "_Process", RoleInThisProcess)
+    monkeypatch.setattr(processes, "BATCHES", (4,))
+    monkeypatch.setattr(roles, "BATCHES", (4,))
+    monkeypatch.setattr(processes, "_CHOOSING_SECONDS", 0.002)
+    monkeypatch.setattr(processes, "_MOST_STEPS_A_TURN", 700)
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_a_server_a_writer_and_a_learner_are_measured(briefly, roles_in_this_process):
+    figures = briefly("processes")["tables"][f"Across processes: {peers.STAND_IN}"]["pong"]
+    columns = ["steps written/s", "server B/step", "4x2/s", "4x2/s beside the writer"]
+    assert list(figures) == columns and all(figures.values())
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_a_learner_that_gets_other_frames_than_were_written_says_so():
+    case = Case("noise", Workload("noise"), 20)
+    kinds = (roles.Server, roles.Writer, roles.Learner)
+    server, writer, learner = (kind(peers.STAND_IN, case) for kind in kinds)
+    port = server.serve(case.steps)
+    writer.connect(port)
+    learner.connect(port)
+    writer.write(case.steps)
+    way, *_ = learner.trace(2)
+    assert learner.check(way, writer.digests())[0]
+    assert not learner.check(way, writer.digests()[::-1])[0]
+
+
+def test_a_role_is_played_in_another_process_and_its_errors_come_back():
+    process = processes._Process(roles.Role, peers.STAND_IN, Case("noise", Workload("noise"), 1))
+    with contextlib.closing(process):
+        assert process.call("resident_bytes") > 0
+        with pytest.raises(AttributeError, match="absent"):
+            process.call("absent")
 
 
 def run_recorded_suite(clip):

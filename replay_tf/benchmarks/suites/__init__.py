@@ -9,7 +9,16 @@ from pathlib import Path
 
 from replay_tf.benchmarks import chart, clips
 from replay_tf.benchmarks.report import Options, Report, machine
-from replay_tf.benchmarks.suites import actors, atari, colour, dqn, priorities, recorded, traced
+from replay_tf.benchmarks.suites import (
+    actors,
+    atari,
+    colour,
+    dqn,
+    priorities,
+    processes,
+    recorded,
+    traced,
+)
 
 Suite = Callable[[Options, Report], None]
 
@@ -24,7 +33,11 @@ USUAL: dict[str, Suite] = {
     "priorities": priorities.priorities,
     "actors": actors.actors,
 }
-SUITES = USUAL | {"stand_in": atari.stand_in, "recorded": recorded.recorded}
+SUITES = USUAL | {
+    "stand_in": atari.stand_in,
+    "processes": processes.processes,
+    "recorded": recorded.recorded,
+}
 QUICK = ("atari", "colour")
 WITH_CLIPS = ("colour", "traced", "few_values", "recorded")
 

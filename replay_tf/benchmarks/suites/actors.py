@@ -51,9 +51,7 @@ def _hub_trial(case: Case) -> Row:
 
 def _reverb_trial(case: Case) -> Row:
     with contextlib.closing(Reverb(case.workload.example(), case.steps)) as peer:
-        return _time_writers(
-            [functools.partial(_write_to_reverb, peer.server.port)] * _WRITERS, case
-        )
+        return _time_writers([functools.partial(_write_to_reverb, peer.port)] * _WRITERS, case)
 
 
 def _time_writers(writers: Sequence[Callable[..., None]], case: Case) -> Row:

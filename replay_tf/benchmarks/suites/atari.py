@@ -21,6 +21,7 @@ from replay_tf.benchmarks.trials import (
     BATCHES,
     EAGER,
     SPEED_STEPS,
+    TABLE_STEPS,
     TRACED,
     Speeds,
     measure_memory,
@@ -31,7 +32,6 @@ from replay_tf.benchmarks.workloads import NOISE, VECTORS, Case
 
 TRACED_TARGETS = {32: 2.0, 256: 2.2}  # Our least speed over TFUniformReplayBuffer's, by batch size.
 SHORT_STEPS, _LONG_STEPS = 30_000, 200_000
-_TABLE_STEPS = 100_000  # TF-Agents' DQN example has this capacity.
 _TIMED = (ADD, *tables.READINGS)
 # Each is what is timed, a peer, and our least speed over that peer's.
 _SPEED_TARGETS = [
@@ -128,7 +128,7 @@ def stand_in(options: Options, report: Report) -> None:
         return
     lead_table = "The stand-in's lead over Reverb"
     for game in options.games:
-        case = options.case(game, options.scaled(_TABLE_STEPS))
+        case = options.case(game, options.scaled(TABLE_STEPS))
         resident = {name: measure_memory(name, case).resident for name in names}
         speeds = measure_speed(names, case._replace(steps=options.scaled(SPEED_STEPS)), options)
         for name in names:
