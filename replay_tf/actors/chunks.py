@@ -11,8 +11,10 @@ A chunk has four sections:
 import ctypes
 import io
 import json
+import secrets
 import struct
 import time
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -42,6 +44,13 @@ _Frame = tuple[bytes, Codec]  # It is a payload and its codec, as `Payloads.of` 
 _NO_PAYLOAD: _Frame = b"", UNCOMPRESSED
 
 
+class ChunkContents(NamedTuple):
+    """A chunk's steps and all of their frames, whatever has crossed a connection before."""
+
+    steps: list[tuple[bytes, list[bytes]]]  # They are as in `ChunkEncoder.waiting`.
+    frames: dict[bytes, _Frame]  # By their digests.
+
+
 class _RecentFrames(dict[bytes, _Frame]):
     """The frames of the latest chunks by their digests, the least recently used first.
 
@@ -69,11 +78,16 @@ class _RecentFrames(dict[bytes, _Frame]):
 
 
 class ChunkEncoder:
-    """The actor's end of a connection. It is not thread-safe, and is useless once a chunk is lost.
+    """The actor's end of a connection. It is not thread-safe.
+
+    Once a chunk is lost, it has to `start_over`, for a new `ChunkDecoder`.
 
     Attributes:
         waiting: For each step that has not been taken, its row and the digests of its frames.
     """
+
+    waiting: list[tuple[bytes, list[bytes]]]
+    _new: dict[bytes, _Frame]  # These are the waiting steps' frames that the other end lacks.
 
     def __init__(self, options: Options) -> None:
         self._layout = layout = options.layout
@@ -137,9 +151,30 @@ class ChunkEncoder:
         self._begin_chunk()
         return b"".join([header, compressed, *numbers, *payloads.chunks])
 
+    def contents(self) -> ChunkContents:
+        """Returns what the next chunk holds, which `start_over` can put back once it is taken."""
+        frames = {
+            digest: self._new.get(digest) or self._sent[digest]
+            for _, digests in self.waiting
+            for digest in digests
+        }
+        return ChunkContents(self.waiting.copy(), frames)
+
+    def start_over(self, undelivered: list[ChunkContents]) -> None:
+        """Forgets what has crossed, and puts these chunks' steps before the waiting ones."""
+        chunks = [*undelivered, self.contents()]
+        self.waiting = [step for chunk in chunks for step in chunk.steps]
+        self._new = {digest: frame for chunk in chunks for digest, frame in chunk.frames.items()}
+        self._sent = _RecentFrames(self._layout)
+        self._references_sent = {}
+        # The buffer may still have copies from the old connection, which will no longer grow.
+        in_use = {codec.dictionary for _, codec in self._new.values() if codec.dictionary}
+        for dictionary in in_use.union(self._encoder.open_dictionaries()):
+            dictionary.id = secrets.token_hex(8)
+
     def _begin_chunk(self) -> None:
-        self.waiting: list[tuple[bytes, list[bytes]]] = []
-        self._new: dict[bytes, _Frame] = {}
+        self.waiting = []
+        self._new = {}
         self._bytes = 0
 
 

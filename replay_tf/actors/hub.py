@@ -9,14 +9,25 @@ import socket
 import threading
 import time
 
+from replay_tf.actors import publishing
 from replay_tf.actors.chunks import ChunkDecoder
-from replay_tf.actors.hub_link import STORED, HubAddress, HubLink, receive_greeting
+from replay_tf.actors.hub_link import (
+    NO_STREAM,
+    STORED,
+    VERSION,
+    HubAddress,
+    HubLink,
+    HubSubscription,
+    receive_greeting,
+    receive_version,
+)
 from replay_tf.actors.sockets import Channel, listen
 from replay_tf.actors.writers import Writer
 from replay_tf.collect.types import LocalBuffer
 from replay_tf.core import limits
 from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, logger
+from replay_tf.core.spec.types import NestedArray
 
 _GREETING_SECONDS = 10.0
 
@@ -28,11 +39,16 @@ class _Session(Channel):
         super().__init__(connection, _GREETING_SECONDS)
         self.reason_to_end: str | None = None
         self.has_ended = threading.Event()
+        self.is_subscription = False
 
     def end(self, reason: str) -> None:
         """Hangs up once the chunks that have arrived are stored, whatever the rate limiter says."""
         self.reason_to_end = reason
-        self.stop_receiving()
+        if self.is_subscription:  # Its thread may be sending to an actor that does not read.
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+        else:
+            self.stop_receiving()
 
 
 class ActorHub:
@@ -73,6 +89,8 @@ class ActorHub:
         self._sessions: list[_Session] = []  # Only the accepting thread changes it.
         self._owners: dict[int, _Session] = {}
         self._owners_lock = threading.Lock()
+        self._published = 0, b""  # It is the newest nest's version and its message.
+        self._publishing_lock = threading.Lock()
         self._is_closed = False
         self._acceptor = threading.Thread(target=self._accept, name="replay_tf-hub", daemon=True)
         self._acceptor.start()
@@ -97,15 +115,35 @@ class ActorHub:
             ClosedError: The hub is closed.
         """
         stream = self._options.checked_stream(stream)
-        if self._is_closed:
-            raise ClosedError("the hub is closed")
+        self._check_open()
         open_link = functools.partial(HubLink, self._address, stream, self._timeout)
-        return Writer(self._options, open_link, stream)
+        subscribe = functools.partial(HubSubscription, self._address, self._timeout)
+        return Writer(self._options, open_link, stream, subscribe)
+
+    def publish(self, nest: NestedArray) -> None:
+        """Makes a copy of a nest, such as a network's weights, what `Writer.latest` returns.
+
+        It waits for no actor, and keeps only the newest nest.
+
+        Args:
+            nest: Dicts, lists, tuples and namedtuples of arrays, numbers, strings, variables or
+                eager tensors, with up to 2 GB in all.
+
+        Raises:
+            InvalidArgumentError: A leaf is none of those, or the nest is too large.
+            ClosedError: The hub is closed.
+        """
+        self._check_open()
+        message = publishing.encoded(nest)
+        with self._publishing_lock:
+            version, _ = self._published
+            self._published = version + 1, message
 
     def close(self) -> None:
         """Stores every chunk that has arrived, whatever the rate limiter says, and hangs up.
 
-        The buffer stays open. A writer raises `ClosedError` when it next sends.
+        The buffer stays open. A writer raises `ClosedError` when it next sends, or asks for
+        the latest nest.
 
         Raises:
             ReplayTimeoutError: The chunks were not stored within the hub's `timeout`.
@@ -120,6 +158,10 @@ class ActorHub:
         for session in self._sessions:
             if not session.has_ended.wait(max(deadline - time.monotonic(), 0)):
                 raise ReplayTimeoutError(f"the hub could not drain in {self._timeout:g} s")
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError("the hub is closed")
 
     def _accept(self) -> None:
         while not self._is_closed:
@@ -139,9 +181,12 @@ class ActorHub:
 
     def _serve(self, session: _Session) -> None:
         try:
-            stream = self._options.checked_stream(receive_greeting(session, self._address.secret))
-            self._take_over(stream, session)
-            self._store_chunks(stream, session)
+            stream = receive_greeting(session, self._address.secret)
+            if stream == NO_STREAM:
+                self._serve_subscription(session)
+            else:
+                self._take_over(self._options.checked_stream(stream), session)
+                self._store_chunks(stream, session)
         except (ReplayError, MemoryError) as error:
             session.reason_to_end = str(error) or type(error).__name__
             if not isinstance(error, ClosedError):
@@ -149,11 +194,23 @@ class ActorHub:
         except OSError:
             pass  # The writer has gone, or the hub is ending the session.
         finally:
-            if session.reason_to_end:
+            if session.reason_to_end and not session.is_subscription:
                 with contextlib.suppress(OSError):
                     session.send(session.reason_to_end.encode()[:1000])
             session.close()
             session.has_ended.set()
+
+    def _serve_subscription(self, session: _Session) -> None:
+        session.is_subscription = True
+        session.socket.settimeout(None)  # An actor may idle, and `end` wakes this thread.
+        while session.reason_to_end is None:
+            self._send_published(session, receive_version(session))
+
+    def _send_published(self, session: _Session, known_version: int) -> None:
+        version, message = self._published
+        session.send(VERSION.pack(version))
+        if version != known_version:
+            session.send(message)
 
     def _take_over(self, stream: int, session: _Session) -> None:
         with self._owners_lock:

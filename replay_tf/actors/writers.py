@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.actors.chunks import ChunkEncoder
+from replay_tf.actors.publishing import Subscriber, Subscription
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayError, logger
 from replay_tf.core.interfaces import StepSink
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.sampling import samplers
-from replay_tf.core.spec.types import NestedArray
+from replay_tf.core.spec.types import NestedArray, Steps
 from replay_tf.core.steps.rows import TOP_PRIORITY
 
 MAX_UNCONFIRMED_CHUNKS = 4
@@ -25,20 +26,26 @@ _LONGEST_HOLD_SECONDS = 0.5  # An add sends the waiting steps if the oldest is t
 class Link(Protocol):
     """A connection to a hub or a shard, which has taken over one stream there."""
 
-    def send(self, chunk: bytes, /) -> None:
-        """Sends a chunk, once fewer than `MAX_UNCONFIRMED_CHUNKS` are on their way."""
+    bytes_sent: int
 
-    def wait(self, max_unconfirmed: int = 0) -> None:
-        """Returns once all but so many of the chunks are stored."""
+    def send(self, encoder: ChunkEncoder, /) -> None:
+        """Sends the waiting steps, once fewer than `MAX_UNCONFIRMED_CHUNKS` are on their way."""
+
+    def send_last(self, encoder: ChunkEncoder, /) -> None:
+        """Sends any waiting steps, so that they are stored even if this process now ends."""
+
+    def flush(self, encoder: ChunkEncoder, /) -> None:
+        """Sends any waiting steps, and returns once all are stored, or raises `StreamRestarted`."""
 
     def close(self) -> None:
         """Hangs up without waiting."""
 
 
 class StreamRestarted(ReplayError):
-    """A Ray shard went back to a snapshot, and lost steps that a `Writer` had not flushed.
+    """A Ray shard went back to a snapshot, and may have lost steps that a `Writer` had not flushed.
 
     The writer's next `flush` or `close` raises it, once. The writer can go on, after a cut.
+    Steps that had not reached the shard yet are not lost, and do not cause it.
     """
 
 
@@ -49,21 +56,35 @@ class Writer:
     use it there from one thread. It imports no TensorFlow. It is also a TF-Agents observer, and a
     target for `GymnasiumWriter`.
 
-    It connects at its first use, and then takes the stream over from any earlier writer, with a
-    cut. Leaving a `with` block closes it. If it is never closed, it sends its waiting steps when it
-    is deleted or its process exits.
+    At its first add, or on entering a `with` block, it takes the stream over from any earlier
+    writer, with a cut. Leaving the block closes it. If it is never closed, it sends its waiting
+    steps when it is deleted or its process exits.
 
     Args:
-        options: The buffer's options. The hub or the Ray buffer supplies all three arguments.
+        options: The buffer's options. The hub or the Ray buffer supplies all four arguments.
         open_link: A picklable function that connects to the buffer.
         stream: The stream that it writes.
+        subscribe: A picklable function that gives access to what the learner publishes.
     """
 
-    def __init__(self, options: Options, open_link: Callable[[], Link], stream: int) -> None:
+    def __init__(
+        self,
+        options: Options,
+        open_link: Callable[[], Link],
+        stream: int,
+        subscribe: Callable[[], Subscription],
+    ) -> None:
         self._core = _Sender(options, open_link, stream)
+        self._subscribe = subscribe
+        self._subscriber = Subscriber(subscribe())
 
     def __reduce__(self) -> tuple:
-        return Writer, (self._core.options, self._core.open_link, self._core.stream)
+        return Writer, (
+            self._core.options,
+            self._core.open_link,
+            self._core.stream,
+            self._subscribe,
+        )
 
     def __repr__(self) -> str:
         return f"<replay_tf writer for stream {self._core.stream}>"
@@ -99,7 +120,8 @@ class Writer:
             InvalidArgumentError: The priority is out of range, or the buffer is not prioritized.
             ClosedError: The learner has gone, another writer has taken over the stream, or an
                 earlier send has failed.
-            ReplayTimeoutError: No chunk was confirmed within the hub's or Ray buffer's `timeout`.
+            ReplayTimeoutError: Nothing was stored within the hub's `timeout`, or on Ray within the
+                buffer's or its rate limiter's.
         """
         self._core.add(self._core.layout.nest.flatten(step), priorities=priorities)
 
@@ -115,17 +137,31 @@ class Writer:
         """Sends the waiting steps, and returns once every step so far is stored.
 
         Raises:
-            StreamRestarted: A Ray shard has lost some of the steps since the last flush.
+            StreamRestarted: A Ray shard may have lost some of the steps since the last flush.
             ClosedError: The learner has gone, another writer has taken over the stream, or an
                 earlier send has failed.
-            ReplayTimeoutError: No chunk was confirmed within the hub's or Ray buffer's `timeout`.
+            ReplayTimeoutError: Nothing was stored within the hub's `timeout`, or on Ray within the
+                buffer's or its rate limiter's.
         """
-        sender = self._core
-        if sender.link or sender.failure:
-            sender.send(wait=True)
-        if loss := sender.unreported_loss:
-            sender.unreported_loss = None
-            raise StreamRestarted(loss)
+        self._core.flush()
+
+    def latest(self) -> Steps:
+        """Returns the nest that the learner has last published, or None before the first.
+
+        Only a new nest is transferred, so it is cheap to ask often. It neither takes the stream
+        over nor waits for steps to be stored. While its Ray shard is away, it returns the last
+        nest that it had.
+
+        Returns:
+            The nest, with a read-only NumPy array for each leaf. Text is UTF-8 bytes. A namedtuple
+            or a dataclass is a namedtuple with the same name and fields.
+
+        Raises:
+            ClosedError: The hub is closed, the learner has died, or the Ray shard has been away for
+                the buffer's `timeout`.
+            ReplayTimeoutError: No answer came within the hub's or Ray buffer's `timeout`.
+        """
+        return self._subscriber.latest()
 
     def close(self) -> None:
         """Flushes and disconnects. It raises what `flush` does, and disconnects even then."""
@@ -133,6 +169,7 @@ class Writer:
             self.flush()
         finally:
             self._core.disconnect()
+            self._subscriber.subscription.close()
 
 
 class _Sender(StepSink):
@@ -144,9 +181,12 @@ class _Sender(StepSink):
         self.open_link = open_link
         self.stream = stream
         self.link: Link | None = None
-        self.bytes_sent = 0
         self.failure: str | None = None
-        self.unreported_loss: str | None = None
+        self._bytes_of_closed_links = 0
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._bytes_of_closed_links + (self.link.bytes_sent if self.link else 0)
 
     def one_stream(self, stream: int | None) -> int:
         if stream not in (None, self.stream):
@@ -170,6 +210,7 @@ class _Sender(StepSink):
         link, self.link = self.link, None
         if link:
             self._finalizer.cancel()
+            self._bytes_of_closed_links += link.bytes_sent
             link.close()
             del self._encoder  # It holds megabytes of recent frames.
 
@@ -180,23 +221,25 @@ class _Sender(StepSink):
         if priorities is not None:
             require_prioritized(self.options.is_prioritized, "priorities=")
             priority = samplers.checked_priorities(np.asarray(priorities), 1)[0]
-        self.connect()
+        link = self.connect()
         self._encoder.add(leaves, priority)
         if self._encoder.is_due(_LONGEST_HOLD_SECONDS):
-            self.send(wait=False)
+            with self._failing_for_good():
+                link.send(self._encoder)
 
-    def send(self, wait: bool) -> None:
-        link = self.connect()
+    def flush(self) -> None:
+        if self.link or self.failure:
+            link = self.connect()
+            with self._failing_for_good():
+                link.flush(self._encoder)
+
+    @contextlib.contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """Opens a context in which any error but `StreamRestarted` ends this writer."""
         try:
-            if self._encoder.waiting:
-                chunk = self._encoder.take()
-                link.send(chunk)
-                self.bytes_sent += len(chunk)
-            if wait:
-                link.wait()
-        except StreamRestarted as error:
-            self.unreported_loss = str(error)
-            self.disconnect()
+            yield
+        except StreamRestarted:
+            raise
         except BaseException as error:
             # The two ends may no longer agree on which frames have crossed.
             self.failure = repr(error)
@@ -209,10 +252,9 @@ def _send_rest(link: Link, encoder: ChunkEncoder) -> None:
 
     It does not wait until they are stored: the garbage collector may call it on the hub's thread.
     """
-    if count := len(encoder.waiting):
-        try:
-            link.send(encoder.take())
-        except (ReplayError, OSError) as error:
-            logger.warning(
-                "A writer was never closed, and lost its last %d steps: %s", count, error
-            )
+    count = len(encoder.waiting)
+    try:
+        link.send_last(encoder)
+    except (ReplayError, OSError) as error:
+        if lost := len(encoder.waiting) or count:
+            logger.warning("A writer was never closed, and lost its last %d steps: %s", lost, error)

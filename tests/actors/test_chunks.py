@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from replay_tf import ArraySpec, ReplayBuffer, ReplayError
-from replay_tf.actors.chunks import ChunkDecoder
+from replay_tf.actors.chunks import ChunkDecoder, ChunkEncoder
+from tests.helpers import assert_same, check, everything
 
 
 @pytest.mark.parametrize("claimed", [1 << 31, 1 << 45, 1 << 62])
@@ -17,3 +18,30 @@ def test_a_chunk_that_claims_a_huge_size_is_refused_without_allocating_it(claime
     options = ReplayBuffer(ArraySpec((3,), np.float32), 9)._core.options
     with pytest.raises(ReplayError, match="malformed chunk"):
         ChunkDecoder(options).decode(chunk)
+
+
+@pytest.mark.parametrize("scale", [None, np.float32(255)])
+def test_undelivered_chunks_can_be_sent_over_a_new_connection(seaquest, scale):
+    random = np.random.default_rng(0)
+    screens = np.stack([one.observation for one in seaquest[:400]])
+    screens = screens / scale if scale else screens
+    buffer = ReplayBuffer(ArraySpec(screens.shape[1:], screens.dtype), 400)
+    options = buffer._core.options
+    encoder, decoder, undelivered = ChunkEncoder(options), ChunkDecoder(options), []
+    for screen in screens:
+        encoder.add([screen])
+        choice = random.random()
+        if choice < 0.03:
+            encoder.start_over(undelivered)
+            decoder, undelivered = ChunkDecoder(options), []
+        elif choice < 0.2:
+            contents, chunk = encoder.contents(), encoder.take()
+            if undelivered or choice < 0.07:
+                undelivered.append(contents)
+            else:
+                buffer._core.add_encoded(0, decoder.decode(chunk))
+    encoder.add([screens[0]])
+    encoder.start_over(undelivered)
+    buffer._core.add_encoded(0, ChunkDecoder(options).decode(encoder.take()))
+    assert_same(everything(buffer), np.roll(screens, -1, axis=0))
+    check(buffer)

@@ -237,10 +237,13 @@ def test_an_actor_whose_learner_died_gets_an_error():
     learner.start()
     writer = ours.recv()
     filled(writer, [1]).flush()
+    assert writer.latest() is None
     learner.kill()
     learner.join()
     with pytest.raises(ClosedError, match="learner has died"):
         filled(writer, [2]).flush()
+    with pytest.raises(ClosedError, match="learner has died"):
+        writer.latest()
 
 
 def test_a_writer_for_a_spec_of_tensors_unpickles_without_tensorflow():

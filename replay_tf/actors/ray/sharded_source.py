@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.actors.ray.calls import ray, require_ray
-from replay_tf.actors.ray.links import ShardLink
+from replay_tf.actors.ray.links import ShardLink, ShardSubscription
 from replay_tf.actors.ray.remotes import PART_BYTES, RemoteShard, ShardSnapshot
 from replay_tf.actors.ray.shards import Draw
 from replay_tf.actors.transfers import Unpacker
@@ -104,8 +104,11 @@ class ShardedSource(StoredSource):
         stream = self.options.checked_stream(stream)
         own_stream, number = divmod(stream, len(self.shards))
         shard = self.shards[number]
-        open_link = functools.partial(ShardLink, shard.handle, own_stream, shard.timeout)
-        return Writer(self._portable_options, open_link, stream)
+        open_link = functools.partial(
+            ShardLink, shard.handle, own_stream, shard.timeout, shard.timeout
+        )
+        subscribe = functools.partial(ShardSubscription, shard.handle, shard.timeout)
+        return Writer(self._portable_options, open_link, stream, subscribe)
 
     def size(self) -> int:
         return sum(self._ask_all("size", otherwise=0))

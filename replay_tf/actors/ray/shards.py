@@ -1,18 +1,17 @@
 """One shard of a `RayReplayBuffer`, and a writer's link to it. This imports no TensorFlow."""
 
 import contextlib
-import secrets
 from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.actors.chunks import ChunkDecoder
 from replay_tf.actors.ray.calls import NotStarted
+from replay_tf.actors.ray.intake import Intake, Progress
 from replay_tf.actors.transfers import PackedSelection
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
-    ClosedError,
     NotEnoughDataError,
+    ReplayError,
 )
 from replay_tf.core.frames.disk.file_pages import FilePages, allocator_for
 from replay_tf.core.frames.disk.saves import Save
@@ -51,8 +50,7 @@ class Shard:
         self._verified: Buffer | None = None
         self._resets = Resets()
         self._saving: Snapshot | None = None
-        # Each stream's writer has a token, by which an earlier one is told from it.
-        self._links: dict[int, tuple[str, ChunkDecoder]] = {}
+        self._intake: Intake | None = None
 
     @property
     def _buffer(self) -> Buffer:
@@ -70,7 +68,7 @@ class Shard:
         """Loads the snapshot if the shard is new or has missed a restore, or makes up a clear."""
         if self._started is None or resets.restores > self._resets.restores:
             self._started, _ = self._loaded(parts)
-            self._links = {}
+            self._intake = Intake(self._started, holds_steps=False)
         elif resets.clears > self._resets.clears:
             self._started.clear()
         self._resets = max(resets, self._resets)
@@ -82,7 +80,7 @@ class Shard:
             if verified is None:
                 raise NotStarted
             self._started = verified
-            self._links = {}
+            self._intake = Intake(verified, holds_steps=False)
             self._resets = resets
 
     def probe(self, resets: Resets) -> None:
@@ -90,24 +88,21 @@ class Shard:
         if self._started is None or resets > self._resets:
             raise NotStarted
 
-    def connect(self, stream: int) -> str:
-        """Gives a stream to a new writer, and returns the token that it must show."""
-        self._buffer.cut(stream)
-        token = secrets.token_hex(8)
-        self._links[stream] = token, ChunkDecoder(self._options)
-        return token
-
-    def write(self, stream: int, token: str, chunk: bytes) -> None:
-        self.check_connected(stream)
-        owner_token, decoder = self._links[stream]
-        if token != owner_token:
-            raise ClosedError("another writer has taken over this stream")
-        self._buffer.add_encoded(stream, decoder.decode(chunk))
-
-    def check_connected(self, stream: int) -> None:
-        """Raises if the shard has gone back to a snapshot since the stream's writer connected."""
-        if stream not in self._links:
+    def connect(self, stream: int) -> tuple[str, Progress]:
+        if self._intake is None:
             raise NotStarted
+        return self._intake.connect(stream)
+
+    def write(
+        self, stream: int, token: str, number: int, chunk: bytes
+    ) -> Progress | ReplayError | None:
+        """Never raises `NotStarted`: only None tells a writer that it may send the chunk again."""
+        return self._intake.write(stream, token, number, chunk) if self._intake else None
+
+    def progress(self) -> Progress:
+        if self._intake is None:
+            raise NotStarted
+        return self._intake.progress()
 
     def total_weight(self, view: View) -> float:
         return self._buffer.with_tables(State.total_weight, self._buffer.plan(view))

@@ -243,8 +243,6 @@ def a_killed_shard_is_sampled_around_and_returns_from_its_snapshot(cluster):
     shard.start_watching()
     until(lambda: len(sharded) == len(single))
     assert_same(sharded.get(single.starts())[0], single.get(single.starts())[0])
-    with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
-        filled(writer, steps(8, 1)).flush()
     filled(writer, steps(9, 1)).close()
     assert len(sharded) == len(single) + 4
     sharded.close()
@@ -342,7 +340,7 @@ def a_flush_reports_once_what_a_restart_lost(cluster):
             until(lambda: len(sharded) == 0)
             until(lambda: sharded._core.shards[0].is_up)
             for writer in (busy, leaving, interrupted):
-                filled(writer, range(5 * 128))  # The last add finds that a chunk was refused.
+                filled(writer, range(1000, 1000 + 5 * 128))  # The last add finds a refusal.
             filled(busy, [7, 8])
         for report in (busy.flush, leaving.close, idle.flush):
             with pytest.raises(replay_tf.ReplayError, match="lost the steps written since"):
@@ -350,7 +348,7 @@ def a_flush_reports_once_what_a_restart_lost(cluster):
             report()
         with pytest.raises(KeyboardInterrupt), interrupted:
             raise KeyboardInterrupt
-        assert set(sharded.sample(64)[0]) == {7, 8}
+        assert len(sharded) == 3 * 5 * 128 + 2  # All that came after the restart is stored.
 
 
 def a_stuck_shard_misses_no_priorities_and_no_clear(cluster):
@@ -526,11 +524,11 @@ SCENARIOS = [
 ]
 
 
-def run_all():
+def run_all(scenarios):
     """Returns each scenario's traceback, or None where it passed."""
     failures = {}
     with local_cluster() as cluster:
-        for scenario in SCENARIOS:
+        for scenario in scenarios:
             try:
                 failures[scenario.__name__] = scenario(cluster)
             except BaseException:
