@@ -14,6 +14,7 @@ from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError, 
 _RECONNECT_SECONDS = 0.1
 _FIRST_POLL_SECONDS = 0.001  # The pause between two polls doubles, up to the next.
 _LONGEST_POLL_SECONDS = 0.05
+_TRUSTED_SECONDS = 0.05  # For so long after an answer, a shard is taken to be alive.
 _LOSS = (
     "the shard went back to a snapshot or was out of reach, and may have lost the steps written "
     "since the last flush"
@@ -69,6 +70,9 @@ class ShardLink:
         limiter_timeout: How many seconds it waits while the shard stores none of its waiting steps.
     """
 
+    _progress: Progress  # It is the shard's latest answer.
+    _answered_at: float
+
     def __init__(
         self, shard: "ray.actor.ActorHandle", stream: int, timeout: float, limiter_timeout: float
     ) -> None:
@@ -87,7 +91,8 @@ class ShardLink:
 
     def send(self, encoder: ChunkEncoder) -> None:
         self._await_confirmations(encoder, MAX_UNCONFIRMED_CHUNKS - 1)
-        if self._token and not self._unflushed_chunks:
+        has_been_quiet = time.monotonic() - self._answered_at > _TRUSTED_SECONDS
+        if self._token and not self._unflushed_chunks and has_been_quiet:
             # Nothing is lost so far, and a chunk that was sent to a dead shard would be.
             self._poll(encoder)
         token = self._token or self._connect()
@@ -133,7 +138,7 @@ class ShardLink:
                 time.sleep(_RECONNECT_SECONDS)
                 continue
             self._token = token
-            self._progress: Progress = progress
+            self._confirm(progress)
             self._chunks_sent = 0
             return token
 
@@ -187,6 +192,7 @@ class ShardLink:
 
     def _confirm(self, progress: Progress) -> None:
         self._progress = progress
+        self._answered_at = time.monotonic()
         while self._held and self._held[0] <= progress.stored:
             self._held.popleft()
 

@@ -23,7 +23,10 @@ def only_full_chunks_and_no_errors_from_ray():
     handler, logger = logging.handlers.BufferingHandler(1000), logging.getLogger("ray")
     logger.addHandler(handler)
     try:
-        with mock.patch("replay_tf.actors.writers._LONGEST_HOLD_SECONDS", 1000):
+        with (
+            mock.patch("replay_tf.actors.writers._LONGEST_HOLD_SECONDS", 1000),
+            mock.patch("replay_tf.actors.ray.links._TRUSTED_SECONDS", 0),
+        ):
             yield
     finally:
         logger.removeHandler(handler)
