@@ -13,7 +13,7 @@ from replay_tf.core.frames.disk.file_pages import allocator_for
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.interfaces import StepSink, StoredSource, core_of
 from replay_tf.core.limiting.limiter import Limiter, LimiterCounters
-from replay_tf.core.local_source import LocalSource
+from replay_tf.core.local_source import Member
 from replay_tf.core.options import Options, require_prioritized
 from replay_tf.core.resuming import cut_interrupted_streams
 from replay_tf.core.sampling import generators, output_pool, samplers
@@ -43,7 +43,7 @@ _LIMITER_KEY = "pace"  # Where a snapshot's manifest has the rate limiter's coun
 _Result = TypeVar("_Result")
 
 
-class Buffer(LocalSource, StepSink, StoredSource):
+class Buffer(Member, StepSink):
     """A thread-safe replay buffer, which takes and gives steps as flat lists of arrays.
 
     It has two locks. Writers take the write lock first, and hold it while they compress frames.
@@ -55,6 +55,7 @@ class Buffer(LocalSource, StepSink, StoredSource):
     """
 
     gate: StateGate
+    allocator: PageAllocator
 
     def __init__(self, options: Options, allocator: PageAllocator | None = None) -> None:
         self.options = options
@@ -79,8 +80,8 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self._link_buffers(is_mixture=False)
 
     @property
-    def buffers(self) -> list["Buffer"]:
-        return [self]
+    def has_jpegs(self) -> bool:
+        return self.gate.state.store.frames.is_slow_to_decode
 
     def size(self) -> int:
         with self.gate.lock:
@@ -179,7 +180,6 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self.limiter.wake()
 
     def update(self, keys: ArrayLike, values: dict[Leaf, ArrayLike]) -> None:
-        """Writes new leaves into stored steps, all or none. `changes.by_leaf` makes the dict."""
         flat_keys = samplers.checked_keys(keys, may_be_padding=True)
         arrays = checked_values(values, np.shape(keys), [self.layout])
         if not (len(flat_keys) and arrays):
@@ -197,6 +197,16 @@ class Buffer(LocalSource, StepSink, StoredSource):
         selection = self.with_state(selecting.select_starts, plan, samplers.checked_keys(keys))
         selection.set_beta(self.options.sampler)
         return plan.build(selection)
+
+    def prepare_for_draw(self, plan: BatchPlan, items: int) -> bool:
+        self.with_tables(State.build_tables, plan)
+        return True
+
+    def prepare_for_priorities(self, count: int) -> None:
+        self.gate.publish_tables()
+
+    def shortage(self, plan: BatchPlan) -> str | None:
+        return self.with_tables(State.shortage, plan)
 
     def with_state(self, action: Callable[..., _Result], *arguments: object) -> _Result:
         """Calls `action(state, *arguments)` under the gate, and returns its result."""
@@ -246,7 +256,6 @@ class Buffer(LocalSource, StepSink, StoredSource):
         self.allocator.release()
 
     def check_open(self) -> None:
-        """Raises if the buffer has been closed."""
         if self._failure is not None:
             raise errors.collection_failure(self._failure) from self._failure
         if self._is_closed:
@@ -336,5 +345,7 @@ def buffer_of(target: object, user: str = "this") -> Buffer:
     """Returns the `Buffer` inside a public buffer. `user` names who needs it, for the error."""
     core = getattr(target, "_core", None)
     if isinstance(core, StoredSource) and not isinstance(core, Buffer):
-        raise errors.not_on_ray(user)
+        raise errors.InvalidArgumentError(
+            f"{user} needs a buffer in this process, and does not work on Ray"
+        )
     return core_of(target, Buffer, "buffer in this process")

@@ -48,11 +48,6 @@ def collection_failure(cause: BaseException) -> ReplayError:
     return ReplayError(f"collection failed: {type(cause).__name__}: {cause}")
 
 
-def not_on_ray(user: object) -> InvalidArgumentError:
-    """Returns the error for a feature that was asked of a `RayReplayBuffer`, which lacks it."""
-    return InvalidArgumentError(f"{user} needs a buffer in this process, and does not work on Ray")
-
-
 def warn_if_left_out(source: str, held: int, kept: int) -> None:
     """Warns if a buffer has kept only some of the steps that a snapshot or a dataset holds."""
     if kept < held:

@@ -42,17 +42,6 @@ class BatchSource(Protocol):
     def sample(self, plan: BatchPlan, count: int) -> list[np.ndarray]:
         """Draws and builds a batch, whose size the plan has checked."""
 
-    @staticmethod
-    def batch_sampler(plan: BatchPlan, count: int) -> Callable[[Any], list]:
-        """Returns a function that samples batch after batch from the source that it is given."""
-
-    def sample_timeout(self, count: int) -> float | None:
-        """Returns how long such a batch may wait for a rate limiter, or None if there is none.
-
-        It raises if that limiter could never let such a batch through.
-        """
-        return None
-
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike, /) -> None: ...
 
     def close(self) -> None: ...

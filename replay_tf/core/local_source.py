@@ -1,16 +1,16 @@
-"""What a buffer and a mixture share: drawing batches from buffers in this process."""
+"""What buffers and mixtures share: the drawing and building of batches in this process."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.core.errors import ClosedError, NotEnoughDataError
 from replay_tf.core.frames.pages import PageAllocator
-from replay_tf.core.interfaces import BatchSource
+from replay_tf.core.interfaces import BatchSource, StoredSource
 from replay_tf.core.limiting.limiter import Limiter
-from replay_tf.core.options import Options, require_prioritized
+from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling import draws, priorities, samplers
 from replay_tf.core.sampling.draws import DRAW_STATUS, MEMBER, MEMBERS, NEEDS_TABLES, Members
 from replay_tf.core.sampling.output_buffers import (
@@ -20,28 +20,13 @@ from replay_tf.core.sampling.output_buffers import (
 )
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samples import Selection
-from replay_tf.core.state import State, StateGate
+from replay_tf.core.spec.layout import Leaf
+from replay_tf.core.state import TablesGate
+from replay_tf.core.steps.changes import Changes
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.threads.gate import Gate
 
 _Result = TypeVar("_Result")
-
-
-class Member(Protocol):
-    """What a draw needs of each `Buffer`, which is defined on top of this module."""
-
-    options: Options
-    gate: StateGate
-    limiter: Limiter
-    allocator: PageAllocator
-
-    def size(self) -> int: ...
-
-    def check_open(self) -> None: ...
-
-    def with_tables(
-        self, action: Callable[[State, BatchPlan], _Result], plan: BatchPlan
-    ) -> _Result: ...
 
 
 class Obstacle(NamedTuple):
@@ -55,8 +40,8 @@ class Obstacle(NamedTuple):
 class LocalSource(BatchSource):
     """Gives batches, and takes priorities, through the kernels that the native ops run too.
 
-    It is the thread-safe base of `Buffer` and `MixedSource`: to the kernels, a lone buffer is a
-    mixture of one. They do all that needs no Python. This class waits, builds tables, calls the
+    It is the thread-safe base of `Member` and `MixedSource`: to the kernels, a lone buffer is a
+    mixture of one. They do all that needs no Python. This class waits, has tables built, calls the
     user's schedules and raises the errors.
     """
 
@@ -64,13 +49,14 @@ class LocalSource(BatchSource):
     has_schedule: bool  # Every batch needs a call of a user's function before it can be built.
 
     @property
-    def buffers(self) -> Sequence[Member]:
+    def buffers(self) -> Sequence["Member"]:
         """The buffers that it draws from."""
         raise NotImplementedError
 
     def _link_buffers(self, is_mixture: bool) -> None:
         """Tells the kernels about the buffers. A subclass's constructor calls it."""
         self.output_buffers = RecurringOutputBuffers()
+        self.allocators = [buffer.allocator for buffer in self.buffers if buffer.allocator]
         self._state_gates = [buffer.gate for buffer in self.buffers]
         # Every source takes these in the same order, so that none waits for another in a circle.
         self._other_gates = sorted(
@@ -84,6 +70,7 @@ class LocalSource(BatchSource):
         for number, (record, buffer) in enumerate(zip(records, self.buffers)):
             record["gate"] = buffer.gate.memory.address
             record["limiter"] = buffer.limiter.address
+            record["remote"] = buffer.remote_address
             sampler = buffer.options.sampler
             if isinstance(sampler, samplers.Prioritized):
                 if callable(sampler.beta):
@@ -94,7 +81,8 @@ class LocalSource(BatchSource):
 
         addresses = np.array([gate.memory.address for gate in self.gates], np.int64)
         owners: list[object] = [gate.memory for gate in self.gates]
-        owners += [(buffer.limiter, buffer.allocator.read_ahead) for buffer in self.buffers]
+        owners += [buffer.limiter for buffer in self.buffers]
+        owners += [allocator.read_ahead for allocator in self.allocators]
         members = Members(addresses, records, np.zeros(1, DRAW_STATUS), is_mixture)
         self.members = MEMBERS.pack(members, owners)
 
@@ -177,18 +165,17 @@ class LocalSource(BatchSource):
     def is_slow_to_decode(self) -> bool:
         """Tells whether a buffer holds JPEGs, or will."""
         return any(
-            buffer.options.codecs.jpeg_quality or buffer.gate.state.store.frames.is_slow_to_decode
-            for buffer in self.buffers
+            buffer.options.codecs.jpeg_quality or buffer.has_jpegs for buffer in self.buffers
         )
 
     def read_ahead_address(self) -> int:
         """Returns where the state is of what reads a buffer's files ahead, or 0 without files."""
-        readers = [buffer.allocator.read_ahead for buffer in self.buffers]
+        readers = [allocator.read_ahead for allocator in self.allocators]
         return max((reader.address for reader in readers if reader), default=0)
 
     def _update_priorities(self, keys: np.ndarray, checked: np.ndarray) -> None:
-        for gate in self._state_gates:
-            gate.publish_tables()
+        for buffer in self.buffers:
+            buffer.prepare_for_priorities(len(keys))
         priorities.update(self.members.address, keys, checked)
 
     def _expected_parts(self, count: int) -> list[int]:
@@ -199,7 +186,7 @@ class LocalSource(BatchSource):
         self, plan: BatchPlan, selection: Selection, has_fractions: bool
     ) -> Obstacle | None:
         """Runs the draw kernel once, with the gates held. It draws the whole batch or nothing."""
-        selection.stores = [gate.publish_tables() for gate in self._state_gates]
+        selection.stores = [store for gate in self._state_gates for store in gate.publish_tables()]
         cause = draws.draw(
             self.members.address,
             plan.draw_arguments.address,
@@ -220,20 +207,20 @@ class LocalSource(BatchSource):
         buffer.check_open()
 
         def shortage() -> str | None:
-            return buffer.with_tables(State.shortage, plan)
+            return buffer.shortage(plan)
 
-        if obstacle.cause == NEEDS_TABLES:
-            buffer.with_tables(State.build_tables, plan)
-        elif buffer.limiter.is_active:
+        if obstacle.cause == NEEDS_TABLES and buffer.prepare_for_draw(plan, obstacle.items):
+            return 0.0
+        if buffer.limiter.is_active:
             limit = buffer.limiter.settings.timeout if timeout is None else timeout
             try:
                 return buffer.limiter.await_samples(
-                    obstacle.items, buffer.size, shortage, limit - waited
+                    obstacle.items, buffer.known_size, shortage, limit - waited
                 )
             except ClosedError:
                 buffer.check_open()  # A failure says more than that the buffer was closed for it.
                 raise
-        elif reason := shortage():
+        if reason := shortage():
             is_mixture = self.members.value.is_mixture
             place = f" from buffer {obstacle.buffer} of the mixture" if is_mixture else ""
             raise NotEnoughDataError(f"cannot sample {plan.view}{place}: {reason}")
@@ -255,6 +242,49 @@ class LocalSource(BatchSource):
         """Returns which buffer each sample is from."""
         numbers, _ = stream_and_position(selection.headers["key"], len(self.buffers))
         return numbers
+
+
+class Member(LocalSource, StoredSource):
+    """A buffer, which gives batches alone or in a mixture: a `Buffer`, or shards on a cluster."""
+
+    gate: TablesGate
+    limiter: Limiter
+    changes: Changes
+    allocator: PageAllocator | None = None  # It is None if the steps are in other processes.
+    remote_address = 0  # If they are, this is the address of the buffer's REMOTE.
+
+    @property
+    def buffers(self) -> Sequence["Member"]:
+        return [self]
+
+    @property
+    def has_jpegs(self) -> bool:
+        """Whether it is known to hold JPEGs."""
+        return False
+
+    def known_size(self) -> int:
+        """Returns the number of steps that the rate limiter goes by. It never waits."""
+        return self.size()
+
+    def check_open(self) -> None:
+        """Raises if the buffer has been closed."""
+        raise NotImplementedError
+
+    def prepare_for_draw(self, plan: BatchPlan, items: int) -> bool:
+        """Gets the tables or the queue that a draw has lacked. Returns False if it has no start."""
+        raise NotImplementedError
+
+    def prepare_for_priorities(self, count: int) -> None:
+        """Lets the kernel take so many priorities. The caller holds the gate."""
+        raise NotImplementedError
+
+    def shortage(self, plan: BatchPlan) -> str | None:
+        """Returns why nothing can be drawn for this view, or None if something can."""
+        raise NotImplementedError
+
+    def update(self, keys: ArrayLike, values: dict[Leaf, ArrayLike]) -> None:
+        """Writes new leaves into stored steps, all or none. `changes.by_leaf` makes the dict."""
+        raise NotImplementedError
 
 
 def holding(gates: Sequence[Gate], action: Callable[..., _Result], *arguments: object) -> _Result:

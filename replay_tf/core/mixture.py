@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay_tf.core import limits
-from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import InvalidArgumentError
-from replay_tf.core.local_source import LocalSource, Obstacle, holding
+from replay_tf.core.local_source import LocalSource, Member, Obstacle, holding
 from replay_tf.core.sampling import samplers
 from replay_tf.core.sampling.draws import ROUNDING, items_up_to
 from replay_tf.core.sampling.plans import BatchPlan, planner
@@ -32,7 +31,7 @@ class MixedSource(LocalSource):
     Its keys are made as if each buffer were a stream, and that buffer's keys were positions in it.
     """
 
-    def __init__(self, buffers: Sequence[Buffer], shares: Shares) -> None:
+    def __init__(self, buffers: Sequence[Member], shares: Shares) -> None:
         self._buffers = list(buffers)
         self.layout = buffers[0].layout
         for number, buffer in enumerate(buffers):
@@ -56,7 +55,7 @@ class MixedSource(LocalSource):
         self.batches_drawn = state["batches_drawn"]
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[Member]:
         return self._buffers
 
     @property

@@ -36,13 +36,19 @@ def select(
     return selection
 
 
-def select_starts(state: State, plan: BatchPlan, keys: np.ndarray) -> Selection:
-    """Selects the items at a user's keys, with their probabilities. Each must be a start."""
+def select_starts(
+    state: State, plan: BatchPlan, keys: np.ndarray, given_keys: np.ndarray | None = None
+) -> Selection:
+    """Selects the items at a user's keys, with their probabilities. Each must be a start.
+
+    An error names one of the `given_keys`, if the user knows the steps by other keys.
+    """
     plan.checked_size(len(keys), least=0)
     probabilities = state.distribution.probabilities(plan.start_rule, keys)
-    bad_keys = keys[probabilities < 0]
-    if len(bad_keys):
-        raise _not_a_start(state, plan, bad_keys[0])
+    bad = np.flatnonzero(probabilities < 0)
+    if len(bad):
+        names = keys if given_keys is None else given_keys
+        raise _not_a_start(state, plan, keys[bad[0]], names[bad[0]])
     return select(state, plan, keys, probabilities)
 
 
@@ -59,17 +65,18 @@ def select_stored(
     oldest, end = cursors["oldest"][streams], cursors["next"][streams]
     is_stored = (oldest <= positions) & (positions + plan.rules.width <= end)
     if not is_stored.all():
-        raise _not_a_start(state, plan, keys[~is_stored][0])
+        key = keys[~is_stored][0]
+        raise _not_a_start(state, plan, key, name=key)
     return select(state, plan, keys)
 
 
-def _not_a_start(state: State, plan: BatchPlan, key: int) -> InvalidArgumentError:
+def _not_a_start(state: State, plan: BatchPlan, key: int, name: int) -> InvalidArgumentError:
     oldest, end = state.steps.bounds()
     stream, position = stream_and_position(key, len(end))
     if position < oldest[stream]:
-        return InvalidArgumentError(f"key {key} has been evicted")
+        return InvalidArgumentError(f"key {name} has been evicted")
     if position >= end[stream]:
-        return InvalidArgumentError(f"key {key} has not been given to any step")
+        return InvalidArgumentError(f"key {name} has not been given to any step")
     return InvalidArgumentError(
-        f"{plan.view} cannot start at key {key}: it needs the start of {plan.rules.needs}"
+        f"{plan.view} cannot start at key {name}: it needs the start of {plan.rules.needs}"
     )

@@ -317,8 +317,19 @@ class State:
         return PackedTables(packed.address, lease, frames, rows, index, built)
 
 
-class StateGate(Gate):
-    """A buffer's gate, with the state behind it.
+class TablesGate(Gate):
+    """The gate of a buffer, behind which kernels find its `Tables`."""
+
+    def publish_tables(self) -> list[Payloads]:
+        """Gives kernels the address of the present `Tables`. The caller holds the gate.
+
+        It returns the codecs and pages that a batch which is drawn from those must keep alive.
+        """
+        raise NotImplementedError
+
+
+class StateGate(TablesGate):
+    """A `Buffer`'s gate, with the state behind it.
 
     Whenever Python lets go of the gate, the native ops see the state's tables as they are then.
     """
@@ -327,17 +338,13 @@ class StateGate(Gate):
         super().__init__()
         self.state = state
 
-    def publish_tables(self) -> Payloads:
-        """Gives kernels the address of the state's present `Tables`. The caller holds the gate.
-
-        It returns the codecs and pages that a batch which is drawn from those must keep alive.
-        """
+    def publish_tables(self) -> list[Payloads]:
         tables = self.state.tables()
         if not self._has_ops:  # To keep the tables here would keep pages that the state drops.
             self.memory.record.tables = tables.address
         elif tables.lease is not self.memory.lease:
             self.memory.publish(tables.address, tables.lease)
-        return tables.frames
+        return [tables.frames]
 
     def _before_release(self) -> None:
         self.publish_tables()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from replay_tf.core.buffer import Buffer, buffer_of
-from replay_tf.core.errors import ReplayError
-from replay_tf.core.interfaces import StoredSource
+from replay_tf.core.buffer import buffer_of
+from replay_tf.core.local_source import Member
 from replay_tf.core.sampling.views.base import Batch, SampleInfo, View
 from replay_tf.core.spec.types import NestedArray, Steps
 from replay_tf.core.stats import Stats
@@ -52,9 +52,9 @@ class AnyBuffer(Checkpointed):
 class BaseReplayBuffer(AnyBuffer, Sampling):
     """The learner's side of a buffer, whether its steps are in this process or on a cluster."""
 
-    _core: StoredSource
+    _core: Member
 
-    def __init__(self, core: StoredSource) -> None:
+    def __init__(self, core: Member) -> None:
         super().__init__(name="replay_buffer")
         self._core = core
         self._track_snapshot()
@@ -85,14 +85,6 @@ class BaseReplayBuffer(AnyBuffer, Sampling):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple:
-        if not isinstance(self._core, Buffer):
-            raise ReplayError(
-                f"a {type(self).__name__} cannot be copied or pickled, as its steps are in other "
-                "processes: give those a writer(), or restore a checkpoint into a second buffer"
-            )
-        return super().__reduce_ex__(protocol)
 
     @overload
     def get(self, keys: ArrayLike, view: View[Batch]) -> tuple[Batch, SampleInfo]: ...
@@ -173,12 +165,19 @@ class BaseReplayBuffer(AnyBuffer, Sampling):
 
         Raises:
             InvalidArgumentError: A path is unknown, or names a step type or an observation that
-                has `history`. Or the update is over 1 GiB, or this is a `RayReplayBuffer`.
+                has `history`. Or the update is over 1 GiB.
             InvalidStepError: A value does not fit its field's spec.
             StorageError: The update has frames, and the `directory` cannot be written.
         """
-        core = buffer_of(self, "update")
-        return update_steps(core, keys, core.changes.by_leaf(values))
+        return update_steps(self._core, keys, self._core.changes.by_leaf(values))
+
+    def prefill(self) -> contextlib.AbstractContextManager[None]:
+        """Lets adds bypass the rate limiter, as for a warm-up before the learner starts.
+
+        Returns:
+            A context in which adds neither wait for the rate limiter nor count towards its ratio.
+        """
+        return self._core.limiter.prefill()
 
     @unconverted
     def clear(self) -> tf.Tensor | None:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from replay_tf.core.buffer import buffer_of
 from replay_tf.core.errors import InvalidArgumentError
+from replay_tf.core.interfaces import core_of
+from replay_tf.core.local_source import Member
 from replay_tf.core.mixture import MixedSource, Shares
 from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.types import NestedArray
@@ -35,14 +36,13 @@ class Mixture(RefusesValues, Sampling):
     is thread-safe. A checkpoint of the mixture holds its buffers and the number of batches drawn.
 
     Args:
-        buffers: Buffers in this process, with the same data spec, `history` and `frames`.
+        buffers: Local or Ray buffers, with the same data spec, `history` and `frames`.
         shares: A number for each buffer, adding up to 1. Or a function that returns those, which
             is called for each batch: with no argument or, if it needs one, with the batch's
             number, from 1.
 
     Raises:
-        InvalidArgumentError: The buffers are not alike, one is a `RayReplayBuffer`, or the shares
-            are invalid.
+        InvalidArgumentError: The buffers are not alike, or the shares are invalid.
 
     Example:
         >>> spec = replay_tf.ArraySpec((), np.int32)
@@ -65,7 +65,7 @@ class Mixture(RefusesValues, Sampling):
             raise InvalidArgumentError(
                 "shares are read once; to follow a tf.Variable, pass a function that returns them"
             )
-        self._core = MixedSource([buffer_of(buffer, "Mixture") for buffer in buffers], shares)
+        self._core = MixedSource([core_of(buffer, Member, "buffer") for buffer in buffers], shares)
         self._buffers = list(buffers)  # This makes them children in a checkpoint.
         # By this name, a checkpoint of more or fewer buffers is refused before any is changed.
         marker = f"_mixture_of_{len(buffers)}_buffers"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -320,14 +319,6 @@ class ReplayBuffer(BaseReplayBuffer):
             InvalidArgumentError: The data spec lacks a field that the view needs.
         """
         return self._core.with_state(list_starts, self._core.plan(view))
-
-    def prefill(self) -> contextlib.AbstractContextManager[None]:
-        """Lets adds bypass the rate limiter, as for a warm-up before the learner starts.
-
-        Returns:
-            A context in which adds neither wait for the rate limiter nor count towards its ratio.
-        """
-        return self._core.limiter.prefill()
 
     @unconverted
     def save(self, path: PathLike | BinaryFile, *, progress: bool = False) -> None:

@@ -1,16 +1,12 @@
 """The public methods that draw batches, from a buffer or from a mixture.
 
 Each asks its core for the `BatchPlan` of the view. A batch is a flat list of arrays or tensors,
-which the plan's nest packs into `(items, info)`. That list comes by one of three routes:
-
-- Outside a graph, the core's `sample` gives NumPy arrays.
-- In a graph, a core in this process has a native op, in `native/sample_op.py`.
-- In a graph, a core on Ray has an op that calls its `sample` through Python.
+which the plan's nest packs into `(items, info)`. Outside a graph, the core's `sample` gives that
+list as NumPy arrays. In a graph it comes from the op in `native/sample_op.py`.
 """
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, overload
@@ -18,21 +14,20 @@ from typing import Any, overload
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.options import require_prioritized
 from replay_tf.core.sampling.views.base import Batch, SampleInfo, View
 from replay_tf.core.spec.types import Steps
-from replay_tf.tf.datasets import callback_dataset, local_dataset
+from replay_tf.tf.datasets import local_dataset
 from replay_tf.tf.native.priority_op import priority_op
 from replay_tf.tf.native.sample_op import BatchSpec, sample_op
-from replay_tf.tf.ops import call_op, needs_op, outputs_for, unconverted
+from replay_tf.tf.ops import needs_op, unconverted
 
 
 class Sampling:
     """The base class of whatever gives batches: the replay buffers and `Mixture`."""
 
-    _core: BatchSource
+    _core: LocalSource
 
     def sample_spec(self, view: View | None = None) -> Steps:
         """Describes one item of a view, as an agent or a network needs to know it.
@@ -101,13 +96,7 @@ class Sampling:
         core = self._core
         plan = core.plan(view)
         count = plan.checked_size(batch_size)
-        if not needs_op():
-            batch = core.sample(plan, count)
-        elif isinstance(core, LocalSource):
-            batch = sample_op(core, BatchSpec(plan, count))
-        else:
-            outputs = outputs_for(plan.specs, count)
-            batch = call_op(core, lambda owner: owner.sample(plan, count), [], outputs, "sample")
+        batch = sample_op(core, BatchSpec(plan, count)) if needs_op() else core.sample(plan, count)
         return plan.nest.pack(batch)
 
     @overload
@@ -179,11 +168,7 @@ class Sampling:
         plan = core.plan(view)
         count = plan.checked_size(batch_size)
         pack = plan.nest.for_datasets().pack
-        if isinstance(core, LocalSource):
-            return local_dataset(core, BatchSpec(plan, count), pack, num_parallel_calls)
-        new_sampler = functools.partial(type(core).batch_sampler, plan, count)
-        outputs = outputs_for(plan.specs, count)
-        return callback_dataset(core, new_sampler, outputs, pack, num_parallel_calls)
+        return local_dataset(core, BatchSpec(plan, count), pack, num_parallel_calls)
 
     @unconverted
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> tf.Tensor | None:

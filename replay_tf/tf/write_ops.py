@@ -7,6 +7,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from replay_tf.core.buffer import Buffer
+from replay_tf.core.local_source import Member
 from replay_tf.core.mixture import MixedSource
 from replay_tf.core.spec.arrays import as_values, blank, cast_to, conformed
 from replay_tf.core.spec.layout import Leaf
@@ -61,7 +62,7 @@ def extend_op(
 
 
 def update_steps(
-    core: Buffer | MixedSource, keys: ArrayLike, values: dict[Leaf, ArrayLike]
+    core: Member | MixedSource, keys: ArrayLike, values: dict[Leaf, ArrayLike]
 ) -> tf.Tensor | None:
     """Calls the core's `update` at once, or returns an op for it where that is needed."""
     if not needs_op([keys, *values.values()]):
@@ -74,7 +75,7 @@ def update_steps(
         if key_tensor.shape.is_fully_defined() and tensor.shape.is_fully_defined():
             check_shape(leaf, tuple(tensor.shape), tuple(key_tensor.shape))
 
-    def update(owner: Buffer | MixedSource, key_array: np.ndarray, *arrays: np.ndarray) -> None:
+    def update(owner: Member | MixedSource, key_array: np.ndarray, *arrays: np.ndarray) -> None:
         owner.update(key_array, dict(zip(leaves, arrays)))
 
     return effect_op(core, update, [key_tensor, *tensors], "update")

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NoReturn, SupportsIndex
 
+from replay_tf.actors import publishing
 from replay_tf.actors.ray.sharded_source import ShardedSource
 from replay_tf.actors.writers import Writer
 from replay_tf.core import limits
 from replay_tf.core.codecs.choice import CodecLike
+from replay_tf.core.limiting.settings import RateLimiter
 from replay_tf.core.options import KEEP_SAVES, Options
 from replay_tf.core.paths import PathLike
 from replay_tf.core.sampling.samplers import Sampler, Uniform
 from replay_tf.core.spec.storage import FramesLike
-from replay_tf.core.spec.types import NestedSpec
+from replay_tf.core.spec.types import NestedArray, NestedSpec
 from replay_tf.tf.base_buffer import BaseReplayBuffer
+
+_PREFETCH_A_SHARD = 256
 
 
 class RayReplayBuffer(BaseReplayBuffer):
     """A replay buffer whose steps lie in shards, which are Ray actors. It is thread-safe.
 
     Call `ray.init()` first. Steps come through `writer(stream)`, and stream s lives in shard
-    `s % num_shards`. Sampling, priorities and checkpoints are as for `ReplayBuffer`, but there is
-    no rate limiter, and `epochs`, `update`, `Hindsight` and `Mixture` are refused. A checkpoint
-    restores into the same number of shards.
+    `s % num_shards`. Sampling, priorities, updates and checkpoints are as for `ReplayBuffer`, but
+    `epochs` is refused. A checkpoint restores into the same number of shards.
+
+    While you sample steadily, batches are drawn ahead, many in each call of the shards. So a batch
+    may miss the steps and priorities of the last `prefetch` batches, but not of more than about two
+    seconds. Its probabilities are those that its items had when they were drawn.
 
     Sampling goes on without a shard that is down. One that was only slow returns with its steps.
     A dead one returns from the snapshot of the last checkpoint or `snapshot_shards()`, or empty.
@@ -38,7 +46,11 @@ class RayReplayBuffer(BaseReplayBuffer):
         frames: How leaves are split into frames, as for `ReplayBuffer`.
         history: With k, steps hold single frames, and samples hold stacks of the last k.
         max_bytes: A budget for all shards together, which each has a share of by its streams.
+        rate_limiter: A `RateLimiter` for the steps and samples of all shards together. Its
+            `timeout` is also how long a writer waits for it.
         seed: The seed of the draws.
+        prefetch: The most batches of a view that are drawn ahead. The default is 256 a shard.
+            With 0, each batch is drawn when it is asked for, which takes calls to every shard.
         timeout: After how many seconds without an answer a shard counts as down.
         shard_options: Arguments for Ray's `options()` of each shard, such as its resources.
         directory: A folder to keep the frames in. Shard n uses `directory/shard-n` on its node.
@@ -67,7 +79,9 @@ class RayReplayBuffer(BaseReplayBuffer):
         frames: FramesLike | None = None,
         history: int | None = None,
         max_bytes: int | None = None,
+        rate_limiter: RateLimiter | None = None,
         seed: int | None = None,
+        prefetch: int | None = None,
         timeout: float = 60.0,
         shard_options: Mapping[str, object] | None = None,
         directory: PathLike | None = None,
@@ -82,13 +96,20 @@ class RayReplayBuffer(BaseReplayBuffer):
             frames=frames,
             history=history,
             max_bytes=max_bytes,
+            rate_limiter=rate_limiter,
             seed=seed,
             directory=directory,
             keep_saves=keep_saves,
         )
         num_shards = limits.whole_number("num_shards", num_shards, 1, options.num_streams)
+        if prefetch is None:
+            prefetch = _PREFETCH_A_SHARD * num_shards
+        prefetch = limits.whole_number("prefetch", prefetch, 0, 1 << 31)
         timeout = limits.real_number("timeout", timeout, 0.001)
-        super().__init__(ShardedSource(options, num_shards, timeout, shard_options or {}))
+        super().__init__(ShardedSource(options, num_shards, prefetch, timeout, shard_options or {}))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        self._core.__reduce__()  # It refuses.
 
     def writer(self, stream: int = 0) -> Writer:
         """Returns a writer for one stream, to pass to a Ray task or actor.
@@ -103,6 +124,22 @@ class RayReplayBuffer(BaseReplayBuffer):
             InvalidArgumentError: The buffer has no such stream.
         """
         return self._core.writer(stream)
+
+    def publish(self, nest: NestedArray) -> None:
+        """Makes a copy of a nest, such as a network's weights, what `Writer.latest` returns.
+
+        The copy lies in Ray's object store. The call waits for the shards, but for no actor, and
+        only the newest nest is kept.
+
+        Args:
+            nest: Dicts, lists, tuples and namedtuples of arrays, numbers, strings, variables or
+                eager tensors, with up to 2 GB in all.
+
+        Raises:
+            InvalidArgumentError: A leaf is none of those, or the nest is too large.
+            ClosedError: The buffer is closed, or Ray is not running in this process.
+        """
+        self._core.publish(publishing.encoded(nest))
 
     def snapshot_shards(self) -> None:
         """Renews the snapshots that dead shards return from, as every checkpoint does.

@@ -1,6 +1,7 @@
 """The import of Ray, and the results of calls to a shard."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from replay_tf.core.errors import ClosedError, ReplayError, ReplayTimeoutError
 
@@ -21,6 +22,7 @@ _DEATHS = (
     ray.exceptions.ActorPlacementGroupRemoved,
     ray.exceptions.RuntimeEnvSetupError,
 )
+_Result = TypeVar("_Result")
 
 
 class NotStarted(Exception):
@@ -46,3 +48,20 @@ def result_of(call: ray.ObjectRef, timeout: float) -> Any:
         raise
     except _DEATHS as error:
         raise NotStarted(type(error).__name__) from error
+
+
+def read_each(read: Callable[..., _Result], calls: Iterable[tuple]) -> list[_Result]:
+    """Returns `read(*call)` for each call. It raises the first error only after the last read.
+
+    Ray prints the traceback of every failed call that nobody has read.
+    """
+    results = []
+    first_error = None
+    for call in calls:
+        try:
+            results.append(read(*call))
+        except ReplayError as error:
+            first_error = first_error or error
+    if first_error:
+        raise first_error
+    return results

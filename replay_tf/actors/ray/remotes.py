@@ -1,13 +1,16 @@
 """The learner's side of one shard: its calls, its last snapshot, and its return after a death."""
 
 import contextlib
+import dataclasses
+import os
 import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from replay_tf.actors.ray.calls import NotStarted, ray, require_ray, result_of
-from replay_tf.actors.ray.shards import Resets, Shard
+from replay_tf.actors.ray.keys import ShardKeys
+from replay_tf.actors.ray.shards import Published, Resets, Shard
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
 from replay_tf.core.frames.disk.retention import Retention
 from replay_tf.core.frames.disk.saves import Save, SaveStore
@@ -36,15 +39,25 @@ class RemoteShard:
     """
 
     def __init__(
-        self, number: int, options: Options, timeout: float, ray_options: Mapping[str, object]
+        self,
+        number: int,
+        num_shards: int,
+        whole: Options,
+        timeout: float,
+        ray_options: Mapping[str, object],
     ) -> None:
         self.number = number
         self.timeout = timeout
+        options = _options_of_shard(whole, number, num_shards)
+        keys = ShardKeys(number, num_shards, whole.num_streams)
+        holds_steps = bool(whole.rate_limiter and whole.rate_limiter.samples_per_insert)
         ray_options = {**_placement(number), **ray_options, "max_restarts": -1}
-        self.handle = ray.remote(Shard).options(**ray_options).remote(options)
+        self.handle = ray.remote(Shard).options(**ray_options).remote(options, keys, holds_steps)
         self.is_up = True
         self.snapshot = _NO_SNAPSHOT
         self._resets = Resets()
+        self._published: Published | None = None
+        self._next_run = 0  # All the keys that have been handed out are of earlier runs.
         # It keeps `is_up` and the order of calls in step with the snapshot and the resets.
         self._lock = threading.RLock()
         self.retention: Retention | None = None
@@ -65,15 +78,19 @@ class RemoteShard:
         try:
             return otherwise if call is None else result_of(call, self.timeout)
         except (NotStarted, ReplayTimeoutError) as error:
-            if self.is_up:
-                self.is_up = False
-                logger.warning(
-                    "Shard %d is down (%s); sampling goes on without it. If it has died, it will "
-                    "return from its last snapshot, without what was written since.",
-                    self.number,
-                    str(error) or "it was restarted",
-                )
+            self.mark_down(error)
             return otherwise
+
+    def mark_down(self, error: NotStarted | ReplayTimeoutError) -> None:
+        """Leaves the shard out from now on, until its watcher finds it again."""
+        if self.is_up:
+            self.is_up = False
+            logger.warning(
+                "Shard %d is down (%s); sampling goes on without it. If it has died, it will "
+                "return from its last snapshot, without what was written since.",
+                self.number,
+                str(error) or "it was restarted",
+            )
 
     def required_answer(self, call: ray.ObjectRef) -> Any:
         """Returns a call's result, for work that cannot go on without this shard."""
@@ -85,21 +102,32 @@ class RemoteShard:
     def catch_up(self) -> ray.ObjectRef:
         """Begins the call that starts the shard, or has it make up for the resets it missed."""
         with self._lock:
-            return self.call("catch_up", self._resets, *self.snapshot.parts)
+            self.call("publish", self._published)
+            return self.call("catch_up", self._resets, self._next_run, *self.snapshot.parts)
 
-    def clear(self) -> ray.ObjectRef:
-        """Begins the call that empties the shard. If that is lost, it is emptied on its return."""
+    def publish(self, published: Published) -> "ray.ObjectRef | None":
+        """Begins the call that hands it over. A shard that is down gets it on its return."""
+        with self._lock:
+            self._published = published
+            return self.call_if_up("publish", published)
+
+    def note_run(self, number: int) -> None:
+        """Learns of a run of the shard, which must come before any of its keys is handed out."""
+        self._next_run = max(self._next_run, number + 1)
+
+    def clear(self) -> "ray.ObjectRef | None":
+        """Begins the call that empties the shard. If it is down, it is emptied on its return."""
         with self._lock:
             resets = self._resets._replace(clears=self._resets.clears + 1)
             self.snapshot, self._resets = _NO_SNAPSHOT, resets  # They must change together.
-            return self.catch_up()
+            return self.call_if_up("clear", resets)
 
     def switch_to(self, snapshot: ShardSnapshot) -> ray.ObjectRef:
         """Begins the call that starts the shard from a snapshot that it has just verified."""
         with self._lock:
             resets = self._resets._replace(restores=self._resets.restores + 1)
             self.snapshot, self._resets = snapshot, resets  # They must change together.
-            self.is_up = True  # It has just answered, and takes this call before any draw.
+            self._mark_up()  # It has just answered, and takes this call before any draw.
             return self.call("start", resets)
 
     def renew_snapshot(self, begin_save: "ray.ObjectRef | None") -> None:
@@ -137,12 +165,17 @@ class RemoteShard:
             return
         resets = self._resets
         with contextlib.suppress(NotStarted, ReplayTimeoutError):
-            result_of(self.catch_up(), self.timeout)
+            self.note_run(result_of(self.catch_up(), self.timeout))
             with self._lock:
                 if resets != self._resets:  # It has fallen behind again.
                     return
-                self.is_up = True
+                self._mark_up()
             logger.warning("Shard %d is back.", self.number)
+
+    def _mark_up(self) -> None:
+        """Counts the shard in again. The caller holds the lock."""
+        self.call("publish", self._published)
+        self.is_up = True
 
     def _fetched_snapshot(self, begin_save: "ray.ObjectRef | None") -> ShardSnapshot | None:
         size, files = self.answer(begin_save, otherwise=(None, []))
@@ -181,6 +214,19 @@ class _RemoteRecords(SaveStore):
 
     def _ask(self, method: str, *arguments: object) -> Any:
         return self._shard.answer(self._shard.call_if_up(method, *arguments))
+
+
+def _options_of_shard(whole: Options, number: int, num_shards: int) -> Options:
+    """Returns the options of one shard, which has its streams' part of the limits."""
+    streams = len(range(number, whole.num_streams, num_shards))
+    return dataclasses.replace(
+        whole.portable(),
+        capacity=streams * whole.stream_capacity,
+        num_streams=streams,
+        max_bytes=whole.max_bytes * streams // whole.num_streams if whole.max_bytes else None,
+        directory=os.path.join(whole.directory, f"shard-{number}") if whole.directory else None,
+        keep_saves=whole.keep_saves,
+    )
 
 
 def _placement(number: int) -> dict[str, object]:

@@ -1,15 +1,16 @@
-"""One shard of a `RayReplayBuffer`, and a writer's link to it. This imports no TensorFlow."""
+"""One shard of a `RayReplayBuffer`. This imports no TensorFlow."""
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.actors.ray.calls import NotStarted
+from replay_tf.actors.ray.calls import NotStarted, ray
 from replay_tf.actors.ray.intake import Intake, Progress
+from replay_tf.actors.ray.keys import ShardKeys
 from replay_tf.actors.transfers import PackedSelection
 from replay_tf.core.buffer import Buffer
 from replay_tf.core.errors import (
+    InvalidArgumentError,
     NotEnoughDataError,
     ReplayError,
 )
@@ -18,19 +19,47 @@ from replay_tf.core.frames.disk.saves import Save
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.frames.saved_pages import files_named
 from replay_tf.core.options import Options
+from replay_tf.core.sampling.plans import BatchPlan
+from replay_tf.core.sampling.queues import NEW_PRIORITY
+from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.sampling.views.base import View
 from replay_tf.core.selecting import select_starts
-from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading, Restore
-from replay_tf.core.snapshots.stream import Snapshot, loaded
+from replay_tf.core.snapshots.saving import Body, Manifest, Purpose, Reading
+from replay_tf.core.snapshots.stream import Snapshot
+from replay_tf.core.snapshots.stream import loaded as read_snapshot
 from replay_tf.core.state import State
 from replay_tf.core.stats import Stats
 
 
-class Draw(NamedTuple):
-    """A shard's part of a batch, whose probabilities are those within the shard."""
+class Starts(NamedTuple):
+    """The starts that a shard has for a view."""
 
-    total_weight: float
-    packed: PackedSelection | None = None
+    total_weight: float = 0.0
+    number: int = 0
+
+
+class Verified(NamedTuple):
+    """What a shard has found in a snapshot."""
+
+    files: list[str]  # The page files that it refers to.
+    run: int  # The number of the shard's latest run.
+    batches_drawn: int
+    steps_sampled: int
+
+
+class Published(NamedTuple):
+    """What the learner has last published for the actors."""
+
+    version: int
+    message: list[ray.ObjectRef]  # It has one element, which Ray would fetch if it stood alone.
+
+
+class _Loaded(NamedTuple):
+    """A snapshot that a shard can start from."""
+
+    buffer: Buffer
+    keys: ShardKeys
+    files: list[str]
 
 
 class Resets(NamedTuple):
@@ -43,14 +72,23 @@ class Resets(NamedTuple):
 class Shard:
     """A `Buffer` in a Ray actor. Ray calls it from one thread, in each caller's order."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, keys: ShardKeys, holds_steps: bool) -> None:
         self._options = options
+        self._keys = keys
+        self._holds_steps = holds_steps  # Whether steps wait until the learner admits them.
         self._allocator: PageAllocator | None = None  # It serves each of the buffers in turn.
         self._started: Buffer | None = None
-        self._verified: Buffer | None = None
+        self._verified: _Loaded | None = None
         self._resets = Resets()
         self._saving: Snapshot | None = None
         self._intake: Intake | None = None
+        self._published: Published | None = None
+
+    @property
+    def _writers(self) -> Intake:
+        if self._intake is None:
+            raise NotStarted
+        return self._intake
 
     @property
     def _buffer(self) -> Buffer:
@@ -64,14 +102,28 @@ class Shard:
             raise NotStarted
         return self._allocator
 
-    def catch_up(self, resets: Resets, *parts: np.ndarray) -> None:
-        """Loads the snapshot if the shard is new or has missed a restore, or makes up a clear."""
+    def catch_up(self, resets: Resets, next_run: int, *parts: np.ndarray) -> int:
+        """Loads the snapshot if the shard is new or has missed a restore, or makes up a clear.
+
+        It returns the number of the shard's run, which after a death is at least `next_run`.
+        """
+        has_died = self._started is None and next_run > 0
         if self._started is None or resets.restores > self._resets.restores:
-            self._started, _ = self._loaded(parts)
-            self._intake = Intake(self._started, holds_steps=False)
-        elif resets.clears > self._resets.clears:
+            loaded = self._loaded(parts)
+            if has_died:
+                _, ends = loaded.buffer.with_state(lambda state: state.steps.bounds())
+                loaded.keys.begin_run(next_run, ends)
+            self._switch_to(loaded, resets)
+        self.clear(resets)
+        return self._keys.run
+
+    def clear(self, resets: Resets) -> None:
+        """Drops the steps, unless it has done so for these resets already."""
+        if self._started is None or resets.restores > self._resets.restores:
+            raise NotStarted
+        if resets > self._resets:
             self._started.clear()
-        self._resets = max(resets, self._resets)
+            self._resets = resets
 
     def start(self, resets: Resets) -> None:
         """Catches up with a restore, from the snapshot that has just been verified."""
@@ -79,9 +131,7 @@ class Shard:
         if resets > self._resets:
             if verified is None:
                 raise NotStarted
-            self._started = verified
-            self._intake = Intake(verified, holds_steps=False)
-            self._resets = resets
+            self._switch_to(verified, resets)
 
     def probe(self, resets: Resets) -> None:
         """Raises if the shard has to catch up."""
@@ -89,9 +139,7 @@ class Shard:
             raise NotStarted
 
     def connect(self, stream: int) -> tuple[str, Progress]:
-        if self._intake is None:
-            raise NotStarted
-        return self._intake.connect(stream)
+        return self._writers.connect(stream)
 
     def write(
         self, stream: int, token: str, number: int, chunk: bytes
@@ -100,38 +148,63 @@ class Shard:
         return self._intake.write(stream, token, number, chunk) if self._intake else None
 
     def progress(self) -> Progress:
-        if self._intake is None:
+        return self._writers.progress()
+
+    def steps_stored_and_waiting(self) -> tuple[int, int]:
+        return self.size(), self._writers.waiting
+
+    def admit(self, count: int) -> tuple[int, int]:
+        """Stores up to so many waiting steps, and returns how many, and the shard's new size."""
+        return self._writers.admit(count), self.size()
+
+    def publish(self, published: Published | None) -> None:
+        self._published = published
+
+    def latest(self) -> Published | None:
+        if self._started is None:
             raise NotStarted
-        return self._intake.progress()
+        return self._published
 
-    def total_weight(self, view: View) -> float:
-        return self._buffer.with_tables(State.total_weight, self._buffer.plan(view))
+    def starts(self, view: View) -> Starts:
+        return self._buffer.with_tables(_starts, self._buffer.plan(view))
 
-    def draw(self, view: View, fractions: np.ndarray, known: dict[str, int]) -> Draw:
-        """Draws the starts that lie at these fractions of the shard's total weight."""
-        total_weight = self.total_weight(view)
-        if len(fractions) and total_weight:
-            plan = self._buffer.plan(view)
-            with contextlib.suppress(NotEnoughDataError):  # Its tables may have evicted the starts.
-                selection = self._buffer.draw(plan, len(fractions), fractions=fractions)
-                return Draw(total_weight, PackedSelection.of(selection, known))
-        self._buffer.with_state(_count_batch)
-        return Draw(total_weight)
+    def draw(
+        self, view: View, fractions: np.ndarray, known: dict[str, int]
+    ) -> PackedSelection | None:
+        """Draws the starts that lie at these fractions of the shard's total weight, if any do."""
+        try:
+            selection = self._buffer.draw(
+                self._buffer.plan(view), len(fractions), fractions=fractions
+            )
+        except NotEnoughDataError:  # They have been evicted or cleared since it was asked.
+            return None
+        return self._packed(selection, known)
 
-    def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> Draw:
-        total_weight = self.total_weight(view)
-        if not len(keys):
-            return Draw(total_weight)
-        selection = self._buffer.with_state(select_starts, self._buffer.plan(view), keys)
-        return Draw(total_weight, PackedSelection.of(selection, known))
+    def get(self, view: View, keys: np.ndarray, known: dict[str, int]) -> PackedSelection:
+        plan = self._buffer.plan(view)
+        own_keys, is_lost = self._keys.own(keys)
+        if is_lost.any():
+            raise InvalidArgumentError(
+                f"key {keys[is_lost][0]} was lost with a shard that died, or was never given out"
+            )
+        return self._packed(self._buffer.with_state(select_starts, plan, own_keys, keys), known)
 
     def shortage(self, view: View) -> str | None:
-        return self._buffer.with_tables(State.shortage, self._buffer.plan(view))
+        return self._buffer.shortage(self._buffer.plan(view))
 
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray, top: float) -> None:
-        """Sets priorities. `top` is the largest of any shard, which new steps get."""
-        self._buffer.update_priorities(keys, priorities)
-        self._buffer.with_state(lambda state: state.steps.raise_top_priority(top))
+    def update_priorities(self, records: bytes, top: float) -> None:
+        """Sets NEW_PRIORITY records. `top` is the largest of any shard, which new steps get."""
+        if self._started:  # Nobody reads the answer, so Ray would print an error.
+            new = np.frombuffer(records, NEW_PRIORITY)
+            own_keys, _ = self._keys.own(new["key"])
+            self._started.update_priorities(own_keys, new["priority"])
+            self._started.with_state(lambda state: state.steps.raise_top_priority(top))
+
+    def update(self, keys: np.ndarray, arrays: dict[str, np.ndarray]) -> None:
+        """Writes new values, which are by path, into the steps that it still has."""
+        if self._started:
+            own_keys, _ = self._keys.own(keys)
+            self._started.update(own_keys, self._started.changes.by_leaf(arrays))
 
     def size(self) -> int:
         return self._buffer.size()
@@ -142,7 +215,7 @@ class Shard:
     def begin_save(self) -> tuple[int, list[str]]:
         """Captures a snapshot, and returns its size and the page files that it refers to."""
         manifest, parts = self._buffer.get_state(Purpose.CHECKPOINT)
-        self._saving = Snapshot(manifest, parts)
+        self._saving = Snapshot(manifest | self._keys.to_dict(), parts)
         return self._saving.size, files_named(manifest["store"])
 
     def saves(self) -> list[Save]:
@@ -166,36 +239,53 @@ class Shard:
             self._saving = None
         return data
 
-    def verify(self, *parts: np.ndarray) -> list[str]:
-        """Loads a snapshot beside the live steps, for `start`, and returns its page files."""
+    def verify(self, *parts: np.ndarray) -> Verified:
+        """Loads a snapshot beside the live steps, for `start`."""
         self._verified = None  # An earlier one is freed first.
-        self._verified, files = self._loaded(parts)
-        return files
+        self._verified = loaded = self._loaded(parts)
+        counts = loaded.buffer.gate.state.counters
+        return Verified(loaded.files, loaded.keys.run, counts.batches_drawn, counts.steps_sampled)
 
     def discard_verified(self) -> None:
         self._verified = None
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """Stores the waiting steps and all later ones, and lets another buffer have the folder."""
+        self._holds_steps = False
+        if self._intake:
+            self._intake.stop_holding()
         if self._allocator:
             self._allocator.release()
 
-    def _loaded(self, parts: tuple[np.ndarray, ...]) -> tuple[Buffer, list[str]]:
-        """Returns a buffer, and the page files that the snapshot needs. No parts mean no steps."""
+    def _packed(self, selection: Selection, known: dict[str, int]) -> PackedSelection:
+        """Packs samples for the learner, under the keys that users know them by."""
+        headers = selection.headers
+        headers["key"] = self._keys.public(headers["key"])
+        headers["num_streams"] = self._keys.num_streams
+        return PackedSelection.of(selection, known)
+
+    def _switch_to(self, loaded: _Loaded, resets: Resets) -> None:
+        self._started = loaded.buffer
+        self._keys = loaded.keys
+        self._intake = Intake(loaded.buffer, self._holds_steps)
+        self._resets = resets
+
+    def _loaded(self, parts: tuple[np.ndarray, ...]) -> _Loaded:
+        """Reads a snapshot into a new buffer. No parts mean no steps."""
         options = self._options
         self._allocator = self._allocator or allocator_for(options.directory, options.keep_saves)
         buffer = Buffer(options, self._allocator)
-        files: list[str] = []
+        if not parts:
+            return _Loaded(buffer, self._keys.restored({}), [])
 
-        def read(manifest: Manifest, body: Body) -> Reading[Restore]:
+        def read(manifest: Manifest, body: Body) -> Reading[_Loaded]:
             restore = yield from buffer.read_state(manifest, body)
-            files.extend(files_named(manifest["store"]))
-            return restore
+            keys = self._keys.restored(manifest)
+            restore()
+            return _Loaded(buffer, keys, files_named(manifest["store"]))
 
-        if parts:
-            loaded(read, *parts)()
-        return buffer, files
+        return read_snapshot(read, *parts)
 
 
-def _count_batch(state: State) -> None:
-    """Counts a batch in which the shard had no part, so that all shards number batches alike."""
-    state.counters.batches_drawn += 1
+def _starts(state: State, plan: BatchPlan) -> Starts:
+    return Starts(state.total_weight(plan), state.distribution.count_starts(plan.start_rule))

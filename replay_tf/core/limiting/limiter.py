@@ -6,9 +6,7 @@ import ctypes
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
-import numpy as np
+from typing import NamedTuple, TypeVar
 
 from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError, ReplayTimeoutError
@@ -21,6 +19,7 @@ from replay_tf.core.threads.locks import new_lock, tell_of_forks
 from replay_tf.core.threads.waiting import Waiters
 
 _LONGEST_WATCH_SECONDS = 0.01  # While an add watches the count of samples, nothing else wakes it.
+_Result = TypeVar("_Result")
 
 
 class LimiterCounters(NamedTuple):
@@ -82,6 +81,7 @@ class Limiter:
         self._prefilling_threads: list[int] = []
         self._background_threads: dict[int, Callable[[], bool]] = {}  # With their `is_stopping`.
         self._starved_threads: set[int] = set()  # They have nothing to draw, so adds must go on.
+        self._waiting_samplers: set[int] = set()  # The threads that are in `await_samples`.
         self._is_closed = False
         tell_of_forks(self)
 
@@ -103,23 +103,23 @@ class Limiter:
 
     def admit_inserts(
         self,
-        store: Callable[[int], np.ndarray],
+        store: Callable[[int], _Result],
         least: int,
         most: int,
         size: Callable[[], int],
         may_wait: bool,
-    ) -> np.ndarray:
+    ) -> _Result:
         """Waits until steps may be added, and holds their place in the balance while they are.
 
         Args:
-            store: Stores up to so many steps, calls `count_inserts`, and returns their keys.
+            store: Stores up to so many steps, and calls `count_inserts`.
             least: The fewest steps that are worth storing.
             most: The most steps that the caller has.
             size: Returns how many steps the buffer holds.
             may_wait: If False, the steps are admitted at once, though they still count.
 
         Returns:
-            The keys that `store` returned.
+            What `store` returned.
 
         Raises:
             ReplayTimeoutError: Sampling did not catch up in time.
@@ -169,9 +169,16 @@ class Limiter:
             return f"have {record.inserts:,} steps added past min_size, need {math.ceil(needed):,}"
 
         try:
+            self._waiting_samplers.add(thread)
+            self.wake()
             return self._wait("sample", reason_to_wait, timeout)
         finally:
             self._starved_threads.discard(thread)
+            self._waiting_samplers.discard(thread)
+
+    def sleep_until_needed(self, seconds: float) -> None:
+        """Lets room for adds build up for so long, or until a sample has to wait for them."""
+        self._waiters.retry(lambda: None if self._waiting_samplers else "no sample waits", seconds)
 
     def sample_timeout(self, batch_size: int) -> float | None:
         """Returns how long such a batch may wait, or None if batches never wait."""
@@ -223,6 +230,7 @@ class Limiter:
         self._prefilling_threads = [thread for thread in self._prefilling_threads if thread == own]
         self._admissions = {}
         self._starved_threads = set()
+        self._waiting_samplers = set()
         self._background_threads = {}
 
     def _check_batch_size(self, batch_size: int) -> None:

@@ -69,6 +69,12 @@ class Distribution:
             return float(self._window_table(rule).count(self._steps.rows))
         return float(self._tree(rule).nodes[-1])
 
+    def count_starts(self, rule: StartRule) -> int:
+        """Returns how many of a rule's starts can be drawn, and builds its table if need be."""
+        if self._has_window_table(rule):
+            return self._window_table(rule).count(self._steps.rows)
+        return int(self._tree(rule).drawable[0])
+
     def probabilities(self, rule: StartRule, keys: np.ndarray) -> np.ndarray:
         """Returns each key's probability of being drawn, or -1 if it is no start."""
         if self._has_window_table(rule):

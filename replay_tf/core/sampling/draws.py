@@ -1,7 +1,8 @@
 """The first step of a batch: draws its starts. NumPy's `sample` and the native op both run it.
 
 The buffers that a batch is drawn from are its members. A mixture has several, each with its share
-of the batch, and a lone buffer is its own only member.
+of the batch, and a lone buffer is its own only member. A member whose steps are in other processes
+gives samples that were drawn there, from one of the queues of `queues.py`.
 """
 
 import math
@@ -17,6 +18,7 @@ from replay_tf.core.limiting import arithmetic
 from replay_tf.core.sampling.gathering import GATHERERS, DrawArguments, draw_arguments_at, locate
 from replay_tf.core.sampling.generators import fill_fractions, shuffle
 from replay_tf.core.sampling.packed_tables import counters_at, tables_at, use_table
+from replay_tf.core.sampling.queues import queue_at, remote_at, take_samples
 from replay_tf.core.sampling.samples import samples_at
 from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN
 from replay_tf.core.steps.blocks import Rows
@@ -26,6 +28,7 @@ from replay_tf.core.threads.gate_kernels import gate_at
 MEMBER = record(
     gate="i8",  # The address of its GATE, which leads to its `Tables`.
     limiter="i8",  # The address of its BUFFER_LIMITER, or 0.
+    remote="i8",  # The address of its REMOTE, or 0 if its steps are in this process.
     beta="f8",
     has_share="i8",
     share_end="f8",  # Its share of a batch, together with those of the members before it.
@@ -106,11 +109,16 @@ def draw(
         if not member.has_share or (members.is_mixture and not member.count):
             continue
         headers = samples_at(address, member.count, view.layout).headers
-        _draw_starts(member, headers, has_fractions)
-        _gather(
-            view.gather, (gate_at(member.gate).tables, arguments_address, address, member.count)
-        )
+        tables_address = gate_at(member.gate).tables
+        if member.remote:
+            queue = queue_at(tables_at(tables_address).entries[member.entry].address)
+            take_samples(queue, member.count, view.layout.size, address)
+        else:
+            _draw_starts(member, headers, has_fractions)
+            _gather(view.gather, (tables_address, arguments_address, address, member.count))
+        batch_number = _count_batch(member)
         for header in headers:
+            header.batch_number = batch_number
             header.beta = member.beta
             if members.is_mixture:
                 header.key = key_of(number, header.key, len(members.buffers))
@@ -146,8 +154,15 @@ def _prepare(member: Record, items: int, view: DrawArguments) -> int:
     if gate.is_ended:
         return ENDED
     tables = tables_at(gate.tables)
-    if member.limiter and not _is_admitted(_limiter_at(member.limiter), tables.rows, items):
+    if member.limiter and not _is_admitted(member, tables.rows, items):
         return RATE_LIMITED
+    if member.remote:
+        member.entry = use_table(tables, view.plan_id)
+        if member.entry < 0:
+            return NEEDS_TABLES
+        queue = queue_at(tables.entries[member.entry].address)
+        member.starts = queue.starts
+        return DRAWN if queue.samples_left >= items and queue.batches_left > 0 else NEEDS_TABLES
     member.entry = use_table(tables, view.table_id)
     if member.entry < 0 or (view.look_up and use_table(tables, view.cache_id) < 0):
         return NEEDS_TABLES
@@ -161,12 +176,13 @@ def _prepare(member: Record, items: int, view: DrawArguments) -> int:
 
 
 @subroutine
-def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
+def _is_admitted(member: Record, rows: Rows, items: int) -> bool:
     """Tells whether a buffer's rate limiter lets so many items be drawn now.
 
     First it widens a default tolerance for them, which a draw that has to wait relies on.
     """
-    size = 0
+    limiter = _limiter_at(member.limiter)
+    size = remote_at(member.remote).size if member.remote else 0
     for cursor in rows.cursors:
         size += cursor.next - cursor.oldest
     arithmetic.make_room_for_batch(limiter, items)
@@ -176,7 +192,7 @@ def _is_admitted(limiter: Record, rows: Rows, items: int) -> bool:
 
 @subroutine
 def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> None:
-    """Fills in the keys and probabilities of one member's part, and counts that as sampled."""
+    """Fills in the keys and probabilities of one member's part."""
     tables = tables_at(gate_at(member.gate).tables)
     if not has_fractions:
         is_prioritized = tables.rows.priority_offset > 0
@@ -188,9 +204,15 @@ def _draw_starts(member: Record, headers: np.ndarray, has_fractions: bool) -> No
     for header in headers:
         stream, position = locate(tables.rows, header.key)
         total_age += tables.rows.cursors[stream].next - 1 - position
-    counters = counters_at(tables.counters)
+    counters_at(tables.counters).mean_sample_age = total_age / max(len(headers), 1)
+
+
+@subroutine
+def _count_batch(member: Record) -> int:
+    """Counts one member's part as sampled, and returns how many batches the member has given."""
+    counters = counters_at(tables_at(gate_at(member.gate).tables).counters)
     counters.batches_drawn += 1
-    counters.steps_sampled += len(headers)
-    counters.mean_sample_age = total_age / max(len(headers), 1)
+    counters.steps_sampled += member.count
     if member.limiter:
-        _limiter_at(member.limiter).samples += len(headers)
+        _limiter_at(member.limiter).samples += member.count
+    return counters.batches_drawn

@@ -42,6 +42,7 @@ class DrawArguments(NamedTuple):
 
     layout: SampleLayout = EMPTY_LAYOUT
     table_id: int = 0  # It names the table of the view's starts.
+    plan_id: int = 0  # It names the queue of its samples, if those are drawn in other processes.
     gather: int = 0  # `draw` calls it by its address, so that it is compiled only once.
     copy_rows: int = 0
     copy_setting: int = 0

@@ -18,9 +18,9 @@ COUNTERS = record(
     steps_before_key_reset="i8",
     mean_sample_age="f8",  # It is that of the latest batch.
 )
-# Says where one of the tables of `distribution.py` is.
+# Says where one of the tables of `distribution.py` is, or one of the queues of `queues.py`.
 TABLE_ENTRY = record(
-    id="i8",  # What `table_id` gives for it.
+    id="i8",  # What `table_id` gives for a table, or the id of a queue's plan.
     address="i8",
     # The addresses of the two functions of a table of starts, which `starts.py` describes. There, a
     # `follow` of 0 says that Python must make room in the budget before anything is drawn.
@@ -46,11 +46,10 @@ class Tables(NamedTuple):
 _IDS = np.dtype(np.int32)
 _INDEX_DTYPES = IDENTITY, PLACE, _IDS, _IDS, TOTALS, CODEC, PAGE
 _NO_FRAMES = Index._make([*(np.zeros(0, dtype) for dtype in _INDEX_DTYPES), 0])
-TABLES = Struct(
-    Tables(
-        NO_ROWS, _NO_FRAMES, np.zeros(0, TABLE_ENTRY), np.zeros(0, "i8"), 0, Random(0, 0), False, 0
-    )
+NO_TABLES = Tables(
+    NO_ROWS, _NO_FRAMES, np.zeros(0, TABLE_ENTRY), np.zeros(0, "i8"), 0, Random(0, 0), False, 0
 )
+TABLES = Struct(NO_TABLES)
 tables_at = TABLES.reader()
 counters_at = record_reader(COUNTERS)
 

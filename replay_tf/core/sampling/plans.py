@@ -2,6 +2,7 @@
 
 import array
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -32,6 +33,7 @@ from replay_tf.core.spec.nests import Nest, named
 
 _BYTE = np.dtype(np.uint8)
 _INFO = SampleInfo(Output((), np.int64), Output((), np.float32), Output((), np.float32))
+_plan_ids = itertools.count()
 
 
 class StringOutput(NamedTuple):
@@ -63,6 +65,7 @@ class BatchPlan:
     number is its index in that list.
 
     Attributes:
+        id: A number that no other plan has.
         nest: The structure that makes `(items, info)` of the list.
         specs: The shape and dtype of each output, without the batch axis.
         start_rule: What decides the view's starts.
@@ -73,6 +76,7 @@ class BatchPlan:
     """
 
     def __init__(self, layout: Layout, view: View) -> None:
+        self.id = next(_plan_ids)
         self.view = view
         self._layout = layout
         self.nest, outputs = _flattened_batch(view, layout)
@@ -103,6 +107,7 @@ class BatchPlan:
         arguments = gathering.DrawArguments(
             layout=self.sample_layout,
             table_id=table_id(self.start_rule),
+            plan_id=self.id,
             gather=gathering.GATHERERS.address_of(gathering.gather),
             copy_rows=gathering.ROW_COPIERS.address_of(self.view.copy_rows),
             copy_setting=_as_number(self.rules.copy_setting),

@@ -4,12 +4,13 @@ import numpy as np
 from numba import types
 
 from replay_tf.core.jit.callbacks import Callbacks
-from replay_tf.core.jit.decorators import kernel, subroutine
+from replay_tf.core.jit.decorators import Record, kernel, subroutine
 from replay_tf.core.jit.vectors import local_words
 from replay_tf.core.limits import MAX_PRIORITY
 from replay_tf.core.sampling import sum_tree
 from replay_tf.core.sampling.draws import members_at
 from replay_tf.core.sampling.packed_tables import Tables, counters_at, tables_at
+from replay_tf.core.sampling.queues import append_priority, remote_at
 from replay_tf.core.steps import priority_sum
 from replay_tf.core.steps.blocks import row_at
 from replay_tf.core.steps.keys import stream_and_position
@@ -23,21 +24,45 @@ _AT_ONCE = 256  # The trees follow so many keys at a time, which are listed on t
 
 @kernel
 def update(members_address: int, keys: np.ndarray, priorities: np.ndarray) -> bool:
-    """Sets the priorities in order, and returns True, unless a key or a priority is out of range.
+    """Sets the priorities in order, and returns True, or else changes nothing.
 
-    The caller holds every buffer's gate. A buffer without priorities ignores its keys.
+    It fails if a key or a priority is out of range, or a list of priorities that wait to be sent is
+    too short. The caller holds every buffer's gate. A buffer without priorities ignores its keys.
     """
     for number, key in enumerate(keys):
         if key < 0 or not 0 <= priorities[number] <= MAX_PRIORITY:
             return False
     buffers = members_at(members_address).buffers
+    for buffer in buffers:
+        if buffer.remote and not _has_room(remote_at(buffer.remote), len(keys)):
+            return False
     for member in range(len(buffers)):
         tables = tables_at(gate_at(buffers[member].gate).tables)
-        if tables.rows.priority_offset:
+        if buffers[member].remote:
+            _list_for_sending(
+                remote_at(buffers[member].remote), member, len(buffers), keys, priorities
+            )
+        elif tables.rows.priority_offset:
             for first in range(0, len(keys), _AT_ONCE):
                 part = slice(first, first + _AT_ONCE)
                 _update_member(tables, member, len(buffers), keys[part], priorities[part])
     return True
+
+
+@subroutine
+def _has_room(remote: Record, count: int) -> bool:
+    return remote.priority_count + count <= remote.priority_room
+
+
+@subroutine
+def _list_for_sending(
+    remote: Record, member: int, members: int, keys: np.ndarray, priorities: np.ndarray
+) -> None:
+    """Lists those priorities that are this member's, whose steps are in other processes."""
+    for number, mixture_key in enumerate(keys):
+        owner, key = stream_and_position(mixture_key, members)
+        if owner == member and remote.is_prioritized:
+            append_priority(remote, key, priorities[number])
 
 
 @subroutine

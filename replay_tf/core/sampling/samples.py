@@ -122,11 +122,16 @@ class Selection:
         return selection
 
     @classmethod
-    def merged(cls, parts: Sequence["Selection"], places: np.ndarray) -> "Selection":
+    def merged(
+        cls, layout: SampleLayout, parts: Sequence["Selection"], places: np.ndarray
+    ) -> "Selection":
         """Returns the samples of all the parts, where the n-th of them is at `places[n]`."""
-        merged = cls(parts[0].layout, len(places))
-        merged._bytes_by_sample()[places] = np.concatenate([p._bytes_by_sample() for p in parts])
-        merged.stores = [store for part in parts for store in part.stores]
+        merged = cls(layout, len(places))
+        first = 0
+        for part in parts:
+            merged._bytes_by_sample()[places[first : first + part.count]] = part._bytes_by_sample()
+            merged.stores += part.stores
+            first += part.count
         return merged
 
     @property

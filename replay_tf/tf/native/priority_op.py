@@ -1,4 +1,4 @@
-"""The op that updates priorities. It is native for a buffer or a mixture in this process."""
+"""The op that updates priorities."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from replay_tf.core.interfaces import BatchSource
 from replay_tf.core.jit.decorators import Record
 from replay_tf.core.jit.structs import Struct, array_reader, memory_at
 from replay_tf.core.jit.vectors import address_of, local_words
@@ -38,13 +37,13 @@ _floats_at = array_reader(np.float64)
 _update = UPDATERS.caller(on_error=False)
 
 
-def priority_op(source: BatchSource, keys: ArrayLike, new_priorities: ArrayLike) -> tf.Tensor:
+def priority_op(source: LocalSource, keys: ArrayLike, new_priorities: ArrayLike) -> tf.Tensor:
     """Adds an op that calls `update_priorities`. Python words the error for the wrong dtypes."""
     key_tensor = tf.convert_to_tensor(keys)
     values = tf.convert_to_tensor(new_priorities, dtype_hint=tf.float64)
     are_numbers = values.dtype.is_floating or values.dtype.is_integer
     has_valid_dtypes = key_tensor.dtype.is_integer and are_numbers
-    if not (has_valid_dtypes and isinstance(source, LocalSource) and can_run_natively()):
+    if not (has_valid_dtypes and can_run_natively()):
         return ops.effect_op(source, type(source).update_priorities, [key_tensor, values], _NAME)
     if values.shape.rank == 0:
         values = tf.fill(tf.shape(key_tensor), values)
@@ -53,7 +52,7 @@ def priority_op(source: BatchSource, keys: ArrayLike, new_priorities: ArrayLike)
 
 
 def _run(arguments_address: int, call_address: int) -> bool:
-    """Updates priorities. It calls Python only for an error, or after a long wait for a gate."""
+    """Updates priorities. It calls Python only if the kernel fails, or a gate stays held."""
     job = _arguments_at(arguments_address)
     call = call_at(call_address)
     tensors = local_words(2)

@@ -1,4 +1,4 @@
-"""The op that samples a buffer or a mixture in this process.
+"""The op that samples a buffer or a mixture.
 
 `sample_op` adds it to a graph. When it runs, TensorFlow calls `dispatch.compute`, which calls
 `sample_kernel.run` with the arguments that `_SampleJob` has packed. That usually draws and builds
@@ -162,7 +162,7 @@ class _SampleJob(Job):
         self._sampler = _PythonSampler(spec)
         past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).build_arguments
         shapes = [np.array(shape, np.int64) for shape, _ in spec.outputs()]
-        mapped = [buffer.allocator for buffer in source.buffers if buffer.allocator.regions_address]
+        mapped = [allocator for allocator in source.allocators if allocator.regions_address]
         arguments = Arguments(
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
@@ -212,8 +212,8 @@ class _SampleJob(Job):
         samples = memory_at(call.samples, max(count, 1) * plan.sample_layout.size)
         selection = Selection(plan.sample_layout, count, samples)
         if call.request == CHECK:
-            for buffer in source.buffers:
-                source.refunding(selection, buffer.allocator.check, selection.payload_refs)
+            for allocator in source.allocators:
+                source.refunding(selection, allocator.check, selection.payload_refs)
         elif call.request == EXPLAIN:
             source.refunding(selection, plan.raise_failure, selection)
         else:

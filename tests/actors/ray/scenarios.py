@@ -365,7 +365,7 @@ def a_stuck_shard_misses_no_priorities_and_no_clear(cluster):
     with stuck(sharded):
         pass
     assert len(sharded) == 4  # It is cleared only once.
-    with stuck(sharded) as shard, losing(shard, "catch_up"):
+    with stuck(sharded) as shard, losing(shard, "clear"):
         sharded.clear()
     assert len(sharded) == 0
     sharded.close()
@@ -476,11 +476,8 @@ def nodes_of(sharded):
 def what_needs_one_process_is_refused_in_a_sentence(cluster):
     with replay_tf.RayReplayBuffer(SPEC, 36, num_shards=1) as sharded:
         for name, call in {
-            "Hindsight": lambda: sharded.as_dataset(1, replay_tf.Hindsight(max)),
-            "Mixture": lambda: replay_tf.Mixture([sharded], [1]),
             "VectorWriter": lambda: replay_tf.VectorWriter(sharded, None),
             "epochs": lambda: sharded.epochs(1),
-            "update": lambda: sharded.update([0], {"reward": [1]}),
         }.items():
             with pytest.raises(replay_tf.InvalidArgumentError, match=f"^{name} needs [^.]* Ray$"):
                 call()

@@ -4,11 +4,15 @@ import sys
 import pytest
 
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
-from tests.actors.ray import scenarios, writer_scenarios
+from tests.actors.ray import learner_scenarios, scenarios, writer_scenarios
 from tests.helpers import ROOT
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600), pytest.mark.xdist_group("ray")]
-SCENARIOS = [*writer_scenarios.SCENARIOS, *scenarios.SCENARIOS]  # The last one removes a node.
+SCENARIOS = [
+    *writer_scenarios.SCENARIOS,
+    *learner_scenarios.SCENARIOS,
+    *scenarios.SCENARIOS,  # The last of these removes a node.
+]
 
 
 @pytest.fixture(scope="module")

@@ -156,7 +156,6 @@ class View(Generic[Batch]):
     is_start: Any = None
     copy_rows: Any = None
     complete: Any = None
-    is_portable = True  # A view that holds a user's functions cannot be sent to Ray's shards.
 
     def rules(self) -> Rules:
         """Returns the width of an item, and when a step can be its start."""
@@ -169,6 +168,10 @@ class View(Generic[Batch]):
     def lookup(self, layout: Layout) -> Lookup | None:
         """Returns how to read what the copied rows do not say, or None if they say it all."""
         return None
+
+    def for_drawing(self) -> View:
+        """Returns the view without what only `complete` needs, to be sent to Ray's shards."""
+        return self
 
     @property
     def is_padded_with_boundaries(self) -> bool:

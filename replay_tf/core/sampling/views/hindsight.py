@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,7 +52,8 @@ class Hindsight(View[Transition]):
     batch, the desired goal of both observations becomes the one that was achieved after an action
     of the same episode. Nothing stored changes, and `get` draws its goals at random too.
 
-    Your functions run in Python, batch by batch. A `RayReplayBuffer` refuses this view.
+    Your functions run in Python, batch by batch. On Ray that is in the learner's process, and
+    `share` holds on average, not for each batch.
 
     Args:
         reward_fn: It gives the relabelled items' rewards, as `reward_fn(next_achieved_goals, goals,
@@ -95,7 +96,6 @@ class Hindsight(View[Transition]):
 
     is_start = staticmethod(NStep.is_start)
     copy_rows = staticmethod(NStep.copy_rows)
-    is_portable = False
 
     def __post_init__(self) -> None:
         if not callable(self.reward_fn):
@@ -125,6 +125,10 @@ class Hindsight(View[Transition]):
         )
         return Lookup(_relabel, _RELABELLING.pack(setting), 1, CacheKey("episodes", 1))
 
+    def for_drawing(self) -> Hindsight:
+        """Returns the view without the user's functions, which may not be picklable."""
+        return Hindsight(_never_called, strategy=self.strategy, share=self.share)
+
     def complete(self, layout: Layout, items: Transition, selection: Selection) -> None:
         """Gives the relabelled items the rewards and the ends that the user's functions say."""
         is_relabelled = selection.looked_up[:, 0] >= 0
@@ -142,6 +146,10 @@ class Hindsight(View[Transition]):
             with _checking_result_of("terminated_fn"):
                 terminated = _cast_like("terminated", is_relabelled, ends)
             _set_ends(layout, after, is_relabelled & terminated, is_relabelled & ~terminated)
+
+
+def _never_called(achieved: Steps, desired: Steps, info: dict) -> NoReturn:
+    raise NotImplementedError("this view only draws samples")
 
 
 def _arguments(layout: Layout, items: Transition) -> tuple[Steps, Steps, dict]:
