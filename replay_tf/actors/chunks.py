@@ -101,10 +101,12 @@ class ChunkEncoder:
         self._first_added_at = 0.0
         self._begin_chunk()
 
+    def is_full(self) -> bool:
+        return len(self.waiting) >= _FULL_STEPS or self._bytes >= _FULL_BYTES
+
     def is_due(self, max_seconds: float) -> bool:
         """Returns whether the waiting steps fill a chunk, or the first has waited too long."""
-        is_full = len(self.waiting) >= _FULL_STEPS or self._bytes >= _FULL_BYTES
-        return is_full or time.monotonic() - self._first_added_at > max_seconds
+        return self.is_full() or time.monotonic() - self._first_added_at > max_seconds
 
     def add(self, leaves: list, priority: float = TOP_PRIORITY) -> None:
         """Checks a step, and compresses those of its frames that the other end lacks."""
@@ -234,12 +236,19 @@ class ChunkDecoder:
         ):
             raise ValueError("a row is out of range")
         ids[:, self._carried_slots] = BLANK
-        references, sizes = np.zeros((2, len(steps.digests)), np.int64)
-        if not count_staged(ids, self._slot_ranges, references, sizes):
-            raise ValueError("a row's slots do not fit its frames")
-        if not all(
-            steps.frames.at(own).is_sound(size)
-            for own, size in steps.frames.by_codec_and_size(sizes)
-        ):
-            raise ValueError("a payload does not fit its frame")
+        sizes = checked_frame_sizes(ids, self._slot_ranges, steps.frames)
         return steps._replace(digests=steps.digests ^ salts(sizes))
+
+
+def checked_frame_sizes(ids: np.ndarray, slot_ranges: np.ndarray, frames: Payloads) -> np.ndarray:
+    """Returns the size of each of a list of frames, to which the slots ids[time, slot] refer.
+
+    Raises:
+        ValueError: A kernel could leave its bounds if it decoded those frames for those slots.
+    """
+    references, sizes = np.zeros((2, len(frames.payload_refs)), np.int64)
+    if not count_staged(ids, slot_ranges, references, sizes):
+        raise ValueError("a row's slots do not fit its frames")
+    if not all(frames.at(own).is_sound(size) for own, size in frames.by_codec_and_size(sizes)):
+        raise ValueError("a payload does not fit its frame")
+    return sizes

@@ -21,7 +21,7 @@ from replay_tf.actors.hub_link import (
     receive_greeting,
     receive_version,
 )
-from replay_tf.actors.sockets import Channel, listen
+from replay_tf.actors.sockets import Channel, accepted, listen
 from replay_tf.actors.writers import Writer
 from replay_tf.collect.types import LocalBuffer
 from replay_tf.core import limits
@@ -84,7 +84,6 @@ class ActorHub:
         self._options = self._buffer.options.portable()
         self._cleanup = contextlib.ExitStack()
         self._listener = self._cleanup.enter_context(listen(self._cleanup))
-        self._listener.settimeout(0.1)  # The accepting thread looks this often whether to stop.
         self._address = HubAddress(self._listener.getsockname(), secrets.token_bytes(32))
         self._sessions: list[_Session] = []  # Only the accepting thread changes it.
         self._owners: dict[int, _Session] = {}
@@ -164,15 +163,8 @@ class ActorHub:
             raise ClosedError("the hub is closed")
 
     def _accept(self) -> None:
-        while not self._is_closed:
-            try:
-                session = _Session(self._listener.accept()[0])
-            except TimeoutError:
-                continue
-            except OSError as error:  # It may be out of file descriptors until a writer leaves.
-                logger.warning("The hub cannot accept a writer: %s", error)
-                time.sleep(1)
-                continue
+        for connection in accepted(self._listener, lambda: self._is_closed):
+            session = _Session(connection)
             self._sessions = [one for one in self._sessions if not one.has_ended.is_set()]
             self._sessions.append(session)
             threading.Thread(

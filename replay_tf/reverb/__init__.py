@@ -1,4 +1,4 @@
-"""Stands in for the part of Reverb that TF-Agents calls, within one process.
+"""Stands in for the part of Reverb that TF-Agents calls, within one machine.
 
 Nothing here loads TensorFlow before a name is used, so `install` can be a program's first line.
 The modules whose names start with an underscore are not public.

@@ -1,6 +1,7 @@
 """Whether an item has the dtypes and shapes that a signature or a dataset asks for."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.nests import named
 from replay_tf.core.spec.types import AttrsClass, Dataclass
-from replay_tf.core.tables.item_layouts import Columns, ItemCheck
+from replay_tf.core.tables.item_layouts import Columns, ItemCheck, accept_any
 
 NestedDType: TypeAlias = (
     "tf.DType | np.dtype | type | Mapping[Any, NestedDType] | Sequence[NestedDType] | Dataclass"
@@ -22,6 +23,40 @@ NestedShape: TypeAlias = (
     "tf.TensorShape | Mapping[Any, NestedShape] | Sequence[NestedShape | int | None] | Dataclass"
     " | AttrsClass"
 )
+
+
+class Demand:
+    """What a reader demands of an item, which a server checks before it uses the item up.
+
+    Args:
+        specs: One spec for each of the item's arrays, or None to take any.
+        owner: What the specs belong to, for the error to name.
+        is_split: Without specs, whether the item's arrays must all have the same steps.
+
+    Attributes:
+        check: Raises `InvalidArgumentError` for an item that does not meet the demand.
+        json: The arguments, for a server in another process.
+    """
+
+    def __init__(
+        self, specs: Sequence[tf.TensorSpec] | None = None, owner: str = "", is_split: bool = False
+    ) -> None:
+        self.check: ItemCheck = _check_can_split if is_split else accept_any
+        if specs is not None:
+            self.check = spec_check(specs, owner)
+        self.json = json.dumps([specs and list(map(spec_to_json, specs)), owner, is_split])
+
+    @staticmethod
+    @functools.lru_cache
+    def from_json(text: str) -> "Demand":
+        specs, owner, is_split = json.loads(text)
+        return Demand(specs and [tf.TensorSpec(**spec) for spec in specs], owner, is_split)
+
+
+def spec_to_json(spec: tf.TensorSpec) -> dict[str, Any]:
+    """Returns the arguments that make an equal `tf.TensorSpec`."""
+    shape = None if spec.shape.rank is None else spec.shape.as_list()
+    return {"shape": shape, "dtype": spec.dtype.name, "name": spec.name}
 
 
 def spec_check(
@@ -62,3 +97,11 @@ def spec_check(
                 )
 
     return check
+
+
+def _check_can_split(layout: Layout, columns: Columns, length: int) -> None:
+    time_shapes = {column.time_shape(length) for column in columns}
+    if len(time_shapes) > 1 or () in time_shapes:
+        raise InvalidArgumentError(
+            "the item's arrays do not all have the same steps; pass emit_timesteps=False"
+        )

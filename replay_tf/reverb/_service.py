@@ -1,80 +1,87 @@
-"""The running servers of this process, by the ports that name them."""
+"""What clients, writers and datasets need of a server, in whichever process it runs."""
 
-import itertools
-import re
-import weakref
+import abc
+import secrets
+from typing import Protocol
 
-from replay_tf.core import limits
-from replay_tf.core.errors import InvalidArgumentError
+import numpy as np
+
 from replay_tf.core.spec.types import NestedSpec
-from replay_tf.core.tables.store import ItemStore
-from replay_tf.core.threads.locks import new_lock, tell_of_forks
-from replay_tf.reverb._unsupported import FOR_OTHER_PROCESSES
-from replay_tf.reverb.checkpointers import CheckpointerBase
-from replay_tf.reverb.table import Table
+from replay_tf.core.tables.contents import table_named
+from replay_tf.core.tables.item_layouts import Columns
+from replay_tf.core.tables.steps import CopiedSteps, Writer
+from replay_tf.core.tables.table import TableSettings
+from replay_tf.reverb._waiting import ItemSource
+from replay_tf.reverb.table import Table, TableInfo
 
-_LOCAL = re.compile(r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\]):(\d{1,9})", re.IGNORECASE)
-_LAST_PORT = 65535
-_NO_SERVER = (
-    "replay_tf.reverb opens no port and this process runs no server at {!r}, so use "
-    + FOR_OTHER_PROCESSES
-)
-
-_services: "weakref.WeakValueDictionary[int, Service]" = weakref.WeakValueDictionary()
-_lock = new_lock()
-# These are above the real ports, so no program asks for one, and a stale address finds no server.
-_automatic_ports = itertools.count(_LAST_PORT + 1)
+ENDING = "the program is ending"
 
 
-class Service:
-    """What a server and its clients share. It runs until it is stopped, or all of them are gone."""
+class ItemSink(Protocol):
+    """Takes the steps and items of writers. `ItemStore` is one, and documents the methods."""
 
-    def __init__(
-        self,
-        store: ItemStore,
-        tables: list[Table],
-        checkpointer: CheckpointerBase,
-        port: int | None,
-    ) -> None:
-        self.store = store
+    def append(self, writer: Writer, leaves: list) -> None: ...
+
+    def create_item(
+        self, table: str, priority: float, writer: Writer, span: range, columns: Columns
+    ) -> None: ...
+
+    def read(self, writer: Writer, span: range) -> CopiedSteps: ...
+
+    def release(self, writer: Writer, *, close: bool = False) -> None: ...
+
+    def wait_for_items(self, writer: Writer, max_waiting: int, seconds: float) -> str | None: ...
+
+
+class Service(ItemSource):
+    """One run of a server, until it stops. Threads may share it.
+
+    Attributes:
+        tables: The tables' definitions, by name.
+        id: A number that tells it from its successors at the same port.
+    """
+
+    def __init__(self, tables: list[Table]) -> None:
         self.tables = {table.name: table for table in tables}
-        self.checkpointer = checkpointer
-        port = 0 if port is None else limits.whole_number("port", port, 0, _LAST_PORT)
-        self.port = port or next(_automatic_ports)
-        with _lock:
-            running = [other for other in _services.values() if not other.store.why_closed]
-            for table in tables:
-                if any(table in other.tables.values() for other in running):
-                    raise InvalidArgumentError(
-                        f"the table {table.name!r} belongs to a running server; stop that, or pass "
-                        "table.replace() for an empty one like it"
-                    )
-            if any(other.port == port for other in running):
-                raise InvalidArgumentError(f"a server already has port {port}; stop it first")
-            _services[self.port] = self
-        for table in tables:
-            table._store = store
-        tell_of_forks(self)
+        self.id = secrets.randbits(63)
+
+    def settings(self, table: str) -> TableSettings:
+        """Returns a table's settings, or raises `InvalidArgumentError` for an unknown name."""
+        return table_named(table, self.tables)._settings
 
     def signature_of(self, table: str) -> NestedSpec | None:
         """Returns a table's signature, or raises `InvalidArgumentError` for an unknown name."""
-        return self.tables[self.store.settings(table).name]._arguments["signature"]
+        return table_named(table, self.tables)._arguments["signature"]
 
-    def forget_other_threads(self) -> None:
-        """Closes the store in a forked child, whose writes the parent would never see."""
-        self.store.close(_NO_SERVER.format(f"localhost:{self.port}"))
+    @abc.abstractmethod
+    def why_closed(self) -> str | None:
+        """Returns the message of the `ClosedError` that it raises, or None while it runs."""
 
+    @abc.abstractmethod
+    def sink(self) -> ItemSink:
+        """Returns where a new writer is to put its steps and items."""
 
-def find_service(address: str) -> Service | None:
-    """Returns the service at a local address, if there is one. Any other address is refused."""
-    match = _LOCAL.fullmatch(address) if isinstance(address, str) else None
-    if match is None:
-        raise InvalidArgumentError(_NO_SERVER.format(address))
-    return _services.get(int(match[1]))
+    def catch_up(self, timeout: float | None = None) -> None:
+        """Waits until the server has every item that this process has made so far."""
 
+    @abc.abstractmethod
+    def table_infos(self, timeout: float | None) -> dict[str, TableInfo]:
+        """Returns every table's settings and counts."""
 
-def service_at(address: str) -> Service:
-    service = find_service(address)
-    if service is None:
-        raise InvalidArgumentError(_NO_SERVER.format(address))
-    return service
+    @abc.abstractmethod
+    def mutate(
+        self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted_keys: np.ndarray
+    ) -> None:
+        """Sets the priorities of some items, and deletes others. The keys are int64."""
+
+    @abc.abstractmethod
+    def reset(self, table: str) -> None:
+        """Empties a table, and resets its rate limiter."""
+
+    @abc.abstractmethod
+    def checkpoint(self) -> str:
+        """Saves the server, and returns the file's path."""
+
+    @abc.abstractmethod
+    def close(self, why: str = ENDING) -> None:
+        """Makes every call raise `ClosedError`, also those that wait."""

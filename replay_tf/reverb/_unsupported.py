@@ -4,9 +4,6 @@ from typing import NoReturn
 
 from replay_tf.reverb.errors import ReverbError
 
-FOR_OTHER_PROCESSES = (
-    "replay_tf.ActorHub for other processes, or replay_tf.RayReplayBuffer for other machines"
-)
 # What to use instead, and Reverb's names for which that holds.
 _NAMES_BY_ADVICE = {
     "Client.trajectory_writer": "Writer",

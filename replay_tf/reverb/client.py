@@ -10,32 +10,36 @@ import numpy as np
 import tensorflow as tf
 
 from replay_tf.core import limits
-from replay_tf.core.errors import ClosedError, InvalidArgumentError
+from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.sampling.samplers import flat_priorities
-from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.types import NestedArray, Steps
-from replay_tf.core.tables.item_layouts import Columns, accept_any
-from replay_tf.reverb._service import Service, find_service, service_at
+from replay_tf.reverb._checks import Demand
+from replay_tf.reverb._lookup import Link
+from replay_tf.reverb._service import Service
 from replay_tf.reverb._unsupported import placeholder
 from replay_tf.reverb._waiting import sample_one
 from replay_tf.reverb.samples import ReplaySample, SampleInfo
 from replay_tf.reverb.table import TableInfo
 from replay_tf.reverb.writer import TrajectoryWriter, insert_step
 
+_WHOLE, _SPLIT = Demand(), Demand(is_split=True)
+
 
 class Client:
-    """Writes to, samples from and manages the tables of a server in this process.
+    """Writes to, samples from and manages the tables of a server that you run on this machine.
 
-    Threads may share it. It may be made before its server, and follows a new server that takes over
-    the port. Its methods raise `InvalidArgumentError` for an unknown table or if there is no such
-    server, and `ClosedError` if the server has stopped. Reverb's `writer` and `structured_writer`
-    are refused.
+    Threads may share it, and it can be pickled or forked. It may be made before its server: its
+    first use waits up to a minute for that to start, and then raises `DeadlineExceededError`. Once
+    the server has stopped or died, its methods raise `ClosedError` at once, until a new server
+    takes over the port. They raise `InvalidArgumentError` for an unknown table. Reverb's `writer`
+    and `structured_writer` are refused.
 
     Args:
-        server_address: `localhost:PORT`, or the same with another address of the loopback.
+        server_address: `localhost:PORT`, or the same with another address of the loopback or with
+            this machine's name.
 
     Raises:
-        InvalidArgumentError: The address is not of the loopback.
+        InvalidArgumentError: The address is of another host.
     """
 
     writer = placeholder("Client.writer", "Client.trajectory_writer")
@@ -43,7 +47,7 @@ class Client:
 
     def __init__(self, server_address: str) -> None:
         self.server_address = server_address
-        self._service = find_service(server_address)
+        self._link = Link(server_address)
 
     def __reduce__(self) -> tuple:
         return Client, (self.server_address,)
@@ -63,7 +67,7 @@ class Client:
         Returns:
             A writer with no history.
         """
-        return TrajectoryWriter(self._running_service(), num_keep_alive_refs, validate_items)
+        return TrajectoryWriter(self._link.service, num_keep_alive_refs, validate_items)
 
     def insert(self, data: NestedArray, priorities: Mapping[str, SupportsFloat]) -> None:
         """Stores one step as an item of some tables, and waits until their rate limiters let it in.
@@ -79,7 +83,7 @@ class Client:
             InvalidArgumentError: No table is named, or one refuses the item or its priority.
             DeadlineExceededError: It has waited for a day.
         """
-        insert_step(self._running_service(), data, priorities)
+        insert_step(self._link.service(), data, priorities)
 
     def sample(
         self,
@@ -113,9 +117,7 @@ class Client:
         if unpack_as_table_signature and signature is not None:
             pack = functools.partial(tf.nest.pack_sequence_as, signature)
         for _ in range(count):
-            item = sample_one(
-                service.store, table, _check_can_split if emit_timesteps else accept_any
-            )
+            item = sample_one(service, table, _SPLIT if emit_timesteps else _WHOLE)
             info = SampleInfo._make(item.infos[0].item())
             arrays = [array[0, ...] for array in item.arrays]
             if emit_timesteps:
@@ -143,11 +145,11 @@ class Client:
             InvalidArgumentError: A key is no integer, or a priority is out of range. Nothing has
                 changed then.
         """
-        store = self._running_service().store
+        service = self._running_service()
         updates = updates or {}
         priorities = flat_priorities(list(updates.values()), len(updates), one_for_all=False)
         deleted_keys = _as_int64(() if deletes is None else deletes)
-        store.mutate(table, _as_int64(updates), priorities, deleted_keys)
+        service.mutate(table, _as_int64(updates), priorities, deleted_keys)
 
     def reset(self, table: str) -> None:
         """Empties a table and restarts its rate limiter. Items that were held up then go in.
@@ -155,18 +157,24 @@ class Client:
         Args:
             table: The table's name.
         """
-        self._running_service().store.reset(table)
+        self._running_service().reset(table)
 
-    def server_info(self, timeout: int | None = None) -> dict[str, TableInfo]:
+    def server_info(self, timeout: float | None = None) -> dict[str, TableInfo]:
         """Reports on every table.
 
         Args:
-            timeout: It is ignored, since there is no network to wait for.
+            timeout: How many seconds to wait for the server to start or to answer. With None or 0
+                it waits a minute for the start.
 
         Returns:
-            Each table's settings and counts, by its name.
+            Each table's settings and counts, by its name. In a signature from another process,
+            a namedtuple or a dataclass of your own is a new namedtuple with the same fields.
+
+        Raises:
+            DeadlineExceededError: The time ran out.
         """
-        return {name: table.info for name, table in self._running_service().tables.items()}
+        seconds = None if timeout is None else limits.real_number("timeout", timeout, 0) or None
+        return self._running_service(seconds).table_infos(seconds)
 
     def checkpoint(self) -> str:
         """Saves the server in its checkpointer's folder, replacing the last checkpoint at once.
@@ -179,15 +187,13 @@ class Client:
         Raises:
             OSError: The file cannot be written. The last checkpoint is still there.
         """
-        service = self._running_service()
-        return service.checkpointer._save(service.store)
+        return self._running_service().checkpoint()
 
-    def _running_service(self) -> Service:
-        if self._service is None or self._service.store.why_closed:
-            self._service = service_at(self.server_address)
-        if self._service.store.why_closed:
-            raise ClosedError(self._service.store.why_closed)
-        return self._service
+    def _running_service(self, timeout: float | None = None) -> Service:
+        """Returns the server, once it has every item that this process has made."""
+        service = self._link.service(timeout)
+        service.catch_up(timeout)
+        return service
 
 
 def _as_int64(keys: Iterable[int]) -> np.ndarray:
@@ -198,11 +204,3 @@ def _as_int64(keys: Iterable[int]) -> np.ndarray:
             raise InvalidArgumentError(f"keys must be integers; got {key!r}")
         bits.append(limits.whole_number("a key", key, -(1 << 63), (1 << 64) - 1) % (1 << 64))
     return np.array(bits, np.uint64).view(np.int64)
-
-
-def _check_can_split(layout: Layout, columns: Columns, length: int) -> None:
-    time_shapes = {column.time_shape(length) for column in columns}
-    if len(time_shapes) > 1 or () in time_shapes:
-        raise InvalidArgumentError(
-            "the item's arrays do not all have the same steps; pass emit_timesteps=False"
-        )

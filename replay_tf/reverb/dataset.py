@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,40 +14,47 @@ from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError, InvalidArgumentError
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.types import NestedArray
-from replay_tf.core.tables.selectors import RANDOM
-from replay_tf.core.tables.store import ItemStore
-from replay_tf.core.tables.table import NO_BOUND, TableSettings
-from replay_tf.reverb._checks import NestedDType, NestedShape, spec_check
-from replay_tf.reverb._service import service_at
-from replay_tf.reverb._waiting import SignalError, Wait, timeout_seconds, watch_signals
+from replay_tf.core.tables.contents import table_named
+from replay_tf.core.threads.locks import new_lock
+from replay_tf.reverb._checks import Demand, NestedDType, NestedShape
+from replay_tf.reverb._lookup import Link, Services, services
+from replay_tf.reverb._read_ahead import SharedItems, is_freely_sampled
+from replay_tf.reverb._remote import RemoteService
+from replay_tf.reverb._service import Service
+from replay_tf.reverb._waiting import ItemSource, SignalError, Wait, timeout_seconds, watch_signals
+from replay_tf.reverb.client import Client
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.reverb.samples import INFO_SPECS, ReplaySample, SampleInfo
 from replay_tf.tf.datasets import mapped, with_our_options
-from replay_tf.tf.ops import call_op, unconverted
+from replay_tf.tf.ops import call_op, register_core, unconverted
 from replay_tf.tf.shortcuts import inline_if_simple
 
 _MAX_INT64 = (1 << 63) - 1
+_NO_SERVER = -1
+_lock = new_lock()
 # How a call of the sampling op ended, and the error, if any, that the graph raises for each.
 _GOES_ON, _TIMED_OUT, _STOPPED, _INTERRUPTED = map(np.int32, range(4))
-_ERRORS = ["", "", "the server has stopped", "a signal ended the wait"]
+_ERRORS = ["", "", "the server has stopped or died", "a signal ended the wait"]
 
 
 class TrajectoryDataset(tf.data.Dataset):
     """A dataset that samples a table, and whose elements are `ReplaySample`s of one item each.
 
     Unlike Reverb's, its ops call back into Python, so it does not work in a SavedModel or the
-    tf.data service, and the server must exist first. While it waits for the rate limiter it can be
-    deleted or interrupted, and it raises if the server stops. An item that does not fit `dtypes`
-    and `shapes` raises too, and is not used up.
+    tf.data service, and making it waits up to a minute for the server to start. While it waits for
+    the rate limiter it can be deleted or interrupted. An iterator raises if its server stops or
+    dies, and a new one follows the server that takes over the port. An item that does not fit
+    `dtypes` and `shapes` raises too, and is not used up.
 
     Args:
-        server_address: `localhost:PORT`, or the same with another address of the loopback.
+        server_address: `localhost:PORT`, or another address that a `Client` takes.
         table: The table's name.
         dtypes: The dtypes of an item's arrays, in the structure that `data` is to have.
         shapes: Their shapes, in that structure. Unlike in Reverb, each must have a known rank.
         max_in_flight_samples_per_worker: An iterator samples about so many items ahead on average,
             and up to twice that. It does so only without `max_samples`, from a table with a random
-            sampler, `MinSize` and no `max_times_sampled`.
+            sampler, `MinSize` and no `max_times_sampled`. From another process, up to so many more
+            are fetched for each iterator, from any table, and go to whichever iterator asks next.
         num_workers_per_iterator: It is only checked, and must be -1 or positive.
         max_samples_per_stream: It is only checked, and must be -1 or positive.
         rate_limiter_timeout_ms: An iterator ends once it has waited so long for an item. With -1
@@ -53,7 +62,8 @@ class TrajectoryDataset(tf.data.Dataset):
         max_samples: An iterator ends after so many items. -1 is no limit.
 
     Raises:
-        InvalidArgumentError: There is no such server or table, or an argument is out of range.
+        InvalidArgumentError: There is no such table, or an argument is out of range.
+        DeadlineExceededError: The server has not started within a minute.
     """
 
     def __init__(
@@ -75,12 +85,12 @@ class TrajectoryDataset(tf.data.Dataset):
         _check_count("max_samples_per_stream", max_samples_per_stream)
         _check_count("max_samples", max_samples)
         timeout = timeout_seconds("rate_limiter_timeout_ms", rate_limiter_timeout_ms)
-        self._service = service_at(_as_text(server_address))  # Holding it keeps the server running.
-        settings = self._service.store.settings(_as_text(table))
-        # A chunk is half used on average, which leaves no more in flight than Reverb keeps.
-        chunk_size = 2 * (in_flight + 1) if max_samples == -1 and _may_read_ahead(settings) else 1
-        sampler = _ChunkSampler(settings.name, dtypes, shapes, chunk_size, timeout)
-        items = sampler.chunks(self._service.store).unbatch()
+        link = Link(_as_text(server_address))
+        service = link.service()
+        name = service.settings(_as_text(table)).name
+        most = math.inf if max_samples == -1 else int(max_samples)
+        sampler = _ChunkSampler(link.port, name, dtypes, shapes, in_flight, most, timeout)
+        items = sampler.chunks(service).unbatch()
         self._items = with_our_options(items if max_samples == -1 else items.take(max_samples))
         super().__init__(tf.data.experimental.to_variant(self._items))
 
@@ -93,7 +103,7 @@ class TrajectoryDataset(tf.data.Dataset):
         num_workers_per_iterator: int = -1,
         max_samples_per_stream: int = -1,
         rate_limiter_timeout_ms: int = -1,
-        get_signature_timeout_secs: int | None = None,
+        get_signature_timeout_secs: float | None = None,
         max_samples: int = -1,
     ) -> TrajectoryDataset:
         """Makes a dataset with the dtypes and shapes of the table's signature.
@@ -105,7 +115,7 @@ class TrajectoryDataset(tf.data.Dataset):
             num_workers_per_iterator: It is only checked.
             max_samples_per_stream: It is only checked.
             rate_limiter_timeout_ms: An iterator ends once it has waited so long. -1 is no timeout.
-            get_signature_timeout_secs: It is ignored, since there is no network to wait for.
+            get_signature_timeout_secs: How long to wait for the server, as in `server_info`.
             max_samples: An iterator ends after so many items. -1 is no limit.
 
         Returns:
@@ -113,8 +123,10 @@ class TrajectoryDataset(tf.data.Dataset):
 
         Raises:
             InvalidArgumentError: The table has no signature, or the constructor refuses.
+            DeadlineExceededError: The server has not started or answered in time.
         """
-        signature = service_at(server_address).signature_of(table)
+        infos = Client(server_address).server_info(get_signature_timeout_secs)
+        signature = table_named(table, infos).signature
         if signature is None:
             raise InvalidArgumentError(f"the table {table!r} has no signature")
         return cls(
@@ -162,14 +174,17 @@ class _ChunkSampler:
 
     A callback waits for one short slice at most, and then gives an empty chunk, so that its
     iterator can be deleted. Each iterator has an id, under which its wait goes on in the next call.
+    It also has its server's id, so that it does not pass from a dead server to the next unnoticed.
     """
 
     def __init__(
         self,
+        port: int,
         table: str,
         dtypes: NestedDType,
         shapes: NestedShape,
-        chunk_size: int,
+        in_flight: int,
+        max_samples: float,
         timeout: float | None,
     ) -> None:
         flat_dtypes: list = []
@@ -178,37 +193,39 @@ class _ChunkSampler:
         if any(spec.shape.rank is None for spec in specs):
             raise InvalidArgumentError(f"every shape must have a known rank; got {shapes}")
         self._nest = nest.for_datasets()
-        self._check = spec_check(specs, f"the spec of the dataset of the table {table!r}")
+        self._demand = Demand(specs, f"the spec of the dataset of the table {table!r}")
         self._specs = INFO_SPECS + specs
         self._empty_chunk = [
             np.zeros((0, *(size or 0 for size in spec.shape)), spec.dtype.as_numpy_dtype)
             for spec in self._specs
         ]
+        self._port = port
         self._table = table
-        self._chunk_size = chunk_size
+        self._in_flight = in_flight
+        self._max_samples = max_samples
         self._timeout = timeout
         self._signals = watch_signals()
         self._waits: dict[int, Wait] = {}  # By the iterator's id.
+        self._ids = itertools.count()
+        self._shared: SharedItems | None = None
 
-    def chunks(self, store: ItemStore) -> tf.data.Dataset:
-        """Returns a dataset of chunks, which ends when a wait times out."""
-        ids = itertools.count()
+    def chunks(self, service: Service) -> tf.data.Dataset:
+        """Returns a dataset of chunks, which ends when a wait times out. It holds the service."""
+        register_core(service)
 
-        def id_op(store: ItemStore, _: tf.Tensor) -> tf.Tensor:
-            return call_op(store, lambda _: [np.int64(next(ids))], [], [((), tf.int64)], "begin")[0]
+        def begin_op(*_: object) -> tf.Tensor:
+            return call_op(services, self._begin, [], [((2,), tf.int64)], "begin")[0]
 
-        own_id = mapped(tf.data.Dataset.from_tensors(0), store, id_op, inline=True)
-        calls = own_id.flat_map(unconverted(lambda one: tf.data.Dataset.from_tensors(one).repeat()))
-        results = mapped(calls, store, self._sample_op, inline=True)
+        ids = mapped(tf.data.Dataset.from_tensors(0), service, begin_op, inline=True)
+        calls = ids.flat_map(unconverted(lambda one: tf.data.Dataset.from_tensors(one).repeat()))
+        results = mapped(calls, service, self._sample_op, inline=True)
         results = results.take_while(unconverted(lambda goes_on, _: goes_on))
         return results.map(unconverted(lambda _, chunk: chunk))
 
-    def _sample_op(
-        self, store: ItemStore, iterator_id: tf.Tensor
-    ) -> tuple[tf.Tensor, ReplaySample]:
+    def _sample_op(self, _: Service, ids: tf.Tensor) -> tuple[tf.Tensor, ReplaySample]:
         """Returns whether the iterator goes on, and a chunk."""
         outputs = [((), tf.int32), *(((None, *spec.shape), spec.dtype) for spec in self._specs)]
-        status, *tensors = call_op(store, self._sample, [iterator_id], outputs, "sample")
+        status, *tensors = call_op(services, self._sample, [ids], outputs, "sample")
         # The graph raises, since from Python TensorFlow would log a traceback for every reader.
         raises = tf.raw_ops.Assert(condition=status < _STOPPED, data=[tf.gather(_ERRORS, status)])
         with tf.control_dependencies([raises]):
@@ -216,12 +233,42 @@ class _ChunkSampler:
         split = len(INFO_SPECS)
         return goes_on, ReplaySample(SampleInfo(*tensors[:split]), self._nest.pack(tensors[split:]))
 
-    def _sample(self, store: ItemStore, iterator_id: np.ndarray) -> list:
+    def _begin(self, services: Services) -> list[np.ndarray]:
+        """Returns a new iterator's id and its server's. If there is none, its first call raises."""
+        service_id = _NO_SERVER
+        with contextlib.suppress(ClosedError):
+            service = services.running(self._port)
+            service.catch_up()
+            if isinstance(service, RemoteService):
+                self._shared_items(service).begin_iterator()
+            service_id = service.id
+        return [np.array([next(self._ids), service_id], np.int64)]
+
+    def _shared_items(self, service: RemoteService) -> SharedItems:
+        with _lock:
+            if self._shared is None or self._shared.service is not service:
+                settings = service.settings(self._table)
+                self._shared = SharedItems(service, settings, self._in_flight, self._max_samples)
+            return self._shared
+
+    def _chunk_size(self, service: Service) -> int:
+        if self._max_samples < math.inf or not is_freely_sampled(service.settings(self._table)):
+            return 1
+        # A chunk is half used on average, which leaves no more in flight than Reverb keeps.
+        return 2 * (self._in_flight + 1)
+
+    def _sample(self, services: Services, ids: np.ndarray) -> list:
         """Returns a status, and then the arrays of a chunk."""
-        wait = self._waits.pop(int(iterator_id), None)
+        iterator_id, service_id = ids.tolist()
+        wait = self._waits.pop(iterator_id, None)
         wait = wait or Wait(f"sample from {self._table!r}", self._timeout, self._signals)
         try:
-            items = wait.try_to_sample(store, self._table, self._chunk_size, self._check)
+            service = services.same(self._port, service_id)
+            source: ItemSource = service
+            if isinstance(service, RemoteService):
+                source = self._shared_items(service)
+                source.readers.add(iterator_id)
+            items = wait.try_to_sample(source, self._table, self._chunk_size(service), self._demand)
         except ClosedError:
             return [_STOPPED, *self._empty_chunk]
         except SignalError:
@@ -231,15 +278,9 @@ class _ChunkSampler:
                 raise
             return [_TIMED_OUT, *self._empty_chunk]
         if items is None:
-            self._waits[int(iterator_id)] = wait
+            self._waits[iterator_id] = wait
             return [_GOES_ON, *self._empty_chunk]
         return [_GOES_ON, *(items.infos[field] for field in SampleInfo._fields), *items.arrays]
-
-
-def _may_read_ahead(table: TableSettings) -> bool:
-    """Tells whether a reader may sample ahead without repeating itself or starving another."""
-    is_rationed = table.max_times_sampled or table.limiter.min_diff > -NO_BOUND
-    return table.sampler.kind in RANDOM and not is_rationed
 
 
 def _check_count(name: str, value: int) -> None:

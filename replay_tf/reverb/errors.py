@@ -11,7 +11,7 @@ class ReverbError(ReplayError):
 
 
 class DeadlineExceededError(ReverbError, ReplayTimeoutError):
-    """A wait for a rate limiter ran out. The message says what the table lacks.
+    """A wait for a rate limiter or a server ran out. The message says what was lacking.
 
     Unlike in Reverb, a wait without a timeout ends in this too, after a day.
     """

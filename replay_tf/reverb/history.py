@@ -10,7 +10,7 @@ import numpy as np
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.tables.item_layouts import Positions
 from replay_tf.core.tables.steps import Writer
-from replay_tf.core.tables.store import ItemStore
+from replay_tf.reverb._service import ItemSink
 
 _Index = int | np.integer | slice | Sequence[int] | np.ndarray
 
@@ -19,13 +19,13 @@ class History:
     """One writer's steps, which all its columns share.
 
     Attributes:
-        store: Where the steps are.
-        writer: The store's record of the writer.
+        sink: Where the steps go.
+        writer: The sink's record of the writer.
         positions: The positions of the steps since the history was last cleared.
     """
 
-    def __init__(self, store: ItemStore, writer: Writer) -> None:
-        self.store = store
+    def __init__(self, sink: ItemSink, writer: Writer) -> None:
+        self.sink = sink
         self.writer = writer
         self.positions = range(0)
 
@@ -79,7 +79,7 @@ class TrajectoryColumn:
         return self._history.writer.layout.leaves[self._leaf].spec.dtype
 
     def numpy(self) -> np.ndarray:
-        """Reads the column's values back from the store.
+        """Reads the column's values back from the server.
 
         Returns:
             A new array of the column's shape.
@@ -88,7 +88,7 @@ class TrajectoryColumn:
             InvalidArgumentError: The writer no longer keeps one of the steps.
         """
         span = self._span()
-        leaves = self._history.store.read(self._history.writer, span)
+        leaves = self._history.sink.read(self._history.writer, span).decoded()
         return leaves[self._leaf][np.subtract(self._positions, span.start)]
 
     def __len__(self) -> int:

@@ -1,14 +1,16 @@
-"""The owner of tables, which only its own process can reach."""
+"""The owner of tables, which serves them to the user's processes on this machine."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
 from replay_tf.core.errors import InvalidArgumentError
 from replay_tf.core.tables.store import ItemStore
-from replay_tf.reverb._service import Service
-from replay_tf.reverb._unsupported import FOR_OTHER_PROCESSES, UnsupportedError, lacks
+from replay_tf.reverb._lookup import services
+from replay_tf.reverb._unsupported import UnsupportedError, lacks
+from replay_tf.reverb._waiting import SLICE_SECONDS
 from replay_tf.reverb.checkpointers import (
     CheckpointerBase,
     DefaultCheckpointer,
@@ -22,25 +24,26 @@ from replay_tf.tf.seeds import global_seed
 
 
 class Server(Checkpointed):
-    """Holds some tables, and the steps that their items share, for the threads of this process.
+    """Holds some tables, and the steps that their items share, for your processes on this machine.
 
-    Unlike Reverb's, it opens no port, so other processes and forked children cannot reach it. It
-    runs until it is stopped, or it and its clients are dropped. It must exist before its datasets,
-    and can go in a `tf.train.Checkpoint`.
+    Unlike Reverb's, it opens no network port. Other processes reach it through a Unix socket, in a
+    folder that only your user can enter; on Windows they cannot. It runs until it is stopped, or it
+    and the clients in its own process are dropped. It can go in a `tf.train.Checkpoint`.
 
     Args:
         tables: At least one table. Their names must differ.
         port: The number that names the server in an address such as `localhost:8000`. If it is
-            None or 0, the server gets one above 65,535.
+            None or 0, the server gets one above 65,535, at random.
         checkpointer: Where `Client.checkpoint` saves. The server resumes from the checkpoint that
             is there. The default is a new temporary folder.
 
     Raises:
-        InvalidArgumentError: There are no tables, two have one name, or a running server has one
-            of them or the port.
+        InvalidArgumentError: There are no tables, two have one name, a running server has one of
+            them, or one in any of your processes has the port.
         SnapshotError: The checkpoint is damaged, is Reverb's own, or does not fit the tables.
         NotADirectoryError: The checkpointer's folder is a file.
-        ReverbError: The checkpointer is not one from `checkpointers`.
+        ReverbError: The checkpointer is not one from `checkpointers`, or the folder of sockets is
+            not private.
 
     Example:
         >>> from replay_tf import reverb
@@ -78,12 +81,12 @@ class Server(Checkpointed):
             )
         self._core = ItemStore([table._settings for table in listed], global_seed())
         checkpointer._resume(self._core)
-        self._service = Service(self._core, listed, checkpointer, port)
+        self._service = services.start(self._core, listed, checkpointer, port)
         self._track_snapshot()
 
     @property
     def port(self) -> int:
-        """Returns the number that names this server in this process. Nothing listens on it."""
+        """Returns the number that names this server. It is no port of the network."""
         return self._service.port
 
     def localhost_client(self) -> Client:
@@ -100,16 +103,18 @@ class Server(Checkpointed):
         Writers, clients and datasets raise from now on, also those that are waiting. A
         `tf.train.Checkpoint` can still save the server.
         """
-        self._core.close("the server has stopped")
+        self._service.close("the server has stopped")
 
     def wait(self) -> None:
-        """Refuses, since in Reverb it keeps a process alive to serve other processes.
+        """Blocks until another thread or a signal handler stops the server, or until Ctrl-C.
+
+        It keeps a process alive that only serves others. The server answers them without it too.
 
         Raises:
-            UnsupportedError: Always. It is a `ReverbError`.
+            KeyboardInterrupt: Ctrl-C was pressed. The server still runs, so it can be saved.
         """
-        advice = f"threads that you join, {FOR_OTHER_PROCESSES}"
-        raise UnsupportedError(lacks("Server.wait, which serves other processes", advice))
+        while not self._service.why_closed():
+            time.sleep(SLICE_SECONDS)
 
     def __repr__(self) -> str:
         return f"Server(port={self.port}, tables={list(self._service.tables.values())})"

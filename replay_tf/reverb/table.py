@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -15,7 +16,7 @@ from replay_tf.core.limiting import arithmetic
 from replay_tf.core.spec.nests import Nest
 from replay_tf.core.spec.types import NestedSpec
 from replay_tf.core.tables import selectors, table_kernels
-from replay_tf.core.tables.store import ItemStore
+from replay_tf.core.tables.store import Counts, ItemStore
 from replay_tf.core.tables.table import Signature, TableSettings
 from replay_tf.reverb._checks import spec_check
 from replay_tf.reverb._unsupported import AbsentError, UnsupportedError, lacks
@@ -122,7 +123,6 @@ class Table:
             max_times_sampled=times,
             signature=signature,
         )
-        self._store = ItemStore([self._settings])  # It is empty, until a server puts its own here.
 
     @classmethod
     def queue(
@@ -174,8 +174,15 @@ class Table:
     @property
     def info(self) -> TableInfo:
         """Returns the table's settings and its present counts."""
+        return self._info(self._store.counts(self.name))
+
+    @functools.cached_property
+    def _store(self) -> ItemStore:
+        """Returns an empty store, until a server puts its own here."""
+        return ItemStore([self._settings])
+
+    def _info(self, counts: Counts) -> TableInfo:
         settings = self._settings
-        state = self._store.table_state(self.name)
         return TableInfo(
             name=self.name,
             sampler_options=_options_of(settings.sampler),
@@ -187,12 +194,12 @@ class Table:
                 min_size_to_sample=settings.limiter.min_size,
                 min_diff=settings.limiter.min_diff,
                 max_diff=settings.limiter.max_diff,
-                insert_stats=SimpleNamespace(completed=int(state["inserts"])),
-                sample_stats=SimpleNamespace(completed=int(state["samples"])),
+                insert_stats=SimpleNamespace(completed=counts.inserts),
+                sample_stats=SimpleNamespace(completed=counts.samples),
             ),
             signature=self._arguments["signature"],
-            current_size=int(state["num_items"]),
-            num_unique_samples=int(state["unique_samples"]),
+            current_size=counts.num_items,
+            num_unique_samples=counts.unique_samples,
         )
 
     def can_sample(self, num_samples: int) -> bool:

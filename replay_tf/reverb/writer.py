@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -41,8 +40,12 @@ class TrajectoryWriter:
     Unlike in Reverb, the first step fixes the fields, shapes and dtypes of all, and there are no
     chunks to fill before an item goes in. Leaving a `with` block flushes, and does not close.
 
+    For a server in another process it compresses the frames itself, and a thread sends them. From
+    its first step on it belongs to one server and one process, so after that server's death or a
+    fork, make a new writer.
+
     Args:
-        service: The running server, as the client knows it.
+        find_service: Returns the running server, as the client knows it.
         num_keep_alive_refs: How many of the latest steps a new item may refer to.
         validate_items: Whether to check each item against its table's signature.
 
@@ -50,14 +53,14 @@ class TrajectoryWriter:
         episode_steps: How many steps have been appended since `end_episode` was last called.
     """
 
-    def __init__(self, service: Service, num_keep_alive_refs: int, validate_items: bool) -> None:
-        self._service = service  # Holding it keeps the server running.
-        self._store = service.store
+    def __init__(
+        self, find_service: Callable[[], Service], num_keep_alive_refs: int, validate_items: bool
+    ) -> None:
+        self._find_service = find_service
+        self._service = find_service()  # Holding it keeps a server of this process running.
         self._max_kept = _checked_max_kept(num_keep_alive_refs)
         self._validates_items = validate_items
         self._history: History | None = None
-        # The tables and keys of the items that the rate limiter held up, oldest first.
-        self._waiting: collections.deque[tuple[str, int]] = collections.deque()
         self._is_closed = False
         self.episode_steps = 0
 
@@ -119,10 +122,11 @@ class TrajectoryWriter:
         history = self._history
         if history is None:
             layout = _layout_of(data)
-            history = History(self._store, Writer(self, layout, self._max_kept))
+            self._service = self._find_service()
+            history = History(self._service.sink(), Writer(self, layout, self._max_kept))
             fields = [FieldHistory(history, leaf) for leaf in range(len(layout.leaves))]
             self._fields = layout.nest.pack(fields)
-        self._store.append(history.writer, history.writer.layout.nest.flatten(data))
+        history.sink.append(history.writer, history.writer.layout.nest.flatten(data))
         history.positions = range(history.positions.start, history.writer.next_position())
         self._history = history  # A first step that is refused fixes nothing.
         self.episode_steps += 1
@@ -130,8 +134,8 @@ class TrajectoryWriter:
     def create_item(self, table: str, priority: SupportsFloat, trajectory: NestedColumn) -> None:
         """Adds an item to a table, without waiting.
 
-        The item goes in at once, unless the rate limiter holds it up. Then it goes in as soon as it
-        may, and `flush` waits for that.
+        The item goes in at once, or is sent to another process within about 20 ms. If the rate
+        limiter holds it up, it goes in as soon as it may. `flush` waits for both.
 
         Args:
             table: The table's name.
@@ -155,17 +159,15 @@ class TrajectoryWriter:
             )
         if {column._history for column in given} != {self._history}:
             raise InvalidArgumentError("an item can refer only to its own writer's steps")
-        writer = given[0]._history.writer
+        history = given[0]._history
+        writer = history.writer
         span, columns = _span_and_columns(given)
         if self._validates_items:
-            self._store.settings(table).signature.check_item(writer.layout, columns, len(span))
-        if key := self._store.create_item(table, priority, writer, span, columns):
-            while self._waiting and not self._store.is_waiting(*self._waiting[0]):
-                self._waiting.popleft()
-            self._waiting.append((table, key))
+            self._service.settings(table).signature.check_item(writer.layout, columns, len(span))
+        history.sink.create_item(table, priority, writer, span, columns)
 
     def flush(self, block_until_num_items: int = 0, timeout_ms: int | None = None) -> None:
-        """Waits until the rate limiters have let this writer's items in.
+        """Waits until this writer's items are in their tables, which rate limiters may delay.
 
         Args:
             block_until_num_items: How many items may still be waiting when it returns.
@@ -198,14 +200,14 @@ class TrajectoryWriter:
         if clear_buffers and self._history:
             end = self._history.writer.next_position()
             self._history.positions = range(end, end)
-            self._store.release(self._history.writer)
+            self._history.sink.release(self._history.writer)
         self._flush(0, timeout)
 
     def close(self) -> None:
         """Lets go of the history, without waiting. Items that are still held up go in later."""
         self._is_closed = True
         if self._history:
-            self._store.release(self._history.writer, close=True)
+            self._history.sink.release(self._history.writer, close=True)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -214,19 +216,9 @@ class TrajectoryWriter:
     def _flush(
         self, max_waiting: int, timeout: float | None, signals: SignalMonitor | None = None
     ) -> None:
-        def why_blocked() -> str | None:
-            still_waiting = (item for item in self._waiting if self._store.is_waiting(*item))
-            self._waiting = collections.deque(still_waiting)
-            if len(self._waiting) <= max_waiting:
-                return None
-            return (
-                f"{len(self._waiting):,} item(s) wait for room in the table "
-                f"{self._waiting[0][0]!r}, which only sampling makes"
-            )
-
-        wait = Wait("flush", timeout, signals)
-        while len(self._waiting) > max_waiting:
-            wait.pause(self._store, why_blocked)
+        if history := self._history:
+            wait_for = functools.partial(history.sink.wait_for_items, history.writer, max_waiting)
+            Wait("flush", timeout, signals).finish(wait_for)
 
 
 def insert_step(
@@ -238,13 +230,13 @@ def insert_step(
     """Makes a step an item of all these tables or of none, and waits until the items are in."""
     if not (isinstance(priorities, Mapping) and priorities):
         raise InvalidArgumentError(f"priorities must map tables to numbers; got {priorities!r}")
-    writer = TrajectoryWriter(service, 1, validate_items=False)
+    writer = TrajectoryWriter(lambda: service, 1, validate_items=False)
     try:
         writer.append(step)
         trajectory = [field[-1:] for field in tf.nest.flatten(writer.history)]
         _, columns = _span_and_columns(trajectory)
         for table, priority in priorities.items():
-            settings = service.store.settings(table)
+            settings = service.settings(table)
             settings.signature.check_step(trajectory[0]._history.writer.layout, columns, 1)
             settings.check_priority(_checked_priority(priority))
         for table, priority in priorities.items():

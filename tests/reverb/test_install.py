@@ -1,19 +1,14 @@
-import multiprocessing
-import pickle
 import re
 import sys
 import types
 import typing
 from pathlib import Path
 
-import psutil
 import pytest
 
-from replay_tf import ClosedError, ReplayError, reverb
+from replay_tf import ReplayError, reverb
 from tests.helpers import run_python
-from tests.reverb.parts import dataset, numbered, served, size, table, write
-
-INSTEAD = r"^[^\n]*ActorHub[^\n]*RayReplayBuffer[^\n.]*$"
+from tests.reverb.parts import served, table
 
 
 def test_install_loads_nothing_heavy_and_every_way_to_import_works():
@@ -50,21 +45,6 @@ def test_install_is_refused_after_the_real_one(monkeypatch):
     with pytest.raises(ReplayError, match="already been imported"):
         reverb.install()
     assert sys.modules["reverb"] is real
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda server, client: reverb.Client("learner.example:8000"),
-        lambda server, client: reverb.TFClient("10.1.2.3:8000"),
-        lambda server, client: reverb.Client("localhost:9").server_info(),
-        lambda server, client: dataset(reverb.Client("localhost:9")),
-        lambda server, client: server.wait(),
-    ],
-)
-def test_what_needs_another_process_gets_one_sentence(use):
-    with pytest.raises(ReplayError, match=INSTEAD):
-        use(*served())
 
 
 @pytest.mark.parametrize(
@@ -113,39 +93,3 @@ def test_a_column_says_whether_it_is_squeezed():
         assert one.is_squeezed is True and one.shape == ()
     for one in (history[-1:], history[[0]], history[-1][:], column([history[0]])):
         assert one.is_squeezed is False and one.shape == (1,)
-
-
-def test_a_port_is_only_a_name():
-    def sockets():
-        return {one.laddr for one in psutil.Process().net_connections("inet")}
-
-    before, early, own = sockets(), reverb.Client("127.0.0.1:8123"), table()
-    server = reverb.Server([own], port=8123)
-    write(pickle.loads(pickle.dumps(early)), [0])
-    assert size(early) == own.info.current_size == 1 and sockets() <= before
-    with pytest.raises(ValueError, match="already has port 8123"):
-        served(port=8123)
-    with pytest.raises(ValueError, match="belongs to a running server"):
-        reverb.Server([own])
-    assert own.replace(max_size=7).info.max_size == 7
-    server.stop()
-    with pytest.raises(ClosedError, match="stopped"):
-        size(early)
-    server = reverb.Server([own], port=8123)
-    assert size(early) == 0
-    server.stop()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_cannot_write_to_its_copy_unawares():
-    _, client = served()
-    writer = client.trajectory_writer(1)
-
-    def child():
-        for use in (lambda: writer.append(numbered(0)), client.server_info):
-            with pytest.raises(ReplayError, match=INSTEAD):
-                use()
-
-    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
-    process.join(120)
-    assert process.exitcode == 0

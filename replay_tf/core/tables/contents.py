@@ -1,7 +1,8 @@
 """All that a snapshot of tables saves, and that a restore replaces at once."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,16 @@ from replay_tf.core.tables.item_layouts import Column, ItemLayout
 from replay_tf.core.tables.step_kernels import SPAN, release_spans
 from replay_tf.core.tables.steps import SharedSteps
 from replay_tf.core.tables.table import ItemTable, TableSettings
+
+_Table = TypeVar("_Table")
+
+
+def table_named(name: str, tables: Mapping[str, _Table]) -> _Table:
+    """Returns one of some tables, or raises `InvalidArgumentError` for an unknown name."""
+    if not isinstance(name, str) or name not in tables:
+        meant = nearest(name, tables)
+        raise InvalidArgumentError(f"there is no table {name!r}; did you mean {meant!r}?")
+    return tables[name]
 
 
 class Contents:
@@ -40,10 +51,7 @@ class Contents:
         self._item_layout_numbers: dict[ItemLayout, int] = {}
 
     def table(self, name: str) -> ItemTable:
-        if not isinstance(name, str) or name not in self.tables:
-            meant = nearest(name, self.tables)
-            raise InvalidArgumentError(f"there is no table {name!r}; did you mean {meant!r}?")
-        return self.tables[name]
+        return table_named(name, self.tables)
 
     def item_layout_number(self, layout: ItemLayout) -> int:
         """Returns the place of a layout in `item_layouts`, adding it if it is new."""

@@ -1,9 +1,10 @@
 """The steps that items and writers refer to, in one frame store, whatever their layouts."""
 
+import collections
 import functools
 import json
 import weakref
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +21,14 @@ from replay_tf.core.sampling.views.windows import Step
 from replay_tf.core.snapshots.saving import damaged
 from replay_tf.core.spec.layout import Layout
 from replay_tf.core.spec.row_format import SLOT_RANGE
-from replay_tf.core.steps.staging import Stage
+from replay_tf.core.steps.staging import EncodedSteps, Stage, frame_ids_in
 from replay_tf.core.tables import step_kernels
 from replay_tf.core.tables.step_kernels import HEADER_BYTES, NEXT, OLDEST, SPAN, STEP_LAYOUT
 
-# Decodes steps that have been copied out, into leaves of [step, ...]. It needs no lock.
-DecodeLeaves = Callable[[], list[np.ndarray]]
 _FEWEST_WORTH_COMPACTING = 64
 # How many step layouts, and sizes of frame, keep their working space. A program that inserts whole
 # episodes as single steps brings ever more of both.
-_MOST_IN_USE = 16
+MOST_IN_USE = 16
 
 
 class Writer:
@@ -40,6 +39,7 @@ class Writer:
         layout: The layout of all its steps.
         max_kept: How many of its latest steps are kept.
         cursor: The positions of its OLDEST kept step and its NEXT, counted from its first step.
+        held_up: The tables and keys of its items that a rate limiter held up, oldest first.
     """
 
     def __init__(self, owner: object, layout: Layout, max_kept: int) -> None:
@@ -47,12 +47,38 @@ class Writer:
         self.layout = layout
         self.max_kept = max_kept
         self.cursor = np.zeros(2, np.int64)
+        self.held_up: collections.deque[tuple[str, int]] = collections.deque()
 
     def next_position(self) -> int:
         return self.cursor.item(NEXT)
 
     def kept_positions(self) -> range:
         return range(*self.cursor.tolist())
+
+    def check_kept(self, span: range) -> None:
+        if span.start < self.cursor.item(OLDEST):
+            raise InvalidArgumentError(
+                "the writer no longer has that step: it keeps the latest num_keep_alive_refs="
+                f"{self.max_kept:,}, and only until end_episode"
+            )
+
+    def check_item(self, span: range) -> None:
+        """Raises unless an item can be made of the steps at these positions."""
+        self.check_kept(span)
+        size = len(span) * step_bytes(self.layout)
+        limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
+
+
+class CopiedSteps(NamedTuple):
+    """Steps that have been copied out of the store, with their frames still compressed."""
+
+    layout: Layout
+    plan: BatchPlan
+    selection: Selection
+
+    def decoded(self) -> list[np.ndarray]:
+        """Returns the leaves, as [step, ...]. It needs no lock."""
+        return self.plan.build_leaves(self.selection)
 
 
 class _Workspace:
@@ -75,11 +101,11 @@ class SharedSteps:
     """
 
     def __init__(self, allocator: PageAllocator, clock: np.ndarray) -> None:
-        encoder = FrameEncoder(CodecChoice(AUTO), most_sizes=_MOST_IN_USE)
+        encoder = FrameEncoder(CodecChoice(AUTO), most_sizes=MOST_IN_USE)
         self.frames = FrameStore(encoder, allocator)
         self.layouts: list[Layout] = []
         self._layout_numbers: dict[str, int] = {}  # By the layout's JSON.
-        self._workspace = functools.lru_cache(_MOST_IN_USE)(_Workspace)
+        self._workspace = functools.lru_cache(MOST_IN_USE)(_Workspace)
         self._clock = clock
         # For each open writer: the number of its layout, and a ring of the ids of its kept steps.
         self._writers: dict[Writer, tuple[int, np.ndarray]] = {}
@@ -102,15 +128,42 @@ class SharedSteps:
         return f"[{', '.join(self._layout_numbers)}]"
 
     def append(self, writer: Writer, leaves: list) -> None:
+        workspace = self._workspace_for(writer)
+        staged = workspace.stage.fill(leaves)
+        if staged.staged:
+            staged.compress_missing(self.frames)
+        self._commit(writer, workspace, workspace.row, staged.digests, staged.payload_refs)
+
+    def append_encoded(self, writer: Writer, steps: EncodedSteps, time: int) -> None:
+        """Appends one of the steps that another process has compressed, and that are checked."""
+        workspace = self._workspace_for(writer)
+        row = steps.rows[time].copy()
+        slots = frame_ids_in(row, writer.layout)
+        has_frame = slots >= 0
+        used = slots[has_frame]
+        slots[has_frame] = np.arange(len(used))
+        digests = steps.digests[used]
+        frames = self.frames.adopt(digests, steps.frames.at(used), with_dictionaries=True)
+        self._commit(writer, workspace, row, digests, frames.payload_refs)
+
+    def _workspace_for(self, writer: Writer) -> _Workspace:
+        """Returns the working space for a writer's steps, and opens the writer if it is new."""
         if writer not in self._writers:
             self._close_dropped_writers()
             ring = memory.lazy_zeros(writer.max_kept, np.int32)
             self._writers[writer] = self.layout_number(writer.layout), ring
+        layout_number, _ = self._writers[writer]
+        return self._workspace(self.layouts[layout_number])
+
+    def _commit(
+        self,
+        writer: Writer,
+        workspace: _Workspace,
+        row: np.ndarray,
+        digests: np.ndarray,
+        payload_refs: np.ndarray,
+    ) -> None:
         layout_number, kept_steps = self._writers[writer]
-        workspace = self._workspace(self.layouts[layout_number])
-        staged = workspace.stage.fill(leaves)
-        if staged.staged:
-            staged.compress_missing(self.frames)
         has_reserved = False
         while not step_kernels.append(
             self.frames.index[:],
@@ -118,9 +171,9 @@ class SharedSteps:
             writer.cursor,
             kept_steps,
             layout_number,
-            workspace.row,
-            staged.digests,
-            staged.payload_refs,
+            row,
+            digests,
+            payload_refs,
             workspace.step_buffer,
             workspace.room_needed,
         ):
@@ -132,28 +185,23 @@ class SharedSteps:
             self.compact()
 
     def locate(self, writer: Writer, span: range) -> tuple[int, int]:
-        """Returns the number of a writer's layout, and the id of the last step of a span."""
-        if span.start < writer.cursor.item(OLDEST):
-            raise InvalidArgumentError(
-                "the writer no longer has that step: it keeps the latest num_keep_alive_refs="
-                f"{writer.max_kept:,}, and only until end_episode"
-            )
+        """Returns the number of a writer's layout, and the id of the last step of a kept span."""
         layout_number, kept_steps = self._writers[writer]
         return layout_number, kept_steps.item((span.stop - 1) % len(kept_steps))
 
-    def read(self, writer: Writer, span: range) -> DecodeLeaves:
+    def read(self, writer: Writer, span: range) -> CopiedSteps:
         """Copies out some of the steps that a writer keeps."""
+        writer.check_kept(span)
         layout_number, last_step = self.locate(writer, span)
         rows, payload_refs = empty_rows(writer.layout, len(span))
         step_kernels.copy_span(self.frames.index, last_step, rows, payload_refs)
-        return self.decoder(self.layouts[layout_number], rows, payload_refs)
+        return self.copied(self.layouts[layout_number], rows, payload_refs)
 
-    def decoder(self, layout: Layout, rows: np.ndarray, payload_refs: np.ndarray) -> DecodeLeaves:
+    def copied(self, layout: Layout, rows: np.ndarray, payload_refs: np.ndarray) -> CopiedSteps:
         """Takes hold of the payloads of rows that have just been copied, to decode them later."""
         plan = self._workspace(layout).plan
         payloads = self.frames.payloads_at(payload_refs)
-        selection = Selection.of_rows(plan.sample_layout, rows, payloads)
-        return lambda: plan.build_leaves(selection)
+        return CopiedSteps(layout, plan, Selection.of_rows(plan.sample_layout, rows, payloads))
 
     def release(self, writer: Writer, *, close: bool) -> None:
         """Lets go of the steps that a writer keeps. Those that items refer to stay."""
@@ -172,8 +220,8 @@ class SharedSteps:
             stand_in = Writer(self, writer.layout, writer.max_kept)
             stand_in.cursor[:] = writer.cursor[OLDEST]
             for position in writer.kept_positions():
-                decode = old.read(writer, range(position, position + 1))
-                self.append(stand_in, [leaf[0] for leaf in decode()])
+                step = old.read(writer, range(position, position + 1))
+                self.append(stand_in, [leaf[0] for leaf in step.decoded()])
             adopted[writer] = self._writers[stand_in]
         self._writers = adopted
 

@@ -1,12 +1,12 @@
 """The tables of one server and the steps that they share, behind one lock."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from replay_tf.core import limits
 from replay_tf.core.errors import ClosedError
 from replay_tf.core.frames.pages import PageAllocator
 from replay_tf.core.jit.decorators import Record
@@ -20,16 +20,26 @@ from replay_tf.core.snapshots.saving import (
     SavedState,
     require_kind,
 )
+from replay_tf.core.steps.staging import EncodedSteps
 from replay_tf.core.tables import table_kernels
 from replay_tf.core.tables.contents import Contents
 from replay_tf.core.tables.item_layouts import Columns, ItemCheck
-from replay_tf.core.tables.steps import Writer, empty_rows, step_bytes
+from replay_tf.core.tables.steps import CopiedSteps, Writer, empty_rows, step_bytes
 from replay_tf.core.tables.table import TableSettings
 from replay_tf.core.threads.locks import new_lock
 from replay_tf.core.threads.waiting import Waiters
 
 SNAPSHOT_KIND = "Reverb server"
 _MAX_BYTES_PER_SAMPLE_CALL = 1 << 23  # A single item may be larger.
+
+
+class Counts(NamedTuple):
+    """Those fields of a table's TABLE_STATE that a client can ask for."""
+
+    num_items: int
+    inserts: int
+    samples: int
+    unique_samples: int
 
 
 class SampledItems(NamedTuple):
@@ -40,16 +50,32 @@ class SampledItems(NamedTuple):
     arrays: list[np.ndarray]  # [item, ...], for each column.
 
 
+class DrawnItems(NamedTuple):
+    """Items that have been sampled, but whose frames are still compressed."""
+
+    infos: np.ndarray
+    columns: Columns
+    steps: CopiedSteps  # Those of all the items, end to end.
+
+    def decoded(self) -> SampledItems:
+        count = len(self.infos)
+        length = self.steps.selection.count // count
+        leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in self.steps.decoded()]
+        arrays = [column.take_from(leaves) for column in self.columns]
+        return SampledItems(self.infos, self.columns, arrays)
+
+
 class ItemStore:
     """A thread-safe store of tables, which takes and gives steps as flat lists of arrays.
 
     One lock guards everything, since a sample may free frames, and so must not come between the
     encoding of a step and its commit. Only decoding is done outside the lock.
 
-    No method waits for a rate limiter but `wait`, which callers use between their attempts.
+    No method waits for a rate limiter but the two that say so, which callers use between attempts.
 
     Attributes:
         why_closed: The message of the `ClosedError` that it raises, or None while it is open.
+        resets: How often each table has been reset, by its name.
     """
 
     def __init__(self, settings: Sequence[TableSettings], seed: int | None = None) -> None:
@@ -60,26 +86,31 @@ class ItemStore:
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
         self.why_closed: str | None = None
-
-    def settings(self, table: str) -> TableSettings:
-        """Returns a table's settings, or raises `InvalidArgumentError` for an unknown name."""
-        return self._contents.table(table).settings
+        self.resets: collections.Counter[str] = collections.Counter()
 
     def table_state(self, table: str) -> Record:
         """Returns a copy of a table's TABLE_STATE."""
         with self._lock:
             return self._contents.table(table).state.copy()
 
+    def counts(self, table: str) -> Counts:
+        state = self.table_state(table)
+        return Counts._make(int(state[field]) for field in Counts._fields)
+
     def append(self, writer: Writer, leaves: list) -> None:
         """Stores a writer's next step, for items to refer to."""
         with self._lock:
             self._open_contents().steps.append(writer, leaves)
 
-    def read(self, writer: Writer, span: range) -> list[np.ndarray]:
-        """Returns the leaves, as [step, ...], of some of the steps that a writer keeps."""
+    def append_encoded(self, writer: Writer, steps: EncodedSteps, time: int) -> None:
+        """Stores as a writer's next step one of those that another process has compressed."""
         with self._lock:
-            decode = self._contents.steps.read(writer, span)
-        return decode()
+            self._open_contents().steps.append_encoded(writer, steps, time)
+
+    def read(self, writer: Writer, span: range) -> CopiedSteps:
+        """Returns some of the steps that a writer keeps."""
+        with self._lock:
+            return self._contents.steps.read(writer, span)
 
     def release(self, writer: Writer, *, close: bool = False) -> None:
         """Lets go of the steps that a writer keeps. With `close`, it will append no more."""
@@ -88,27 +119,39 @@ class ItemStore:
 
     def create_item(
         self, table: str, priority: float, writer: Writer, span: range, columns: Columns
-    ) -> int:
-        """Adds an item. Returns its key if it has to wait for the rate limiter, and else 0."""
+    ) -> None:
+        """Adds an item, which goes into its table as soon as the rate limiter allows."""
         with self._lock:
             contents = self._open_contents()
             target = contents.table(table)
             target.settings.check_priority(priority)
+            writer.check_item(span)
             step_layout_number, last_step = contents.steps.locate(writer, span)
-            size = len(span) * step_bytes(writer.layout)
-            limits.whole_number("an item's size in bytes", size, 0, limits.MAX_BATCH_BYTES)
             item_layout_number = contents.item_layout_number((step_layout_number, columns))
             index = contents.steps.frames.index
             key = target.create_item(index, last_step, len(span), item_layout_number, priority)
+            while writer.held_up and not self._is_waiting(*writer.held_up[0]):
+                writer.held_up.popleft()
+            if key:
+                writer.held_up.append((table, key))
             self._waiters.wake_all()
-            return key
 
-    def is_waiting(self, table: str, key: int) -> bool:
-        """Tells whether an item still waits for the rate limiter to let it into its table."""
-        with self._lock:
-            return self._contents.table(table).is_waiting(key)
+    def wait_for_items(self, writer: Writer, max_waiting: int, seconds: float) -> str | None:
+        """Waits until at most so many of a writer's items are held up, or returns why more are."""
 
-    def sample(self, table: str, max_items: int, check: ItemCheck) -> SampledItems | None:
+        def why_blocked() -> str | None:
+            still_waiting = (item for item in writer.held_up if self._is_waiting(*item))
+            writer.held_up = collections.deque(still_waiting)
+            if len(writer.held_up) <= max_waiting:
+                return None
+            return (
+                f"{len(writer.held_up):,} item(s) wait for room in the table "
+                f"{writer.held_up[0][0]!r}, which only sampling makes"
+            )
+
+        return self._wait(why_blocked, seconds) if len(writer.held_up) > max_waiting else None
+
+    def draw(self, table: str, max_items: int, check: ItemCheck) -> DrawnItems | None:
         """Samples from one to `max_items` items, or returns None if the rate limiter allows none.
 
         If `check` refuses the first item, nothing is sampled.
@@ -131,34 +174,21 @@ class ItemStore:
             count = table_kernels.sample(
                 source.arrays, index, item_layout_number, infos, rows, payload_refs
             )
-            decode = steps.decoder(layout, rows[: count * length], payload_refs[: count * length])
+            copied = steps.copied(layout, rows[: count * length], payload_refs[: count * length])
             if source.settings.max_times_sampled:
                 steps.compact_if_halved()
             self._waiters.wake_all()
-        leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in decode()]
-        return SampledItems(infos[:count], columns, [one.take_from(leaves) for one in columns])
+        return DrawnItems(infos[:count], columns, copied)
 
-    def why_no_sample(self, table: str) -> str | None:
-        with self._lock:
-            return self._contents.table(table).why_no_sample()
-
-    def wait(self, why_blocked: Callable[[], str | None], timeout: float) -> str | None:
-        """Waits until `why_blocked` returns None, or the time is up, and returns its last result.
-
-        It is called under the lock, at once and after every change to a table.
-        """
-
-        def ask_if_open() -> str | None:
-            self._open_contents()
-            return why_blocked()
-
-        return self._waiters.retry(ask_if_open, timeout)
+    def wait_to_sample(self, table: str, seconds: float) -> str | None:
+        """Waits until a table's rate limiter allows a sample, or returns why it does not."""
+        return self._wait(lambda: self._contents.table(table).why_no_sample(), seconds)
 
     def mutate(
         self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted_keys: np.ndarray
     ) -> None:
         """Sets the priorities of some items, and deletes others. The keys are int64."""
-        self.settings(table).check_priorities(priorities)
+        self._contents.table(table).settings.check_priorities(priorities)
         with self._lock:
             steps = self._open_contents().steps
             arrays = self._contents.table(table).arrays
@@ -172,6 +202,7 @@ class ItemStore:
             steps = self._open_contents().steps
             arrays = table_kernels.TableArrays(*self._contents.table(table).arrays)
             table_kernels.reset(arrays, steps.frames.index)
+            self.resets[table] += 1
             steps.compact_if_halved()
             self._waiters.wake_all()
 
@@ -203,6 +234,21 @@ class ItemStore:
             restored.steps.adopt_writers(self._contents.steps)
             self._contents = restored
             self._waiters.wake_all()
+
+    def _is_waiting(self, table: str, key: int) -> bool:
+        return self._contents.table(table).is_waiting(key)
+
+    def _wait(self, why_blocked: Callable[[], str | None], seconds: float) -> str | None:
+        """Waits until `why_blocked` returns None, or the time is up, and returns its last result.
+
+        It is called under the lock, at once and after every change to a table.
+        """
+
+        def ask_if_open() -> str | None:
+            self._open_contents()
+            return why_blocked()
+
+        return self._waiters.retry(ask_if_open, seconds)
 
     def _open_contents(self) -> Contents:
         if self.why_closed:

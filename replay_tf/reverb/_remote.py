@@ -1,0 +1,100 @@
+"""A server that runs in another process."""
+
+import numpy as np
+
+from replay_tf.core.tables.item_layouts import Column
+from replay_tf.core.tables.store import Counts, DrawnItems, SampledItems
+from replay_tf.core.tables.table_kernels import SAMPLE_INFO
+from replay_tf.core.threads.locks import new_lock
+from replay_tf.reverb import _protocol
+from replay_tf.reverb._checks import Demand
+from replay_tf.reverb._connections import Connections
+from replay_tf.reverb._descriptions import table_from_json
+from replay_tf.reverb._outbox import Outbox
+from replay_tf.reverb._protocol import Reply, StepUnpacker
+from replay_tf.reverb._service import ENDING, Service
+from replay_tf.reverb.errors import ReverbError
+from replay_tf.reverb.table import TableInfo
+
+
+class RemoteService(Service):
+    """Has a server in another process do what is asked. All of this process's clients share it.
+
+    Args:
+        connections: New connections to the server.
+        timeout: How many seconds to wait for its first answer.
+    """
+
+    def __init__(self, connections: Connections, timeout: float | None) -> None:
+        greeting = connections.call("greet", timeout=timeout)
+        with _protocol.checking("greeting"):
+            version, tables = greeting.result
+            if version != _protocol.VERSION:
+                raise ReverbError("the server has another version of replay_tf than this process")
+            super().__init__(list(map(table_from_json, tables)))
+        self._connections = connections
+        self._unpacker = StepUnpacker()
+        self._outbox: Outbox | None = None
+        self._lock = new_lock()
+
+    def why_closed(self) -> str | None:
+        return self._connections.why_closed()
+
+    def sink(self) -> Outbox:
+        with self._lock:
+            if self._outbox is None or self._outbox.failure:
+                settings = {name: self.settings(name) for name in self.tables}
+                self._outbox = Outbox(self._connections, self._unpacker, settings)
+            return self._outbox
+
+    def catch_up(self, timeout: float | None = None) -> None:
+        if self._outbox:
+            self._outbox.catch_up(timeout)
+
+    def sample(self, table: str, max_items: int, demand: Demand) -> SampledItems | None:
+        items, _ = self.sample_and_count_resets(table, max_items, demand)
+        return items
+
+    def sample_and_count_resets(
+        self, table: str, max_items: int, demand: Demand
+    ) -> tuple[SampledItems | None, int]:
+        """Samples, and with any items tells how often their table had been reset by then."""
+        held, known = self._unpacker.held()
+        result, arrays = self._connections.call("sample", table, max_items, demand.json, known)
+        if result is None:
+            return None, 0
+        with _protocol.checking("sample"):
+            packed, described_columns, resets = result
+            steps = self._unpacker.unpack(Reply(packed, arrays[:-1]), held)
+            columns = tuple(Column.from_json(column, steps.layout) for column in described_columns)
+            infos = arrays[-1].view(SAMPLE_INFO).copy()
+            return DrawnItems(infos, columns, steps).decoded(), resets
+
+    def resets(self, table: str) -> int:
+        """Returns how often a table has been reset."""
+        return self._connections.call("resets", table).result
+
+    def wait_to_sample(self, table: str, seconds: float) -> str | None:
+        return self._connections.call("wait_to_sample", table, seconds).result
+
+    def table_infos(self, timeout: float | None) -> dict[str, TableInfo]:
+        counts = self._connections.call("counts", timeout=timeout).result
+        return {name: table._info(Counts(*counts[name])) for name, table in self.tables.items()}
+
+    def mutate(
+        self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted_keys: np.ndarray
+    ) -> None:
+        self.settings(table)  # A name that is no string might not be JSON either.
+        self._connections.call("mutate", table, arrays=[keys, priorities, deleted_keys])
+
+    def reset(self, table: str) -> None:
+        self.settings(table)
+        self._connections.call("reset", table)
+
+    def checkpoint(self) -> str:
+        return self._connections.call("checkpoint").result
+
+    def close(self, why: str = ENDING) -> None:
+        if self._outbox:
+            self._outbox.send_rest()
+        self._connections.close(why)
