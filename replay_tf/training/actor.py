@@ -18,7 +18,7 @@ _MAX_EVALUATION_STEPS = 30_000  # A greedy policy can get stuck in one game for 
 class Actor:
     """Plays one environment, and stores the steps in `target`, which is a buffer or a `Writer`.
 
-    Without a `q_network` it makes its own, whose weights then come with each call of `play`.
+    Without a `q_network` it makes its own, and takes the writer's latest weights for each `play`.
     """
 
     def __init__(
@@ -26,19 +26,21 @@ class Actor:
     ) -> None:
         environment = make_environment(settings.environment, seed)
         self._target = target
+        self._is_remote = q_network is None
         self._network = q_network or make_network(environment, settings.network)
         self._policy = EpsilonGreedy(self._network, int(environment.action_space.n), seed)
         clip = np.sign if settings.environment.clip_rewards else None
         writer = GymnasiumWriter(target, preprocess_reward=clip)
         self._loop = GymnasiumLoop(writer, environment, self._policy)
 
-    def play(self, steps: int, epsilon: float, weights: list | None = None) -> list[float]:
+    def play(self, steps: int, epsilon: float) -> list[float]:
         """Stores `steps` steps, and returns the scores of the games that ended in them."""
         self._policy.epsilon = epsilon
+        weights = self._target.latest() if self._is_remote else None
         if weights is not None:
             self._network.set_weights(weights)
         scores = [self._loop.step() for _ in range(steps)]
-        if hasattr(self._target, "flush"):
+        if self._is_remote:
             self._target.flush()
         return [score for score in scores if score is not None]
 

@@ -13,8 +13,6 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import replay_tf
 from replay_tf.core.errors import logger
 from replay_tf.training.quiet import held_stderr
@@ -46,7 +44,7 @@ class LocalActor:
 
 
 class RemoteActors:
-    """Keeps each actor busy with a job of a few hundred steps, sent with the newest weights.
+    """Keeps each actor busy with a job of a few hundred steps, and publishes the weights for it.
 
     Actor N writes to stream N of the `hub`.
     """
@@ -70,12 +68,14 @@ class RemoteActors:
         """Gives idle actors a job, and returns the steps and scores of the jobs that have ended."""
         unassigned = steps_left - sum(steps for _, steps in self._jobs.values())
         busy = {stream for stream, _ in self._jobs.values()}
+        if unassigned > 0 and len(busy) < len(self._workers):
+            self._hub.publish(self._network.get_weights())
         for stream, worker in enumerate(self._workers):
             steps = min(unassigned, self._settings.actors.steps_per_refresh)
             if steps > 0 and stream not in busy:
                 # The actors' exploration rates are spread as in Ape-X (Horgan et al., 2018).
                 floor = 0.4 ** (1 + 7 * stream / max(len(self._workers) - 1, 1))
-                job = worker.submit(steps, max(epsilon, floor), self._network.get_weights())
+                job = worker.submit(steps, max(epsilon, floor))
                 self._jobs[job] = stream, steps
                 unassigned -= steps
         done, _ = concurrent.futures.wait(self._jobs, _POLL_SECONDS, "FIRST_COMPLETED")
@@ -158,7 +158,7 @@ class _LazyActor:
         self._arguments: dict[str, Any] = {"settings": settings, "target": writer, "seed": seed}
         self._actor: Any = None
 
-    def play(self, steps: int, epsilon: float, weights: list[np.ndarray]) -> list[float]:
+    def play(self, steps: int, epsilon: float) -> list[float]:
         if self._actor is None:
             os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
             os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
@@ -166,7 +166,7 @@ class _LazyActor:
             with held_stderr():
                 from replay_tf.training.actor import Actor
             self._actor = Actor(**self._arguments)
-        return self._actor.play(steps, epsilon, weights)
+        return self._actor.play(steps, epsilon)
 
 
 class _ProcessWorker:
@@ -182,9 +182,9 @@ class _ProcessWorker:
             initargs=(_LazyActor(settings, writer, seed),),
         )
 
-    def submit(self, steps: int, epsilon: float, weights: list) -> concurrent.futures.Future:
+    def submit(self, steps: int, epsilon: float) -> concurrent.futures.Future:
         try:
-            return self._pool.submit(self._play_in_child, steps, epsilon, weights)
+            return self._pool.submit(self._play_in_child, steps, epsilon)
         except concurrent.futures.BrokenExecutor as error:  # The child died between two jobs.
             failed: concurrent.futures.Future = concurrent.futures.Future()
             failed.set_exception(error)
@@ -201,8 +201,8 @@ class _ProcessWorker:
         cls._actor = actor
 
     @classmethod
-    def _play_in_child(cls, steps: int, epsilon: float, weights: list) -> list[float]:
-        return cls._actor.play(steps, epsilon, weights)
+    def _play_in_child(cls, steps: int, epsilon: float) -> list[float]:
+        return cls._actor.play(steps, epsilon)
 
 
 class _RayWorker:
@@ -213,8 +213,8 @@ class _RayWorker:
 
         self._handle = ray.remote(num_cpus=0)(_LazyActor).remote(settings, writer, seed)
 
-    def submit(self, steps: int, epsilon: float, weights: list) -> concurrent.futures.Future:
-        return self._handle.play.remote(steps, epsilon, weights).future()
+    def submit(self, steps: int, epsilon: float) -> concurrent.futures.Future:
+        return self._handle.play.remote(steps, epsilon).future()
 
     def stop(self) -> None:
         import ray
