@@ -7,6 +7,7 @@ import logging.handlers
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import replay_tf
@@ -59,6 +60,38 @@ def a_writer_from_before_a_death_reconnects_with_a_cut_and_loses_nothing(cluster
         transitions, _ = sharded.sample(2000, NStep(1, 1))
         starts = {one.tobytes() for one in transitions.time_step.observation}
         assert starts == {sliding(t).tobytes() for t in range(69) if t != 9}
+
+
+def what_is_published_outlasts_a_shard_and_ends_with_it(cluster):
+    import ray
+
+    def publish(number):
+        sharded.publish({"weights": [np.full(200_000, number, np.float32)], "update": number})
+
+    def holds(number, nest):
+        return nest is not None and nest["update"] == number and set(nest["weights"][0]) == {number}
+
+    with replay_tf.RayReplayBuffer(INT, 9, num_shards=1) as sharded:
+        (shard,), writer = sharded._core.shards, sharded.writer()
+        assert writer.latest() is None
+        owner = filled(sharded.writer(), [1])
+        publish(1)
+        publish(2)
+        assert holds(2, ray.get(ray.remote(num_cpus=0)(lambda one: one.latest()).remote(writer)))
+        assert writer.latest()["weights"][0] is writer.latest()["weights"][0]
+        owner.close()  # It still has the stream.
+
+        shard.stop_watching()  # So that it stays away until it is watched again.
+        ray.kill(shard.handle, no_restart=False)
+        until(lambda: holds(2, writer.latest()) and len(sharded) == 0)
+        publish(3)
+        assert holds(2, writer.latest()) and sharded.writer().latest() is None
+        shard.start_watching()
+        until(lambda: holds(3, writer.latest()))
+
+        ray.kill(shard.handle)
+        with pytest.raises(ClosedError, match="gone for good"):
+            until(lambda: not writer.latest())
 
 
 class HoldingShard(Intake):
@@ -122,5 +155,6 @@ def a_shard_that_holds_steps_holds_back_its_writers(cluster):
 
 SCENARIOS = [
     a_writer_from_before_a_death_reconnects_with_a_cut_and_loses_nothing,
+    what_is_published_outlasts_a_shard_and_ends_with_it,
     a_shard_that_holds_steps_holds_back_its_writers,
 ]
