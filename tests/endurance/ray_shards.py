@@ -14,6 +14,7 @@ from replay_tf.benchmarks import timing
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.report import Options, Report, Table
 from replay_tf.benchmarks.workloads import Case, spec_like
+from tests.actors.ray import ratio
 from tests.endurance.measuring import add_all, calling, isolated
 from tests.local_ray import local_cluster
 
@@ -23,6 +24,8 @@ _LOCAL = "local"
 _TURNS, _TURN_SECONDS = 5, 1.0
 _BUSY_TURN_SECONDS = 6.0
 _LEARNER_CPU = "the learner's CPU, µs a batch"
+_DRIFT = "4 actors on 2 shards, samples earned less samples drawn"
+_LIMITED_BATCHES = 3000  # In each phase.
 _WINDOWS, _N_STEPS = replay_tf.Window(2), replay_tf.NStep(3, 0.99)
 
 
@@ -35,6 +38,9 @@ def ray_shards(options: Options, report: Report) -> None:
         tables = isolated(_trial, case, loopback_only=True)
         for name, table in tables.items():
             report.tables[f"Ray, {case.label}: {name}"] = table
+        for phase, row in tables[_DRIFT].items():
+            drift = max(row["most"], -row["least"])
+            report.at_most(f"rate limiter: drift {phase}", drift, ratio.TOLERANCE)
         for work, row in tables[_LEARNER_CPU].items():
             most = row[_label(max(_SHARDS))]
             report.at_most(f"{work}: CPU with 8 shards over 1", most / row[_label(1)], 1.3)
@@ -56,6 +62,7 @@ def _trial(case: Case) -> dict[str, Table]:
                     _measure(work, make_timer, buffers, tables)
                 if sampler == replay_tf.Uniform():
                     tables["beside a thread that steps CartPole"] = _beside_a_busy_thread(buffers)
+        tables[_DRIFT] = ratio.drifts_by_phase(_LIMITED_BATCHES)
     return tables
 
 

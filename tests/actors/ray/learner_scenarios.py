@@ -28,7 +28,7 @@ from replay_tf import (
 from replay_tf.tf.native import sample_op
 from tests.actors.ray import ratio
 from tests.actors.ray.scenarios import SPEC, steps, twins, until, warnings_logged
-from tests.helpers import INT, assert_same, episode, filled, sliding, trajectory_spec
+from tests.helpers import INT, ROOT, assert_same, episode, filled, sliding, trajectory_spec
 
 
 def prefetched(buffer, view=None, batch_size=8):
@@ -263,7 +263,8 @@ def the_ratio_holds_for_four_actors_also_after_a_shard_is_killed(cluster):
     before, away, after = ratio.drifts_by_phase(batches=100).values()
     for phase in (before, away, after):
         assert -ratio.TOLERANCE <= phase["least"] and phase["most"] <= ratio.TOLERANCE
-    assert min(before["inserts"]) > 0 == away["inserts"][1] < min(after["inserts"])
+        assert phase["inserts into shard 0"] > 0
+        assert (phase["inserts into shard 1"] > 0) == (phase is not away)
 
 
 def a_rate_limiter_waits_prefills_and_is_saved(cluster):
@@ -327,7 +328,24 @@ def jpegs_and_frames_that_python_decodes_are_prefetched_too(cluster):
                 assert_same(items, single.get(info.keys)[0])
 
 
+def a_checkpoint_of_each_format_restores(cluster):
+    import tensorflow as tf
+
+    values = np.array([10, 11, 12, 20, 21])
+    options = {"num_shards": 2, "sampler": Prioritized(1, lambda batch_number: batch_number / 4)}
+    with replay_tf.RayReplayBuffer(INT, 8, **options) as sharded:
+        for version, last_key in ((2, 3), (3, 3 + 2**37)):  # In the second, shard 1 had died.
+            path = ROOT / f"tests/fixtures/format_{version}/ray/ckpt"
+            tf.train.Checkpoint(replay=sharded).read(str(path)).assert_consumed()
+            items, info = sharded.get([0, 2, 4, 1, last_key])
+            assert items.tolist() == values.tolist()
+            np.testing.assert_allclose(info.probabilities, values / values.sum(), rtol=1e-6)
+            np.testing.assert_allclose(info.weights, (10 / values) ** (2 / 4), rtol=1e-6)
+            assert sharded.stats().steps_sampled == 105
+
+
 SCENARIOS = [
+    a_checkpoint_of_each_format_restores,
     prefetched_batches_are_exact_and_need_neither_python_nor_a_call_each,
     no_batch_is_staler_than_prefetch_and_its_probabilities_are_those_of_its_draw,
     an_update_a_clear_and_a_restore_show_in_the_next_batch,

@@ -50,8 +50,8 @@ def drifts_by_phase(batches):
         for _ in range(batches // 10):
             samples += sum(len(next(dataset)[0]) for _ in range(10))
             drifts.append((inserts() - MIN_SIZE) * SAMPLES_PER_INSERT - samples)
-        by_shard = [now - then for now, then in zip(added, before)]
-        return {"least": min(drifts), "most": max(drifts), "inserts": by_shard}
+        by_shard = {f"inserts into shard {n}": added[n] - before[n] for n in range(2)}
+        return {"least": min(drifts), "most": max(drifts), **by_shard}
 
     def until(condition):
         deadline = time.monotonic() + 120
