@@ -17,6 +17,7 @@ from tests.endurance import (
     crashes,
     data,
     disk,
+    distributed_sac,
     fuzzing,
     large,
     layers,
@@ -51,6 +52,7 @@ SUITES = DEFAULT_SUITES | {
     "disk": disk.disk,
     "cold": cold.cold,
     "mapped": mapped.mapped,
+    "sac": distributed_sac.distributed_sac,
 }
 _WITH_CLIPS = ("data", "disk", "cold", "mapped")
 _NO_FAULTS = "<= 0"  # A count of faults has this target, and nothing else does.

@@ -29,8 +29,12 @@ from tests.helpers import ROOT, spec_like
 
 def isolated(function: Callable, *arguments: Any, **options: Any) -> Any:
     """Calls a function in a fresh process that can import the tests from any working folder."""
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    return isolation.isolated(function, *arguments, PYTHONPATH=path, **options)
+    return isolation.isolated(function, *arguments, PYTHONPATH=importable_path(), **options)
+
+
+def importable_path() -> str:
+    """Returns a PYTHONPATH with which another process finds this checkout first."""
+    return os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def in_this_process(function: Callable, *arguments: Any, loopback_only: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Short runs of the endurance suites, which check that they work but not their figures."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -87,6 +88,18 @@ def test_a_mapped_file_is_measured(tmp_path, recordings, monkeypatch, colour_scr
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tables"]["A mapped file"]["steps"]["measured"] >= 100
     assert len(results["targets"]) == 3
+
+
+@pytest.mark.long
+@pytest.mark.tf_agents
+def test_the_example_of_sac_in_four_processes_trains_and_keeps_its_ratio(tmp_path):
+    assert main(["--suites=sac", "--scale=0", f"--output={tmp_path}"]) == 0
+    (table,) = json.loads((tmp_path / "results.json").read_text())["tables"].values()
+    found = {name: row["measured"] for name, row in table.items()}
+    assert found["updates"] == 100 and math.isfinite(found["last loss"])
+    assert -2000 < found["return of a random policy"] < -800
+    # That is 500 steps and then 2 for each update, give or take 200, and some batches read ahead.
+    assert 500 <= found["environment steps"] <= 1000
 
 
 def run_data_suite(recordings):
