@@ -52,34 +52,35 @@ class RemoteService(Service):
             self._outbox.catch_up(timeout)
 
     def sample(self, table: str, max_items: int, demand: Demand) -> SampledItems | None:
-        items, _ = self.sample_and_count_resets(table, max_items, demand)
-        return items
+        items, _ = self.draw(table, max_items, demand)
+        return items.decoded() if items else None
 
-    def sample_and_count_resets(
-        self, table: str, max_items: int, demand: Demand
-    ) -> tuple[SampledItems | None, int]:
-        """Samples, and with any items tells how often their table had been reset by then."""
+    def draw(self, table: str, max_items: int, demand: Demand) -> tuple[DrawnItems | None, Counts]:
+        """Samples without decoding. It also returns the table's counts from just before."""
         held, known = self._unpacker.held()
         result, arrays = self._connections.call("sample", table, max_items, demand.json, known)
-        if result is None:
-            return None, 0
         with _protocol.checking("sample"):
-            packed, described_columns, resets = result
+            counts, packed, described_columns = result
+            if packed is None:
+                return None, Counts(*counts)
             steps = self._unpacker.unpack(Reply(packed, arrays[:-1]), held)
             columns = tuple(Column.from_json(column, steps.layout) for column in described_columns)
             infos = arrays[-1].view(SAMPLE_INFO).copy()
-            return DrawnItems(infos, columns, steps).decoded(), resets
+            if steps.selection.count % len(infos):
+                raise ValueError("the steps do not fit the items")
+            return DrawnItems(infos, columns, steps), Counts(*counts)
 
-    def resets(self, table: str) -> int:
-        """Returns how often a table has been reset."""
-        return self._connections.call("resets", table).result
+    def counts(self, timeout: float | None = None) -> dict[str, Counts]:
+        """Returns each table's counts, by its name."""
+        counts = self._connections.call("counts", timeout=timeout).result
+        return {name: Counts(*counts[name]) for name in self.tables}
 
     def wait_to_sample(self, table: str, seconds: float) -> str | None:
         return self._connections.call("wait_to_sample", table, seconds).result
 
     def table_infos(self, timeout: float | None) -> dict[str, TableInfo]:
-        counts = self._connections.call("counts", timeout=timeout).result
-        return {name: table._info(Counts(*counts[name])) for name, table in self.tables.items()}
+        counts = self.counts(timeout)
+        return {name: table._info(counts[name]) for name, table in self.tables.items()}
 
     def mutate(
         self, table: str, keys: np.ndarray, priorities: np.ndarray, deleted_keys: np.ndarray

@@ -79,19 +79,16 @@ class Session:
         names = [table.name for table in self._hosted.tables]
         return Reply({name: self._store.counts(name) for name in names})
 
-    def resets(self, table: str) -> Reply:
-        return Reply(self._store.resets[table])
-
     def sample(self, table: str, max_items: int, demand: str, known: dict[str, int]) -> Reply:
         max_items = limits.whole_number("max_items", max_items, 1, 1 << 80)
         _check_counts(known)
-        resets = self._store.resets[table]
+        counts = self._store.counts(table)
         items = self._store.draw(table, max_items, Demand.from_json(demand).check)
         if items is None:
-            return Reply()
+            return Reply([counts, None, None])
         steps = _protocol.packed_steps(items.steps, known)
         infos = items.infos.view(np.uint8)
-        return Reply([steps.result, items.columns, resets], [*steps.arrays, infos])
+        return Reply([counts, steps.result, items.columns], [*steps.arrays, infos])
 
     def wait_to_sample(self, table: str, seconds: float) -> Reply:
         return Reply(self._store.wait_to_sample(table, _checked_slice(seconds)))
@@ -208,7 +205,7 @@ class Session:
 
 _REQUESTS: dict[str, Callable[..., Reply]] = {
     name: getattr(Session, name)
-    for name in "greet counts resets sample wait_to_sample mutate reset checkpoint".split()
+    for name in "greet counts sample wait_to_sample mutate reset checkpoint".split()
     + "read wait_for_items write".split()
 }
 

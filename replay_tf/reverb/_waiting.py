@@ -1,6 +1,7 @@
 """Waiting for a rate limiter or a server, in slices between which a wait can be interrupted."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -51,13 +52,13 @@ class Wait:
     def __init__(self, purpose: str, timeout: float | None, signals: SignalMonitor | None) -> None:
         self._purpose = purpose
         self._timeout = timeout
-        self._signals = signals
+        self.signals = signals
         self._waited = 0.0
 
     def pause(self, wait_for: WaitFor) -> bool:
         """Waits for one slice at most, and tells whether the wait is over."""
-        if self._signals and not self._waited:
-            self._signals.forget_signals()
+        if self.signals and not self._waited:
+            self.signals.forget_signals()
         limit = LONGEST_SECONDS if self._timeout is None else self._timeout
         started = time.monotonic()
         reason = wait_for(min(max(limit - self._waited, 0), SLICE_SECONDS))
@@ -66,7 +67,7 @@ class Wait:
             return True
         if self._waited >= limit:
             raise DeadlineExceededError(f"could not {self._purpose} within {limit:g} s: {reason}")
-        if self._signals and self._signals.is_signal_held_up():
+        if self.signals and self.signals.is_signal_held_up():
             raise SignalError(f"a signal ended the wait to {self._purpose}")
         is_long = self._timeout is None and self._waited > SECONDS_BEFORE_WARNING
         if is_long and self._purpose not in _warned_of:
@@ -101,9 +102,11 @@ def sample_one(
 
 def wait_for_server(purpose: str, timeout: float | None, wait_for: WaitFor) -> None:
     """Waits for what a server mostly does at once. Only a longer wait pays for watching signals."""
-    first_slice = SLICE_SECONDS if timeout is None else min(timeout, SLICE_SECONDS)
-    if wait_for(first_slice) is not None:
-        Wait(purpose, timeout, watch_signals()).finish(wait_for)
+    wait = Wait(purpose, timeout, None)
+    if not wait.pause(wait_for):
+        if threading.current_thread() is not threading.main_thread():  # It may be inside an op.
+            wait.signals = watch_signals()
+        wait.finish(wait_for)
 
 
 def timeout_seconds(name: str, milliseconds: float | None) -> float | None:

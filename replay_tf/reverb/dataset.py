@@ -18,7 +18,7 @@ from replay_tf.core.tables.contents import table_named
 from replay_tf.core.threads.locks import new_lock
 from replay_tf.reverb._checks import Demand, NestedDType, NestedShape
 from replay_tf.reverb._lookup import Link, Services, services
-from replay_tf.reverb._read_ahead import SharedItems, is_freely_sampled
+from replay_tf.reverb._read_ahead import Reading, SharedItems
 from replay_tf.reverb._remote import RemoteService
 from replay_tf.reverb._service import Service
 from replay_tf.reverb._waiting import ItemSource, SignalError, Wait, timeout_seconds, watch_signals
@@ -53,8 +53,8 @@ class TrajectoryDataset(tf.data.Dataset):
         shapes: Their shapes, in that structure. Unlike in Reverb, each must have a known rank.
         max_in_flight_samples_per_worker: An iterator samples about so many items ahead on average,
             and up to twice that. It does so only without `max_samples`, from a table with a random
-            sampler, `MinSize` and no `max_times_sampled`. From another process, up to so many more
-            are fetched for each iterator, from any table, and go to whichever iterator asks next.
+            sampler, `MinSize` and no `max_times_sampled`. From another process it reads up to half
+            as many more from such a table, and up to so many from any other, as Reverb does.
         num_workers_per_iterator: It is only checked, and must be -1 or positive.
         max_samples_per_stream: It is only checked, and must be -1 or positive.
         rate_limiter_timeout_ms: An iterator ends once it has waited so long for an item. With -1
@@ -89,7 +89,7 @@ class TrajectoryDataset(tf.data.Dataset):
         service = link.service()
         name = service.settings(_as_text(table)).name
         most = math.inf if max_samples == -1 else int(max_samples)
-        sampler = _ChunkSampler(link.port, name, dtypes, shapes, in_flight, most, timeout)
+        sampler = _ChunkSampler(link.port, Reading(name, in_flight, most), dtypes, shapes, timeout)
         items = sampler.chunks(service).unbatch()
         self._items = with_our_options(items if max_samples == -1 else items.take(max_samples))
         super().__init__(tf.data.experimental.to_variant(self._items))
@@ -180,11 +180,9 @@ class _ChunkSampler:
     def __init__(
         self,
         port: int,
-        table: str,
+        reading: Reading,
         dtypes: NestedDType,
         shapes: NestedShape,
-        in_flight: int,
-        max_samples: float,
         timeout: float | None,
     ) -> None:
         flat_dtypes: list = []
@@ -193,16 +191,14 @@ class _ChunkSampler:
         if any(spec.shape.rank is None for spec in specs):
             raise InvalidArgumentError(f"every shape must have a known rank; got {shapes}")
         self._nest = nest.for_datasets()
-        self._demand = Demand(specs, f"the spec of the dataset of the table {table!r}")
+        self._demand = Demand(specs, f"the spec of the dataset of the table {reading.table!r}")
         self._specs = INFO_SPECS + specs
         self._empty_chunk = [
             np.zeros((0, *(size or 0 for size in spec.shape)), spec.dtype.as_numpy_dtype)
             for spec in self._specs
         ]
         self._port = port
-        self._table = table
-        self._in_flight = in_flight
-        self._max_samples = max_samples
+        self._reading = reading
         self._timeout = timeout
         self._signals = watch_signals()
         self._waits: dict[int, Wait] = {}  # By the iterator's id.
@@ -247,28 +243,23 @@ class _ChunkSampler:
     def _shared_items(self, service: RemoteService) -> SharedItems:
         with _lock:
             if self._shared is None or self._shared.service is not service:
-                settings = service.settings(self._table)
-                self._shared = SharedItems(service, settings, self._in_flight, self._max_samples)
+                self._shared = SharedItems(service, self._reading)
             return self._shared
-
-    def _chunk_size(self, service: Service) -> int:
-        if self._max_samples < math.inf or not is_freely_sampled(service.settings(self._table)):
-            return 1
-        # A chunk is half used on average, which leaves no more in flight than Reverb keeps.
-        return 2 * (self._in_flight + 1)
 
     def _sample(self, services: Services, ids: np.ndarray) -> list:
         """Returns a status, and then the arrays of a chunk."""
         iterator_id, service_id = ids.tolist()
+        table = self._reading.table
         wait = self._waits.pop(iterator_id, None)
-        wait = wait or Wait(f"sample from {self._table!r}", self._timeout, self._signals)
+        wait = wait or Wait(f"sample from {table!r}", self._timeout, self._signals)
         try:
             service = services.same(self._port, service_id)
             source: ItemSource = service
             if isinstance(service, RemoteService):
                 source = self._shared_items(service)
                 source.readers.add(iterator_id)
-            items = wait.try_to_sample(source, self._table, self._chunk_size(service), self._demand)
+            chunk_size = self._reading.chunk_size(service.settings(table))
+            items = wait.try_to_sample(source, table, chunk_size, self._demand)
         except ClosedError:
             return [_STOPPED, *self._empty_chunk]
         except SignalError:

@@ -1,5 +1,9 @@
 """Small servers and items, and a check that a server's insides are consistent."""
 
+import multiprocessing
+import time
+import warnings
+
 import numpy as np
 import tensorflow as tf
 
@@ -65,6 +69,44 @@ def dataset(client, length=None, in_flight=1, name="t", **options):
     return reverb.TrajectoryDataset(
         client.server_address, name, dtypes, shapes, in_flight, **options
     )
+
+
+class Fork:
+    """A forked process that runs `function(tell, *arguments)`. It is quicker than a new one."""
+
+    def __init__(self, function, *arguments):
+        context = multiprocessing.get_context("fork")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=function, args=(theirs.send, *arguments))
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # This process has threads.
+            self.process.start()
+
+    def told(self):
+        assert self._pipe.poll(120)
+        return self._pipe.recv()
+
+    def join(self):
+        self.process.join(120)
+        assert self.process.exitcode == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+def serve(tell, port=None, *tables):
+    """Is what a `Fork` runs to be a server."""
+    server = reverb.Server(tables or [table()], port)
+    tell(server.port)
+    server.wait()
+
+
+def eventually(is_true):
+    deadline = time.monotonic() + 120
+    while not is_true():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def frame_store(server):

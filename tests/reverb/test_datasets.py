@@ -47,6 +47,7 @@ def test_items_of_many_lengths_are_exact_and_equally_likely():
     assert sum((count - 200) ** 2 / 200 for count in counts.values()) < 27.9  # Chi-square at 0.1%.
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_queue_loses_no_item_to_reading_ahead():
     _, client = served(Table.stack("t", 20))
     write(client, range(9))
@@ -62,12 +63,14 @@ def test_a_timeout_ends_each_iterator_after_its_own_wait():
         assert sorted(items.as_numpy_iterator()) == list(range(9))
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_ratio_holds_the_dataset_back():
     _, client = served(table(limiter=limiters.SampleToInsertRatio(2, 3, 4)))
     write(client, range(5))
     assert len(list(dataset(client, 1, 3, rate_limiter_timeout_ms=0))) == 5 * 2 - 2
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_no_reader_keeps_a_ratio_s_samples_from_the_others():
     _, client = served(table(limiter=limiters.SampleToInsertRatio(32, 10, 512)))
     write(client, range(11))
@@ -79,6 +82,7 @@ def test_no_reader_keeps_a_ratio_s_samples_from_the_others():
     assert counted <= 6 * 256 + 32 * 4 + 256  # What tf.data itself holds, with a batch ahead.
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_waiting_dataset_gets_later_items_and_can_be_deleted():
     _, client = served(Table.queue("t", 20))
     iterator = iter(interleaved(client).prefetch(2))
@@ -91,6 +95,7 @@ def test_a_waiting_dataset_gets_later_items_and_can_be_deleted():
     assert sample(client)[1] == [8]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_stopping_the_server_ends_a_wait_without_a_word_in_the_log(capfd):
     server, client = served()
     threading.Timer(0.3, server.stop).start()
@@ -99,6 +104,7 @@ def test_stopping_the_server_ends_a_wait_without_a_word_in_the_log(capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_an_item_that_does_not_fit_the_spec_is_not_used_up():
     _, client = served(Table.queue("t", 20))
     write(client, range(3), 3)
@@ -107,6 +113,7 @@ def test_an_item_that_does_not_fit_the_spec_is_not_used_up():
     assert size(client) == 1
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_signature_gives_the_spec_with_lists_as_tuples():
     spec = {"state": [tf.TensorSpec([None], tf.int64), tf.TensorSpec([], tf.float64)]}
     _, client = served(table(signature=spec), table("bare"))
@@ -138,6 +145,7 @@ def test_any_function_can_be_mapped():
 
 
 @pytest.mark.parametrize("wrap", [tf.function, lambda plain: plain])
+@pytest.mark.usefixtures("both_ways")
 def test_priorities_are_updated_from_a_batch_s_own_keys(wrap):
     _, client = served(table(sampler=selectors.Prioritized(1)))
     write(client, range(3))
@@ -226,6 +234,7 @@ def test_a_signal_that_the_program_handles_ends_a_wait_only_if_it_comes_again():
     assert run_python(WAITING + code) == "done\n"
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_strings_come_back_exactly_also_after_a_restore():
     (server, client), (other, restored) = served(), served()
     given = [b"go\0", "ü", np.array("a"), tf.constant(b"\0"), b""]

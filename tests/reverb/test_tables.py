@@ -109,6 +109,7 @@ def test_order_holds_as_a_table_grows():
     assert sum(drained(client), []) == np.argsort(-priorities, kind="stable").tolist()
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_key_means_nothing_in_another_table_or_after_its_item():
     _, client = served(table("a", max_size=1), table("b", max_size=1))
     write(client, [0], 1, "ab")
@@ -119,6 +120,7 @@ def test_a_key_means_nothing_in_another_table_or_after_its_item():
     assert size(client, "b") == 1 and sample(client, "a")[0].priority == 1
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_columns_may_be_any_part_of_the_history():
     _, client = served()
     writer = client.trajectory_writer(5)
@@ -146,6 +148,7 @@ def test_columns_may_be_any_part_of_the_history():
         next(client.sample("t"))
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_one_table_takes_steps_of_any_layout():
     server, client = served(Table.queue("t", 9))
     steps = [
@@ -171,6 +174,7 @@ def test_whole_episodes_of_many_lengths_leave_little_behind():
     assert server._core._contents.steps._workspace.cache_info().currsize < 20
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_a_signature_is_checked_and_gives_the_structure():
     whole, single = ({"x": tf.TensorSpec(shape, tf.int64)} for shape in ([None], []))
     _, client = served(table(signature=whole), table("steps", signature=single))
@@ -202,6 +206,7 @@ def test_items_wait_for_a_full_queue_in_order_and_flush_waits_for_them():
     assert not flushing.is_alive() and drained(client) == [[4], [5]]
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_threads_pass_every_item_through_a_queue_once():
     server, client = served(Table.queue("t", 5))
     got = []
@@ -224,6 +229,7 @@ def test_a_wait_without_a_timeout_warns_once_and_ends(monkeypatch, caplog):
     assert caplog.text.count("Still waiting") == 1
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_stopping_wakes_whoever_waits():
     server, client = served()
     threading.Timer(0.2, server.stop).start()
@@ -267,6 +273,7 @@ def test_stopping_wakes_whoever_waits():
         (lambda c, w: reverb.Server([]), ValueError, "list of tables"),
     ],
 )
+@pytest.mark.usefixtures("both_ways")
 def test_bad_input_is_refused_and_changes_no_table(call, error, words):
     server, client = served(table(sampler=selectors.Prioritized(1)))
     writer = client.trajectory_writer(2)

@@ -76,6 +76,18 @@ class CopiedSteps(NamedTuple):
     plan: BatchPlan
     selection: Selection
 
+    def nbytes(self) -> int:
+        """Returns about how much memory they take, counting a shared frame each time."""
+        return self.selection.data.nbytes + int(self.selection.payload_refs["length"].sum())
+
+    def part(self, start: int, stop: int) -> "CopiedSteps":
+        """Returns at least one of the steps, in the same memory."""
+        whole = self.selection
+        data = whole.data[start * whole.layout.size : stop * whole.layout.size]
+        part = Selection(whole.layout, stop - start, data)
+        part.stores = whole.stores.copy()
+        return CopiedSteps(self.layout, self.plan, part)
+
     def decoded(self) -> list[np.ndarray]:
         """Returns the leaves, as [step, ...]. It needs no lock."""
         return self.plan.build_leaves(self.selection)

@@ -34,12 +34,13 @@ _MAX_BYTES_PER_SAMPLE_CALL = 1 << 23  # A single item may be larger.
 
 
 class Counts(NamedTuple):
-    """Those fields of a table's TABLE_STATE that a client can ask for."""
+    """What a client can ask of a table's state."""
 
     num_items: int
     inserts: int
     samples: int
     unique_samples: int
+    resets: int
 
 
 class SampledItems(NamedTuple):
@@ -56,6 +57,15 @@ class DrawnItems(NamedTuple):
     infos: np.ndarray
     columns: Columns
     steps: CopiedSteps  # Those of all the items, end to end.
+
+    def split(self, count: int) -> tuple["DrawnItems", "DrawnItems | None"]:
+        """Returns so many of the first items, and the others if there are any."""
+        if count >= len(self.infos):
+            return self, None
+        steps = self.steps.selection.count
+        middle = count * steps // len(self.infos)
+        first = DrawnItems(self.infos[:count], self.columns, self.steps.part(0, middle))
+        return first, DrawnItems(self.infos[count:], self.columns, self.steps.part(middle, steps))
 
     def decoded(self) -> SampledItems:
         count = len(self.infos)
@@ -75,7 +85,6 @@ class ItemStore:
 
     Attributes:
         why_closed: The message of the `ClosedError` that it raises, or None while it is open.
-        resets: How often each table has been reset, by its name.
     """
 
     def __init__(self, settings: Sequence[TableSettings], seed: int | None = None) -> None:
@@ -86,7 +95,7 @@ class ItemStore:
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
         self.why_closed: str | None = None
-        self.resets: collections.Counter[str] = collections.Counter()
+        self._resets: collections.Counter[str] = collections.Counter()
 
     def table_state(self, table: str) -> Record:
         """Returns a copy of a table's TABLE_STATE."""
@@ -94,8 +103,10 @@ class ItemStore:
             return self._contents.table(table).state.copy()
 
     def counts(self, table: str) -> Counts:
-        state = self.table_state(table)
-        return Counts._make(int(state[field]) for field in Counts._fields)
+        with self._lock:
+            state = self._contents.table(table).state
+            fields = state["num_items"], state["inserts"], state["samples"], state["unique_samples"]
+            return Counts._make([*map(int, fields), self._resets[table]])
 
     def append(self, writer: Writer, leaves: list) -> None:
         """Stores a writer's next step, for items to refer to."""
@@ -202,7 +213,7 @@ class ItemStore:
             steps = self._open_contents().steps
             arrays = table_kernels.TableArrays(*self._contents.table(table).arrays)
             table_kernels.reset(arrays, steps.frames.index)
-            self.resets[table] += 1
+            self._resets[table] += 1
             steps.compact_if_halved()
             self._waiters.wake_all()
 
