@@ -68,8 +68,7 @@ class SharedItems:
         self._iterators += 1
         if self._fetched:
             with self._lock:
-                was_reset = self.service.counts()[self._table.name].resets != self._counts.resets
-                if was_reset or not _is_rationed(self._table):
+                if not _is_rationed(self._table) or self._was_reset():
                     self._fetched = None
 
     def sample(self, table: str, max_items: int, demand: Demand) -> SampledItems | None:
@@ -98,6 +97,9 @@ class SharedItems:
                 finally:
                     self._is_waiting = False
             return self._last_reason
+
+    def _was_reset(self) -> bool:
+        return self.service.counts()[self._table.name].resets != self._counts.resets
 
     def _fetch(self, chunk_size: int, demand: Demand) -> DrawnItems | None:
         reading = self._reading

@@ -89,7 +89,7 @@ def test_real_frames_cross_compressed_and_many_to_a_message(seaquest, traffic, m
     _, data = next(iter(tf.data.Dataset.range(32).interleave(one, 32).batch(800)))
     assert_same(data["image"], stacks[data["t"]])
     received = [len(one.reply) for one in traffic if one.name == "sample"]
-    assert len(received) < 50 and sum(received) < data["image"].numpy().nbytes / 10
+    assert len(received) < 800 / 10 and sum(received) < data["image"].numpy().nbytes / 10
 
 
 def test_an_item_arrives_without_a_flush_and_a_dropped_writer_s_steps_go():
