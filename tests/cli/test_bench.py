@@ -161,7 +161,6 @@ def roles_in_this_process(monkeypatch):
     monkeypatch.setattr(processes, "_Process", RoleInThisProcess)
     monkeypatch.setattr(processes, "BATCHES", (4,))
     monkeypatch.setattr(roles, "BATCHES", (4,))
-    monkeypatch.setattr(processes, "_CHOOSING_SECONDS", 0.002)
     monkeypatch.setattr(processes, "_MOST_STEPS_A_TURN", 700)
 
 

@@ -22,7 +22,7 @@ from replay_tf.benchmarks.workloads import Case
 # The titles of the tables, and then of two columns.
 _MAIN = "Across processes"
 _PROCESS_SIZES = "Resident MB of each process"
-_WAYS = "Batches a second in one turn of each way"
+_WAYS = "Batches a second of each way to read"
 _WRITER_RATES = "The writer's steps a second beside the learner"
 _LEADS = "Across processes: the stand-in's lead over Reverb"
 _WRITE, _MEMORY = "steps written/s", "server B/step"
@@ -32,7 +32,7 @@ _LEAST_SAMPLING_LEAD = 2
 _WARM_UP_STEPS = 5_000
 _BLOCK_STEPS = 5_000  # The writers take turns to write so many.
 _MOST_TURNS, _TURN_SECONDS = 5, 0.8
-_CHOOSING_SECONDS = 0.5  # Each way to read gets one such turn, and the fastest is then timed.
+_CHOOSING_TURNS, _CHOOSING_SECONDS = 2, 0.5  # These choose the way to read that is then timed.
 _STEADY_RATE = 1_000  # The writer's steps a second beside the learner; about an Atari actor's.
 _MOST_STEPS_A_TURN = 5_000  # So many are recorded for that, which is several times what it uses.
 
@@ -195,10 +195,11 @@ def _sample(programs: dict[str, _Program], batch: int, turns: int, findings: _Fi
 
 def _fastest_way(name: str, program: _Program, batch: int, findings: _Findings) -> str:
     ways = program.learner.call("trace", batch)
-    rates = {way: 1e6 / _read(program, way, _CHOOSING_SECONDS).microseconds for way in ways}
-    for way, rate in rates.items():
-        findings.add(_WAYS, name, f"{batch}x2 {way}", rate)
-    return max(rates, key=rates.__getitem__)
+    timers = {way: functools.partial(_read, program, way) for way in ways}
+    timings = timing.in_turns(timers, _CHOOSING_TURNS, _CHOOSING_SECONDS)
+    for way in ways:
+        findings.add(_WAYS, name, f"{batch}x2 {way}", 1e6 / timings[way].median)
+    return min(ways, key=lambda way: timings[way].median)
 
 
 def _write_block(program: _Program, steps: int, seconds: float) -> Turn:
