@@ -121,7 +121,7 @@ class Writer:
             ClosedError: The learner has gone, another writer has taken over the stream, or an
                 earlier send has failed.
             ReplayTimeoutError: Nothing was stored within the hub's `timeout`, or on Ray within the
-                buffer's or its rate limiter's.
+                time that `RayReplayBuffer` gives for its `rate_limiter`.
         """
         self._core.add(self._core.layout.nest.flatten(step), priorities=priorities)
 
@@ -141,7 +141,7 @@ class Writer:
             ClosedError: The learner has gone, another writer has taken over the stream, or an
                 earlier send has failed.
             ReplayTimeoutError: Nothing was stored within the hub's `timeout`, or on Ray within the
-                buffer's or its rate limiter's.
+                time that `RayReplayBuffer` gives for its `rate_limiter`.
         """
         self._core.flush()
 

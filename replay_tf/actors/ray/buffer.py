@@ -46,8 +46,8 @@ class RayReplayBuffer(BaseReplayBuffer):
         frames: How leaves are split into frames, as for `ReplayBuffer`.
         history: With k, steps hold single frames, and samples hold stacks of the last k.
         max_bytes: A budget for all shards together, which each has a share of by its streams.
-        rate_limiter: A `RateLimiter` for the steps and samples of all shards together. Its
-            `timeout` is also how long a writer waits for it.
+        rate_limiter: A `RateLimiter` for the steps and samples of all shards together. A writer
+            waits for it for ten times `timeout`, or for the limiter's own if that is longer.
         seed: The seed of the draws.
         prefetch: The most batches of a view that are drawn ahead. The default is 256 a shard.
             With 0, each batch is drawn when it is asked for, which takes calls to every shard.

@@ -45,6 +45,7 @@ from replay_tf.core.threads.locks import new_lock
 
 _FETCH_BYTES_A_SHARD = 1 << 23
 _UPKEEP_SECONDS = 0.25
+_TIMEOUTS_A_PAUSE = 10  # A writer must outlast a learner that pauses to evaluate or to save.
 
 
 class ShardedSource(Member):
@@ -100,7 +101,7 @@ class ShardedSource(Member):
         stream = self.options.checked_stream(stream)
         own_stream, number = divmod(stream, len(self.shards))
         shard = self.shards[number]
-        limiter_timeout = self.limiter.settings.timeout
+        limiter_timeout = max(_TIMEOUTS_A_PAUSE * shard.timeout, self.limiter.settings.timeout)
         open_link = functools.partial(
             ShardLink, shard.handle, own_stream, shard.timeout, limiter_timeout
         )
