@@ -77,11 +77,9 @@ class Services:
             return service
         raise ClosedError(server_gone(port))
 
-    def same(self, port: int, id: int) -> Service:
-        """Returns the server with this id, or raises `ClosedError` if another has replaced it."""
-        service: Service | None = self._local.get(port)
-        if service is None or service.id != id:
-            service = self._remote.get(port)
+    def same(self, port: int, id: int) -> LocalService:
+        """Returns this process's server with this id, or raises `ClosedError` if it is gone."""
+        service = self._local.get(port)
         if service is None or service.id != id:
             raise ClosedError(server_gone(port))
         return service

@@ -104,8 +104,8 @@ class SharedItems:
     def _fetch(self, chunk_size: int, demand: Demand) -> DrawnItems | None:
         reading = self._reading
         share = reading.in_flight
-        if not self._table.max_times_sampled:
-            share -= share // 2  # The iterators may hold the rest in their chunks.
+        if chunk_size == 1 and not self._table.max_times_sampled:
+            share -= share // 2  # The iterators hold the rest, if there are samples to spare.
         count = min(
             share * len(self.readers),
             self._items_given,  # It begins small, for a dataset that is hardly read.

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +22,7 @@ from replay_tf.reverb._lookup import Link, Services, services
 from replay_tf.reverb._read_ahead import Reading, SharedItems
 from replay_tf.reverb._remote import RemoteService
 from replay_tf.reverb._service import Service
-from replay_tf.reverb._waiting import ItemSource, SignalError, Wait, timeout_seconds, watch_signals
+from replay_tf.reverb._waiting import SignalError, Wait, timeout_seconds, watch_signals
 from replay_tf.reverb.client import Client
 from replay_tf.reverb.errors import DeadlineExceededError
 from replay_tf.reverb.samples import INFO_SPECS, ReplaySample, SampleInfo
@@ -53,8 +54,8 @@ class TrajectoryDataset(tf.data.Dataset):
         shapes: Their shapes, in that structure. Unlike in Reverb, each must have a known rank.
         max_in_flight_samples_per_worker: An iterator samples about so many items ahead on average,
             and up to twice that. It does so only without `max_samples`, from a table with a random
-            sampler, `MinSize` and no `max_times_sampled`. From another process it reads up to half
-            as many more from such a table, and up to so many from any other, as Reverb does.
+            sampler, `MinSize` and no `max_times_sampled`. From another process it reads up to so
+            many more from such a table, and up to so many from any other, as Reverb does.
         num_workers_per_iterator: It is only checked, and must be -1 or positive.
         max_samples_per_stream: It is only checked, and must be -1 or positive.
         rate_limiter_timeout_ms: An iterator ends once it has waited so long for an item. With -1
@@ -169,6 +170,14 @@ class TrajectoryDataset(tf.data.Dataset):
         return [self._items]
 
 
+class _Current(NamedTuple):
+    """How a dataset reads from its latest server. It must not hold one of this process."""
+
+    service_id: int
+    chunk_size: int
+    shared: SharedItems | None  # It is None for a server in this process.
+
+
 class _ChunkSampler:
     """Samples items for a dataset's iterators, a chunk of several in each callback.
 
@@ -203,7 +212,7 @@ class _ChunkSampler:
         self._signals = watch_signals()
         self._waits: dict[int, Wait] = {}  # By the iterator's id.
         self._ids = itertools.count()
-        self._shared: SharedItems | None = None
+        self._current = _Current(_NO_SERVER, 1, None)
 
     def chunks(self, service: Service) -> tf.data.Dataset:
         """Returns a dataset of chunks, which ends when a wait times out. It holds the service."""
@@ -235,30 +244,35 @@ class _ChunkSampler:
         with contextlib.suppress(ClosedError):
             service = services.running(self._port)
             service.catch_up()
-            if isinstance(service, RemoteService):
-                self._shared_items(service).begin_iterator()
+            if shared := self._follow(service).shared:
+                shared.begin_iterator()
             service_id = service.id
         return [np.array([next(self._ids), service_id], np.int64)]
 
-    def _shared_items(self, service: RemoteService) -> SharedItems:
+    def _follow(self, service: Service) -> _Current:
+        """Has all iterators from now on read from this server."""
         with _lock:
-            if self._shared is None or self._shared.service is not service:
-                self._shared = SharedItems(service, self._reading)
-            return self._shared
+            if self._current.service_id != service.id:
+                chunk_size = self._reading.chunk_size(service.settings(self._reading.table))
+                shared = None
+                if isinstance(service, RemoteService):
+                    shared = SharedItems(service, self._reading)
+                self._current = _Current(service.id, chunk_size, shared)
+            return self._current
 
     def _sample(self, services: Services, ids: np.ndarray) -> list:
         """Returns a status, and then the arrays of a chunk."""
         iterator_id, service_id = ids.tolist()
+        current_id, chunk_size, shared = self._current
+        if service_id != current_id:
+            return [_STOPPED, *self._empty_chunk]
         table = self._reading.table
         wait = self._waits.pop(iterator_id, None)
         wait = wait or Wait(f"sample from {table!r}", self._timeout, self._signals)
+        if shared:
+            shared.readers.add(iterator_id)
         try:
-            service = services.same(self._port, service_id)
-            source: ItemSource = service
-            if isinstance(service, RemoteService):
-                source = self._shared_items(service)
-                source.readers.add(iterator_id)
-            chunk_size = self._reading.chunk_size(service.settings(table))
+            source = shared or services.same(self._port, service_id)
             items = wait.try_to_sample(source, table, chunk_size, self._demand)
         except ClosedError:
             return [_STOPPED, *self._empty_chunk]

@@ -216,7 +216,8 @@ class TrajectoryWriter:
     def _flush(
         self, max_waiting: int, timeout: float | None, signals: SignalMonitor | None = None
     ) -> None:
-        if history := self._history:
+        history = self._history
+        if history and history.sink.wait_for_items(history.writer, max_waiting, 0):
             wait_for = functools.partial(history.sink.wait_for_items, history.writer, max_waiting)
             Wait("flush", timeout, signals).finish(wait_for)
 
