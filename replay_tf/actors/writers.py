@@ -149,16 +149,15 @@ class Writer:
         """Returns the nest that the learner has last published, or None before the first.
 
         Only a new nest is transferred, so it is cheap to ask often. It neither takes the stream
-        over nor waits for steps to be stored. While its Ray shard is away, it returns the last
-        nest that it had.
+        over nor waits for steps to be stored. While its Ray shard is being restarted, it returns
+        the last nest that it had.
 
         Returns:
             The nest, with a read-only NumPy array for each leaf. Text is UTF-8 bytes. A namedtuple
             or a dataclass is a namedtuple with the same name and fields.
 
         Raises:
-            ClosedError: The hub is closed, the learner has died, or the Ray shard has been away for
-                the buffer's `timeout`.
+            ClosedError: The hub is closed, or the learner has died.
             ReplayTimeoutError: No answer came within the hub's or Ray buffer's `timeout`.
         """
         return self._subscriber.latest()

@@ -129,6 +129,8 @@ class LocalSource(BatchSource):
                 waited += self._overcome(obstacle, plan, timeout, waited)
         except BaseException:
             self._on_failed_draw()
+            for buffer in self.buffers:
+                buffer.abandon_draw(plan)
             raise
         if self._schedules:
             self.refunding(selection, self._follow_schedules, selection)
@@ -215,7 +217,7 @@ class LocalSource(BatchSource):
             limit = buffer.limiter.settings.timeout if timeout is None else timeout
             try:
                 return buffer.limiter.await_samples(
-                    obstacle.items, buffer.known_size, shortage, limit - waited
+                    obstacle.items, buffer.size_for_limiter, shortage, limit - waited
                 )
             except ClosedError:
                 buffer.check_open()  # A failure says more than that the buffer was closed for it.
@@ -262,8 +264,8 @@ class Member(LocalSource, StoredSource):
         """Whether it is known to hold JPEGs."""
         return False
 
-    def known_size(self) -> int:
-        """Returns the number of steps that the rate limiter goes by. It never waits."""
+    def size_for_limiter(self) -> int:
+        """Returns the number of steps that an active rate limiter goes by. It never waits."""
         return self.size()
 
     def check_open(self) -> None:
@@ -273,6 +275,9 @@ class Member(LocalSource, StoredSource):
     def prepare_for_draw(self, plan: BatchPlan, items: int) -> bool:
         """Gets the tables or the queue that a draw has lacked. Returns False if it has no start."""
         raise NotImplementedError
+
+    def abandon_draw(self, plan: BatchPlan) -> None:
+        """Learns that a draw has failed, and will not use what was prepared for it."""
 
     def prepare_for_priorities(self, count: int) -> None:
         """Lets the kernel take so many priorities. The caller holds the gate."""

@@ -35,11 +35,14 @@ def require_ray() -> None:
         raise ClosedError("Ray is not running in this process; call ray.init() first")
 
 
-def result_of(call: ray.ObjectRef, timeout: float) -> Any:
-    """Returns a shard's answer. It raises the shard's own errors, and `NotStarted` for a death."""
+def result_of(call: ray.ObjectRef, timeout: float, waited: float = 0.0) -> Any:
+    """Returns a shard's answer. It raises the shard's own errors, and `NotStarted` for a death.
+
+    It waits for what is left of `timeout`, of which so many seconds have been `waited` already.
+    """
     require_ray()
     try:
-        return ray.get(call, timeout=timeout)
+        return ray.get(call, timeout=max(timeout - waited, 0))
     except ray.exceptions.GetTimeoutError:
         raise ReplayTimeoutError(f"a shard has not answered in {timeout:g} s") from None
     except ray.exceptions.RayTaskError as error:

@@ -36,10 +36,6 @@ class _Absence:
         self._began_at: float | None = None
         self._was_dead = False
 
-    def end(self) -> None:
-        self._began_at = None
-        self._was_dead = False
-
     def note(self, error: NotStarted) -> None:
         """Notes a call that has failed, and raises `ClosedError` if there is no more hope."""
         # A call that a death cuts short may get this error. A later one gets it only if Ray will
@@ -223,17 +219,14 @@ class ShardSubscription:
     def __init__(self, shard: "ray.actor.ActorHandle", timeout: float) -> None:
         self._shard = shard
         self._timeout = timeout
-        self._absence = _Absence(timeout)
 
     def newer_than(self, version: int) -> tuple[int, bytes] | None:
+        absence = _Absence(self._timeout)
         for _ in range(2):  # The second try tells whether a dead shard will return.
             try:
-                published = self._fetch(version)
+                return self._fetch(version)
             except NotStarted as error:
-                self._absence.note(error)
-            else:
-                self._absence.end()
-                return published
+                absence.note(error)
         return None
 
     def close(self) -> None:

@@ -49,16 +49,15 @@ DrawFunction = Callable[[BatchPlan, np.ndarray], Drawn | None]
 
 
 class Fetch:
-    """The draw of so many batches' worth of samples. It is done once `join` has returned."""
+    """The draw of so many batches' worth of samples, which a thread may still be making."""
 
     def __init__(self, batches: int) -> None:
         self.batches = batches
         self.drawn: Drawn | None = None
-        self.arrived_at = 0.0
+        self._began_at = time.monotonic()
 
     def run(self, draw: DrawFunction, plan: BatchPlan, fractions: np.ndarray) -> None:
         self.drawn = draw(plan, fractions)
-        self.arrived_at = time.monotonic()
 
     def run_quietly(self, draw: DrawFunction, plan: BatchPlan, fractions: np.ndarray) -> None:
         """Runs it and drops any error, which the draw that then takes its place will raise."""
@@ -67,7 +66,7 @@ class Fetch:
 
     @property
     def is_too_old(self) -> bool:
-        return time.monotonic() - self.arrived_at > _MOST_SECONDS_OLD
+        return time.monotonic() - self._began_at > _MOST_SECONDS_OLD
 
 
 @dataclasses.dataclass
@@ -80,6 +79,7 @@ class Queue:
     opened_at: float = dataclasses.field(default_factory=time.monotonic)
     record: Record = dataclasses.field(default_factory=lambda: new_record(SAMPLE_QUEUE))
     next_fetch: tuple[Fetch, threading.Thread] | None = None
+    is_abandoned: bool = False  # The draw that it was filled for has failed.
 
     def __post_init__(self) -> None:
         self.record.next_sample = self.drawn.selection.address
@@ -90,6 +90,11 @@ class Queue:
     @property
     def batches_taken(self) -> int:
         return self.fetch.batches - self.record.batches_left
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether its samples are too old. They never are for the draw that still awaits them."""
+        return self.fetch.is_too_old and (self.batches_taken > 0 or self.is_abandoned)
 
     def can_give(self, items: int) -> bool:
         return self.record.batches_left > 0 and self.record.samples_left >= items
@@ -148,6 +153,17 @@ class QueueGate(TablesGate):
         self.queues, self._stores = queues, stores
         self.memory.publish(lease.owner.address, lease)
 
+    def replace_queue(self, plan_id: int, queue: Queue | None) -> None:
+        """Sets or drops the queue of one plan. Hold the gate."""
+        others = {id: other for id, other in self.queues.items() if id != plan_id}
+        self.set_queues({**others, plan_id: queue} if queue else others)
+
+    def drop_expired(self) -> None:
+        """Drops the queues whose samples have waited for too long. Hold the gate."""
+        fresh = {id: queue for id, queue in self.queues.items() if not queue.has_expired}
+        if len(fresh) < len(self.queues):
+            self.set_queues(fresh)
+
     def publish_tables(self) -> list[Payloads]:
         return self._stores
 
@@ -181,43 +197,39 @@ class Prefetcher:
             old = self._gate.queues.get(plan.id)
             if old and old.can_give(items):  # Another thread has refilled it.
                 return True
-            batches = self._batches_to_prefetch(old) if old else 0
-            fetch = self._prefetched(old, items) or self._fetched_now(plan, max(items, 1))
-            queues = {id: queue for id, queue in self._gate.queues.items() if id != plan.id}
+            items = max(items, 1)  # A mixture may want none, but needs the number of starts.
+            batches = self._batches_to_prefetch(old, items) if old else 0
+            fetch = self._prefetched(old, items) or self._fetched_now(plan, items)
+            queue = None
             if fetch.drawn:
                 earlier_batches = old.earlier_batches + old.batches_taken if old else 0
-                queues[plan.id] = queue = Queue(fetch, fetch.drawn, earlier_batches)
+                queue = Queue(fetch, fetch.drawn, earlier_batches)
                 if batches:
-                    queue.next_fetch = self._begin_fetch(plan, max(items, 1), batches)
-            self._gate.exclusively(self._gate.set_queues, queues)
-            return plan.id in queues
+                    queue.next_fetch = self._begin_fetch(plan, items, batches)
+            self._gate.exclusively(self._gate.replace_queue, plan.id, queue)
+            return queue is not None
 
     def discard(self) -> None:
         """Drops all that has been drawn so far, so that the next batch shows the latest change."""
         with self._lock:
             self._gate.exclusively(self._gate.set_queues, {})
 
-    def discard_old(self) -> None:
-        """Drops the queues whose samples have waited for too long."""
-        with self._lock:
-            queues = self._gate.queues
-            fresh = {id: queue for id, queue in queues.items() if not queue.fetch.is_too_old}
-            if len(fresh) < len(queues):
-                self._gate.exclusively(self._gate.set_queues, fresh)
-
     def join(self) -> None:
         """Waits for the fetches that are under way, which the shards' timeout ends."""
         for thread in self._threads:
             thread.join()
 
-    def _batches_to_prefetch(self, old: Queue) -> int:
-        """Returns the size of the next fetch, from how the queue before it was used."""
+    def _batches_to_prefetch(self, old: Queue, items: int) -> int:
+        """Returns how many batches of so many items to fetch next, from the use of a queue."""
         batches_so_far = old.earlier_batches + old.batches_taken
-        seconds = time.monotonic() - old.opened_at
         if batches_so_far < _BATCHES_BEFORE_PREFETCHING:
             return 0
-        in_time = int(old.batches_taken * _SECONDS_A_FETCH / max(seconds, 1e-6))
-        in_memory = max(old.fetch.batches * self._most_bytes // old.drawn.nbytes, 1)
+        drawn_items = old.drawn.selection.count
+        seconds = max(time.monotonic() - old.opened_at, 1e-6)
+        items_a_second = (drawn_items - old.record.samples_left) / seconds
+        in_time = int(items_a_second * _SECONDS_A_FETCH / items)
+        item_bytes = old.drawn.nbytes / drawn_items
+        in_memory = max(int(self._most_bytes / item_bytes / items), 1)
         return min(batches_so_far, in_time, in_memory, self._most_batches // 2)
 
     def _prefetched(self, old: Queue | None, items: int) -> Fetch | None:

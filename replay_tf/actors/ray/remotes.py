@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from replay_tf.actors.ray.calls import NotStarted, ray, require_ray, result_of
+from replay_tf.actors.ray.calls import NotStarted, ray, read_each, require_ray, result_of
 from replay_tf.actors.ray.keys import ShardKeys
 from replay_tf.actors.ray.shards import Published, Resets, Shard
 from replay_tf.core.errors import ReplayError, ReplayTimeoutError, logger
@@ -73,10 +74,12 @@ class RemoteShard:
     def call_if_up(self, method: str, *arguments: object) -> "ray.ObjectRef | None":
         return self.call(method, *arguments) if self.is_up else None
 
-    def answer(self, call: "ray.ObjectRef | None", otherwise: object = None) -> Any:
+    def answer(
+        self, call: "ray.ObjectRef | None", otherwise: object = None, waited: float = 0.0
+    ) -> Any:
         """Returns a call's result, or `otherwise` if there was no call or the shard is down."""
         try:
-            return otherwise if call is None else result_of(call, self.timeout)
+            return otherwise if call is None else result_of(call, self.timeout, waited)
         except (NotStarted, ReplayTimeoutError) as error:
             self.mark_down(error)
             return otherwise
@@ -188,6 +191,18 @@ class RemoteShard:
                 return None
             parts.append(ray.put(data))  # This copy does not go down with the shard's machine.
         return ShardSnapshot(parts, size, files)
+
+
+def answers_of(
+    calls: Iterable[tuple[RemoteShard, "ray.ObjectRef | None"]], otherwise: object = None
+) -> list:
+    """Returns each shard's `answer`. Several shards that hang take one timeout together."""
+    began_at = time.monotonic()
+
+    def answer(shard: RemoteShard, call: "ray.ObjectRef | None") -> object:
+        return shard.answer(call, otherwise, waited=time.monotonic() - began_at)
+
+    return read_each(answer, calls)
 
 
 class _RemoteRecords(SaveStore):

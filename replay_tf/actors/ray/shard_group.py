@@ -7,7 +7,7 @@ import numpy as np
 from replay_tf.actors.ray.calls import ray, read_each, require_ray
 from replay_tf.actors.ray.keys import shard_of
 from replay_tf.actors.ray.prefetching import Drawn
-from replay_tf.actors.ray.remotes import RemoteShard
+from replay_tf.actors.ray.remotes import RemoteShard, answers_of
 from replay_tf.actors.ray.shards import Published, Starts
 from replay_tf.actors.transfers import PackedSelection, Unpacker
 from replay_tf.core.errors import InvalidArgumentError, ReplayError
@@ -56,26 +56,21 @@ class ShardGroup:
     def call_all(self, method: str, *arguments: object) -> list["ray.ObjectRef | None"]:
         """Begins a call of each shard that is up, behind the priorities that have been set."""
         with self._lock:
-            self.send_priorities()
+            self._send_priorities()
             return [shard.call_if_up(method, *arguments) for shard in self.shards]
 
     def ask_all(self, method: str, *arguments: object, otherwise: object = None) -> list:
         """Returns every shard's answer, or `otherwise` for one that is down."""
         calls = self.call_all(method, *arguments)
-        return read_each(lambda shard, call: shard.answer(call, otherwise), zip(self.shards, calls))
+        return answers_of(zip(self.shards, calls), otherwise)
 
-    def send_priorities(self) -> None:
-        """Sends the priorities that have been set since the last time, and does not wait."""
-        with self._lock:
-            new = self._take_priorities()
-            if not len(new):
-                return
-            self._top_priority = float(new["priority"].max(initial=self._top_priority))
-            owners = self._owners(new["key"])
-            for shard in self.shards:
-                own = new[owners == shard.number]
-                if shard.is_up or len(own):  # One that is only slow still has these steps.
-                    shard.call("update_priorities", own.tobytes(), self._top_priority)
+    def send_priorities_if_idle(self) -> None:
+        """Sends the priorities that have been set, unless another thread is calling the shards."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._send_priorities()
+            finally:
+                self._lock.release()
 
     def update(self, keys: np.ndarray, arrays: dict[str, np.ndarray]) -> None:
         """Writes checked values, which are by path, and waits for the shards that are up."""
@@ -87,7 +82,7 @@ class ShardGroup:
                 if is_own.any():
                     own_arrays = {path: array[is_own] for path, array in arrays.items()}
                     calls[shard] = shard.call("update", keys[is_own], own_arrays)
-        read_each(RemoteShard.answer, [(shard, calls[shard]) for shard in calls if shard.is_up])
+        answers_of([(shard, calls[shard]) for shard in calls if shard.is_up])
 
     def publish(self, message: bytes) -> None:
         """Puts a message in Ray's object store, and waits until the shards know where it is."""
@@ -97,15 +92,14 @@ class ShardGroup:
             self._version += 1
             published = Published(self._version, [reference])
             calls = [(shard, shard.publish(published)) for shard in self.shards]
-        read_each(RemoteShard.answer, calls)
+        answers_of(calls)
 
     def reset(self, begin: Callable[[RemoteShard], "ray.ObjectRef | None"]) -> None:
         """Clears or restores every shard, by the call that `begin` makes."""
         with self._lock:
             self._take_priorities()  # They are for the steps that now go.
             self._top_priority = 0.0
-            for shard, call in [(shard, begin(shard)) for shard in self.shards]:
-                shard.answer(call)
+            answers_of([(shard, begin(shard)) for shard in self.shards])
 
     def draw(self, plan: BatchPlan, fractions: np.ndarray) -> Drawn | None:
         """Draws at these fractions of the total weight, or returns None if there is no start."""
@@ -133,6 +127,18 @@ class ShardGroup:
         if None in reasons:
             return None
         return "; ".join(f"shard {number}: {reason}" for number, reason in enumerate(reasons))
+
+    def _send_priorities(self) -> None:
+        """Sends the priorities that have been set since the last time. Hold the lock."""
+        new = self._take_priorities()
+        if not len(new):
+            return
+        self._top_priority = float(new["priority"].max(initial=self._top_priority))
+        owners = self._owners(new["key"])
+        for shard in self.shards:
+            own = new[owners == shard.number]
+            if shard.is_up or len(own):  # One that is only slow still has these steps.
+                shard.call("update_priorities", own.tobytes(), self._top_priority)
 
     def _owners(self, keys: np.ndarray) -> np.ndarray:
         return shard_of(keys, self._num_streams, len(self.shards))
@@ -163,7 +169,7 @@ class ShardGroup:
             held = self._unpackers[number].dictionaries
             known = {id: dictionary.count for id, dictionary in held.items()}
             calls.append((shard, shard.call_if_up(method, view, values[owners == number], known)))
-        answers: list[PackedSelection | None] = read_each(RemoteShard.answer, calls)
+        answers: list[PackedSelection | None] = answers_of(calls)
         parts = []
         for number, packed in zip(numbers, answers):
             if packed is None:

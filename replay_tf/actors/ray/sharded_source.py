@@ -1,6 +1,5 @@
 """The core of a `RayReplayBuffer`: its shards, its queues and its rate limiter, put together."""
 
-import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -19,6 +18,7 @@ from replay_tf.actors.ray.prefetching import Prefetcher, QueueGate
 from replay_tf.actors.ray.remotes import PART_BYTES, RemoteShard, ShardSnapshot
 from replay_tf.actors.ray.shard_group import ShardGroup
 from replay_tf.actors.ray.shards import Verified
+from replay_tf.actors.ray.upkeep import Upkeep
 from replay_tf.actors.writers import Writer
 from replay_tf.core.errors import ClosedError, ReplayError
 from replay_tf.core.limiting.limiter import Limiter, LimiterCounters
@@ -44,7 +44,6 @@ from replay_tf.core.steps.changes import Changes, checked_values
 from replay_tf.core.threads.locks import new_lock
 
 _FETCH_BYTES_A_SHARD = 1 << 23
-_UPKEEP_SECONDS = 0.25
 _TIMEOUTS_A_PAUSE = 10  # A writer must outlast a learner that pauses to evaluate or to save.
 
 
@@ -87,7 +86,7 @@ class ShardedSource(Member):
             gate, self._group.draw, options.sampler, prefetch, _FETCH_BYTES_A_SHARD * num_shards
         )
         self._admission = Admission(self.shards, self.limiter, gate)
-        self._upkeep = _Upkeep(self._group, self._prefetcher)
+        self._upkeep = Upkeep(self._group, gate)
         weakref.finalize(self, self._admission.stop)
         weakref.finalize(self, self._upkeep.stop)
 
@@ -115,7 +114,7 @@ class ShardedSource(Member):
     def size(self) -> int:
         return sum(self._group.ask_all("size", otherwise=0))
 
-    def known_size(self) -> int:
+    def size_for_limiter(self) -> int:
         return self._admission.size()
 
     def stats(self) -> Stats:
@@ -134,6 +133,10 @@ class ShardedSource(Member):
 
     def prepare_for_draw(self, plan: BatchPlan, items: int) -> bool:
         return self._prefetcher.refill(plan, items)
+
+    def abandon_draw(self, plan: BatchPlan) -> None:
+        if queue := self.gate.queues.get(plan.id):
+            queue.is_abandoned = True
 
     def prepare_for_priorities(self, count: int) -> None:
         self.gate.new_priorities.make_room(count)
@@ -173,7 +176,7 @@ class ShardedSource(Member):
             for shard in self.shards:
                 if self._is_closed and not shard.is_up:  # Nothing else watches for its return.
                     shard.check()
-            with self._admission.lock:
+            with self._admission.lock:  # So the counts are those of exactly the saved steps.
                 calls = self._group.call_all("begin_save")
                 counted = self.limiter.counters
             for shard, call in zip(self.shards, calls):
@@ -226,7 +229,7 @@ class ShardedSource(Member):
             self.gate.set_queues({})
 
         def restore() -> None:
-            self.gate.exclusively(set_draws)
+            self.gate.exclusively(set_draws)  # `_reset` drops what is drawn meanwhile.
             self._reset(lambda shard: shard.switch_to(snapshots[shard.number]), counted)
 
         return restore
@@ -282,30 +285,6 @@ class ShardedSource(Member):
         with self._snapshot_lock, self._admission.lock:
             self._group.reset(begin)
             self.gate.exclusively(setattr, self.limiter, "counters", counted)
-            if self.limiter.is_active:
-                self._admission.poll()
+            self._admission.ask_for_sizes_anew()
         self._prefetcher.discard()
         self.limiter.wake()
-
-
-class _Upkeep:
-    """A thread that sends new priorities and drops old samples, also while nothing is sampled."""
-
-    def __init__(self, group: ShardGroup, prefetcher: Prefetcher) -> None:
-        self._stop = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(group, prefetcher), name="replay_tf-upkeep", daemon=True
-        )
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._stop.set()
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _run(self, group: ShardGroup, prefetcher: Prefetcher) -> None:
-        with contextlib.suppress(ClosedError):  # Ray has been shut down.
-            while not self._stop.wait(_UPKEEP_SECONDS):
-                prefetcher.discard_old()
-                group.send_priorities()

@@ -47,6 +47,15 @@ class Verified(NamedTuple):
     steps_sampled: int
 
 
+class Admitted(NamedTuple):
+    """What a shard has stored of its waiting steps, and what it then has."""
+
+    stored: int
+    waiting: int
+    size: int
+    error: str | None  # Why it could store no more, such as a full disk.
+
+
 class Published(NamedTuple):
     """What the learner has last published for the actors."""
 
@@ -150,12 +159,15 @@ class Shard:
     def progress(self) -> Progress:
         return self._writers.progress()
 
-    def steps_stored_and_waiting(self) -> tuple[int, int]:
-        return self.size(), self._writers.waiting
-
-    def admit(self, count: int) -> tuple[int, int]:
-        """Stores up to so many waiting steps, and returns how many, and the shard's new size."""
-        return self._writers.admit(count), self.size()
+    def admit(self, count: int) -> Admitted:
+        """Stores up to so many waiting steps. With 0 it only reports."""
+        waiting = self._writers.waiting
+        error = None
+        try:
+            self._writers.admit(count)
+        except (ReplayError, MemoryError) as raised:  # The steps stored before it must count.
+            error = repr(raised)
+        return Admitted(waiting - self._writers.waiting, self._writers.waiting, self.size(), error)
 
     def publish(self, published: Published | None) -> None:
         self._published = published
@@ -252,10 +264,12 @@ class Shard:
     def close(self) -> None:
         """Stores the waiting steps and all later ones, and lets another buffer have the folder."""
         self._holds_steps = False
-        if self._intake:
-            self._intake.stop_holding()
-        if self._allocator:
-            self._allocator.release()
+        try:
+            if self._intake:
+                self._intake.stop_holding()
+        finally:
+            if self._allocator:
+                self._allocator.release()
 
     def _packed(self, selection: Selection, known: dict[str, int]) -> PackedSelection:
         """Packs samples for the learner, under the keys that users know them by."""

@@ -25,9 +25,10 @@ from replay_tf import (
     ReplayBuffer,
     Sequence,
 )
+from replay_tf.actors.ray import prefetching
 from replay_tf.tf.native import sample_op
 from tests.actors.ray import ratio
-from tests.actors.ray.scenarios import SPEC, steps, twins, until, warnings_logged
+from tests.actors.ray.scenarios import SPEC, steps, stuck, twins, until, warnings_logged
 from tests.helpers import INT, ROOT, assert_same, episode, filled, sliding, trajectory_spec
 
 
@@ -82,7 +83,9 @@ def prefetched_batches_are_exact_and_need_neither_python_nor_a_call_each(cluster
     only = single.starts(view)[:1]
     sharded.update_priorities(single.starts(), 0)
     sharded.update_priorities(only, 1)
-    until(lambda: not sharded._core.gate.queues)
+    gate = sharded._core.gate
+    with mock.patch.object(prefetching, "time", mock.Mock(monotonic=lambda: time.monotonic() + 2)):
+        gate.exclusively(gate.drop_expired)
     assert set(next(iterator)[1].keys.numpy()) == set(only)
     sharded.close()
     with pytest.raises(tf.errors.OpError, match="closed"):
@@ -344,7 +347,84 @@ def a_checkpoint_of_each_format_restores(cluster):
             assert sharded.stats().steps_sampled == 105
 
 
+def in_shard(buffer, number, function):
+    import ray
+
+    return ray.get(buffer._core.shards[number].handle.__ray_call__.remote(function))
+
+
+def fetches_stay_small_and_expire_unless_a_draw_awaits_them(cluster):
+    def slow_down(shard):
+        draw = shard._buffer.draw
+        shard._buffer.draw = lambda *given, **named: time.sleep(0.6) or draw(*given, **named)
+
+    sharded, other = (replay_tf.RayReplayBuffer(INT, 8, num_shards=1) for _ in range(2))
+    with sharded, other, mock.patch.object(sharded._core._prefetcher, "_most_bytes", 100_000):
+        filled(sharded.writer(), range(4)).close()
+        filled(other.writer(), [9]).close()
+        for _ in range(300):
+            sharded.sample(2)
+        sharded.sample(2000)
+        [queue] = sharded._core.gate.queues.values()
+        assert not queue.next_fetch or queue.next_fetch[0].batches == 1
+
+        prefetched(sharded)
+        with mock.patch.object(prefetching, "_MOST_SECONDS_OLD", 0):
+            with sharded._core._group._lock:  # As while a shard hangs.
+                until(lambda: not sharded._core.gate.queues)
+            for buffer in (sharded, other):
+                in_shard(buffer, 0, slow_down)
+            assert sum(Mixture([sharded, other], [0.5, 0.5]).sample(4)[0] == 9) == 2
+            with pytest.raises(replay_tf.NotEnoughDataError):
+                Mixture([sharded, ReplayBuffer(INT, 8)], [0.5, 0.5]).sample(4)
+            until(lambda: not sharded._core.gate.queues)
+
+
+@mock.patch("replay_tf.actors.writers._LONGEST_HOLD_SECONDS", 1000)
+def a_shard_that_hangs_or_cannot_store_holds_up_no_other_and_upsets_no_count(cluster):
+    def fail_after_one_chunk(shard):
+        add = shard._buffer.add_encoded
+
+        def fail(*_):
+            raise replay_tf.StorageError("it is full")
+
+        def add_once(*arguments):
+            shard._buffer.add_encoded = fail
+            add(*arguments)
+
+        shard._buffer.add_encoded = add_once
+
+    def write(stream, count):
+        filled(sharded.writer(stream), range(count)).close()
+
+    limiter = RateLimiter(min_size=150, samples_per_insert=1, tolerance=300)
+    sharded = replay_tf.RayReplayBuffer(INT, 200, num_shards=2, rate_limiter=limiter)
+    admission = sharded._core._admission
+    with concurrent.futures.ThreadPoolExecutor() as pool, sharded, warnings_logged() as logged:
+        write(0, 75)
+        write(1, 75)
+        in_shard(sharded, 0, fail_after_one_chunk)
+        flushed = pool.submit(write, 0, 200)
+        until(lambda: "it is full" in logged())
+        write(1, 10)
+        with admission.lock:
+            assert sharded._core.limiter.counters.inserts == 128 + 10
+        in_shard(sharded, 0, lambda shard: delattr(shard._buffer, "add_encoded"))
+        flushed.result()
+        assert logged().count("it is full") == 1
+
+        with stuck(sharded):  # Shard 0 alone holds less than min_size.
+            flushed = pool.submit(write, 0, 300)
+            until(lambda: admission.poll() == [300 - 90, 0])
+            sharded.sample(50)
+            until(lambda: admission.poll() == [300 - 90 - 50, 0])
+            assert sharded.stats().steps_added == 75 + 200 + 90 + 50
+    flushed.result()
+
+
 SCENARIOS = [
+    fetches_stay_small_and_expire_unless_a_draw_awaits_them,
+    a_shard_that_hangs_or_cannot_store_holds_up_no_other_and_upsets_no_count,
     a_checkpoint_of_each_format_restores,
     prefetched_batches_are_exact_and_need_neither_python_nor_a_call_each,
     no_batch_is_staler_than_prefetch_and_its_probabilities_are_those_of_its_draw,
