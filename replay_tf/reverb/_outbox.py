@@ -83,19 +83,7 @@ class Outbox:
         with self._lock:
             record = self._records.get(writer) or self._open(writer)
             encoder = self._encoders.get(record.layout) or self._new_encoder(record.layout)
-            position = writer.next_position()
-            cursor = max(writer.cursor.item(OLDEST), position + 1 - writer.max_kept), position + 1
-            steps_before = len(encoder.waiting)
-            commands_before = len(self._commands)
-            try:
-                encoder.add(leaves)
-                self._commands.append(("append", record.id))
-                writer.cursor[:] = cursor
-            except BaseException:  # After a Ctrl-C too, the steps must match the commands.
-                del encoder.waiting[steps_before:]
-                del self._commands[commands_before:]
-                writer.cursor[NEXT] = position
-                raise
+            self._add_step(writer, record, encoder, leaves)
             self._send_if_full(encoder.is_full())
 
     def create_item(
@@ -174,6 +162,24 @@ class Outbox:
         self._commands.append(("open", record.id, record.layout, writer.max_kept))
         self._records[writer] = record
         return record
+
+    def _add_step(
+        self, writer: Writer, record: _Record, encoder: ChunkEncoder, leaves: list
+    ) -> None:
+        """Adds a step and its command, or neither, whatever interrupts it."""
+        position = writer.next_position()
+        oldest = max(writer.cursor.item(OLDEST), position + 1 - writer.max_kept)
+        steps_before = len(encoder.waiting)
+        commands_before = len(self._commands)
+        try:
+            encoder.add(leaves)
+            self._commands.append(("append", record.id))
+            writer.cursor[:] = oldest, position + 1
+        except BaseException:
+            del encoder.waiting[steps_before:]
+            del self._commands[commands_before:]
+            writer.cursor[NEXT] = position
+            raise
 
     def _new_encoder(self, layout: str) -> ChunkEncoder:
         encoder = self._encoders[layout] = ChunkEncoder(_protocol.options_for(layout))

@@ -142,11 +142,11 @@ def test_ctrl_c_at_any_line_leaves_a_writer_and_a_client_usable():
     def work():
         writer.append(numbered(t := next(times)))
         writer.create_item("t", 1, last(writer, 1))
-        writer.flush()
+        writer.flush(timeout_ms=60_000)
         assert sample(client)[1] == [t]
 
     work()
-    for count in itertools.count(0, 3):
+    for count in itertools.count(0, 2):
         with failing_at_line(count, KeyboardInterrupt) as raised:
             work()
         work()
