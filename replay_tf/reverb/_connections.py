@@ -14,9 +14,11 @@ from replay_tf.core.threads.locks import new_lock, tell_of_forks
 from replay_tf.reverb import _ports, _protocol
 from replay_tf.reverb._protocol import Reply
 from replay_tf.reverb._waiting import LONGEST_SECONDS, wait_for_server
+from replay_tf.reverb.errors import DeadlineExceededError
 
 NO_ANSWER = "the server does not answer; its process may be busy or suspended"
 _HANGING_UP_SECONDS = 1.0
+_LATE_SECONDS = 0.4
 _FORKED = "this was made before the process was forked; make a new writer or iterator"
 
 
@@ -57,6 +59,13 @@ class Connections:
         with self.borrowed() as channel:
             reply = self.exchange(channel, message, timeout)
         return parsed(reply)
+
+    def call_waiting(self, *request: JsonValue, seconds: float) -> Reply | None:
+        """Has the server wait for so many seconds, or returns None if it takes much longer."""
+        try:
+            return self.call(*request, seconds, timeout=seconds + _LATE_SECONDS)
+        except DeadlineExceededError:
+            return None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Channel]:

@@ -40,7 +40,8 @@ class LocalService(Service):
         listener = Listener(port, Hosted(store, tables, checkpointer))
         self.port = listener.port
         # Unlike `weakref.finalize`, it runs in a forked `Process`, and only where it was made. With
-        # this priority, it runs at exit only once the process's children have ended.
+        # this priority, it runs at exit once the process's children have ended, unless TensorFlow's
+        # ops have used the service: `tf/ops.py` closes it earlier then.
         self._stop_listening = multiprocessing.util.Finalize(self, listener.close, exitpriority=-1)
         for table in tables:
             table._store = store

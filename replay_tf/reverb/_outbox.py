@@ -102,6 +102,8 @@ class Outbox:
                 ("item", record.id, table, priority, span.start, span.stop, number)
             )
             self._send_if_full()
+        if multiprocessing.util.is_exiting():  # A thread has outlasted the call of `send_rest`.
+            self.catch_up()
 
     def read(self, writer: Writer, span: range) -> CopiedSteps:
         writer.check_kept(span)
@@ -138,7 +140,11 @@ class Outbox:
         reason = self._waiting_writers.retry(why_unconfirmed, seconds)
         if reason or record.unconfirmed + record.held_up <= max_waiting:
             return reason
-        reply = self._connections.call("wait_for_items", record.id, max_waiting, seconds)
+        reply = self._connections.call_waiting(
+            "wait_for_items", record.id, max_waiting, seconds=seconds
+        )
+        if reply is None:
+            return NO_ANSWER
         reason, record.held_up = reply.result
         return reason
 

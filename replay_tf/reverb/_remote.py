@@ -8,8 +8,9 @@ from replay_tf.core.tables.table_kernels import SAMPLE_INFO
 from replay_tf.core.threads.locks import new_lock
 from replay_tf.reverb import _protocol
 from replay_tf.reverb._checks import Demand
-from replay_tf.reverb._connections import Connections
+from replay_tf.reverb._connections import NO_ANSWER, Connections
 from replay_tf.reverb._descriptions import table_from_json
+from replay_tf.reverb._fetched import FetchedItems
 from replay_tf.reverb._outbox import Outbox
 from replay_tf.reverb._protocol import Reply, StepUnpacker
 from replay_tf.reverb._service import ENDING, Service
@@ -32,6 +33,7 @@ class RemoteService(Service):
             if version != _protocol.VERSION:
                 raise ReverbError("the server has another version of replay_tf than this process")
             super().__init__(list(map(table_from_json, tables)))
+        self.fetched = {name: FetchedItems(self, name) for name in self.tables}
         self._connections = connections
         self._unpacker = StepUnpacker()
         self._outbox: Outbox | None = None
@@ -52,7 +54,11 @@ class RemoteService(Service):
             self._outbox.catch_up(timeout)
 
     def sample(self, table: str, max_items: int, demand: Demand) -> SampledItems | None:
-        items, _ = self.draw(table, max_items, demand)
+        if self.settings(table).max_times_sampled:  # Those that a dataset has fetched come first.
+            self.fetched[table].drop_if_reset()
+            items = self.fetched[table].take(demand, lambda: max_items, lambda: max_items)
+        else:
+            items, _ = self.draw(table, max_items, demand)
         return items.decoded() if items else None
 
     def draw(self, table: str, max_items: int, demand: Demand) -> tuple[DrawnItems | None, Counts]:
@@ -76,7 +82,8 @@ class RemoteService(Service):
         return {name: Counts(*counts[name]) for name in self.tables}
 
     def wait_to_sample(self, table: str, seconds: float) -> str | None:
-        return self._connections.call("wait_to_sample", table, seconds).result
+        reply = self._connections.call_waiting("wait_to_sample", table, seconds=seconds)
+        return reply.result if reply else NO_ANSWER
 
     def table_infos(self, timeout: float | None) -> dict[str, TableInfo]:
         counts = self.counts(timeout)
@@ -91,6 +98,7 @@ class RemoteService(Service):
     def reset(self, table: str) -> None:
         self.settings(table)
         self._connections.call("reset", table)
+        self.fetched[table].drop_if_reset()
 
     def checkpoint(self) -> str:
         return self._connections.call("checkpoint").result

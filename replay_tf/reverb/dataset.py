@@ -52,10 +52,9 @@ class TrajectoryDataset(tf.data.Dataset):
         table: The table's name.
         dtypes: The dtypes of an item's arrays, in the structure that `data` is to have.
         shapes: Their shapes, in that structure. Unlike in Reverb, each must have a known rank.
-        max_in_flight_samples_per_worker: An iterator samples about so many items ahead on average,
-            and up to twice that. It does so only without `max_samples`, from a table with a random
-            sampler, `MinSize` and no `max_times_sampled`. From another process it reads up to so
-            many more from such a table, and up to so many from any other, as Reverb does.
+        max_in_flight_samples_per_worker: About how many items, n, an iterator samples ahead. With a
+            random sampler, `MinSize`, no `max_times_sampled` and no `max_samples`, that is up to
+            2n in the server's process, and 3n in another. Otherwise it is none, and n.
         num_workers_per_iterator: It is only checked, and must be -1 or positive.
         max_samples_per_stream: It is only checked, and must be -1 or positive.
         rate_limiter_timeout_ms: An iterator ends once it has waited so long for an item. With -1

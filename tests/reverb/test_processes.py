@@ -1,5 +1,6 @@
 """Clients, writers and datasets whose server is in another process, which may die, as may they."""
 
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -192,6 +193,36 @@ def test_a_suspended_server_runs_out_timeouts_and_loses_nothing(fork):
     os.kill(server.process.pid, signal.SIGCONT)
     writer.flush()
     assert drained(client) == [[0], [1], [2]]
+
+    held_up = client.trajectory_writer(1)
+    for t in range(10):
+        held_up.append(numbered(t))
+        held_up.create_item("t", 1.0, last(held_up, 1))
+    held_up.flush(block_until_num_items=1)
+    assert size(client) == 9
+    os.kill(server.process.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, server.process.pid, os.WSTOPPED)
+    with pytest.raises(reverb.DeadlineExceededError, match="does not answer"):
+        held_up.flush(timeout_ms=20)
+    os.kill(server.process.pid, signal.SIGCONT)
+
+
+def test_items_arrive_from_a_thread_that_outlasts_its_process_s_target():
+    server, client = served(Table.queue("t", 9))
+
+    def write_late():
+        eventually(multiprocessing.util.is_exiting)
+        writer = client.trajectory_writer(1)
+        writer.append(numbered(7))
+        writer.create_item("t", 1.0, last(writer, 1))
+
+    def start_thread():
+        threading.Thread(target=write_late).start()
+
+    child = multiprocessing.get_context("fork").Process(target=start_thread)
+    child.start()
+    child.join(60)
+    assert drained(server.localhost_client()) == [[7]]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

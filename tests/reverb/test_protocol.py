@@ -15,7 +15,7 @@ from tensorflow.python.framework.tensor_spec import BoundedTensorSpec
 
 from replay_tf import ReplayError, reverb
 from replay_tf.actors import messages, sockets
-from replay_tf.reverb import _outbox, _ports, _protocol, _read_ahead
+from replay_tf.reverb import _outbox, _ports, _protocol
 from replay_tf.reverb._sessions import Hosted, Session
 from replay_tf.tf.datasets import with_our_options
 from tests.core.test_interruptions import failing_at_line
@@ -297,10 +297,28 @@ def test_a_new_iterator_follows_new_priorities():
     assert all(items.take(300).as_numpy_iterator())
 
 
-def test_the_items_of_dropped_datasets_are_not_kept_for_good(monkeypatch):
-    monkeypatch.setattr(_read_ahead, "_MOST_BYTES_KEPT", 1)
+def test_a_queue_s_fetched_items_go_to_the_next_reader_of_any_kind():
     _, client = served(Table.queue("t", 99))
     write(client, range(60))
+    got, fetched = [], []
     for _ in range(3):
-        list(dataset(client, 1, 8).take(10))
-    assert sum(bool(shared._fetched) for shared in _read_ahead._fetched_bytes) == 1
+        got += [int(item.data["t"][0]) for item in dataset(client, 1, 8).take(10)]
+        fetched.append(60 - len(got) - size(client))
+        with pytest.raises(tf.errors.InvalidArgumentError, match="spec of the dataset"):
+            next(iter(dataset(client, 2, 8)))
+        got += sample(client)[1]
+    assert got == [*range(33)] and max(fetched) > 1
+
+
+def test_fetched_items_do_not_outlast_a_restore_or_their_own_process_s_reset():
+    server, client = served(Table.queue("t", 99))
+    write(client, range(20)).flush()
+    saved = snapshot_of(server)
+    items = dataset(client, 1, 8).map(lambda item: item.data["t"][0])
+    assert list(items.take(10).as_numpy_iterator()) == [*range(10)]
+    restore(server, saved)
+    iterator = items.as_numpy_iterator()
+    assert [next(iterator) for _ in range(10)] == [*range(10)]
+    client.reset("t")
+    write(client, [50]).flush()
+    assert next(iterator) == 50

@@ -76,10 +76,6 @@ class CopiedSteps(NamedTuple):
     plan: BatchPlan
     selection: Selection
 
-    def nbytes(self) -> int:
-        """Returns about how much memory they take, counting a shared frame each time."""
-        return self.selection.data.nbytes + int(self.selection.payload_refs["length"].sum())
-
     def part(self, start: int, stop: int) -> "CopiedSteps":
         """Returns at least one of the steps, in the same memory."""
         whole = self.selection

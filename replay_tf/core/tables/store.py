@@ -40,7 +40,7 @@ class Counts(NamedTuple):
     inserts: int
     samples: int
     unique_samples: int
-    resets: int
+    resets: int  # A restore counts as one too.
 
 
 class SampledItems(NamedTuple):
@@ -58,18 +58,22 @@ class DrawnItems(NamedTuple):
     columns: Columns
     steps: CopiedSteps  # Those of all the items, end to end.
 
+    @property
+    def length(self) -> int:
+        """How many steps each item has."""
+        return self.steps.selection.count // len(self.infos)
+
     def split(self, count: int) -> tuple["DrawnItems", "DrawnItems | None"]:
         """Returns so many of the first items, and the others if there are any."""
         if count >= len(self.infos):
             return self, None
         steps = self.steps.selection.count
-        middle = count * steps // len(self.infos)
+        middle = count * self.length
         first = DrawnItems(self.infos[:count], self.columns, self.steps.part(0, middle))
         return first, DrawnItems(self.infos[count:], self.columns, self.steps.part(middle, steps))
 
     def decoded(self) -> SampledItems:
-        count = len(self.infos)
-        length = self.steps.selection.count // count
+        count, length = len(self.infos), self.length
         leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in self.steps.decoded()]
         arrays = [column.take_from(leaves) for column in self.columns]
         return SampledItems(self.infos, self.columns, arrays)
@@ -95,7 +99,7 @@ class ItemStore:
         self._lock = new_lock()
         self._waiters = Waiters(self._lock)
         self.why_closed: str | None = None
-        self._resets: collections.Counter[str] = collections.Counter()
+        self._resets = {table.name: 0 for table in settings}
 
     def table_state(self, table: str) -> Record:
         """Returns a copy of a table's TABLE_STATE."""
@@ -244,6 +248,7 @@ class ItemStore:
             restored.clock[0] = max(restored.clock.item(), self._contents.clock.item())
             restored.steps.adopt_writers(self._contents.steps)
             self._contents = restored
+            self._resets = {table: count + 1 for table, count in self._resets.items()}
             self._waiters.wake_all()
 
     def _is_waiting(self, table: str, key: int) -> bool:
