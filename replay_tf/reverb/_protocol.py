@@ -91,12 +91,7 @@ def packed_steps(steps: CopiedSteps, known: dict[str, int]) -> Reply:
     in_use = {codec.dictionary.id for codec in steps.selection.frames.codecs if codec.dictionary}
     return Reply(
         [layout_to_json(steps.layout), packed.codecs, list(known.keys() - in_use)],
-        [
-            np.frombuffer(packed.samples, np.uint8),
-            packed.frame_numbers,
-            packed.is_joined,
-            np.frombuffer(packed.packed_frames, np.uint8),
-        ],
+        [packed.samples, packed.frame_numbers, packed.is_joined, packed.packed_frames],
     )
 
 
@@ -121,13 +116,12 @@ class StepUnpacker:
         count = len(numbers)
         if (
             (numbers.dtype, is_joined.dtype) != (np.int32, bool)
+            or any((array.dtype, array.ndim) != (np.uint8, 1) for array in (samples, frames))
             or numbers.shape != (count, plan.sample_layout.frame_rows, layout.slots)
             or samples.nbytes != plan.checked_size(count) * plan.sample_layout.size
         ):
             raise ValueError("the steps do not fit their layout")
-        packed = PackedSelection(
-            plan.sample_layout, samples.tobytes(), numbers, is_joined, codecs, frames.tobytes()
-        )
+        packed = PackedSelection(plan.sample_layout, samples, numbers, is_joined, codecs, frames)
         with self._lock:
             selection = self._unpacker.unpack(packed, held)
             for id in unused_dictionaries:

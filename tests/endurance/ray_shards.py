@@ -21,11 +21,11 @@ from tests.local_ray import local_cluster
 _STREAMS, _STEPS = 8, 80_000
 _SHARDS = 1, 2, 8
 _LOCAL = "local"
-_TURNS, _TURN_SECONDS = 5, 1.0
-_BUSY_TURN_SECONDS = 6.0
+_TURNS, _TURN_SECONDS = 3, 2.0
+_BUSY_TURN_SECONDS = 4.0
 _LEARNER_CPU = "the learner's CPU, µs a batch"
 _DRIFT = "4 actors on 2 shards, samples earned less samples drawn"
-_LIMITED_BATCHES = 3000  # In each phase.
+_LIMITED_BATCHES = 1000  # In each phase.
 _WINDOWS, _N_STEPS = replay_tf.Window(2), replay_tf.NStep(3, 0.99)
 
 
@@ -127,7 +127,7 @@ def _measure(work: str, make_timer: Callable, buffers: Mapping, tables: dict[str
     for _ in range(_TURNS):
         for name, buffer in buffers.items():
             timing.freeze_heap()
-            timers[name](_TURN_SECONDS / 2)  # The samples that were drawn ahead have expired.
+            timers[name](_TURN_SECONDS / 2)  # The fetches must first grow to their full size.
             counters = buffer._core.members.value.status
             clocks = time.perf_counter, time.process_time, shard_clocks[name]
             batches_before = counters["batches_drawn"][0]

@@ -14,7 +14,6 @@ A description is None for UNCOMPRESSED. Otherwise it is a dict with some of thes
                               room for, and how many are left out.
 """
 
-import io
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 import numpy as np
@@ -27,7 +26,7 @@ from replay_tf.core.codecs.payload_refs import MAX_DICTIONARY_BYTES, MAX_REFEREN
 from replay_tf.core.codecs.payloads import Payloads, lay_end_to_end, total_length
 from replay_tf.core.jit.decorators import kernel
 from replay_tf.core.jit.vectors import SLACK
-from replay_tf.core.snapshots.saving import Body, Part, as_bytes, count_in, damaged
+from replay_tf.core.snapshots.saving import Body, BytesLike, Part, as_bytes, count_in, damaged
 
 _FindCodec = Callable[[str], Codec]  # It finds a codec that has no dictionary, by its name.
 _ENTRY = np.dtype([("length", "<i4"), ("codec", "<i4")])
@@ -85,23 +84,24 @@ def _pack_dictionary(
 
 
 def unpack_message(
-    descriptions: list, count: int, data: bytes, named: _FindCodec, held: dict[str, Dictionary]
+    descriptions: list, count: int, data: BytesLike, named: _FindCodec, held: dict[str, Dictionary]
 ) -> Payloads:
     """Returns the `count` frames of a message. Their one owner has the payloads end to end.
 
     `held` has the dictionaries that have crossed before, by their ids, and gets the new ones.
     """
     body = Body(len(data))
-    file = io.BytesIO(data)
+    rest = as_bytes(data)
     reading = read_tables(descriptions, count, body, named, held)
     try:
         while True:
-            file.readinto(as_bytes(next(reading)))
+            target = as_bytes(next(reading))
+            target[:], rest = rest[: len(target)], rest[len(target) :]
     except StopIteration as stop:
         frames: Payloads = stop.value
     body.claim(total_length(frames.payload_refs), "frames")
     body.check_finished()
-    space = np.frombuffer(bytearray(file.read() + bytes(SLACK)), np.uint8)
+    space = np.frombuffer(bytearray().join([rest, bytes(SLACK)]), np.uint8)
     lay_end_to_end(frames.payload_refs, space)
     return frames._replace(owners=space)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay_tf.core.codecs import strings
 from replay_tf.core.codecs.codec import UNCOMPRESSED, Codec
-from replay_tf.core.codecs.payload_refs import CODEC, DECODERS, PAYLOAD_REF, RAW
+from replay_tf.core.codecs.payload_refs import CODEC, DECODERS, PAYLOAD_REF
 from replay_tf.core.jit.decorators import kernel, nogil_kernel
 from replay_tf.core.jit.vectors import SLACK, address_of, bytes_at, copy_bytes
 from replay_tf.core.spec.row_format import STRING
@@ -79,17 +79,6 @@ class Payloads(NamedTuple):
 
     def at(self, index: np.ndarray | list[int] | slice) -> "Payloads":
         return self._replace(payload_refs=self.payload_refs[index])
-
-    def distinct(self) -> tuple["Payloads", np.ndarray]:
-        """Returns a list of each payload once, without unused codecs, and each frame's index."""
-        flat = self.payload_refs.reshape(-1)
-        _, firsts, numbers = np.unique(flat["address"], return_index=True, return_inverse=True)
-        payload_refs = flat[firsts]
-        used = np.union1d([RAW], payload_refs["codec"])
-        payload_refs["codec"] = np.searchsorted(used, payload_refs["codec"])
-        codecs = [self.codecs[number] for number in used]
-        frames = self._replace(payload_refs=payload_refs, codecs=codecs, table=None)
-        return frames, numbers.reshape(self.payload_refs.shape)
 
     def by_codec_and_size(self, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """Yields the indices of the frames that share a codec and a size, with that size.
