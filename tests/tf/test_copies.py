@@ -12,11 +12,9 @@ from replay_tf import (
     Prioritized,
     RateLimiter,
     ReplayBuffer,
-    ReplayError,
     ReplayTimeoutError,
     Window,
 )
-from replay_tf.tf.base_buffer import BaseReplayBuffer
 from tests.helpers import INT, assert_same, check, everything, filled, run_python, sliding
 from tests.tf.test_checkpoints import SPEC, restore, save, steps, used
 
@@ -107,9 +105,3 @@ def test_a_pickle_of_a_restored_buffer_can_be_restored_in_a_new_process(tmp_path
         print(len(replay), len(frames))
     """
     assert run_python(code, tmp_path / "pickle", path) == "0 0\n20 3\n"
-
-
-@each_way
-def test_a_buffer_whose_steps_are_elsewhere_says_that_it_cannot_be_copied(duplicate):
-    with pytest.raises(ReplayError, match="cannot be copied or pickled"):
-        duplicate(BaseReplayBuffer(object()))

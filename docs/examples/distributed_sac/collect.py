@@ -1,8 +1,6 @@
 """Plays with the learner's newest policy, and writes each pair of steps to the server."""
 
-import replay_tf.reverb
-
-replay_tf.reverb.install()
+import replay_tf.reverb; replay_tf.reverb.install()  # fmt: skip
 
 import common
 import reverb

@@ -4,7 +4,7 @@
 
 This starts `server.py`, two of `collect.py` and `train.py`, and ends them all when one ends. You
 can also start each in a terminal of its own, in any order. They are ordinary programs for Reverb,
-but for `replay_tf.reverb.install()` and its import at the top of each.
+but for the line at the top of each that installs the stand-in.
 """
 
 import subprocess

@@ -1,8 +1,6 @@
 """Serves one table of experience, and one that holds the learner's newest variables."""
 
-import replay_tf.reverb
-
-replay_tf.reverb.install()
+import replay_tf.reverb; replay_tf.reverb.install()  # fmt: skip
 
 import common
 import reverb

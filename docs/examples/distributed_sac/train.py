@@ -1,8 +1,6 @@
 """Trains on the server's experience, and sends the policy back, until it plays well enough."""
 
-import replay_tf.reverb
-
-replay_tf.reverb.install()
+import replay_tf.reverb; replay_tf.reverb.install()  # fmt: skip
 
 import tempfile
 

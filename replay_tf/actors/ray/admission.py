@@ -30,7 +30,7 @@ class _Backlog:
 
     shard: RemoteShard
     waiting: int = 0
-    size: int = 0  # It stands while the shard is down, or the limiter would fall below `min_size`.
+    size: int = 0  # It is kept while the shard is down, since below `min_size` no ratio holds.
     unanswered: "ray.ObjectRef | None" = None
     patience_ends_at: float = 0.0  # Until then that call is waited for.
     is_failing: bool = False  # It could not store its steps, and that has been logged.

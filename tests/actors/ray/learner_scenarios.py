@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import copy
 import gc
+import pickle
 import tempfile
 import threading
 import time
@@ -170,8 +171,12 @@ def shards_take_a_place_in_a_mixture(cluster):
             np.testing.assert_allclose(info.probabilities[is_own], shares, rtol=1e-5)
             relative[is_own] = own_info.probabilities * len(buffer.starts(view))
         np.testing.assert_allclose(info.weights, (relative.min() / relative) ** 0.5, rtol=1e-5)
-    with pytest.raises(replay_tf.ReplayError, match="cannot be copied"):
-        copy.deepcopy(mixture)
+    for duplicate, original in [
+        *((duplicate, sharded) for duplicate in (copy.copy, copy.deepcopy, pickle.dumps)),
+        *((duplicate, mixture) for duplicate in (copy.deepcopy, pickle.dumps)),
+    ]:
+        with pytest.raises(replay_tf.ReplayError, match="cannot be copied or pickled"):
+            duplicate(original)
     with tempfile.TemporaryDirectory() as folder:
         path = tf.train.Checkpoint(replay=mixture).save(f"{folder}/ckpt")
         sharded.clear()
