@@ -1,4 +1,9 @@
-"""The things that a public class can wrap, as its `_core`."""
+"""The things that a public class can wrap, as its `_core`.
+
+Every public buffer or writer wraps a `StepSink`, a `BatchSource`, or a `Buffer`, which is both. Get
+it with `sink_of`, `source_of`, `stored_source_of` or `buffer.buffer_of`. A core takes and gives
+flat lists of arrays, and the public class flattens and packs the nests.
+"""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""What a buffer is made with, whichever class its user calls."""
+"""What a buffer is made with, whichever class its user calls.
+
+Each constructor makes one frozen `Options`. It also goes to actors and shards, and into a snapshot.
+"""
 
 import dataclasses
 import os

@@ -1,4 +1,7 @@
-"""Keeps a writer from continuing, after a restore, an episode that the buffer no longer has."""
+"""Keeps a writer from continuing, after a restore, an episode that the buffer no longer has.
+
+If a writer's episode is no longer the stored one, its stream is cut at the next add.
+"""
 
 import numpy as np
 

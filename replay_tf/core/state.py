@@ -1,4 +1,18 @@
-"""Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole."""
+"""Everything in a buffer that a snapshot saves, and that a restore or `clear` replaces whole.
+
+`State` also keeps all of that within `max_bytes`. Whatever counts against the budget must be able
+to shrink, or it would crowd out every step for good:
+
+- Rows and payloads shrink as steps are evicted.
+- The frame index shrinks by renumbering the frames, in copies of the rows' pages.
+- Sum trees and cached returns shrink with their streams. They go altogether if they are not used
+  while all the steps are replaced.
+- A dictionary goes with its frames. Those that are still being written get 3/16 of the budget, or
+  9/32 while frames of one size come both with and without a palette.
+- If a snapshot overflows the budget, its dictionaries are cut down to 3/16 of that, by encoding
+  their frames anew.
+- If actors' dictionaries would together take over 1/16, their frames are encoded anew on arrival.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,18 @@
-"""How large a dictionary may be, which frames become its references, and when it is replaced."""
+"""How large a dictionary may be, which frames become its references, and when it is replaced.
+
+A frame joins the dictionary when runs have cost about as much as it will, or when they fail. While
+they keep failing, `auto.py` lets frames join ever more rarely, down to one in 65. While differences
+fail too, or do not apply, the frames are taken for noise, and it is one in about 4,000.
+
+A full dictionary is replaced when payloads average more than any of these:
+
+- a quarter more than just after it filled;
+- 2.5 times what they did while it filled, if that took 2,048 frames;
+- 45% of the frame, or a sixth while grey frames are not searched within themselves.
+
+So new screens that are cheaper than that go unnoticed. A dictionary is freed with the last frame
+that uses it. If only a few long-lived frames hold it, they are encoded anew.
+"""
 
 import dataclasses
 

@@ -3,6 +3,16 @@
 Each thread claims some samples. It decodes their frames into its own scratch space, which stays in
 the processor's cache, and interleaves them from there into the outputs. A frame that several of a
 sample's stacks share is decoded once.
+
+One helper thread joins in for each 512 KB of the batch, up to eight cores in all. For JPEGs it is
+one for each 32 KB, up to 64 cores. Since threads claim samples as they go, the caller never waits
+for a helper that has not begun.
+
+A frame that is a whole leaf is decoded in its place in the batch, unless its codec could write past
+its end into another item. While the batches in use take over 16 MB, frames are instead written with
+non-temporal stores, which bypass the cache. The exceptions are interleaved stacks that are no
+multiple of 16 bytes, or have no vector routine. An op knows how many batches are in use, and for
+NumPy's `sample` we assume two.
 """
 
 from typing import NamedTuple

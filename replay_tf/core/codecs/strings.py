@@ -1,4 +1,7 @@
-"""Strings as payloads: their bytes as they are, and a zero, so that none is empty."""
+"""Strings as payloads: their bytes as they are, and a zero, so that none is empty.
+
+Where a frame has its size, a string has `STRING`, and its payload gives its length.
+"""
 
 import ctypes
 import itertools

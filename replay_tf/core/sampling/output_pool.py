@@ -2,6 +2,9 @@
 
 Blocks are used again, since the page faults of new memory cost more than decoding into it. A tensor
 may outlive its buffer, so one pool serves the whole process. It works without Python.
+
+It keeps up to 32 idle blocks or 256 MB. It is emptied when a buffer or a dataset goes, and by
+`clear` and `close`.
 """
 
 import os

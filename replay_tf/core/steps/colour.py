@@ -3,6 +3,19 @@
 A *plane* is a slice that may be either. Grey frames move through a stack, so a grey plane soon
 turns up again in another channel, which a colour plane does not. A wrong answer costs memory and
 time, but every step still comes back exactly as it was given.
+
+The question comes up for an inferred stack axis whose length is a multiple of 3. It is answered at
+each add, leaf by leaf:
+
+- A plane that was lately in another channel has the leaf stored as planes for 256 more steps. Such
+  signs add up, to at most 4,096 steps.
+- Once none of those steps is left, an image of three different planes makes the leaf colour. But a
+  leaf that is not yet colour stays planes if they differ as if things had moved.
+- Images with equal planes, such as padding, leave the answer as it was. At first that is planes.
+
+One buffer can so hold steps of both kinds. `rows.py` says how their rows differ, and `rebuild_all`
+sees from each step's payload refs which it is. `codecs/encoder.py` closes the dictionary of the
+kind that a leaf has left. Each actor has a detector of its own, and none is saved.
 """
 
 from typing import NamedTuple
