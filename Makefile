@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= --numprocesses=2 --dist=loadgroup
 DEMO_DIR ?= runs/demo
+DOCS_VENV ?= .venv-docs
 LOWEST_VENV ?= .venv-lowest
 # Between them, these use every requirement.
 LOWEST_TESTS ?= -m 'not long' tests/core/steps/test_store.py tests/tf/test_formats.py \
@@ -31,7 +32,7 @@ INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python
 HAS_TF_AGENTS = $(BIN)/python -c 'import importlib.util as u; exit(not u.find_spec("tf_agents"))'
 
 .PHONY: test test-quick test-without-tf-agents test-lowest test-older-tf test-reverb endurance demo lint
-.PHONY: venv venv-without-tf-agents
+.PHONY: docs venv venv-without-tf-agents
 
 test: venv
 	$(BIN)/python -m pytest $(PYTEST_ARGS) $(TESTS)
@@ -71,6 +72,10 @@ lint: venv-without-tf-agents
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Builds the manual into site/. A broken link or anchor, or a faulty docstring, fails it.
+docs: $(DOCS_VENV)/.installed
+	NO_MKDOCS_2_WARNING=1 $(DOCS_VENV)/bin/mkdocs build
+
 venv: $(VENV)/.tf-agents
 venv-without-tf-agents: $(VENV)/.installed
 
@@ -94,6 +99,13 @@ $(OLDER_TF_VENV)/.installed: setup.py
 	$(PYTHON) -m venv --clear $(OLDER_TF_VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(INSTALL) --editable '.[datasets]' 'tensorflow==2.16.*' minari pytest pytest-timeout
+	touch $@
+
+$(DOCS_VENV)/.installed: BIN = $(DOCS_VENV)/bin
+$(DOCS_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(DOCS_VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group docs
 	touch $@
 
 # TF-Agents' own pins can't be met on Python 3.12 and later, but it runs there with these.

@@ -1,7 +1,12 @@
 """A deduplicated, compressed experience replay buffer for TensorFlow and TF-Agents.
 
-The names in `__init__.pyi` are the whole public interface. Each loads on first use, so that a
-process which only writes steps never imports TensorFlow.
+The names in `__init__.pyi` and in `replay_tf.reverb` are the whole public interface. Each loads on
+first use, so that a process which only writes steps never imports TensorFlow.
+
+Where Ray or TF-Agents is absent, `dir(replay_tf)` leaves out the names that need it. Using one of
+them, even in `hasattr`, raises an `ImportError` that says what to install.
+
+`replay_tf.__version__` is the version as a string, which `replay-tf --version` prints.
 """
 
 import importlib.util

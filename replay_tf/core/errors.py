@@ -8,7 +8,13 @@ logger = logging.getLogger("replay_tf")
 
 
 class ReplayError(Exception):
-    """The base of every error that replay_tf raises."""
+    """The base of every error that replay_tf raises.
+
+    Out of a dataset or a `tf.function`, these errors arrive as a `tf.errors.OpError` with the same
+    message. What a function of yours raises, such as a schedule for beta, comes out of an eager
+    iterator as itself. After `prefetch`, `map` or `num_parallel_calls`, or in a `tf.function`, it
+    too arrives as an `OpError`.
+    """
 
 
 class InvalidArgumentError(ReplayError, ValueError):
@@ -20,11 +26,14 @@ class InvalidStepError(ReplayError, ValueError):
 
 
 class SnapshotError(ReplayError, ValueError):
-    """A snapshot is damaged or does not suit the buffer, which stays as it was."""
+    """A checkpoint or saved file is damaged, or does not suit the buffer, which stays as it was."""
 
 
 class DatasetError(ReplayError, ValueError):
-    """A dataset is damaged, ambiguous or of no known format."""
+    """A dataset is damaged, ambiguous or of no known format.
+
+    JPEGs are stored as they come, so a damaged one may raise this only when it is sampled.
+    """
 
 
 class NotEnoughDataError(ReplayError):
