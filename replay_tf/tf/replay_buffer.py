@@ -45,9 +45,8 @@ class ReplayBuffer(BaseReplayBuffer):
     episodes apart, and other views need `observation`, `action`, `reward` and `discount`. A FIRST
     step in mid-episode ends that episode, as `cut` does.
 
-    Every method is thread-safe. The buffer can be in a `tf.train.Checkpoint`, and `copy.deepcopy`
-    and `pickle` give an independent copy. Leaving a `with` block closes it. `len()` is the number
-    of stored steps, but an empty buffer is still true.
+    Every method is thread-safe. The buffer can be in a `tf.train.Checkpoint`. Leaving a `with`
+    block closes it. `len()` is the number of stored steps, but an empty buffer is still true.
 
     Args:
         data_spec: A nest of dicts, lists, tuples, namedtuples and dataclasses that describes one
@@ -58,20 +57,23 @@ class ReplayBuffer(BaseReplayBuffer):
         sampler: How starts are drawn: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with
             `compress` and `decompress`, such as `zlib`. Those are exact. `Jpeg(quality)` is not.
-        frames: How leaves are split into frames, which are each stored once. By default a leaf with
-            two axes and at least 512 bytes, or with at least 4,096 bytes, is an image, or a stack
-            of them along a short first or last axis. A choice holds for every such leaf, unless it
-            is a dict by path, such as `{"observation/pixels": 0}`. The choices are:
+            See "Codecs" below.
+        frames: How leaves are split into frames, which are each stored once. "Frames" below has
+            the default. A choice holds for every image leaf, unless it is a dict by path, such as
+            `{"observation/pixels": 0}`. The choices are:
 
             - an axis: each slice along it is a frame;
-            - `(axis, channels)`: each `channels` slices along it are a frame;
+            - `(axis, channels)`: each `channels` slices along it, up to 16, are a frame, as in
+              `(-1, 4)` for RGBA;
             - "whole": the leaf is one frame;
-            - "shared": the leaf is one frame, which is not compressed;
+            - "shared": the leaf is one frame, which is not compressed. It suits a short vector
+              that repeats;
             - "column": the leaf is kept plain in every step.
         history: With a number k, up to 256, steps hold single frames. Each `observation` leaf is
-            then sampled with a new last axis of the latest k, zero-padded at an episode's start.
+            then sampled with a new last axis of the latest k, newest last, and zero-padded at an
+            episode's start. A stack stays whole when older steps are evicted.
         max_bytes: A budget for memory and files together, which is met by evicting the oldest
-            steps. It does not count batches.
+            steps of the longest streams. "The memory budget" below says what counts.
         rate_limiter: Makes sampling and adding wait for each other. Without one, nothing waits.
         seed: The seed of the draws. Without one, they differ from run to run.
         directory: A local folder to keep the frames in, which is made if need be. Checkpoints
@@ -94,6 +96,102 @@ class ReplayBuffer(BaseReplayBuffer):
         >>> steps, info = buffer.sample(32)
         >>> steps["pixels"].shape
         (32, 84, 84, 4)
+
+    Frames:
+        A leaf is stored as frames if it has two axes and at least 512 bytes, or at least 4,096
+        bytes. All such leaves share one store, so `obs` and `next_obs` share their frames too. The
+        content decides what is shared: nothing is assumed about padding or overlap.
+
+        | Shape | Frames |
+        |---|---|
+        | (84, 84, 4) | slices of the last axis |
+        | (4, 84, 84), (4, 84, 84, 3) | slices of the first axis |
+        | (84, 84, 3), (84, 84, 9), (9, 84, 84) | colour images of three slices, or grey slices |
+        | (84, 84), or a stack axis over 32 | one whole frame |
+
+        Where the depth is a multiple of 3, the steps show which it is: a grey frame moves through
+        its stack, and a colour stays in its channel. A leaf whose images all have two equal
+        channels stays in slices. Steps come back exactly either way. If nothing is shared in 4,000
+        steps, the buffer logs that once, unless it holds only single colour images.
+
+        A smaller vector of over 1,024 bytes, such as an instruction's embedding, is "shared": kept
+        once, but not compressed. If it never repeats, that costs about 50 bytes a step. Rewards
+        and discounts always stay plain.
+
+    Codecs:
+        "auto" puts speed first. It stores a game's frame as runs that are copied from reference
+        frames or from the frame itself. It stores a renderer's or a camera's, in whole numbers of
+        8 or 16 bits, as differences from nearby pixels or from a reference. Where both fail, as
+        for most float images, it uses zstd, and where that fails the frame is kept raw. Frames
+        over about 9 MB also get zstd, as do those over a twentieth of `max_bytes` divided by the
+        number of frame sizes.
+
+        "auto" also stores an image of at least 512 pixels and at most 256 distinct values as
+        one-byte codes and a palette, if it holds floats, integers of 32 or 64 bits, or colours
+        that would otherwise compress badly. That is exact, and covers scaled bytes such as
+        `x / 255`, also when they are normalised by channel. Leaves whose frames have the same size
+        in bytes share one palette, so give them the same scale.
+
+        "zstd" and "snappy" compress each frame alone, and are several times slower to sample.
+        Snappy needs the `snappy` extra. "none" only keeps each frame once.
+
+        With a codec of your own, each new frame is checked to come back exactly, and is kept raw
+        if it does not shrink. Your codec may keep state: it serves one thread at a time, even if
+        several buffers share it.
+
+    Strings:
+        A leaf of any fixed shape holds strings if its dtype is `tf.string`, `bytes`, `str`,
+        `object` or one of NumPy's fixed widths, which then limits nothing. Each distinct string is
+        kept once, uncompressed, be it text or an encoded JPEG. A repeated one costs 4 bytes a step,
+        and a new one its length and about 50 bytes.
+
+        Strings come back as `tf.string`, or as NumPy object arrays of `bytes`, with text in UTF-8.
+        Padding is the empty string. Zero bytes survive, but NumPy's fixed-width arrays drop those
+        at the end, so pass binary data as `bytes`, in lists or object arrays.
+
+        A string may have 64 MiB. It may have less where the strings of one step of every stream,
+        all that long, would pass 1 GiB or a quarter of `max_bytes`.
+
+    The memory budget:
+        `max_bytes` bounds `stats().bytes_used`, which counts steps, frames, reference frames and
+        the table of starts that each view needs.
+
+        A table takes about 10 bytes a step. `Hindsight` takes 18 more, and so does `MonteCarlo`
+        for each gamma, plus 9 for each further number in a reward. Short streams that get their
+        steps in bursts can make that four times as much. A uniform `Window` takes only about 50
+        bytes for each cut that it cannot pass. A view's first draw or epoch evicts steps to make
+        room for its table. `get` never evicts, and leaves that to the next add or draw. A table is
+        dropped once it has been unused for a whole turnover of the steps.
+
+        Batches are not counted. Datasets and traced calls keep the memory of their last few
+        batches for the next: in one process, up to 256 MB or two batches. So does NumPy's
+        `sample`, for up to two batches of each of two sizes over 4 MB. `clear` and `close` free
+        both.
+
+    Inside tf.function:
+        `add_batch`, `extend`, `sample`, `get`, `update_priorities`, `update`, `stack_observation`,
+        `cut` and `clear` become ops, while `size` and `stats()` are read when traced. The ops
+        cannot be in a function with `jit_compile=True`. Take the batch, and update priorities,
+        outside such a function.
+
+        `as_dataset`, `sample` and `update_priorities` are native ops that need no GIL, so a busy
+        Python thread does not hold them up. The other ops call Python. So does every batch that
+        needs your own code: a schedule for beta or for a mixture's shares, `Hindsight`'s
+        functions, or your codec.
+
+    Copies:
+        `copy.deepcopy` and `pickle` give an independent buffer with the same steps, keys,
+        priorities and next draws, through a snapshot that is held in memory. That goes for the
+        drop-ins, `FrameBuffer` and your subclasses too, but not for a `RayReplayBuffer`. A copy has
+        no `directory`. Your codec and your schedule for beta are copied with it, so for `pickle`
+        they must be picklable; a module such as `zlib` will do. Another version may not load a
+        pickle, so keep a buffer with `save` or a checkpoint, whose loading runs no code.
+
+        A forked child gets a working copy, whatever the parent's other threads were doing with the
+        buffer. A copy that reaches another process through a fork or `multiprocessing`, as in the
+        workers of a PyTorch `DataLoader`, gets a random generator of its own. So no two workers
+        draw the same batches, and with `seed=` a program still repeats. joblib and Ray send plain
+        pickles, whose next draws are all the same.
     """
 
     _core: Buffer
@@ -137,19 +235,22 @@ class ReplayBuffer(BaseReplayBuffer):
         """Adds one step to every stream, or to one stream alone.
 
         The values are copied, and cast to the spec's dtypes if nothing but a float's precision is
-        lost. A step that is refused changes nothing. With a rate limiter, the call waits until
-        that allows the steps. Inside `tf.function` it becomes an op.
+        lost. A float image is always refused for an integer spec. A step that is refused changes
+        nothing. With a rate limiter, the call waits until that allows the steps. Inside
+        `tf.function` it becomes an op.
 
         Args:
             step: A nest like the data spec, of arrays, tensors, lists or numbers. Its leaves are
-                `[num_streams, ...]`. For one stream that axis is optional.
+                `[num_streams, ...]`. For one stream that axis is optional. A dict will do for a
+                namedtuple.
             stream: The only stream to add to. By default every stream gets a step.
             priorities: A priority for each step, or one for all, if the sampler is `Prioritized`.
                 By default a step gets the largest priority so far, which at first is 1.
 
         Returns:
             The int64 keys of the new steps, one for each stream that got one. Inside `tf.function`
-            they are a tensor.
+            they are a tensor. A key is not used again after an eviction or `clear`, and a restore
+            brings back the saved keys.
 
         Raises:
             InvalidStepError: The step does not match the data spec. The message names the field.
@@ -179,12 +280,14 @@ class ReplayBuffer(BaseReplayBuffer):
         """Adds many consecutive steps, as so many calls of `add_batch` would.
 
         All the steps are checked first, so invalid ones change nothing. They are then stored in
-        portions, so a memory-mapped array may be larger than memory. A timeout, a full disk or
-        Ctrl-C leaves the steps that were stored before it. Inside `tf.function` it becomes an op.
+        portions of about half a megabyte, so a memory-mapped array may be larger than memory, and
+        other threads go on. A timeout, a full disk or Ctrl-C leaves the steps that were stored
+        before it. Inside `tf.function` it becomes an op.
 
         Args:
             steps: A nest like the data spec, whose leaves are `[num_streams, T, ...]`, or
-                `[T, ...]` for one stream. A list of steps must be stacked first.
+                `[T, ...]` for one stream. A leaf that is a list is first made into one array, but a
+                list of steps must be stacked by you.
             stream: The only stream to add to. By default every stream gets T steps.
             priorities: A priority for each step, with the leaves' outer axes, or one for all. The
                 default is as for `add_batch`.
@@ -245,8 +348,19 @@ class ReplayBuffer(BaseReplayBuffer):
     def cut(self, stream: int | None = None) -> tf.Tensor | None:
         """Ends the episode that is under way, so that no view joins it to the next step.
 
-        A FIRST step does that by itself. Call this when an environment is reset in mid-episode
-        and the data spec has no `step_type` to show it.
+        A FIRST step that follows no LAST step does that by itself, as do `clear`, a new actor, and
+        a restore while a writer is in mid-episode. If the data spec has no `step_type`, the buffer
+        cannot see a reset. To sample windows from it, call this at each reset and after a resume.
+
+        | View | At a cut |
+        |---|---|
+        | `Window` | It passes the cut only if the step before it shows that an episode ended. |
+        | `NStep`, `MonteCarlo`, `Hindsight` | The step before it is a start only if terminal. |
+        | `Episode`, `Sequence` | The step before the padding is given as LAST, unless terminal. |
+        | `Chunk` | The step before it is the episode's last action, and a start. |
+
+        A terminal step is one whose discount is 0. `Step`, `episodes` and exports give the step
+        types that are stored.
 
         Args:
             stream: The stream whose episode to end. By default it is every stream.
