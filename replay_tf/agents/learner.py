@@ -34,7 +34,13 @@ def learner_arguments(
 
     If the buffer is prioritized, the agent also gets the importance weights. After each training
     step, the priority of each item's start then becomes its largest absolute TD error. `Learner`
-    saves only the agent, so checkpoint the buffer yourself.
+    saves only the agent, so checkpoint the buffer yourself. The arguments also work after a resume.
+
+    | Agent | Uses the weights | Reports `td_error` |
+    |---|---|---|
+    | `DqnAgent`, `DdqnAgent` | yes | yes |
+    | `SacAgent`, `Td3Agent`, `DdpgAgent` | yes | no |
+    | `CategoricalDqnAgent` | no | no |
 
     Args:
         buffer: A `ReplayBuffer`, a `RayReplayBuffer` or a `Mixture`.

@@ -30,8 +30,23 @@ class Collector:
     fails, the buffer closes, and sampling and `stop` raise a `ReplayError` with its exception as
     the cause. If an error or Ctrl-C interrupts a step, the next one begins with a reset.
 
+    A vector fills one stream for each of its environments, through `VectorWriter`. With a TF-Agents
+    `PyEnvironment` that is unbatched, the policy's state starts anew with each episode, as under
+    `PyDriver`. The state is batched if the environment is, or if the policy is TensorFlow's.
+
     Scores are those of whole games, also where a lost life ends an episode, and are counted before
-    `preprocess_reward`.
+    `preprocess_reward`. The first of these signs that the environment has says whether the game
+    goes on:
+
+    1. In Gymnasium, `info["game_over"]` is false.
+    2. The Atari emulator is still in the same game after the reset.
+    3. In Gymnasium, `info["lives"]` shows that a life was lost, that some are left, and that the
+       reset gives none back.
+    4. In TF-Agents, a `game_over` attribute is false. That of a bare Gym environment, such as
+       LunarLander, is ignored.
+
+    Gymnasium's `AtariPreprocessing(terminal_on_life_loss=True)` starts a new game at every reset,
+    so each of its games is one life.
 
     Args:
         buffer: A buffer in this process.

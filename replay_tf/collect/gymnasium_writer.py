@@ -71,8 +71,20 @@ class GymnasiumWriter:
 
     It stores the steps that a TF-Agents driver would, including a boundary step that holds each
     episode's final observation. `reset` and `step` return the observation to act on: preprocessed,
-    and stacked if the buffer has `history`. An environment that resets itself, as a vector's do,
-    needs `VectorWriter`.
+    and stacked if the buffer has `history`. That stack starts anew at the writer's own `reset`, but
+    not at the buffer's `cut` or `clear`. Text is returned as `bytes`, as it is sampled.
+
+    An environment that resets itself, as a vector's do, needs `VectorWriter`. This writer refuses a
+    vector's batches, even of one. It also refuses a loop that gives each writer a slice and passes
+    an episode's last observation on to `reset`, which would store the vector's reset as a
+    transition. It is not told the environment, so it goes by what it is given:
+
+    - A row of a batch of several, or of a batch of one with NumPy bools as flags, is refused with
+      nothing false stored. For that, the first episode's boundary step waits for the next `reset`.
+    - Any other row of a batch of one, or anything else with NumPy bools as flags, is refused too.
+      In the same-step mode, one wrong final observation has been stored by then.
+    - Copies or scalars with Python bools are taken for a single environment that starts where it
+      ended. Pass those if you have such an environment.
 
     Args:
         buffer: A buffer in this process, or an actor's `Writer`. `gymnasium_spec` gives its spec.

@@ -31,6 +31,20 @@ class VectorWriter:
     changes nothing. So that none is left half done, boundary steps count towards a rate limiter but
     do not wait for it.
 
+    | `autoreset` | An episode's first observation comes from | The writer |
+    |---|---|---|
+    | "next_step" | the step after the end | stores nothing for that step |
+    | "same_step" | the step that ends the last episode | finds the final observation in `infos` |
+    | "disabled" | your own `envs.reset` | refuses a step until you call `reset` |
+
+    The mode is read from `envs`, and Gymnasium 1.0's own vectors are known to be "next_step". The
+    final observation may be under `final_obs`, `final_observation` or `terminal_observation`.
+
+    Before 0.26, Gym returns one `done`. Pass it as `truncated` where `info["TimeLimit.truncated"]`
+    is true, and otherwise as `terminated`; `Collector` does that for you. With
+    `life_loss_info=True`, ale-py's `AtariVectorEnv` reports a lost life as an end and plays on, so
+    that final observation is also the next episode's first.
+
     Args:
         buffer: A buffer in this process. `gymnasium_spec` gives its spec.
         envs: The vector environment.
@@ -38,7 +52,7 @@ class VectorWriter:
             there are environments.
         autoreset: When `envs` resets an environment whose episode has ended: "next_step",
             "same_step" or "disabled". It is required if `envs` declares no mode. The vectors of Gym
-            and of Gymnasium 0.29 need "same_step".
+            and of Gymnasium 0.29 need "same_step", as does ManiSkill's where it declares nothing.
         preprocess_observation: A function that is applied to one environment's observation at a
             time, before it is stored.
         preprocess_reward: A function that is applied to one environment's reward at a time, before

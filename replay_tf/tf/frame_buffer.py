@@ -28,7 +28,8 @@ class FrameBuffer(EagerState):
     reference. `len()` is the number of distinct frames.
 
     Every method is thread-safe. It can be in a `tf.train.Checkpoint`, copied or pickled, and the
-    handles stay valid through those.
+    handles stay valid through those, where the original's hashes differ between processes. Unlike
+    the original, it takes no empty array.
 
     Args:
         codec: How frames are compressed: "auto", "none", "zstd", "snappy", or an object with

@@ -29,11 +29,18 @@ class Mixture(RefusesValues, Sampling):
 
     Each buffer gets its share of every batch, in shuffled order. Where that is no whole number, it
     is rounded up and down in turns that even out. Each buffer keeps its own capacity, sampler and
-    rate limiter, and one whose share is 0 may be empty. Importance weights undo priorities, and
-    not shares.
+    rate limiter, and one whose share is 0 may be empty. Every method is thread-safe.
 
-    A key of the mixture is `key in its buffer * len(buffers) + number of that buffer`. Every method
-    is thread-safe. A checkpoint of the mixture holds its buffers and the number of batches drawn.
+    A key of the mixture is `key in its buffer * len(buffers) + number of that buffer`.
+    `update_priorities` and `update` take those, and a uniform buffer ignores its priorities.
+
+    An item's probability is its buffer's part of the batch times its probability P there. Its
+    importance weight is `(N * P) ** -beta` over the largest in the batch, where N counts the starts
+    that its own buffer can draw. So the weights undo priorities, and not shares.
+
+    A checkpoint of the mixture holds its buffers and the number of batches drawn, and a restore
+    changes all of the buffers or none. The checkpoint of a lone buffer, or of another number of
+    them, is refused: restore it as it was saved, and then mix.
 
     Args:
         buffers: Local or Ray buffers, with the same data spec, `history` and `frames`.

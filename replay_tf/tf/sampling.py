@@ -109,7 +109,7 @@ class Sampling:
         """Returns an endless generator of NumPy batches.
 
         Each `next` may raise what `sample` raises. Unlike other generators, this one goes on after
-        an error, so it can be made before there is any data.
+        an error, so it can be made before there is any data. It also fits `Dataset.from_generator`.
 
         Args:
             batch_size: The number of items in a batch, at least 1.
@@ -136,11 +136,11 @@ class Sampling:
         A batch is drawn when it is asked for, so the dataset can be made before there is any data.
         What `sample` would raise then arrives as a `tf.errors.OpError` with the same message, and
         the iterator can go on. With `num_parallel_calls` or `prefetch`, batches are drawn ahead, so
-        as many errors may still be queued once there is data. The dataset and its iterators keep
-        the stored steps alive.
+        as many errors may still be queued once there is data. With a rate limiter the iterator
+        waits for data instead.
 
-        Its options turn off tf.data's automatic prefetching and parallel maps, for the whole
-        pipeline. Your own `prefetch` and parallel `map` work as usual.
+        `.prefetch(n)` overlaps drawing with training, at the price of n batches that were drawn
+        with older priorities. Frames are handed to TensorFlow without a copy.
 
         Args:
             batch_size: The number of items in a batch, at least 1.
@@ -150,7 +150,9 @@ class Sampling:
 
         Returns:
             A dataset of the `(items, info)` pairs that `sample` gives, as tensors with static
-            shapes. A list in the data spec comes as a tuple, and a dataclass as a namedtuple.
+            shapes. tf.data has no lists or dataclasses, so a list comes as a tuple, and a dataclass
+            as a namedtuple. An attrs class stays itself unless it has keyword-only fields. If an
+            agent wants the lists back, use `tf.nest.pack_sequence_as(spec, tf.nest.flatten(x))`.
 
         Raises:
             InvalidArgumentError: A number is out of range, the data spec lacks a field that the
@@ -163,6 +165,31 @@ class Sampling:
             >>> windows, info = next(iter(dataset))
             >>> windows.shape.as_list()
             [32, 2, 3]
+
+        Options:
+            The dataset sets three options, which spread to any pipeline that it joins. To undo
+            one, set it at the pipeline's end. `inject_prefetch` and `map_parallelization` are off,
+            or tf.data would draw batches before they are asked for; your own `prefetch` and
+            parallel `map` work as usual. `experimental_external_state_policy` is `IGNORE`, or
+            tf.data would refuse to save the iterator.
+
+            As in any pipeline, tf.data's autotuner can hold up the deletion of an iterator for up
+            to a minute. To avoid that, set `options.autotune.enabled = False` on a
+            `tf.data.Options()`, and use `dataset.with_options(options)`.
+
+        Iterators:
+            The dataset, its iterators and the datasets derived from it keep the stored steps
+            alive. One that travels as a tensor does not, so keep the buffer if the dataset is an
+            element of another, or comes out of a `tf.function`. After `close` it raises.
+
+            An iterator can be in a checkpoint. Restored, it gives any batches that it had read
+            ahead, and then draws from the buffer of the dataset that it was made from. The buffer
+            is saved only if it is in the checkpoint too.
+
+            Ctrl-C arrives as `KeyboardInterrupt`, and what your handler for SIGINT or SIGTERM
+            raises arrives as itself. After a `map` or the like with no `prefetch`, TensorFlow may
+            report either as an error of its own. If you turn synchronous execution off, do so
+            before you make an iterator, or it misses its end.
         """
         core = self._core
         plan = core.plan(view)

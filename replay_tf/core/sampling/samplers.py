@@ -35,7 +35,8 @@ class Prioritized:
 
     A new step gets the largest priority so far, at first 1, unless the add gives it one. A LAST
     step, which holds only a final observation, always has 0. Nothing is added to a priority, so a
-    start of priority 0 is never drawn. So no `Step` or `Window` begins at a LAST step.
+    start of priority 0 is never drawn, and no `Step` or `Window` begins at a LAST step. If every
+    start has 0, sampling raises.
 
     Args:
         alpha: The exponent of the priorities, from 0 to 5.

@@ -29,7 +29,7 @@ The two static methods, `Output.compute` and `Lookup.function` are compiled by N
 use. Give them no other decorator, and use loops: they can allocate no arrays. They may read only
 stored rows, which are the start's and those that `Rules.lookahead` and `lookback` ask for. With
 `within_episode`, those end where the episode does.
-docs/architecture.md has a whole example. These helpers are in `steps/rows.py`:
+`tests/core/sampling/test_new_view.py` has a whole example. These helpers are in `steps/rows.py`:
 
 - `copy_row(rows, stream, position, out[time])` copies one row.
 - `flags_at(rows, stream, position)` returns a row's flags. `IS_BOUNDARY` marks a LAST step, and

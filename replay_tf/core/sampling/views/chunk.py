@@ -39,18 +39,21 @@ class ChunkBatch(NamedTuple):
 class Chunk(View[ChunkBatch]):
     """A view that gives each of some fields at its own offsets from a start, as a `ChunkBatch`.
 
-    Nothing else is decoded, so two images and sixteen actions cost two images a camera.
+    Nothing else is decoded, so two images and sixteen actions cost two images a camera, and a
+    camera that you do not name costs nothing. With `history`, each offset has its own stack.
 
-    A chunk holds only the actions of its start's episode, which are its steps but a LAST one. What
-    lies before or after them is padding, with a false `mask`.
+    A chunk holds only the actions of its start's episode, which are its steps but a LAST one. So it
+    never has the final observation. What lies before or after them is padding, with a false `mask`.
 
     Every action is a start, once all its offsets are stored or its episode has ended, and until a
-    step that it needs is evicted. A chunk has the priority of its start.
+    step that it needs is evicted. So eviction never looks like the beginning of an episode. A chunk
+    has the priority of its start.
 
     Args:
         offsets: For each path, the offsets to give it at, such as `range(-1, 1)` for the step
             before the start and the start itself. A path names a leaf or a nest, as "action" and
-            "observation/images" do. It has 1 to 65,536 offsets from -2**24 to 2**24, in any order.
+            "observation/images" do. It has 1 to 65,536 offsets from -2**24 to 2**24, which keep
+            their order. Paths may overlap.
         padding: "edge" to repeat the episode's nearest action step, or "zeros".
         whole: Whether only the starts that need no padding are drawn.
 

@@ -52,6 +52,9 @@ class Hindsight(View[Transition]):
     batch, the desired goal of both observations becomes the one that was achieved after an action
     of the same episode. Nothing stored changes, and `get` draws its goals at random too.
 
+    The other items are as they were stored. So is a terminal step just before a cut, whose next
+    observation is unknown. With `history`, the goal fills its stack but for the padding.
+
     Your functions run in Python, batch by batch. On Ray that is in the learner's process, and
     `share` holds on average, not for each batch.
 
@@ -61,7 +64,9 @@ class Hindsight(View[Transition]):
             that is a dict, and otherwise empty. With `history`, it gets single frames.
         terminated_fn: It is called in the same way, and says which relabelled items end in a
             terminal state. Those get a discount of 0 and a LAST next step, and the others get 1 in
-            place of a discount of 0. Without it, all discounts stay.
+            place of a discount of 0, so that a LAST step reads as a truncation. It decides alone,
+            so it must also report the ends that do not depend on the goal, such as a fall; store
+            what it needs for those in `policy_info`. Without it, all discounts stay.
         strategy: Which action achieved the goal: this or a later one ("future"), the last
             ("final"), or any that is stored ("episode").
         share: The part of each batch that is relabelled, from 0 to 1.

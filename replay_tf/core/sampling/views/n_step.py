@@ -38,12 +38,15 @@ class NStep(View[Transition]):
     in TF-Agents, the reward and discount of `time_step` are NaN. Every leaf is `[B, ...]`, and with
     a TF-Agents spec the classes are TF-Agents' own.
 
+    A step's reward and discount are those that followed its action. At an episode's end, the next
+    observation is the final one, and the discount is 0 after a termination but not a time limit.
+
     Every step but a LAST one is a start, once `n` steps after it are stored or its episode has
-    ended. The step before a cut is not a start, since its next observation is unknown, unless its
-    discount is 0. A step's reward and discount are those that followed its action.
+    ended. The step before a cut is not a start, since its next observation is unknown. If its
+    discount is 0 it is one after all, and its own observation is repeated as the LAST one.
 
     A reward may be an array or a nest, and the discount one array or a nest like the reward. The
-    two broadcast as in NumPy.
+    two broadcast as in NumPy. A discount counts as 0 if all of it is.
 
     Args:
         n: The most steps that a transition spans, from 1 to 2**24.

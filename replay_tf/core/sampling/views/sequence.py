@@ -45,17 +45,31 @@ class Sequence(View[SequenceBatch]):
     The batch has `trajectory`, `mask` and `keys`, which all start with `[B, burn_in + length]`.
 
     A sequence never leaves its episode, whose LAST step counts as a step. The rest is padding:
-    zeros whose `step_type` is LAST, with a false `mask` and a key of -1. If the episode was cut,
-    the step before the padding is given as LAST too, unless its discount is 0.
+    zeros whose `step_type` is LAST and whose `next_step_type` is FIRST, with a false `mask` and a
+    key of -1. If the episode was cut, the step before the padding is given as LAST too, unless its
+    discount is 0, so that no agent bootstraps from zeros. In a loss of your own, count a step only
+    where the next one's `mask` is true.
 
     A start can be drawn once `length` steps from it are stored or its episode has ended, and until
     any step of its sequence is evicted. A sequence has the priority of its start.
+
+    TF-Agents' agents take the padding, and that of `Episode`, for boundary steps, and they also
+    train on the burn-in. This is how a padded batch's loss compares with that of a trimmed one:
+
+    - `DqnAgent` and `DdqnAgent` give the same. Padding before an episode changes the targets
+      slightly, since it lets the target network see the FIRST step.
+    - `ReinforceAgent` gives the same with `normalize_returns=False`.
+    - `PPOAgent` differs, since it averages over the padding too.
+    - `SacAgent`, `Td3Agent`, `DdpgAgent` and `CategoricalDqnAgent` differ, since they do not skip
+      boundary steps.
 
     Args:
         length: How many steps it has from the start on, from 1 to 2**24.
         burn_in: How many steps it has before the start, from 0 to 2**24.
         stride: How many steps apart the starts in an episode are, from 1 to 2**24. They are counted
             from the episode's first step, even once that is evicted. A LAST step is never a start.
+            In a checkpoint of format 1, a finished episode that had lost its first step counts from
+            its oldest.
         whole: Whether only the starts that need no padding are drawn.
 
     Raises:
