@@ -180,5 +180,10 @@ def run_python(code, *arguments, **environment):
     return done.stdout
 
 
+def documented_names(page):
+    """The dotted names whose docstrings mkdocstrings puts on a page of the reference."""
+    return re.findall(r"^::: (\S+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+
+
 def code_blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -8,7 +8,8 @@ from importlib.util import find_spec, resolve_name
 import pytest
 
 import replay_tf
-from tests.helpers import ROOT, episode, filled, run_python, trajectory_spec
+from replay_tf import reverb
+from tests.helpers import ROOT, documented_names, episode, filled, run_python, trajectory_spec
 
 CORE = "copies loading tables mixture acting buffer local_source interfaces seeding"
 CORE += " resuming selecting state"
@@ -153,13 +154,22 @@ def test_no_module_reaches_into_a_core():
                 assert ast.unparse(node.value) == "self" or not is_ours, (module, ast.unparse(node))
 
 
-def test_every_public_name_loads_and_is_in_the_manual():
-    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+def test_every_public_name_loads():
     for name, module in MODULE_OF.items():
-        assert f"`{name}" in manual
         needs = {"agents": "tf_agents", "actors.ray": "ray"}
         if all(find_spec(needed) for start, needed in needs.items() if module.startswith(start)):
             assert getattr(replay_tf, name).__name__ == name
+
+
+def test_the_reference_has_each_public_name_once_and_no_other():
+    public = [*MODULE_OF, "reverb.install"]
+    for module in ["reverb", "reverb.checkpointers", "reverb.rate_limiters", "reverb.selectors"]:
+        public += [f"{module}.{name}" for name in reverb._REVERB_MODULES[module].split()]
+    pages = (ROOT / "docs" / "reference").glob("*.md")
+    listed = [name.partition(".")[2] for page in pages for name in documented_names(page)]
+    # Of a module, the reference shows only the docstring.
+    modules = {"", *(module.removesuffix(".__init__") for module in SOURCES)}
+    assert sorted(name for name in listed if name not in modules) == sorted(public)
 
 
 def test_the_classes_that_users_are_handed_are_public():

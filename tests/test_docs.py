@@ -12,9 +12,9 @@ import pytest
 from replay_tf.benchmarks import suites
 from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
-from tests.helpers import ROOT, code_blocks
+from tests.helpers import ROOT, code_blocks, documented_names
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
 # Run before each example, so that its claim does not depend on luck.
 SEEDING = f"""
@@ -90,6 +90,14 @@ def test_the_python_in_the_manual_runs(script, tmp_path):
     run_script(script, tmp_path)
 
 
+def test_no_python_in_the_manual_escapes_the_tests():
+    for page in PAGES:
+        fences = re.findall(r"^ *```(.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        assert set(fences[::2]) <= {"python", "sh", "diff", "text", "gin", "json"}, page
+    with_ray = [page for page in PAGES for b in code_blocks(page, "python") if "import ray" in b]
+    assert with_ray == [ROOT / "docs" / "actors.md"]
+
+
 @pytest.mark.parametrize(
     "example",
     [case(path.read_text(encoding="utf-8") + CLAIMS.get(path.stem, ""), path) for path in EXAMPLES],
@@ -114,18 +122,31 @@ def test_the_commands_in_the_manual_run_in_brief(tmp_path, monkeypatch):
         assert main(command + ["--steps=5"] * (command[0] == "train")) == 0, command
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def links(page):
+    """Each of its links within the project, as a path and an anchor."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    return [((page.parent / (target or page.name)).resolve(), anchor) for target, anchor in found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
-    ):
-        path = page.parent / (target or page.name)
-        assert path.exists(), target
-        if anchor:
+    for path, anchor in links(page):
+        assert path.exists(), path
+        if path.parent.name == "reference" and anchor.startswith("replay_tf"):
+            # `make docs` checks that a class has the method.
+            assert {anchor, anchor.rpartition(".")[0]} & set(documented_names(path)), anchor
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [
                 re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
             ], anchor
+
+
+def test_the_manual_links_to_every_example():
+    """Of an example that is a folder, any one file will do."""
+    linked = [path for page in PAGES if page.parent != ROOT for path, _ in links(page)]
+    for example in (ROOT / "docs" / "examples").resolve().glob("[a-z]*"):
+        assert any(path.is_relative_to(example) for path in linked), example.name
 
 
 @pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", "docs/checkpoints.md"])
