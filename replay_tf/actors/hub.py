@@ -58,10 +58,16 @@ class ActorHub:
     loopback port. A writer must show a random secret. Nothing that it sends is unpickled, and all
     of it is checked. An actor that dies affects no other. Leaving a `with` block closes the hub.
 
+    Writers compress their frames, each against reference frames of its own, which take about 1 MB
+    for each stream. If the buffer's `max_bytes` is under 16 times their total, the hub compresses
+    arriving frames anew against the buffer's own, which takes about as long as `add_batch` would.
+
     Args:
         buffer: A buffer in this process. If it has a codec of your own, that must be picklable or
             a module.
         timeout: How many seconds a writer waits for the hub to store a chunk before it raises.
+            That includes any time when a process is suspended. Raise it if the buffer has a rate
+            limiter, and the learner may pause for longer.
 
     Raises:
         InvalidArgumentError: The buffer is not in this process, or the timeout is under 0.001.

@@ -57,8 +57,15 @@ class Writer:
     target for `GymnasiumWriter`.
 
     At its first add, or on entering a `with` block, it takes the stream over from any earlier
-    writer, with a cut. Leaving the block closes it. If it is never closed, it sends its waiting
-    steps when it is deleted or its process exits.
+    writer, which then gets `ClosedError`. That cuts the stream: the episode under way ends where it
+    stands. A writer that only calls `latest`, as an evaluator's does, takes nothing over.
+
+    Leaving the block closes it. If it is never closed, it sends its waiting steps when it is
+    deleted or its process exits, and warns if it cannot. If its process is killed, the steps since
+    the last `flush` may be lost.
+
+    A frame is sent again only if the writer has not used it among its last thousand or so, or
+    among its last 8 MB of them.
 
     Args:
         options: The buffer's options. The hub or the Ray buffer supplies all four arguments.

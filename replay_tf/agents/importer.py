@@ -34,6 +34,9 @@ def import_checkpoint(path: PathLike, buffer: AnyBuffer, *, name: str | None = N
     oldest first, after any that the buffer has, and bypass its rate limiter. If they do not all
     fit, the newest are kept, with a warning.
 
+    Restoring such a checkpoint into one of our buffers raises, where TensorFlow would have left the
+    buffer empty. So leave the buffer out of that restore, and call this function once.
+
     The old tables are read whole, which takes as much memory as the old buffer did. The hashed
     buffer's frames are a pickle, from which only NumPy arrays are admitted.
 

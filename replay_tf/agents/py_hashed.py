@@ -36,9 +36,21 @@ class PyHashedReplayBuffer(DropIn):
     `get_next`, `gather_all`, `num_frames` and `clear` take and give NumPy, as the originals do, and
     become ops inside `tf.function`. Samples are bare items, with no info.
 
-    Unlike the originals, it raises `NotEnoughDataError` if it has too few steps to sample, and
-    `gather_all` gives only the stored steps, oldest first. Gin bindings for the originals hold for
-    it too. Every method is thread-safe, and it can be in a `tf.train.Checkpoint`.
+    Every method is thread-safe, and it can be in a `tf.train.Checkpoint`. `import_checkpoint` reads
+    the originals' checkpoints. Gin bindings for the originals hold for it too, unless the argument
+    is passed, or is bound under this class's name. Only the latter show in the operative config.
+
+    It takes more than the originals do: any nest as its spec, steps that are unbatched or tensors,
+    and every argument of `as_dataset`. A batch of one is broadcast to the spec's shape. The
+    differences that `TFHashedReplayBuffer` lists for both drop-ins hold here, and so do these:
+
+    - With too few steps to sample it raises `NotEnoughDataError`, and works once it has enough. The
+      originals give uninitialized memory while they are empty, and NumPy's `ValueError` with fewer
+      steps than `num_steps`.
+    - `gather_all` gives the stored steps, oldest first, and not every slot in the ring's order.
+    - Strings come back whole, in object arrays, and are not cut to the spec's width. They are `str`
+      from `get_next` and `gather_all` if the spec is Unicode, and otherwise `bytes`. Other objects
+      cannot be stored.
 
     Args:
         data_spec: Any nest of specs that describes one step.

@@ -35,11 +35,37 @@ class TFHashedReplayBuffer(DropIn):
     It keeps each distinct frame once, compressed, in host memory that is taken as it fills.
     `add_batch`, `get_next`, `gather_all`, `num_frames` and `clear` take and give tensors, as the
     original's do, in eager, traced and graph mode. Samples are `(items, BufferInfo(ids,
-    probabilities))`, and never pass a reset in mid-episode.
+    probabilities))`.
 
-    Its ops need the buffer in their process, so they do not work under XLA or in a SavedModel. Gin
-    bindings for the original hold for it too. Every method is thread-safe, and it can be in a
-    `tf.train.Checkpoint`. `import_checkpoint` reads the original's checkpoints.
+    Every method is thread-safe, and it can be in a `tf.train.Checkpoint`. `import_checkpoint` reads
+    the original's checkpoints. Gin bindings for the original hold for it too, unless the argument
+    is passed, or is bound under this class's name. Only the latter show in the operative config.
+
+    It is a subclass of TF-Agents' `ReplayBuffer`, and is less strict than ours: a leaf may have
+    more or fewer axes of length 1, one number may stand for every stream, and an image may be
+    floats that are whole numbers.
+
+    Both drop-ins, this and `PyHashedReplayBuffer`, differ from their originals in these ways:
+
+    - A spec must be of numbers, bools or strings, and within the library's limits. `gather_all`
+      gives at most 8 GiB.
+    - A step with other fields than the spec's, or with a value that its dtype cannot hold, is
+      refused with the field's name.
+    - A sample with `num_steps` never passes a reset in mid-episode, such as a resumed run makes.
+      `gather_all` and the single pass give the steps as they are stored.
+    - Ops need the buffer in their process, so they do not work under XLA, in a SavedModel or in the
+      tf.data service. A checkpoint cannot be written from inside `tf.function`.
+    - A dataset that is an element of another, or that comes out of a `tf.function`, does not keep
+      its buffer alive.
+    - A single pass raises if it reaches a step that has been evicted since the pass began.
+
+    This one also differs in these:
+
+    - After the buffer has wrapped around, or with windows over several batches of streams, a single
+      pass gives whole windows of each stream, oldest first. The original mixes the streams or
+      fails.
+    - A batch of 0 windows has the shape `[0, num_steps, ...]`.
+    - Inside `tf.function`, `add_batch` and `clear` return a tensor, and not an operation.
 
     Args:
         data_spec: Any nest of specs that describes one step.

@@ -24,16 +24,71 @@ _PREFETCH_A_SHARD = 256
 class RayReplayBuffer(BaseReplayBuffer):
     """A replay buffer whose steps lie in shards, which are Ray actors. It is thread-safe.
 
-    Call `ray.init()` first. Steps come through `writer(stream)`, and stream s lives in shard
-    `s % num_shards`. Sampling, priorities, updates and checkpoints are as for `ReplayBuffer`, but
-    `epochs` is refused. A checkpoint restores into the same number of shards.
+    Call `ray.init()` first; the library never does. Steps come only through `writer(stream)`, and
+    stream s lives in shard `s % num_shards`. Each batch is shared out over all the shards in
+    proportion to their total weights, and its frames cross still compressed. Views, priorities,
+    updates, mixtures and checkpoints are as for `ReplayBuffer`, but `epochs` and copies are
+    refused.
 
-    While you sample steadily, batches are drawn ahead, many in each call of the shards. So a batch
-    may miss the steps and priorities of the last `prefetch` batches, but not of more than about two
-    seconds. Its probabilities are those that its items had when they were drawn.
+    **Drawing ahead**
 
-    Sampling goes on without a shard that is down. One that was only slow returns with its steps.
-    A dead one returns from the snapshot of the last checkpoint or `snapshot_shards()`, or empty.
+    Once you have sampled eight batches of a view without a pause, a thread fetches many at a time:
+    what you are likely to use in half a second, and at most about 8 MB a shard. That holds for
+    `sample`, `batches` and `as_dataset` alike.
+
+    - A batch may miss the steps and priorities of the last `prefetch` batches, but not of more than
+      about two seconds. A dataset that reads ahead adds its own delay.
+    - Its probabilities and weights are what a local buffer would have reported at the draw.
+    - `update`, `clear` and a restore show in the next batch, since they drop what was drawn ahead.
+      So a learner that calls `update` for every batch calls every shard for every batch.
+    - `update_priorities` does not wait. The priorities are sent before any later draw, `get` or
+      save, and otherwise four times a second.
+
+    **The rate limiter**
+
+    It counts the steps of all shards, and the samples that the learner has been given. With
+    `samples_per_insert`, steps wait in their shard until the learner admits them, and the shards
+    take turns. So the ratio stays within the same `tolerance` as in one process, also while a shard
+    is down. Admitting steps takes a call, so a tolerance of many batches is faster than the
+    default.
+
+    - Steps that wait are stored by `close`, outlast a `clear`, and are in no checkpoint.
+    - If a shard cannot store them, as on a full disk, they go on waiting, with a warning.
+    - Steps that a dead shard has lost stay counted. If fewer than `min_size` are left after its
+      return, that many are collected anew.
+
+    **Checkpoints, and shards that are down**
+
+    A checkpoint holds every shard, each captured at its own moment, and restores into the same
+    number of shards. The learner keeps the latest snapshots in its own node's object store. With a
+    `directory` they are small.
+
+    A shard is down when it has died, also at the hands of Ray's memory monitor, or has not answered
+    for `timeout` seconds. The logger `replay_tf` warns of it. Meanwhile:
+
+    - Sampling, `len` and `stats` go on from the other shards. Batches that were drawn ahead may
+      still hold its steps, but `get` raises for its keys.
+    - `update_priorities` and `update` reach it if it is alive.
+    - `clear` does not wait for it. It is emptied before it is sampled again.
+    - A checkpoint or `snapshot_shards` keeps its last snapshot, or none of its steps, and warns.
+    - A restore raises and changes nothing, unless the shard answers within `timeout`.
+
+    A shard that was only slow returns with its steps. Ray restarts a dead one on any node, and it
+    returns from the snapshot of the last checkpoint or `snapshot_shards`, or empty. The steps and
+    priorities since then are lost. Their keys are never given out again, so a late update of one is
+    ignored. The snapshot's steps keep their keys, and new steps get far larger ones, which need
+    int64.
+
+    Its writers reconnect, with a cut, and send again what it had not taken, so that no step is
+    stored twice. If steps since a writer's last flush may be lost, its next `flush` or `close`
+    raises `StreamRestarted`, once. Writers do the same after a restore.
+
+    **Security**
+
+    By default Ray listens on every interface, and runs code for whoever connects. On every node set
+    `RAY_AUTH_MODE=token`, with `RAY_AUTH_TOKEN` or `RAY_AUTH_TOKEN_PATH`. To encrypt traffic, set
+    `RAY_USE_TLS=1`, `RAY_TLS_SERVER_CERT`, `RAY_TLS_SERVER_KEY` and `RAY_TLS_CA_CERT`.
+    `RAY_USAGE_STATS_ENABLED=0` stops Ray's usage reports.
 
     Args:
         data_spec: A nest of `ArraySpec` or `tf.TensorSpec` that describes one step.

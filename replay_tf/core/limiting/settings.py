@@ -10,8 +10,21 @@ from replay_tf.core.errors import InvalidArgumentError
 class RateLimiter:
     """Makes sampling wait for enough steps, and either side wait when it is ahead of the other.
 
-    Pass it to a buffer as `rate_limiter=`. A call that waits for longer than `timeout` raises
-    `ReplayTimeoutError`. Steps that are added within `ReplayBuffer.prefill` earn no samples.
+    Pass it to a buffer as `rate_limiter=`. Steps that are added within `ReplayBuffer.prefill`
+    neither wait nor earn samples.
+
+    A call that waits for longer than `timeout` raises a `ReplayTimeoutError` that says what it had
+    and what it needed. Time when the process was suspended does not count, and closing the buffer
+    ends every wait at once. A `Collector` waits for as long as the learner pauses, and an actor for
+    as long as its `ActorHub` or `RayReplayBuffer` allows, which by default is ten minutes.
+
+    An add that waits inside `tf.function` holds one of TensorFlow's inter-op threads. So in traced
+    code, sample through `as_dataset`, whose waits end when the iterator is deleted.
+
+    So that Ctrl-C can end a dataset's wait, the dataset takes `signal.set_wakeup_fd` and SIGURG if
+    they are free. Without SIGURG, as on Windows, a Ctrl-C or SIGTERM also ends the waits of
+    datasets that are only reading ahead. Inside `tf.function`, TensorFlow may report the Ctrl-C as
+    a `RuntimeError`.
 
     Args:
         min_size: Sampling waits until the buffer holds this many steps.
