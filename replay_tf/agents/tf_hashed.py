@@ -35,7 +35,7 @@ class TFHashedReplayBuffer(DropIn):
     It keeps each distinct frame once, compressed, in host memory that is taken as it fills.
     `add_batch`, `get_next`, `gather_all`, `num_frames` and `clear` take and give tensors, as the
     original's do, in eager, traced and graph mode. Samples are `(items, BufferInfo(ids,
-    probabilities))`.
+    probabilities))`. Sampling is a native op, which needs no GIL.
 
     Every method is thread-safe, and it can be in a `tf.train.Checkpoint`. `import_checkpoint` reads
     the original's checkpoints. Gin bindings for the original hold for it too, unless the argument

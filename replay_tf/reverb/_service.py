@@ -1,4 +1,17 @@
-"""What clients, writers and datasets need of a server, in whichever process it runs."""
+"""What clients, writers and datasets need of a server, in whichever process it runs.
+
+`_lookup.py` finds a `Service` by its port, which `_ports.py` turns into a socket and a lock file.
+`_local.py` is a server in this process, and `_remote.py` one in another. With a remote one:
+
+- The server has a thread for each connection, in which `_sessions.py` answers requests. They are
+  the messages of `actors/messages.py`, over `actors/sockets.py`. No request both waits and samples,
+  so a client that dies while it waits takes no item.
+- All of a process's writers share an `_outbox.py`. It checks steps and items at once, compresses
+  them with `actors/chunks.py`, and sends them in order from a thread of its own.
+- Samples come back as in `actors/transfers.py`, and `_protocol.py` checks them. `_read_ahead.py`
+  says how many to fetch for all the iterators of a dataset. They wait in `_fetched.py` until an
+  iterator takes a chunk of them, which it then decodes itself.
+"""
 
 import abc
 import secrets

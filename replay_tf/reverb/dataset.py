@@ -1,4 +1,8 @@
-"""A table's items as a `tf.data.Dataset`."""
+"""A table's items as a `tf.data.Dataset`.
+
+TF-Agents reads up to 32 such datasets at once, item by item. So each callback draws a few items,
+and waits in short slices on the reader's own thread, where it takes up no inter-op thread.
+"""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ class RayReplayBuffer(BaseReplayBuffer):
 
     Once you have sampled eight batches of a view without a pause, a thread fetches many at a time:
     what you are likely to use in half a second, and at most about 8 MB a shard. That holds for
-    `sample`, `batches` and `as_dataset` alike.
+    `sample`, `batches` and `as_dataset` alike, whose ops call Python once for each fetch.
 
     - A batch may miss the steps and priorities of the last `prefetch` batches, but not of more than
       about two seconds. A dataset that reads ahead adds its own delay.
@@ -82,6 +82,16 @@ class RayReplayBuffer(BaseReplayBuffer):
     Its writers reconnect, with a cut, and send again what it had not taken, so that no step is
     stored twice. If steps since a writer's last flush may be lost, its next `flush` or `close`
     raises `StreamRestarted`, once. Writers do the same after a restore.
+
+    **With a `directory`**
+
+    A dead shard needs its folder in order to return, as do a restore and `replay-tf inspect`. So
+    use a file system that the nodes share, or pin the shards to one node with `shard_options`. The
+    shards need not see the checkpoints, since the learner looks for those.
+
+    The files of the latest two calls of `snapshot_shards` are kept too. A shard that was down
+    during a checkpoint is told of it at the next save or snapshot. If the learner ends first, that
+    checkpoint counts as moved away until it is restored.
 
     **Security**
 
