@@ -3,6 +3,21 @@
 Converts an RLDS, LeRobot, Minari, D4RL, robomimic or TFRecordObserver dataset to the file OUT,
 which ReplayBuffer.load and replay-tf inspect read. The dataset may be larger than memory: until
 OUT is written, the frames lie in a temporary folder beside it.
+
+That takes twice the size of OUT on disk. If OUT is a URL, the folder is in the system's temporary
+one. It is removed after an error, Ctrl-C or SIGTERM too. OUT replaces no file but a saved buffer.
+
+Repeat --where for several conditions, which must all hold. An episode is kept if:
+
+  'policy_info/success==true'  any step has that value; <, <=, > and >= work alike
+  'policy_info/task~drawer'    any step's text contains that, in upper or lower case
+  'policy_info/task!='         no step has that value, which here is the empty text
+  'policy_info/task!~cup'      no step's text contains that
+  'sum(reward)>0'              that summary passes; the others are min, max, mean, first and last
+  'length>=20'                 it has so many steps
+
+The step that holds an episode's final observation counts too, except for an action or a reward that
+is all zeros there.
 """
 
 import contextlib

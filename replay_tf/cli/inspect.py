@@ -2,6 +2,19 @@
 
 Describes the buffer in a run folder, a checkpoint or a saved file. It checks every frame on the
 way, and exits with 1 if anything is damaged.
+
+It prints the spec, the steps, the complete episodes and their returns, the memory, and the
+commonest strings of each field. Returns are sums of the stored rewards, so they are clipped if
+those were.
+
+--png draws twelve transitions: a step's frames, oldest first, and then the next step's newest.
+--gif animates up to 2,000 steps of the complete episode with the highest return. Both show up to
+eight of the observation's images, also those stored as JPEG or PNG strings. Slices that come in
+threes are drawn as colours, and an instruction goes in the caption.
+
+A checkpoint's directory is looked for in the folders around the checkpoint, and then where it was
+saved. It is only read, so its run may go on. A buffer that has no directory, and would take half
+the machine's memory, is unpacked into a temporary folder (TMPDIR).
 """
 
 import json

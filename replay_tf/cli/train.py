@@ -1,6 +1,17 @@
 """usage: replay-tf train --config=NAME_OR_PATH --root_dir=DIR [--steps=N] [--gin_param=...]
 
 Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it first.
+A second signal stops it at once. The steps of the warm-up count towards --steps.
+
+DIR gets the last two checkpoints, and TensorBoard summaries. A resume restores the networks, the
+optimizer, every schedule, the recent scores and the buffer. Only the game that was under way is not
+taken up again. A run whose latest checkpoint, or list of checkpoints, is damaged is refused.
+
+DIR and the config may be URLs, such as gs://bucket/run. TensorFlow takes a checkpoint's path for a
+pattern, so a DIR with [ or a backslash is refused. So is one with * or ?, unless it
+is local and fits no other folder.
+
+A config file must be UTF-8, apart from its comments. In --gin_param a single word needs no quotes.
 """
 
 import contextlib

@@ -1,4 +1,18 @@
-"""Reads D4RL's HDF5 files, whose arrays hold the rows of all episodes, one after another."""
+"""Reads D4RL's HDF5 files, whose arrays hold the rows of all episodes, one after another.
+
+| In the file | Becomes |
+|---|---|
+| `observations`, `actions`, `rewards` | `observation`, `action`, `reward` |
+| `terminals` | a discount of 0, and the end of an episode |
+| `timeouts` | the end of an episode |
+| `next_observations` | the boundary step's observation. Without them, an episode ends with a cut |
+| `infos/qpos`, and any other array with the same rows | `policy_info/qpos`, and so on |
+| `metadata` | nothing |
+
+AntMaze sets `terminals` on every row at the goal, so each of those after the first is an episode of
+one step. In a file without `timeouts`, an episode also ends where `next_observations` differs from
+the next row's observation. A file with neither cannot show its time limits, and gets a warning.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING

@@ -30,6 +30,35 @@ def export_dataset(buffer: AnyBuffer, path: PathLike, *, progress: bool = False)
     Priorities, keys and the assignment to streams are not kept. Other threads may go on adding,
     updating and clearing. What they drop stays in memory until the export ends.
 
+    | In the buffer | In RLDS |
+    |---|---|
+    | an episode | a record. A partial one lacks `is_first` or `is_last` |
+    | an episode of over 256 MB, compressed | several records, with a warning |
+    | a discount of 0 before the boundary step | `is_terminal` on the boundary step |
+    | a last action with no boundary step | `is_last`, and `is_terminal` if its discount is 0 |
+    | the keys of a `policy_info` dict | fields of the step, unless a name is taken |
+    | tuples and lists | dicts with the keys "0", "1" and so on |
+    | an image that is stored as a JPEG | the same file. A leaf of `[H, W]` gets one channel |
+    | other uint8 images of one or three channels | PNG |
+    | other leaves | tensors, as bytes or with zlib if they are large or TFDS would round them |
+    | with `history`, or a leaf of several images | the stacks as they are sampled, in pixels |
+    | leaves of size 0 | nothing |
+
+    TFDS rounds a JPEG differently from Pillow, so it gives slightly different pixels for the files
+    of Minari, of LeRobot and of the `Jpeg` codec. If a leaf has JPEGs of both kinds, those unlike
+    its first become PNGs.
+
+    `load_dataset` also restores the containers, the cuts and `frames=`, from the folder's
+    `replay_tf.json`. Your own classes come back as namedtuples. Pass it the same `history` to get
+    single frames again. Where an episode had lost its start, the evicted frames in its first stacks
+    then become padding, with a warning. The buffer's other options and statistics are not kept.
+
+    The folder is written under a hidden name and then renamed, so only a killed process leaves
+    anything behind. Into a folder that exists, or to a URL, the finished files are moved one by
+    one. `dataset_info.json` comes last, since nothing reads them without it. Exporting takes the
+    memory of the largest record, up to half as much again if several leaves are large, and about
+    70 MB for decoded steps.
+
     Args:
         buffer: A `ReplayBuffer` or a drop-in buffer, whose spec has `step_type`, `observation`,
             `action`, `reward` and `discount` at its top.

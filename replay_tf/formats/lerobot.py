@@ -1,4 +1,31 @@
-"""Reads LeRobot's datasets, which have rows in Parquet files and cameras in videos or in rows."""
+"""Reads LeRobot's datasets, which have rows in Parquet files and cameras in videos or in rows.
+
+Versions 2.0, 2.1 and 3.0 load from the folder that holds `meta/info.json`.
+
+| Feature | Becomes |
+|---|---|
+| `observation.images.top` | `observation/images/top` |
+| `observation.state`, `action` | `observation/state`, `action` |
+| `next.reward` | `reward` |
+| `next.done` | a discount of 0, unless `next.truncated` is set too. It does not end an episode |
+| the text of the row's task | `policy_info/task` |
+| all others, and `next.done` | keys of `policy_info`, such as `policy_info/timestamp` |
+| `observation.state.arm`, beside `observation.state` | `observation/state.arm` |
+| `action.joints`, beside `action` | `policy_info/action.joints` |
+
+- Every row is an action. No final observation is recorded, so each episode ends with a cut.
+- Images are `[height, width, channels]`, and a feature of shape `[1]` is a scalar. Other shapes
+  and dtypes are those in the Parquet files, whatever `info.json` says.
+- Row i has frame i of its episode's video, whatever the timestamps. Videos must be MP4. PyAV
+  decodes them to RGB on all cores, and only for the episodes that are loaded.
+- A video that is short, cut off or cannot be decoded raises `DatasetError`. Changed bytes rarely
+  still decode with AV1, but usually do with HEVC.
+- Images in the Parquet files may be PNG, JPEG or TIFF, and have the pixels that Pillow gives.
+- A camera without any video file, a video of depth, and a feature that varies in length or has
+  nulls are skipped, with a warning.
+- A partial download loads if it has all of `meta`, and whatever `split` and `fields` need.
+- The split `train` has every episode, unless `info.json` lists several splits.
+"""
 
 import contextlib
 import functools

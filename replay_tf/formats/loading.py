@@ -44,6 +44,44 @@ def load_dataset(
     Episodes keep the files' order, and steps that are added later never continue one of them. A
     field that a buffer cannot hold, such as one whose shape varies, is skipped with a warning.
     Nothing is downloaded, nothing in a file is unpickled or imported, and no environment is made.
+    A dataset cannot name a file outside itself, but symbolic links, as in Hugging Face's cache, are
+    followed. Besides the buffer, loading holds a few copies of one episode as it is stored, and a
+    few decoded parts of 8 MB.
+
+    **Episodes.** An episode ends in a boundary step, a LAST step that holds its final observation,
+    if the dataset has that observation. Otherwise it ends with a cut, after its last action.
+    `Chunk` starts at that action, but `NStep` and `MonteCarlo` do only if its discount is 0.
+    Rewards are float32, and 0 where a dataset has none.
+
+    **Splits** count episodes in every format, and round as TFDS does. A format without splits has
+    only "train".
+
+    | `split` | Episodes |
+    |---|---|
+    | `"val"`, `"mask/train"` | that split's |
+    | `"train[:100]"`, `"train[-10:]"` | the first 100, the last 10. There must be so many |
+    | `"train[:80%]"`, `"train[80%:]"` | a share, and the rest |
+    | `"train[:2shard]"`, `"train[3shard]"` | those in these RLDS files. Other formats have one |
+    | `"train[:10]+val"` | one after the other |
+    | `"all"` | every split's, without robomimic's masks |
+
+    **Images** have the pixels that the format's own library gives, unless they are resized or the
+    codec is lossy. For `resize` and `where`, an image is what the format calls one, or a leaf whose
+    shape ends in:
+
+    | Axes | dtype | Least height and width |
+    |---|---|---|
+    | height, width, 1 to 4 channels | uint8 | 8 |
+    | the same | other unsigned integers, and floats | 32 |
+    | height, width | uint8 | 32 |
+
+    **Damage.** Checksums are verified where a file has them, as RLDS always does. Videos, Arrow,
+    and most Parquet and HDF5 files have none, so a changed value that still parses goes unnoticed.
+    An image file is refused if its header claims another size than the dataset declares, or more
+    than 256 MiB of pixels. Of a JPEG that is stored as it is, only the header and the end are
+    checked. If it then fails to decode, sampling it raises `DatasetError`. `replay-tf inspect`
+    gives the key of its step, at which `update` can replace the image. With `images="decoded"` the
+    error comes during loading, and names the file and the episode.
 
     Args:
         path: The dataset's folder, a folder above it that holds no other dataset, or its one
@@ -52,16 +90,22 @@ def load_dataset(
             default is "train", or else the only split.
         where: A function that is given each episode as a `Trajectory` of [time, ...] arrays without
             the images, and returns whether to load it. It sees the dataset's own paths, whatever
-            `fields` is. Episodes that it leaves out are not decoded.
+            `fields` is. Text is `bytes`, and a boundary step comes last, mostly with zeros for its
+            action and reward. An export's episodes have the nest that its buffer had. It is called
+            once for each episode, before loading. Episodes that it leaves out are not decoded.
         fields: The paths to keep, such as `["observation/image", "action"]`, or None for all. A
             prefix names a whole nest. The step types, the reward and the discount always stay.
-            A dict from new path to old keeps those fields and renames them.
-        resize: The (height, width) that every image gets, bilinearly and with antialiasing.
+            A dict from new path to old keeps those fields and renames them. A new path must start
+            with a field of the `Trajectory`.
+        resize: The (height, width) that every image gets, bilinearly and with antialiasing. That
+            includes images of depth or of labels. The dtype stays.
         images: With "encoded", a dataset's JPEGs are stored as they are, and decoded when they are
             sampled. "decoded" stores the same pixels with the buffer's codec, which is larger, but
-            faster to sample. Other images, and those that are resized, always get that codec.
+            faster to sample. Other images, and those that are resized, always get that codec, as
+            do JPEGs that lie among PNGs in an episode.
         capacity: The buffer's capacity. The default is what the dataset holds, which usually takes
-            a pass to count. With less, the newest steps are kept, with a warning.
+            a pass to count. With less, every step is still read, and the newest are kept, with a
+            warning.
         progress: Whether to show a progress bar.
         **options: Any keyword arguments of `ReplayBuffer`. With `num_streams`, each episode goes to
             the stream that has had the fewest steps.

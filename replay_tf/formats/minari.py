@@ -1,4 +1,20 @@
-"""Reads Minari's datasets, without making the environment that they name."""
+"""Reads Minari's datasets, without making the environment that they name.
+
+HDF5, Arrow and Parquet all load. The dataset needs its `metadata.json`, with both spaces.
+Observations and actions get the spec that `gymnasium_spec` gives for those, and rewards are
+float32. The discount is 0 where a step terminated, and any other end is a truncation. An episode
+that lacks its final observation keeps all its actions, and ends with a cut.
+
+The infos become `policy_info`, each on the step whose observation it came with:
+
+- An info that some episode lacks is skipped.
+- One that has a value for each action, and none for the final observation, is 0 or empty text on
+  the boundary step.
+- One that was a list in every step becomes an array, if the lists all have one shape.
+
+Seeds and other attributes of episodes are not loaded. An HDF5 episode that holds a link, or whose
+values lie in another file, is refused.
+"""
 
 import functools
 import json

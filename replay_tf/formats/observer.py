@@ -1,7 +1,22 @@
 """Reads what TF-Agents' `TFRecordObserver` writes: a record for each step, and a spec file.
 
-A record is either a `Trajectory`, which is stored as it is, or a transition. A transition holds two
-observations and a step only one, so `observer_transitions.py` converts them.
+A folder's files load as one dataset, in the order of their numbers, with a cut between them.
+Compressed images are recognised. A spec with an outer axis, from a batched environment, gives a
+stream for each environment. For `split` and `where`, an episode begins with each file, at each
+FIRST step, and after each LAST step.
+
+A file that ends within a record raises `DatasetError`. One that was cut off between two records
+cannot be told from a shorter file.
+
+A record is either a `Trajectory`, which is stored as it is, or a `Transition`. Transitions are
+converted to steps, from which `NStep(1, 1.0)` gives back each record's observations, action, info,
+reward and discount:
+
+- Two records belong to one episode only if the step type between them is MID, and the first's next
+  observation is the second's observation, bit for bit. Otherwise the first ends in a LAST step.
+- A driver's reset, from LAST to FIRST with reward 0 and discount 1, is left out. Any other record
+  that starts at LAST starts at FIRST instead.
+- The policy's state is skipped.
 """
 
 import functools

@@ -1,4 +1,40 @@
-"""Reads RLDS: a TFDS dataset with an episode in each record."""
+"""Reads RLDS: a TFDS dataset with an episode in each record.
+
+| In a step | Becomes |
+|---|---|
+| `observation`, `action` | the same |
+| `reward`, `discount` | the same as float32, or 0 and 1 if the dataset has none |
+| `is_terminal` | a discount of 0 on the step before, unless the final step is an action |
+| `is_first` | nothing, since each record is one episode whatever it says |
+| other fields, and the episode's own | keys of `policy_info`, such as `episode_metadata` |
+
+A reward or discount that is text or varies in shape is skipped, which leaves `()` in its place.
+
+An episode's final step is read in one of three ways:
+
+- If it is terminal and has a reward, as in much of Open X-Embodiment, it is an action with a
+  discount of 0, followed by a cut. The steps before it keep their own discounts.
+- If it lacks `is_last`, it is an action followed by a cut. Its discount is 0 if it is terminal.
+  Otherwise no transition sees its reward, and there is a warning.
+- Any other is the boundary step. A reward there is stored, but no transition sees it, and there
+  is a warning.
+
+Some things are left out, each with a warning:
+
+- Episodes that are marked `invalid`, at their top or in `episode_metadata`. A slice in `split`
+  still counts them, as TFDS does.
+- An episode's own field of 1,024 bytes or more, which every step would repeat, unless `fields`
+  names it or its nest.
+- An `Image()` that declares no size and whose frames differ in size, unless you pass `resize`.
+- Video, audio, and a dataset's own feature classes.
+
+The files must be TFRecords, with images as JPEG, PNG, GIF or BMP. Only the shards that `split`
+needs must be there. They are read one after another, as TFDS reads them with
+`interleave_cycle_length=1`.
+
+In TFDS's copies of D4RL, every episode ends in the last observation of the whole file. Load D4RL's
+own HDF5 files instead.
+"""
 
 import dataclasses
 import functools

@@ -2,6 +2,9 @@
 
 dataset_info.json lists the shards of each split, and features.json says how a record stores each
 field. Our own exports also have replay_tf.json, with what RLDS cannot say about the buffer.
+
+No TFDS builder is made, and TFDS is handed only leaves of its own classes, so loading a dataset
+imports and fetches nothing.
 """
 
 import contextlib

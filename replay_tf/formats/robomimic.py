@@ -1,4 +1,17 @@
-"""Reads robomimic's HDF5 files, which have a group of arrays for each demonstration."""
+"""Reads robomimic's HDF5 files, which have a group of arrays for each demonstration.
+
+| In a demonstration | Becomes |
+|---|---|
+| `obs/object`, `actions`, `rewards` | `observation/object`, `action`, `reward` |
+| `next_obs` | the boundary step's observation. Without it, the episode ends with a cut |
+| `dones` | a discount of 0. It does not end the demonstration |
+| all others, such as `states`, and `dones` | keys of `policy_info` |
+
+Demonstrations load in the order of their numbers. The split `train` has them all. Each mask is a
+further split, such as `mask/train` or `mask/valid`, without any demonstrations that the file lacks.
+An array that differs in shape between demonstrations is skipped. Attributes, such as `env_args`,
+are not loaded.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple

@@ -9,6 +9,18 @@ every call returns one segment of it. To restore, TensorFlow calls `deserialize`
 segments are verified as they come, and the buffer changes only after the last.
 
 TensorFlow does not promise to visit children in order, so any order works.
+
+A restore keeps the buffer's own settings, which may differ from the snapshot's:
+
+- With a smaller capacity or `max_bytes` the newest steps stay, with a warning. One step of each
+  stream stays, even if its strings pass `max_bytes`.
+- With another built-in codec, or other channels in `frames`, the old steps stay as they are, and
+  new ones get the new setting. Steps with other channels share no frames with the old.
+- A vector that the buffer shares, but the snapshot has in its rows, becomes shared. If it never
+  repeats, it then takes about 50 bytes more a step, which may pass `max_bytes` until the next add
+  evicts. Making it a "column" in `frames` avoids that.
+- A snapshot from memory restores into a buffer with a directory, though TensorFlow may hold all of
+  it in memory meanwhile. One from a directory needs that directory's files.
 """
 
 import copyreg

@@ -1,4 +1,15 @@
-"""Plays Atari through ale-py, with the standard DQN preprocessing and without TensorFlow."""
+"""Plays Atari through ale-py, with the standard DQN preprocessing and without TensorFlow.
+
+Screens are averaged by area to 84x84, which is within one level of OpenCV's `INTER_AREA`. A game
+starts with up to 30 no-ops. Its id chooses nothing but the chance that the last action repeats:
+
+| Id | Chance |
+|---|---|
+| `ALE/Pong-v5`, `Pong-v0`, `PongNoFrameskip-v0`, `PongDeterministic-v0` | 0.25 |
+| `pong`, `Pong-v4`, `PongNoFrameskip-v4`, `PongDeterministic-v4` | 0 |
+
+ale-py has no one-player `combat`, `joust`, `maze_craze` or `warlords`.
+"""
 
 import functools
 import re

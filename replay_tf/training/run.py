@@ -1,4 +1,7 @@
-"""The reference training loop, which plays, learns, reports and saves in turns."""
+"""The reference training loop, which plays, learns, reports and saves in turns.
+
+With one thread and no actor processes, a seed always gives the same run on one machine.
+"""
 
 import collections
 import contextlib

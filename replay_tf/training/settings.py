@@ -64,18 +64,18 @@ class Agent(_Group):
     gamma: float = _bounded(0.99, 0, 1)
     n_step: int = _bounded(1, 1, 1000)
     learning_rate: float = 1e-4
-    final_learning_rate: float | None = None
+    final_learning_rate: float | None = None  # It is reached after `learning_rate_updates`.
     learning_rate_updates: int = _bounded(100_000, 1)
     adam_epsilon: float = 1.5e-4
     target_update_period: int = _bounded(1000, 1)  # It counts updates.
-    final_epsilon: float = _bounded(0.01, 0, 1)
+    final_epsilon: float = _bounded(0.01, 0, 1)  # It is reached after `exploration_steps`.
     exploration_steps: int = _bounded(100_000, 1)
 
 
 @dataclasses.dataclass
 class Replay(_Group):
     capacity: int = _bounded(1_000_000, 1)
-    max_bytes: int | None = None
+    max_bytes: int | None = None  # If it holds too few steps, the run ends at its first update.
     directory: str | None = None  # It holds the frames. A relative one is in the run's folder.
     codec: str = "auto"
     prioritized: bool = False
@@ -89,7 +89,7 @@ class Actors(_Group):
     count: int = _bounded(0, 0, limits.MAX_STREAMS)  # With 0 the learner's process plays.
     ray_shards: int = _bounded(0, 0, limits.MAX_STREAMS)  # With 0 actors are local processes.
     ray_address: str | None = None
-    steps_per_refresh: int = _bounded(200, 1)
+    steps_per_refresh: int = _bounded(200, 1)  # An actor takes the latest weights this often.
 
     @property
     def streams(self) -> int:
@@ -98,7 +98,7 @@ class Actors(_Group):
 
 @dataclasses.dataclass
 class Train(_Group):
-    steps: int = 1_000_000
+    steps: int = 1_000_000  # These are environment steps, including the warm-up.
     warmup_steps: int = 1000
     batch_size: int = _bounded(32, 1)
     steps_per_update: float = _bounded(4.0, 1e-3)

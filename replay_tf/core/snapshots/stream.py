@@ -1,7 +1,7 @@
 """A snapshot as a stream of bytes: a header, the manifest as JSON, the body and a checksum.
 
 `Snapshot` produces the stream from a saved state, and `Loader` feeds it to a `read_state`. Neither
-holds all of it in memory. docs/checkpoints.md describes the format.
+holds all of it in memory. This package's docstring describes the format.
 """
 
 import json

@@ -1,4 +1,31 @@
-"""The allocators of pages that are, or will be, files. `PageAllocator` documents their methods."""
+"""The allocators of pages that are, or will be, files. `PageAllocator` documents their methods.
+
+The compressed frames, strings and shared vectors are in read-only files of up to 16 MB, or of one
+add if that is more. In memory stay the rows with the small leaves, about 50 bytes of index for each
+frame, the reference frames, the sampling tables and the newest page. Each page is a mapping, of
+which Linux by default allows a process 65,530 (`vm.max_map_count`).
+
+The folder may hold other things, since the names of ours all start with `replay_tf`. Pages that
+were never saved go with the buffer or, after a kill, when the next buffer opens the folder. A
+closed buffer can be checkpointed while no other has the folder. A restore reads every file once,
+and checks every frame.
+
+When something goes wrong with the disk:
+
+- If it is full or read-only, then once a page has filled, adds and updates of frames raise
+  `StorageError` and store nothing, until it can be written again. Sampling goes on, as does `save`
+  to another disk. A checkpoint raises if its record cannot be written.
+- If it is read-only from the start, a folder that a buffer has used can still be restored from.
+- If someone deletes a page, the buffer goes on reading it, and the next checkpoint writes it anew.
+- If someone truncates a page, or the disk cannot read it, the system kills the process with SIGBUS
+  when a batch comes to that page. Checkpoints that need it no longer restore.
+- If someone overwrites a page, samples are wrong or the process crashes, since files are checked
+  only on a restore.
+
+On a network file system each uncached payload costs a round trip, and an outage stalls sampling or
+ends in SIGBUS. A second owner on another machine is refused only if the file system shares `flock`,
+as NFS does unless it is mounted with `nolock` or `local_lock`.
+"""
 
 import contextlib
 import errno

@@ -2,6 +2,19 @@
 
 Every checkpoint that still exists keeps them, as does one whose folder may only be away. The newest
 `keep_saves` keep them even if they are gone, since they may have been moved.
+
+That holds for any number of managers and runs, and a save that fails or is killed displaces none:
+
+- A checkpoint that is where it was saved, or where an eager restore has found it, always keeps its
+  files, also if its folder is renamed in place. A folder that is deleted and made again may pass
+  for the same one.
+- One on a disk that is not mounted, or in a folder that is missing, keeps them in case that comes
+  back. Only the last five disappearances of disks count, and the last five of folders.
+- One with no known path, such as one from version 0.1, keeps them until the user deletes the
+  `.keep` file that a warning names.
+
+Files are deleted at the next save, or sooner if the thread that saved adds a step or closes the
+buffer.
 """
 
 import contextlib
