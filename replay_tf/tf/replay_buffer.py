@@ -168,7 +168,7 @@ class ReplayBuffer(BaseReplayBuffer):
         `sample`, for up to two batches of each of two sizes over 4 MB. `clear` and `close` free
         both.
 
-    Inside tf.function:
+    In traced functions:
         `add_batch`, `extend`, `sample`, `get`, `update_priorities`, `update`, `stack_observation`,
         `cut` and `clear` become ops, while `size` and `stats()` are read when traced. The ops
         cannot be in a function with `jit_compile=True`. Take the batch, and update priorities,
@@ -178,6 +178,24 @@ class ReplayBuffer(BaseReplayBuffer):
         Python thread does not hold them up. The other ops call Python. So does every batch that
         needs your own code: a schedule for beta or for a mixture's shares, `Hindsight`'s
         functions, or your codec.
+
+    Checkpoints:
+        A checkpoint has the steps, their keys and priorities, the random generator and the rate
+        limiter's counters, as they were at one moment. After a restore the next samples are those
+        that the saved buffer would have given, and new frames are shared with the old. With
+        `max_bytes`, later adds may evict at other moments, and the samples differ from then on. If
+        a restore replaces the newest step of a stream that is in mid-episode, a cut comes before
+        its next add, since the environment has not gone back with it.
+
+        A restore keeps this buffer's own settings. A smaller `capacity` or `max_bytes` keeps the
+        newest steps, with a warning. `Prioritized` gives equal priorities to steps that had none,
+        and `Uniform` drops priorities with a warning. Another built-in codec, or other channels in
+        `frames`, hold for new steps only.
+
+        It raises `SnapshotError` if the spec, `num_streams`, `history` or a stack's axis differs,
+        or if the checkpoint needs files that are not in this buffer's `directory`. So it does if
+        the checkpoint is damaged, pieced together from two saves, or of a newer format. This
+        buffer then stays as it was, as does every other buffer or mixture in that restore.
 
     Copies:
         `copy.deepcopy` and `pickle` give an independent buffer with the same steps, keys,
@@ -191,7 +209,8 @@ class ReplayBuffer(BaseReplayBuffer):
         buffer. A copy that reaches another process through a fork or `multiprocessing`, as in the
         workers of a PyTorch `DataLoader`, gets a random generator of its own. So no two workers
         draw the same batches, and with `seed=` a program still repeats. joblib and Ray send plain
-        pickles, whose next draws are all the same.
+        pickles, whose next draws are all the same. A forked child keeps its new frames in memory,
+        and leaves the parent's `directory` alone.
     """
 
     _core: Buffer
@@ -439,7 +458,16 @@ class ReplayBuffer(BaseReplayBuffer):
         """Writes the buffer to one file, which `load` reads.
 
         The file has the steps, their keys and priorities, the settings and the random generator,
-        as they were at one moment. Other threads go on while it is written.
+        as they were at one moment. Other threads go on while it is written. It holds every
+        frame, even if the buffer has a `directory`.
+
+        A local file is written under a hidden `.tmp` name, synced and renamed. The file that it
+        replaces passes on its mode, and its owner where you may set that. If the process is killed,
+        a save an hour or more later removes what it left. With a URL, the replacement is as atomic
+        as that file system's rename.
+
+        An open file, such as a `BytesIO` or a pipe, need not be seekable. Flushing it is up to you.
+        A non-blocking one that is not ready raises `BlockingIOError`.
 
         Args:
             path: A local path or a URL that `tf.io.gfile` takes, which is replaced atomically.
@@ -479,9 +507,16 @@ class ReplayBuffer(BaseReplayBuffer):
 
         Nothing that the file names is imported or run.
 
+        With `memory_map`, which needs Linux or another POSIX system, a process holds only the
+        small leaves and about 70 bytes for each frame. New frames are not shared with the file's.
+        Frames are verified half a megabyte at a time. A batch that needs a damaged part raises
+        `SnapshotError`, as does a save or an export, while adds and other batches still work. A
+        file from version 0.1 is verified whole. A checkpoint, a copy or a pickle of the buffer
+        holds all the frames, so let each worker process load the path itself, or fork.
+
         Args:
             path: A local path, a URL that `tf.io.gfile` takes, or a file that is open in binary
-                mode, which is read from where it stands.
+                mode, which is read from where it stands to the saved buffer's end, and left open.
             data_spec: The saved spec in your own classes. Without it, namedtuples and dataclasses
                 other than TF-Agents' come back as namedtuples with the same fields.
             codec: The codec for new frames, in place of the saved one. A codec of your own must be
