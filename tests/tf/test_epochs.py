@@ -1,5 +1,6 @@
 import gc
 import weakref
+import zlib
 
 import numpy as np
 import pytest
@@ -9,17 +10,21 @@ from replay_tf import (
     Chunk,
     ClosedError,
     Episode,
+    Hindsight,
     InvalidArgumentError,
     MonteCarlo,
     NStep,
     Prioritized,
     RateLimiter,
     ReplayBuffer,
+    ReplayTimeoutError,
     Sequence,
     Step,
     Uniform,
     Window,
 )
+from replay_tf.tf.native import c_api
+from tests.core.sampling.test_hindsight import is_reached, walked
 from tests.core.test_properties import random_step
 from tests.helpers import INT, STACK, assert_same, filled, stacked, step, trajectory_spec
 from tests.oracle import Oracle
@@ -43,12 +48,22 @@ def values(dataset):
     return [items.numpy().tolist() for items, _ in dataset]
 
 
-@pytest.mark.parametrize("seed", range(14))
-def test_each_start_comes_once_unless_it_is_evicted_first(seed):
+@pytest.mark.parametrize("seed", range(21))
+def test_each_start_comes_once_unless_it_is_evicted_first(seed, monkeypatch):
+    # From seed 14 on, Python reads the batches: there is no native op, or no compiled codec.
+    codec = zlib if seed >= 14 and seed % 2 else "auto"
+    if seed >= 14 and codec == "auto":
+        monkeypatch.setattr(c_api, "is_available", lambda: False)
     random, view = np.random.default_rng(seed), VIEWS[seed % 7]
-    sampler, history = [(Uniform(), None), (Prioritized(), 2)][seed // 7]
+    sampler, history = [(Uniform(), None), (Prioritized(), 2)][seed // 7 % 2]
     buffer = ReplayBuffer(
-        trajectory_spec(STACK), 120, num_streams=2, sampler=sampler, history=history, seed=seed
+        trajectory_spec(STACK),
+        120,
+        num_streams=2,
+        sampler=sampler,
+        codec=codec,
+        history=history,
+        seed=seed,
     )
     oracle = Oracle(2, 60, history)
 
@@ -113,6 +128,35 @@ def test_it_is_read_inside_a_function_whatever_the_priorities_and_the_limiter():
     assert total() == 90
     buffer.add_batch(10)
     assert total() == 110
+
+
+def test_hindsight_relabels_a_short_last_batch_too():
+    view = Hindsight(is_reached, strategy="final", share=1.0)
+    buffer = walked(3, 4)
+    batches = [items for items, _ in buffer.epochs(5, view, shuffle=False)]
+    rewards = [one.next_time_step.reward.numpy().tolist() for one in batches]
+    assert rewards == [[0, 0, 1, 0, 0], [0, 1]]
+
+
+def test_a_batch_that_fails_gives_the_rate_limiter_no_samples_back():
+    buffer = walked(9, rate_limiter=RateLimiter(1, 1, tolerance=12, timeout=0))
+    with pytest.raises(ReplayTimeoutError):
+        for _ in range(99):
+            buffer.sample(1)
+    with pytest.raises(Exception, match="division by zero"):
+        values(buffer.epochs(5, Hindsight(lambda *_: 1 / 0)))
+    with pytest.raises(ReplayTimeoutError):
+        buffer.sample(1)
+
+
+def test_a_saved_iterator_goes_on_where_it_stood(tmp_path):
+    dataset = counting(10).epochs(4)
+    iterator, restored = iter(dataset), iter(dataset)
+    next(iterator)
+    path = tf.train.Checkpoint(iterator=iterator).write(tmp_path / "ckpt")
+    tf.train.Checkpoint(iterator=restored).read(path)
+    rest = values(iterator)
+    assert values(restored) == rest and list(map(len, rest)) == [4, 2]
 
 
 @pytest.mark.parametrize("view", [MonteCarlo(0.9), Sequence(4)], ids=str)

@@ -17,7 +17,7 @@ from replay_tf.core.jit.structs import Struct, array_reader, record_reader
 from replay_tf.core.limiting import arithmetic
 from replay_tf.core.sampling.gathering import GATHERERS, DrawArguments, draw_arguments_at, locate
 from replay_tf.core.sampling.generators import fill_fractions, shuffle
-from replay_tf.core.sampling.packed_tables import counters_at, tables_at, use_table
+from replay_tf.core.sampling.packed_tables import Tables, counters_at, tables_at, use_table
 from replay_tf.core.sampling.queues import queue_at, remote_at, take_samples
 from replay_tf.core.sampling.samples import samples_at
 from replay_tf.core.sampling.starts import FINDERS, FOLLOWERS, OUTGROWN
@@ -149,7 +149,7 @@ def items_up_to(share: float, count: int, batch_number: int) -> int:
 
 @subroutine
 def _prepare(member: Record, items: int, view: DrawArguments) -> int:
-    """Updates a member's table of starts. Returns DRAWN if it can give the items, or why not."""
+    """Gets a member ready for a draw. Returns DRAWN if it can give the items, or why not."""
     gate = gate_at(member.gate)
     if gate.is_ended:
         return ENDED
@@ -163,6 +163,12 @@ def _prepare(member: Record, items: int, view: DrawArguments) -> int:
         queue = queue_at(tables.entries[member.entry].address)
         member.starts = queue.starts
         return DRAWN if queue.samples_left >= items and queue.batches_left > 0 else NEEDS_TABLES
+    return update_tables(member, tables, view)
+
+
+@subroutine
+def update_tables(member: Record, tables: Tables, view: DrawArguments) -> int:
+    """Has a view's table of starts catch up. Returns DRAWN, NO_STARTS or NEEDS_TABLES."""
     member.entry = use_table(tables, view.table_id)
     if member.entry < 0 or (view.look_up and use_table(tables, view.cache_id) < 0):
         return NEEDS_TABLES

@@ -15,6 +15,7 @@ from replay_tf.core.sampling.generators import Random
 from replay_tf.core.sampling.packed_tables import counters_at, tables_at, use_table
 from replay_tf.core.sampling.rings import CACHE
 from replay_tf.core.sampling.samples import EMPTY_LAYOUT, SAMPLES_TYPE, SampleLayout, samples_at
+from replay_tf.core.sampling.starts import StartRule
 from replay_tf.core.steps.blocks import ROWS_TYPE, Rows, row_at
 from replay_tf.core.steps.keys import stream_and_position
 from replay_tf.core.steps.rows import BLANK, copy_row, frame_ids
@@ -41,6 +42,7 @@ class DrawArguments(NamedTuple):
     """What `draw` and `gather` need to know of a view. A function is an address, or 0 for none."""
 
     layout: SampleLayout = EMPTY_LAYOUT
+    start_rule: StartRule = StartRule(0, 0, 0, 0, False, False)
     table_id: int = 0  # It names the table of the view's starts.
     plan_id: int = 0  # It names the queue of its samples, if those are drawn in other processes.
     gather: int = 0  # `draw` calls it by its address, so that it is compiled only once.

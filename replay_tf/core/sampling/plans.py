@@ -106,6 +106,7 @@ class BatchPlan:
         )
         arguments = gathering.DrawArguments(
             layout=self.sample_layout,
+            start_rule=self.start_rule,
             table_id=table_id(self.start_rule),
             plan_id=self.id,
             gather=gathering.GATHERERS.address_of(gathering.gather),

@@ -1,6 +1,6 @@
-"""Sampling and priority updates as TensorFlow ops whose kernels are compiled by Numba.
+"""Sampling, epochs and priority updates as TensorFlow ops whose kernels are compiled by Numba.
 
-The two ops are registered through TensorFlow's C interface. Where that is not found, a graph calls
+The ops are registered through TensorFlow's C interface. Where that is not found, a graph calls
 back into Python, which runs the same `draw` and `build`. So does a drop-in's request whose sizes
 are tensors.
 

@@ -33,6 +33,7 @@ CALL = record(
     request="i8",  # What a callback is asked to do. The job gives this and the rest their meaning.
     inputs="i8",
     samples="i8",
+    count="i8",
     outputs="i8",
     lease="i8",
 )
@@ -55,6 +56,7 @@ _message_table.records[:] = _MESSAGES
 
 # A kernel cannot read the attributes of Python objects, so it gets these as globals.
 _BOOL = tf.bool.as_datatype_enum
+_INT64 = tf.int64.as_datatype_enum
 _JOB_BYTES = JOB.itemsize
 _CALL_WORDS = CALL.itemsize // 8
 _jobs_address = JOBS.address
@@ -108,6 +110,15 @@ def output_flag(call: Record, index: int, value: bool) -> None:
         address = allocate_output(call, index, _BOOL, 0, 0, 1)
         if address:
             bytes_at(address, 1)[0] = value
+
+
+@subroutine
+def output_number(call: Record, index: int, value: int) -> None:
+    """Sets an output that is one int64, unless the op has failed."""
+    if not TF.GetCode(call.status):
+        address = allocate_output(call, index, _INT64, 0, 0, 8)
+        if address:
+            words_at(address, (1,))[0] = value
 
 
 def compute(_kernel: int, context: int) -> None:

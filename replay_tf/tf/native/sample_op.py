@@ -1,8 +1,8 @@
 """The op that samples a buffer or a mixture.
 
 `sample_op` adds it to a graph. When it runs, TensorFlow calls `dispatch.compute`, which calls
-`sample_kernel.run` with the arguments that `_SampleJob` has packed. That usually draws and builds
-the batch without Python. Otherwise it calls back to `_SampleJob.answer`.
+`sample_kernel.run` with the arguments that `SampleJob` has packed. That usually draws and builds
+the batch without Python. Otherwise it calls back to `SampleJob.answer`.
 """
 
 import threading
@@ -74,7 +74,7 @@ def sample_op(source: LocalSource, spec: BatchSpec) -> list[tf.Tensor]:
         outputs = [*outputs, ((), tf.bool)]
         interrupts.stop_signals.start()  # Only the main thread can, and the op may run on another.
     if can_run_natively():
-        return native_op(source, spec, lambda: _SampleJob(source, spec), [], outputs, "sample")
+        return native_op(source, spec, lambda: SampleJob(source, spec), [], outputs, "sample")
     return ops.call_op(source, _PythonSampler(spec).sample, [], outputs, "sample")
 
 
@@ -150,14 +150,15 @@ class _PythonSampler:
             raise
 
 
-class _SampleJob(Job):
+class SampleJob(Job):
     """Packs the arguments of the sampling kernel, and answers its calls into Python."""
 
     op_name = "ReplaySample"
     run = sample_kernel.run
 
     def __init__(self, source: LocalSource, spec: BatchSpec) -> None:
-        plan = self._plan = spec.plan
+        self._spec = spec
+        plan = spec.plan
         self._sizes = plan.sizes(spec.size, batches_in_use=1)
         self._sampler = _PythonSampler(spec)
         past_cache = plan.sizes(spec.size, _BATCHES_WHEN_READING_AHEAD).build_arguments
@@ -167,6 +168,7 @@ class _SampleJob(Job):
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
             draw_arguments=plan.draw_arguments.address,
+            take_next=0,
             build=building.BUILDERS.address_of(building.build),
             build_arguments=self._sizes.build_arguments.address,
             build_arguments_past_cache=past_cache.address,
@@ -183,7 +185,8 @@ class _SampleJob(Job):
             mapped_files=np.array([file.regions_address for file in mapped], np.int64),
             delivered=self._sampler.delivered,
         )
-        self.arguments = ARGUMENTS.pack(arguments, (source.members, shapes, past_cache, mapped))
+        owners = source.members, shapes, past_cache, mapped
+        self.arguments = ARGUMENTS.pack(self._with_own_draw(arguments), owners)
 
     def answer(self, source: LocalSource, call: Record) -> None:
         if call.request == DRAW:
@@ -197,40 +200,56 @@ class _SampleJob(Job):
 
     def _draw(self, source: LocalSource, call: Record) -> None:
         """Gives the kernel samples, whose memory stays until it has ended its lease on them."""
-        if selection := self._sampler.draw(source):
-            source.refunding(selection, self._plan.prepare_frames, selection)
+        if selection := self._select(source, call):
+            self._refunding(source, selection, self._spec.plan.prepare_frames, selection)
             lease = Lease(selection)
             lease.readers.value = 1
             retire(lease)
             call.lease = lease.address
             call.samples = selection.address
+            call.count = selection.count
+
+    def _with_own_draw(self, arguments: Arguments) -> Arguments:
+        """Returns the kernel's arguments. An epoch's job changes those that choose the samples."""
+        return arguments
+
+    def _select(self, source: LocalSource, call: Record) -> Selection | None:
+        """Returns the samples, or None if a wait is to go on in the op's next run."""
+        return self._sampler.draw(source)
+
+    def _refunding(
+        self, source: LocalSource, selection: Selection, action: Callable, *arguments: object
+    ) -> None:
+        """Calls `action`. If that fails, the rate limiters take back the samples they counted."""
+        source.refunding(selection, action, *arguments)
 
     def _answer_for_samples(self, source: LocalSource, call: Record) -> None:
         """Answers a request about the samples that the kernel holds."""
-        plan = self._plan
-        count = self._sizes.samples
+        plan = self._spec.plan
+        count = int(call.count)
         samples = memory_at(call.samples, max(count, 1) * plan.sample_layout.size)
         selection = Selection(plan.sample_layout, count, samples)
         if call.request == CHECK:
             for allocator in source.allocators:
-                source.refunding(selection, allocator.check, selection.payload_refs)
+                self._refunding(source, selection, allocator.check, selection.payload_refs)
         elif call.request == EXPLAIN:
-            source.refunding(selection, plan.raise_failure, selection)
+            self._refunding(source, selection, plan.raise_failure, selection)
         else:
+            sizes = self._sizes if count == self._sizes.samples else plan.sizes(count)
             outputs = memory_at(call.outputs, 8 * len(plan.specs)).view(np.int64).tolist()
-            source.refunding(selection, plan.complete_in_place, selection, self._sizes, outputs)
+            self._refunding(source, selection, plan.complete_in_place, selection, sizes, outputs)
 
     def _output_records(self, shapes: list[np.ndarray]) -> np.ndarray:
         outputs = np.zeros(len(shapes), OUTPUT)
-        for output, spec, shape in zip(outputs, self._plan.specs, shapes):
+        for output, spec, shape in zip(outputs, self._spec.plan.specs, shapes):
             output["dtype"] = tf.as_dtype(spec.dtype).as_datatype_enum
             output["rank"] = len(shape)
             output["shape"] = address_of_array(shape)
-            output["bytes"] = self._sizes.samples * spec.nbytes
+            output["item_bytes"] = spec.nbytes
         outputs["build_index"] = -1
         for index, (number, *_) in enumerate(self._sizes.stacks + self._sizes.others):
             outputs["build_index"][number] = index
-        for strings in self._plan.strings:
+        for strings in self._spec.plan.strings:
             for field in ("first_time", "times", "first_slot", "slots"):
                 outputs[field][strings.number] = getattr(strings, field)
         return outputs

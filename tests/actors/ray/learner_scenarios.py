@@ -63,12 +63,10 @@ def prefetched_batches_are_exact_and_need_neither_python_nor_a_call_each(cluster
         return tf.while_loop(lambda done: done < count, read_one, [0])
 
     read(tf.constant(300))
-    group, answer = sharded._core._group, sample_op._SampleJob.answer
+    group, answer = sharded._core._group, sample_op.SampleJob.answer
     with (
         mock.patch.object(group, "_fetch", wraps=group._fetch) as fetches,
-        mock.patch.object(
-            sample_op._SampleJob, "answer", autospec=True, side_effect=answer
-        ) as asks,
+        mock.patch.object(sample_op.SampleJob, "answer", autospec=True, side_effect=answer) as asks,
     ):
         read(tf.constant(1000))
     assert 0 < fetches.call_count < 100 and 0 < asks.call_count < 100

@@ -76,7 +76,7 @@ def test_a_dataset_s_op_decodes_without_python(monkeypatch):
     buffer = holding(FILES)
     batches = iter(buffer.as_dataset(8))
     next(batches)
-    monkeypatch.setattr(sample_op._SampleJob, "answer", lambda *_: pytest.fail("it called Python"))
+    monkeypatch.setattr(sample_op.SampleJob, "answer", lambda *_: pytest.fail("it called Python"))
     steps, info = next(batches)
     assert_same(steps["image"][0].numpy(), by_tensorflow(FILES[info.keys[0]]))
 

@@ -174,6 +174,18 @@ def test_no_view_calls_python_once_its_tables_exist(options, is_mixed, callbacks
     assert not callbacks
 
 
+@pytest.mark.parametrize("sampler", [Uniform(), Prioritized(beta=lambda: 1.0)])
+def test_an_epoch_calls_no_python_after_its_first_batch(sampler, callbacks):
+    steps = [one._replace(observation=sliding(t)) for t, one in enumerate(episode([1] * 4) * 10)]
+    buffer = filled(ReplayBuffer(trajectory_spec(STACK), 50, sampler=sampler), steps)
+    for view in VIEWS:
+        iterator = iter(buffer.epochs(3, view))
+        first_keys = next(iterator)[1].keys
+        del callbacks[:]
+        keys = np.concatenate([first_keys, *(info.keys for _, info in iterator)])
+        assert not callbacks and sorted(keys) == sorted(buffer.starts(view))
+
+
 def test_hindsight_calls_python_once_for_each_batch(callbacks):
     buffer, twin, view = walked(3, 8), walked(3, 8), Hindsight(is_reached)
     sample = traced(lambda: buffer.sample(16, view))

@@ -126,7 +126,7 @@ def test_only_the_parts_in_use_are_checked_and_each_once(tmp_path, monkeypatch):
     next(batches)
     everything(mapped)
     assert len(checked) == len(set(checked)) > 20
-    monkeypatch.setattr(sample_op._SampleJob, "answer", lambda *_: pytest.fail("it called Python"))
+    monkeypatch.setattr(sample_op.SampleJob, "answer", lambda *_: pytest.fail("it called Python"))
     next(batches)
 
 
