@@ -18,6 +18,7 @@ from tests.endurance import (
     data,
     disk,
     distributed_sac,
+    features,
     fuzzing,
     large,
     layers,
@@ -46,6 +47,7 @@ SUITES = DEFAULT_SUITES | {
     "switch": switch.switch,
     "windows": windows.windows,
     "startup": startup.startup,
+    "features": features.features,
     "layers": layers.layers,
     "data": data.data,
     "ray": ray_shards.ray_shards,
@@ -54,7 +56,7 @@ SUITES = DEFAULT_SUITES | {
     "mapped": mapped.mapped,
     "sac": distributed_sac.distributed_sac,
 }
-_WITH_CLIPS = ("data", "disk", "cold", "mapped")
+_WITH_CLIPS = ("features", "data", "disk", "cold", "mapped")
 _NO_FAULTS = "<= 0"  # A count of faults has this target, and nothing else does.
 
 

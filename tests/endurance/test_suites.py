@@ -13,7 +13,7 @@ import tensorflow as tf
 from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.report import Options, Report
 from replay_tf.cli.bench import ENDURANCE_SUITES
-from tests.endurance import cold, data, disk, layers, mapped
+from tests.endurance import cold, data, disk, features, layers, mapped
 from tests.endurance.__main__ import SUITES, main
 from tests.endurance.measuring import in_this_process, isolated
 from tests.endurance.stress import checker as checker_module
@@ -38,6 +38,14 @@ def test_a_fault_fails_the_run_and_a_missed_time_does_not(tmp_path, monkeypatch)
     assert main(["--suites=slow", f"--output={tmp_path}"]) == 0
     assert main(["--suites=slow,torn", f"--output={tmp_path}"]) == 1
     assert main(["--suites=absent"]) == 2
+
+
+@pytest.mark.long
+def test_every_feature_is_timed_in_every_way(recordings):
+    case = Options(recordings, ("pong",)).case("pong", 300)
+    rows = features._trial(case, batch=2, turns=1, seconds=0.001)
+    assert {"Window(2)", "epochs of Window(2)", "get"} <= set(rows)
+    assert all(len(row) >= 3 and min(row.values()) > 0 for row in rows.values())
 
 
 @pytest.mark.long
