@@ -17,8 +17,8 @@ from replay_tf import (
     Uniform,
     Window,
 )
-from replay_tf.core.sampling.views.base import Output, Rules, View, at_time
-from replay_tf.core.steps.rows import copy_row, has_successor
+from replay_tf.core.sampling.views.base import Output, Rules, View, at_time, padding_mask
+from replay_tf.core.steps.rows import IS_BOUNDARY, copy_row, episode_start, flags_at, has_successor
 from tests.helpers import STACK, assert_same, check, episode, filled, sliding, trajectory_spec
 
 
@@ -86,6 +86,47 @@ def test_it_is_sampled_by_its_own_rule(sampler, n):
         assert np.unique(info.keys).tolist() == drawable
         np.testing.assert_allclose(info.probabilities, 1 / len(drawable), rtol=1e-6)
     check(buffer)
+
+
+@dataclasses.dataclass(frozen=True)
+class PreviousAction(View):
+    """Gives a step's observation, and the action before it if its episode has one."""
+
+    def rules(self):
+        needs = "a step that is not LAST"
+        return Rules(width=2, needs=needs, lookahead=1, lookback=1, within_episode=True)
+
+    def outputs(self, layout):
+        layout.require("PreviousAction", "step_type", "observation", "action")
+        [observation] = layout.under("observation")  # For a nest, it lists several leaves.
+        [action] = layout.under("action")
+        return {
+            "action": at_time(action, 0),
+            "seen": at_time(observation, 1),
+            "mask": padding_mask(2),
+        }
+
+    @staticmethod
+    def is_start(rows, stream, position, setting):
+        return not flags_at(rows, stream, position) & IS_BOUNDARY
+
+    @staticmethod
+    def copy_rows(rows, stream, position, setting, out):
+        copy_row(rows, stream, position, out[1])
+        if position == episode_start(rows, stream, position):
+            return 1, 2  # Only time 1 holds a step, and time 0 stays zeros.
+        copy_row(rows, stream, position - 1, out[0])
+        return 0, 2
+
+
+def test_a_view_can_look_back_and_mask_what_lies_before_its_episode():
+    steps = {"step_type": [0, 1, 2], "observation": [10, 11, 12], "action": [7, 8, 0]}
+    buffer = ReplayBuffer(dict.fromkeys(steps, ArraySpec((), "int32")), 100)
+    buffer.extend(steps)
+    items, _ = buffer.get(buffer.starts(PreviousAction()), PreviousAction())
+    assert items["seen"].tolist() == [10, 11]
+    assert items["action"].tolist() == [0, 7]
+    assert items["mask"][:, 0].tolist() == [False, True]
 
 
 def test_errors_say_what_it_needs():
