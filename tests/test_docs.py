@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from replay_tf.benchmarks import suites
+from replay_tf.benchmarks.isolation import loopback_prefix
 from replay_tf.benchmarks.report import Report
 from replay_tf.cli.main import main
 from tests.helpers import ROOT, code_blocks, documented_names
@@ -21,6 +22,10 @@ SEEDING = f"""
 import runpy, tensorflow
 runpy.run_path({str(ROOT / "tests" / "seeding.py")!r})["seed_by_name"]("example")
 tensorflow.random.set_seed(0)
+"""
+WITHOUT_CLOUD_STORAGE = """
+from tensorflow_datasets.core.utils import gcs_utils
+gcs_utils._is_gcs_disabled = True
 """
 # What an example is there to show, checked at its end.
 CLAIMS = {
@@ -78,8 +83,11 @@ def case(script, path):
 
 
 def run_script(text, folder):
+    if "load_dataset" in text:
+        text = WITHOUT_CLOUD_STORAGE + text
     (folder / "script.py").write_text(text, encoding="utf-8")
-    command, environment = [sys.executable, "script.py"], {**os.environ, "NO_GCE_CHECK": "true"}
+    command = [*(loopback_prefix() or []), sys.executable, "script.py"]
+    environment = {**os.environ, "NO_GCE_CHECK": "true"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
