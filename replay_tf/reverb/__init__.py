@@ -197,7 +197,7 @@ def _load(module: types.ModuleType, name: str) -> object:
         return PLACEHOLDERS[name]
     if name not in module.__all__:
         raise AbsentError(
-            lacks(f"{module.__name__}.{name}", "one of the names in the manual's API page")
+            lacks(f"{module.__name__}.{name}", "one of the names in the manual's reference")
         )
     vars(module)[name] = _import_name(name)
     return vars(module)[name]
