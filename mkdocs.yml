@@ -62,7 +62,8 @@ plugins:
             docstring_options:
               returns_multiple_items: false
             extensions: [mkdocs_extension.py]
-            filters: ["!^_", "^__call__$"]
+            # The last four methods are for the library's own use.
+            filters: ["!^_", "^__call__$", "!^(beta_at|from_dict|to_dict|total)$"]
             heading_level: 3
             inherited_members: true
             line_length: 80

@@ -16,6 +16,8 @@ class ForReaders(griffe.Extension):
                 if _is_constant(parameter.default):
                     constant = obj.modules_collection[parameter.default.canonical_path]
                     parameter.default = constant.value
+                elif str(parameter.default) == "dataclasses.field()":  # It has no default.
+                    parameter.default = None
 
 
 def _is_constant(default: object) -> bool:

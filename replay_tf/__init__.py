@@ -1,6 +1,6 @@
 """A deduplicated, compressed experience replay buffer for TensorFlow and TF-Agents.
 
-The names in `__init__.pyi` and in `replay_tf.reverb` are the whole public interface. Each loads on
+The names in `replay_tf` and in `replay_tf.reverb` are the whole public interface. Each loads on
 first use, so that a process which only writes steps never imports TensorFlow.
 
 Where Ray or TF-Agents is absent, `dir(replay_tf)` leaves out the names that need it. Using one of
@@ -15,6 +15,7 @@ import lazy_loader
 
 from replay_tf.version import __version__ as __version__
 
+# `__init__.pyi` lists them.
 _load, _, _NAMES = lazy_loader.attach_stub(__name__, __file__)
 
 # These names need a package that may be absent. Using one then raises advice on what to install.

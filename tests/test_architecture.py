@@ -162,7 +162,7 @@ def test_every_public_name_loads():
 
 
 def test_the_reference_has_each_public_name_once_and_no_other():
-    public = [*MODULE_OF, "reverb.install"]
+    public = [*MODULE_OF, "reverb.install", "reverb.table.TableInfo"]
     for module in ["reverb", "reverb.checkpointers", "reverb.rate_limiters", "reverb.selectors"]:
         public += [f"{module}.{name}" for name in reverb._REVERB_MODULES[module].split()]
     pages = (ROOT / "docs" / "reference").glob("*.md")

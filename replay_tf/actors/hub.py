@@ -126,7 +126,7 @@ class ActorHub:
         return Writer(self._options, open_link, stream, subscribe)
 
     def publish(self, nest: NestedArray) -> None:
-        """Makes a copy of a nest, such as a network's weights, what `Writer.latest` returns.
+        """Copies a nest, such as a network's weights, for `Writer.latest` to return.
 
         It waits for no actor, and keeps only the newest nest.
 

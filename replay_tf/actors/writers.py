@@ -115,7 +115,7 @@ class Writer:
     def add_batch(self, step: NestedArray, *, priorities: ArrayLike | None = None) -> None:
         """Adds one step to those that wait to be sent.
 
-        It sends them as a chunk once they are 128, 1 MB or half a second old, and waits while four
+        It sends them as a chunk after 128 steps, 1 MB or half a second, and waits while four
         chunks are unconfirmed. After a closed connection or a timeout it takes no more steps.
 
         Args:

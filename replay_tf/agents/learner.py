@@ -45,11 +45,12 @@ def learner_arguments(
     Args:
         buffer: A `ReplayBuffer`, a `RayReplayBuffer` or a `Mixture`.
         batch_size: The number of items in a batch.
-        view: What the agent trains on. Of a `Sequence`, or an `Episode` that is padded with
-            boundary steps, it gets only the `trajectory`.
+        view: What the agent trains on. With `Sequence`, or `Episode` with its default padding,
+            the agent gets the batch's `trajectory`, without the mask.
         prefetch: How many batches to draw ahead, or 0 for none. Those have older priorities.
         priority_fn: For an agent that reports no `td_error`: `priority_fn(items, loss_info)`
-            returns a priority for each item, computed with TensorFlow ops.
+            returns a priority for each item, computed with TensorFlow ops. `items` is what the
+            agent has just trained on.
 
     Returns:
         A dict to pass on as in `Learner(root_dir, train_step, agent, **arguments)`. It has

@@ -41,9 +41,9 @@ class TFHashedReplayBuffer(DropIn):
     the original's checkpoints. Gin bindings for the original hold for it too, unless the argument
     is passed, or is bound under this class's name. Only the latter show in the operative config.
 
-    It is a subclass of TF-Agents' `ReplayBuffer`, and is less strict than ours: a leaf may have
-    more or fewer axes of length 1, one number may stand for every stream, and an image may be
-    floats that are whole numbers.
+    Both drop-ins are subclasses of TF-Agents' `ReplayBuffer`, and are less strict than ours: a leaf
+    may have more or fewer axes of length 1, one number may stand for every stream, and an image may
+    be floats that are whole numbers.
 
     Both drop-ins, this and `PyHashedReplayBuffer`, differ from their originals in these ways:
 
@@ -52,12 +52,12 @@ class TFHashedReplayBuffer(DropIn):
     - A step with other fields than the spec's, or with a value that its dtype cannot hold, is
       refused with the field's name.
     - A sample with `num_steps` never passes a reset in mid-episode, such as a resumed run makes.
-      `gather_all` and the single pass give the steps as they are stored.
+      `gather_all` and `single_deterministic_pass` give the steps as they are stored.
     - Ops need the buffer in their process, so they do not work under XLA, in a SavedModel or in the
       tf.data service. A checkpoint cannot be written from inside `tf.function`.
     - A dataset that is an element of another, or that comes out of a `tf.function`, does not keep
       its buffer alive.
-    - A single pass raises if it reaches a step that has been evicted since the pass began.
+    - A `single_deterministic_pass` raises at a step that has been evicted since it began.
 
     This one also differs in these:
 

@@ -18,14 +18,15 @@ class _Series(NamedTuple):
 
 _RED, _PALE_RED, _BLUE, _PALE_BLUE = "#d1495b", "#eda6af", "#47677f", "#b9c6d0"
 _MEMORY = [
-    _Series("replay_tf, resident", tables.RESIDENT, _RED),
+    _Series("replay_tf", tables.RESIDENT, _RED),
     _Series("a PNG a step", tables.PNG, _BLUE),
     _Series("uncompressed", tables.UNCOMPRESSED, _PALE_BLUE),
 ]
 _SPEED = [
-    _Series("batches of 32x2", tables.over_uniform(reading(TRACED, 32)), _PALE_RED),
-    _Series("batches of 256x2", tables.over_uniform(reading(TRACED, 256)), _RED),
+    _Series("batches of 32", tables.over_uniform(reading(TRACED, 32)), _PALE_RED),
+    _Series("batches of 256", tables.over_uniform(reading(TRACED, 256)), _RED),
 ]
+_TITLES = {"walker_walk": "DeepMind Control", "crafter": "Crafter", "health_gathering": "ViZDoom"}
 
 
 def draw(report: Report, path: Path) -> None:
@@ -35,10 +36,10 @@ def draw(report: Report, path: Path) -> None:
         return
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 1.4 + 0.6 * len(rows)), dpi=130, layout="constrained")
+    figure = Figure(figsize=(9, 1.2 + 0.45 * len(rows)), dpi=130, layout="constrained")
     memory, speed = figure.subplots(1, 2, sharey=True)
     memory.set(xscale="log", xlabel="bytes a step (less is better)")
-    speed.set_xlabel("speed over TFUniformReplayBuffer, in tf.function")
+    speed.set_xlabel("sampling speed (TFUniformReplayBuffer = 1)")
     speed.axvline(1, color=_BLUE, linewidth=1, linestyle=":", zorder=0)
     _draw_bars(memory, rows, _MEMORY, "{:,.0f}")
     _draw_bars(speed, rows, _SPEED, "{:.2f}x")
@@ -56,7 +57,9 @@ def _rows_to_draw(found: dict[str, Table]) -> Table:
         rows[f"Atari, {MEAN}"] = found[tables.ATARI_MEMORY][MEAN] | found[tables.ATARI_SPEED][MEAN]
     for name, memory in found.get(tables.COLOUR_MEMORY, {}).items():
         if name != MEAN:
-            rows[name] = memory | found[tables.COLOUR_SPEED][name]
+            source, comma, variant = name.partition(",")
+            title = _TITLES.get(source, source) + comma + variant
+            rows[title] = memory | found[tables.COLOUR_SPEED][name]
     return rows
 
 

@@ -2,6 +2,10 @@
 
 Measures memory and speed beside other replay buffers, on Atari and colour frames that it records
 once. A full run takes under 70 minutes, and the first 35 more; --quick takes under ten.
+
+DeepMind Control installs on Python 3.12 and earlier. It is rendered with OSMesa (apt install
+libosmesa6), unless MUJOCO_GL names another renderer. An environment that cannot run, and has no
+cached recording, is skipped with a note.
 """
 
 import importlib.util

@@ -1,6 +1,6 @@
 """usage: replay-tf train --config=NAME_OR_PATH --root_dir=DIR [--steps=N] [--gin_param=...]
 
-Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it first.
+Trains a DQN agent, or resumes the run in DIR. Ctrl-C and SIGTERM save it, and exit with 0.
 A second signal stops it at once. The steps of the warm-up count towards --steps.
 
 DIR gets the last two checkpoints, and TensorBoard summaries. A resume restores the networks, the

@@ -19,7 +19,10 @@ from replay_tf.core.spec.trajectories import Trajectory
 from replay_tf.core.spec.types import NestedArray, Spec, Steps
 from replay_tf.core.steps.rows import FIRST, LAST, MID
 
-_USE_VECTOR_WRITER = "GymnasiumWriter takes a single environment, and VectorWriter a vector of them"
+_USE_VECTOR_WRITER = "A vector of environments needs VectorWriter"
+# The usual causes of an observation that does not fit.
+_RESET_ADVICE = "Pass the observation alone, as in writer.reset(env.reset()[0])"
+_STEP_ADVICE = "The arguments are action, reward, observation, terminated and truncated"
 
 
 def gymnasium_spec(
@@ -77,14 +80,15 @@ class GymnasiumWriter:
     An environment that resets itself, as a vector's do, needs `VectorWriter`. This writer refuses a
     vector's batches, even of one. It also refuses a loop that gives each writer a slice and passes
     an episode's last observation on to `reset`, which would store the vector's reset as a
-    transition. It is not told the environment, so it goes by what it is given:
+    transition.
 
-    - A row of a batch of several, or of a batch of one with NumPy bools as flags, is refused with
-      nothing false stored. For that, the first episode's boundary step waits for the next `reset`.
-    - Any other row of a batch of one, or anything else with NumPy bools as flags, is refused too.
-      In the same-step mode, one wrong final observation has been stored by then.
-    - Copies or scalars with Python bools are taken for a single environment that starts where it
-      ended. Pass those if you have such an environment.
+    It is not told the environment, so it goes by how the values look: observations that are rows of
+    a batch, and flags that are NumPy bools, suggest a vector. If it mistakes your single
+    environment for one, pass it copies of the observations, and Python bools.
+
+    So that it can refuse in time, the first episode's boundary step may wait for the next `reset`.
+    One wrong final observation can still have been stored, if a vector resets in the same step and
+    the only sign of it is a batch of one, or NumPy bools.
 
     Args:
         buffer: A buffer in this process, or an actor's `Writer`. `gymnasium_spec` gives its spec.
@@ -151,7 +155,7 @@ class GymnasiumWriter:
             ReplayTimeoutError: The rate limiter did not admit the last episode's boundary step.
             ClosedError: That step is due, but the buffer or the actor's connection is closed.
         """
-        leaves = self._observation_leaves(observation)
+        leaves = self._observation_leaves(observation, _RESET_ADVICE)
         if self._detector and self._step_type == LAST:
             if not are_same(self._detector.latest, leaves):
                 self._is_loop_sound = True
@@ -213,7 +217,7 @@ class GymnasiumWriter:
                 + _USE_VECTOR_WRITER
             )
         self._claim.check([self._stream])
-        leaves = self._observation_leaves(observation)
+        leaves = self._observation_leaves(observation, _STEP_ADVICE)
         next_type = LAST if terminated or truncated else MID
         format = self._format
         step = format.leaves(  # The add checks the action and the reward.
@@ -235,13 +239,13 @@ class GymnasiumWriter:
             self._add_boundary(leaves)
         return to_act_on
 
-    def _observation_leaves(self, observation: NestedArray) -> list[np.ndarray]:
+    def _observation_leaves(self, observation: NestedArray, advice: str) -> list[np.ndarray]:
         """Returns checked copies of the leaves, since an environment may reuse its arrays."""
         preprocessed = self._format.preprocessed("observation", observation)
         try:
             leaves = self._format.checked("observation", preprocessed)
         except InvalidStepError as error:
-            raise InvalidStepError(f"{error}. {_USE_VECTOR_WRITER}") from None
+            raise InvalidStepError(f"{error}. {advice}. {_USE_VECTOR_WRITER}") from None
         return [leaf[0, ...].copy() for leaf in leaves]
 
     def _advance(self, leaves: list[np.ndarray], step_type: int) -> Steps:

@@ -8,7 +8,7 @@ logger = logging.getLogger("replay_tf")
 
 
 class ReplayError(Exception):
-    """The base of every error that replay_tf raises.
+    """The base of all of replay_tf's own errors.
 
     Out of a dataset or a `tf.function`, these errors arrive as a `tf.errors.OpError` with the same
     message. What a function of yours raises, such as a schedule for beta, comes out of an eager

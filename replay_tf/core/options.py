@@ -87,7 +87,12 @@ class Options:
         return isinstance(self.sampler, Prioritized)
 
     def checked_stream(self, stream: int) -> int:
-        return limits.whole_number("stream", stream, 0, self.num_streams - 1)
+        try:
+            return limits.whole_number("stream", stream, 0, self.num_streams - 1)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"{error}. Streams count from 0, and the buffer has num_streams={self.num_streams}"
+            ) from None
 
     def portable(self) -> "Options":
         """Returns options for an actor or a shard, which unpickle without TensorFlow."""

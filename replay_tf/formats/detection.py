@@ -81,7 +81,7 @@ def _datasets_at(path: str) -> list[tuple[str, str]]:
     if paths.is_folder(path):
         return list(_datasets_in(path, _MAX_DEPTH))
     if not paths.is_file(path):
-        raise dataset_error(path, "there is no such file or folder")
+        raise dataset_error(path, "there is no such file or folder, and nothing is downloaded")
     folder = paths.parent(path)
     name = os.path.basename(path)
     if name.endswith(SPEC_SUFFIX) or paths.is_file(path + SPEC_SUFFIX):

@@ -59,7 +59,7 @@ class EpisodeChoice:
         if self._is_kept:
             return f"where= keeps none of its {len(self._is_kept):,} episodes"
         is_sliced = any(numbers is not None for _, numbers in self._slices)
-        return "that slice of it holds no steps" if is_sliced else "it holds no steps"
+        return "that slice of its episodes holds no steps" if is_sliced else "it holds no steps"
 
     def episodes(self, paths: Collection[str]) -> Generator[Episode, None, None]:
         """Yields each episode that is kept, in its stream. With a filter, count them first."""

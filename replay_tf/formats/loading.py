@@ -61,7 +61,7 @@ def load_dataset(
     | `"val"`, `"mask/train"` | that split's |
     | `"train[:100]"`, `"train[-10:]"` | the first 100, the last 10. There must be so many |
     | `"train[:80%]"`, `"train[80%:]"` | a share, and the rest |
-    | `"train[:2shard]"`, `"train[3shard]"` | those in these RLDS files. Other formats have one |
+    | `"train[:2shard]"`, `"train[3shard]"` | those in these RLDS files. Others are one shard |
     | `"train[:10]+val"` | one after the other |
     | `"all"` | every split's, without robomimic's masks |
 

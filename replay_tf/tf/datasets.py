@@ -49,11 +49,11 @@ def local_dataset(
         if not tf.is_tensor(num_parallel_calls) and num_parallel_calls != tf.data.AUTOTUNE:
             limits.whole_number("num_parallel_calls", num_parallel_calls, 1, 1 << 62)
         dataset = dataset.prefetch(num_parallel_calls)
-    return finished(dataset, pack)
+    return prepare_for_user(dataset, pack)
 
 
-def finished(dataset: tf.data.Dataset, pack: Pack) -> tf.data.Dataset:
-    """Readies a dataset of a native op's batches for a user. Their memory is freed when it goes."""
+def prepare_for_user(dataset: tf.data.Dataset, pack: Pack) -> tf.data.Dataset:
+    """Gives a native op's dataset our options and iterator, and frees its batches when it goes."""
     weakref.finalize(dataset, output_pool.release).atexit = False
     return shortcuts.quickly_packed(with_our_options(dataset), pack)
 

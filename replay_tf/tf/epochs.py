@@ -11,7 +11,7 @@ from replay_tf.core.buffer import Buffer
 from replay_tf.core.sampling.generators import permutation
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.selecting import list_starts
-from replay_tf.tf.datasets import finished, mapped
+from replay_tf.tf.datasets import mapped, prepare_for_user
 from replay_tf.tf.native.epoch_op import epoch_op
 from replay_tf.tf.ops import call_op, outputs_for, unconverted
 
@@ -60,4 +60,4 @@ def epoch_dataset(
         return pack(batch)
 
     keys_by_epoch = mapped(tf.data.Dataset.range(count), core, keys_op)
-    return finished(keys_by_epoch.flat_map(one_epoch).map(element), pack)
+    return prepare_for_user(keys_by_epoch.flat_map(one_epoch).map(element), pack)

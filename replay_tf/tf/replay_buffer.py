@@ -141,7 +141,7 @@ class ReplayBuffer(BaseReplayBuffer):
 
     Strings:
         A leaf of any fixed shape holds strings if its dtype is `tf.string`, `bytes`, `str`,
-        `object` or one of NumPy's fixed widths, which then limits nothing. Each distinct string is
+        `object` or one of NumPy's string types, whose width is ignored. Each distinct string is
         kept once, uncompressed, be it text or an encoded JPEG. A repeated one costs 4 bytes a step,
         and a new one its length and about 50 bytes.
 
@@ -174,9 +174,9 @@ class ReplayBuffer(BaseReplayBuffer):
         cannot be in a function with `jit_compile=True`. Take the batch, and update priorities,
         outside such a function.
 
-        `as_dataset`, `sample` and `update_priorities` are native ops that need no GIL, so a busy
-        Python thread does not hold them up. The other ops call Python. So does every batch that
-        needs your own code: a schedule for beta or for a mixture's shares, `Hindsight`'s
+        `as_dataset`, `epochs`, `sample` and `update_priorities` are native ops that need no GIL, so
+        a busy Python thread does not hold them up. The other ops call Python. So does every batch
+        that needs your own code: a schedule for beta or for a mixture's shares, `Hindsight`'s
         functions, or your codec.
 
     Checkpoints:

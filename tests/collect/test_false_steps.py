@@ -137,6 +137,18 @@ def test_slices_are_stored_by_a_loop_that_follows_the_vector_s_resets():
     assert_same(everything(buffer), stacked([one for env in envs.envs for one in env.steps]))
 
 
+def test_the_usual_slips_with_a_single_environment_are_named():
+    env = gymnasium.make("CartPole-v1")
+    buffer = ReplayBuffer(gymnasium_spec(env.observation_space, env.action_space), 9)
+    writer = GymnasiumWriter(buffer)
+    with pytest.raises(InvalidStepError, match="Pass the observation alone"):
+        writer.reset(env.reset())
+    writer.reset(env.reset()[0])
+    with pytest.raises(InvalidStepError, match="The arguments are action, reward, observation"):
+        writer.step(0, *env.step(0)[:4])
+    assert len(buffer) == 0
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_whole_batches_are_refused(count):
     envs = gymnasium.make_vec("CartPole-v1", count, "sync")

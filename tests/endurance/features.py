@@ -79,7 +79,7 @@ def _buffer_holding(steps: replay_tf.Trajectory, **options: object) -> replay_tf
 
 
 def _reads(steps: replay_tf.Trajectory, batch: int) -> Iterator[tuple[str, _Ways]]:
-    """Yields the ways to draw each kind of batch."""
+    """Yields the ways to draw each kind of batch. An epoch lists its starts in the warm-up."""
     uniform = _buffer_holding(steps)
     prioritized = _buffer_holding(steps, sampler=replay_tf.Prioritized())
     annealing = replay_tf.Prioritized(beta=lambda batches: min(0.4 + batches / 1e6, 1))

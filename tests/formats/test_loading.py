@@ -124,7 +124,9 @@ def test_an_error_in_where_passes_through(dataset, error):
 
 def test_a_choice_that_has_no_effect_or_leaves_nothing_is_reported(dataset, caplog):
     assert refusal(dataset, where=lambda _: False).endswith("where= keeps none of its 4 episodes")
-    assert refusal(dataset, split="train[:1%]", capacity=9).endswith("slice of it holds no steps")
+    assert refusal(dataset, split="train[:1%]", capacity=9).endswith(
+        "slice of its episodes holds no steps"
+    )
     load_dataset(dataset, resize=(8, 8))
     assert warnings_in(caplog)[0].startswith("resize= changes nothing")
 
@@ -164,7 +166,8 @@ def test_bad_arguments_are_refused(dataset, arguments, message):
 
 def test_what_is_no_dataset_is_refused(tmp_path):
     (tmp_path / "notes").write_text("nothing")
-    assert refusal(tmp_path / "gone") == f"{tmp_path / 'gone'}: there is no such file or folder"
+    gone = tmp_path / "gone"
+    assert refusal(gone) == f"{gone}: there is no such file or folder, and nothing is downloaded"
     for path in (tmp_path, tmp_path / "notes"):
         assert refusal(path).startswith(f"{path}: found no dataset")
 

@@ -89,7 +89,9 @@ def test_invalid_episodes_are_left_out_and_counted(tmp_path, caplog, nest):
     assert warnings_in(caplog) == [
         "Left out 2 of the dataset's episodes, which it marks as invalid."
     ]
-    assert refusal(tmp_path, split="train[:1]").endswith("that slice of it holds no steps")
+    assert refusal(tmp_path, split="train[:1]").endswith(
+        "that slice of its episodes holds no steps"
+    )
     assert "Left out 1 of" in warnings_in(caplog)[-1]
 
 

@@ -104,7 +104,7 @@ class RayReplayBuffer(BaseReplayBuffer):
         data_spec: A nest of `ArraySpec` or `tf.TensorSpec` that describes one step.
         capacity: The most steps to keep, split evenly over the streams.
         num_shards: How many Ray actors hold the steps. They go to the cluster's nodes in turn.
-        num_streams: How many environments add steps. It is `num_shards` by default, and at least.
+        num_streams: How many environments add steps: at least `num_shards`, which is the default.
         sampler: `Uniform()` or `Prioritized(alpha, beta)`.
         codec: How frames are compressed, as for `ReplayBuffer`. A codec of your own must be
             picklable, or a module.
@@ -191,7 +191,7 @@ class RayReplayBuffer(BaseReplayBuffer):
         return self._core.writer(stream)
 
     def publish(self, nest: NestedArray) -> None:
-        """Makes a copy of a nest, such as a network's weights, what `Writer.latest` returns.
+        """Copies a nest, such as a network's weights, for `Writer.latest` to return.
 
         The copy lies in Ray's object store. The call waits for the shards, but for no actor, and
         only the newest nest is kept.

@@ -46,6 +46,8 @@ def take_next(
     view = draw_arguments_at(arguments_address)
     gate = gate_at(member.gate)
     tables = tables_at(gate.tables)
+    # No table of starts is read here. But a view's cache is known to have room for every step only
+    # once that table has caught up.
     if gate.is_ended or update_tables(member, tables, view) == NEEDS_TABLES:
         return NEEDS_PYTHON
 

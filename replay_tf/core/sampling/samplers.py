@@ -29,9 +29,10 @@ class Uniform:
 class Prioritized:
     """A sampler that draws each start of a view in proportion to `priority ** alpha`.
 
-    A batch of B items has one from each of B equal shares of the total, in random order. An item's
-    importance weight is `(N * P) ** -beta` over the largest in its batch, where N counts the starts
-    and P is the item's probability.
+    Sampling is stratified: the total weight is split into as many equal parts as the batch has
+    items, and one start is drawn from each, in random order. An item's importance weight is
+    `(N * P) ** -beta` over the largest in its batch, where N counts the starts and P is the item's
+    probability.
 
     A new step gets the largest priority so far, at first 1, unless the add gives it one. A LAST
     step, which holds only a final observation, always has 0. Nothing is added to a priority, so a

@@ -14,7 +14,6 @@ from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samples import Selection
 from replay_tf.tf import ops
 from replay_tf.tf.native.jobs import can_run_natively, native_op
-from replay_tf.tf.native.sample_kernel import Arguments
 from replay_tf.tf.native.sample_op import BatchSpec, SampleJob
 
 _NAME = "epoch"
@@ -65,9 +64,8 @@ class _EpochJob(SampleJob):
     op_name = "ReplayReadEpoch"
     inputs = "keys: int64", "offset: int64"
 
-    def _with_own_draw(self, arguments: Arguments) -> Arguments:
-        take_next = epochs.TAKERS.address_of(epochs.take_next)
-        return arguments._replace(take_next=take_next, draws_in_python=False)
+    def __init__(self, buffer: Buffer, spec: BatchSpec) -> None:
+        super().__init__(buffer, spec, epochs.take_next)
 
     def _select(self, source: LocalSource, call: Record) -> Selection:
         return _select_next(source.buffers[0], self._spec.plan, self._spec.size, call.inputs)

@@ -38,8 +38,9 @@ from replay_tf.tf.native.dispatch import (
 # their parts of mapped files, and EXPLAIN raises the reason why they could not be built.
 DRAW, COMPLETE, CHECK, EXPLAIN = range(4)
 # On the main thread it lets Python draw now and then, so that Ctrl-C can end a long `reduce`.
+# That does not help an epoch, whose op tf.data runs on another thread.
 _BATCHES_BETWEEN_SIGNALS = 256
-_MOST_AXES = 64  # NumPy allows no more.
+_MOST_AXES = 32  # An output has a leaf's 16 at most, and those of batch, time and history.
 _EPOCH_WORDS = EPOCH.itemsize // 8
 
 OUTPUT = record(

@@ -16,11 +16,12 @@ import tensorflow as tf
 
 from replay_tf.core.codecs.decoding import CACHED_BYTES, start_helpers
 from replay_tf.core.errors import NotEnoughDataError, ReplayError, ReplayTimeoutError
-from replay_tf.core.jit.decorators import Record
+from replay_tf.core.jit.decorators import Kernel, Record
 from replay_tf.core.jit.structs import address_of_array, memory_at
 from replay_tf.core.local_source import LocalSource
 from replay_tf.core.sampling import building, draws, output_pool
 from replay_tf.core.sampling.draws import DRAWERS
+from replay_tf.core.sampling.epochs import TAKERS
 from replay_tf.core.sampling.plans import BatchPlan
 from replay_tf.core.sampling.samples import Selection
 from replay_tf.core.threads.gate import Lease, retire
@@ -151,12 +152,17 @@ class _PythonSampler:
 
 
 class SampleJob(Job):
-    """Packs the arguments of the sampling kernel, and answers its calls into Python."""
+    """Packs the arguments of the sampling kernel, and answers its calls into Python.
+
+    An epoch's job passes `take_next`, which the kernel then runs in place of a draw.
+    """
 
     op_name = "ReplaySample"
     run = sample_kernel.run
 
-    def __init__(self, source: LocalSource, spec: BatchSpec) -> None:
+    def __init__(
+        self, source: LocalSource, spec: BatchSpec, take_next: Kernel | None = None
+    ) -> None:
         self._spec = spec
         plan = spec.plan
         self._sizes = plan.sizes(spec.size, batches_in_use=1)
@@ -168,7 +174,7 @@ class SampleJob(Job):
             draw=DRAWERS.address_of(draws.draw),
             members=source.members.address,
             draw_arguments=plan.draw_arguments.address,
-            take_next=0,
+            take_next=TAKERS.address_of(take_next),
             build=building.BUILDERS.address_of(building.build),
             build_arguments=self._sizes.build_arguments.address,
             build_arguments_past_cache=past_cache.address,
@@ -179,14 +185,13 @@ class SampleJob(Job):
             helpers=start_helpers(self._sizes.stack_bytes, spec.size, source.is_slow_to_decode()),
             main_thread=threading.main_thread().ident or 0,
             has_ready_flag=spec.timeout is not None,
-            draws_in_python=source.has_schedule,
+            draws_in_python=source.has_schedule and take_next is None,
             completes_in_python=plan.view.complete is not None,
             outputs=self._output_records(shapes),
             mapped_files=np.array([file.regions_address for file in mapped], np.int64),
             delivered=self._sampler.delivered,
         )
-        owners = source.members, shapes, past_cache, mapped
-        self.arguments = ARGUMENTS.pack(self._with_own_draw(arguments), owners)
+        self.arguments = ARGUMENTS.pack(arguments, (source.members, shapes, past_cache, mapped))
 
     def answer(self, source: LocalSource, call: Record) -> None:
         if call.request == DRAW:
@@ -208,10 +213,6 @@ class SampleJob(Job):
             call.lease = lease.address
             call.samples = selection.address
             call.count = selection.count
-
-    def _with_own_draw(self, arguments: Arguments) -> Arguments:
-        """Returns the kernel's arguments. An epoch's job changes those that choose the samples."""
-        return arguments
 
     def _select(self, source: LocalSource, call: Record) -> Selection | None:
         """Returns the samples, or None if a wait is to go on in the op's next run."""

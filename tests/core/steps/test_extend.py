@@ -83,7 +83,7 @@ def late(value):
         ({"a": [[1], [2, 3]], "b": 0}, {}, "'a' must be an array"),
         ({"a": 0}, {}, "missing"),
         ([pairs(2)] * 3, {}, "got a list of steps.* np.stack"),
-        (pairs(5), {"stream": 2}, "stream must be at most 1"),
+        (pairs(5), {"stream": 2}, "stream must be at most 1.* num_streams=2"),
         (pairs(2, 3), {"priorities": np.ones((3, 2))}, r"have the shape \(2, 3\)"),
         (pairs(2, 3), {"priorities": [[1, 1, 1], [1, 1, np.nan]]}, "must be finite"),
     ],

@@ -52,8 +52,8 @@ class Chunk(View[ChunkBatch]):
     Args:
         offsets: For each path, the offsets to give it at, such as `range(-1, 1)` for the step
             before the start and the start itself. A path names a leaf or a nest, as "action" and
-            "observation/images" do. It has 1 to 65,536 offsets from -2**24 to 2**24, which keep
-            their order. Paths may overlap.
+            "observation/images" do. It has 1 to 65,536 offsets of at most 2**24 either way,
+            which keep their order. Paths may overlap.
         padding: "edge" to repeat the episode's nearest action step, or "zeros".
         whole: Whether only the starts that need no padding are drawn.
 

@@ -49,8 +49,8 @@ class Episode(View[EpisodeBatch]):
 
     Args:
         max_steps: The length of an item, from 1 to 2**24. A longer episode gives its first steps.
-        padding: "boundary" for zeros whose `step_type` is LAST, which agents skip, or "zeros" for
-            plain zeros, which read as FIRST steps unless you apply the mask.
+        padding: "boundary" for zeros whose `step_type` is LAST, which agents treat as `Sequence`
+            says. Or "zeros" for plain zeros, which read as FIRST steps unless you apply the mask.
 
     Raises:
         InvalidArgumentError: An argument is out of range or, at sampling, the spec has no
