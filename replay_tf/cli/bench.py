@@ -27,7 +27,7 @@ from replay_tf.training.atari import rom_name
 # These suites have no peer. They are in tests/endurance, which only a checkout has.
 ENDURANCE_SUITES = [
     *"large crashes wraps fuzz stress stalls".split(),
-    *"million switch windows startup layers data ray disk cold".split(),
+    *"million switch windows startup features layers data ray disk cold mapped sac".split(),
 ]
 
 
@@ -60,8 +60,7 @@ def run(values: flags.FlagValues) -> None:
     for name in values.suites:
         if name in ENDURANCE_SUITES:
             raise flags.Error(
-                f"unknown suite {name!r}; it has moved to `make endurance SUITES={name}`, "
-                "in a checkout"
+                f"unknown suite {name!r}; run it with `make endurance SUITES={name}`, in a checkout"
             )
     chosen = choose_suites(values, suites.SUITES, suites.WITH_CLIPS)
     run_suites(chosen, values, reverb=values.reverb, quick=values.quick)

@@ -81,8 +81,8 @@ class Stats:
         on_disk = f", {readable_bytes(self.bytes_on_disk)} on disk" if self.bytes_on_disk else ""
         return (
             f"{self.steps:,} of {self.capacity:,} steps, {self.num_streams:,} stream(s), "
-            f"{self.unique_frames:,} unique frames, {readable_bytes(self.bytes_used)} for "
-            f"{readable_bytes(self.bytes_uncompressed)}{on_disk}"
+            f"{self.unique_frames:,} unique frames, {readable_bytes(self.bytes_used)} in memory"
+            f"{on_disk}, {readable_bytes(self.bytes_uncompressed)} uncompressed"
         )
 
 

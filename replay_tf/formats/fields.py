@@ -141,9 +141,11 @@ def _check_known(names: Collection[str], nest: Nest) -> None:
     for name in names:
         if name not in known:
             same_ending = [path for path in known if path.endswith(f"/{name}")]
+            group = name.rpartition("/")[0]
+            same_group = [path for path in known if path.startswith(f"{group}/")]
             raise InvalidArgumentError(
                 f"fields names {name!r}, which the dataset lacks; "
-                f"did you mean {nearest(name, same_ending or known)!r}?"
+                f"did you mean {nearest(name, same_ending or same_group or known)!r}?"
             )
 
 

@@ -225,9 +225,7 @@ def _warn_of_fields(reader: Reader, choice: FieldChoice, chosen: ChosenLeaves) -
 
     skipped = {**reader.skipped, **chosen.skipped} if choice.wants_everything else chosen.skipped
     if skipped:
-        logger.warning(
-            "Skipped the dataset's fields that a buffer cannot hold: %s.", listed(skipped)
-        )
+        logger.warning("Skipped the dataset's fields that cannot be loaded: %s.", listed(skipped))
     if reader.optional and choice.wants_everything:
         logger.warning("Left out %s. Name them in fields= to load them.", listed(reader.optional))
     if choice.size and not chosen.has_images:

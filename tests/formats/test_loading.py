@@ -164,6 +164,14 @@ def test_bad_arguments_are_refused(dataset, arguments, message):
         load_dataset(dataset, **arguments)
 
 
+def test_a_wrong_camera_is_answered_with_a_camera_that_exists(tmp_path):
+    spec = trajectory_spec({"images": {"ego_view": ArraySpec((), np.int32)}})
+    buffer = filled(ReplayBuffer(spec, 9), [step({"images": {"ego_view": 1}}, 0)])
+    export_dataset(buffer, tmp_path)
+    with pytest.raises(InvalidArgumentError, match="did you mean 'observation/images/ego_view'"):
+        load_dataset(tmp_path, fields=["observation/images/top"])
+
+
 def test_what_is_no_dataset_is_refused(tmp_path):
     (tmp_path / "notes").write_text("nothing")
     gone = tmp_path / "gone"

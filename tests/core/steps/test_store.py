@@ -196,6 +196,7 @@ def test_a_seed_fixes_the_draws_however_often_sampling_failed(sampler):
 def test_a_closed_buffer_refuses_work_but_can_be_saved(tmp_path):
     with filled(ReplayBuffer(INT, 5), [7]) as buffer:
         assert repr(buffer).startswith("<ReplayBuffer: 1 of 5 steps")
+        assert " in memory, 4 B uncompressed" in repr(buffer)
     for call in (lambda: buffer.add_batch(1), lambda: buffer.sample(1)):
         with pytest.raises(ClosedError):
             call()
