@@ -37,9 +37,9 @@ def draw(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.2 + 0.45 * len(rows)), dpi=130, layout="constrained")
-    memory, speed = figure.subplots(1, 2, sharey=True)
-    memory.set(xscale="log", xlabel="bytes a step (less is better)")
-    speed.set_xlabel("sampling speed (TFUniformReplayBuffer = 1)")
+    memory, speed = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.08})
+    memory.set(xscale="log", xlabel="bytes a step (log scale, less is better)")
+    speed.set_xlabel("sampling speed with nothing else running\n(TFUniformReplayBuffer = 1)")
     speed.axvline(1, color=_BLUE, linewidth=1, linestyle=":", zorder=0)
     _draw_bars(memory, rows, _MEMORY, "{:,.0f}")
     _draw_bars(speed, rows, _SPEED, "{:.2f}x")
