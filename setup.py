@@ -63,7 +63,7 @@ setup(
         "loky>=3.5",
         "numba>=0.61",
         "numpy>=1.24",
-        "pillow>=9",
+        "pillow>=9.1",
         "tqdm>=4.60",
         "xxhash>=3",
         "zstandard>=0.16",
@@ -87,7 +87,6 @@ setup(
             "crafter",
             'dm-control; python_version < "3.13"',  # It needs labmaze, which has no later wheels.
             "matplotlib",
-            "pillow>=9.1",
             "psutil",
             "vizdoom",
             # Later ones bring pygame-ce, which overwrites the pygame that TF-Agents pins.

@@ -67,7 +67,9 @@ def write_episode_gif(shards: list[Buffer], path: str) -> None:
     images = []
     for time, stacks in enumerate(zip(*by_camera)):
         newest = _grid([pictures[-1] for pictures in stacks], columns=4, gap=_GAP)
-        images.append(_captioned(newest, f"step {time}", steps, time).quantize())
+        image = _captioned(newest, f"step {time}", steps, time)
+        # Median cut is exact up to 256 colours, and Pillow's default method is not.
+        images.append(image.quantize(method=Image.Quantize.MEDIANCUT))
     _save(
         images[0], path, format="GIF", save_all=True, append_images=images[1:], duration=60, loop=0
     )
