@@ -24,8 +24,8 @@ runpy.run_path({str(ROOT / "tests" / "seeding.py")!r})["seed_by_name"]("example"
 tensorflow.random.set_seed(0)
 """
 WITHOUT_CLOUD_STORAGE = """
-from tensorflow_datasets.core.utils import gcs_utils
-gcs_utils._is_gcs_disabled = True
+from replay_tf.benchmarks.robot_data import offline_tfds
+offline_tfds()
 """
 # What an example is there to show, checked at its end.
 CLAIMS = {

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow_datasets as tfds
-from tensorflow_datasets.core.utils import gcs_utils
 
+from replay_tf.benchmarks.robot_data import offline_tfds
 from tests.formats.parts import picture
 
 # Each episode's steps, whether it terminates, and the reward on its final step.
@@ -17,7 +17,7 @@ SPLITS = "all", "train[3:5]+val+train[:1]", "train[-75%:]", "train[1shard]"
 
 def run(folder):
     """Leaves what TFDS reads of every dataset in a pickle."""
-    gcs_utils._is_gcs_disabled = True
+    offline_tfds()
     folder = Path(folder)
     _write_robot(folder / "data/robot/small/1.0.0")
     pair = tfds.features.Sequence(np.int32, length=2)

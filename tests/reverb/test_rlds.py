@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from replay_tf.benchmarks.isolation import isolated, loopback_prefix
+from replay_tf.benchmarks.robot_data import offline_tfds
 
 pytestmark = pytest.mark.tf_agents
 
@@ -17,9 +18,7 @@ def run_cql_sac(folder):
     import replay_tf.reverb
 
     replay_tf.reverb.install()
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    gcs_utils._is_gcs_disabled = True
+    offline_tfds()
     sys.modules["d4rl"] = types.ModuleType("d4rl")  # It only registers environments with Gym.
     import rlds
 
